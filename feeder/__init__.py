@@ -1,0 +1,1 @@
+"""Feeder keeps GPUs fed while speech models train."""
