@@ -1,0 +1,45 @@
+"""The fused spectrogram kernel: native code that runs without the GIL.
+
+It computes several frames at once, one in each lane of a vector, so the FFT is the textbook's and
+needs no shuffles. One compiled function serves every size and convention, steered by tables.
+
+    tables.py    settings -> the tables that steer it
+    programs.py  the entry points, and the order of work
+    samples.py   audio -> padded float samples, with consecutive frames side by side
+    fft.py       samples -> magnitudes
+    rows.py      magnitudes -> mel sums, logarithms and padding in the batch row
+    vectors.py   the vector language that the inner loops are written in
+    compiler.py  compiling and caching
+
+Native code checks no bounds: callers pass only what `arrays.py` has checked.
+"""
+
+import functools
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+
+class Programs(NamedTuple):
+    """The functions of programs.py, compiled."""
+
+    write_spectrogram: Callable[..., None]
+    write_waveform: Callable[..., None]
+    finish_rows: Callable[..., None]
+
+
+_loading = threading.Lock()
+
+
+@functools.cache
+def load() -> Programs:
+    """Compile the kernel or read it from the cache. Numba is not imported until now."""
+    with _loading:  # threads that arrive together all miss functools.cache
+        return _compile()
+
+
+@functools.cache
+def _compile() -> Programs:
+    from feeder._dsp.kernel import compiler, programs
+
+    return Programs(*(compiler.compile_program(getattr(programs, n)) for n in Programs._fields))

@@ -1,0 +1,65 @@
+"""The kernel's entry points. Each is compiled once, for the types that it is annotated with."""
+
+from feeder._dsp.arrays import Bytes, Floats
+from feeder._dsp.kernel import rows
+from feeder._dsp.kernel.compiler import native
+from feeder._dsp.kernel.fft import transform
+from feeder._dsp.kernel.samples import convert, count_samples, fill_grid
+from feeder._dsp.kernel.tables import RUN_FRAMES, Bands, Buffers, Fft, Framing, Levels, Rows
+from feeder._dsp.kernel.vectors import LANES
+
+
+def write_spectrogram(
+    audio: Bytes,
+    is_int16: bool,
+    frames: int,
+    out: Rows,
+    pad: float,
+    framing: Framing,
+    fft: Fft,
+    bands: Bands,
+    levels: Levels,
+    buffers: Buffers,
+) -> None:
+    bins, width = out.shape
+    strip, grid, points = buffers
+    for first in range(0, frames, RUN_FRAMES):
+        run = min(RUN_FRAMES, frames - first)
+        fill_grid(audio, is_int16, first, run, framing, strip, grid)
+        for column in range(0, run, LANES):
+            transform(grid[column:], fft, points)
+            frame, count = first + column, run - column
+            if bands.groups:
+                rows.write_bands(
+                    points, bands.groups, bands.layout, bands.weights, out, width, frame, count
+                )
+            else:
+                rows.write_bins(points, bins, out, width, frame, count)
+    _finish(out, frames, pad, levels)
+
+
+def write_waveform(audio: Bytes, is_int16: bool, out: Floats, pad: float) -> None:
+    samples = count_samples(audio, is_int16)
+    convert(audio, is_int16, 0, out[:samples])
+    rows.fill(out, samples, len(out), pad)
+
+
+def finish_rows(out: Rows, frames: int, pad: float, levels: Levels) -> None:
+    _finish(out, frames, pad, levels)
+
+
+@native
+def _finish(out: Rows, frames: int, pad: float, levels: Levels) -> None:
+    """Turn mel sums into levels, and pad each row."""
+    bins, width = out.shape
+    floor = levels.floor
+    if levels.peak_ratio > 0:
+        peak = rows.find_peak(out, bins, width, frames)
+        floor = max(floor, (peak + levels.offset) * levels.peak_ratio)
+    for i in range(bins):
+        if levels.log:
+            gain, bias = levels.gains[i], levels.biases[i]
+            rows.take_log(
+                out[i], frames, levels.offset, floor, gain, bias, levels.lowest, levels.highest
+            )
+        rows.fill(out[i], frames, width, pad)

@@ -1,0 +1,98 @@
+"""Magnitudes -> the batch row: mel sums, logarithms, scaling and padding."""
+
+import math
+
+from feeder._dsp.kernel.fft import POINT
+from feeder._dsp.kernel.tables import BANDS_AT_ONCE
+from feeder._dsp.kernel.vectors import LANES, Array, Int, Variable, Vector, loop, vector_code
+
+
+@vector_code
+def write_bins(points: Array, bins: Int, out: Array, width: Int, column: Int, count: Int) -> None:
+    """Copy `count` frames of each bin to its row."""
+    for row in loop(0, bins):
+        target = out + column + row * width
+        target.store_first(count, (points + row * POINT).load())
+        (target + 2 * 16).prefetch()
+
+
+@vector_code
+def write_bands(
+    points: Array,
+    groups: Int,
+    layout: Array,
+    weights: Array,
+    out: Array,
+    width: Int,
+    column: Int,
+    count: Int,
+) -> None:
+    """Write `count` frames of each mel band's weighted sum to its row."""
+    for group in loop(0, groups):
+        entry = layout + group * (2 + 2 * BANDS_AT_ONCE)
+        rows = [entry.integer(2 + 2 * band) for band in range(BANDS_AT_ONCE)]
+        firsts = [points + entry.integer(3 + 2 * band) * POINT for band in range(BANDS_AT_ONCE)]
+        sums = [Variable(out.builder) for _ in rows]
+        own_weights = weights + entry.integer(1)
+        for i in loop(0, entry.integer(0)):
+            for band, (first, total) in enumerate(zip(firsts, sums, strict=True)):
+                weight = own_weights.broadcast(i * BANDS_AT_ONCE + band)
+                total.set(total.get() + (first + i * POINT).load() * weight)
+        for row, total in zip(rows, sums, strict=True):
+            target = out + column + row * width
+            target.store_first(count, total.get())
+            (target + 2 * 16).prefetch()
+
+
+@vector_code
+def find_peak(out: Array, bins: Int, width: Int, frames: Int) -> Vector:
+    """The greatest mel sum of the clip."""
+    peaks = Variable(out.builder)
+    for row in loop(0, bins):
+        for i in loop(0, frames, LANES):
+            peaks.set(peaks.get().at_least((out + row * width + i).load_first(frames - i)))
+    peak = peaks.get()
+    for distance in (2**n for n in range(LANES.bit_length() - 1)):
+        peak = peak.at_least(peak.shuffle(peak, [lane ^ distance for lane in range(LANES)]))
+    return peak
+
+
+@vector_code
+def take_log(
+    row: Array,
+    frames: Int,
+    offset: Vector,
+    floor: Vector,
+    gain: Vector,
+    bias: Vector,
+    lowest: Vector,
+    highest: Vector,
+) -> None:
+    def level(sums: Vector) -> Vector:
+        return (
+            (_ln((sums + offset).at_least(floor)) * gain + bias).at_least(lowest).at_most(highest)
+        )
+
+    whole = frames // LANES * LANES
+    for i in loop(0, whole, LANES):
+        (row + i).store(level((row + i).load()))
+    rest = frames - whole
+    (row + whole).store_first(rest, level((row + whole).load_first(rest)))
+
+
+@vector_code
+def fill(row: Array, start: Int, stop: Int, value: Vector) -> None:
+    for i in loop(start, stop, LANES):
+        (row + i).store_first(stop - i, value)
+
+
+def _ln(x: Vector) -> Vector:
+    """ln m = 2 atanh((m - 1) / (m + 1)), whose series reaches float32 precision in five terms."""
+    mantissa, exponent = x.split_exponent()
+    s = (mantissa - 1) / (mantissa + 1)
+    square = s * s
+    series = square * (2 / 9) + 2 / 7
+    for coefficient in (2 / 5, 2 / 3, 2):
+        series = series * square + coefficient
+    # x - x is zero, except that it keeps NaN and infinity from passing as finite numbers.
+    return s * series + (exponent * math.log(2) + (x - x))

@@ -1,0 +1,219 @@
+"""Settings -> the tables that steer the kernel. They are the same for every vector width."""
+
+import math
+from typing import Annotated, NamedTuple
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feeder._dsp import filters
+from feeder._dsp.arrays import Floats, Ints
+from feeder._dsp.settings import MelSettings, SpectrumSettings
+
+Rows = Annotated[Floats, "2-D"]
+
+MAX_LANES = 16
+RUN_FRAMES = 128  # frames laid out at a time: few enough to stay in the level 2 cache
+BANDS_AT_ONCE = 4  # independent sums hide the latency of addition
+
+# The butterflies that the kernel has for each kind of FFT pass, best first.
+FIRST_RADICES = (16, 8, 5, 4, 3, 2, 1)
+MIDDLE_RADICES = (8, 5, 4, 3, 2)
+LAST_RADICES = (4, 1)
+
+_PER_NEPER = {"ln": 1.0, "log10": 1 / math.log(10), "db": 20 / math.log(10)}
+
+
+class Framing(NamedTuple):
+    """Where frames lie in a clip, and in the grid that samples.py makes of it."""
+
+    hop: int
+    overlap: int  # how many further hops a frame reaches into
+    pitch: int  # the grid's row length
+    silence: int
+    edge: int
+    reflect: bool
+
+
+class Fft(NamedTuple):
+    """A real FFT, as a complex FFT of half the size. See fft.py."""
+
+    points: int
+    first_radix: int
+    last_radix: int
+    sources: Ints  # each sample's place in the grid, in the order that the first pass reads them
+    window: Floats  # in the same order
+    middle_radices: Ints
+    middle_twiddles: Floats
+    last_twiddles: Floats
+    power_offset: float
+    power_floor: float
+    squared: bool
+
+
+class Bands(NamedTuple):
+    """The nonzero part of a mel bank, in groups of bands that have been made equally wide."""
+
+    groups: int  # none for a linear spectrogram
+    layout: (
+        Ints  # for each group: its width, where its weights start, each band's row and first bin
+    )
+    weights: Floats  # for each group: [width, BANDS_AT_ONCE]
+
+
+class Levels(NamedTuple):
+    """From mel sums to results: clip(gain * ln(max(sum + offset, floor)) + bias)."""
+
+    log: bool
+    offset: float
+    floor: float
+    peak_ratio: float  # raises the floor to this share of the clip's peak
+    gains: Floats
+    biases: Floats
+    lowest: float
+    highest: float
+
+
+class Buffers(NamedTuple):
+    """One thread's working memory."""
+
+    strip: Floats
+    grid: Floats
+    points: Floats
+
+
+def supports(n_fft: int) -> bool:
+    """Whether the size is even and made of 2, 3 and 5."""
+    return n_fft % 2 == 0 and 30 ** n_fft.bit_length() % n_fft == 0
+
+
+def is_squared(settings: SpectrumSettings) -> bool:
+    return isinstance(settings, MelSettings) and settings.power == 2
+
+
+def framing(settings: SpectrumSettings) -> Framing:
+    overlap = (settings.n_fft - 1) // settings.hop_length
+    # An odd number of cache lines to a row spreads the rows over the whole cache.
+    lines = -(-(RUN_FRAMES + overlap) // MAX_LANES) | 1
+    return Framing(
+        hop=settings.hop_length,
+        overlap=overlap,
+        pitch=lines * MAX_LANES,
+        silence=settings.silence_samples,
+        edge=settings.edge_samples,
+        reflect=settings.pad_mode == "reflect",
+    )
+
+
+def fft(settings: SpectrumSettings, framing: Framing) -> Fft:
+    points = settings.n_fft // 2
+    first, *middle, last = radices = _radices(points)
+    # Reading the points in digit-reversed order lets every pass work in place.
+    order = np.arange(points).reshape(radices).T.ravel()
+    samples = np.stack([2 * order, 2 * order + 1], axis=1).ravel()
+    column, row = np.divmod(samples, framing.hop)
+
+    middle_twiddles = [np.empty(0, complex)]
+    span = first
+    for radix in middle:
+        middle_twiddles.append(_twiddles(np.arange(span), radix, span).ravel())
+        span *= radix
+    k = np.arange(span // 2 + 1)
+    unpacking = -1j * _root(k[:, None] + span * np.arange(last), settings.n_fft)
+    last_twiddles = np.hstack(
+        [_twiddles(k, last, span), _twiddles(span - k, last, span), unpacking]
+    )
+
+    return Fft(
+        points=points,
+        first_radix=first,
+        last_radix=last,
+        sources=_ints(row * framing.pitch + column),
+        window=_floats(filters.window(settings)[samples] / 2),  # unpacking doubles the spectrum
+        middle_radices=_ints(middle),
+        middle_twiddles=_floats(np.concatenate(middle_twiddles).view(np.float64)),
+        last_twiddles=_floats(last_twiddles.view(np.float64)),
+        power_offset=settings.power_offset,
+        power_floor=settings.power_floor,
+        squared=is_squared(settings),
+    )
+
+
+def bands(settings: SpectrumSettings) -> Bands:
+    if not isinstance(settings, MelSettings):
+        return Bands(0, _ints([]), _floats([]))
+    bank = filters.mel_bank(settings)
+    firsts, widths = (bank > 0).argmax(axis=1), (bank > 0).sum(axis=1)
+    layout, weights = [], []
+    for start in range(0, len(bank), BANDS_AT_ONCE):
+        rows = np.arange(start, start + BANDS_AT_ONCE).clip(max=len(bank) - 1)
+        width = widths[rows].max()
+        bins = firsts[rows].clip(max=bank.shape[1] - width)
+        layout.append([width, sum(map(np.size, weights)), *np.stack([rows, bins], axis=1).ravel()])
+        weights.append(bank[rows, bins + np.arange(width)[:, None]])
+    return Bands(len(layout), _ints(layout), _floats(np.concatenate(weights)))
+
+
+def levels(settings: SpectrumSettings) -> Levels:
+    if not isinstance(settings, MelSettings):
+        return Levels(False, 0.0, 0.0, 0.0, _floats([]), _floats([]), 0.0, 0.0)
+    unit = _PER_NEPER[settings.log]
+    mean = np.broadcast_to(settings.mean, settings.n_mels)
+    std = np.broadcast_to(settings.std, settings.n_mels)
+    lowest, highest = settings.value_range
+    return Levels(
+        log=True,
+        offset=settings.log_offset,
+        floor=settings.log_floor,
+        peak_ratio=math.exp(-(settings.dynamic_range or math.inf) / unit),
+        gains=_floats(unit / std),
+        biases=_floats(-mean / std),
+        lowest=lowest,
+        highest=highest,
+    )
+
+
+def buffers(framing: Framing, fft: Fft) -> Buffers:
+    # The grid is made of whole square tiles, so both it and the strip have a margin.
+    return Buffers(
+        strip=_aligned_zeros((framing.hop + 1) * MAX_LANES),
+        grid=_aligned_zeros((framing.hop + MAX_LANES) * framing.pitch),
+        points=_aligned_zeros((fft.points + 1) * 2 * MAX_LANES),
+    )
+
+
+def _radices(points: int) -> list[int]:
+    """The radix of each pass, in order."""
+
+    def best(choices: tuple[int, ...], size: int) -> int:
+        return next(radix for radix in choices if size % radix == 0)
+
+    last = best(LAST_RADICES, points)
+    radices = [best(FIRST_RADICES, points // last)]
+    while (rest := points // last // math.prod(radices)) > 1:
+        radices.append(best(MIDDLE_RADICES, rest))
+    return [*radices, last]
+
+
+def _root(power: NDArray[np.integer], size: int) -> NDArray[np.complex128]:
+    return np.exp(-2j * np.pi * power / size)
+
+
+def _twiddles(k: NDArray[np.integer], radix: int, span: int) -> NDArray[np.complex128]:
+    """[len(k), radix - 1]: the factors for all inputs but the first of butterflies `k`."""
+    return _root(k[:, None] * np.arange(1, radix), radix * span)
+
+
+def _floats(values: ArrayLike) -> Floats:
+    return np.array(values, np.float32).ravel()
+
+
+def _ints(values: ArrayLike) -> Ints:
+    return np.array(values, np.int64).ravel()
+
+
+def _aligned_zeros(size: int) -> Floats:
+    """Floats that start on a cache line, so that no vector straddles two."""
+    memory = np.zeros(size + MAX_LANES, np.float32)
+    start = -memory.ctypes.data // memory.itemsize % MAX_LANES
+    return memory[start : start + size]

@@ -1,0 +1,117 @@
+"""What a spectrogram is, as users write it. docs/mel-presets.md describes each setting.
+
+Presets and users' files rely on the defaults, so a default never changes.
+"""
+
+import math
+from typing import Annotated, Literal
+
+import msgspec
+from msgspec import Meta
+
+# The kernel works in float32, so its constants must be normal float32 numbers.
+_SMALLEST = 2.0**-126
+_LARGEST = 1e38
+
+_Rate = Annotated[int, Meta(ge=1, le=10_000_000)]
+_Size = Annotated[int, Meta(ge=1, le=65_536)]
+_Number = Annotated[float, Meta(ge=-_LARGEST, le=_LARGEST)]
+_NonNegative = Annotated[float, Meta(ge=0, le=_LARGEST)]
+
+
+class SpectrumSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A linear spectrogram: sqrt(max(re² + im² + power_offset, power_floor)) of an STFT."""
+
+    sample_rate: _Rate = 22050
+    n_fft: Annotated[int, Meta(ge=2, le=65_536)] = 1024
+    hop_length: _Size = 256
+    win_length: Annotated[int, Meta(ge=2)] | None = None  # None: n_fft
+    window: Literal["hann", "hann-symmetric"] = "hann"
+    framing: Literal["same", "center"] = "same"
+    pad_mode: Literal["reflect", "constant"] = "reflect"
+    silence_samples: Annotated[int, Meta(ge=0, le=10_000_000)] = 0
+    drop_last_frame: bool = False
+    frame_multiple: _Size = 1
+    power_offset: _NonNegative = 0.0
+    power_floor: _NonNegative = 0.0
+
+    def __post_init__(self) -> None:
+        for name in ("hop_length", "win_length"):
+            length = getattr(self, name)
+            if length is not None and not 1 <= length <= self.n_fft:
+                raise ValueError(f"{name}={length}: must be from 1 to n_fft={self.n_fft}")
+
+    @property
+    def edge_samples(self) -> int:
+        """How many samples `pad_mode` makes up at each end."""
+        return (self.n_fft if self.framing == "center" else self.n_fft - self.hop_length) // 2
+
+
+class MelSettings(SpectrumSettings, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A log-mel spectrogram. The settings are listed in the order in which they apply."""
+
+    power: Literal[1, 2] = 1
+    n_mels: Annotated[int, Meta(ge=1, le=4096)] = 80
+    fmin: _NonNegative = 0.0
+    fmax: _NonNegative | None = None  # None: half the sample rate
+    mel_scale: Literal["slaney", "htk"] = "slaney"
+    mel_norm: Literal["slaney", "none"] = "slaney"
+    filter_sample_rate: _Rate | None = None  # None: sample_rate
+    log_offset: _NonNegative = 0.0
+    log_floor: _NonNegative = 1e-5
+    log: Literal["ln", "log10", "db"] = "ln"
+    dynamic_range: Annotated[float, Meta(gt=0)] | None = None
+    mean: _Number | tuple[_Number, ...] = 0.0
+    std: _Number | tuple[_Number, ...] = 1.0
+    min_value: float | None = None
+    max_value: float | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self._check_band()
+        self._check_scaling()
+        if max(self.log_offset, self.log_floor) < _SMALLEST:
+            raise ValueError(
+                f"log_floor={self.log_floor}, log_offset={self.log_offset}: one must be at least "
+                f"{_SMALLEST}, or silence has no logarithm"
+            )
+
+    @property
+    def nyquist(self) -> float:
+        """The frequency in Hz that the filter bank takes the last FFT bin to have."""
+        return (self.filter_sample_rate or self.sample_rate) / 2
+
+    @property
+    def band(self) -> tuple[float, float]:
+        """The lowest and highest frequency of the filter bank, in Hz."""
+        return self.fmin, self.nyquist if self.fmax is None else self.fmax
+
+    @property
+    def value_range(self) -> tuple[float, float]:
+        """The limits of the result, infinite where there is none."""
+        return (
+            -math.inf if self.min_value is None else self.min_value,
+            math.inf if self.max_value is None else self.max_value,
+        )
+
+    def _check_band(self) -> None:
+        fmin, fmax = self.band
+        if fmax > self.nyquist:
+            rate = "filter_sample_rate" if self.filter_sample_rate else "sample_rate"
+            raise ValueError(f"fmax={fmax:g}: must be at most {self.nyquist:g}, half of {rate}")
+        if fmin >= fmax:
+            raise ValueError(f"fmin={fmin:g}: must be below fmax={fmax:g}")
+
+    def _check_scaling(self) -> None:
+        for name, value in (("mean", self.mean), ("std", self.std)):
+            if isinstance(value, tuple) and len(value) != self.n_mels:
+                raise ValueError(
+                    f"{name}=[{len(value)} numbers]: must be one number, "
+                    f"or one for each of n_mels={self.n_mels}"
+                )
+        for std in self.std if isinstance(self.std, tuple) else (self.std,):
+            if abs(std) < _SMALLEST:
+                raise ValueError(f"std={std:g}: must not be zero, since it divides")
+        lowest, highest = self.value_range
+        if not lowest < highest:
+            raise ValueError(f"min_value={lowest:g}: must be below max_value={highest:g}")

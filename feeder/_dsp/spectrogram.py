@@ -1,0 +1,50 @@
+"""Linear and mel spectrograms, written straight into a batch row."""
+
+from typing import overload
+
+from feeder._dsp import kernel
+from feeder._dsp.arrays import Audio, Floats, Ints, check_row
+from feeder._dsp.settings import MelSettings, SpectrumSettings
+from feeder._dsp.transforms import FusedTransform, ScipyTransform
+
+
+class Spectrogram:
+    """Computes the spectrogram that `settings` describe. Threads may share one."""
+
+    def __init__(self, settings: SpectrumSettings | MelSettings) -> None:
+        self.settings = settings
+        self.bins = (
+            settings.n_mels if isinstance(settings, MelSettings) else settings.n_fft // 2 + 1
+        )
+        # What the ends add to a clip, less what the first frame takes beyond one hop.
+        self._extra_samples = (
+            2 * (settings.silence_samples + settings.edge_samples)
+            - (settings.n_fft - settings.hop_length)
+            - (settings.hop_length if settings.drop_last_frame else 0)
+        )
+        fused = FusedTransform.supports(settings.n_fft)
+        self._transform = FusedTransform(settings) if fused else ScipyTransform(settings)
+
+    @overload
+    def frames(self, samples: int) -> int: ...
+    @overload
+    def frames(self, samples: Ints) -> Ints: ...
+    def frames(self, samples: int | Ints) -> int | Ints:
+        """How many frames a clip of this many samples has. An empty clip has none."""
+        frames = (samples + self._extra_samples) // self.settings.hop_length
+        frames -= frames % self.settings.frame_multiple
+        return frames * ((frames > 0) & (samples > 0))
+
+    def warm(self) -> None:
+        """Compile the kernel or load it from its cache now, rather than in the first `write`."""
+        kernel.load()
+
+    def write(self, audio: Audio, out: Floats, *, pad: float = 0.0) -> None:
+        """Write the frames of `audio` to the first columns of `out`, and `pad` to the others.
+
+        `audio` is 1-D: int16, or float32 with full scale 1.0. `out` is C-contiguous float32
+        [bins, frames or more].
+        """
+        frames = self.frames(audio.size)
+        check_row(out, (self.bins,), frames)
+        self._transform.write(audio, frames, out, pad)

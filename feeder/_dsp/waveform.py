@@ -1,0 +1,11 @@
+"""Samples into a batch row."""
+
+from feeder._dsp import kernel
+from feeder._dsp.arrays import Audio, Floats, check_row, to_bytes
+
+
+def write_waveform(audio: Audio, out: Floats, pad: float = 0.0) -> None:
+    """Write `audio` at full scale 1.0 to the start of the 1-D row `out`, and `pad` after it."""
+    data, is_int16 = to_bytes(audio)
+    check_row(out, (), len(audio))
+    kernel.load().write_waveform(data, is_int16, out, pad)
