@@ -1,0 +1,28 @@
+"""From a corpus on disk to an `Index`: columns that describe its clips, and their samples.
+
+A reader in `formats` lists entries, `listing` gathers them, `probing` examines their files,
+`building` decides which are usable, and `cache` keeps the result as an immutable snapshot.
+"""
+
+from feeder._corpus.audio import decode_audio
+from feeder._corpus.cache import open_index, open_snapshot
+from feeder._corpus.columns import Labels, Strings
+from feeder._corpus.entry import Skipped
+from feeder._corpus.index import Index
+from feeder._corpus.settings import CorpusSettings
+from feeder._corpus.storage import cached_arrays, write_atomically
+from feeder._corpus.text import read_text
+
+__all__ = [
+    "CorpusSettings",
+    "Index",
+    "Labels",
+    "Skipped",
+    "Strings",
+    "cached_arrays",
+    "decode_audio",
+    "open_index",
+    "open_snapshot",
+    "read_text",
+    "write_atomically",
+]

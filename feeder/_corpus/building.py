@@ -1,0 +1,203 @@
+"""Decides which entries are usable clips, and makes the index's arrays of them."""
+
+import hashlib
+import os
+from pathlib import Path
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._corpus.columns import Arrays, LabelsBuilder, Strings, StringsBuilder
+from feeder._corpus.entry import Skipped
+from feeder._corpus.listing import Listing
+from feeder._corpus.probing import Probes
+from feeder._errors import DataError
+
+# Stated ends are often rounded up, or were measured by another decoder. Kaldi allows as much.
+MAX_OVERSHOOT_SECONDS = 0.5
+
+
+def build(listing: Listing, probes: Probes, corpus: Path) -> tuple[Arrays, str, list[str]]:
+    """The arrays, their digest, and the names of the extra columns."""
+    triage = _Triage(listing, probes)
+    triage.drop_faulty_audio()
+    triage.drop_empty_texts()
+    starts, frames = triage.place_spans()
+    triage.drop_repeated_audio(starts, frames)
+    ids = _name_clips(listing, probes, starts, frames, triage.keep)
+    triage.drop_repeated_ids(ids)
+    keep, skipped = triage.keep, triage.report()
+    if not keep.any():
+        raise _nothing_usable(corpus, skipped)
+
+    ids = ids.select(keep)
+    arrays: Arrays = {
+        **ids.to_arrays("ids"),
+        **listing.texts.select(keep).to_arrays("texts"),
+        **listing.speakers.select(keep).to_arrays("speakers"),
+        **listing.languages.select(keep).to_arrays("languages"),
+        "starts": starts[keep],
+        "frames": frames[keep],
+        "sample_rates": probes.sample_rates[keep].astype(np.int32),
+        "channels": np.where(probes.channels > 1, listing.channels, -1)[keep].astype(np.int16),
+    }
+    extras = []
+    for name, column in listing.extras.items():
+        if len((column := column.select(keep)).data):
+            extras.append(name)
+            arrays |= column.to_arrays(f"extras.{name}")
+    digest = _digest(arrays)
+
+    arrays |= {
+        "id_hashes": _hashes(ids),
+        "layouts": probes.layouts[keep],
+        **_split_paths(probes.paths.select(keep)),
+        **listing.manifests.select(keep).to_arrays("manifests"),
+        "lines": listing.lines[keep].astype(np.uint32),
+        **Strings.of(each.file for each in skipped).to_arrays("skipped.files"),
+        "skipped.lines": np.array([each.line for each in skipped], np.int64),
+        **Strings.of(each.cause for each in skipped).to_arrays("skipped.causes"),
+    }
+    return arrays, digest, extras
+
+
+class _Triage:
+    """Leaves rows out, each for the first cause that is found."""
+
+    def __init__(self, listing: Listing, probes: Probes) -> None:
+        self.keep = np.ones(len(listing), bool)
+        self._listing = listing
+        self._probes = probes
+        self._causes: dict[int, str] = {}
+
+    def drop_faulty_audio(self) -> None:
+        for row, fault in self._probes.faults.items():
+            self._drop(row, f"{fault}: {self._probes.paths[row]}" if self._line(row) else fault)
+        for row in self._kept(self._listing.channels >= self._probes.channels):
+            self._drop(row, f"the audio has no channel {self._listing.channels[row]}")
+
+    def drop_empty_texts(self) -> None:
+        if len(self._listing.texts.data):
+            for row in self._kept(np.diff(self._listing.texts.offsets) == 0):
+                self._drop(row, "empty text" if self._line(row) else "empty text or no transcript")
+
+    def place_spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """The first frame and the frame count of each row."""
+        listing, probes = self._listing, self._probes
+        rates, totals = probes.sample_rates, probes.frames
+        # A duration alone only restates the file's length, unless other rows cut the same file.
+        is_cut = np.isin(probes.files, probes.files[~np.isnan(listing.starts)])
+        begins = np.nan_to_num(listing.starts)
+        ends = np.where(is_cut, begins + listing.durations, np.nan)
+        starts = np.clip(np.rint(begins * rates), 0, totals)
+        stops = np.fmin(np.rint(ends * rates), totals)
+        seconds = totals / np.maximum(rates, 1)
+        outside = (begins < 0) | (ends > seconds + MAX_OVERSHOOT_SECONDS) | (begins >= seconds)
+        for row in self._kept(outside | (stops <= starts)):
+            end = seconds[row] if np.isnan(ends[row]) else ends[row]
+            fault = f"is outside the {seconds[row]:g} s of audio" if outside[row] else "is empty"
+            self._drop(row, f"the span from {begins[row]:g} to {end:g} s {fault}")
+        return starts.astype(np.int64), np.maximum(stops - starts, 0).astype(np.int64)
+
+    def drop_repeated_audio(self, starts: NDArray[np.int64], frames: NDArray[np.int64]) -> None:
+        files = self._probes.files
+        spans = np.column_stack((files, starts, frames, self._listing.channels))
+        first: dict[bytes, int] = {}
+        for row in self._kept(np.bincount(files)[files] > 1):
+            if (earlier := first.setdefault(spans[row].tobytes(), row)) != row:
+                self._drop(row, f"duplicate audio: {self._describe(earlier)} has it already")
+
+    def drop_repeated_ids(self, ids: Strings) -> None:
+        _, groups, counts = np.unique(_hashes(ids), return_inverse=True, return_counts=True)
+        first: dict[str, int] = {}
+        for row in self._kept(counts[groups] > 1):
+            if (earlier := first.setdefault(ids[row], row)) != row:
+                self._drop(row, f"duplicate id: {self._describe(earlier)} has {ids[row]} already")
+
+    def report(self) -> list[Skipped]:
+        """All that is left out, here or by the reader, in the corpus's order."""
+        placed = [
+            (row, Skipped(self._file(row), self._line(row), cause))
+            for row, cause in self._causes.items()
+        ]
+        return [each for _, each in sorted(self._listing.skipped + placed, key=lambda x: x[0])]
+
+    def _kept(self, condition: NDArray[np.bool_]) -> list[int]:
+        rows: list[int] = np.flatnonzero(condition & self.keep).tolist()
+        return rows
+
+    def _drop(self, row: int, cause: str) -> None:
+        in_archive = self._listing.members[row, 0] > 0
+        self._causes[row] = f"{cause}: {self._listing.ids[row]}" if in_archive else cause
+        self.keep[row] = False
+
+    def _file(self, row: int) -> str:
+        return self._listing.manifests.name_of(row) or self._probes.paths[row]
+
+    def _line(self, row: int) -> int:
+        return int(self._listing.lines[row])
+
+    def _describe(self, row: int) -> str:
+        return f"line {self._line(row)}" if self._line(row) else self._file(row)
+
+
+def _name_clips(
+    listing: Listing,
+    probes: Probes,
+    starts: NDArray[np.int64],
+    frames: NDArray[np.int64],
+    keep: NDArray[np.bool_],
+) -> Strings:
+    """A part of a file that has no id of its own is named like "talk.wav@1.5-3.25"."""
+    is_part = keep & ~listing.has_own_id & (frames != probes.frames)
+    if not is_part.any():
+        return listing.ids
+
+    def seconds(frame: int, row: int) -> str:
+        return f"{frame / probes.sample_rates.item(row):.4f}".rstrip("0").rstrip(".")
+
+    stops = starts + frames
+    return Strings.of(
+        f"{name}@{seconds(starts.item(row), row)}-{seconds(stops.item(row), row)}"
+        if is_part[row]
+        else name
+        for row, name in enumerate(listing.ids)
+    )
+
+
+def _hashes(ids: Strings) -> NDArray[np.uint64]:
+    digests = bytearray()
+    for name in ids:
+        digests += hashlib.blake2b(name.encode(), digest_size=8).digest()
+    return np.frombuffer(digests, "<u8")
+
+
+def _split_paths(paths: Strings) -> Arrays:
+    """Folders are long and few, so each is stored once."""
+    folders, names = LabelsBuilder(), StringsBuilder()
+    for path in paths:
+        folder, separator, name = path.rpartition(os.sep)
+        folders.append(folder + separator)
+        names.append(name)
+    return folders.finish().to_arrays("folders") | names.finish().to_arrays("names")
+
+
+def _digest(arrays: Arrays) -> str:
+    digest = hashlib.sha256()
+    for name, array in arrays.items():
+        digest.update(f"{name}\0{array.nbytes}\0".encode())
+        digest.update(array.data)
+    return digest.hexdigest()[:32]
+
+
+def _nothing_usable(corpus: Path, skipped: list[Skipped]) -> DataError:
+    if not skipped:
+        return DataError(f"{corpus} holds no clips. Check the corpus's `path` and `format`.")
+    lines = [f"{corpus} has no usable clip. {len(skipped):,} left out, such as:"]
+    lines += [
+        f"  {file}, line {line}: {cause}" if line else f"  {file}: {cause}"
+        for file, line, cause in skipped[:3]
+    ]
+    if any("not found" in each.cause for each in skipped):
+        lines.append("If the audio is elsewhere, set the corpus's `audio_root` to its folder.")
+    return DataError("\n".join(lines))

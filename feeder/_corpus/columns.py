@@ -1,0 +1,125 @@
+"""Columns of strings that need no Python object per row."""
+
+from __future__ import annotations
+
+from array import array
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from itertools import pairwise
+from typing import Any, NamedTuple, overload
+
+import numpy as np
+from numpy.typing import NDArray
+
+Arrays = dict[str, NDArray[Any]]
+
+# Lets file names that are not UTF-8 survive the round trip.
+_ERRORS = "surrogateescape"
+
+
+class Strings(Sequence[str]):
+    """An immutable column: row `i` is the UTF-8 in `data[offsets[i]:offsets[i + 1]]`."""
+
+    def __init__(self, data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> None:
+        self.data = data.view()
+        self.offsets = offsets.view()
+        self.data.flags.writeable = self.offsets.flags.writeable = False
+        # Memory views index several times faster than arrays do.
+        self._bytes = self.data.data
+        self._starts = self.offsets[:-1].data
+        self._stops = self.offsets[1:].data
+
+    @classmethod
+    def of(cls, strings: Iterable[str]) -> Strings:
+        builder = StringsBuilder()
+        for string in strings:
+            builder.append(string)
+        return builder.finish()
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], name: str) -> Strings:
+        return cls(arrays[f"{name}.data"], arrays[f"{name}.offsets"])
+
+    def to_arrays(self, name: str) -> Arrays:
+        return {f"{name}.data": self.data, f"{name}.offsets": self.offsets}
+
+    def select(self, keep: NDArray[np.bool_]) -> Strings:
+        """The rows where `keep` is true."""
+        if keep.all():
+            return self
+        sizes = np.diff(self.offsets)
+        offsets = np.concatenate(([0], np.cumsum(sizes[keep])), dtype=np.int64)
+        return Strings(self.data[np.repeat(keep, sizes)], offsets)
+
+    def __len__(self) -> int:
+        return len(self._starts)
+
+    @overload
+    def __getitem__(self, row: int) -> str: ...
+    @overload
+    def __getitem__(self, row: slice) -> list[str]: ...
+    def __getitem__(self, row: int | slice) -> str | list[str]:
+        if isinstance(row, slice):
+            return [self[each] for each in range(len(self))[row]]
+        return str(self._bytes[self._starts[row] : self._stops[row]], "utf-8", _ERRORS)
+
+    def __iter__(self) -> Iterator[str]:
+        for start, stop in pairwise(self.offsets.data):
+            yield str(self._bytes[start:stop], "utf-8", _ERRORS)
+
+
+class StringsBuilder:
+    """Gathers `Strings` row by row."""
+
+    def __init__(self) -> None:
+        self._data = bytearray()
+        self._offsets = array("q", [0])
+
+    def append(self, string: str) -> None:
+        self._data += string.encode("utf-8", _ERRORS)
+        self._offsets.append(len(self._data))
+
+    def pad(self, rows: int) -> None:
+        """Add empty strings until there are `rows`."""
+        self._offsets.extend([len(self._data)] * (rows + 1 - len(self._offsets)))
+
+    def finish(self) -> Strings:
+        return Strings(np.frombuffer(self._data, np.uint8), np.frombuffer(self._offsets, np.int64))
+
+
+class Labels(NamedTuple):
+    """A column of few distinct strings: row `i` is `names[codes[i]]`. Names are sorted."""
+
+    codes: NDArray[np.int32]
+    names: Strings
+
+    @classmethod
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], name: str) -> Labels:
+        return cls(arrays[f"{name}.codes"], Strings.from_arrays(arrays, name))
+
+    def to_arrays(self, name: str) -> Arrays:
+        return {f"{name}.codes": self.codes, **self.names.to_arrays(name)}
+
+    def name_of(self, row: int) -> str:
+        return self.names[self.codes.item(row)]
+
+    def select(self, keep: NDArray[np.bool_]) -> Labels:
+        """The rows where `keep` is true, with only the names that those use."""
+        codes = self.codes[keep]
+        used = np.bincount(codes, minlength=len(self.names)) > 0
+        return Labels((np.cumsum(used) - 1).astype(np.int32)[codes], self.names.select(used))
+
+
+class LabelsBuilder:
+    """Gathers `Labels` row by row."""
+
+    def __init__(self) -> None:
+        self._codes = array("i")
+        self._code_of: dict[str, int] = {}
+
+    def append(self, name: str) -> None:
+        self._codes.append(self._code_of.setdefault(name, len(self._code_of)))
+
+    def finish(self) -> Labels:
+        names = sorted(self._code_of)
+        ranks = np.argsort([self._code_of[name] for name in names]).astype(np.int32)
+        return Labels(ranks[np.frombuffer(self._codes, np.int32)], Strings.of(names))

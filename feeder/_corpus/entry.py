@@ -1,0 +1,39 @@
+"""What a format's reader yields: an `Entry` for each clip, or the reason why there is none."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import msgspec
+
+
+class Entry(msgspec.Struct, kw_only=True):
+    """A clip as its corpus describes it, before anyone has looked at the audio."""
+
+    file: str
+    line: int = 0
+    """From 1; 0 where `file` is the audio itself."""
+    audio: str
+    """The path as listed."""
+    member: tuple[int, int] = (0, -1)
+    """Offset and length in bytes, where `audio` is an archive."""
+    id: str = ""
+    text: str = ""
+    speaker: str = ""
+    language: str = ""
+    start: float | None = None
+    duration: float | None = None
+    """In seconds, like `start`. Without a start it only restates the file's length."""
+    channel: int = -1
+    """The channel to take; -1 mixes them all."""
+    extras: dict[str, str] = {}
+
+
+class Skipped(NamedTuple):
+    """A clip that is left out. `line` counts from 1, and is 0 for a file as a whole."""
+
+    file: str
+    line: int
+    cause: str
+
+
+Entries = Iterator[Entry | Skipped]

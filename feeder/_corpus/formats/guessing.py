@@ -1,0 +1,140 @@
+"""Names the columns of a table that has no header, where their content settles it."""
+
+import re
+from collections import Counter
+from collections.abc import Callable, Sequence
+from difflib import SequenceMatcher
+
+from feeder._corpus.audio import is_audio_name
+from feeder._corpus.formats.schema import IGNORED
+
+_LANGUAGE = re.compile(
+    r"(?i)(all_)?(ar|cs|da|de|el|en|es|fi|fr|he|hi|hu|id|it|ja|jp|ko|kr|nl|pl|pt|ro|ru|sv|th|tr|uk"
+    r"|vi|yue|zh|auto|english|chinese|japanese|korean|cantonese)([-_][a-z]{2,4})?"
+)
+_DECIMAL = re.compile(r"\d*[.,]\d+|\d+")
+_SENTENCE_MARK = re.compile(r"[.!?,;\u2026\u3001\u3002\uff01\uff0c\uff1f][\"'\u201d]?$")
+_UNSPACED_SENTENCE = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{6}")
+
+Column = Sequence[str]
+
+
+def guess_width(rows: Sequence[Sequence[str]]) -> int | None:
+    """The usual number of cells in a row; None if two numbers are as usual."""
+    counts = Counter(_width(cells) for cells in rows if len(cells) > 1).most_common(2)
+    if len(counts) == 2 and counts[0][1] == counts[1][1]:
+        return None
+    return counts[0][0] if counts else 1
+
+
+def guess_names(rows: Sequence[Sequence[str]], width: int) -> list[str] | None:
+    """A name for each column; None where the content allows two readings."""
+    full = [cells for cells in rows if _width(cells) == width] or rows
+    columns = [[cells[place].strip() for cells in full] for place in range(width)]
+    names = [IGNORED] * width
+    audio = find_audio(columns) or 0
+    names[audio] = "audio"
+    others = [place for place in range(width) if place != audio and any(columns[place])]
+    if len(others) == 1 and others[0] < width - 1 and _repeats_names(columns[others[0]]):
+        names[others.pop()] = "speaker"  # the text is still to be written
+    for name, fits in (("id", _is_id), ("language", _is_language), ("duration", _is_seconds)):
+        places = [place for place in others if fits(columns[place])]
+        places = [place for place in places if name != "id" or place < audio]
+        if name == "language" and len(others) == 3 and not places:
+            places = [place for place in others[1:2] if _is_code(columns[place])]
+        if places and (len(others) > 1 or name != "language"):
+            names[places[-1]] = name
+            others.remove(places[-1])
+    rest = _name_speaker_and_texts([columns[place] for place in others], columns[audio])
+    if rest is None:
+        return None
+    for place, name in zip(others, rest, strict=True):
+        names[place] = name
+    return names
+
+
+def find_audio(columns: Sequence[Column]) -> int | None:
+    return next((place for place, each in enumerate(columns) if _most(each, is_audio_name)), None)
+
+
+def is_prose(column: Column) -> bool:
+    if _most(column, _SENTENCE_MARK.search):
+        return True
+    wordy = _most(column, lambda cell: " " in cell or _UNSPACED_SENTENCE.search(cell))
+    return wordy and not _repeats_names(column) and not _all(column, _is_full_name)
+
+
+def _name_speaker_and_texts(columns: Sequence[Column], audio: Column) -> list[str] | None:
+    if any(map(_is_seconds, columns)):
+        return None
+    match columns:
+        case []:
+            return []
+        case [_]:
+            return ["text"]
+        case [first, second] if _alike(first, second):
+            return ["text", "normalized_text"]
+        case [first, second] if is_prose(first) and is_prose(second):
+            return None if _most(audio, is_audio_name) else ["text", "normalized_text"]
+        case [first, second] if is_prose(first):
+            return ["text", "speaker"]
+        case [first, second] if is_prose(second) or _all(first, str.isdigit):
+            return ["speaker", "text"]
+        case [first, second]:  # single words on both sides: the usual order, unless it looks off
+            looks_off = _all(second, str.isdigit) or (_repeats_names(second) and _distinct(first))
+            return None if looks_off else ["speaker", "text"]
+        case [first, second, third] if not is_prose(first) and _alike(second, third):
+            return ["speaker", "text", "normalized_text"]
+    return None
+
+
+def _width(cells: Sequence[str]) -> int:
+    """A delimiter with a space after it is punctuation, in a row whose first one has none."""
+    if len(cells) < 3 or cells[1].startswith(" "):
+        return len(cells)
+    return len(cells) - sum(cell.startswith(" ") and not cell.isspace() for cell in cells[2:])
+
+
+def _alike(first: Column, second: Column) -> bool:
+    pairs = [(a.lower(), b.lower()) for a, b in zip(first, second, strict=True) if a and b][:50]
+    alike = sum(a == b or SequenceMatcher(None, a[:150], b[:150]).ratio() > 0.7 for a, b in pairs)
+    return 2 * alike >= len(pairs) > 0
+
+
+def _is_id(column: Column) -> bool:
+    return _distinct(column) and not is_prose(column) and _all(column, re.compile(r"\d").search)
+
+
+def _is_language(column: Column) -> bool:
+    return _all(column, _LANGUAGE.fullmatch)
+
+
+def _is_code(column: Column) -> bool:
+    return _all(column, re.compile(r"[A-Za-z]{2,3}").fullmatch)
+
+
+def _is_seconds(column: Column) -> bool:
+    return _all(column, _DECIMAL.fullmatch) and not _all(column, str.isdigit)
+
+
+def _is_full_name(cell: str) -> bool:
+    return cell.istitle() and cell.count(" ") < 3
+
+
+def _repeats_names(column: Column) -> bool:
+    return 2 * len(set(column)) <= len(column) and _all(
+        column, lambda cell: cell.count(" ") < 3 and not _SENTENCE_MARK.search(cell)
+    )
+
+
+def _distinct(column: Column) -> bool:
+    return len(set(column)) == len(column)
+
+
+def _all(column: Column, test: Callable[[str], object]) -> bool:
+    return all(map(test, filter(None, column)))
+
+
+def _most(column: Column, test: Callable[[str], object]) -> bool:
+    cells = list(filter(None, column))
+    return 2 * sum(bool(test(cell)) for cell in cells) >= len(cells) > 0

@@ -1,0 +1,86 @@
+"""A reader's view of a corpus. What is read through it is watched for changes."""
+
+import re
+from collections.abc import Callable, Iterator
+from functools import cached_property
+from itertools import islice
+from pathlib import Path
+from typing import NamedTuple
+
+from feeder._corpus import text
+from feeder._corpus.entry import Entries
+from feeder._corpus.formats.manifests import find_manifest
+from feeder._corpus.formats.tree import Folder, walk
+from feeder._corpus.settings import CorpusSettings
+from feeder._corpus.watch import Watch
+from feeder._errors import DataError
+
+_SAMPLE_FOLDERS = 3
+
+
+class Source:
+    def __init__(self, settings: CorpusSettings) -> None:
+        self.settings = settings
+        self.path = Path(settings.path).absolute()
+        self.watch = Watch()
+        if settings.encoding is not None:
+            text.check_encoding(settings.encoding)
+        for name, path in (("path", settings.path), ("audio_root", settings.audio_root)):
+            if path is not None and not Path(path).exists():
+                raise DataError(f"{path} does not exist. Correct the corpus's `{name}`.")
+
+    def lines(self, file: Path) -> Iterator[tuple[int, str]]:
+        """The lines of a manifest that are not blank, with their numbers."""
+        self.watch.add(file)
+        return text.read_lines(file, self.settings.encoding)
+
+    def keyed_lines(self, file: Path) -> Iterator[tuple[int, str, str]]:
+        """Number, key and value of each line like "key some value"."""
+        for number, line in self.lines(file):
+            key, *value = line.split(maxsplit=1)
+            yield number, key, "".join(value).strip()
+
+    def folders(self) -> Iterator[Folder]:
+        """The corpus's folder and all below it, sorted."""
+        if not self.path.is_dir():
+            raise DataError(f"{self.path} is a file, but its `format` is one for folders.")
+        return walk(self.path, self.watch)
+
+    def has_file(self, pattern: str) -> bool:
+        """Whether a name in one of the first folders that hold audio matches `pattern`."""
+        return any(re.fullmatch(pattern, name, re.IGNORECASE) for name in self._sample_names)
+
+    @cached_property
+    def manifest(self) -> Path | None:
+        """The file that `path` names, or the one manifest in the folder that it names."""
+        if not self.path.is_dir():
+            return self.path
+        return find_manifest(next(self.folders()), self.settings.encoding)
+
+    @cached_property
+    def opening(self) -> str:
+        """How the manifest begins."""
+        if self.manifest is None:
+            return ""
+        return text.read_opening(self.manifest, self.settings.encoding).lstrip()
+
+    def require_manifest(self) -> Path:
+        if self.manifest is None:
+            raise DataError(f"{self.path} holds no manifest. Let the corpus's `path` name one.")
+        return self.manifest
+
+    @cached_property
+    def _sample_names(self) -> list[str]:
+        """None where the corpus has a manifest, which knows better than the names do."""
+        if self.manifest:
+            return []
+        with_audio = (folder for folder in self.folders() if folder.audio)
+        return [name for each in islice(with_audio, _SAMPLE_FOLDERS) for name in each.files[:100]]
+
+
+class Format(NamedTuple):
+    name: str
+    recognises: Callable[[Source], bool]
+    read: Callable[[Source], Entries]
+    settings: tuple[str, ...] = ()
+    """Which of `columns` and `audio_root` it heeds."""

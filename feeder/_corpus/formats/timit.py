@@ -1,0 +1,31 @@
+"""TIMIT: `<speaker>/<sentence>.WAV`, with a `.TXT` that begins with two sample numbers."""
+
+import re
+
+from feeder._corpus.entry import Entries, Entry
+from feeder._corpus.formats.source import Format, Source
+from feeder._corpus.formats.tree import stem
+
+_SAMPLE_NUMBERS = re.compile(r"\A\d+\s+\d+\s*")
+
+
+def recognises(source: Source) -> bool:
+    return source.has_file(r"(sa[12]|s[ix]\d+)\.txt")
+
+
+def read(source: Source) -> Entries:
+    for folder in source.folders():
+        names = set(folder.audio)
+        for name in folder.audio:
+            if stem(name) in names:  # some copies have a converted SA1.WAV.wav beside SA1.WAV
+                continue
+            transcript = folder.find(f"{name.partition('.')[0]}.txt")
+            entry = folder.entry(
+                name, transcript, source.settings.encoding, speaker=folder.path.name
+            )
+            if isinstance(entry, Entry):
+                entry.text = _SAMPLE_NUMBERS.sub("", entry.text)
+            yield entry
+
+
+FORMAT = Format("timit", recognises, read)

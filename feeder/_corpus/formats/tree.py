@@ -1,0 +1,99 @@
+"""The tree walker that the formats share."""
+
+import os
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from feeder._corpus.audio import is_audio_name
+from feeder._corpus.entry import Entry, Skipped
+from feeder._corpus.text import MAX_LINE_CHARACTERS, read_document
+from feeder._corpus.watch import Watch
+from feeder._errors import DataError
+
+_CLUTTER = frozenset({"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN"})
+
+
+@dataclass(frozen=True)
+class Folder:
+    path: Path
+    parts: tuple[str, ...]
+    """The names that lead here from the corpus's folder."""
+    files: list[str]
+    """Sorted names."""
+
+    @cached_property
+    def audio(self) -> list[str]:
+        return [name for name in self.files if is_audio_name(name)]
+
+    def find(self, *names: str) -> Path | None:
+        """The first of `names` that is here, in any letter case."""
+        for name in names:
+            if found := self._by_lower_case.get(name.lower()):
+                return self.path / (name if name in self._names else found)
+        return None
+
+    def entry(
+        self,
+        name: str,
+        transcript: Path | None,
+        encoding: str | None,
+        *,
+        id: str = "",
+        speaker: str = "",
+    ) -> Entry | Skipped:
+        """The clip in the file `name`, whose text is all of the file `transcript`."""
+        path = f"{self.path}{os.sep}{name}"
+        try:
+            text = read_document(transcript, encoding, MAX_LINE_CHARACTERS) if transcript else ""
+        except DataError as error:
+            return Skipped(path, 0, str(error))
+        id = id or "/".join((*self.parts, name))
+        return Entry(file=path, audio=path, id=id, text=one_line(text), speaker=speaker)
+
+    @cached_property
+    def _names(self) -> frozenset[str]:
+        return frozenset(self.files)
+
+    @cached_property
+    def _by_lower_case(self) -> dict[str, str]:
+        return {name.lower(): name for name in self.files if not is_audio_name(name)}
+
+
+def walk(root: Path, watch: Watch) -> Iterator[Folder]:
+    """Each folder before those inside it. Links are followed once; hidden names are passed over."""
+    visited = set()
+    pending: list[tuple[str, ...]] = [()]
+    while pending:
+        parts = pending.pop()
+        path = root.joinpath(*parts)
+        if (real := path.resolve()) in visited:
+            continue
+        visited.add(real)
+        watch.add(path)
+        folders, files = _list(path)
+        yield Folder(path, parts, sorted(files))
+        pending += [(*parts, name) for name in sorted(folders, reverse=True)]
+
+
+def stem(name: str) -> str:
+    return name.rpartition(".")[0]
+
+
+def one_line(text: str) -> str:
+    text = text.strip()
+    return " ".join(filter(None, map(str.strip, text.splitlines()))) if "\n" in text else text
+
+
+def _list(path: Path) -> tuple[list[str], list[str]]:
+    folders: list[str] = []
+    files: list[str] = []
+    try:
+        with os.scandir(path) as children:
+            for child in children:
+                if not child.name.startswith(".") and child.name not in _CLUTTER:
+                    (folders if child.is_dir() else files).append(child.name)
+    except OSError as error:
+        raise DataError(f"Cannot list the folder {path}: {error.strerror}.") from error
+    return folders, files

@@ -1,0 +1,28 @@
+"""VCTK: `wav48/<speaker>/<id>.wav` or `<id>_mic1.flac`, with `txt/<speaker>/<id>.txt`."""
+
+from feeder._corpus.entry import Entries
+from feeder._corpus.formats.source import Format, Source
+from feeder._corpus.formats.tree import stem, walk
+
+
+def recognises(source: Source) -> bool:
+    has_both = (source.path / "txt").is_dir() and any(source.path.glob("wav*/*/"))
+    return has_both and source.manifest is None
+
+
+def read(source: Source) -> Entries:
+    texts = {folder.parts: folder for folder in walk(source.path / "txt", source.watch)}
+    for folder in source.folders():
+        transcripts = texts.get(folder.parts[1:])
+        clips = set(map(stem, folder.audio))
+        for name in folder.audio:
+            clip = stem(name).removesuffix("_mic1").removesuffix("_mic2")
+            # Release 0.92 has most utterances twice, from two microphones.
+            if stem(name).endswith("_mic2") and f"{clip}_mic1" in clips:
+                continue
+            transcript = transcripts.find(f"{clip}.txt") if transcripts else None
+            speaker = folder.path.name
+            yield folder.entry(name, transcript, source.settings.encoding, id=clip, speaker=speaker)
+
+
+FORMAT = Format("vctk", recognises, read)

@@ -1,0 +1,111 @@
+"""WebDataset: uncompressed tar shards, in which neighbours with one key make a clip."""
+
+import json
+import tarfile
+from collections.abc import Iterator
+from itertools import groupby
+from pathlib import Path
+
+from feeder._corpus.audio import is_audio_name
+from feeder._corpus.entry import Entries, Entry, Skipped
+from feeder._corpus.formats.records import as_text
+from feeder._corpus.formats.schema import IGNORED, Schema, role_of, split_setting
+from feeder._corpus.formats.source import Format, Source
+from feeder._corpus.text import MAX_LINE_CHARACTERS
+from feeder._errors import DataError
+
+_COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
+# A clip's metadata often still tells where in some other file it was cut from.
+_DESCRIBE_THE_ORIGINAL = frozenset({"audio", "id", "start", "end", "duration"})
+
+
+def recognises(source: Source) -> bool:
+    if not source.path.is_dir():
+        return source.path.name.lower().endswith((".tar", *_COMPRESSED))
+    # A download may still lie beside what was unpacked from it.
+    has_shards = False
+    for folder in source.folders():
+        if folder.audio or (not folder.parts and folder.find("metadata.csv")):
+            return False
+        has_shards |= any(name.lower().endswith(".tar") for name in folder.files)
+    return has_shards
+
+
+def read(source: Source) -> Entries:
+    for shard in _shards(source):
+        if shard.name.lower().endswith(_COMPRESSED):
+            raise DataError(f"{shard} is compressed, so it cannot be read by offset. Unpack it.")
+        source.watch.add(shard)
+        try:
+            with tarfile.open(shard, "r:") as archive:
+                for key, members in groupby(filter(_is_content, archive), _key):
+                    yield _clip(source, shard, archive, key, list(members))
+                if not _ends_properly(shard, archive.offset):
+                    raise tarfile.ReadError("no end marker")
+        except (tarfile.TarError, OSError) as error:
+            yield Skipped(str(shard), 0, f"truncated or damaged archive, from here on ({error})")
+
+
+def _shards(source: Source) -> Iterator[Path]:
+    if not source.path.is_dir():
+        yield source.path
+        return
+    for folder in source.folders():
+        yield from (folder.path / name for name in folder.files if name.lower().endswith(".tar"))
+
+
+def _is_content(member: tarfile.TarInfo) -> bool:
+    return member.isfile() and not member.name.rpartition("/")[2].startswith(".")
+
+
+def _key(member: tarfile.TarInfo) -> str:
+    folder, slash, name = member.name.removeprefix("./").rpartition("/")
+    return folder + slash + name.partition(".")[0]
+
+
+def _ends_properly(shard: Path, offset: int) -> bool:
+    """`tarfile` takes a cut or a damaged header for the end."""
+    with shard.open("rb") as file:
+        file.seek(offset)
+        return file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
+
+
+def _clip(
+    source: Source, shard: Path, archive: tarfile.TarFile, key: str, members: list[tarfile.TarInfo]
+) -> Entry | Skipped:
+    audio = [member for member in members if is_audio_name(member.name)]
+    if len(audio) != 1:
+        return Skipped(str(shard), 0, f"{len(audio)} audio files, not one, have the key {key}")
+    values: dict[str, str] = {}
+    try:
+        for member in members:
+            values |= _values(archive, member, source.settings.encoding or "utf-8-sig")
+    except (ValueError, RecursionError) as error:
+        return Skipped(str(shard), 0, f"unreadable text or JSON ({error}): {key}")
+    _, renames = split_setting(source.settings.columns)
+    names = [IGNORED if role_of(name) in _DESCRIBE_THE_ORIGINAL else name for name in values]
+    schema = Schema(["audio", "id", *names], renames)
+    entry = schema.entry([str(shard), key, *values.values()], str(shard), 0)
+    if isinstance(entry, Entry):
+        entry.member = (audio[0].offset_data, audio[0].size)
+    return entry
+
+
+def _values(archive: tarfile.TarFile, member: tarfile.TarInfo, encoding: str) -> dict[str, str]:
+    suffix = member.name.rpartition(".")[2].lower()
+    file = archive.extractfile(member) if suffix in ("txt", "json") else None
+    if file is None:
+        return {}
+    if member.size > MAX_LINE_CHARACTERS:
+        raise ValueError(f"over {MAX_LINE_CHARACTERS:,} bytes")
+    text = file.read().decode(encoding)
+    if suffix == "txt":
+        kind = member.name.rpartition("/")[2].partition(".")[2][: -len(".txt")]
+        return {kind or "text": text}
+    record = json.loads(text)
+    if not isinstance(record, dict):
+        raise ValueError("not an object")
+    return {name: as_text(value) for name, value in record.items()}
+
+
+FORMAT = Format("webdataset", recognises, read, ("columns",))

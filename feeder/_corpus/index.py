@@ -1,0 +1,93 @@
+"""A snapshot of a corpus, as columns mapped from the cache."""
+
+import json
+import struct
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from pathlib import Path
+from types import MappingProxyType
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._corpus import audio
+from feeder._corpus.audio import Layout, Samples, Unreadable
+from feeder._corpus.columns import Arrays, Labels, Strings
+from feeder._corpus.entry import Skipped
+from feeder._errors import DataError
+from feeder._stopwatch import Stopwatch
+
+PACKED_LAYOUT = struct.Struct("<3sIBqqqqqq")
+"""A `Layout` as one record, which the hot path unpacks in one call."""
+
+
+class Index:
+    """The usable clips of a corpus, in its own order. Immutable, and safe to share by threads."""
+
+    def __init__(self, arrays: Arrays, folder: Path) -> None:
+        self.folder = folder
+        """Where columns derived from this snapshot may be kept."""
+        self.notes = json.loads(arrays["notes"].tobytes())
+        self.format: str = self.notes["format"]
+        self.digest: str = self.notes["digest"]
+        """Covers all that decides batches, and nothing about where or when the files are."""
+        self.ids = Strings.from_arrays(arrays, "ids")
+        self.id_hashes: NDArray[np.uint64] = arrays["id_hashes"]
+        self.texts = Strings.from_arrays(arrays, "texts")
+        self.speakers = Labels.from_arrays(arrays, "speakers")
+        self.languages = Labels.from_arrays(arrays, "languages")
+        self.frames: NDArray[np.int64] = arrays["frames"]
+        self.sample_rates: NDArray[np.int32] = arrays["sample_rates"]
+        self.extras: Mapping[str, Strings] = MappingProxyType(
+            {name: Strings.from_arrays(arrays, f"extras.{name}") for name in self.notes["extras"]}
+        )
+        self._arrays = arrays
+        self._manifests = Labels.from_arrays(arrays, "manifests")
+        self._folders = Strings.from_arrays(arrays, "folders")
+        self._names = Strings.from_arrays(arrays, "names")
+        # Memory views give plain integers, and give them fast.
+        self._folder_codes = arrays["folders.codes"].data
+        self._frames = self.frames.data
+        self._starts = arrays["starts"].data
+        self._channels = arrays["channels"].data
+        self._layouts = arrays["layouts"].reshape(-1).data
+
+    def __len__(self) -> int:
+        return len(self._frames)
+
+    @cached_property
+    def skipped(self) -> Sequence[Skipped]:
+        """What was left out, in the corpus's order."""
+        files = Strings.from_arrays(self._arrays, "skipped.files")
+        causes = Strings.from_arrays(self._arrays, "skipped.causes")
+        return tuple(map(Skipped, files, self._arrays["skipped.lines"].data, causes))
+
+    def path(self, row: int) -> str:
+        """The file that holds the clip's samples."""
+        return self._folders[self._folder_codes[row]] + self._names[row]
+
+    def origin(self, row: int) -> tuple[str, int]:
+        """The file and line that list the clip; without a manifest, its own path and 0."""
+        return self._manifests.name_of(row) or self.path(row), self._arrays["lines"].item(row)
+
+    def layout(self, row: int) -> Layout:
+        return Layout._make(PACKED_LAYOUT.unpack_from(self._layouts, int(row) * PACKED_LAYOUT.size))
+
+    def read(
+        self, row: int, start: int = 0, stop: int | None = None, stopwatch: Stopwatch | None = None
+    ) -> Samples:
+        """Mono samples [start, stop) at the clip's own rate: int16 if exact, else float32."""
+        frames = self._frames[row]
+        start, stop = int(start), frames if stop is None else int(stop)
+        if not 0 <= start <= stop <= frames:
+            raise IndexError(f"[{start}, {stop}) is outside {self.ids[row]}, of {frames} samples")
+        path = self.path(row)
+        first = self._starts[row] + start
+        try:
+            return audio.read(
+                path, self.layout(row), first, stop - start, self._channels[row], stopwatch
+            )
+        except Unreadable as error:
+            raise DataError(f"Cannot read {path}: {error}.") from error
+        except OSError as error:
+            raise DataError(f"Cannot read {path}: {error.strerror}.") from error

@@ -1,0 +1,131 @@
+"""Cache files that are whole or absent, whenever their writer dies.
+
+An arrays file holds a preamble, a JSON table of contents and the aligned arrays.
+"""
+
+import json
+import mmap
+import os
+import secrets
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from feeder._corpus.columns import Arrays
+from feeder._errors import DataError
+
+_MAGIC = b"feeder\x00\x01"
+_PREAMBLE = struct.Struct("<8sII")  # magic, checksum of all that follows, bytes of contents
+_ALIGNMENT = 64
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace the file at `path`, so that readers see the old content or the new."""
+    _write_pieces(path, [data])
+
+
+def cached_arrays(folder: Path, build: Callable[[], Mapping[str, NDArray[Any]]]) -> Arrays:
+    """The read-only arrays kept in `folder`. One process builds them if absent or damaged."""
+    path = folder / "columns.arrays"
+    if (arrays := load_arrays(path)) is not None:
+        return arrays
+    with locked(folder):
+        if (arrays := load_arrays(path)) is not None:
+            return arrays
+        return save_arrays(path, build())
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make `folder`, and be its only writer. The lock dies with the process."""
+    lock = FileLock(folder / "lock")
+    with _explaining_failure(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
+    """Write `arrays` while holding the lock, and return them mapped from the file."""
+    contents = {}
+    pieces: list[bytes | memoryview] = []
+    offset = 0
+    for name, array in arrays.items():
+        contents[name] = (array.dtype.str, array.shape, offset)
+        padding = bytes(-array.nbytes % _ALIGNMENT)
+        pieces += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, padding]
+        offset += array.nbytes + len(padding)
+    table = json.dumps(contents).encode()
+    table += b" " * (-(_PREAMBLE.size + len(table)) % _ALIGNMENT)
+    checksum = zlib.crc32(table)
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+    for abandoned in path.parent.glob(".*.arrays.*.tmp"):
+        with suppress(OSError):
+            abandoned.unlink()
+    _write_pieces(path, [_PREAMBLE.pack(_MAGIC, checksum, len(table)), table, *pieces])
+    with path.open("rb") as file:
+        return _map(file, len(table))
+
+
+def load_arrays(path: Path) -> Arrays | None:
+    """Map the arrays at `path`, or return None if the file is absent or damaged."""
+    try:
+        with path.open("rb") as file:
+            magic, checksum, table_bytes = _PREAMBLE.unpack(file.read(_PREAMBLE.size))
+            if magic != _MAGIC or checksum != checksum_of(file):
+                return None
+            return _map(file, table_bytes)
+    except (OSError, ValueError, struct.error):
+        return None
+
+
+def checksum_of(file: BinaryIO) -> int:
+    """The CRC-32 of the rest of `file`."""
+    checksum = 0
+    while block := file.read(1 << 20):
+        checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _map(file: BinaryIO, table_bytes: int) -> Arrays:
+    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    body = _PREAMBLE.size + table_bytes
+    return {
+        name: np.ndarray(shape, dtype, memory, body + offset)
+        for name, (dtype, shape, offset) in json.loads(memory[_PREAMBLE.size : body]).items()
+    }
+
+
+def _write_pieces(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    with _explaining_failure(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("xb") as file:
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"Cannot write {path}: {error.strerror}. Choose a writable folder with free space."
+        ) from error
