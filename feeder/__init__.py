@@ -1,1 +1,35 @@
-"""Feeder keeps GPUs fed while speech models train."""
+"""Feeder keeps GPUs fed while speech models train.
+
+The names here and in `feeder.lightning` are the whole Python interface. Modules that start with an
+underscore are private, and change without notice.
+"""
+
+import importlib
+from typing import TYPE_CHECKING
+
+from feeder._errors import DaemonError, DataError, FeederError, MismatchError, SettingsError
+
+if TYPE_CHECKING:
+    from feeder._trainer.batch import Batch
+    from feeder._trainer.loader import Loader
+
+__all__ = [
+    "Batch",
+    "DaemonError",
+    "DataError",
+    "FeederError",
+    "Loader",
+    "MismatchError",
+    "SettingsError",
+]
+
+
+def __getattr__(name: str) -> object:
+    # Imported on first use, so that the daemon can limit BLAS threads before NumPy loads.
+    if name not in ("Batch", "Loader"):
+        raise AttributeError(f"module 'feeder' has no attribute {name!r}")
+    return getattr(importlib.import_module(f"feeder._trainer.{name.lower()}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

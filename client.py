@@ -1,0 +1,124 @@
+"""A small text-to-mel trainer fed by Feeder: the example to copy.
+
+python client.py [ADDRESS or CONFIG] [--checkpoint run.pt]
+torchrun --nproc-per-node 2 client.py [ADDRESS or CONFIG] [--checkpoint run.pt]
+"""
+
+import argparse
+import os
+import sys
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from rich.progress import Progress
+from torch import Tensor, nn
+
+from feeder import Batch, FeederError, Loader
+
+
+class TextToMel(nn.Module):
+    """Stretches the tokens evenly over the frames, and convolves them into a mel."""
+
+    def __init__(self, info: dict[str, Any], width: int = 64) -> None:
+        super().__init__()
+        self.symbols = nn.Embedding(len(info["symbols"]), width)
+        self.speakers = nn.Embedding(len(info["speakers"]), width)
+        self.layers = nn.Sequential(
+            nn.Conv1d(width, 2 * width, kernel_size=5, padding=2),
+            nn.ReLU(),
+            nn.Conv1d(2 * width, info["fields"]["mel"]["shape"][1], kernel_size=1),
+        )
+
+    def forward(self, batch: Batch) -> Tensor:
+        """The mean absolute error over the frames that are not padding."""
+        mel, lengths = batch["mel"], batch["mel_lengths"][:, None]
+        frames = torch.arange(mel.shape[2], device=mel.device)
+        places = frames.minimum(lengths - 1) * batch["tokens_lengths"][:, None] // lengths
+        hidden = self.symbols(batch["tokens"].gather(1, places))
+        hidden = hidden + self.speakers(batch["speaker"])[:, None]
+        errors: Tensor = (self.layers(hidden.transpose(1, 2)) - mel).abs().mean(dim=1)
+        return errors[frames < lengths].mean()
+
+
+def train(loader: Loader, device: torch.device, options: argparse.Namespace) -> None:
+    torch.manual_seed(0)
+    model = TextToMel(loader.info).to(device)
+    optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
+    if options.checkpoint and options.checkpoint.exists():
+        for name, state in torch.load(options.checkpoint, map_location="cpu").items():
+            parts[name].load_state_dict(state)
+
+    network: nn.Module = model
+    if dist.is_initialized():
+        # The flag also keeps DDP from reordering its sums, so that a resumed run is bit-exact.
+        network = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+    is_main = not dist.is_initialized() or dist.get_rank() == 0
+
+    with Progress(disable=not is_main, transient=True) as bars:
+        for epoch in range(loader.state_dict()["epoch"], options.epochs):
+            bar = bars.add_task(f"Epoch {epoch + 1}", total=len(loader))
+            losses = []
+            for batch in loader:
+                loss = network(batch)
+                optimizer.zero_grad()
+                loss.backward()
+                optimizer.step()
+                losses.append(loss.detach())
+                bars.update(bar, completed=batch.step + 1)
+                if is_main and len(losses) % options.checkpoint_every == 0:
+                    save(parts, options.checkpoint)
+            bars.remove_task(bar)
+            if is_main:
+                save(parts, options.checkpoint)
+                print(
+                    f"Epoch {epoch + 1}: loss {torch.stack(losses).mean():.3f}, "
+                    f"{loader.stats()['waited_seconds']:.3f} s spent waiting for data so far"
+                )
+    if is_main:
+        print(loader.stats()["verdict"])
+
+
+def save(parts: dict[str, Any], path: Path | None) -> None:
+    if path:
+        torch.save({name: part.state_dict() for name, part in parts.items()}, f"{path}.part")
+        Path(f"{path}.part").replace(path)
+
+
+def main(arguments: list[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(description="Trains a small text-to-mel model.")
+    parser.add_argument("source", nargs="?", default="tcp://127.0.0.1:5555")
+    parser.add_argument("--stream", default="train")
+    parser.add_argument("--epochs", type=int, default=8)
+    parser.add_argument("--checkpoint", type=Path, help="saved as it goes, and resumed if present")
+    parser.add_argument("--checkpoint-every", type=int, default=100, metavar="STEPS")
+    parser.add_argument("--timeout", type=float, default=30, metavar="SECONDS")
+    parser.add_argument("--keys", help="a secret file from `feeder keygen`")
+    options = parser.parse_args(arguments)
+
+    device = torch.device("cpu")
+    if torch.cuda.is_available():
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
+        torch.cuda.set_device(device)
+    if "RANK" in os.environ:
+        dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    try:
+        with Loader(
+            options.source,
+            options.stream,
+            device=device,
+            timeout=options.timeout,
+            keys=options.keys,
+        ) as loader:
+            train(loader, device, options)
+    except FeederError as error:
+        sys.exit(f"Error: {error}")
+    finally:
+        if dist.is_initialized():
+            dist.destroy_process_group()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,6 @@
+"""`feeder` and `python -m feeder`."""
+
+from feeder._cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""Clips -> padded arrays: fields, crops and padding."""

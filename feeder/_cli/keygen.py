@@ -1,0 +1,22 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from feeder._cli.terminal import output
+from feeder._keys import DEFAULT_CLIENT, make_keys
+
+
+def keygen(
+    folder: Annotated[Path, Argument(help="The daemon's key folder.")] = Path("keys"),
+    clients: Annotated[
+        list[str] | None, Argument(help=f"Clients to admit; `{DEFAULT_CLIENT}` by default.")
+    ] = None,
+) -> None:
+    """Make the keys that encrypt batches and admit trainers."""
+    clients = clients or [DEFAULT_CLIENT]
+    for path in make_keys(folder, clients):
+        output.print(f"Wrote {path}")
+    output.print(f'\nFor the daemon, under [server]:  keys = "{folder.absolute().as_posix()}"')
+    secret = (folder / f"{clients[0]}.secret").absolute().as_posix()
+    output.print(f'For a trainer:  Loader(address, keys="{secret}")')

@@ -1,0 +1,44 @@
+import os
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from feeder._cli.terminal import progress_bar
+from feeder._errors import SettingsError
+
+
+def serve(
+    config: Annotated[Path, Argument(help="The file of settings.")] = Path("config.toml"),
+    bind: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Listen here, not where the settings say.")
+    ] = None,
+    insecure: Annotated[
+        bool, Option("--insecure", help="Let other hosts connect without keys.")
+    ] = False,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Run the daemons on this Ray cluster.")
+    ] = None,
+    replicas: Annotated[int, Option(min=1, help="How many daemons to run on Ray.")] = 1,
+) -> None:
+    """Index the corpora, then serve the streams until Ctrl-C or SIGTERM."""
+    # The workers are the parallelism; BLAS would add a thread per core to each.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    if replicas > 1 and not ray:
+        raise SettingsError("--replicas needs --ray. Without Ray, run `feeder serve` on each host.")
+
+    from feeder._daemon.lifecycle import stopped_by_signals
+
+    with stopped_by_signals():
+        from feeder._daemon.daemon import run_daemon
+        from feeder._stream.config import load_config
+
+        settings = load_config(config)
+        settings = settings.with_server(bind=bind or settings.server.bind)
+        if ray:
+            from feeder._cluster.directory import run_on_ray
+
+            run_on_ray(config.absolute(), settings, ray, replicas, insecure, progress_bar)
+        else:
+            run_daemon(settings, insecure=insecure, display=progress_bar)

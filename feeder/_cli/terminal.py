@@ -1,0 +1,52 @@
+"""Printing, logging and progress bars. What comes from a corpus or the wire stays plain text."""
+
+import logging
+import re
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import MofNCompleteColumn, Progress
+
+output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+
+
+def plain(text: object) -> str:
+    """With control characters spelt out, since a terminal would obey them."""
+    return re.sub(
+        r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: repr(m[0])[1:-1], str(text)
+    )
+
+
+class _PlainFormatter(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return plain(super().format(record))
+
+
+def log_to_terminal() -> None:
+    handler = logging.StreamHandler(sys.stderr)
+    handler.setFormatter(_PlainFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    log = logging.getLogger("feeder")
+    log.handlers, log.propagate = [handler], False
+    log.setLevel(logging.INFO)
+
+
+@contextmanager
+def progress_bar(task: str) -> Iterator[Callable[[int, int], None]]:
+    """Appears once there is progress to show, and only on a terminal."""
+    columns = *Progress.get_default_columns(), MofNCompleteColumn()
+    bars = Progress(*columns, console=Console(stderr=True), transient=True)
+    bar = bars.add_task(task.replace("[", "("))
+
+    def update(done: int, total: int) -> None:
+        bars.update(bar, completed=done, total=total)
+        if errors.is_terminal:
+            bars.start()
+
+    try:
+        yield update
+    finally:
+        if errors.is_terminal:
+            bars.stop()

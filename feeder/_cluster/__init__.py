@@ -1,0 +1,1 @@
+"""Replicas of the daemon on a Ray cluster."""

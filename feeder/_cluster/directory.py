@@ -1,0 +1,134 @@
+"""The one stable address of a group of replicas. It lists them, and carries no batches."""
+
+import asyncio
+import contextlib
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from feeder._cluster.replica import Replica
+from feeder._daemon.binding import is_local
+from feeder._daemon.lifecycle import run_loop
+from feeder._daemon.metrics import metrics_address
+from feeder._daemon.router import Router
+from feeder._errors import DaemonError, FeederError, SettingsError
+from feeder._stream.catalog import Catalog, Display
+from feeder._stream.config import Config
+from feeder._stream.summary import log_summary
+from feeder._wire import messages as wire
+from feeder._wire.codec import Frame, refusal
+
+log = logging.getLogger("feeder")
+
+_RETRY_SECONDS = 5
+
+
+def run_on_ray(
+    file: Path, config: Config, cluster: str, count: int, insecure: bool, display: Display
+) -> None:
+    keys = Path(config.server.keys) if config.server.keys else None
+    with contextlib.ExitStack() as stack:
+        router = stack.enter_context(contextlib.closing(Router(config.server.bind, keys, insecure)))
+        ray = _connect(cluster)
+        stack.callback(ray.shutdown)
+        # Indexed here first, so that a fault in the settings shows once and at once.
+        for stream in Catalog(config, display).latest.values():
+            log_summary(stream)
+        run_loop(_Directory(ray, router, file, config, count, insecure).run())
+
+
+def _connect(cluster: str) -> Any:
+    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
+    try:
+        import ray
+    except ImportError:
+        raise SettingsError("--ray needs Ray. Install Feeder with its `ray` extra.") from None
+    try:
+        ray.init(cluster, logging_level=logging.ERROR)
+    except Exception as error:
+        raise DaemonError(
+            f"Cannot join the Ray cluster at {cluster}: {error} Start one with `ray start --head`, "
+            "and give its address or `auto`."
+        ) from None
+    return ray
+
+
+class _Directory:
+    def __init__(
+        self, ray: Any, router: Router, file: Path, config: Config, count: int, insecure: bool
+    ) -> None:
+        self._ray = ray
+        self._router = router
+        self._file = file
+        self._config = config
+        self._count = count
+        self._insecure = insecure
+        self._is_public = not is_local(router.address)
+        self._addresses: dict[int, str] = {}
+        self._workers = self._workers_each()
+
+    async def run(self) -> None:
+        self._router.listen(self._answer)
+        log.info("Listening on %s, for %d replicas on Ray", self._router.address, self._count)
+        await asyncio.gather(*(self._keep_running(number) for number in range(self._count)))
+
+    def _answer(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
+        if isinstance(request, wire.Hello):
+            replicas = list(self._addresses.values())
+            self._router.reply(client, wire.Welcome(id=request.id, replicas=replicas))
+        elif not isinstance(request, wire.Cancel | wire.Goodbye):
+            error = DaemonError("This address only lists replicas. Send it `hello`, and ask those.")
+            self._router.reply(client, refusal(request.id, error))
+
+    async def _keep_running(self, number: int) -> None:
+        has_served = False
+        while True:
+            replica = self._place(number)
+            try:
+                address = self._addresses[number] = await replica.address.remote()
+                has_served = True
+                log.info("Replica %d serves on %s", number, address)
+                await replica.wait.remote()
+            except self._ray.exceptions.RayTaskError as error:
+                if not has_served:
+                    raise FeederError(f"Replica {number} cannot start: {error.cause}") from None
+                log.warning("Replica %d cannot start: %s", number, error.cause)
+            except self._ray.exceptions.RayError:
+                pass
+            self._ray.kill(replica)
+            log.warning("Replica %d has ended; starting another", number)
+            if self._addresses.pop(number, None) is None:
+                await asyncio.sleep(_RETRY_SECONDS)
+
+    def _place(self, number: int) -> Any:
+        server: dict[str, object] = {"workers": self._workers}
+        if self._config.server.metrics is not None:
+            host, port = metrics_address(self._config.server.metrics)
+            server["metrics"] = f"{host}:{port and port + number}"
+        actor = self._ray.remote(num_cpus=self._workers, scheduling_strategy="SPREAD")(Replica)
+        return actor.remote(self._file, server, self._is_public, self._insecure)
+
+    def _workers_each(self) -> int:
+        """As set, or else the most with which all the replicas fit the cluster as it is."""
+        cores = [
+            int(node["Resources"].get("CPU", 0)) for node in self._ray.nodes() if node["Alive"]
+        ]
+        if len(cores) > 1 and not self._is_public:
+            raise SettingsError(
+                f"The Ray cluster has {len(cores)} nodes, and {self._router.address} reaches only "
+                "this one. Bind to an address that trainers can reach, with `keys` or --insecure."
+            )
+
+        def fit(workers: int) -> bool:
+            return sum(node // workers for node in cores) >= self._count
+
+        workers = self._config.server.workers or max(
+            filter(fit, range(1, max(cores) + 1)), default=1
+        )
+        if not fit(workers):
+            log.warning(
+                "The Ray cluster has %d CPUs; some of %d replicas with %d workers each must wait",
+                *(sum(cores), self._count, workers),
+            )
+        return workers

@@ -1,0 +1,1 @@
+"""The daemon: a socket loop, a scheduler, worker threads and metrics."""

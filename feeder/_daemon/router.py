@@ -1,0 +1,119 @@
+"""A ROUTER socket on the event loop: binding, admission, and bounded receiving."""
+
+import asyncio
+import contextlib
+import weakref
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import zmq
+from numpy.typing import NDArray
+
+from feeder._daemon.admission import admit_listed_clients
+from feeder._daemon.binding import bind, unbind
+from feeder._errors import DaemonError
+from feeder._wire import limits
+from feeder._wire.codec import Frame, decode_request, encode, refusal, request_id
+from feeder._wire.messages import Message, Request
+
+Handler = Callable[[bytes, Request, list[Frame]], None]
+
+_MESSAGES_PER_TURN = 16
+# The kernel ends a TCP connection whose peer has vanished, or has taken no data for this long.
+# ZeroMQ's own heartbeats would cut healthy peers on slow links.
+_DEAD_PEER_SECONDS = 60
+
+
+class Router:
+    def __init__(self, address: str, keys: Path | None, insecure: bool) -> None:
+        self._context = zmq.Context()
+        self._socket = socket = self._context.socket(zmq.ROUTER)
+        self._cleanup = contextlib.ExitStack()
+        self._cleanup.callback(self._context.term)
+        self._cleanup.callback(socket.close, linger=0)
+        socket.router_mandatory = True
+        socket.maxmsgsize = limits.MAX_REQUEST_BYTES
+        socket.rcvhwm = 8
+        socket.sndhwm = 2 * limits.MAX_OPEN_REQUESTS
+        socket.backlog = limits.MAX_CLIENTS
+        socket.tcp_keepalive = 1
+        socket.tcp_keepalive_idle = _DEAD_PEER_SECONDS
+        socket.tcp_maxrt = _DEAD_PEER_SECONDS * 1000
+        try:
+            if keys:
+                self._cleanup.enter_context(admit_listed_clients(socket, keys))
+            self.address = bind(socket, address, may_be_public=bool(keys) or insecure)
+        except BaseException:
+            self.close()
+            raise
+        self._cleanup.callback(unbind, self.address)
+
+    def listen(self, handler: Handler) -> None:
+        """Pass each well-formed request and its frames to `handler`; refuse the rest."""
+        self._loop = asyncio.get_running_loop()
+        self._handler = handler
+        self._loop.add_reader(self._socket.fileno(), self._receive)
+        self._cleanup.callback(self._loop.remove_reader, self._socket.fileno())
+        self._receive()
+
+    def reply(self, client: bytes, message: Message) -> bool:
+        """False where the client is gone, or takes nothing."""
+        return self._send([client, encode(message)])
+
+    def send_batch(
+        self, client: bytes, header: bytes, arrays: Sequence[NDArray[Any]]
+    ) -> asyncio.Future[None] | None:
+        """Send without copying. The future is done when the arrays have left the process."""
+        left = self._loop.create_future()
+        # ZeroMQ frees a message's frames in order, so the last one speaks for all.
+        last = arrays[-1].view()
+        weakref.finalize(last, self._mark_done, left).atexit = False
+        frame = zmq.Frame(last, copy=False)
+        return left if self._send([client, header, *arrays[:-1], frame]) else None
+
+    def close(self) -> None:
+        self._cleanup.close()
+
+    def _mark_done(self, future: asyncio.Future[None]) -> None:
+        def mark() -> None:
+            if not future.done():
+                future.set_result(None)
+
+        with contextlib.suppress(RuntimeError):  # the loop has closed
+            self._loop.call_soon_threadsafe(mark)
+
+    def _send(self, frames: list[Any]) -> bool:
+        try:
+            self._socket.send_multipart(frames, zmq.DONTWAIT, copy=False)
+        except zmq.ZMQError:
+            return False
+        finally:
+            # The socket's descriptor is edge-triggered, and sending can swallow an edge.
+            self._loop.call_soon(self._receive)
+        return True
+
+    def _receive(self) -> None:
+        for _ in range(_MESSAGES_PER_TURN):
+            if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
+                return
+            client, frames = self._read_message()
+            try:
+                request = decode_request(frames)
+            except DaemonError as error:
+                self.reply(client, refusal(request_id(frames), error))
+            else:
+                self._handler(client, request, frames)
+        self._loop.call_soon(self._receive)
+
+    def _read_message(self) -> tuple[bytes, list[Frame]]:
+        """Keeps just enough of a message that is past a limit to show that it is."""
+        client = self._socket.recv()
+        frames: list[Frame] = []
+        size = 0
+        while self._socket.get(zmq.RCVMORE):
+            frame = self._socket.recv(copy=False)
+            if len(frames) <= limits.MAX_FRAMES and size <= limits.MAX_REQUEST_BYTES:
+                frames.append(frame.buffer)
+                size += len(frame)
+        return client, frames

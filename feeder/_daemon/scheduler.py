@@ -1,0 +1,218 @@
+"""Decides what to build and send next. A state machine, without sockets, threads or a clock.
+
+A trainer's request is a claim on a batch. A batch's bytes are reserved from the start of its build
+until the last claim on it is released; then it is kept for others until its room is needed.
+
+- Trainers take turns, and each gets its earliest request first.
+- A trainer that has nothing under way goes before those that only work ahead, and they may hold
+  no more than an equal share of the queue.
+- A batch larger than the whole queue runs when nothing else is reserved.
+- A trainer that does not take what was sent gets no more, and when room is short, the bytes that
+  wait for it stop counting.
+"""
+
+import bisect
+from collections import OrderedDict
+from collections.abc import Hashable
+from dataclasses import dataclass, field
+from typing import Any
+
+STALL_SECONDS = 2.0
+MAX_SENDING = 2
+
+
+@dataclass(eq=False)
+class Entry:
+    """A batch that is being built, or has been."""
+
+    key: Hashable
+    nbytes: int
+    claims: list["Claim"] = field(default_factory=list)
+    result: Any = None
+
+
+@dataclass(eq=False)
+class Claim:
+    client: Hashable
+    order: int
+    key: Hashable
+    nbytes: int
+    entry: Entry | None = None
+    sent_at: float | None = None
+    # Why it was last passed over while a worker was free: "queue" or "network".
+    held_by: str | None = None
+
+
+@dataclass(frozen=True)
+class Build:
+    claim: Claim
+    entry: Entry
+
+
+@dataclass(frozen=True)
+class Send:
+    claim: Claim
+    result: Any
+
+
+@dataclass
+class _Client:
+    waiting: list[Claim] = field(default_factory=list)
+    under_way: list[Claim] = field(default_factory=list)
+
+    @property
+    def is_backed_up(self) -> bool:
+        return sum(claim.sent_at is not None for claim in self.under_way) >= MAX_SENDING
+
+
+class Scheduler:
+    def __init__(self, capacity: int, workers: int, keep_sent: bool = True) -> None:
+        self.capacity = capacity
+        self.idle_workers = workers
+        self.reserved = 0
+        self.kept_bytes = 0
+        # When `next` may have something to do though nothing else happens.
+        self.deadline: float | None = None
+        self._keep_sent = keep_sent
+        self._clients: OrderedDict[Hashable, _Client] = OrderedDict()
+        self._entries: dict[Hashable, Entry] = {}
+        self._kept: OrderedDict[Hashable, Entry] = OrderedDict()
+        self._sendable: list[Claim] = []
+
+    def ask(self, client: Hashable, order: int, key: Hashable, nbytes: int) -> Claim:
+        claim = Claim(client, order, key, nbytes)
+        self._enqueue(claim)
+        return claim
+
+    def finish(self, entry: Entry, result: object, shareable: bool = True) -> None:
+        """A build has ended. A result that is not shareable goes to one claim only."""
+        self.idle_workers += 1
+        entry.result = result
+        if not shareable:
+            del self._entries[entry.key]
+            for claim in entry.claims[1:]:
+                self._clients[claim.client].under_way.remove(claim)
+                self._detach(claim)
+                self._enqueue(claim)
+        self._sendable += entry.claims
+        self._settle(entry)
+
+    def release(self, claim: Claim) -> None:
+        """The claim's batch has left the process, or is no longer wanted."""
+        client = self._clients[claim.client]
+        (client.waiting if claim in client.waiting else client.under_way).remove(claim)
+        if claim in self._sendable:
+            self._sendable.remove(claim)
+        self._detach(claim)
+        if not client.waiting and not client.under_way:
+            del self._clients[claim.client]
+
+    def next(self, now: float) -> Build | Send | None:
+        """The next thing to do. Call it after every event until it gives None."""
+        self.deadline = None
+        while not self._sendable:
+            claim = self._next_shared() or self._next_to_build(now)
+            if claim is None:
+                return None
+            if build := self._attach(claim):
+                return build
+        claim = self._sendable.pop(0)
+        claim.sent_at = now
+        assert claim.entry is not None
+        return Send(claim, claim.entry.result)
+
+    def _enqueue(self, claim: Claim) -> None:
+        client = self._clients.setdefault(claim.client, _Client())
+        bisect.insort(client.waiting, claim, key=lambda claim: claim.order)
+
+    def _next_shared(self) -> Claim | None:
+        for client in self._clients.values():
+            if client.waiting and client.waiting[0].key in self._entries:  # noqa: SIM102
+                if not client.is_backed_up:
+                    return client.waiting[0]
+        return None
+
+    def _next_to_build(self, now: float) -> Claim | None:
+        if not self.idle_workers:
+            return None
+        asking = [client for client in self._clients.values() if client.waiting]
+        for client in asking:
+            if not client.under_way:
+                # Nothing overtakes it, or a large batch could wait for ever.
+                if self._has_room(client.waiting[0], now):
+                    return client.waiting[0]
+                for other in asking:
+                    other.waiting[0].held_by = "queue"
+                return None
+        share = self.capacity / max(len(self._clients), 1)
+        for client in asking:
+            claim = client.waiting[0]
+            held = sum(other.nbytes for other in client.under_way)
+            if client.is_backed_up:
+                claim.held_by = "network"
+            elif held + claim.nbytes > share or not self._has_room(claim, now):
+                claim.held_by = "queue"
+            else:
+                return claim
+        return None
+
+    def _has_room(self, claim: Claim, now: float) -> bool:
+        def fits() -> bool:
+            return not self.reserved or self.reserved + claim.nbytes <= self.capacity
+
+        if not fits():
+            self._write_off_stalled(now)
+        return fits()
+
+    def _write_off_stalled(self, now: float) -> None:
+        for client in self._clients.values():
+            for claim in client.under_way:
+                if claim.sent_at is None or claim.entry is None:
+                    continue
+                due = claim.sent_at + STALL_SECONDS
+                if due <= now:
+                    self._detach(claim)
+                else:
+                    self.deadline = min(self.deadline or due, due)
+
+    def _attach(self, claim: Claim) -> Build | None:
+        client = self._clients[claim.client]
+        client.under_way.append(client.waiting.pop(0))
+        self._clients.move_to_end(claim.client)
+        entry = self._entries.get(claim.key)
+        is_new = entry is None
+        if entry is None:
+            entry = self._entries[claim.key] = Entry(claim.key, claim.nbytes)
+            self.idle_workers -= 1
+        was_kept = self._kept.pop(claim.key, None) is not None
+        self.kept_bytes -= entry.nbytes * was_kept
+        self.reserved += entry.nbytes * (is_new or was_kept)
+        self._evict()
+        entry.claims.append(claim)
+        claim.entry = entry
+        if entry.result is not None:
+            self._sendable.append(claim)
+        return Build(claim, entry) if is_new else None
+
+    def _detach(self, claim: Claim) -> None:
+        entry, claim.entry = claim.entry, None
+        if entry is not None:
+            entry.claims.remove(claim)
+            self._settle(entry)
+
+    def _settle(self, entry: Entry) -> None:
+        """End the reservation of a built batch that nobody claims."""
+        if entry.claims or entry.result is None:
+            return
+        self.reserved -= entry.nbytes
+        if self._entries.get(entry.key) is entry:
+            self._kept[entry.key] = entry
+            self.kept_bytes += entry.nbytes
+            self._evict()
+
+    def _evict(self) -> None:
+        room = self.capacity - self.reserved if self._keep_sent else 0
+        while self._kept and self.kept_bytes > room:
+            key, entry = self._kept.popitem(last=False)
+            self.kept_bytes -= entry.nbytes
+            del self._entries[key]

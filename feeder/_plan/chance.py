@@ -1,0 +1,28 @@
+"""All randomness, from PCG64's raw output: the one stream that NumPy promises not to change."""
+
+import zlib
+
+import numpy as np
+from numpy.typing import NDArray
+
+Words = NDArray[np.uint64]
+
+
+def random_words(count: int, seed: int, purpose: str, *key: int) -> Words:
+    """`count` random words. Each part of `key` must be under 2**32."""
+    sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *key))
+    return np.random.PCG64(sequence).random_raw(count)
+
+
+def permutation(count: int, seed: int, purpose: str, *key: int) -> NDArray[np.intp]:
+    return np.argsort(random_words(count, seed, purpose, *key), kind="stable")
+
+
+def keyed_words(numbers: NDArray[np.int64], seed: int, epoch: int, purpose: str) -> Words:
+    """One random word for each number, whatever numbers stand beside it (SplitMix64)."""
+    words: Words = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
+    words += random_words(1, seed, purpose, epoch)
+    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    words ^= words >> np.uint64(31)
+    return words

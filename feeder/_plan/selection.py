@@ -1,0 +1,67 @@
+"""Which clips an epoch draws, and how often.
+
+A group (a corpus, a speaker, or everything) of `n` clips gives `d` draws. Its clips are laid out
+longest first, and draw `j` takes the one at `(j * n + offset) // d`. With `d = n` that is each clip
+once, with `d = 3n` each clip three times, and otherwise the offset rotates from epoch to epoch, so
+that every clip gets its turn. Draw `j` is never longer than the clip at `j * n // d`, whatever the
+offset: batches are cut by that bound, which keeps the step count the same in every epoch.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._plan.chance import random_words
+
+Integers = NDArray[np.int64]
+Seconds = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class Draws:
+    numbers: Integers  # name a draw within its epoch, under any layout
+    clips: Integers
+    bounds: Seconds  # at least the clip's length, and the same in every epoch
+
+    def __len__(self) -> int:
+        return len(self.numbers)
+
+    def __getitem__(self, which: NDArray[np.integer] | NDArray[np.bool_] | slice) -> "Draws":
+        return Draws(self.numbers[which], self.clips[which], self.bounds[which])
+
+
+def share_out(total: int, weights: NDArray[np.float64]) -> Integers:
+    """Split `total` draws among groups in proportion to `weights`, at least one for each."""
+    ends: Integers = np.rint(np.cumsum(weights) / weights.sum() * total).astype(np.int64)
+    return np.diff(ends, prepend=0).clip(min=1)
+
+
+class Selection:
+    """Clips in groups numbered from 0 (none empty), and how many draws each group gives."""
+
+    def __init__(self, seconds: Seconds, groups: Integers, draws: Integers) -> None:
+        self.seconds = seconds
+        self._draws = draws
+        self._sizes = np.bincount(groups)
+        self._starts = np.cumsum(self._sizes) - self._sizes
+        self._clips: Integers = np.lexsort((-seconds, groups))
+
+    def draw(self, seed: int, epoch: int, max_seconds: float) -> Draws:
+        """The epoch's draws, less those that can only be a clip longer than `max_seconds`."""
+        sizes, draws = self._sizes, self._draws
+        phases = (random_words(len(sizes), seed, "rotation") >> np.uint64(1)).astype(np.int64)
+        offsets = (phases % sizes + epoch % sizes * (draws % sizes)) % sizes
+        too_long = np.add.reduceat(self.seconds[self._clips] > max_seconds, self._starts, dtype=int)
+
+        group = np.repeat(np.arange(len(sizes)), draws)
+        numbers = np.arange(len(group))
+        base = (numbers - (np.cumsum(draws) - draws)[group]) * sizes[group]
+        kept = (base + sizes[group] - 1) // draws[group] >= too_long[group]
+        group, base = group[kept], base[kept]
+
+        def clips_at(offset: Integers | int) -> Integers:
+            place: Integers = np.maximum((base + offset) // draws[group], too_long[group])
+            return self._clips.take(self._starts[group] + place)
+
+        return Draws(numbers[kept], clips_at(offsets[group]), self.seconds[clips_at(0)])

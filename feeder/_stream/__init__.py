@@ -1,0 +1,1 @@
+"""Corpus + plan + fields: address -> batch, for the daemon and the commands alike."""

@@ -1,0 +1,46 @@
+"""Gives all the ranks that refresh together one snapshot, though the corpus grows between them."""
+
+import time
+
+import msgspec
+from filelock import FileLock
+
+from feeder._corpus import write_atomically
+from feeder._stream.catalog import Catalog
+from feeder._stream.stream import Stream
+from feeder._wire.address import Edition
+from feeder._wire.messages import Refresh
+
+# A round that some rank never came to must not bind a later run.
+_ROUND_SECONDS = 3600
+
+
+class _Round(msgspec.Struct):
+    edition: Edition
+    began: float
+    trainers: dict[int, str]  # by rank
+    version: int = 1
+
+
+def refresh(catalog: Catalog, request: Refresh) -> Stream:
+    """The first rank to ask opens a round. It is kept in the cache, for daemons that share one."""
+    name = catalog.config.stream(request.edition.stream).name
+    if request.world_size == 1:
+        catalog.survey()
+        return catalog.latest[name]
+
+    file = catalog.memory_file("refresh", name, request.seed, request.world_size)
+    with FileLock(f"{file}.lock"):
+        try:
+            rounds = msgspec.json.decode(file.read_bytes(), type=dict[int, _Round])
+        except (OSError, msgspec.MsgspecError):
+            rounds = {}
+        rounds = {e: r for e, r in rounds.items() if time.time() - r.began < _ROUND_SECONDS}
+        round_ = rounds.get(request.epoch)
+        # A rank that comes a second time belongs to a new refresh, or to a new run.
+        if round_ is None or round_.trainers.get(request.rank, request.trainer) != request.trainer:
+            catalog.survey()
+            round_ = rounds[request.epoch] = _Round(catalog.latest[name].edition, time.time(), {})
+        round_.trainers[request.rank] = request.trainer
+        write_atomically(file, msgspec.json.encode(rounds))
+    return catalog.restore(round_.edition)

@@ -1,0 +1,174 @@
+"""A config's streams: as the corpora are now, and as earlier runs saw them."""
+
+from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
+
+import msgspec
+
+from feeder._batch.kinds import Tokens
+from feeder._corpus import Index, open_index, open_snapshot
+from feeder._errors import DataError, FeederError, MismatchError
+from feeder._settings import digest
+from feeder._stream.clips import Source
+from feeder._stream.config import Config, StreamConfig
+from feeder._stream.stand_ins import BadClips
+from feeder._stream.stream import Stream, Vocabulary
+from feeder._stream.tables import PAD_SYMBOL, load_table, remember
+from feeder._stream.tokens import Progress, Tokenizer
+from feeder._wire.address import Edition, Snapshot
+
+# Given a task's name, shows its progress for as long as the context lasts.
+Display = Callable[[str], AbstractContextManager[Progress | None]]
+
+_PARTS = {
+    "data": "data (the corpora's clips, lengths or texts)",
+    "tables": "tables (symbols, speakers or the text function's output)",
+    "sampling": "sampling (length limits, split, mix or shuffling)",
+    "fields": "fields (the recipe, a field's settings or the crop)",
+}
+
+
+def no_display(task: str) -> AbstractContextManager[None]:
+    return nullcontext()
+
+
+class Catalog:
+    """`latest` may be read from any thread; the methods are for one thread at a time."""
+
+    def __init__(self, config: Config, display: Display = no_display, verify: bool = False) -> None:
+        self.config = config
+        self.latest: dict[str, Stream] = {}
+        self.indexes: dict[str, Index] = {}
+        self._display = display
+        self._bad_clips = {name: BadClips(name) for name in config.streams}
+        self._tokenizers = {
+            stream.settings.text_function: Tokenizer(stream.settings.text_function, config.folder)
+            for stream in config.streams.values()
+            if stream.builder.has(Tokens)
+        }
+        self.survey(verify)
+
+    def survey(self, verify: bool = False) -> None:
+        """Bring `latest` up to the corpora and the table files as they are now."""
+        streams = self.config.streams.values()
+        used = dict.fromkeys(name for stream in streams for name in stream.settings.corpora)
+        indexes = {name: self._index(name, verify) for name in used}
+        # Dev streams come first, since one may claim a clip that training must then do without.
+        in_order = sorted(streams, key=lambda stream: stream.settings.split != "dev")
+        built = {stream.name: self._assemble(stream, indexes) for stream in in_order}
+        self.indexes, self.latest = indexes, {stream.name: built[stream.name] for stream in streams}
+
+    def restore(self, edition: Edition) -> Stream:
+        """The stream that a run began with, or a `MismatchError` that says what differs."""
+        if edition.stream not in self.latest:
+            raise MismatchError(
+                f"The daemon has no stream `{edition.stream}`, only {', '.join(self.latest)}."
+            )
+        config = self.config.stream(edition.stream)
+        if len(self._find_snapshots(config, edition.snapshot)) < len(edition.snapshot.corpora):
+            self.survey()  # another daemon may have seen the corpus grow
+        indexes = self.indexes | self._find_snapshots(config, edition.snapshot)
+        try:
+            stream = self._assemble(config, indexes, edition.snapshot)
+        except FeederError:
+            stream = self.latest[
+                edition.stream
+            ]  # the run's tables or data do not suit these settings
+        if stream.edition == edition:
+            return stream
+        ours, theirs = map(
+            msgspec.structs.asdict, (stream.edition.fingerprint, edition.fingerprint)
+        )
+        parts = [part for part in _PARTS if ours[part] != theirs[part]] or ["data"]
+        raise MismatchError(
+            f"The run and the daemon's stream `{edition.stream}` differ in "
+            f"{' and '.join(_PARTS[part] for part in parts)}. Serve the run's own corpus and "
+            "settings, with the cache folder that holds its snapshot."
+        )
+
+    def memory_file(self, what: str, *key: object) -> Path:
+        """Where the cache keeps what these corpora must remember from run to run."""
+        places = sorted(corpus.path for corpus in self.config.corpora.values())
+        return self.config.cache / "memory" / digest(places) / f"{what}-{digest(*key)}.json"
+
+    def _index(self, name: str, verify: bool) -> Index:
+        config = self.config
+        with self._display(f"Indexing {name}") as progress:
+            try:
+                return open_index(
+                    config.corpora[name],
+                    config.cache,
+                    workers=config.workers,
+                    progress=progress,
+                    verify=verify,
+                )
+            except (DataError, OSError) as error:
+                raise DataError(f"The corpus `{name}`: {error}") from None
+
+    def _find_snapshots(self, config: StreamConfig, snapshot: Snapshot) -> dict[str, Index]:
+        found = {}
+        for name, wanted in zip(config.settings.corpora, snapshot.corpora, strict=False):
+            index: Index | None = self.indexes[name]
+            if self.indexes[name].digest != wanted:
+                index = open_snapshot(self.config.corpora[name], self.config.cache, wanted)
+            if index is not None:
+                found[name] = index
+        return found
+
+    def _assemble(
+        self, config: StreamConfig, indexes: Mapping[str, Index], snapshot: Snapshot | None = None
+    ) -> Stream:
+        function = config.settings.text_function
+        tokenizer = self._tokenizers[function] if config.builder.has(Tokens) else None
+        symbols = self._symbols(config, indexes) if tokenizer else []
+        speakers = self._speakers(config, indexes)
+        if snapshot:
+            symbols, speakers = symbols[: snapshot.symbols], speakers[: snapshot.speakers]
+        vocabulary = Vocabulary(tokenizer, symbols, speakers)
+        sources = [self._source(name, indexes, tokenizer) for name in config.settings.corpora]
+
+        latest = self.latest.get(config.name)
+        folders = [source.index.folder for source in sources]
+        if latest and latest.vocabulary == vocabulary:  # noqa: SIM102
+            if [source.index.folder for source in latest.table.sources] == folders:
+                return latest
+        split = self.config.split
+        held_out = self.memory_file("held-out", split)
+        return Stream(config, sources, vocabulary, split, held_out, self._bad_clips[config.name])
+
+    def _source(self, name: str, indexes: Mapping[str, Index], by: Tokenizer | None) -> Source:
+        if by is None:
+            return Source(name, indexes[name])
+        with self._display(f"Tokenising {name}") as progress:
+            return Source(name, indexes[name], by.column(indexes[name], progress))
+
+    def _symbols(self, config: StreamConfig, indexes: Mapping[str, Index]) -> list[str]:
+        function = config.settings.text_function
+        peers = [
+            stream
+            for stream in self.config.streams.values()
+            if stream.builder.has(Tokens) and stream.settings.text_function == function
+        ]
+        if (table := self._users_table("symbols", config, peers)) is not None:
+            return table
+        names = dict.fromkeys(name for peer in peers for name in peer.settings.corpora)
+        columns = (self._source(name, indexes, self._tokenizers[function]).tokens for name in names)
+        seen = (symbol for column in columns if column for symbol in column.vocabulary)
+        return remember(self.memory_file("symbols", function), seen, first=[PAD_SYMBOL])
+
+    def _speakers(self, config: StreamConfig, indexes: Mapping[str, Index]) -> list[str]:
+        peers = list(self.config.streams.values())
+        if (table := self._users_table("speakers", config, peers)) is not None:
+            return table
+        seen = (speaker for pair in indexes.items() for speaker in Source(*pair).speaker_names)
+        return remember(self.memory_file("speakers"), seen)
+
+    def _users_table(
+        self, setting: str, config: StreamConfig, peers: list[StreamConfig]
+    ) -> list[str] | None:
+        """The table that the stream names, or else the first one that a peer names."""
+        for stream in (config, *peers):
+            if source := getattr(stream.settings, setting):
+                return load_table(source, self.config.folder, setting)
+        return None

@@ -1,0 +1,138 @@
+"""A config file or dict -> checked settings with absolute paths."""
+
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import platformdirs
+from msgspec import Struct
+from msgspec.structs import replace
+
+from feeder._batch.builder import Builder
+from feeder._batch.kinds import make_fields
+from feeder._corpus import CorpusSettings
+from feeder._errors import SettingsError
+from feeder._plan import PlanSettings, SplitSettings
+from feeder._settings import Table, parse, suggest
+from feeder._stream.demo import DEMO_PATH, demo_corpus
+from feeder._stream.recipes import read_toml, with_recipe
+from feeder._stream.settings import Sections, ServerSettings, StreamSettings
+from feeder._stream.user_code import is_reference
+
+
+class StreamConfig(Struct, frozen=True):
+    name: str
+    place: str
+    settings: StreamSettings
+    plan: PlanSettings
+    builder: Builder
+
+
+class Config(Struct, frozen=True):
+    folder: Path
+    cache: Path
+    server: ServerSettings
+    split: SplitSettings
+    corpora: dict[str, CorpusSettings]
+    streams: dict[str, StreamConfig]
+
+    @property
+    def workers(self) -> int:
+        return self.server.workers or usable_cores()
+
+    def with_server(self, **changes: object) -> "Config":
+        return replace(self, server=replace(self.server, **changes))
+
+    def stream(self, name: str) -> StreamConfig:
+        if name not in self.streams:
+            raise SettingsError(f"There is no stream `{name}`. {suggest(name, self.streams)}")
+        return self.streams[name]
+
+
+def load_config(path: Path) -> Config:
+    return parse_config(read_toml(path), path.absolute().parent, str(path))
+
+
+def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config:
+    """`folder` anchors relative paths, and `source` names the settings in errors."""
+    sections = parse(values, source, Sections)
+    server = parse(sections.server, f"{source}, [server]", ServerSettings)
+    server = replace(server, keys=_absolute(folder, server.keys))
+    cache = Path(_absolute(folder, server.cache) or default_cache())
+    if not sections.corpora or not sections.streams:
+        raise SettingsError(
+            f"{source} needs a [corpora.NAME] table with a `path`, and a [streams.NAME] table with "
+            "a `recipe`. `feeder init PATH` writes such a file."
+        )
+    corpora = {
+        name: _corpus(table, f"{source}, [corpora.{name}]", folder, cache)
+        for name, table in sections.corpora.items()
+    }
+    streams = {
+        name: _stream(name, table, f"{source}, [streams.{name}]", folder, list(corpora))
+        for name, table in sections.streams.items()
+    }
+    split = parse(sections.split, f"{source}, [split]", SplitSettings)
+    return Config(folder, cache, server, split, corpora, streams)
+
+
+def default_cache() -> Path:
+    named = os.environ.get("FEEDER_CACHE")
+    return Path(named).absolute() if named else platformdirs.user_cache_path("feeder", False)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, under its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return cores or 1
+    return min(cores or 1, -(-quota // period))
+
+
+def _corpus(values: object, place: str, folder: Path, cache: Path) -> CorpusSettings:
+    settings = parse(values, place, CorpusSettings)
+    path = demo_corpus(cache) if settings.path == DEMO_PATH else _absolute(folder, settings.path)
+    if not Path(path or "").exists():
+        raise SettingsError(
+            f"{place}: there is no corpus at {path}. Set `path` to a folder or a manifest; "
+            f"a relative one starts from {folder}."
+        )
+    return replace(settings, path=str(path), audio_root=_absolute(folder, settings.audio_root))
+
+
+def _stream(name: str, values: object, place: str, folder: Path, known: list[str]) -> StreamConfig:
+    if isinstance(values, Mapping):
+        values = with_recipe(values, folder, place)
+    table = Table(values, place, StreamSettings, PlanSettings)
+    settings = table.read(StreamSettings, {"corpora": known})
+    plan = table.read(PlanSettings, {"shuffle": settings.split != "dev"})
+    for corpus in settings.corpora:
+        if corpus not in known:
+            raise SettingsError(f"{place}: unknown corpus `{corpus}`. {suggest(corpus, known)}")
+    if plan.weights is not None and set(plan.weights) != set(settings.corpora):
+        names = ", ".join(settings.corpora)
+        raise SettingsError(f"{place}: give `weights` one number for each of its corpora: {names}.")
+
+    tables = {field: table for field, table in settings.fields.items() if table is not False}
+    if not tables:
+        raise SettingsError(f'{place} has no fields. Add `recipe = "tts"`, or a `fields` table.')
+    builder = Builder(make_fields(tables, place), settings.crop_samples, place)
+    symbols, speakers = (
+        source if source and is_reference(source) else _absolute(folder, source)
+        for source in (settings.symbols, settings.speakers)
+    )
+    settings = replace(settings, symbols=symbols, speakers=speakers)
+    return StreamConfig(name, place, settings, plan, builder)
+
+
+def _absolute(folder: Path, path: str | None) -> str | None:
+    if path is None:
+        return None
+    # Backslashes separate folders in a config that was written on Windows.
+    if not (folder / path).exists():
+        path = re.sub(r"\\+", "/", path)
+    return os.path.normpath(folder / Path(path).expanduser())

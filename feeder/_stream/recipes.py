@@ -1,0 +1,71 @@
+"""Reading TOML, and laying a stream's settings over its recipe's."""
+
+import sys
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from feeder._corpus import read_text
+from feeder._errors import FeederError, SettingsError
+from feeder._settings import suggest
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+RECIPES = Path(__file__).parents[1] / "recipes"
+_BUDGETS = ("batch_size", "batch_seconds")
+
+
+def read_toml(path: Path) -> dict[str, Any]:
+    if not path.is_file():
+        raise SettingsError(f"There is no file {path}. Give the path of a TOML file of settings.")
+    try:
+        text = read_text(path)
+        return tomllib.loads(text)
+    except FeederError as error:
+        raise SettingsError(str(error)) from None
+    except tomllib.TOMLDecodeError as error:
+        raise SettingsError(f"{path} is not valid TOML: {error}. {_toml_hint(text)}") from None
+
+
+def with_recipe(
+    values: Mapping[str, Any], folder: Path, place: str, chain: tuple[Path, ...] = ()
+) -> dict[str, Any]:
+    """`values` over those of the recipe that they name, which may name another."""
+    name = values.get("recipe")
+    if not isinstance(name, str):
+        return dict(values)
+    if name.lower().endswith(".toml"):
+        path = (folder / name).resolve()
+    elif name in (known := sorted(path.stem for path in RECIPES.glob("*.toml"))):
+        path = RECIPES / f"{name}.toml"
+    else:
+        raise SettingsError(f"{place}: unknown recipe `{name}`. {suggest(name, known)}")
+    if path in chain:
+        raise SettingsError(f"{place}: the recipe {path} builds on itself. Remove its `recipe`.")
+    base = with_recipe(read_toml(path), path.parent, str(path), (*chain, path))
+    if any(key in values for key in _BUDGETS):
+        base = {key: value for key, value in base.items() if key not in _BUDGETS}
+    return _merge(base, values)
+
+
+def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        under = merged.get(key)
+        if isinstance(under, Mapping) and isinstance(value, Mapping):
+            # A field that changes its kind keeps none of the old kind's settings.
+            same_kind = value.get("kind", under.get("kind")) == under.get("kind")
+            value = _merge(under, value) if same_kind else value
+        merged[key] = value
+    return merged
+
+
+def _toml_hint(text: str) -> str:
+    if any(quote in text for quote in "\u201c\u201d"):
+        return 'Replace curly quotes with straight ones (").'
+    if "\\" in text:
+        return "Write Windows paths with forward slashes, or in single quotes."
+    return "Put strings in quotes, and write decimals with a point and `true` in lower case."

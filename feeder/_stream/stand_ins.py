@@ -1,0 +1,99 @@
+"""What happens when a clip that was indexed can no longer be read."""
+
+import logging
+import threading
+
+import numpy as np
+
+from feeder._batch.builder import Builder, Sketch, UnreadableClipError
+from feeder._batch.items import Integers, Items
+from feeder._errors import DataError
+from feeder._stream.clips import StreamClips
+
+log = logging.getLogger("feeder")
+
+# More failures than this mean a vanished disk, not bad files.
+_TRIES_PER_ROW = 8
+_BAD_SHARE, _BAD_FLOOR, _BAD_CEILING = 0.01, 16, 1000
+_SHORTLIST = 256
+
+
+class BadClips:
+    """A stream's unreadable clips: id -> cause. Each is logged once, and dropped if it returns."""
+
+    def __init__(self, stream: str) -> None:
+        self._stream = stream
+        self._causes: dict[str, str] = {}
+        self._lock = threading.Lock()
+
+    def causes(self) -> dict[str, str]:
+        with self._lock:
+            return dict(self._causes)
+
+    def add(self, id: str, cause: str) -> int:
+        with self._lock:
+            if id not in self._causes and len(self._causes) <= _BAD_CEILING:
+                self._causes[id] = cause
+                log.warning("Stream `%s` cannot read the clip %r: %s", self._stream, id, cause)
+            return len(self._causes)
+
+    def were_read(self, ids: list[str]) -> None:
+        if self._causes:
+            with self._lock:
+                for id in ids:
+                    self._causes.pop(id, None)
+
+
+class StandIns:
+    """Replaces the unreadable rows of one batch."""
+
+    def __init__(
+        self,
+        table: StreamClips,
+        members: Integers,
+        builder: Builder,
+        bad: BadClips,
+        planned: Sketch,
+    ) -> None:
+        self._table = table
+        self._members = members
+        self._builder = builder
+        self._bad = bad
+        self._planned = planned
+        self._failed: list[int] = []
+        self.tries = np.zeros(len(planned.items), dtype=np.int64)
+
+    def replace(self, sketch: Sketch, error: UnreadableClipError, chance: int) -> Sketch:
+        row, clip = error.row, int(sketch.items.clips[error.row])
+        self._failed.append(clip)
+        self.tries[row] += 1
+        bad = self._bad.add(self._table.id(clip), error.cause)
+        allowed = np.clip(len(self._members) * _BAD_SHARE, _BAD_FLOOR, _BAD_CEILING)
+        choices = self._like(int(self._planned.items.clips[row]))
+        if bad > allowed or self.tries[row] > _TRIES_PER_ROW or not len(choices):
+            raise DataError(
+                f"{error} It is one of {bad} unreadable clips, too many to stand in for. Is the "
+                "corpus's disk still there? `feeder check` looks at every file."
+            )
+        items = sketch.items.replacing(row, int(choices[chance % len(choices)]))
+        return self._builder.sketch(items, at_least=self._planned)
+
+    def _like(self, clip: int) -> Integers:
+        """The corpus's clips that are most like `clip`, and no longer if there are any."""
+        table = self._table
+        clips = self._members[slice(*np.searchsorted(self._members, table.corpus_range(clip)))]
+        clips = clips[~np.isin(clips, self._failed)]
+        excess = table.frames[clips] / table.sample_rates[clips]
+        excess -= table.frames[clip] / table.sample_rates[clip]
+        if not (excess <= 0).any():
+            return clips[np.argsort(excess, kind="stable")[:1]]
+        clips = clips[np.argsort(-excess, kind="stable")[np.count_nonzero(excess > 0) :]]
+        clips = clips[:_SHORTLIST]
+
+        items = Items(table, clips, self._builder.crop)
+        keeps_shapes = np.ones(len(clips), dtype=bool)
+        for name, field in self._builder.padded.items():
+            keeps_shapes &= field.lengths(items) <= self._planned.shapes[name][-1]
+        same_speaker = table.speakers[clips] == table.speakers[clip]
+        likeness: Integers = 2 * keeps_shapes + same_speaker
+        return clips[np.flatnonzero(likeness == likeness.max())[:_TRIES_PER_ROW]]

@@ -1,0 +1,231 @@
+"""One edition of a stream: address -> batch."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._batch.builder import Builder, Sketch, UnreadableClipError, Values
+from feeder._batch.items import Integers, Items
+from feeder._corpus import Skipped
+from feeder._errors import DataError, SettingsError
+from feeder._plan import Plan, Selection, SplitSettings, keyed_words, plan_epoch, share_out
+from feeder._settings import digest
+from feeder._stopwatch import Stopwatch
+from feeder._stream.clips import Source, StreamClips
+from feeder._stream.config import StreamConfig
+from feeder._stream.membership import decide_membership
+from feeder._stream.stand_ins import BadClips, StandIns
+from feeder._stream.supplied import SuppliedClips
+from feeder._stream.tokens import Tokenizer
+from feeder._wire.address import Edition, Epoch, Fingerprint, Layout, Snapshot
+from feeder._wire.codec import Frame
+from feeder._wire.messages import InferItem
+
+MAX_DRAWS = 2**30
+
+
+@dataclass(frozen=True)
+class BuiltBatch:
+    ids: list[str]
+    values: Values
+    repeated: NDArray[np.bool_]
+    has_stand_ins: bool = False
+
+
+@dataclass(frozen=True)
+class Job:
+    """A batch that is sized but not built yet."""
+
+    nbytes: int
+    build: Callable[[Stopwatch], BuiltBatch]
+
+
+@dataclass(frozen=True)
+class Vocabulary:
+    """How a stream turns text and names into ids."""
+
+    tokenizer: Tokenizer | None
+    symbols: list[str]
+    speakers: list[str]
+
+
+class Stream:
+    def __init__(
+        self,
+        config: StreamConfig,
+        sources: Sequence[Source],
+        vocabulary: Vocabulary,
+        split: SplitSettings,
+        held_out_file: Path,
+        bad_clips: BadClips,
+    ) -> None:
+        self.config = config
+        self.vocabulary = vocabulary
+        self.bad_clips = bad_clips
+        self.table = StreamClips(sources, vocabulary.symbols, vocabulary.speakers)
+        self.membership = decide_membership(self.table, config, split, held_out_file)
+        self._builder = config.builder
+        self._members = self.membership.clips
+
+        seconds = self.table.frames[self._members] / self.table.sample_rates[self._members]
+        self.total_seconds = float(seconds.sum())
+        crop = self._builder.crop
+        self.seconds = np.minimum(seconds, crop.samples / crop.sample_rate) if crop else seconds
+        self._selection = self._select()
+        self.edition = self._name_edition(split)
+
+    def info(self) -> dict[str, Any]:
+        fields = self._builder.describe()
+        return {
+            "fields": fields,
+            "sample_rates": {n: f["sample_rate"] for n, f in fields.items() if "sample_rate" in f},
+            "symbols": self.vocabulary.symbols,
+            "speakers": self.vocabulary.speakers,
+            "clips": len(self._members),
+            "seconds": self.total_seconds,
+        }
+
+    def left_out(self) -> Iterator[Skipped]:
+        """Every clip that the corpora or the stream's rules leave out, with its place and cause."""
+        for source in self.table.sources:
+            yield from source.index.skipped
+        for rule in self.membership.left_out:
+            yield from rule.report(self.table)
+
+    def too_long(self, layout: Layout) -> Integers:
+        """The clips that do not fit a batch budget even alone."""
+        return self._members[self.seconds > (layout.batch_seconds or np.inf)]
+
+    def plan(self, epoch: Epoch) -> Plan:
+        if len(self.too_long(epoch.layout)) == len(self._members):
+            raise SettingsError(
+                f"{self.config.place}: every clip is longer than `batch_seconds = "
+                f"{epoch.layout.batch_seconds:g}`. Raise it to at least {self.seconds.max():.1f}."
+            )
+        number = self._shuffle_number(epoch)
+        settings = self.config.plan
+        return plan_epoch(
+            self._selection, settings, epoch.seed, number, epoch.layout, epoch.earlier
+        )
+
+    def job(self, epoch: Epoch, plan: Plan, step: int, rank: int) -> Job:
+        if step >= plan.steps or rank >= plan.world_size:
+            raise SettingsError(
+                f"There is no step {step} for rank {rank}: the epoch has {plan.steps} steps on "
+                f"{plan.world_size} ranks, counted from 0."
+            )
+        rows = plan.rows(step, rank)
+        crop = self._builder.crop
+        chance = partial(keyed_words, rows.draws, epoch.seed, self._shuffle_number(epoch))
+        items = Items(self.table, self._members[rows.clips], crop, chance("crop") if crop else None)
+        sketch = self._builder.sketch(items)
+        return Job(sketch.nbytes, partial(self._build_or_replace, sketch, rows.filler, chance))
+
+    def fetch(self, ids: Sequence[str]) -> Job:
+        """The named clips; cropped at their start where the stream crops."""
+        clips = np.array([self._find(id) for id in ids], dtype=np.int64)
+        return _plain_job(self._builder, Items(self.table, clips, self._builder.crop))
+
+    def infer(self, items: Sequence[InferItem], files: Sequence[Frame]) -> Job:
+        """The fields that the items allow, uncropped."""
+        table = SuppliedClips(items, files, self.table, self.vocabulary.tokenizer)
+        builder = self._builder.only(table.can_fill)
+        everything = Items(table, np.arange(len(items)))
+        if not builder.padded:
+            raise DataError("The items give nothing that the stream uses. Add `text` or `audio`.")
+        for name, field in builder.padded.items():
+            if not (lengths := field.lengths(everything)).all():
+                raise DataError(
+                    f"The item {items[lengths.argmin()].id!r} is too short for `{name}`."
+                )
+        return _plain_job(builder, everything)
+
+    def _shuffle_number(self, epoch: Epoch) -> int:
+        """A stream that is not shuffled, or is for dev, gives the same epoch again and again."""
+        return (
+            epoch.number if self.config.plan.shuffle and self.config.settings.split != "dev" else 0
+        )
+
+    def _build_or_replace(
+        self,
+        sketch: Sketch,
+        filler: NDArray[np.bool_],
+        chance: Callable[[str], NDArray[np.uint64]],
+        stopwatch: Stopwatch,
+    ) -> BuiltBatch:
+        stand_ins = StandIns(self.table, self._members, self._builder, self.bad_clips, sketch)
+        while True:
+            try:
+                batch = _build(self._builder, sketch, stopwatch)
+                break
+            except UnreadableClipError as error:
+                if self.config.settings.unreadable == "raise":
+                    self.bad_clips.add(self.table.id(sketch.items.clips[error.row]), error.cause)
+                    raise
+                sketch = stand_ins.replace(sketch, error, int(chance("stand-in")[error.row]))
+        self.bad_clips.were_read(batch.ids)
+        replaced = stand_ins.tries > 0
+        return BuiltBatch(batch.ids, batch.values, filler | replaced, bool(replaced.any()))
+
+    def _find(self, id: str) -> int:
+        clip = self.table.find(id)
+        if clip is not None and clip in self._members:
+            return clip
+        if clip is None:
+            cause = f"Its ids look like {self.table.id(self._members[0])!r}"
+        else:
+            rules = (rule.cause for rule in self.membership.left_out if clip in rule.clips)
+            cause = f"It is left out, as {next(rules, 'on the other side of [split]')}"
+        raise DataError(f"The stream `{self.config.name}` has no clip {id!r}. {cause}.")
+
+    def _select(self) -> Selection:
+        settings, names = self.config.plan, self.config.settings.corpora
+        total = round(len(self._members) * settings.repeat)
+        if total > MAX_DRAWS:
+            raise SettingsError(
+                f"{self.config.place}: an epoch would hold {total:,} clips, and the limit is "
+                f"{MAX_DRAWS:,}. Lower `repeat`."
+            )
+        if settings.weights:
+            corpora = self.table.corpus_numbers(self._members)
+            present, groups = np.unique(corpora, return_inverse=True)
+            weights = np.array([settings.weights[names[corpus]] for corpus in present])
+        elif settings.balance:
+            hashes = self.table.hashes(settings.balance)[self._members]
+            groups = np.unique(hashes, return_inverse=True)[1]
+            weights = np.bincount(groups) ** (1 / (settings.temperature or np.inf))
+        else:
+            groups, weights = np.zeros_like(self._members), np.ones(1)
+        return Selection(self.seconds, groups, share_out(total, weights))
+
+    def _name_edition(self, split: SplitSettings) -> Edition:
+        settings, sources = self.config.settings, self.table.sources
+        symbols, speakers = self.vocabulary.symbols, self.vocabulary.speakers
+        corpora = tuple(source.index.digest for source in sources)
+        sides = (settings.split, split, self.membership.held_out) if settings.split else None
+        fields = tuple((name, field.identity) for name, field in self._builder.fields.items())
+        fingerprint = Fingerprint(
+            data=digest(corpora),
+            tables=digest(symbols, speakers, [s.tokens and s.tokens.digest for s in sources]),
+            sampling=digest(self.config.plan, settings.min_seconds, settings.max_seconds, sides),
+            fields=digest(fields, settings.crop_samples),
+        )
+        return Edition(
+            self.config.name, Snapshot(corpora, len(symbols), len(speakers)), fingerprint
+        )
+
+
+def _plain_job(builder: Builder, items: Items) -> Job:
+    sketch = builder.sketch(items)
+    return Job(sketch.nbytes, partial(_build, builder, sketch))
+
+
+def _build(builder: Builder, sketch: Sketch, stopwatch: Stopwatch) -> BuiltBatch:
+    items = sketch.items
+    ids = [items.table.id(clip) for clip in items.clips.tolist()]
+    return BuiltBatch(ids, builder.build(sketch, stopwatch), np.zeros(len(ids), dtype=bool))

@@ -1,0 +1,1 @@
+"""The trainer's side: the Loader, its connection and the hand-off to the device."""

@@ -1,0 +1,135 @@
+"""The background thread that receives, and the trainer's way to wait for it."""
+
+import concurrent.futures
+import contextlib
+import itertools
+import math
+import queue
+import socket
+import threading
+import time
+from collections.abc import Callable, Sequence
+
+import zmq
+from msgspec.structs import replace
+
+from feeder._errors import DaemonError, FeederError
+from feeder._keys import Keys
+from feeder._trainer.dispatch import Answer, Call, Dispatcher, Unpack
+from feeder._wire import messages as wire
+from feeder._wire.codec import Frame, check_request_size, encode
+
+
+class Connection:
+    """`check` is called during a long wait, and raises if waiting on is pointless."""
+
+    def __init__(
+        self,
+        addresses: Sequence[str],
+        keys: Keys | None,
+        timeout: float,
+        check: Callable[[], None] = lambda: None,
+    ) -> None:
+        self._timeout = timeout
+        self._check = check
+        self._dispatcher = Dispatcher(addresses, keys)
+        self._ids = itertools.count(1)
+        self._inbox: queue.SimpleQueue[Call | int | None] = queue.SimpleQueue()
+        self._bell, self._clapper = socket.socketpair()
+        self._clapper.setblocking(False)
+        self._failure: FeederError | None = None
+        self._thread = threading.Thread(target=self._run, name="feeder-receiver", daemon=True)
+        self._thread.start()
+
+    def call(
+        self,
+        request: wire.Request,
+        reply_type: type[wire.Message],
+        files: Sequence[Frame] = (),
+        unpack: Unpack = lambda reply, _: reply,
+    ) -> Call:
+        request = replace(request, id=next(self._ids))
+        frames = [encode(request), *files]
+        check_request_size(frames)
+        about = request.epoch if isinstance(request, wire.Want | wire.Measure) else request
+        call = Call(request.id, frames, getattr(about, "edition", None), reply_type, unpack)
+        self._post(call)
+        return call
+
+    def wait(self, call: Call, patient: bool = False) -> Answer:
+        """With `patient`, the timeout runs only while no daemon is there: indexing takes long."""
+        deadline = time.monotonic() + self._timeout
+        try:
+            while not call.answer.done():
+                if self._failure:
+                    raise self._failure
+                self._check()
+                if patient and self._dispatcher.is_answered:
+                    deadline = time.monotonic() + self._timeout
+                if (left := deadline - time.monotonic()) <= 0:
+                    raise self._timed_out()
+                # In slices, because Windows delivers Ctrl-C only between waits.
+                concurrent.futures.wait([call.answer], min(left, 0.5))
+        finally:
+            self.cancel(call)
+        return call.answer.result()
+
+    def daemons(self) -> list[str]:
+        return self._dispatcher.daemons
+
+    def cancel(self, call: Call) -> None:
+        if not call.answer.done():
+            self._post(call.id)
+
+    def close(self) -> None:
+        self._post(None)
+        if threading.current_thread() is not self._thread:
+            self._thread.join()
+
+    def _timed_out(self) -> DaemonError:
+        tried = self._dispatcher.describe()
+        if self._dispatcher.is_answered:
+            return DaemonError(
+                f"No batch came within {self._timeout:g} s from {tried}. A worker may be stuck on "
+                "its disk: see `feeder status`, or raise `timeout`."
+            )
+        return DaemonError(
+            f"No daemon answered within {self._timeout:g} s. Tried {tried}. Start one with "
+            "`feeder serve CONFIG`, check the address, or raise `timeout`."
+        )
+
+    def _post(self, item: Call | int | None) -> None:
+        """A call to make, the id of one to cancel, or None to stop."""
+        self._inbox.put(item)
+        with contextlib.suppress(OSError):  # it is ringing already, or the thread has ended
+            self._clapper.send(b"\0")
+
+    def _run(self) -> None:
+        with self._bell, self._clapper, contextlib.closing(self._dispatcher):
+            try:
+                while self._read_inbox():
+                    self._turn()
+                self._failure = DaemonError("The Loader is closed. Make a new one.")
+            except Exception as error:
+                failure = DaemonError(f"The Loader's receiving thread failed: {error!r}")
+                failure.__cause__ = error
+                self._failure = failure
+
+    def _turn(self) -> None:
+        poller = zmq.Poller()
+        poller.register(self._bell.fileno(), zmq.POLLIN)
+        due = self._dispatcher.advance(poller)
+        wait = None if due is None else math.ceil(max(due - time.monotonic(), 0) * 1000)
+        if self._bell.fileno() in dict(poller.poll(wait)):
+            self._bell.recv(4096)
+
+    def _read_inbox(self) -> bool:
+        while not self._inbox.empty():
+            item = self._inbox.get()
+            if item is None:
+                return False
+            if isinstance(item, Call):
+                self._dispatcher.calls[item.id] = item
+            else:
+                self._dispatcher.cancel(item)
+        return True

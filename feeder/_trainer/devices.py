@@ -1,0 +1,59 @@
+"""Arrays -> what the trainer asked for: NumPy arrays, or tensors on a device."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from numpy.typing import NDArray
+
+from feeder._errors import SettingsError
+from feeder._trainer.cuda import CudaCopier
+
+# Called on the receiving thread; its result is called on the trainer's.
+Copier = Callable[[Sequence[NDArray[Any]]], Callable[[], list[Any]]]
+
+
+def choose_device(device: Any, output: str) -> Any:
+    """A torch device that exists, or None for NumPy."""
+    if output == "numpy":
+        if device is not None and str(device) not in ("cpu", "auto"):
+            raise SettingsError(f'output="numpy" cannot go to {device}. Remove one of the two.')
+        return None
+    try:
+        import torch
+    except ImportError:
+        raise SettingsError(
+            f'output="{output}" needs PyTorch. Run `pip install torch`, or pass output="numpy".'
+        ) from None
+    available: dict[str, Callable[[], bool]] = {
+        "cuda": torch.cuda.is_available,
+        "mps": torch.backends.mps.is_available,
+    }
+    if isinstance(device, str) and device == "auto":
+        device = next((kind for kind, is_there in available.items() if is_there()), "cpu")
+    try:
+        chosen = (
+            torch.device("cuda", device) if type(device) is int else torch.device(device or "cpu")
+        )
+    except (RuntimeError, TypeError):
+        raise SettingsError(
+            f'device={device!r} is not a device. Use "cpu", "cuda", "cuda:1", "mps" or "auto".'
+        ) from None
+    if chosen.type in available and not available[chosen.type]():
+        raise SettingsError(
+            f'device="{chosen}" needs {chosen.type.upper()}, which PyTorch {torch.__version__} does '
+            'not find here. Use device="auto" or "cpu", or install a build and driver that have it.'
+        )
+    if chosen.type == "cuda" and (chosen.index or 0) >= (count := torch.cuda.device_count()):
+        raise SettingsError(f'There is no device "{chosen}". Choose an index below {count}.')
+    return chosen
+
+
+def make_copier(device: Any) -> Copier:
+    if device is None:
+        return lambda arrays: lambda: list(arrays)
+    import torch
+
+    if device.type == "cuda":
+        return CudaCopier(torch, device)
+    # MPS is not safe to use from two threads, so other devices are reached from the trainer's.
+    return lambda arrays: lambda: [torch.from_numpy(array).to(device) for array in arrays]

@@ -1,0 +1,208 @@
+"""Which daemon gets which request, and what happens when one refuses or goes away."""
+
+import logging
+import time
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import zmq
+
+from feeder._errors import DaemonError, FeederError, MismatchError
+from feeder._keys import Keys
+from feeder._trainer.link import Link
+from feeder._wire import messages as wire
+from feeder._wire.address import Edition
+from feeder._wire.codec import Frame, decode_reply, encode, error_of
+
+log = logging.getLogger("feeder")
+
+_QUIET_SECONDS = 1.0  # an outage is logged once it has lasted this long
+_GOODBYE_MS = 200
+
+
+@dataclass(frozen=True)
+class Answer:
+    value: Any
+    seconds: dict[str, float]  # the request's journey, by cause
+
+
+# Runs on the background thread, and gives an answer's value.
+Unpack = Callable[[Any, list[Frame]], Any]
+
+
+@dataclass(eq=False)
+class Call:
+    id: int
+    frames: list[Frame]
+    edition: Edition | None
+    reply_type: type[wire.Message]
+    unpack: Unpack
+    answer: Future[Answer] = field(default_factory=Future)
+    made_at: float = field(default_factory=time.monotonic)
+    link: Link | None = None
+    sent_at: float = 0.0
+    unpacking_before: float = 0.0
+    refusals: dict[Link, FeederError] = field(default_factory=dict)
+
+
+class Dispatcher:
+    """Belongs to one thread, like its sockets. Others may only read what it knows."""
+
+    def __init__(self, addresses: Sequence[str], keys: Keys | None) -> None:
+        self.calls: dict[int, Call] = {}
+        self._addresses = addresses
+        self._keys = keys
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._links: dict[str, Link] = {}
+        self._unpacking_seconds = 0.0
+        self._outage_is_logged = False
+
+    @property
+    def is_answered(self) -> bool:
+        """Whether any daemon is there just now."""
+        return any(link.is_ready and link.replicas is None for link in list(self._links.values()))
+
+    @property
+    def daemons(self) -> list[str]:
+        """The addresses that serve batches, listed replicas included."""
+        return [link.address for link in list(self._links.values()) if link.replicas is None]
+
+    def describe(self) -> str:
+        return "; ".join(link.describe() for link in list(self._links.values()))
+
+    def cancel(self, id: int) -> None:
+        if (call := self.calls.pop(id, None)) and call.link:
+            call.link.send([encode(wire.Cancel(id=id))], time.monotonic())
+            self._unassign(call)
+
+    def advance(self, poller: zmq.Poller) -> float | None:
+        """Do what is due. Returns when to come again, unless `poller` finds something sooner."""
+        for link in list(self._links.values()):
+            self._tend(link)
+        self._update_links()
+        self._route()
+        deadlines = [self._log_outage()]
+        for link in self._links.values():
+            link.watch(poller)
+            deadlines.append(link.deadline(bool(self.calls)))
+        return min((when for when in deadlines if when is not None), default=None)
+
+    def close(self) -> None:
+        for link in self._links.values():
+            link.close(_GOODBYE_MS)
+        self._context.term()
+
+    def _tend(self, link: Link) -> None:
+        # One reply at a time, so that the trainer's next request never waits behind many copies.
+        if frames := link.receive(time.monotonic()):
+            self._take(link, frames)
+        elif not link.check(time.monotonic(), bool(self.calls)):
+            if link.is_ready and self.calls:
+                log.warning("Lost the daemon at %s; asking again", link.describe())
+            self._recall(link)
+            link.reset()
+
+    def _take(self, link: Link, frames: list[Frame]) -> None:
+        try:
+            reply = decode_reply(frames[0])
+        except DaemonError as error:
+            reply = wire.Refusal(kind="daemon", message=str(error))
+        if isinstance(reply, wire.Welcome):
+            link.welcome(reply.replicas)
+        elif isinstance(reply, wire.Refusal) and not reply.id:
+            link.barred = DaemonError(f"{link.address}: {reply.message}")
+            link.is_ready = False
+            self._recall(link)
+        elif (call := self.calls.get(reply.id)) and call.link is link:
+            self._unassign(call)
+            if isinstance(reply, wire.Refusal):
+                self._note_refusal(call, link, error_of(reply))
+            elif isinstance(reply, call.reply_type):
+                self._complete(call, reply, frames[1:])
+            else:
+                call.refusals[link] = DaemonError(f"{link.address} gave the wrong kind of reply.")
+
+    def _note_refusal(self, call: Call, link: Link, error: FeederError) -> None:
+        if not isinstance(error, MismatchError):
+            call.refusals[link] = error
+        elif link.mismatches.setdefault(call.edition, error) is error and len(self._links) > 1:
+            log.warning("Not using the daemon at %s: %s", link.address, error)
+
+    def _complete(self, call: Call, reply: wire.Reply, frames: list[Frame]) -> None:
+        del self.calls[call.id]
+        began = time.monotonic()
+        try:
+            value = call.unpack(reply, frames)
+        except Exception as error:
+            call.answer.set_exception(error)
+            return
+        now = time.monotonic()
+        self._unpacking_seconds += now - began
+        seconds = dict(reply.seconds) if isinstance(reply, wire.Built) else {}
+        # A reply also waits for the copies of those before it.
+        away = max(now - call.sent_at - sum(seconds.values()), now - began)
+        seconds["copy"] = min(self._unpacking_seconds - call.unpacking_before, away)
+        seconds["network"] = seconds.get("network", 0) + away - seconds["copy"]
+        if call.sent_at - call.made_at > _QUIET_SECONDS:
+            seconds["outage"] = call.sent_at - call.made_at
+        call.answer.set_result(Answer(value, seconds))
+
+    def _route(self) -> None:
+        links = [link for link in self._links.values() if link.replicas is None]
+        for call in [call for call in self.calls.values() if call.link is None]:
+            errors = [
+                link.barred or link.mismatches.get(call.edition) or call.refusals.get(link)
+                for link in links
+            ]
+            willing = [link for link, error in zip(links, errors, strict=True) if not error]
+            if ready := [link for link in willing if link.is_ready]:
+                self._send(call, min(ready, key=lambda link: len(link.requests)))
+            elif call.refusals or (links and not willing):
+                # Daemons that are away are waited for only where those here are the wrong ones.
+                error = next(error for error in (*call.refusals.values(), *errors) if error)
+                del self.calls[call.id]
+                call.answer.set_exception(error)
+                for link in links:
+                    link.mismatches.pop(call.edition, None)
+
+    def _send(self, call: Call, link: Link) -> None:
+        now = time.monotonic()
+        if link.send(call.frames, now):
+            link.requests.add(call.id)
+            call.link, call.sent_at, call.unpacking_before = link, now, self._unpacking_seconds
+
+    def _unassign(self, call: Call) -> None:
+        if call.link:
+            call.link.requests.discard(call.id)
+            call.link = None
+
+    def _recall(self, link: Link) -> None:
+        for id in list(link.requests):
+            self._unassign(self.calls[id])
+
+    def _update_links(self) -> None:
+        """Keep a link to each address given, and to each replica that those list."""
+        given = [self._links[address] for address in self._addresses if address in self._links]
+        wanted = [*self._addresses, *(address for link in given for address in link.replicas or ())]
+        for address in set(self._links).difference(wanted):
+            self._recall(self._links[address])
+            self._links.pop(address).close(0)
+        for address in wanted:
+            if address not in self._links:
+                self._links[address] = Link(self._context, address, self._keys)
+
+    def _log_outage(self) -> float | None:
+        """Returns when to look again."""
+        since = min((call.made_at for call in self.calls.values() if not call.link), default=None)
+        if since is None:
+            if self._outage_is_logged and self.is_answered:
+                log.warning("A daemon answers; going on")
+            self._outage_is_logged = False
+        elif not self._outage_is_logged:
+            if time.monotonic() < since + _QUIET_SECONDS:
+                return since + _QUIET_SECONDS
+            log.warning("Waiting for a daemon: %s", self.describe())
+            self._outage_is_logged = True
+        return None

@@ -1,0 +1,164 @@
+"""One socket to one daemon, and what is known about that daemon."""
+
+import uuid
+
+import zmq
+from zmq.utils.monitor import recv_monitor_message
+
+from feeder._endpoints import Endpoint
+from feeder._errors import DaemonError, FeederError
+from feeder._keys import Keys
+from feeder._wire.address import Edition
+from feeder._wire.codec import Frame, encode
+from feeder._wire.limits import MAX_OPEN_REQUESTS
+from feeder._wire.messages import Goodbye, Hello
+
+PING_SECONDS = 1.0
+PATIENCE_SECONDS = 3.0
+
+_FAILED_HANDSHAKES = 5
+_EVENTS = (
+    zmq.EVENT_DISCONNECTED
+    | zmq.EVENT_HANDSHAKE_FAILED_AUTH
+    | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+    | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+)
+
+
+class Link:
+    """A link greets its daemon when the socket connects, and is ready once welcomed."""
+
+    def __init__(self, context: zmq.Context[zmq.Socket[bytes]], address: str, keys: Keys | None):
+        self.address = address
+        self.requests: set[int] = set()
+        self.replicas: list[str] | None = None
+        self.barred: FeederError | None = None  # why this daemon will serve nothing
+        self._context = context
+        self._keys = keys
+        self._patience = PATIENCE_SECONDS
+        self._was_ever_ready = False
+        self._failed_handshakes = 0
+        self._state = "nothing answers"
+        self._pinged_at: float | None = None
+        self.socket: zmq.Socket[bytes]
+        self._open()
+
+    def describe(self) -> str:
+        return f"{self.address} ({self.barred or self._state})"
+
+    def watch(self, poller: zmq.Poller) -> None:
+        poller.register(self.monitor, zmq.POLLIN)
+        # The socket turns writable when it has connected.
+        poller.register(self.socket, zmq.POLLIN if self._greeted else zmq.POLLIN | zmq.POLLOUT)
+
+    def send(self, frames: list[Frame], now: float) -> bool:
+        if not self.requests and self._pinged_at is None:
+            self._heard_at = now  # silence counts only while an answer is due
+        try:
+            self.socket.send_multipart(frames, zmq.DONTWAIT, copy=len(frames) == 1)
+        except zmq.Again:
+            return False
+        return True
+
+    def receive(self, now: float) -> list[Frame] | None:
+        try:
+            frames = self.socket.recv_multipart(zmq.DONTWAIT, copy=False)
+        except zmq.Again:
+            return None
+        # A ping waits behind a batch on a slow link, which must not be taken for a dead one.
+        self._patience = max(PATIENCE_SECONDS, 3 * (now - self._heard_at), 0.95 * self._patience)
+        self._heard_at, self._pinged_at = now, None
+        return [frame.buffer for frame in frames]
+
+    def welcome(self, replicas: list[str] | None) -> None:
+        self.replicas, self.barred = replicas, None
+        self.is_ready = self._was_ever_ready = True
+        self._state = "it answers" if replicas is None else f"it lists {len(replicas)} replicas"
+
+    def deadline(self, is_needed: bool) -> float | None:
+        """When `check` has something to do. `is_needed` says whether any request is open."""
+        if self._pinged_at is not None:
+            return self._pinged_at + self._patience
+        is_due = self.requests or (is_needed and self.is_ready and self.replicas is not None)
+        return self._heard_at + PING_SECONDS if is_due else None
+
+    def check(self, now: float, is_needed: bool) -> bool:
+        """Greet or ping as is due. False where the connection is lost, and needs a `reset`."""
+        if self._has_dropped():
+            self._state = "the connection was lost"
+            return False
+        deadline = self.deadline(is_needed)
+        is_due = deadline is not None and now >= deadline
+        if is_due and self._pinged_at is not None:
+            self._state = "it has gone silent, or is still indexing"
+            self._patience *= 2 if self.is_ready else 1
+            return False
+        if is_due or not self._greeted:
+            sent = self.send([encode(Hello())], now)
+            self._greeted |= sent
+            self._pinged_at = now if self._greeted else None
+        return True
+
+    def reset(self) -> None:
+        """Start again on a new socket, which no late reply can reach."""
+        self.close(linger_ms=0)
+        self._open()
+
+    def close(self, linger_ms: int) -> None:
+        if linger_ms and self.is_ready:
+            self.send([encode(Goodbye())], 0)
+        self.socket.disable_monitor()
+        self.monitor.close(linger=0)
+        self.socket.close(linger=linger_ms)
+
+    def _open(self) -> None:
+        self.is_ready = self._greeted = False
+        self.mismatches: dict[Edition | None, FeederError] = {}
+        self._heard_at = 0.0
+        self._pinged_at = None
+        self.socket = socket = self._context.socket(zmq.DEALER)
+        socket.linger = 0
+        socket.immediate = True
+        socket.rcvhwm = socket.sndhwm = 4 * MAX_OPEN_REQUESTS
+        socket.ipv6 = Endpoint.parse(self.address).is_ipv6
+        socket.tcp_keepalive = 1
+        socket.handshake_ivl = 10_000
+        if keys := self._keys:
+            socket.curve_publickey = keys.public.encode()
+            socket.curve_secretkey = str(keys.secret).encode()
+            socket.curve_serverkey = str(keys.daemon).encode()
+        # Descriptors are reused faster than ZeroMQ frees the default address, which holds one.
+        self.monitor = socket.get_monitor_socket(_EVENTS, f"inproc://monitor-{uuid.uuid4()}")
+        try:
+            socket.connect(self.address)
+        except zmq.ZMQError as error:
+            self.barred = DaemonError(f"Cannot connect to {self.address}: {error}. Correct it.")
+
+    def _has_dropped(self) -> bool:
+        dropped = False
+        while self.monitor.poll(0):
+            event = recv_monitor_message(self.monitor)["event"]
+            if event == zmq.EVENT_DISCONNECTED:
+                dropped = self._greeted
+            elif reason := self._explain(event):
+                self.barred = DaemonError(f"The daemon at {self.address} {reason}")
+        return dropped
+
+    def _explain(self, failure: int) -> str | None:
+        if failure == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            return (
+                "does not list this client's key. Put its NAME.public in the daemon's key folder."
+            )
+        if failure == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
+            if self._keys:
+                return "uses no keys, or is no Feeder. Remove `keys`, or give the daemon some."
+            return "admits only clients with keys. Pass `keys`: a secret file from `feeder keygen`."
+        # A daemon with other keys hangs up without a word; so does one that is being killed.
+        self._failed_handshakes += 1
+        if (
+            self._keys
+            and not self._was_ever_ready
+            and self._failed_handshakes >= _FAILED_HANDSHAKES
+        ):
+            return "hangs up on these keys. They are probably from another daemon's key folder."
+        return None

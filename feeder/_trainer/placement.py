@@ -1,0 +1,87 @@
+"""Which rank this process is. Asked late, since launchers say so late."""
+
+import os
+import sys
+from collections import Counter
+from typing import Any, NamedTuple
+
+from feeder._errors import SettingsError
+
+# Rank, world size and ranks on this host, as each launcher names them.
+_LAUNCHERS = (
+    ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    # Only srun sets the step's variables; a batch script alone is one process.
+    ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
+)
+_agreements: Counter[str] = Counter()
+
+
+class Placement(NamedTuple):
+    rank: int
+    world_size: int
+
+
+def find_placement(rank: int | None, world_size: int | None) -> Placement:
+    """The arguments go first, then torch.distributed, then the launcher's environment."""
+    if group := _process_group():
+        found = group.get_rank(), group.get_world_size()
+    else:
+        names = next((names for names in _LAUNCHERS if names[1] in os.environ), _LAUNCHERS[0])
+        found = _number(names[0]), _number(names[1]) or 1
+    world_size = found[1] if world_size is None else world_size
+    if rank is None:
+        rank = 0 if world_size == 1 else found[0]
+    if rank is None:
+        raise SettingsError(
+            f"There are {world_size} ranks, but nothing says which one this is. Use the Loader "
+            "after torch.distributed.init_process_group, set RANK, or pass `rank`."
+        )
+    if not 0 <= rank < world_size:
+        raise SettingsError(
+            f"rank={rank} is outside world_size={world_size}. Ranks count from 0; pass both."
+        )
+    return Placement(rank, world_size)
+
+
+def ranks_on_host() -> int:
+    for _, world, local in _LAUNCHERS:
+        if world in os.environ and (count := _number(local)):
+            return count
+    # Lightning's launcher does not say. It starts a rank for each GPU, or keeps to one host.
+    group = _process_group()
+    world_size = group.get_world_size() if group else _number("WORLD_SIZE") or 1
+    torch = sys.modules.get("torch")
+    return min(world_size, (torch and world_size > 1 and torch.cuda.device_count()) or world_size)
+
+
+def agree(topic: str, value: str, placement: Placement) -> str | None:
+    """The value of the first rank to come to `topic` this often; None without a process group.
+
+    Unlike a collective, it never waits for another rank.
+    """
+    group = _process_group()
+    if not group or placement.world_size == 1 or placement.world_size != group.get_world_size():
+        return None
+    _agreements[topic] += 1
+    store = group.distributed_c10d._get_default_store()
+    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+    return str(
+        store.compare_set(f"feeder/{restart}/{topic}/{_agreements[topic]}", "", value), "utf-8"
+    )
+
+
+def _process_group() -> Any:
+    distributed = sys.modules.get("torch.distributed")
+    is_up = distributed and distributed.is_available() and distributed.is_initialized()
+    return distributed if is_up else None
+
+
+def _number(name: str) -> int | None:
+    if name not in os.environ:
+        return None
+    try:
+        # Slurm writes counts per node like "8(x4),2".
+        return int(os.environ[name].replace("(", ",").split(",")[0])
+    except ValueError:
+        raise SettingsError(f"{name}={os.environ[name]!r} is not a number. Unset it.") from None

@@ -1,0 +1,113 @@
+"""The part of a Loader that belongs to one process: its daemon, thread and prefetched batches."""
+
+import os
+import socket
+from collections.abc import Callable, Iterable, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple, TypeVar, cast
+
+from feeder._keys import Keys
+from feeder._trainer.batch import Batch, Origin
+from feeder._trainer.connection import Connection
+from feeder._trainer.devices import Copier, make_copier
+from feeder._trainer.dispatch import Call
+from feeder._trainer.placement import ranks_on_host
+from feeder._trainer.private import PrivateDaemon
+from feeder._trainer.source import Source
+from feeder._wire import messages as wire
+from feeder._wire.address import Epoch
+from feeder._wire.codec import Frame, decode_batch
+
+R = TypeVar("R", bound=wire.Message)
+
+
+class Address(NamedTuple):
+    epoch: Epoch
+    step: int
+    rank: int
+
+
+class Session:
+    def __init__(self, source: Source, keys: Keys | None, timeout: float, device: Any) -> None:
+        self.name = f"{socket.gethostname()[:200]}:{os.getpid()}"
+        self._pid = os.getpid()
+        self._device = device
+        self._ahead: dict[Address, Call] = {}
+        self._daemon = None
+        if source.settings is None:
+            self._connection = Connection(source.addresses, keys, timeout)
+        else:
+            self._daemon = PrivateDaemon(source.settings, source.folder)
+            self._connection = Connection([self._daemon.address], None, timeout, self._daemon.check)
+
+    @property
+    def is_ours(self) -> bool:
+        """False in a forked child, where the thread is gone and the sockets are the parent's."""
+        return self._pid == os.getpid()
+
+    @property
+    def has_right_share(self) -> bool:
+        """False where a private daemon began before the launcher said how many ranks are here."""
+        return not self._daemon or self._daemon.ranks_on_host == ranks_on_host()
+
+    def ask(self, request: wire.Request, reply_type: type[R]) -> R:
+        call = self._connection.call(request, reply_type)
+        return cast(R, self._connection.wait(call, patient=True).value)
+
+    def ask_for_batch(self, request: wire.Request, files: Sequence[Frame] = ()) -> Batch:
+        return cast(Batch, self._connection.wait(self._order(request, files)).value())
+
+    def take(
+        self, address: Address, ahead: Iterable[Address], report: wire.Report
+    ) -> tuple[Batch, dict[str, float]]:
+        """The batch at `address` and its journey's seconds; afterwards just `ahead` is on order."""
+        wanted = [address, *ahead]
+        for unwanted in set(self._ahead).difference(wanted):
+            self._connection.cancel(self._ahead.pop(unwanted))
+        self._put_on_order(wanted[:-1], report)
+        answer = self._connection.wait(self._ahead.pop(address))
+        self._put_on_order(wanted[-1:], report)
+        return answer.value(), answer.seconds
+
+    def close(self) -> None:
+        if self.is_ours:
+            self._connection.close()
+            self._ahead.clear()
+            if self._daemon:
+                self._daemon.close()
+
+    @cached_property
+    def _copier(self) -> Copier:
+        return make_copier(self._device)
+
+    def _put_on_order(self, addresses: list[Address], report: wire.Report) -> None:
+        for address in addresses:
+            if address not in self._ahead:
+                want = wire.Want(*address, report)
+                self._ahead[address] = self._order(want)
+
+    def _order(self, request: wire.Request, files: Sequence[Frame] = ()) -> Call:
+        place: tuple[int | None, int | None] = None, None
+        if isinstance(request, wire.Want):
+            earlier = sum(steps for _, steps in request.epoch.earlier)
+            place = request.epoch.number, earlier + request.step
+        unpack = partial(_unpack, self._copier, *place)
+        return self._connection.call(request, wire.Built, files, unpack)
+
+
+def _unpack(
+    copier: Copier, epoch: int | None, step: int | None, built: wire.Built, frames: list[Frame]
+) -> Callable[[], Batch]:
+    """Start a reply on its way to the device. The trainer's thread calls the result."""
+    values, repeated = decode_batch(built, frames)
+    arrays = {name: value for name, value in values.items() if not isinstance(value, list)}
+    hand_over = copier([*arrays.values(), repeated])
+    fields = {name: None if name in arrays else value for name, value in values.items()}
+    names = list(arrays)
+
+    def finish() -> Batch:
+        *tensors, marks = hand_over()
+        moved = dict(zip(names, tensors, strict=True))
+        return Batch(fields | moved, Origin(built.ids, epoch, step, marks))
+
+    return finish

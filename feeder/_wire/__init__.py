@@ -1,0 +1,1 @@
+"""Messages <-> frames, as `docs/protocol.md` gives them. No sockets."""

@@ -1,0 +1,15 @@
+"""What a request may ask for. Each limit stands well above real use."""
+
+MAX_HEADER_BYTES = 2**20
+MAX_REQUEST_BYTES = 64 * 2**20
+MAX_FRAMES = 1024
+MAX_PREFETCH = 256
+MAX_OPEN_REQUESTS = 2 * MAX_PREFETCH
+MAX_OPEN_BYTES = 4 * MAX_REQUEST_BYTES
+MAX_CLIENTS = 4096
+MAX_WORLD_SIZE = 65_536
+MAX_BATCH_SIZE = 65_536
+MAX_BATCH_BYTES = 4 * 2**30
+MAX_LAYOUT_CHANGES = 4096
+# A reply's header holds whole speaker tables.
+MAX_REPLY_HEADER_BYTES = 64 * 2**20

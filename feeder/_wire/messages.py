@@ -1,0 +1,188 @@
+"""The headers of requests and replies. Unknown keys are ignored, so fields can be added."""
+
+from typing import Annotated, Any, Literal
+
+from msgspec import Meta, Struct
+
+from feeder._wire.address import Count, Edition, Epoch, Layout, Name, Seed, WorldSize
+from feeder._wire.limits import MAX_BATCH_SIZE, MAX_FRAMES
+
+PROTOCOL_VERSION = 1
+
+RequestId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
+Figure = Annotated[float, Meta(ge=0, le=1e12)]
+
+
+class Message(Struct, frozen=True, kw_only=True, tag_field="type", tag=str.lower):
+    """A reply carries the `id` of its request."""
+
+    version: int = PROTOCOL_VERSION
+    id: RequestId = 0
+
+
+# Requests
+
+
+class Hello(Message, frozen=True):
+    """Greets a daemon, and later asks whether it is still there."""
+
+
+class Open(Message, frozen=True):
+    """Asks for a stream's latest edition, or whether the given one can be served."""
+
+    stream: Name
+    edition: Edition | None = None
+
+
+class Refresh(Message, frozen=True):
+    """Asks for the corpus as it is now. Ranks that leave one epoch get one answer."""
+
+    edition: Edition
+    seed: Seed
+    epoch: Count
+    world_size: WorldSize
+    rank: Count
+    trainer: Name
+
+
+class Measure(Message, frozen=True):
+    epoch: Epoch
+
+
+class Report(Struct, frozen=True):
+    """How a trainer has fared lately, for `feeder status`."""
+
+    trainer: Name
+    batches_per_second: Figure
+    waiting: Figure
+    cause: Name | None
+
+
+class Want(Message, frozen=True):
+    epoch: Epoch
+    step: Count
+    rank: Count
+    report: Report | None = None
+
+
+class Fetch(Message, frozen=True):
+    edition: Edition
+    ids: Annotated[list[str], Meta(min_length=1, max_length=MAX_BATCH_SIZE)]
+
+
+class InferItem(Struct, frozen=True):
+    id: str
+    text: str | None = None
+    speaker: str | None = None
+    audio: Count | None = None  # which of the frames after the header holds the audio file
+
+
+class Infer(Message, frozen=True):
+    edition: Edition
+    items: Annotated[list[InferItem], Meta(min_length=1, max_length=MAX_FRAMES - 1)]
+
+
+class Cancel(Message, frozen=True):
+    """Withdraws the request with this `id`. It gets no reply."""
+
+
+class Goodbye(Message, frozen=True):
+    """Withdraws all of a client's requests. It gets no reply."""
+
+
+class Inspect(Message, frozen=True):
+    pass
+
+
+Request = Hello | Open | Refresh | Measure | Want | Fetch | Infer | Cancel | Goodbye | Inspect
+
+
+# Replies
+
+
+class Welcome(Message, frozen=True):
+    """With `replicas`, the sender serves nothing itself, and names the daemons that do."""
+
+    replicas: list[Name] | None = None
+
+
+class Opened(Message, frozen=True):
+    edition: Edition
+    seed: Seed
+    layout: Layout  # the stream's own budget, for one rank
+    info: dict[str, Any]
+
+
+class Measured(Message, frozen=True):
+    steps: Count
+    too_long: Count
+    largest: list[tuple[Count, Count]]
+
+
+class Array(Struct, frozen=True, array_like=True):
+    dtype: Literal["bool", "int64", "float32"]
+    shape: Annotated[list[Count], Meta(min_length=1, max_length=8)]
+
+
+class Built(Message, frozen=True):
+    """A batch. One frame follows for each `Array` among the fields, then one for `repeated`."""
+
+    ids: list[str]
+    fields: list[tuple[str, Array | None]]
+    strings: dict[str, list[str]]
+    seconds: dict[Name, Figure]  # the request's time in the daemon, by cause
+
+
+class StreamStatus(Struct, frozen=True):
+    name: str
+    clips: int
+    left_out: int
+    hours: float
+    batches_built: int
+
+
+class TrainerStatus(Struct, frozen=True):
+    name: str
+    stream: str
+    rank: int
+    world_size: int
+    epoch: int
+    step: int
+    batches_per_second: float
+    waiting: float
+    cause: str | None
+    verdict: str
+    silent_seconds: float
+
+
+class BadClip(Struct, frozen=True):
+    stream: str
+    id: str
+    cause: str
+
+
+class Status(Struct, frozen=True):
+    uptime_seconds: float
+    workers: int
+    workers_busy: int
+    worker_load: float
+    stage_seconds: dict[str, float]
+    queue_capacity_bytes: int
+    queue_reserved_bytes: int
+    queue_kept_bytes: int
+    batches_sent: int
+    streams: list[StreamStatus]
+    trainers: list[TrainerStatus]
+    bad_clips: list[BadClip]
+
+
+class Inspected(Message, frozen=True):
+    status: Status
+
+
+class Refusal(Message, frozen=True):
+    kind: str  # "settings", "data", "mismatch" or "daemon"
+    message: str
+
+
+Reply = Welcome | Opened | Measured | Built | Inspected | Refusal
