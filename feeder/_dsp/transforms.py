@@ -49,8 +49,9 @@ class ScipyTransform:
         self._window = filters.window(settings).astype(np.float32)
         self._levels = tables.levels(settings)
         self._squared = tables.is_squared(settings)
-        is_mel = isinstance(settings, MelSettings)
-        self._bank = filters.mel_bank(settings).astype(np.float32) if is_mel else None
+        self._bank = None
+        if isinstance(settings, MelSettings):
+            self._bank = filters.mel_bank(settings).astype(np.float32)
 
     def write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None:
         samples = to_float(audio)

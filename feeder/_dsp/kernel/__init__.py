@@ -3,13 +3,14 @@
 It computes several frames at once, one in each lane of a vector, so the FFT is the textbook's and
 needs no shuffles. One compiled function serves every size and convention, steered by tables.
 
-    tables.py    settings -> the tables that steer it
-    programs.py  the entry points, and the order of work
-    samples.py   audio -> padded float samples, with consecutive frames side by side
-    fft.py       samples -> magnitudes
-    rows.py      magnitudes -> mel sums, logarithms and padding in the batch row
-    vectors.py   the vector language that the inner loops are written in
-    compiler.py  compiling and caching
+    tables.py       settings -> the tables that steer it
+    programs.py     the entry points, and the order of work
+    samples.py      audio -> padded float samples, with consecutive frames side by side
+    fft.py          samples -> magnitudes
+    butterflies.py  the small DFTs that the FFT is made of
+    rows.py         magnitudes -> mel sums, logarithms and padding in the batch row
+    vectors.py      the vector language that the inner loops are written in
+    compiler.py     compiling and caching
 
 Native code checks no bounds: callers pass only what `arrays.py` has checked.
 """

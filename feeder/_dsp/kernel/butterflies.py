@@ -4,8 +4,9 @@ from __future__ import annotations
 
 import cmath
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from functools import partial
 
 from feeder._dsp.kernel.vectors import Vector
 
@@ -45,15 +46,38 @@ class Complex:
         return sheared.scaled(factor.real)
 
 
-def dft(x: Sequence[Complex]) -> list[Complex]:
-    """The discrete Fourier transform of a few points."""
-    size = len(x)
+Reader = Callable[[int], Complex]
+
+
+def dft(read: Reader, size: int) -> Iterator[tuple[int, Complex]]:
+    """The DFT of `read(0)` to `read(size - 1)`, as (index, value) pairs in no particular order.
+
+    Inputs are read as late as possible and outputs come as early as possible, though never before
+    the last input. That keeps the larger butterflies within the processor's registers.
+    """
     if size % 2:
-        return _odd_dft(x)
-    even = dft(x[0::2])
-    odd = [point.rotated(k / size) for k, point in enumerate(dft(x[1::2]))]
-    pairs = list(zip(even, odd, strict=True))
-    return [a + b for a, b in pairs] + [a - b for a, b in pairs]
+        yield from enumerate(_odd_dft([read(j) for j in range(size)]))
+    elif size == 2:
+        a, b = read(0), read(1)
+        yield from enumerate([a + b, a - b])
+    else:
+        yield from _split_dft(read, size, 4 if size % 16 == 0 else 2)
+
+
+def _split_dft(read: Reader, size: int, count: int) -> Iterator[tuple[int, Complex]]:
+    """Cooley and Tukey's step: transform `count` interleaved parts, then join them."""
+
+    def read_part(j: int, i: int) -> Complex:
+        return read(j + i * count)
+
+    def read_across(k: int, j: int) -> Complex:
+        return parts[j][k].rotated(j * k / size)
+
+    length = size // count
+    parts = [dict(dft(partial(read_part, j), length)) for j in range(count)]
+    for k in range(length):
+        for i, point in dft(partial(read_across, k), count):
+            yield k + i * length, point
 
 
 def _odd_dft(x: Sequence[Complex]) -> list[Complex]:

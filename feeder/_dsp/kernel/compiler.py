@@ -15,6 +15,7 @@ from numba.extending import register_jitable
 
 from feeder._dsp.arrays import Bytes, Floats, Ints
 from feeder._dsp.kernel.tables import Rows
+from feeder._errors import SettingsError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
@@ -37,7 +38,7 @@ CPU_FEATURES: str = (
     get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 )
 
-_dispatchers = []  # they own the machine code
+_dispatchers: list[Any] = []  # they own the machine code
 
 
 def native(function: _Function) -> _Function:
@@ -51,6 +52,8 @@ def compile_program(function: Callable[..., None]) -> Callable[..., None]:
     The result skips Numba's dispatch on argument types. That makes calls cheaper, and no argument,
     such as a read-only array, can start another compilation.
     """
+    if numba.config.DISABLE_JIT:
+        raise SettingsError("NUMBA_DISABLE_JIT is set, but Feeder needs compiled code. Unset it.")
     # Numba names cache files after the function, and watches no source file but the function's
     # own. With the digest in the name, edits anywhere take effect, and processes that race to
     # write one file all write the same code, even if hosts of several kinds share the folder.

@@ -1,66 +1,97 @@
 """Samples in the grid -> the magnitudes of `LANES` frames.
 
 Even and odd samples are the real and imaginary parts of half as many complex points, which go
-through an in-place, decimation-in-time FFT. Its first pass also reads the grid and applies the
-window. Its last also unpacks the real spectrum, and leaves bin k where point k's real part was.
+through an in-place, decimation-in-time FFT. Loads and stores bound its speed, not arithmetic, so
+it makes few passes with large butterflies: the first also reads the grid and applies the window,
+and the last also unpacks the real spectrum and takes magnitudes.
+
+Waiting for main memory would stall all that, so the passes prefetch as they go, a little at a time.
 """
 
-from feeder._dsp.arrays import Floats
+from collections.abc import Iterator
+from functools import partial
+
+from feeder._dsp.arrays import Bytes, Floats
 from feeder._dsp.kernel.butterflies import Complex, dft
 from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.tables import FIRST_RADICES, LAST_RADICES, MIDDLE_RADICES, Fft
-from feeder._dsp.kernel.vectors import LANES, Array, Int, Vector, loop, switch, vector_code
+from feeder._dsp.kernel.vectors import LANES, Array, Int, Vector, loop, switch, vector_code, when
 
 POINT = 2 * LANES  # the floats in a point: a vector of real parts, then one of imaginary parts
 
 
 @native
-def transform(grid: Floats, fft: Fft, points: Floats) -> None:
-    """Transform the frames that start in the first `LANES` columns of `grid`."""
+def transform(
+    grid: Floats, fft: Fft, points: Floats, out: Floats, stride: int, upcoming: Bytes
+) -> None:
+    """Transform the frames that start in the first `LANES` columns of `grid`.
+
+    Bin k goes to `out[k * stride]`; `out` may be `points` itself if `stride` is `POINT`.
+    `upcoming` is audio that will be needed soon.
+    """
     # The parts that the last pass joins are finished one by one, each within the level 1 cache.
     size = fft.points // fft.last_radix
     for start in range(0, fft.points, size):
-        part = points[start * POINT :]
-        _first_pass(
-            grid, fft.sources[2 * start :], fft.window[2 * start :], part, size, fft.first_radix
-        )
+        part, rows = points[start * POINT :], out[start * stride :]
+        sources, window = fft.sources[2 * start :], fft.window[2 * start :]
+        _first_pass(part, size, fft.first_radix, grid, sources, window)
         span, twiddles = fft.first_radix, fft.middle_twiddles
         for radix in fft.middle_radices:
-            _middle_pass(part, size, radix, span, twiddles)
+            _middle_pass(part, size, radix, span, twiddles, rows, stride)
             span, twiddles = span * radix, twiddles[2 * span * (radix - 1) :]
     _last_pass(
         points,
         size,
         fft.last_radix,
         fft.last_twiddles,
+        out,
+        stride,
+        fft.bins,
         fft.power_offset,
         fft.power_floor,
         fft.squared,
+        upcoming,
+        len(upcoming),
     )
 
 
 @vector_code
 def _first_pass(
-    grid: Array, sources: Array, window: Array, points: Array, size: Int, first_radix: Int
+    points: Array, size: Int, first_radix: Int, grid: Array, sources: Array, window: Array
 ) -> None:
+    def read(start: Int, j: int) -> Complex:
+        places, weights = sources + start * 2, window + start * 2
+        re, im = (
+            (grid + places.integer(i)).load() * weights.broadcast(i) for i in (2 * j, 2 * j + 1)
+        )
+        return Complex(re, im)
+
     for radix in switch(first_radix, FIRST_RADICES):
         for start in loop(0, size, radix):
-            places, weights = sources + start * 2, window + start * 2
-            x = [(grid + places.integer(i)).load() * weights.broadcast(i) for i in range(2 * radix)]
-            for j, point in enumerate(dft(list(map(Complex, x[0::2], x[1::2])))):
+            for j, point in dft(partial(read, start), radix):
                 _store(points + start * POINT + j * POINT, point)
 
 
 @vector_code
-def _middle_pass(points: Array, size: Int, middle_radix: Int, span: Int, twiddles: Array) -> None:
+def _middle_pass(
+    points: Array,
+    size: Int,
+    middle_radix: Int,
+    span: Int,
+    twiddles: Array,
+    rows: Array,
+    stride: Int,
+) -> None:
     """Join each `radix` neighbouring transforms of `span` points into one."""
     for radix in switch(middle_radix, MIDDLE_RADICES):
         for start in loop(0, size, span * radix):
             for k in loop(0, span):
-                slots = _slots(points, start + k, span, radix)
-                results = _butterfly(slots, twiddles + k * (2 * (radix - 1)))
-                for slot, point in zip(slots, results, strict=True):
-                    _store(slot, point)
+                with when(stride > POINT):  # the last pass will write to a batch row
+                    for row in _spaced(rows, start + k, span, radix, stride):
+                        (row + (LANES - 1)).prefetch()
+                slots = _spaced(points, start + k, span, radix, POINT)
+                for j, point in _butterfly(slots, twiddles + k * (2 * (radix - 1))):
+                    _store(slots[j], point)
 
 
 @vector_code
@@ -69,38 +100,54 @@ def _last_pass(
     span: Int,
     last_radix: Int,
     twiddles: Array,
+    out: Array,
+    stride: Int,
+    bins: Int,
     offset: Vector,
     floor: Vector,
     is_squared: Int,
+    upcoming: Array,
+    upcoming_bytes: Int,
 ) -> None:
     """Bins k and -k need points k and -k, so butterflies k and span - k are done together."""
+
+    def write(index: Int, z: Complex) -> None:
+        with when(index < bins):
+            power = (z.re * z.re + (z.im * z.im + offset)).at_least(floor)
+            for squared in switch(is_squared, (False, True)):
+                (out + index * stride).store(power if squared else power.sqrt())
+
+    turns = span // 2 + 1
     for radix in switch(last_radix, LAST_RADICES):
-        per_butterfly = 2 * (radix - 1)
-        for k in loop(0, span // 2 + 1):
-            factors = twiddles + k * (2 * per_butterfly + 2 * radix)
+        step = upcoming_bytes // (turns * radix)
+        for k in loop(0, turns):
+            for j in range(radix):
+                (upcoming + (k * radix + j) * step).prefetch()
             mirror = span - k
             wrapped = mirror * (mirror < span)  # butterfly `span` has the inputs of butterfly 0
-            rising = _butterfly(_slots(points, k, span, radix), factors)
-            falling = _butterfly(_slots(points, wrapped, span, radix), factors + per_butterfly)
-            powers = []
-            for j, (a, b) in enumerate(zip(rising, reversed(falling), strict=True)):
-                even = a + b.conjugate()
-                odd = (a - b.conjugate()) * _factor(factors + 2 * per_butterfly, j)
-                for z in (even + odd, even - odd):
-                    powers.append((z.re * z.re + (z.im * z.im + offset)).at_least(floor))
-            slots = _slots(points, k, span, radix) + _slots(points, mirror, span, radix)[::-1]
-            for squared in switch(is_squared, (False, True)):
-                for slot, power in zip(slots, powers[0::2] + powers[1::2], strict=True):
-                    slot.store(power if squared else power.sqrt())
+            rising_twiddles = twiddles + k * (2 * (3 * radix - 2))
+            falling_twiddles = rising_twiddles + 2 * (radix - 1)
+            unpacking = falling_twiddles + 2 * (radix - 1)
+            rising = dict(_butterfly(_spaced(points, k, span, radix, POINT), rising_twiddles))
+            for i, b in _butterfly(_spaced(points, wrapped, span, radix, POINT), falling_twiddles):
+                j = radix - 1 - i
+                even = rising[j] + b.conjugate()
+                odd = (rising[j] - b.conjugate()) * _factor(unpacking, j)
+                write(k + span * j, even + odd)
+                write(mirror + span * i, even - odd)
 
 
-def _slots(points: Array, first: Int, span: Int, radix: int) -> list[Array]:
-    return [points + first * POINT + span * (j * POINT) for j in range(radix)]
+def _spaced(array: Array, first: Int, span: Int, count: int, stride: Int | int) -> list[Array]:
+    """Items `first`, `first + span` and so on, of items that lie `stride` apart."""
+    return [array + first * stride + span * stride * j for j in range(count)]
 
 
-def _butterfly(slots: list[Array], twiddles: Array) -> list[Complex]:
-    first, *others = (Complex(slot.load(), (slot + LANES).load()) for slot in slots)
-    return dft([first, *(point * _factor(twiddles, j) for j, point in enumerate(others))])
+def _butterfly(slots: list[Array], twiddles: Array) -> Iterator[tuple[int, Complex]]:
+    def read(j: int) -> Complex:
+        point = Complex(slots[j].load(), (slots[j] + LANES).load())
+        return point * _factor(twiddles, j - 1) if j else point
+
+    return dft(read, len(slots))
 
 
 def _factor(table: Array, index: int) -> Complex:

@@ -3,8 +3,8 @@
 from feeder._dsp.arrays import Bytes, Floats
 from feeder._dsp.kernel import rows
 from feeder._dsp.kernel.compiler import native
-from feeder._dsp.kernel.fft import transform
-from feeder._dsp.kernel.samples import convert, count_samples, fill_grid
+from feeder._dsp.kernel.fft import POINT, transform
+from feeder._dsp.kernel.samples import convert, fill_grid, sample_bytes
 from feeder._dsp.kernel.tables import RUN_FRAMES, Bands, Buffers, Fft, Framing, Levels, Rows
 from feeder._dsp.kernel.vectors import LANES
 
@@ -23,23 +23,29 @@ def write_spectrogram(
 ) -> None:
     bins, width = out.shape
     strip, grid, points = buffers
+    hop_bytes = framing.hop * sample_bytes(is_int16)
     for first in range(0, frames, RUN_FRAMES):
         run = min(RUN_FRAMES, frames - first)
         fill_grid(audio, is_int16, first, run, framing, strip, grid)
         for column in range(0, run, LANES):
-            transform(grid[column:], fft, points)
-            frame, count = first + column, run - column
+            frame = first + column
+            # Linear bins go straight to the row if a whole vector fits. Any lanes past the last
+            # frame land in the padding, which is written afterwards.
+            direct = bands.groups == 0 and frame + LANES <= width
+            target, stride = (out[0][frame:], width) if direct else (points, POINT)
+            upcoming = audio[(frame + RUN_FRAMES) * hop_bytes :][: LANES * hop_bytes]
+            transform(grid[column:], fft, points, target, stride, upcoming)
             if bands.groups:
                 rows.write_bands(
-                    points, bands.groups, bands.layout, bands.weights, out, width, frame, count
+                    points, bands.groups, bands.layout, bands.weights, out, width, frame
                 )
-            else:
-                rows.write_bins(points, bins, out, width, frame, count)
+            elif not direct:
+                rows.write_bins(points, bins, out, width, frame)
     _finish(out, frames, pad, levels)
 
 
 def write_waveform(audio: Bytes, is_int16: bool, out: Floats, pad: float) -> None:
-    samples = count_samples(audio, is_int16)
+    samples = len(audio) // sample_bytes(is_int16)
     convert(audio, is_int16, 0, out[:samples])
     rows.fill(out, samples, len(out), pad)
 

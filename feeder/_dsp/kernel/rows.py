@@ -6,28 +6,21 @@ from feeder._dsp.kernel.fft import POINT
 from feeder._dsp.kernel.tables import BANDS_AT_ONCE
 from feeder._dsp.kernel.vectors import LANES, Array, Int, Variable, Vector, loop, vector_code
 
+_LOGS_AT_ONCE = 4  # each is a long chain of steps that wait for one another
+
 
 @vector_code
-def write_bins(points: Array, bins: Int, out: Array, width: Int, column: Int, count: Int) -> None:
-    """Copy `count` frames of each bin to its row."""
+def write_bins(points: Array, bins: Int, out: Array, width: Int, column: Int) -> None:
+    """Copy each bin to its row, as far as the row reaches."""
     for row in loop(0, bins):
-        target = out + column + row * width
-        target.store_first(count, (points + row * POINT).load())
-        (target + 2 * 16).prefetch()
+        (out + column + row * width).store_first(width - column, (points + row * POINT).load())
 
 
 @vector_code
 def write_bands(
-    points: Array,
-    groups: Int,
-    layout: Array,
-    weights: Array,
-    out: Array,
-    width: Int,
-    column: Int,
-    count: Int,
+    points: Array, groups: Int, layout: Array, weights: Array, out: Array, width: Int, column: Int
 ) -> None:
-    """Write `count` frames of each mel band's weighted sum to its row."""
+    """Write each mel band's weighted sum to its row, as far as the row reaches."""
     for group in loop(0, groups):
         entry = layout + group * (2 + 2 * BANDS_AT_ONCE)
         rows = [entry.integer(2 + 2 * band) for band in range(BANDS_AT_ONCE)]
@@ -40,8 +33,8 @@ def write_bands(
                 total.set(total.get() + (first + i * POINT).load() * weight)
         for row, total in zip(rows, sums, strict=True):
             target = out + column + row * width
-            target.store_first(count, total.get())
-            (target + 2 * 16).prefetch()
+            target.store_first(width - column, total.get())
+            (target + 2 * LANES).prefetch()
 
 
 @vector_code
@@ -73,11 +66,14 @@ def take_log(
             (_ln((sums + offset).at_least(floor)) * gain + bias).at_least(lowest).at_most(highest)
         )
 
-    whole = frames // LANES * LANES
-    for i in loop(0, whole, LANES):
-        (row + i).store(level((row + i).load()))
-    rest = frames - whole
-    (row + whole).store_first(rest, level((row + whole).load_first(rest)))
+    step = _LOGS_AT_ONCE * LANES
+    whole = frames // step * step
+    for i in loop(0, whole, step):
+        places = [row + i + j for j in range(0, step, LANES)]
+        for place, result in [(place, level(place.load())) for place in places]:
+            place.store(result)
+    for i in loop(whole, frames, LANES):
+        (row + i).store_first(frames - i, level((row + i).load_first(frames - i)))
 
 
 @vector_code

@@ -5,17 +5,26 @@ of frames `t, t + 1, ...` is then the vector that starts at `grid[r, t + q]`. So
 converted and transposed once, however many frames overlap it.
 """
 
-import numpy as np
-
 from feeder._dsp.arrays import INT16_SCALE, Bytes, Floats
 from feeder._dsp.kernel.compiler import native
+from feeder._dsp.kernel.rows import fill
 from feeder._dsp.kernel.tables import Framing
-from feeder._dsp.kernel.vectors import LANES, Array, Int, Vector, loop, switch, vector_code
+from feeder._dsp.kernel.vectors import (
+    FLOAT32,
+    INT16,
+    LANES,
+    Array,
+    Int,
+    Vector,
+    loop,
+    switch,
+    vector_code,
+)
 
 
 @native
-def count_samples(audio: Bytes, is_int16: bool) -> int:
-    return len(audio) // (2 if is_int16 else 4)
+def sample_bytes(is_int16: bool) -> int:
+    return 2 if is_int16 else 4
 
 
 @native
@@ -38,31 +47,34 @@ def fill_grid(
     grid: Floats,
 ) -> None:
     """Lay out the samples of `frames` frames, from `first_frame` on."""
-    samples = count_samples(audio, is_int16)
+    samples = len(audio) // sample_bytes(is_int16)
     size = LANES * framing.hop
     for column in range(0, frames + framing.overlap, LANES):
         first = (first_frame + column) * framing.hop - framing.edge - framing.silence
-        start = min(max(-first, 0), size)
-        stop = min(max(samples - first, start), size)
-        convert(audio, is_int16, first + start, strip[start:stop])
-        if stop - start < size:
-            _zero(strip[:start])
-            _zero(strip[stop:size])
-            if framing.reflect:
-                _reflect(audio, is_int16, first, framing, strip[:size])
-        _transpose_strip(strip, framing.hop, grid[column:], framing.pitch)
+        if first >= 0 and first + size + LANES <= samples:  # the last tile reads past its strip
+            _transpose_hops(audio, is_int16, first, framing.hop, grid[column:], framing.pitch)
+        else:
+            _fill_strip(audio, is_int16, first, framing, strip[:size])
+            _transpose_hops(strip, False, 0, framing.hop, grid[column:], framing.pitch)
 
 
 @native
-def _zero(target: Floats) -> None:
-    for i in range(len(target)):
-        target[i] = np.float32(0)
+def _fill_strip(audio: Bytes, is_int16: bool, first: int, framing: Framing, strip: Floats) -> None:
+    """Fill `strip` with the samples from `first` on, making up those beyond the clip's ends."""
+    samples = len(audio) // sample_bytes(is_int16)
+    start = min(max(-first, 0), len(strip))
+    stop = min(max(samples - first, start), len(strip))
+    fill(strip, 0, start, 0.0)
+    convert(audio, is_int16, first + start, strip[start:stop])
+    fill(strip, stop, len(strip), 0.0)
+    if framing.reflect:
+        _reflect(audio, is_int16, first, framing, strip)
 
 
 @native
 def _reflect(audio: Bytes, is_int16: bool, first: int, framing: Framing, strip: Floats) -> None:
     """Fill the parts of the edges that fall in `strip`, which starts at sample `first`."""
-    samples = count_samples(audio, is_int16)
+    samples = len(audio) // sample_bytes(is_int16)
     # Positions count from the start of the leading silence, since the mirrors stand outside it.
     origin = first + framing.silence
     last = samples + 2 * framing.silence - 1
@@ -81,28 +93,34 @@ def _reflect(audio: Bytes, is_int16: bool, first: int, framing: Framing, strip: 
 def _convert_vectors(audio: Array, is_int16: Int, first: Int, target: Array, count: Int) -> None:
     for int16 in switch(is_int16, (False, True)):
         for i in loop(0, count, LANES):
-            if int16:
-                (target + i).store((audio + (first + i) * 2).load_int16() * INT16_SCALE)
-            else:
-                (target + i).store((audio + (first + i) * 4).load())
+            (target + i).store(_read(audio, int16, first + i))
 
 
 @vector_code
 def _convert_one(audio: Array, is_int16: Int, source: Int, target: Array, index: Int) -> None:
     for int16 in switch(is_int16, (False, True)):
         if int16:
-            (target + index).store_one((audio + source * 2).broadcast_int16() * INT16_SCALE)
+            (target + index).store_one((audio.of(INT16) + source).broadcast() * INT16_SCALE)
         else:
-            (target + index).store_one((audio + source * 4).broadcast())
+            (target + index).store_one((audio.of(FLOAT32) + source).broadcast())
 
 
 @vector_code
-def _transpose_strip(strip: Array, hop: Int, grid: Array, pitch: Int) -> None:
-    """Turn `LANES` consecutive hops into as many columns."""
-    for row in loop(0, hop, LANES):
-        tile = _transpose([(strip + row + hop * lane).load() for lane in range(LANES)])
-        for i, vector in enumerate(tile):
-            (grid + row * pitch + pitch * i).store(vector)
+def _transpose_hops(
+    audio: Array, is_int16: Int, first: Int, hop: Int, grid: Array, pitch: Int
+) -> None:
+    """Turn the `LANES` hops from sample `first` on into as many columns."""
+    for int16 in switch(is_int16, (False, True)):
+        for row in loop(0, hop, LANES):
+            tile = [_read(audio, int16, first + row + hop * lane) for lane in range(LANES)]
+            for i, vector in enumerate(_transpose(tile)):
+                (grid + row * pitch + pitch * i).store(vector)
+
+
+def _read(audio: Array, int16: int, first: Int) -> Vector:
+    if int16:
+        return (audio.of(INT16) + first).load() * INT16_SCALE
+    return (audio.of(FLOAT32) + first).load()
 
 
 def _transpose(tile: list[Vector]) -> list[Vector]:

@@ -14,11 +14,11 @@ Rows = Annotated[Floats, "2-D"]
 
 MAX_LANES = 16
 RUN_FRAMES = 128  # frames laid out at a time: few enough to stay in the level 2 cache
-BANDS_AT_ONCE = 4  # independent sums hide the latency of addition
+BANDS_AT_ONCE = 8  # independent sums hide the latency of addition
 
 # The butterflies that the kernel has for each kind of FFT pass, best first.
-FIRST_RADICES = (16, 8, 5, 4, 3, 2, 1)
-MIDDLE_RADICES = (8, 5, 4, 3, 2)
+FIRST_RADICES = (16, 10, 8, 5, 4, 3, 2, 1)
+MIDDLE_RADICES = (10, 8, 5, 4, 3, 2)
 LAST_RADICES = (4, 1)
 
 _PER_NEPER = {"ln": 1.0, "log10": 1 / math.log(10), "db": 20 / math.log(10)}
@@ -46,6 +46,7 @@ class Fft(NamedTuple):
     middle_radices: Ints
     middle_twiddles: Floats
     last_twiddles: Floats
+    bins: int  # any above these are not needed
     power_offset: float
     power_floor: float
     squared: bool
@@ -133,6 +134,7 @@ def fft(settings: SpectrumSettings, framing: Framing) -> Fft:
         middle_radices=_ints(middle),
         middle_twiddles=_floats(np.concatenate(middle_twiddles).view(np.float64)),
         last_twiddles=_floats(last_twiddles.view(np.float64)),
+        bins=_bins_needed(settings),
         power_offset=settings.power_offset,
         power_floor=settings.power_floor,
         squared=is_squared(settings),
@@ -144,13 +146,14 @@ def bands(settings: SpectrumSettings) -> Bands:
         return Bands(0, _ints([]), _floats([]))
     bank = filters.mel_bank(settings)
     firsts, widths = (bank > 0).argmax(axis=1), (bank > 0).sum(axis=1)
-    layout, weights = [], []
-    for start in range(0, len(bank), BANDS_AT_ONCE):
-        rows = np.arange(start, start + BANDS_AT_ONCE).clip(max=len(bank) - 1)
+    layout, weights, start = [], [], 0
+    for row in range(0, len(bank), BANDS_AT_ONCE):
+        rows = np.arange(row, row + BANDS_AT_ONCE).clip(max=len(bank) - 1)  # the last may repeat
         width = widths[rows].max()
         bins = firsts[rows].clip(max=bank.shape[1] - width)
-        layout.append([width, sum(map(np.size, weights)), *np.stack([rows, bins], axis=1).ravel()])
+        layout.append([width, start, *np.stack([rows, bins], axis=1).ravel()])
         weights.append(bank[rows, bins + np.arange(width)[:, None]])
+        start += width * BANDS_AT_ONCE
     return Bands(len(layout), _ints(layout), _floats(np.concatenate(weights)))
 
 
@@ -180,6 +183,11 @@ def buffers(framing: Framing, fft: Fft) -> Buffers:
         grid=_aligned_zeros((framing.hop + MAX_LANES) * framing.pitch),
         points=_aligned_zeros((fft.points + 1) * 2 * MAX_LANES),
     )
+
+
+def _bins_needed(settings: SpectrumSettings) -> int:
+    share = settings.band[1] / settings.nyquist if isinstance(settings, MelSettings) else 1
+    return math.ceil(settings.n_fft // 2 * share) + 1
 
 
 def _radices(points: int) -> list[int]:

@@ -2,13 +2,14 @@
 
 A function marked `@vector_code` runs once, at compile time, on stand-ins for its arguments. Each
 operation on an `Int`, a `Vector` or an `Array` emits one portable LLVM instruction. So Python's
-own loops, lists and calls unroll and cost nothing, while `loop` and `switch` emit the
+own loops, lists and calls unroll and cost nothing, while `loop`, `when` and `switch` emit the
 control flow that happens at run time.
 """
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any, cast
 
 from llvmlite import ir
@@ -22,8 +23,9 @@ from feeder._dsp.kernel.compiler import CPU_FEATURES
 _FEATURES = CPU_FEATURES.split(",")
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 
-_I32, _I64, _F32 = ir.IntType(32), ir.IntType(64), ir.FloatType()
-_VECTOR = ir.VectorType(_F32, LANES)
+INT16, FLOAT32 = ir.IntType(16), ir.FloatType()
+_I32, _I64 = ir.IntType(32), ir.IntType(64)
+_VECTOR = ir.VectorType(FLOAT32, LANES)
 _INT_VECTOR = ir.VectorType(_I32, LANES)
 _FUSE = ("contract",)  # allows fused multiply-adds, and no other change of rounding
 
@@ -38,9 +40,11 @@ def vector_code(function: Callable[..., Vector | None]) -> Callable[..., Any]:
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
         def stand_in(kind: Any, value: Any) -> Array | Vector | Int:
             if isinstance(kind, types.Array):
-                return Array(builder, context.make_array(kind)(context, builder, value).data)
+                data = context.make_array(kind)(context, builder, value).data
+                return Array(builder, data, context.get_data_type(kind.dtype))
             if isinstance(kind, types.Float):
-                return _broadcast(builder, context.cast(builder, value, kind, types.float32))
+                scalar = context.cast(builder, value, kind, types.float32)
+                return Vector(builder, _spread(builder, scalar))
             return Int(builder, context.cast(builder, value, kind, types.int64))
 
         arguments = cgutils.unpack_tuple(builder, values[0])
@@ -77,8 +81,11 @@ class Int:
         less = self.builder.icmp_signed("<", self.value, _int(other))
         return Int(self.builder, self.builder.zext(less, _I64))
 
+    def __gt__(self, other: Int | int) -> Int:
+        return Int(self.builder, _int(other)) < self
+
     def __bool__(self) -> bool:
-        raise TypeError("this value is not known until run time: use `switch`")
+        raise TypeError("this value is not known until run time: use `when` or `switch`")
 
 
 class Vector:
@@ -150,29 +157,26 @@ class Variable:
 class Array:
     """A pointer into a contiguous array of any alignment. `array + n` is `n` elements further."""
 
-    def __init__(self, builder: Any, pointer: Any) -> None:
-        self.builder, self.pointer = builder, pointer
+    def __init__(self, builder: Any, pointer: Any, element: Any) -> None:
+        self.builder, self.pointer, self.element = builder, pointer, element
 
     def __add__(self, offset: Int | int) -> Array:
-        return Array(self.builder, self.builder.gep(self.pointer, [_int(offset)]))
+        return Array(self.builder, self.builder.gep(self.pointer, [_int(offset)]), self.element)
 
-    def integer(self, index: Int | int = 0) -> Int:
+    def of(self, element: Any) -> Array:
+        """The same memory, as elements of another type."""
+        return Array(self.builder, self._as(element), element)
+
+    def integer(self, index: Int | int) -> Int:
         """One int64 element."""
         return Int(self.builder, (self + index)._read(_I64))
 
     def broadcast(self, index: Int | int = 0) -> Vector:
-        """One float32 element, in every lane."""
-        return _broadcast(self.builder, (self + index)._read(_F32))
-
-    def broadcast_int16(self) -> Vector:
-        return _broadcast(self.builder, self.builder.sitofp(self._read(ir.IntType(16)), _F32))
+        """One element in every lane."""
+        return self._to_float(_spread(self.builder, (self + index)._read(self.element)))
 
     def load(self) -> Vector:
-        return Vector(self.builder, self._read(_VECTOR))
-
-    def load_int16(self) -> Vector:
-        integers = self._read(ir.VectorType(ir.IntType(16), LANES))
-        return Vector(self.builder, self.builder.sitofp(integers, _VECTOR))
+        return self._to_float(self._read(ir.VectorType(self.element, LANES)))
 
     def store(self, vector: Vector) -> None:
         self.builder.store(vector.value, self._as(_VECTOR), align=1)
@@ -203,6 +207,10 @@ class Array:
         arguments = self._as(ir.IntType(8)), for_reading, to_level_2, as_data
         _call(self.builder, "llvm.prefetch.p0i8", ir.VoidType(), *arguments)
 
+    def _to_float(self, value: Any) -> Vector:
+        is_float = self.element == FLOAT32
+        return Vector(self.builder, value if is_float else self.builder.sitofp(value, _VECTOR))
+
     def _read(self, kind: Any) -> Any:
         return self.builder.load(self._as(kind), align=1)
 
@@ -214,6 +222,13 @@ def loop(start: Int | int, stop: Int, step: Int | int = 1) -> Iterator[Int]:
     """`range` at run time, for a positive step. The body must not `break` or `return`."""
     with cgutils.for_range_slice(stop.builder, _int(start), stop.value, _int(step)) as (index, _):
         yield Int(stop.builder, index)
+
+
+@contextmanager
+def when(condition: Int) -> Iterator[None]:
+    """`if` at run time, for a comparison."""
+    for _ in switch(condition, [True]):
+        yield
 
 
 def switch(value: Int, cases: Iterable[int]) -> Iterator[int]:
@@ -246,10 +261,6 @@ def _spread(builder: Any, scalar: Any) -> Any:
     empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
     first = builder.insert_element(empty, scalar, _I32(0))
     return builder.shuffle_vector(first, empty, _INT_VECTOR([0] * LANES))
-
-
-def _broadcast(builder: Any, scalar: Any) -> Vector:
-    return Vector(builder, _spread(builder, scalar))
 
 
 def _mask(count: Int) -> Any:
