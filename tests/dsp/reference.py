@@ -1,0 +1,162 @@
+"""Each trainer's mel, written the slow and obvious way in float64, apart from the package."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+
+def ln_max(floor):
+    return lambda mel: np.log(np.maximum(mel, floor))
+
+
+def root(offset):
+    return lambda power: np.sqrt(power + offset)
+
+
+def squared(power):
+    return power
+
+
+@dataclass(frozen=True)
+class Recipe:
+    rate: int
+    n_fft: int
+    hop: int
+    win: int
+    mels: int
+    fmin: float
+    fmax: float
+    centre: bool
+    spectrum: Callable
+    finish: Callable
+    htk: bool = False
+    area_norm: bool = True
+    symmetric: bool = False
+    pad_mode: str = "reflect"
+    filter_rate: int | None = None
+    zeros: int = 0
+    keep: Callable = lambda frames: frames
+
+
+def whisper_levels(mel):
+    x = np.log10(np.maximum(mel, 1e-10))
+    return (np.maximum(x, x.max(initial=-np.inf) - 8) + 4) / 4
+
+
+def coqui_levels(mel):
+    db = 20 * np.log10(np.maximum(mel, 1e-8)) - 20
+    return np.clip(8 * (db + 100) / 100 - 4, -4, 4)
+
+
+def sovits_levels(mel):
+    return 2 * (ln_max(1e-5)(mel) + 12) / 14 - 1
+
+
+def all_but_last(frames):
+    return max(frames - 1, 0)
+
+
+SAME, CENTRE = False, True
+LN = ln_max(1e-5)
+TORCHAUDIO = {"htk": True, "area_norm": False}
+NEW_NEMO = {"pad_mode": "constant", "keep": all_but_last}
+
+HIFIGAN = Recipe(22050, 1024, 256, 1024, 80, 0, 8000, SAME, root(1e-9), LN)
+BIGVGAN_24K = Recipe(24000, 1024, 256, 1024, 100, 0, 12000, SAME, root(1e-9), LN)
+VOCOS = Recipe(24000, 1024, 256, 1024, 100, 0, 12000, CENTRE, np.sqrt, ln_max(1e-7), **TORCHAUDIO)
+COQUI = Recipe(22050, 1024, 256, 1024, 80, 0, 11025, CENTRE, np.sqrt, coqui_levels)
+XTTS = Recipe(22050, 1024, 256, 1024, 80, 0, 8000, CENTRE, squared, LN, htk=True)
+NEMO = Recipe(22050, 1024, 256, 1024, 80, 0, 8000, CENTRE, np.sqrt, LN, symmetric=True)
+FASTPITCH = replace(NEMO, finish=lambda mel: np.log(mel + 1e-5))
+WHISPER = Recipe(
+    16000, 400, 160, 400, 80, 0, 8000, CENTRE, squared, whisper_levels, keep=all_but_last
+)
+
+RECIPES = {
+    "hifigan": HIFIGAN,
+    "hifigan-loss": replace(HIFIGAN, fmax=11025),
+    "matcha": replace(HIFIGAN, finish=lambda mel: (LN(mel) + 5.536622) / 2.116101),
+    "bigvgan-22k": HIFIGAN,
+    "bigvgan-v2-22k": replace(HIFIGAN, fmax=11025),
+    "bigvgan-24k": BIGVGAN_24K,
+    "bigvgan-v2-44k-256x": Recipe(44100, 1024, 256, 1024, 128, 0, 22050, SAME, root(1e-9), LN),
+    "bigvgan-v2-44k-512x": Recipe(44100, 2048, 512, 2048, 128, 0, 22050, SAME, root(1e-9), LN),
+    "vits": Recipe(22050, 1024, 256, 1024, 80, 0, 11025, SAME, root(1e-6), LN),
+    "gpt-sovits": Recipe(32000, 2048, 640, 2048, 128, 0, 16000, SAME, root(1e-8), LN),
+    "gpt-sovits-v3": Recipe(24000, 1024, 256, 1024, 100, 0, 12000, SAME, root(1e-8), sovits_levels),
+    "gpt-sovits-v4": Recipe(32000, 1280, 320, 1280, 100, 0, 16000, SAME, root(1e-8), sovits_levels),
+    "vocos": VOCOS,
+    "f5-tts": replace(VOCOS, finish=LN),
+    "f5-tts-bigvgan": BIGVGAN_24K,
+    "styletts2": replace(
+        Recipe(24000, 2048, 300, 1200, 80, 0, 8000, CENTRE, squared, LN, **TORCHAUDIO),
+        finish=lambda mel: (np.log(mel + 1e-5) + 4) / 4,
+        filter_rate=16000,
+        zeros=5000,
+        keep=lambda frames: frames - frames % 2,
+    ),
+    "coqui": COQUI,
+    "coqui-tacotron2": replace(COQUI, fmax=8000, finish=ln_max(1e-8)),
+    "xtts-dvae": XTTS,
+    "xtts-conditioning": replace(XTTS, n_fft=2048),
+    "xtts-conditioning-no-perceiver": replace(XTTS, n_fft=4096, hop=1024, win=4096),
+    "espnet": replace(
+        Recipe(22050, 1024, 256, 1024, 80, 80, 7600, CENTRE, np.sqrt, LN),
+        spectrum=lambda power: np.sqrt(np.maximum(power, 1e-10)),
+        finish=lambda mel: np.log10(np.maximum(mel, 1e-10)),
+    ),
+    "nemo-fastpitch": replace(FASTPITCH, **NEW_NEMO),
+    "nemo-fastpitch-legacy": FASTPITCH,
+    "nemo-hifigan": replace(NEMO, centre=SAME, **NEW_NEMO),
+    "nemo-hifigan-legacy": replace(NEMO, centre=SAME),
+    "nemo-tts-dataset": replace(NEMO, spectrum=root(1e-9), finish=ln_max(np.finfo("f4").tiny)),
+    "whisper": WHISPER,
+    "whisper-128": replace(WHISPER, mels=128),
+}
+
+
+def padded(audio, recipe):
+    signal = audio / 32768 if audio.dtype == np.int16 else audio.astype(np.float64)
+    edge = recipe.n_fft // 2 if recipe.centre else (recipe.n_fft - recipe.hop) // 2
+    return np.pad(np.pad(signal, recipe.zeros), edge, mode=recipe.pad_mode)
+
+
+def spectrum(audio, recipe):
+    """[n_fft // 2 + 1, frames]"""
+    hann = np.hanning(recipe.win) if recipe.symmetric else np.hanning(recipe.win + 1)[:-1]
+    margin = recipe.n_fft - recipe.win
+    window = np.pad(hann, (margin // 2, margin - margin // 2))
+    signal = padded(audio, recipe)
+    starts = range(0, len(signal) - recipe.n_fft + 1, recipe.hop)
+    frames = [signal[start : start + recipe.n_fft] for start in starts[: recipe.keep(len(starts))]]
+    power = np.abs(np.fft.rfft(np.reshape(frames, (-1, recipe.n_fft)) * window)) ** 2
+    return recipe.spectrum(power.T)
+
+
+def filter_bank(recipe):
+    def to_mel(hz):
+        if recipe.htk:
+            return 2595 * np.log10(1 + hz / 700)
+        return 3 * hz / 200 if hz < 1000 else 15 + 27 * np.log(hz / 1000) / np.log(6.4)
+
+    def to_hz(mel):
+        if recipe.htk:
+            return 700 * (10 ** (mel / 2595) - 1)
+        return 200 * mel / 3 if mel < 15 else 1000 * 6.4 ** ((mel - 15) / 27)
+
+    corners = [
+        to_hz(m) for m in np.linspace(to_mel(recipe.fmin), to_mel(recipe.fmax), recipe.mels + 2)
+    ]
+    hz = np.fft.rfftfreq(recipe.n_fft, 1 / (recipe.filter_rate or recipe.rate))
+    bank = []
+    for band in range(recipe.mels):
+        low, _, high = triangle = corners[band : band + 3]
+        height = 2 / (high - low) if recipe.area_norm else 1
+        bank.append(np.interp(hz, triangle, [0, height, 0]))
+    return np.array(bank)
+
+
+def mel(audio, recipe):
+    """[mels, frames]"""
+    return recipe.finish(filter_bank(recipe) @ spectrum(audio, recipe))

@@ -1,0 +1,180 @@
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from feeder._dsp import Spectrogram, SpectrumSettings
+from feeder._dsp.kernel.tables import supports
+from tests.dsp import reference
+from tests.dsp.helpers import (
+    UNTOUCHED,
+    assert_close,
+    assert_same_spectrum,
+    compute,
+    mel_settings,
+    noise,
+)
+
+KERNEL_SIZES = sorted(
+    size
+    for twos in range(1, 14)
+    for threes in range(8)
+    for fives in range(6)
+    if (size := 2**twos * 3**threes * 5**fives) <= 8192
+)
+
+either_fft = pytest.mark.parametrize("n_fft", [1024, 1022], ids=["kernel", "scipy"])
+
+
+def expected_spectrum(audio, settings):
+    recipe = replace(
+        reference.HIFIGAN,
+        n_fft=settings.n_fft,
+        hop=settings.hop_length,
+        win=settings.win_length or settings.n_fft,
+        centre=settings.framing == "center",
+        pad_mode=settings.pad_mode,
+        zeros=settings.silence_samples,
+        spectrum=np.sqrt,
+    )
+    return reference.spectrum(audio, recipe)
+
+
+def check(settings, audio, spare=0):
+    assert_same_spectrum(compute(settings, audio, spare), expected_spectrum(audio, settings))
+
+
+def test_the_kernel_takes_every_even_size_made_of_2_3_and_5():
+    assert [size for size in range(2, 8193) if supports(size)] == KERNEL_SIZES
+
+
+@pytest.mark.parametrize("n_fft", [*KERNEL_SIZES, 65536, 3, 14, 375, 401, 1102])
+def test_fft_size(n_fft):
+    check(SpectrumSettings(n_fft=n_fft, hop_length=max(1, n_fft // 4)), noise(5 * n_fft + 40))
+
+
+@either_fft
+@pytest.mark.parametrize("pad_mode", ["reflect", "constant"])
+@pytest.mark.parametrize("samples", [1, 2, 3, 100, 511, 512, 513])
+def test_edges_of_short_clips_are_padded_as_numpy_does(n_fft, pad_mode, samples):
+    check(SpectrumSettings(n_fft=n_fft, framing="center", pad_mode=pad_mode), noise(samples))
+
+
+@pytest.mark.parametrize("spare", [0, 1, 15, 16, 40])
+def test_every_frame_count_and_row_width(spare):
+    linear = SpectrumSettings(n_fft=64, hop_length=16)
+    mel = mel_settings("hifigan", n_fft=64, hop_length=16, n_mels=9)
+    recipe = replace(reference.HIFIGAN, n_fft=64, win=64, hop=16, mels=9)
+    for frames in (*range(1, 35), 63, 64, 65, 127, 128, 129, 257):
+        audio = noise(16 * frames + 5)
+        check(linear, audio, spare)
+        assert_close(compute(mel, audio, spare), reference.mel(audio, recipe), 1e-4)
+
+
+@settings(deadline=None, derandomize=True, max_examples=300)
+@given(st.data())
+def test_any_framing(data):
+    n_fft = data.draw(st.sampled_from([6, 16, 50, 77, 120, 256]))
+    framing = SpectrumSettings(
+        n_fft=n_fft,
+        hop_length=data.draw(st.integers(1, n_fft)),
+        win_length=data.draw(st.integers(2, n_fft)),
+        framing=data.draw(st.sampled_from(["same", "center"])),
+        pad_mode=data.draw(st.sampled_from(["reflect", "constant"])),
+        silence_samples=data.draw(st.sampled_from([0, 1, 7, 300])),
+    )
+    audio = noise(data.draw(st.integers(1, 150 * framing.hop_length)))
+    check(framing, audio, data.draw(st.integers(0, 20)))
+
+
+@either_fft
+@pytest.mark.parametrize("name", ["hifigan", "vocos", "whisper", "nemo-hifigan", "styletts2"])
+def test_an_empty_clip_is_all_padding(name, n_fft):
+    settings = mel_settings(name, n_fft=n_fft, win_length=n_fft)
+    for spare in (0, 5):
+        assert compute(settings, noise(0), spare).size == 0
+
+
+@pytest.mark.parametrize("name", ["hifigan", "vocos", "whisper", "nemo-hifigan", "styletts2"])
+def test_frames_of_ints_and_arrays(name):
+    spectrogram, lengths = Spectrogram(mel_settings(name)), [1, 159, 160, 255, 256, 512, 1999]
+    expected = [reference.spectrum(noise(n), reference.RECIPES[name]).shape[1] for n in lengths]
+    counts = [spectrogram.frames(n) for n in lengths]
+    assert counts == expected
+    assert {type(count) for count in counts} == {int}
+    column = spectrogram.frames(np.array([0, *lengths], np.int64))
+    assert column.dtype == np.int64
+    assert column.tolist() == [0, *expected]
+
+
+@either_fft
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
+def test_read_only_unaligned_and_strided_audio(n_fft, dtype):
+    spectrogram = Spectrogram(mel_settings("hifigan", n_fft=n_fft))
+    audio = noise(20_000).astype(dtype)
+    unaligned = np.frombuffer(b"?" + audio.tobytes(), dtype, offset=1)
+    for view in (unaligned, np.repeat(audio, 2)[::2], audio[::-1].copy()[::-1]):
+        np.testing.assert_array_equal(compute(spectrogram, view), compute(spectrogram, audio))
+
+
+@either_fft
+def test_int16_equals_its_float32(n_fft):
+    settings, audio = mel_settings("vocos", n_fft=n_fft), noise(20_000)
+    as_float = (audio / 32768).astype(np.float32)
+    np.testing.assert_array_equal(compute(settings, audio), compute(settings, as_float))
+
+
+@pytest.mark.parametrize("name", ["hifigan", "coqui"])
+def test_nan_shows_in_its_own_frames_and_no_others(name):
+    spectrogram, audio = Spectrogram(mel_settings(name)), (noise(9000) / 32768).astype(np.float32)
+    before = compute(spectrogram, audio[:3000])
+    audio[4000] = np.nan
+    spoilt = np.isnan(reference.mel(audio, reference.RECIPES[name]))
+    assert 0 < spoilt.sum() < spoilt.size
+    np.testing.assert_array_equal(np.isnan(compute(spectrogram, audio)), spoilt)
+    np.testing.assert_array_equal(compute(spectrogram, audio[:3000]), before)
+
+
+@either_fft
+def test_threads_share_one_spectrogram(n_fft):
+    spectrogram = Spectrogram(mel_settings("whisper", n_fft=n_fft))
+    clips = [noise(200_000 + 999 * seed, seed) >> seed for seed in range(8)]
+    alone = [compute(spectrogram, clip) for clip in clips]
+    with ThreadPoolExecutor(4) as pool:
+        together = pool.map(lambda clip: compute(spectrogram, clip), clips * 8)
+    for actual, expected in zip(together, alone * 8, strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+@either_fft
+@pytest.mark.parametrize(
+    "out",
+    [
+        np.full((80, 9), UNTOUCHED),
+        np.full((79, 10), UNTOUCHED),
+        np.full((81, 10), UNTOUCHED),
+        np.full(800, UNTOUCHED),
+        np.full((1, 80, 10), UNTOUCHED),
+        np.full((80, 10), UNTOUCHED, np.int32),
+        np.full((80, 10), UNTOUCHED, order="F"),
+        np.full((80, 20), UNTOUCHED)[:, :10],
+        np.frombuffer(UNTOUCHED.tobytes() * 800, np.float32).reshape(80, 10),
+    ],
+)
+def test_an_unfit_row_is_refused_untouched(n_fft, out):
+    with pytest.raises(ValueError, match="out="):
+        Spectrogram(mel_settings("hifigan", n_fft=n_fft)).write(noise(2560), out)
+    assert (out == UNTOUCHED).all()
+
+
+@either_fft
+@pytest.mark.parametrize(
+    "audio",
+    [np.zeros(999), np.zeros(999, np.int32), np.zeros(999, ">i2"), np.zeros((2, 999), "f4")],
+)
+def test_unfit_audio_is_refused(n_fft, audio):
+    with pytest.raises(ValueError, match="audio="):
+        Spectrogram(mel_settings("hifigan", n_fft=n_fft)).write(audio, np.empty((80, 10), "f4"))
