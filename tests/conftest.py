@@ -1,6 +1,10 @@
+from contextlib import ExitStack
 from pathlib import Path
 
 import pytest
+
+from tests.support.corpora import STREAMS, make_corpus, write_config
+from tests.support.processes import Daemon
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
 
@@ -11,3 +15,38 @@ def shared():
     if not SHARED.is_dir():
         pytest.skip("real test data is not present in ../shared")
     return SHARED
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _isolated(tmp_path_factory):
+    """Keeps the user's cache, and any launcher that runs the tests, out of them."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("FEEDER_CACHE", str(tmp_path_factory.mktemp("cache")))
+        for name in ("RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
+            patch.delenv(name, raising=False)
+        yield
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory):
+    """60 clips by 3 speakers. Tests that change a corpus make their own."""
+    return make_corpus(tmp_path_factory.mktemp("corpus"), 60)
+
+
+@pytest.fixture(scope="session")
+def config(tmp_path_factory, corpus):
+    return write_config(tmp_path_factory.mktemp("config"), corpus, **STREAMS)
+
+
+@pytest.fixture(scope="session")
+def daemon(config):
+    """A daemon with STREAMS, for tests that do it no harm."""
+    with Daemon(config) as running:
+        yield running
+
+
+@pytest.fixture
+def start():
+    """Starts daemons that end with the test."""
+    with ExitStack() as stack:
+        yield lambda *arguments, **options: stack.enter_context(Daemon(*arguments, **options))

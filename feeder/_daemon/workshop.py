@@ -100,8 +100,8 @@ class Workshop:
     def _check_size(self, stream: str, nbytes: int) -> None:
         if nbytes > MAX_BATCH_BYTES:
             raise SettingsError(
-                f"A batch of the stream `{stream}` would take {nbytes / _MEGABYTE:,.0f} MB, past the "
-                f"limit of {MAX_BATCH_BYTES // _MEGABYTE:,}. Make the batches smaller."
+                f"A batch of the stream `{stream}` would take {nbytes / _MEGABYTE:,.0f} MB, past "
+                f"the limit of {MAX_BATCH_BYTES // _MEGABYTE:,}. Make the batches smaller."
             )
         if nbytes > self.scheduler.capacity and stream not in self._oversized:
             self._oversized.add(stream)

@@ -141,7 +141,7 @@ class Stream:
         for name, field in builder.padded.items():
             if not (lengths := field.lengths(everything)).all():
                 raise DataError(
-                    f"The item {items[lengths.argmin()].id!r} is too short for `{name}`."
+                    f"The item {items[int(lengths.argmin())].id!r} is too short for `{name}`."
                 )
         return _plain_job(builder, everything)
 
