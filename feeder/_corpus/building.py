@@ -13,7 +13,7 @@ from feeder._corpus.listing import Listing
 from feeder._corpus.probing import Probes
 from feeder._errors import DataError
 
-# Stated ends are often rounded up, or were measured by another decoder. Kaldi allows as much.
+# Stated ends are often rounded up, or were measured by another decoder.
 MAX_OVERSHOOT_SECONDS = 0.5
 
 

@@ -42,7 +42,7 @@ def open_index(
     home = _home(settings, cache)
     if not verify and (index := _current(home)) and _is_fresh(index):
         return index
-    source = Source(settings)
+    source = Source(settings, watch.Watch(cache))
     with locked(home):
         index = _current(home)
         if not verify and index and _is_fresh(index):

@@ -47,6 +47,7 @@ class Listing:
 
 
 def gather(entries: Entries, source: Source) -> Listing:
+    entries = map(_checked, entries)
     sample = list(islice(entries, _SAMPLE_ENTRIES))
     locate = choose_locator([each for each in sample if isinstance(each, Entry)], source)
     settings = source.settings
@@ -57,8 +58,6 @@ def gather(entries: Entries, source: Source) -> Listing:
     skipped = []
     rows = 0
     for entry in chain(sample, entries):
-        if isinstance(entry, Entry) and not _is_unicode(entry):
-            entry = Skipped(entry.file, entry.line, "its name or text is not valid Unicode")
         if isinstance(entry, Skipped):
             skipped.append((rows, entry))
             continue
@@ -103,11 +102,23 @@ def gather(entries: Entries, source: Source) -> Listing:
     )
 
 
-def _is_unicode(entry: Entry) -> bool:
-    """File names and JSON escapes can hold lone surrogates, which cannot cross the wire."""
+def _checked(entry: Entry | Skipped) -> Entry | Skipped:
+    """File names and JSON escapes can hold what no path or message can carry."""
+    if isinstance(entry, Skipped):
+        return _printable(entry)
     strings = (entry.id or entry.audio, entry.text, entry.speaker, entry.language)
     try:
-        "".join(chain(strings, *entry.extras.items())).encode()
+        everything = "".join(chain(strings, *entry.extras.items())).encode()
+        os.fsencode(entry.audio)
     except UnicodeEncodeError:
-        return False
-    return True
+        return _printable(Skipped(entry.file, entry.line, "its name or text is not valid Unicode"))
+    if b"\0" in everything or "\0" in entry.audio:
+        return Skipped(entry.file, entry.line, "its name or text holds a NUL character")
+    return entry
+
+
+def _printable(skipped: Skipped) -> Skipped:
+    file, cause = (
+        text.encode(errors="backslashreplace").decode() for text in (skipped.file, skipped.cause)
+    )
+    return Skipped(file, skipped.line, cause)

@@ -67,11 +67,7 @@ class _Prober:
         self._watch = watch
         self._speller = Speller()
         self._earlier = earlier
-        self._earlier_rows = {
-            _key(earlier.path(row), earlier.layout(row).offset): row
-            for row in (range(len(earlier)) if earlier else ())
-            if earlier
-        }
+        self._earlier_rows = _rows_by_key(earlier) if earlier else {}
 
     def examine(self, rows: NDArray[np.intp]) -> int:
         for row, (offset, length) in zip(
@@ -103,7 +99,7 @@ class _Prober:
             return self._recall(path, offset) or audio.probe(path, offset, length)
         except Unreadable as error:
             return str(error)
-        except (FileNotFoundError, NotADirectoryError, ValueError):
+        except (FileNotFoundError, NotADirectoryError):
             return "audio file not found"
         except OSError as error:
             return f"cannot read the audio file ({error.strerror})"
@@ -121,6 +117,10 @@ class _Prober:
 
 def _key(path: str, offset: int) -> str:
     return f"{path}\0{offset}" if offset else path
+
+
+def _rows_by_key(index: Index) -> dict[str, int]:
+    return {_key(index.path(row), index.layout(row).offset): row for row in range(len(index))}
 
 
 def _first_rows(paths: Strings, members: NDArray[np.int64]) -> NDArray[np.int64]:

@@ -1,8 +1,9 @@
 """Cache files that are whole or absent, whenever their writer dies.
 
-An arrays file holds a preamble, a JSON table of contents and the aligned arrays.
+An arrays file holds a preamble, a line of JSON that lists the contents, and the aligned arrays.
 """
 
+import errno
 import json
 import mmap
 import os
@@ -21,8 +22,8 @@ from numpy.typing import NDArray
 from feeder._corpus.columns import Arrays
 from feeder._errors import DataError
 
-_MAGIC = b"feeder\x00\x01"
-_PREAMBLE = struct.Struct("<8sII")  # magic, checksum of all that follows, bytes of contents
+_MAGIC = b"feeder\x00\x02"
+_PREAMBLE = struct.Struct("<8sI")  # the magic, and a checksum of all that follows
 _ALIGNMENT = 64
 
 
@@ -48,7 +49,10 @@ def locked(folder: Path) -> Iterator[None]:
     lock = FileLock(folder / "lock")
     with _explaining_failure(folder):
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire()
+        try:
+            lock.acquire()
+        except NotImplementedError:
+            raise OSError(errno.ENOLCK, "its file system has no locks") from None
     try:
         yield
     finally:
@@ -66,26 +70,26 @@ def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
         pieces += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, padding]
         offset += array.nbytes + len(padding)
     table = json.dumps(contents).encode()
-    table += b" " * (-(_PREAMBLE.size + len(table)) % _ALIGNMENT)
+    table += b" " * (-(_PREAMBLE.size + len(table) + 1) % _ALIGNMENT) + b"\n"
     checksum = zlib.crc32(table)
     for piece in pieces:
         checksum = zlib.crc32(piece, checksum)
     for abandoned in path.parent.glob(".*.arrays.*.tmp"):
         with suppress(OSError):
             abandoned.unlink()
-    _write_pieces(path, [_PREAMBLE.pack(_MAGIC, checksum, len(table)), table, *pieces])
+    _write_pieces(path, [_PREAMBLE.pack(_MAGIC, checksum), table, *pieces])
     with path.open("rb") as file:
-        return _map(file, len(table))
+        return _map(file)
 
 
 def load_arrays(path: Path) -> Arrays | None:
     """Map the arrays at `path`, or return None if the file is absent or damaged."""
     try:
         with path.open("rb") as file:
-            magic, checksum, table_bytes = _PREAMBLE.unpack(file.read(_PREAMBLE.size))
+            magic, checksum = _PREAMBLE.unpack(file.read(_PREAMBLE.size))
             if magic != _MAGIC or checksum != checksum_of(file):
                 return None
-            return _map(file, table_bytes)
+            return _map(file)
     except (OSError, ValueError, struct.error):
         return None
 
@@ -98,9 +102,9 @@ def checksum_of(file: BinaryIO) -> int:
     return checksum
 
 
-def _map(file: BinaryIO, table_bytes: int) -> Arrays:
+def _map(file: BinaryIO) -> Arrays:
     memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    body = _PREAMBLE.size + table_bytes
+    body = memory.find(b"\n", _PREAMBLE.size) + 1
     return {
         name: np.ndarray(shape, dtype, memory, body + offset)
         for name, (dtype, shape, offset) in json.loads(memory[_PREAMBLE.size : body]).items()

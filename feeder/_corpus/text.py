@@ -28,17 +28,16 @@ _OTHER_FILES = {
     (b"{\\rtf",): "rich text. Save it as plain text",
     (b"RIFF", b"fLaC", b"OggS"): "audio. Name the folder that holds it, or a manifest",
 }
-# Bytes that do not decode become NUL, which no text holds either, so that the line can be named.
+# Decoders work by the block. To name the line, bytes that fail are marked and found afterwards.
 _UNDECODABLE = "feeder.undecodable"
-codecs.register_error(_UNDECODABLE, lambda error: ("\0", getattr(error, "end", 0)))
+_BAD_BYTES = "\0\uffff"
+codecs.register_error(_UNDECODABLE, lambda error: (_BAD_BYTES, getattr(error, "end", 0)))
+_MANIFEST_REMEDY = 'Save it as UTF-8, or set the corpus\'s `encoding`, such as "gbk" or "cp1252".'
 
 
 def read_text(path: str | Path) -> str:
     """A small text file, without its byte order mark and with `\\n` for every line end."""
     return read_document(path, None, MAX_SMALL_FILE_CHARACTERS, remedy="Save it as UTF-8.")
-
-
-_MANIFEST_REMEDY = 'Save it as UTF-8, or set the corpus\'s `encoding`, such as "gbk" or "cp1252".'
 
 
 def read_document(
@@ -50,7 +49,7 @@ def read_document(
         if len(text) > limit:
             raise DataError(f"{path} holds over {limit:,} characters, too many to read at once.")
         if "\0" in text:
-            raise _undecodable(path, text.count("\n", 0, text.index("\0")) + 1, file, remedy)
+            raise _not_text(path, text, 1, file, remedy)
     return text.lstrip("\ufeff").removesuffix("\x1a")
 
 
@@ -62,7 +61,7 @@ def read_lines(path: str | Path, encoding: str | None) -> Iterator[tuple[int, st
             number += 1
             characters += len(line)
             if "\0" in line:
-                raise _undecodable(path, number, file, _MANIFEST_REMEDY)
+                raise _not_text(path, line, number, file, _MANIFEST_REMEDY)
             if len(line) > MAX_LINE_CHARACTERS:
                 raise DataError(
                     f"{path}, line {number} is longer than {MAX_LINE_CHARACTERS:,} characters. "
@@ -124,6 +123,10 @@ def _encoding_of(head: bytes, named: str | None) -> str:
     return named or "utf-8"
 
 
-def _undecodable(path: str | Path, line: int, file: TextIO, remedy: str) -> DataError:
+def _not_text(path: str | Path, text: str, line: int, file: TextIO, remedy: str) -> DataError:
+    at = text.index("\0")
+    line += text.count("\n", 0, at)
+    if not text.startswith(_BAD_BYTES, at):
+        return DataError(f"{path}, line {line} holds a NUL character, as no text does. Remove it.")
     encoding = file.encoding.upper().removesuffix("-SIG")
     return DataError(f"{path}, line {line} is not {encoding} text. {remedy}")

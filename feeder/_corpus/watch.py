@@ -17,7 +17,9 @@ Stamps = dict[str, list[int]]
 class Watch:
     """Stamps each manifest and folder, just before it is read."""
 
-    def __init__(self) -> None:
+    def __init__(self, cache: Path) -> None:
+        self.cache = cache.resolve()
+        """Never part of a corpus, though it may lie inside one."""
         self.settled = time.time_ns() - TICK_NS
         """A file last changed before this time cannot change again unnoticed."""
         self.stamps: Stamps = {}

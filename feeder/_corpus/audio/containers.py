@@ -26,6 +26,7 @@ _SIGNATURE = re.compile(
     re.DOTALL,
 )
 _LARGEST_OGG_PAGE = 65307
+_MAX_TAGS = 16
 _MAX_BOXES = 100_000
 
 
@@ -33,7 +34,10 @@ def identify(extent: Extent) -> tuple[str, int]:
     """The container's name and its start, which is after any ID3 tags."""
     start = 0
     head = extent.read(0, 512)
-    while head.startswith(b"ID3") and len(head) >= 10:
+    for _ in range(_MAX_TAGS):
+        if not head.startswith(b"ID3"):
+            break
+        head = head.ljust(10, b"\0")
         size = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(head[9:5:-1]))
         start += size + (20 if head[5] & 0x10 else 10)
         padded = extent.read(start, 4096)
@@ -43,6 +47,8 @@ def identify(extent: Extent) -> tuple[str, int]:
         return str(match.lastgroup), start
     if mp3.is_frame(head):
         return "mp3", start
+    if start and not head:
+        raise Unreadable("truncated before its samples begin")
     if head.startswith(b"version https://git-lfs"):
         raise Unreadable("not audio but a Git LFS pointer; run `git lfs pull`")
     raise Unreadable(f"not audio in a known format: it begins with {head[:16]!r}")
@@ -103,6 +109,17 @@ def _mp4_length(extent: Extent) -> int:
     return at
 
 
+def _caf_length(extent: Extent) -> int:
+    at = 8
+    for _ in range(_MAX_BOXES):
+        chunk = extent.read(at, 12)
+        size = int.from_bytes(chunk[4:], "big", signed=True)
+        if len(chunk) < 12 or size < 0:
+            break
+        at += 12 + size
+    return at
+
+
 def _matroska_length(extent: Extent) -> int:
     head = extent.read(0, 256)
     at = head.find(b"\x18\x53\x80\x67") + 4  # the segment, which holds all else
@@ -118,6 +135,7 @@ _STATED_LENGTHS = {
     "aiff": _aiff_length,
     "w64": _w64_length,
     "au": _au_length,
+    "caf": _caf_length,
     "sphere": _sphere_length,
     "ogg": _ogg_length,
     "mp4": _mp4_length,

@@ -66,8 +66,9 @@ def _blocks(path: str, container: str) -> Generator[tuple[int, Samples], None, N
                 raise Unreadable("not audio: the file has no sound track")
             for frame in file.decode(file.streams.audio[0]):
                 yield frame.sample_rate, _samples(frame)
-    except av.FFmpegError as error:
-        raise Unreadable(f"truncated or damaged audio ({error.strerror})") from error
+    except (av.FFmpegError, ValueError) as error:
+        reason = getattr(error, "strerror", error)
+        raise Unreadable(f"truncated or damaged audio ({reason})") from error
 
 
 def _samples(frame: Any) -> Samples:

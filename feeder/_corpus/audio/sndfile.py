@@ -23,8 +23,10 @@ _FITS_INT16 = frozenset({"PCM_16", "ULAW", "ALAW"})
 _LOSSY = frozenset({"MPEG_LAYER_III", "VORBIS", "OPUS"})
 _UNKNOWN_LENGTH = 2**63 - 1
 _BLOCK = 1 << 16
-# A lossy decoder needs a run-up after a seek before it gives the samples of an unbroken read.
+# After a seek a lossy decoder needs a run-up, and even then rounds otherwise than in an unbroken
+# read, while the MP3 decoder may grumble on stderr. So only long recordings are worth a seek.
 _RUN_UP_SECONDS = 1
+_WORTH_SEEKING_SECONDS = 30
 
 
 class _Sound(soundfile.SoundFile):  # type: ignore[misc]
@@ -51,12 +53,10 @@ def decode(path: str, layout: Layout, start: int, frames: int) -> Samples:
             raise changed("another sample rate or channel count")
         if layout.codec == SOUNDFILE and sound.frames not in (layout.frames, _UNKNOWN_LENGTH):
             raise changed(f"{sound.frames:,} samples, not {layout.frames:,}")
-        subtype = sound.subtype
-        run_up = min(start, _RUN_UP_SECONDS * layout.sample_rate) if subtype in _LOSSY else 0
-        if start > run_up:
-            sound.seek(start - run_up)
-        _discard(sound, run_up)
-        dtype = np.int16 if subtype in _FITS_INT16 else np.float32
+        if entry := _entry_point(sound, start):
+            sound.seek(entry)
+        _discard(sound, start - entry)
+        dtype = np.int16 if sound.subtype in _FITS_INT16 else np.float32
         samples: Samples = sound.read(out=np.empty((frames, layout.channels), dtype))
         return samples
 
@@ -68,6 +68,14 @@ def _opened(path: str) -> Iterator[_Sound]:
             yield sound
     except soundfile.LibsndfileError as error:
         raise Unreadable(f"damaged or unsupported audio ({error.error_string})") from error
+
+
+def _entry_point(sound: _Sound, start: int) -> int:
+    """Where to begin decoding, to get the right samples from `start` on."""
+    rate: int = sound.samplerate
+    if sound.subtype in _LOSSY:
+        return start - _RUN_UP_SECONDS * rate if start > _WORTH_SEEKING_SECONDS * rate else 0
+    return start if soundfile.SoundFile.seekable(sound) else 0
 
 
 def _reaches_end(sound: _Sound) -> bool:

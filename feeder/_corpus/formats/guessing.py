@@ -4,6 +4,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Sequence
 from difflib import SequenceMatcher
+from itertools import pairwise
 
 from feeder._corpus.audio import is_audio_name
 from feeder._corpus.formats.schema import IGNORED
@@ -19,32 +20,36 @@ _UNSPACED_SENTENCE = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{6}")
 Column = Sequence[str]
 
 
-def guess_width(rows: Sequence[Sequence[str]]) -> int | None:
+def guess_width(rows: Sequence[Sequence[str]], delimiter: str) -> int | None:
     """The usual number of cells in a row; None if two numbers are as usual."""
-    counts = Counter(_width(cells) for cells in rows if len(cells) > 1).most_common(2)
+    counts = Counter(_width(cells, delimiter) for cells in rows if len(cells) > 1).most_common(2)
     if len(counts) == 2 and counts[0][1] == counts[1][1]:
         return None
     return counts[0][0] if counts else 1
 
 
-def guess_names(rows: Sequence[Sequence[str]], width: int) -> list[str] | None:
+def guess_names(rows: Sequence[Sequence[str]], delimiter: str, width: int) -> list[str] | None:
     """A name for each column; None where the content allows two readings."""
-    full = [cells for cells in rows if _width(cells) == width] or rows
+    full = [cells for cells in rows if _width(cells, delimiter) == width] or rows
     columns = [[cells[place].strip() for cells in full] for place in range(width)]
     names = [IGNORED] * width
     audio = find_audio(columns) or 0
     names[audio] = "audio"
     others = [place for place in range(width) if place != audio and any(columns[place])]
-    if len(others) == 1 and others[0] < width - 1 and _repeats_names(columns[others[0]]):
-        names[others.pop()] = "speaker"  # the text is still to be written
-    for name, fits in (("id", _is_id), ("language", _is_language), ("duration", _is_seconds)):
-        places = [place for place in others if fits(columns[place])]
-        places = [place for place in places if name != "id" or place < audio]
-        if name == "language" and len(others) == 3 and not places:
-            places = [place for place in others[1:2] if _is_code(columns[place])]
-        if places and (len(others) > 1 or name != "language"):
-            names[places[-1]] = name
-            others.remove(places[-1])
+
+    def take(name: str, places: Sequence[int], fits: Callable[[Column], bool]) -> None:
+        if fitting := [place for place in places if fits(columns[place])]:
+            names[fitting[-1]] = name
+            others.remove(fitting[-1])
+
+    take("id", [place for place in others if place < audio], _is_id)
+    take("duration", others, _is_seconds)
+    if len(others) > 1:
+        take("language", others, _is_language)
+    if len(others) == 3:  # GPT-SoVITS, in a language that is not known here
+        take("language", others[1:2], _is_code)
+    if len(others) == 1 and not any(columns[-1]) and _repeats_names(columns[others[0]]):
+        names[others.pop()], names[-1] = "speaker", "text"  # which is still to be written
     rest = _name_speaker_and_texts([columns[place] for place in others], columns[audio])
     if rest is None:
         return None
@@ -88,11 +93,16 @@ def _name_speaker_and_texts(columns: Sequence[Column], audio: Column) -> list[st
     return None
 
 
-def _width(cells: Sequence[str]) -> int:
-    """A delimiter with a space after it is punctuation, in a row whose first one has none."""
+def _width(cells: Sequence[str], delimiter: str) -> int:
+    """Not counting delimiters that are spaced like punctuation, if the row's first one is not."""
     if len(cells) < 3 or cells[1].startswith(" "):
         return len(cells)
-    return len(cells) - sum(cell.startswith(" ") and not cell.isspace() for cell in cells[2:])
+    return len(cells) - sum(
+        after.startswith(" ")
+        and not after.isspace()
+        and (delimiter in ",;" or before.endswith(" "))
+        for before, after in pairwise(cells[1:])
+    )
 
 
 def _alike(first: Column, second: Column) -> bool:

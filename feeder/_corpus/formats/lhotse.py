@@ -1,5 +1,6 @@
 """Lhotse manifests: cuts, or recordings with supervisions. Each supervision is one clip."""
 
+import math
 import re
 from collections.abc import Callable
 from functools import partial
@@ -8,6 +9,7 @@ from pathlib import Path
 from feeder._corpus.entry import Entries, Entry, Skipped
 from feeder._corpus.formats.kaldi import COMMANDS_ARE_NOT_RUN
 from feeder._corpus.formats.records import Record, as_text, looks_like_json, read_records
+from feeder._corpus.formats.schema import parse_time
 from feeder._corpus.formats.source import Format, Source
 from feeder._corpus.formats.tree import one_line
 
@@ -60,7 +62,7 @@ def _each(source: Source, file: Path, convert: Callable[[Record], list[Entry]]) 
             yield Skipped(str(file), line, str(error))
         except KeyError as error:
             yield Skipped(str(file), line, f"not a Lhotse cut with audio: it has no {error}")
-        except (AttributeError, IndexError, OverflowError, TypeError, ValueError) as error:
+        except (AttributeError, IndexError, TypeError, ValueError) as error:
             yield Skipped(str(file), line, f"not a Lhotse cut: {error}")
         else:
             for entry in entries:
@@ -75,8 +77,10 @@ def _cut(cut: Record) -> list[Entry]:
         return [_clip(cut, {"id": cut["id"]}, 0.0)]
     whole = {"id": cut["id"], "duration": cut["duration"], "channel": cut.get("channel")}
     supervisions = cut.get("supervisions") or [whole]
+    # A cut of one channel has that one, whichever its supervisions cover.
+    mono = {"channel": cut["channel"]} if isinstance(cut.get("channel"), int) else {}
     entries = [
-        _clip(cut["recording"], whole | each, float(cut["start"]), cut.get("custom"))
+        _clip(cut["recording"], whole | each | mono, _seconds(cut["start"]), cut.get("custom"))
         for each in supervisions
     ]
     if len(entries) == 1:
@@ -107,11 +111,18 @@ def _clip(
         text=one_line(as_text(text)),
         speaker=as_text(supervision.get("speaker")),
         language=as_text(supervision.get("language")),
-        start=origin + float(supervision.get("start", 0)),
-        duration=float(supervision["duration"]) if "duration" in supervision else None,
+        start=origin + _seconds(supervision.get("start", 0)),
+        duration=_seconds(supervision["duration"]) if "duration" in supervision else None,
         channel=channel,
         extras={name: as_text(value) for name, value in extras.items()},
     )
+
+
+def _seconds(value: object) -> float:
+    seconds = parse_time(as_text(value))
+    if math.isnan(seconds):
+        raise _Unusable(f"{value!r} is not a time")
+    return seconds
 
 
 def _file_and_channel(recording: Record, wanted: int | list[int] | None) -> tuple[str, int]:

@@ -32,7 +32,7 @@ def find_manifest(folder: Folder, encoding: str | None) -> Path | None:
     if len(found) > 1:
         raise DataError(
             f"{folder.path} holds several manifests: {', '.join(each.name for each in found[:8])}. "
-            "Let the corpus's `path` name one of them."
+            "Let the corpus's `path` name one of them, or set a `format` that needs none."
         )
     return found[0] if found else None
 

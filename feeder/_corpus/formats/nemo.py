@@ -32,10 +32,11 @@ def read(source: Source) -> Entries:
             yield record
             continue
         line, values = record
-        if isinstance(values.get("audio"), dict):  # as Hugging Face's datasets export it
-            values["audio"] = values["audio"].get("path")
-        cells = [as_text(value) for value in values.values()]
-        yield schema_for(tuple(values)).entry(cells, str(manifest), line)
+        schema, cells = schema_for(tuple(values)), list(values.values())
+        place = schema.roles.get("audio")
+        if place is not None and isinstance(cells[place], dict):  # as Hugging Face exports it
+            cells[place] = cells[place].get("path")
+        yield schema.entry(list(map(as_text, cells)), str(manifest), line)
     if unused:
         raise SettingsError(f'`columns` refers to "{min(unused)}", which is no key in {manifest}.')
 

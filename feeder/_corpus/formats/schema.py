@@ -2,6 +2,7 @@
 
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from functools import lru_cache
 
@@ -32,6 +33,7 @@ _MEANINGS = {
 }
 _TIME_WITH_UNIT = re.compile(r"(.+?)(?:in)?(ms|milliseconds|s|secs?|seconds)")
 _TIMES = ("start", "end", "duration")
+_LONGEST_TIME = 1e12  # keeps out infinity, and whatever would overflow as a sample number
 
 
 def role_of(name: str) -> str | None:
@@ -101,22 +103,21 @@ class Schema:
             language=get("language", ""),
             extras={name: cells[place].strip() for name, place in self.extras.items()},
         )
-        times = {
-            role: parse_time(get(role, "")) * self._units[role] for role in _TIMES if get(role)
-        }
-        if "start" in times or "end" in times:
+        times = {role: parse_time(values[role]) * self._units[role] for role in _TIMES if get(role)}
+        entry.duration = times.get("duration")
+        if "start" in values or "end" in values:
             for role, seconds in times.items():
                 if math.isnan(seconds):
                     return Skipped(file, line, f'the {role} "{values[role]}" is not a time')
             entry.start = times.get("start", 0.0)
-        entry.duration = (
-            times["end"] - (entry.start or 0) if "end" in times else times.get("duration")
-        )
+            if "end" in times:
+                entry.duration = times["end"] - entry.start
         return entry
 
 
 def parse_time(text: str) -> float:
     """Such as "1.5", "1,5", "1,234.5" or "01:02.5"; NaN for anything else."""
+    text = unicodedata.normalize("NFKC", text)
     if "," in text:
         decimal_comma = text.rfind(",") > text.rfind(".")
         text = text.replace(".", "").replace(",", ".") if decimal_comma else text.replace(",", "")
@@ -126,4 +127,4 @@ def parse_time(text: str) -> float:
             seconds = 60 * seconds + float(part)
     except ValueError:
         return math.nan
-    return seconds if abs(seconds) < 1e12 else math.nan
+    return seconds if abs(seconds) < _LONGEST_TIME else math.nan

@@ -19,10 +19,10 @@ _SAMPLE_FOLDERS = 3
 
 
 class Source:
-    def __init__(self, settings: CorpusSettings) -> None:
+    def __init__(self, settings: CorpusSettings, watch: Watch) -> None:
         self.settings = settings
         self.path = Path(settings.path).absolute()
-        self.watch = Watch()
+        self.watch = watch
         if settings.encoding is not None:
             text.check_encoding(settings.encoding)
         for name, path in (("path", settings.path), ("audio_root", settings.audio_root)):
@@ -71,7 +71,7 @@ class Source:
 
     @cached_property
     def _sample_names(self) -> list[str]:
-        """None where the corpus has a manifest, which knows better than the names do."""
+        """Empty where the corpus has a manifest, which knows better than the names do."""
         if self.manifest:
             return []
         with_audio = (folder for folder in self.folders() if folder.audio)

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator, Sequence
-from itertools import islice
+from itertools import dropwhile, islice
 from pathlib import Path
 
 from feeder._corpus.entry import Entries, Skipped
@@ -33,12 +33,14 @@ class Table:
         self._find_header(opening)
         self._quotes = cells.uses_quotes(self._lines(), self.delimiter)
         self.sample = [row.cells for row in islice(self._rows(), _SAMPLE_LINES)]
-        self.width = 2 if self.delimiter == " " else guessing.guess_width(self.sample)
+        self.width = (
+            2 if self.delimiter == " " else guessing.guess_width(self.sample, self.delimiter)
+        )
 
     def guess_names(self) -> list[str] | None:
         if self.delimiter == " " or not self.sample:
             return ["audio", "text"]
-        return guessing.guess_names(self.sample, self.width) if self.width else None
+        return guessing.guess_names(self.sample, self.delimiter, self.width) if self.width else None
 
     def entries(self, usual_names: Sequence[str] = ()) -> Entries:
         """Columns are named by the settings, the header, `usual_names` or their content."""
@@ -47,21 +49,26 @@ class Table:
         roles = schema.roles
         width = len(names)
         needed = 1 + max(place for role, place in roles.items() if not _is_optional(role, roles))
-        # Elsewhere one delimiter too many could be anything, such as a decimal comma.
-        text_takes_rest = roles.get("text") == width - 1 and (self.delimiter == "|" or width == 2)
+        ends_with_text = roles.get("text") == width - 1
         file = str(self._file)
         for line, row, _, unclosed in self._rows():
-            if len(row) > width and text_takes_rest:
-                while len(row) > width and not row[-1].strip():
-                    row.pop()
+            while len(row) > width and not row[-1].strip():
+                row.pop()
+            if len(row) > width and ends_with_text and self._is_more_text(row, width):
                 row[width - 1 :] = [self.delimiter.join(row[width - 1 :])]
             if unclosed:
                 yield Skipped(file, line, "a quoted cell opens here and never closes")
-            elif len(row) < needed or "".join(row[width:]).strip():
+            elif not needed <= len(row) <= width:
                 how = "few" if len(row) < needed else "many"
                 yield Skipped(file, line, f"too {how} fields: {len(row)} for {', '.join(names)}")
             else:
                 yield schema.entry(row + [""] * (width - len(row)), file, line)
+
+    def _is_more_text(self, row: Sequence[str], width: int) -> bool:
+        """One comma too many could also be a decimal comma, or begin a column without a name."""
+        if self.delimiter in "| ":
+            return True
+        return width == 2 and all(cell.startswith(" ") for cell in row[width:])
 
     def _choose_names(self, usual_names: Sequence[str]) -> Sequence[str]:
         if self._names:
@@ -99,17 +106,18 @@ class Table:
 
     def _find_header(self, opening: Sequence[Line]) -> None:
         """The line with most known names, above the first clip. What precedes it is a title."""
-        lists_files = any(_NAMES_AUDIO.search(text) for _, text in opening)
+        below = list(dropwhile(lambda line: not _NAMES_AUDIO.search(line[1]), opening))
+        lists_files = 2 * sum(bool(_NAMES_AUDIO.search(text)) for _, text in below) > len(below)
         most = 0
-        for number, text in opening[:_MAX_TITLE_LINES]:
-            if _NAMES_AUDIO.search(text):
-                break
+        for number, text in opening[: min(_MAX_TITLE_LINES, len(opening) - len(below))]:
             for delimiter in (self.delimiter, *cells.DELIMITERS):
                 (row,) = cells.split_rows([(number, text)], delimiter, quotes=True)
                 names = [cell.strip().lstrip("# ") for cell in row.cells]
                 roles = {role_of(self._renames.get(name.lower(), name)) for name in names} - {None}
                 fits = len(names) > 1 or self.delimiter == cells.NO_DELIMITER
-                if fits and len(roles) > most and (lists_files or roles & {"audio", "id"}):
+                if not lists_files:  # then a clip's line, whose text is "file", looks much alike
+                    fits &= bool(roles & {"audio", "id"}) and len(roles) >= min(2, len(names))
+                if fits and len(roles) > most:
                     most = len(roles)
                     header = number, names, delimiter
         if most:

@@ -63,7 +63,7 @@ class Folder:
 
 def walk(root: Path, watch: Watch) -> Iterator[Folder]:
     """Each folder before those inside it. Links are followed once; hidden names are passed over."""
-    visited = set()
+    visited = {watch.cache}
     pending: list[tuple[str, ...]] = [()]
     while pending:
         parts = pending.pop()

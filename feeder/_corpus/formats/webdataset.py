@@ -21,13 +21,13 @@ _DESCRIBE_THE_ORIGINAL = frozenset({"audio", "id", "start", "end", "duration"})
 
 def recognises(source: Source) -> bool:
     if not source.path.is_dir():
-        return source.path.name.lower().endswith((".tar", *_COMPRESSED))
+        return _is_archive(source.path.name)
     # A download may still lie beside what was unpacked from it.
     has_shards = False
     for folder in source.folders():
-        if folder.audio or (not folder.parts and folder.find("metadata.csv")):
+        if folder.audio or folder.find("metadata.csv"):
             return False
-        has_shards |= any(name.lower().endswith(".tar") for name in folder.files)
+        has_shards |= any(map(_is_archive, folder.files))
     return has_shards
 
 
@@ -51,7 +51,11 @@ def _shards(source: Source) -> Iterator[Path]:
         yield source.path
         return
     for folder in source.folders():
-        yield from (folder.path / name for name in folder.files if name.lower().endswith(".tar"))
+        yield from (folder.path / name for name in folder.files if _is_archive(name))
+
+
+def _is_archive(name: str) -> bool:
+    return name.lower().endswith((".tar", *_COMPRESSED))
 
 
 def _is_content(member: tarfile.TarInfo) -> bool:

@@ -1,0 +1,220 @@
+"""Lists and tables, as trainers write them and as people and spreadsheets save them."""
+
+import gzip
+
+import pytest
+
+from feeder._errors import DataError, SettingsError
+from tests.corpus.files import assert_holds, assert_skips, clips, noise, write, write_clips
+
+A, B, C = (f"wavs/u{number}.wav" for number in (1, 2, 3))
+
+
+@pytest.fixture
+def read(tmp_path, index_of):
+    write_clips(tmp_path, A, B, C)
+    return lambda content, name="list.txt", **settings: index_of(
+        write(tmp_path / name, content), **settings
+    )
+
+
+# Two lines, and the speaker and text that each must give
+LAYOUTS = {
+    "vocos": (f"{A}\n{B}", ("", ""), ("", "")),
+    "bare ids": ("u1\nu2", ("", ""), ("", "")),
+    "vits": (f"{A}|Go on.\n{B}|no", ("", "Go on."), ("", "no")),
+    "vits with speakers": (f"{A}|7|Go on.\n{B}|12|No.", ("7", "Go on."), ("12", "No.")),
+    "styletts2": (f"{A}|go on|7\n{B}|no .|0", ("7", "go on"), ("0", "no .")),
+    "piper": ("u1|bo|Go on.\nu2|al|No.", ("bo", "Go on."), ("al", "No.")),
+    "single words": (f"{A}|bo|one\n{B}|al|two", ("bo", "one"), ("al", "two")),
+    "words that could be a header": ("u1|go\nu2|file", ("", "go"), ("", "file")),
+    "full names": (f"{A}|Jo Ann|Go on.\n{B}|Al Bo|No.", ("Jo Ann", "Go on."), ("Al Bo", "No.")),
+    "chinese": (f"{A}|天气好。|小明\n{B}|走吧。|小红", ("小明", "天气好。"), ("小红", "走吧。")),
+    "whisper's spaces": (f"{A}|bo| Go on.\n{B}|al| No.", ("bo", "Go on."), ("al", "No.")),
+    "durations": (f"{A}|Go on.|0.1\n{B}|No.|0,1", ("", "Go on."), ("", "No.")),
+    "text first": (f"Go on.|{A}\nNo.|{B}", ("", "Go on."), ("", "No.")),
+    "own ids": (f"x1|{A}|Go on.\nx2|{B}|No.", ("", "Go on."), ("", "No.")),
+    "spaces": (f"{A} Go on, now.\n{B} No, no.", ("", "Go on, now."), ("", "No, no.")),
+    "bare commas": (f"{A},Go, go.\n{B},No, no.", ("", "Go, go."), ("", "No, no.")),
+    "pipe in text": (f"{A}|Left | right.\n{B}|No.", ("", "Left | right."), ("", "No.")),
+    "quotation": (f'{A}|"Go on."\n{B}|No.', ("", '"Go on."'), ("", "No.")),
+    "long quotation": (f'{A}|"Go on,\n{B}|not yet."', ("", '"Go on,'), ("", 'not yet."')),
+    "quoted by pandas": (f'{A}|"Say ""a|b"""\n{B}|No.', ("", 'Say "a|b"'), ("", "No.")),
+    "quoted by excel": (f'{A}\t"Go, go."\n{B}\tNo.', ("", "Go, go."), ("", "No.")),
+    "text to come": (f"{A}|bo|ZH|\n{B}|bo|ZH|", ("bo", ""), ("bo", "")),
+    "unicode breaks": (f"{A}|a\u2028b\x85c\n{B}|No.", ("", "a\u2028b\x85c"), ("", "No.")),
+    "coqui": (f"audio_file|text|speaker_name\n{A}|Go|bo\n{B}|No|al", ("bo", "Go"), ("al", "No")),
+    "ids with a header": ("id,text\nu1,Go.\nu2,No.", ("", "Go."), ("", "No.")),
+    "half-known header": (f"Datei;Text\n{A};Go.\n{B};No.", ("", "Go."), ("", "No.")),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_columns_are_told_from_the_content(read, layout):
+    lines, *expected = LAYOUTS[layout]
+    index = read(lines)
+    assert (index.format, index.skipped) == ("list", ())
+    assert [clip[1:] for clip in clips(index)] == expected
+    assert_holds(index, "u1", "u2")
+
+
+def test_a_column_without_a_name_does_not_join_the_text(read):
+    index = read(f"path,text\n{A},Go, go.\n{B},No.,checked")
+    assert clips(index) == [(A, "", "Go, go.")]
+    assert_skips(index, (3, "too many fields"))
+
+
+CLEAN = f"path,speaker,text\n{A},bo,Café noir.\n{B},al,Go on.\n"
+SAVED = {
+    "utf-8 with a mark": CLEAN.encode("utf-8-sig"),
+    **{name: CLEAN.encode(name) for name in ("utf-16", "utf-16-le", "utf-16-be", "utf-32")},
+    "gzip": gzip.compress(CLEAN.encode("utf-16")),
+    "crlf": CLEAN.replace("\n", "\r\n") + "\x1a",
+    "cr": CLEAN.replace("\n", "\r"),
+    **{f"delimiter {each!r}": CLEAN.replace(",", each) for each in (";", "\t", "|", ", ", " | ")},
+    "sep line": "sep=;\n" + CLEAN.replace(",", ";"),
+    "title": "Recordings, May\n\nAudio\n,,\n" + CLEAN,
+    "comments": "# by hand\n" + CLEAN + f"# {C},bo,Not this.\n",
+    "empty rows": CLEAN.replace("\n", "\n,,\n  \n"),
+    "empty columns": "".join(f",{line},,\n" for line in CLEAN.splitlines()),
+    "header spelling": CLEAN.replace("path,speaker,text", " File Name ,Speaker-ID,TRANSCRIPT"),
+    "joined": CLEAN.replace(B, "\ufeffpath,speaker,text\n" + B),
+    "all quoted": "".join('"' + line.replace(",", '"\t"') + '"\n' for line in CLEAN.splitlines()),
+    "line break in a cell": CLEAN.replace("Café noir.", '"Café\r\nnoir."'),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_a_table_is_the_same_however_it_is_saved(read, how):
+    index = read(SAVED[how], "saved.csv")
+    assert (clips(index), index.skipped) == ([(A, "bo", "Café noir."), (B, "al", "Go on.")], ())
+    assert index.digest == read(CLEAN, "clean.csv").digest
+
+
+def test_gpt_sovits_list(read):
+    index = read(f"{A}|bo|ZH|你好\n{B}|al|EN|a|b\n{C}|al|EN|No.", "all.list")
+    assert clips(index) == [(A, "bo", "你好"), (B, "al", "a|b"), (C, "al", "No.")]
+    assert [index.languages.name_of(row) for row in range(3)] == ["ZH", "EN", "EN"]
+
+
+def test_common_voice_folder(tmp_path, index_of):
+    write_clips(tmp_path, "clips/u1.wav", "clips/u2.wav")
+    write(tmp_path / "other.tsv", "path\tsentence\nu2.wav\tNot validated.")
+    write(
+        tmp_path / "validated.tsv",
+        "client_id\tpath\tsentence\tup_votes\tlocale\tsegment\n"
+        'ab\tu1.wav\t"Go on, he said.\t2\ten\t\n'
+        'cd\tu2.wav\t"No."\t3\tcy\t\n',
+    )
+    index = index_of(tmp_path)
+    assert clips(index) == [("u1.wav", "ab", '"Go on, he said.'), ("u2.wav", "cd", '"No."')]
+    assert list(index.languages.names) == ["cy", "en"]
+    assert {name: list(column) for name, column in index.extras.items()} == {"up_votes": ["2", "3"]}
+    assert_holds(index, "u1", "u2")
+
+
+def test_ljspeech_prefers_the_normalised_text(read):
+    index = read("u1|In 1969.|In sixty-nine.\nu2|No.|No.\nu3|Go.", "metadata.csv")
+    assert (index.format, list(index.texts)) == ("ljspeech", ["In sixty-nine.", "No.", "Go."])
+    assert_holds(index, "u1", "u2", "u3")
+
+
+def test_a_piper_list_is_not_taken_for_ljspeech(read):
+    index = read("u1|bo|Go on.\nu2|al|No.", "metadata.csv")
+    assert (index.format, clips(index)[0]) == ("list", ("u1", "bo", "Go on."))
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        f"path;start;end;text\n{A};0,025;0,075;Go.",
+        f'path,Start (s),duration,text\n{A},"0,025",0.05,Go.',
+        f"path,start_ms,end_ms,text\n{A},25,75,Go.",
+        f"path,begin,end,text\n{A},00:00:00.025,0:00.075,Go.",
+    ],
+)
+def test_times_as_people_write_them(read, table):
+    index = read(table)
+    assert clips(index) == [(f"{A}@0.025-0.075", "", "Go.")]
+    assert_holds(index, noise("u1")[400:1200])
+
+
+@pytest.mark.parametrize(
+    ("row", "cause"),
+    [
+        (f"{B},0", "too few fields"),
+        (f"{B},0,5,No.", "too many fields"),
+        (f"{B},0, ", "empty text"),
+        (f"{B},#REF!,No.", 'the start "#REF!" is not a time'),
+        (f"{B},inf,No.", "is not a time"),
+        (",0,No.", "no audio path"),
+        (f'{B},0,"No, not', "never closes"),
+        ("wavs/u9.wav,0,No.", "audio file not found"),
+        ("folder.wav,0,No.", "a folder"),
+        (f"./{A},0,No.", "duplicate audio: line 2"),
+    ],
+)
+def test_a_bad_row_is_reported_and_spoils_no_other(tmp_path, read, row, cause):
+    (tmp_path / "folder.wav").mkdir()
+    index = read(f'path,start,text\n{A},0,Go.\n\n{row}\n{C},0,"Yes, sir."\n')
+    assert clips(index) == [(A, "", "Go."), (C, "", "Yes, sir.")]
+    assert_skips(index, (4, cause))
+    assert index.skipped[0].file == str(tmp_path / "list.txt")
+    assert index.origin(1) == (str(tmp_path / "list.txt"), 5)
+
+
+def test_a_repeated_id_is_left_out_unless_the_first_was(read):
+    index = read(f"id,path,text\nx,{A},\nx,{B},Go.\nx,{C},No.")
+    assert_holds(index, "u2")
+    assert_skips(index, (2, "empty text"), (4, "duplicate id: line 3"))
+
+
+@pytest.mark.parametrize(
+    ("lines", "columns", "expected"),
+    [
+        (f"{A}|seven|7", ("audio", "text", "speaker"), (A, "7", "seven")),
+        (f"{A}|Go on now.|Allez-y.", ("audio", "-", "text"), (A, "", "Allez-y.")),
+        (f"{A}|bo|Go on.\n{B}|No.", ("audio", "speaker", "text"), (A, "bo", "Go on.")),
+        (f"{A}|0.0|0.1|Go.", ("audio", "start", "end", "text"), (A, "", "Go.")),
+        (f"path,said\n{A},Go on.", ("text=Said",), (A, "", "Go on.")),
+        (f"path,notes\n{A},Too loud.", ("-=notes",), (A, "", "")),
+    ],
+)
+def test_an_ambiguous_table_needs_columns(read, lines, columns, expected):
+    with pytest.raises(DataError, match=r"list\.txt.*columns = \["):
+        read(lines)
+    assert clips(read(lines, columns=columns)) == [expected]
+
+
+def test_a_pair_in_columns_beats_a_column_of_that_name(read):
+    index = read(f"path,text,ipa\n{A},Go.,gou", columns=("text=ipa",))
+    assert list(index.texts) == ["gou"]
+
+
+def test_defaults_serve_only_clips_that_name_none(read):
+    index = read(f"path,speaker,text\n{A},,Go.\n{B},al,No.", speaker="bo", language="en")
+    assert clips(index) == [(A, "bo", "Go."), (B, "al", "No.")]
+    assert list(index.languages.names) == ["en"]
+
+
+def test_another_encoding_must_be_named(read):
+    content = f"{A}|Go.\n{B}|你好".encode("gbk")
+    with pytest.raises(DataError, match=r"list\.txt, line 2 is not UTF-8 text.*`encoding`"):
+        read(content)
+    assert list(read(content, encoding="gbk").texts) == ["Go.", "你好"]
+
+
+@pytest.mark.parametrize(
+    ("settings", "message"),
+    [
+        ({"format": "lj"}, "Use one of: folder, kaldi"),
+        ({"encoding": "ansi-ish"}, "Unknown encoding"),
+        ({"columns": ("speaker", "text")}, 'must name an "audio" column'),
+        ({"columns": ("audio", "text=x")}, "not both"),
+        ({"columns": ("text=words",)}, '"words", which is not in the header'),
+        ({"format": "folder", "columns": ("audio",)}, "no use for `columns`"),
+    ],
+)
+def test_wrong_settings(read, settings, message):
+    with pytest.raises(SettingsError, match=message):
+        read(CLEAN, **settings)

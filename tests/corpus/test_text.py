@@ -1,0 +1,53 @@
+"""Text files that decode, and the causes given for those that do not."""
+
+import gzip
+
+import pytest
+
+from feeder._corpus import read_text, text
+from feeder._errors import DataError
+from tests.corpus.files import write
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16", "utf-16-be", "utf-32"])
+def test_read_text_keeps_all_but_the_mark_and_the_kind_of_line_end(tmp_path, encoding):
+    path = write(tmp_path / "symbols.txt", "é\r\n \r\n\r\n好\rz".encode(encoding))
+    assert read_text(path) == "é\n \n\n好\nz"
+
+
+@pytest.mark.parametrize(
+    ("content", "message"),
+    [
+        ("a\nb\ncafé\n".encode("cp1252"), "line 3 is not UTF-8 text. Save it as UTF-8"),
+        ("a\nbc".encode("utf-16")[:-1], "line 2 is not UTF-16 text"),
+        (b"the first line\nsecond\0", "line 2 holds a NUL character"),
+        (b"PK\x03\x04...", "a workbook"),
+        (gzip.compress(b"a\n" * 1000)[:-12], "damaged gzip"),
+    ],
+    ids=["cp1252", "cut utf-16", "nul", "xlsx", "cut gzip"],
+)
+def test_what_is_not_text_is_refused(tmp_path, index_of, content, message):
+    path = write(tmp_path / "file.txt", content)
+    for read in (read_text, index_of):
+        with pytest.raises(DataError, match=rf"file\.txt.*{message}"):
+            read(path)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(DataError, match=r"Cannot read .*config\.toml"):
+        read_text(tmp_path / "config.toml")
+
+
+def test_lines_have_a_limit(tmp_path, index_of):
+    path = write(tmp_path / "list.txt.gz", gzip.compress(b"a.wav|Go.\nb.wav|" + b"o" * 2**20))
+    with pytest.raises(DataError, match="line 2 is longer than 1,048,576 characters"):
+        index_of(path)
+
+
+def test_decompressed_size_has_a_limit(tmp_path, index_of, monkeypatch):
+    monkeypatch.setattr(text, "MAX_MANIFEST_CHARACTERS", 1000)
+    monkeypatch.setattr(text, "MAX_SMALL_FILE_CHARACTERS", 1000)
+    path = write(tmp_path / "list.txt.gz", gzip.compress(b"\n" * 1001))
+    for read in (read_text, index_of):
+        with pytest.raises(DataError, match="holds over 1,000 characters"):
+            read(path)
