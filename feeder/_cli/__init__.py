@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from feeder._cli import demo, keygen, serve, status
+from feeder._cli import check, demo, init, keygen, serve, show, status
 from feeder._cli.terminal import errors, log_to_terminal, plain
 from feeder._errors import FeederError
 
@@ -18,7 +18,15 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (demo.demo, serve.serve, status.status, keygen.keygen):
+for command in (
+    demo.demo,
+    init.init,
+    check.check,
+    show.show,
+    serve.serve,
+    status.status,
+    keygen.keygen,
+):
     app.command()(command)
 
 

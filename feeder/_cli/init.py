@@ -1,0 +1,48 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from feeder._cli.check import AudioRoot, Columns, Encoding, Format, counted, duration, say
+from feeder._cli.terminal import progress_bar
+from feeder._errors import SettingsError
+
+
+def init(
+    path: Annotated[Path, Argument(help="A corpus: its folder, or its manifest.")],
+    segment: Annotated[
+        bool, Option("--segment", help="Cut long recordings at silences, in a manifest to edit.")
+    ] = False,
+    format: Format = None,
+    columns: Columns = None,
+    encoding: Encoding = None,
+    audio_root: AudioRoot = None,
+) -> None:
+    """Write config.toml and the symbol and speaker tables for a corpus, in the current folder."""
+    from feeder._review.bare import corpus_settings, is_config
+    from feeder._review.starter import start_project
+
+    if is_config(path):
+        raise SettingsError(
+            f"{path} is a config. Give `feeder init` a corpus's folder or manifest."
+        )
+    settings = corpus_settings(path, format, columns, encoding, audio_root)
+    relative = not path.expanduser().is_absolute()
+    started = start_project(settings, Path.cwd(), segment, relative, progress_bar)
+
+    index = started.index
+    seconds = float((index.frames / index.sample_rates).sum())
+    say(
+        f'Read {path} as "{index.format}": {counted(len(index), "clip")}, {duration(seconds)}, '
+        f"{counted(len(index.speakers.names), 'speaker')}."
+    )
+    if index.skipped:
+        clips = counted(len(index.skipped), "more clip")
+        say(f"Left out: {clips}. `feeder check` on the corpus gives each one's line and cause.")
+    for note in started.notes:
+        say(note)
+    say(f"Wrote {', '.join(file.name for file in started.files)}.")
+    say("")
+    say("Next:")
+    say("  feeder check config.toml    # what is served, and what is left out")
+    say('  feeder serve config.toml    # then, in the trainer: Loader(address, "train")')

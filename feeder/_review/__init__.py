@@ -1,0 +1,6 @@
+"""What `feeder init`, `check` and `show` find out and write. Nothing here prints.
+
+init:   `starter` writes what `draft` chooses; `segments` cuts long recordings at `silences`.
+check:  `survey` says what is served, `deep` decodes it, `findings` judges it, `report` sums it up.
+show:   `preview` builds a batch, and `page` lays it out with `pictures`.
+"""

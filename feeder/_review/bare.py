@@ -1,0 +1,64 @@
+"""A corpus that is named on the command line, without a config."""
+
+import os
+import re
+from pathlib import Path
+
+from feeder._corpus import CorpusSettings, Index, open_index
+from feeder._errors import DataError, FeederError
+from feeder._stream.catalog import Display
+from feeder._stream.config import default_cache, usable_cores
+
+_SETTING = re.compile(r"`(format|columns|encoding|audio_root)`|(format) = ")
+_CONFIG_TABLE = re.compile(rb"(?m)^\s*\[(corpora|streams)[.\]]")
+
+
+def is_config(path: Path) -> bool:
+    if not path.is_file():
+        return path.suffix.lower() == ".toml"
+    with path.open("rb") as file:
+        return ".toml" in path.name.lower() or bool(_CONFIG_TABLE.search(file.read(1 << 16)))
+
+
+def corpus_settings(
+    path: Path,
+    format: str | None,
+    columns: str | None,
+    encoding: str | None,
+    audio_root: Path | None,
+) -> CorpusSettings:
+    """As a config would give them, so that the daemon finds the index that is built here."""
+    if not path.expanduser().exists():
+        raise DataError(f"There is nothing at {path}. Give a corpus's folder or its manifest.")
+    return CorpusSettings(
+        path=_absolute(path),
+        format=format,
+        columns=tuple(name.strip() for name in columns.split(",")) if columns else None,
+        encoding=encoding,
+        audio_root=_absolute(audio_root) if audio_root else None,
+    )
+
+
+def corpus_name(settings: CorpusSettings) -> str:
+    """A name for the corpus's table in a config: that of its folder."""
+    path = Path(settings.path)
+    folder = path if path.is_dir() else path.parent
+    return "-".join(re.findall(r"[a-z0-9_]+", folder.name.lower())) or "main"
+
+
+def open_corpus(settings: CorpusSettings, display: Display) -> Index:
+    """The corpus's index, after a look at every file."""
+    try:
+        with display(f"Indexing {corpus_name(settings)}") as progress:
+            cache, workers = default_cache(), usable_cores()
+            return open_index(settings, cache, workers=workers, progress=progress, verify=True)
+    except FeederError as error:
+        # The readers' remedies name a config's settings, and there is no config here.
+        named = dict.fromkeys("".join(groups) for groups in _SETTING.findall(str(error)))
+        if options := [f"`{name}` is --{name.replace('_', '-')}" for name in named]:
+            raise type(error)(f"{error} On the command line, {' and '.join(options)}.") from None
+        raise
+
+
+def _absolute(path: Path) -> str:
+    return os.path.normpath(path.expanduser().absolute())

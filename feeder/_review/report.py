@@ -1,0 +1,226 @@
+"""A survey in figures. The field names are the keys of `feeder check --json`, and never change."""
+
+import re
+from collections import Counter
+from collections.abc import Iterator
+
+import numpy as np
+from msgspec import Struct
+from numpy.typing import NDArray
+
+from feeder._errors import FeederError
+from feeder._review.catalog import epoch_of
+from feeder._review.deep import Hearing
+from feeder._review.features import audio_fields, mean_and_std
+from feeder._review.findings import Finding, find_all
+from feeder._review.survey import Corpus, Survey, Use
+from feeder._wire.limits import MAX_BATCH_BYTES
+
+_HISTOGRAM_BARS = 12
+_BAR_SECONDS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300, 600, 1800, 3600, 7200, 14400)
+
+
+class CorpusReport(Struct):
+    path: str
+    format: str
+    clips: int
+    hours: float
+
+
+class LengthBar(Struct):
+    from_seconds: float
+    to_seconds: float
+    clips: int
+
+
+class UnknownSymbol(Struct):
+    symbol: str
+    clips: int
+    file: str
+    line: int
+
+
+class LargestBatch(Struct):
+    step: int
+    rank: int
+    rows: int
+    padded_seconds: float
+    bytes: int
+
+
+class Feature(Struct):
+    mean: float
+    std: float
+
+
+class StreamReport(Struct):
+    clips: int
+    hours: float
+    steps: int
+    padding: float
+    filler_rows: int
+    largest_batch: LargestBatch
+    features: dict[str, Feature] | None
+
+
+class StreamFailure(Struct):
+    error: str
+
+
+class Item(Struct):
+    id: str
+    path: str
+    text: str
+    speaker: str | None
+    seconds: float
+
+
+class Report(Struct):
+    error: str | None
+    corpora: dict[str, CorpusReport]
+    clips: int
+    hours: float
+    speakers: dict[str, int]
+    sample_rates: dict[str, int]
+    lengths: list[LengthBar]
+    unknown_symbols: list[UnknownSymbol]
+    left_out: dict[str, int]
+    world_size: int
+    streams: dict[str, StreamReport | StreamFailure]
+    findings: list[Finding] | None
+
+
+def make_report(survey: Survey, world_size: int, hearings: dict[str, Hearing] | None) -> Report:
+    corpora = list(survey.corpora.values())
+    seconds = np.concatenate([corpus.seconds[corpus.served] for corpus in corpora])
+    rates = np.concatenate([corpus.index.sample_rates[corpus.served] for corpus in corpora])
+    streams = {
+        name: StreamFailure(use) if isinstance(use, str) else _stream(use, world_size, hearings)
+        for name, use in survey.streams.items()
+    }
+    causes = Counter(general_cause(clip.cause) for each in corpora for clip in each.skipped())
+    return Report(
+        error=_error(streams, hearings),
+        corpora={
+            each.name: CorpusReport(
+                each.path, each.index.format, len(each.index), _hours(each.seconds.sum())
+            )
+            for each in corpora
+        },
+        clips=len(seconds),
+        hours=_hours(seconds.sum()),
+        speakers=dict(sum(map(_speakers, corpora), Counter[str]()).most_common()),
+        sample_rates={str(rate): count for rate, count in Counter(rates.tolist()).most_common()},
+        lengths=_histogram(seconds),
+        unknown_symbols=_unknown_symbols(corpora),
+        left_out=dict(causes.most_common()),
+        world_size=world_size,
+        streams=streams,
+        findings=find_all(survey, hearings) if hearings else None,
+    )
+
+
+def items(survey: Survey) -> Iterator[Item]:
+    for corpus, row in survey.clips():
+        index = corpus.index
+        speaker = index.speakers.name_of(row) or None
+        seconds = corpus.seconds.item(row)
+        yield Item(index.ids[row], index.path(row), index.texts[row], speaker, seconds)
+
+
+def general_cause(cause: str) -> str:
+    """A cause without what is particular to one clip, so that like causes count together."""
+    general = re.sub(r" \(.*", "", cause.partition(": ")[0])
+    return re.sub(r'"[^"]*"|(?<= )-?\d[\d.,]*\b', "...", general)
+
+
+def _stream(
+    use: Use, world_size: int, hearings: dict[str, Hearing] | None
+) -> StreamReport | StreamFailure:
+    stream = use.stream
+    epoch = epoch_of(stream, 0, world_size)
+    try:
+        plan = stream.plan(epoch)
+    except FeederError as error:
+        return StreamFailure(str(error))
+    rows, longest = plan.shapes(stream.seconds)
+    padded = rows * longest
+    batches = [
+        LargestBatch(*at, rows.item(at), padded.item(at), stream.job(epoch, plan, *at).nbytes)
+        for at in plan.largest(stream.seconds)
+    ]
+    largest = max(batches, key=lambda batch: batch.bytes)
+    if largest.bytes > MAX_BATCH_BYTES:
+        return StreamFailure(
+            f"{stream.config.place}: its largest batch takes {largest.bytes / 2**30:.1f} GiB, and "
+            f"the limit is {MAX_BATCH_BYTES // 2**30}. Lower its batch budget or `max_seconds`."
+        )
+    return StreamReport(
+        clips=sum(map(len, use.rows.values())),
+        hours=_hours(_served_seconds(use)),
+        steps=plan.steps,
+        padding=max(0.0, 1 - float(stream.seconds[plan.line.clips].sum() / padded.sum())),
+        filler_rows=len(plan.line) - plan.filler_from,
+        largest_batch=largest,
+        features=_features(use, hearings) if hearings else None,
+    )
+
+
+def _served_seconds(use: Use) -> float:
+    indexes = ((source.index, use.rows[source.name]) for source in use.stream.table.sources)
+    return sum(float((each.frames[at] / each.sample_rates[at]).sum()) for each, at in indexes)
+
+
+def _features(use: Use, hearings: dict[str, Hearing]) -> dict[str, Feature]:
+    features = {}
+    for name, field in audio_fields(use.stream).items():
+        sums = np.sum([hearings[corpus].moments(field, use) for corpus in use.rows], axis=0)
+        if sums.any():
+            features[name] = Feature(*mean_and_std(sums))
+    return features
+
+
+def _error(
+    streams: dict[str, StreamReport | StreamFailure], hearings: dict[str, Hearing] | None
+) -> str | None:
+    # Streams that share a table file fail with the same words.
+    errors = dict.fromkeys(s.error for s in streams.values() if isinstance(s, StreamFailure))
+    for name, hearing in (hearings or {}).items():
+        if hearing.faults and not hearing.heard.any():
+            fault = hearing.faults[min(hearing.faults)]
+            errors[f"No clip of `{name}` can be decoded. {fault} Restore the audio files."] = None
+    return "\n".join(errors) or None
+
+
+def _speakers(corpus: Corpus) -> Counter[str]:
+    codes, names = corpus.index.speakers
+    counts = np.bincount(codes[corpus.served], minlength=len(names)).tolist()
+    return Counter({name: count for name, count in zip(names, counts, strict=True) if name})
+
+
+def _histogram(seconds: NDArray[np.float64]) -> list[LengthBar]:
+    """Bars of a round width. A few very long clips share the last, or they would flatten all."""
+    if not len(seconds):
+        return []
+    most = np.percentile(seconds, 99, method="nearest")
+    width = next(each for each in _BAR_SECONDS if most < each * _HISTOGRAM_BARS)
+    bars = np.floor(seconds / width + 1e-9).astype(np.int64)
+    counts = np.bincount(np.minimum(bars, _HISTOGRAM_BARS)).tolist()
+    edges = [round(width * bar, 1) for bar in [*range(len(counts)), int(bars.max()) + 1]]
+    used = range(bars.min(), len(counts))
+    return [LengthBar(edges[bar], edges[bar + 1], counts[bar]) for bar in used]
+
+
+def _unknown_symbols(corpora: list[Corpus]) -> list[UnknownSymbol]:
+    found: dict[str, UnknownSymbol] = {}
+    for corpus in corpora:
+        for row, symbols in sorted(corpus.unknown_symbols.items()):
+            for symbol in symbols:
+                if symbol not in found:
+                    found[symbol] = UnknownSymbol(symbol, 0, *corpus.index.origin(row))
+                found[symbol].clips += 1
+    return sorted(found.values(), key=lambda symbol: -symbol.clips)
+
+
+def _hours(seconds: float) -> float:
+    return float(seconds) / 3600

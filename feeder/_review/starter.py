@@ -1,0 +1,138 @@
+"""Writes the files that a corpus needs to be served: all of them, or none."""
+
+import os
+import shutil
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+
+from feeder._corpus import CorpusSettings, Index
+from feeder._errors import DataError, SettingsError
+from feeder._review.bare import corpus_name, open_corpus
+from feeder._review.draft import MAX_SECONDS, SPEAKERS, SYMBOLS, Draft, too_long
+from feeder._review.segments import MANIFEST, cut_at_silences
+from feeder._stream.catalog import Catalog, Display
+from feeder._stream.config import Config, parse_config
+from feeder._stream.recipes import read_toml
+from feeder._stream.stream import Vocabulary
+from feeder._stream.tables import table_text
+
+CONFIG = "config.toml"
+
+
+@dataclass(frozen=True)
+class Started:
+    index: Index
+    """Of the corpus as it was given."""
+    files: list[Path]
+    notes: list[str]
+
+
+def start_project(
+    settings: CorpusSettings, folder: Path, segment: bool, relative: bool, display: Display
+) -> Started:
+    """`relative` spells paths outside `folder` from there too, and not in full."""
+    names = [CONFIG, SYMBOLS, SPEAKERS, *([MANIFEST] if segment else [])]
+    if taken := [name for name in names if os.path.lexists(folder / name)]:
+        raise SettingsError(
+            f"{folder} already has {', '.join(taken)}, and `feeder init` overwrites nothing. "
+            "Run it in another folder, or move what is there."
+        )
+
+    def spell(path: str) -> str:
+        return _spelling(path, folder, relative)
+
+    name, notes = corpus_name(settings), []
+    index = given = open_corpus(settings, display)
+    segmented = segment and bool(too_long(index).any())
+    if segment and not segmented:
+        notes.append(f"No clip is longer than {MAX_SECONDS} s, so --segment cut nothing.")
+
+    with _all_or_nothing() as files:
+        if segmented:
+            segments = cut_at_silences(index, display)
+            files.create(folder / MANIFEST, segments.lines(spell))
+            notes += segments.notes()
+            settings = CorpusSettings(path=str(folder / MANIFEST))
+            index = open_corpus(settings, display)
+        draft = Draft(name, _corpus_table(settings, spell), index, segmented)
+        try:
+            vocabulary = _rehearse(draft, folder, display)
+        except DataError:
+            draft = replace(draft, has_dev=False)
+            vocabulary = _rehearse(draft, folder, display)
+        if draft.has_text:
+            files.create(folder / SYMBOLS, [table_text(vocabulary.symbols)])
+        files.create(folder / SPEAKERS, [table_text(vocabulary.speakers)])
+        files.create(folder / CONFIG, [draft.text(with_tables=True)])
+    return Started(given, files.paths[::-1], [*notes, *draft.notes()])
+
+
+class _Rehearsal(Catalog):
+    """Numbers entries as the daemon would, and leaves what the daemon remembers as it was."""
+
+    def __init__(self, config: Config, scratch: Path, display: Display) -> None:
+        self._scratch = scratch
+        super().__init__(config, display)
+
+    def memory_file(self, what: str, *key: object) -> Path:
+        real = super().memory_file(what, *key)
+        copy = self._scratch / real.name
+        if real.exists() and not copy.exists():
+            shutil.copyfile(real, copy)
+        return copy
+
+
+def _rehearse(draft: Draft, folder: Path, display: Display) -> Vocabulary:
+    """Raises unless every stream of the draft has clips to serve."""
+    with TemporaryDirectory() as scratch:
+        file = Path(scratch, CONFIG)
+        file.write_text(draft.text(with_tables=False), encoding="utf-8")
+        config = parse_config(read_toml(file), folder, f"The config for `{draft.name}`")
+        return _Rehearsal(config, Path(scratch), display).latest["train"].vocabulary
+
+
+def _corpus_table(settings: CorpusSettings, spell: Callable[[str], str]) -> dict[str, object]:
+    table = {
+        "path": spell(settings.path),
+        "format": settings.format,
+        "columns": settings.columns,
+        "encoding": settings.encoding,
+        "audio_root": settings.audio_root and spell(settings.audio_root),
+    }
+    return {key: value for key, value in table.items() if value}
+
+
+def _spelling(path: str, folder: Path, relative: bool) -> str:
+    spelt = Path(path)
+    same_drive = spelt.anchor == folder.anchor
+    if spelt.is_relative_to(folder) or (relative and same_drive):
+        spelt = Path(os.path.relpath(path, folder))
+    # A leading tilde would be read as a home folder.
+    return (Path(path) if str(spelt).startswith("~") else spelt).as_posix()
+
+
+class _NewFiles:
+    def __init__(self) -> None:
+        self.paths: list[Path] = []
+
+    def create(self, path: Path, lines: Iterable[str]) -> None:
+        with path.open("x", encoding="utf-8", newline="\n") as file:
+            self.paths.append(path)
+            file.writelines(lines)
+
+
+@contextmanager
+def _all_or_nothing() -> Iterator[_NewFiles]:
+    files = _NewFiles()
+    try:
+        yield files
+    except BaseException as error:
+        for path in files.paths:
+            path.unlink(missing_ok=True)
+        if isinstance(error, UnicodeEncodeError):
+            line = error.object[: error.end].rpartition("\n")[2]
+            raise DataError(f"A name is not UTF-8: {line}. Rename that file or folder.") from None
+        raise

@@ -1,0 +1,130 @@
+"""Which clips a config or a bare corpus serves, and which it leaves out."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._batch.items import Integers
+from feeder._corpus import CorpusSettings, Index, Skipped
+from feeder._review.bare import corpus_name, open_corpus
+from feeder._review.catalog import LenientCatalog
+from feeder._stream.catalog import Display
+from feeder._stream.clips import StreamClips
+from feeder._stream.config import Config, usable_cores
+from feeder._stream.membership import LeftOut
+from feeder._stream.stream import Stream
+
+Mask = NDArray[np.bool_]
+
+
+@dataclass(eq=False)
+class Corpus:
+    name: str
+    path: str
+    index: Index
+    served: Mask
+    """The rows that some stream serves; for a bare corpus, all."""
+    refused: dict[int, tuple[str, str]] = field(default_factory=dict)
+    """Row -> the first stream that leaves it out, and why."""
+    unknown_symbols: dict[int, list[str]] = field(default_factory=dict)
+
+    @cached_property
+    def seconds(self) -> NDArray[np.float64]:
+        return self.index.frames / self.index.sample_rates
+
+    def served_rows(self) -> list[int]:
+        rows: list[int] = np.flatnonzero(self.served).tolist()
+        return rows
+
+    def skipped(self) -> list[Skipped]:
+        """What the index or a stream leaves out, each clip once."""
+        refused = [
+            Skipped(
+                *self.index.origin(row), f"{cause} (in `{stream}`)" if self.served[row] else cause
+            )
+            for row, (stream, cause) in sorted(self.refused.items())
+        ]
+        everything = [*self.index.skipped, *refused]
+        return sorted(everything, key=lambda clip: clip[:2]) if refused else everything
+
+
+@dataclass(frozen=True)
+class Use:
+    """A stream, and the rows that it serves of each of its corpora."""
+
+    stream: Stream
+    rows: dict[str, Integers]
+
+
+@dataclass(frozen=True)
+class Survey:
+    corpora: dict[str, Corpus]
+    workers: int
+    streams: dict[str, Use | str] = field(default_factory=dict)
+    """A string says why the stream cannot be served."""
+
+    @property
+    def uses(self) -> dict[str, Use]:
+        return {name: use for name, use in self.streams.items() if isinstance(use, Use)}
+
+    def clips(self) -> Iterator[tuple[Corpus, int]]:
+        """What is served, in manifest order."""
+        return ((corpus, row) for corpus in self.corpora.values() for row in corpus.served_rows())
+
+
+def survey_corpus(settings: CorpusSettings, display: Display) -> Survey:
+    name, index = corpus_name(settings), open_corpus(settings, display)
+    corpus = Corpus(name, settings.path, index, served=np.ones(len(index), dtype=bool))
+    return Survey({name: corpus}, usable_cores())
+
+
+def survey_config(config: Config, display: Display) -> Survey:
+    catalog = LenientCatalog(config, display, verify=True)
+    corpora = {
+        name: Corpus(name, config.corpora[name].path, index, np.zeros(len(index), dtype=bool))
+        for name, index in catalog.indexes.items()
+    }
+    streams: dict[str, Use | str] = {}
+    for name, stream_config in config.streams.items():
+        if name in catalog.failures:
+            streams[name] = str(catalog.failures[name])
+            if refusals := catalog.refusals(stream_config):
+                _note_refusals(corpora, name, *refusals)
+        else:
+            streams[name] = _note_use(corpora, catalog.stream(name))
+    return Survey(corpora, config.workers, streams)
+
+
+def _note_use(corpora: dict[str, Corpus], stream: Stream) -> Use:
+    table = stream.table
+    too_long = LeftOut(
+        "longer than batch_seconds",
+        stream.too_long(stream.config.settings.layout()),
+        lambda clip: f"{table.frames[clip] / table.sample_rates[clip]:.3g} s",
+    )
+    _note_refusals(corpora, stream.config.name, table, [*stream.membership.left_out, too_long])
+
+    clips = np.setdiff1d(stream.membership.clips, too_long.clips)
+    rows, first = {}, 0
+    for source in table.sources:
+        end = first + len(source.index)
+        rows[source.name] = clips[(first <= clips) & (clips < end)] - first
+        corpora[source.name].served[rows[source.name]] = True
+        first = end
+    return Use(stream, rows)
+
+
+def _note_refusals(
+    corpora: dict[str, Corpus], stream: str, table: StreamClips, rules: list[LeftOut]
+) -> None:
+    for rule in rules:
+        for clip, skipped in zip(rule.clips.tolist(), rule.report(table), strict=True):
+            source, row = table.locate(clip)
+            corpora[source.name].refused.setdefault(row, (stream, skipped.cause))
+    for clip in np.flatnonzero(table.with_unknown_symbols()).tolist():
+        source, row = table.locate(clip)
+        known = corpora[source.name].unknown_symbols.setdefault(row, [])
+        known += [symbol for symbol in table.unknown_symbols(clip) if symbol not in known]
