@@ -29,7 +29,7 @@ class Desk:
         self._shelf = shelf
         self._workshop = workshop
         self._roster = Roster()
-        self._open: dict[bytes, dict[int, asyncio.Task[None]]] = {}
+        self._open: dict[bytes, dict[asyncio.Task[None], int]] = {}  # to request ids
         self._sending: set[asyncio.Task[object] | None] = set()
         self._open_bytes = 0
         self._began = time.monotonic()
@@ -42,7 +42,7 @@ class Desk:
             case wire.Inspect():
                 self._router.reply(client, wire.Inspected(id=request.id, status=self.status()))
             case wire.Cancel():
-                self._withdraw(client, [request.id])
+                self._withdraw(client, request.id)
             case wire.Goodbye():
                 self._forget(client)
             case _:
@@ -83,8 +83,6 @@ class Desk:
     def _accept(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
         tasks = self._open.get(client, {})
         size = sum(map(len, frames))
-        if request.id in tasks:
-            return
         if len(tasks) >= MAX_OPEN_REQUESTS:
             excess = f"A client may have {MAX_OPEN_REQUESTS} requests open. Lower `prefetch`."
         elif not tasks and len(self._open) >= MAX_CLIENTS:
@@ -93,27 +91,27 @@ class Desk:
             excess = f"The daemon holds {MAX_OPEN_BYTES >> 20} MB of requests already. Ask later."
         else:
             task = asyncio.create_task(self._answer_or_refuse(client, request, frames[1:]))
-            self._open.setdefault(client, tasks)[request.id] = task
+            self._open.setdefault(client, tasks)[task] = request.id
             self._open_bytes += size
-            task.add_done_callback(partial(self._close, client, request.id, size))
+            task.add_done_callback(partial(self._close, client, size))
             return
         self._router.reply(client, refusal(request.id, DaemonError(excess)))
 
-    def _close(self, client: bytes, id: int, size: int, task: asyncio.Task[None]) -> None:
+    def _close(self, client: bytes, size: int, task: asyncio.Task[None]) -> None:
         self._sending.discard(task)
         self._open_bytes -= size
-        del self._open[client][id]
+        del self._open[client][task]
         if not self._open[client]:
             del self._open[client]
 
-    def _withdraw(self, client: bytes, ids: list[int]) -> None:
-        for id in ids:
+    def _withdraw(self, client: bytes, only: int | None = None) -> None:
+        for task, id in self._open.get(client, {}).items():
             # A batch that is on its way keeps its room until it has left.
-            if (task := self._open.get(client, {}).get(id)) and task not in self._sending:
+            if only in (id, None) and task not in self._sending:
                 task.cancel()
 
     def _forget(self, client: bytes) -> None:
-        self._withdraw(client, list(self._open.get(client, {})))
+        self._withdraw(client)
         self._roster.forget(client)
 
     async def _answer_or_refuse(

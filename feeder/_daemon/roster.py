@@ -8,7 +8,6 @@ from feeder._wire.messages import Report, TrainerStatus, Want
 from feeder._wire.verdict import verdict
 
 _FORGET_SECONDS = 2 * 3600
-_NO_REPORT = Report("unnamed", 0.0, 0.0, None)
 
 
 class Roster:
@@ -21,7 +20,8 @@ class Roster:
         epoch = want.epoch
         step = want.step + sum(steps for _, steps in epoch.earlier)
         place = epoch.edition.stream, want.rank, epoch.layout.world_size, epoch.number, step
-        self._last[client] = (time.monotonic(), *place, want.report or _NO_REPORT)
+        report = want.report or Report(f"client {client.hex()}", 0.0, 0.0, None)
+        self._last[client] = (time.monotonic(), *place, report)
         self._last.move_to_end(client)
         if len(self._last) > MAX_CLIENTS:
             self._last.popitem(last=False)

@@ -11,11 +11,14 @@ from feeder._plan.selection import Integers
 
 def cut_greedily(caps: Integers) -> Integers:
     """The fewest batches that keep the order."""
-    ends = []
+    run_ends = np.append(np.flatnonzero(caps[1:] != caps[:-1]) + 1, len(caps))
+    ends: list[int] = []
     position = 0
     while position < len(caps):
-        position = _reach(caps, position)
-        ends.append(position)
+        # Within a run of equal caps, batches are of one size.
+        cap, run_end = int(caps[position]), int(run_ends[run_ends.searchsorted(position, "right")])
+        ends += range(position + cap, run_end + 1, cap) or [_reach(caps, position)]
+        position = ends[-1]
     return np.array(ends, dtype=np.int64)
 
 
@@ -28,7 +31,6 @@ def spread(ends: Integers, caps: Integers, multiple: int) -> Integers:
     count = len(ends) + -len(ends) % multiple
     if draws < count:
         return np.arange(1, count + 1)
-    spare = count - len(ends)
     starts = np.concatenate([[0], ends])
     first = count - multiple
     while draws - starts[first] < count - first:
@@ -36,10 +38,11 @@ def spread(ends: Integers, caps: Integers, multiple: int) -> Integers:
 
     result = ends[:first].tolist()
     position = int(starts[first])
-    for batch in range(first, count):
-        even = position - (position - draws) // (count - batch)
-        # Never trail the greedy cut by more than the spare batches can make up.
-        needed = int(starts[max(batch + 1 - spare, 0)])
+    # The most draws that the last 0, 1, 2, ... batches can hold.
+    room = [0, *cut_greedily(caps[position:][::-1]).tolist()]
+    for left in range(count - first, 0, -1):
+        even = position - (position - draws) // left
+        needed = draws - room[min(left - 1, len(room) - 1)]
         position = min(_reach(caps, position), max(even, needed))
         result.append(position)
     return np.array(result, dtype=np.int64)

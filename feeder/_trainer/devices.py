@@ -40,8 +40,8 @@ def choose_device(device: Any, output: str) -> Any:
         ) from None
     if chosen.type in available and not available[chosen.type]():
         raise SettingsError(
-            f'device="{chosen}" needs {chosen.type.upper()}, which PyTorch {torch.__version__} does '
-            'not find here. Use device="auto", or install a build and a driver that have it.'
+            f'device="{chosen}" needs {chosen.type.upper()}, which PyTorch {torch.__version__} '
+            'does not find here. Use device="auto", or install a build and a driver that have it.'
         )
     if chosen.type == "cuda" and (chosen.index or 0) >= (count := torch.cuda.device_count()):
         raise SettingsError(f'There is no device "{chosen}". Choose an index below {count}.')

@@ -17,6 +17,11 @@ PING_SECONDS = 1.0
 PATIENCE_SECONDS = 3.0
 
 _FAILED_HANDSHAKES = 5
+_NEEDS_KEYS = "admits only clients with keys. Pass `keys`: a secret file from `feeder keygen`."
+_WRONG_KEYS = (
+    "hangs up on these keys: it uses no keys, or these come from another daemon's key folder. "
+    "Remove `keys`, or take a secret file from its own folder."
+)
 _EVENTS = (
     zmq.EVENT_DISCONNECTED
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -146,19 +151,12 @@ class Link:
 
     def _explain(self, failure: int) -> str | None:
         if failure == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
-            return (
-                "does not list this client's key. Put its NAME.public in the daemon's key folder."
-            )
-        if failure == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL:
-            if self._keys:
-                return "uses no keys, or is no Feeder. Remove `keys`, or give the daemon some."
-            return "admits only clients with keys. Pass `keys`: a secret file from `feeder keygen`."
-        # A daemon with other keys hangs up without a word; so does one that is being killed.
+            return "does not list this client's key. Put its NAME.public in the daemon's folder."
+        # A daemon may hang up on the wrong keys without a word; so does one that is being killed.
         self._failed_handshakes += 1
-        if (
-            self._keys
-            and not self._was_ever_ready
-            and self._failed_handshakes >= _FAILED_HANDSHAKES
-        ):
-            return "hangs up on these keys. They are probably from another daemon's key folder."
-        return None
+        is_sure = failure == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
+        if not self._keys:
+            self._state = "it hangs up, and may want `keys`"
+            return _NEEDS_KEYS if is_sure else None
+        is_sure |= self._failed_handshakes >= _FAILED_HANDSHAKES and not self._was_ever_ready
+        return _WRONG_KEYS if is_sure else None

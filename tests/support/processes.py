@@ -9,7 +9,7 @@ import threading
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 120
+PATIENCE = 90
 
 
 def feeder(*arguments, **options):

@@ -1,0 +1,36 @@
+"""Streams built in this process, without a daemon."""
+
+from pathlib import Path
+
+from feeder._stopwatch import Stopwatch
+from feeder._stream.catalog import Catalog
+from feeder._stream.config import parse_config
+from feeder._wire.address import Epoch
+from tests.support.corpora import settings
+
+
+def catalog(corpus, folder=Path(), **tables):
+    return Catalog(parse_config(settings(corpus, **tables), folder, "config.toml"))
+
+
+def stream(corpus, folder=Path(), **train):
+    train = {"recipe": "tts", "batch_size": 4} | train
+    return catalog(corpus, folder, train=train).latest["train"]
+
+
+def jobs(stream, number=0):
+    epoch = Epoch(stream.edition, 0, number, stream.config.settings.layout())
+    plan = stream.plan(epoch)
+    return [stream.job(epoch, plan, step, 0) for step in range(plan.steps)]
+
+
+def epoch(stream, number=0):
+    return [job.build(Stopwatch()) for job in jobs(stream, number)]
+
+
+def fetch(stream, *ids):
+    return stream.fetch(ids).build(Stopwatch()).values
+
+
+def ids(stream):
+    return [stream.table.id(clip) for clip in stream.membership.clips]
