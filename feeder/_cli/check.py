@@ -15,6 +15,7 @@ from feeder._wire.limits import MAX_WORLD_SIZE
 
 if TYPE_CHECKING:
     from feeder._corpus import Skipped
+    from feeder._review.findings import Finding
     from feeder._review.report import Report, StreamReport
     from feeder._review.survey import Survey
 
@@ -146,6 +147,10 @@ def _describe(report: "Report", skipped: "list[Skipped]", most: int | None) -> I
     from feeder._review.report import StreamFailure, general_cause
 
     yield from _overview(report)
+    if report.similar_speakers:
+        yield from ("", "Speakers that are spelt almost alike, and get an id each")
+        groups = [", ".join(map(ascii, names)) for names in report.similar_speakers]
+        yield from _examples(groups, most, "  ")
     if report.unknown_symbols:
         yield from ("", "Unknown symbols: append them to the symbol table, or mend the text")
         lines = [
@@ -161,9 +166,7 @@ def _describe(report: "Report", skipped: "list[Skipped]", most: int | None) -> I
     )
     if (found := report.findings) is not None:
         yield from ("", f"Flagged, but still served: {len(found) or 'nothing'}")
-        yield from _grouped(
-            ((f.kind, f"{_place(f.file, f.line)}: {f.id}: {f.cause}") for f in found), most
-        )
+        yield from _grouped(((each.kind, _flagged(each)) for each in found), most)
     for name, stream in report.streams.items():
         yield ""
         if isinstance(stream, StreamFailure):
@@ -206,6 +209,12 @@ def _stream(name: str, stream: "StreamReport", world_size: int) -> Iterator[str]
     )
     for field, feature in (stream.features or {}).items():
         yield f"  `{field}`: mean = {feature.mean:.6g}, std = {feature.std:.6g}"
+
+
+def _flagged(finding: "Finding") -> str:
+    place = _place(finding.file, finding.line)
+    is_named = Path(place).as_posix().endswith(finding.id)
+    return f"{place}: {finding.cause}" if is_named else f"{place}: {finding.id}: {finding.cause}"
 
 
 def _grouped(entries: Iterable[tuple[str, str]], most: int | None) -> Iterator[str]:

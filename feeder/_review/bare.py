@@ -9,7 +9,7 @@ from feeder._errors import DataError, FeederError
 from feeder._stream.catalog import Display
 from feeder._stream.config import default_cache, usable_cores
 
-_SETTING = re.compile(r"`(format|columns|encoding|audio_root)`|(format) = ")
+_SETTING = re.compile(r"`(format|columns|encoding|audio_root)`|(format|columns) = ")
 _CONFIG_TABLE = re.compile(rb"(?m)^\s*\[(corpora|streams)[.\]]")
 
 

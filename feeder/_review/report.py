@@ -1,8 +1,9 @@
 """A survey in figures. The field names are the keys of `feeder check --json`, and never change."""
 
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 from msgspec import Struct
@@ -81,6 +82,7 @@ class Report(Struct):
     clips: int
     hours: float
     speakers: dict[str, int]
+    similar_speakers: list[list[str]]
     sample_rates: dict[str, int]
     lengths: list[LengthBar]
     unknown_symbols: list[UnknownSymbol]
@@ -99,6 +101,7 @@ def make_report(survey: Survey, world_size: int, hearings: dict[str, Hearing] | 
         for name, use in survey.streams.items()
     }
     causes = Counter(general_cause(clip.cause) for each in corpora for clip in each.skipped())
+    speakers = sum(map(_speakers, corpora), Counter[str]())
     return Report(
         error=_error(streams, hearings),
         corpora={
@@ -109,7 +112,8 @@ def make_report(survey: Survey, world_size: int, hearings: dict[str, Hearing] | 
         },
         clips=len(seconds),
         hours=_hours(seconds.sum()),
-        speakers=dict(sum(map(_speakers, corpora), Counter[str]()).most_common()),
+        speakers=dict(speakers.most_common()),
+        similar_speakers=_spelt_alike(speakers),
         sample_rates={str(rate): count for rate, count in Counter(rates.tolist()).most_common()},
         lengths=_histogram(seconds),
         unknown_symbols=_unknown_symbols(corpora),
@@ -196,6 +200,15 @@ def _speakers(corpus: Corpus) -> Counter[str]:
     codes, names = corpus.index.speakers
     counts = np.bincount(codes[corpus.served], minlength=len(names)).tolist()
     return Counter({name: count for name, count in zip(names, counts, strict=True) if name})
+
+
+def _spelt_alike(names: Iterable[str]) -> list[list[str]]:
+    """Groups such as "Ann" and "ann.", which get an id each but are probably one person."""
+    groups: dict[str, list[str]] = {}
+    for name in sorted(names):
+        key = "".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(".,;")
+        groups.setdefault(key, []).append(name)
+    return [group for group in groups.values() if len(group) > 1]
 
 
 def _histogram(seconds: NDArray[np.float64]) -> list[LengthBar]:

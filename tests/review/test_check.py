@@ -78,6 +78,15 @@ def test_one_long_clip_does_not_flatten_the_histogram(feeder, tmp_path):
     assert [bar for bar in bars if bar[2]] == [(0.2, 0.3, 40), (0.5, 0.6, 40), (1.2, 20.1, 1)]
 
 
+def test_speakers_that_are_spelt_almost_alike_are_pointed_out(feeder, tmp_path):
+    names = ["Zo\u00eb", "Zoe\u0308", "ann", "Ann.", "p1-11", "p11-1"]
+    manifest = make_list(tmp_path, *[(0.1, f"{name}|a") for name in names])
+    options = manifest, "--columns", "audio,speaker,text"
+    similar = feeder("check", *options, "--json").json["similar_speakers"]
+    assert similar == [["Ann.", "ann"], ["Zoe\u0308", "Zo\u00eb"]]
+    assert "'Ann.', 'ann'" in feeder("check", *options).out
+
+
 def test_the_report_gives_file_line_and_cause_and_only_strict_fails(feeder, flawed, corpus):
     result = feeder("check", flawed)
     assert (result.code, result.err) == (0, "")

@@ -74,6 +74,14 @@ def test_a_clip_that_fails_to_decode_is_a_finding(feeder, tmp_path):
     assert result.code == 0
 
 
+def test_a_finding_names_its_clip_once(feeder, tmp_path):
+    manifest = make_list(tmp_path, (np.zeros(RATE), TEXT))
+    cause = "all of its 1.0 s is silent"
+    assert f"{manifest}:1: 1.wav: {cause}" in feeder("check", manifest, "--deep").out
+    as_folder = feeder("check", tmp_path, "--deep", "--format", "folder")
+    assert f"{tmp_path / '1.wav'}: {cause}" in as_folder.out
+
+
 def test_nan_is_reported(feeder, tmp_path):
     manifest = make_list(tmp_path, (1, TEXT), (1, TEXT))
     soundfile.write(tmp_path / "2.wav", np.r_[noise(1), np.nan], RATE, "FLOAT")
