@@ -8,6 +8,7 @@ from zmq.utils.monitor import recv_monitor_message
 from feeder._endpoints import Endpoint
 from feeder._errors import DaemonError, FeederError
 from feeder._keys import Keys
+from feeder._trainer.greeting import security_mechanism
 from feeder._wire.address import Edition
 from feeder._wire.codec import Frame, encode
 from feeder._wire.limits import MAX_OPEN_REQUESTS
@@ -16,12 +17,7 @@ from feeder._wire.messages import Goodbye, Hello
 PING_SECONDS = 1.0
 PATIENCE_SECONDS = 3.0
 
-_FAILED_HANDSHAKES = 5
-_NEEDS_KEYS = "admits only clients with keys. Pass `keys`: a secret file from `feeder keygen`."
-_WRONG_KEYS = (
-    "hangs up on these keys: it uses no keys, or these come from another daemon's key folder. "
-    "Remove `keys`, or take a secret file from its own folder."
-)
+_FAILED_HANDSHAKES = 3
 _EVENTS = (
     zmq.EVENT_DISCONNECTED
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -41,7 +37,6 @@ class Link:
         self._context = context
         self._keys = keys
         self._patience = PATIENCE_SECONDS
-        self._was_ever_ready = False
         self._failed_handshakes = 0
         self._state = "nothing answers"
         self._pinged_at: float | None = None
@@ -77,7 +72,7 @@ class Link:
 
     def welcome(self, replicas: list[str] | None) -> None:
         self.replicas, self.barred = replicas, None
-        self.is_ready = self._was_ever_ready = True
+        self.is_ready, self._failed_handshakes = True, 0
         self._state = "it answers" if replicas is None else f"it lists {len(replicas)} replicas"
 
     def deadline(self, is_needed: bool) -> float | None:
@@ -140,23 +135,25 @@ class Link:
             self.barred = DaemonError(f"Cannot connect to {self.address}: {error}. Correct it.")
 
     def _has_dropped(self) -> bool:
-        dropped = False
+        events: set[int] = set()
         while self.monitor.poll(0):
-            event = recv_monitor_message(self.monitor)["event"]
-            if event == zmq.EVENT_DISCONNECTED:
-                dropped = self._greeted
-            elif reason := self._explain(event):
-                self.barred = DaemonError(f"The daemon at {self.address} {reason}")
-        return dropped
+            events.add(recv_monitor_message(self.monitor)["event"])
+        failures = events - {zmq.EVENT_DISCONNECTED}
+        if failures and (reason := self._explain(failures)):
+            self.barred = DaemonError(f"The daemon at {self.address} {reason}")
+        return self._greeted and zmq.EVENT_DISCONNECTED in events
 
-    def _explain(self, failure: int) -> str | None:
-        if failure == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+    def _explain(self, failures: set[int]) -> str | None:
+        if zmq.EVENT_HANDSHAKE_FAILED_AUTH in failures:
             return "does not list this client's key. Put its NAME.public in the daemon's folder."
-        # A daemon may hang up on the wrong keys without a word; so does one that is being killed.
-        self._failed_handshakes += 1
-        is_sure = failure == zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
-        if not self._keys:
-            self._state = "it hangs up, and may want `keys`"
-            return _NEEDS_KEYS if is_sure else None
-        is_sure |= self._failed_handshakes >= _FAILED_HANDSHAKES and not self._was_ever_ready
-        return _WRONG_KEYS if is_sure else None
+        mechanism = security_mechanism(self.address)
+        if mechanism == "CURVE" and not self._keys:
+            return "admits only clients with keys. Pass `keys`: a file from `feeder keygen`."
+        if mechanism == "NULL" and self._keys:
+            return "uses no keys. Remove `keys`, or give the daemon some."
+        # A daemon hangs up on keys that were made for another; one that is restarting may too.
+        self._failed_handshakes = self._failed_handshakes + 1 if mechanism == "CURVE" else 0
+        if self._failed_handshakes >= _FAILED_HANDSHAKES:
+            return "hangs up on keys from another daemon's key folder. Take a file from its own."
+        self._state = "something listens, but no daemon greets"
+        return None

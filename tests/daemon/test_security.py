@@ -15,7 +15,8 @@ from feeder._wire import limits
 from tests.support.batches import numpy_loader, run, unbroken
 from tests.support.corpora import STREAMS, clip_id, write_config
 from tests.support.damage import damage_value
-from tests.support.processes import Daemon, Process, error_of, feeder
+from tests.support.logs import when_logged
+from tests.support.processes import Daemon, Process, error_of, feeder, free_address
 from tests.support.wire import RawClient, Relay, await_status, status_command
 
 
@@ -83,6 +84,15 @@ def test_keys_for_a_daemon_that_has_none_and_files_that_are_no_keys(keys, daemon
     for name, message in {"trainer.public": "wrong kind", "nobody.secret": "Cannot read"}.items():
         with pytest.raises(SettingsError, match=message):
             numpy_loader(daemon.address, keys=keys / "ours" / name)
+
+
+def test_a_tunnel_with_no_daemon_yet_is_not_taken_for_a_refusal(keys, locked, start):
+    address = free_address()
+    with (
+        Relay(address) as tunnel,
+        when_logged("Waiting for a daemon", lambda: start(keys / "config.toml", bind=address)),
+    ):
+        assert len(unbroken(tunnel.address, keys=keys / "ours")) == 15
 
 
 def test_removing_a_client_needs_no_restart(keys, locked):

@@ -63,10 +63,10 @@ class Process:
         assert len(found) >= count, f"no {pattern!r} in:\n{self.log}"
         return found
 
-    def wait(self):
+    def wait(self, patience=PATIENCE):
         """The exit status, once all output is in."""
         with self._news:
-            assert self._news.wait_for(lambda: self._ended, PATIENCE), self.log
+            assert self._news.wait_for(lambda: self._ended, patience), self.log
         return self.popen.wait()
 
     def kill(self):

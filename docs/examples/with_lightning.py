@@ -1,0 +1,37 @@
+"""python with_lightning.py SOURCE FOLDER DEVICES [CHECKPOINT]"""
+
+import sys
+
+import lightning
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from feeder import Loader
+from feeder.lightning import ElasticResume
+
+
+class SpeakerClassifier(lightning.LightningModule):
+    def __init__(self, speakers):
+        super().__init__()
+        self.layer = torch.nn.Linear(80, speakers)
+
+    def training_step(self, batch):
+        average = batch["mel"].sum(dim=2) / batch["mel_lengths"][:, None]
+        return torch.nn.functional.cross_entropy(self.layer(average), batch["speaker"])
+
+    def configure_optimizers(self):
+        return torch.optim.Adam(self.parameters())
+
+
+if __name__ == "__main__":
+    source, folder, devices, *checkpoint = sys.argv[1:]
+    trainer = lightning.Trainer(
+        devices=int(devices),
+        max_epochs=2,
+        accumulate_grad_batches=2,  # with step_multiple = 2 in the stream's settings
+        callbacks=[ElasticResume(), ModelCheckpoint(folder, every_n_train_steps=1, save_top_k=-1)],
+        logger=False,
+    )
+    with Loader(source) as loader:
+        model = SpeakerClassifier(len(loader.info["speakers"]))
+        trainer.fit(model, loader, ckpt_path=checkpoint[0] if checkpoint else None)

@@ -1,0 +1,93 @@
+import lightning
+import pytest
+import torch
+from lightning.pytorch.callbacks import ModelCheckpoint
+
+from feeder import Batch, Loader
+from feeder.lightning import ElasticResume
+from tests.support.batches import real_ids
+from tests.support.corpora import clip_id
+
+EVERY_ID = [clip_id(number) for number in range(60)]
+pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
+
+
+def test_the_example_resumes_on_the_same_more_and_fewer_devices(tmp_path, accumulating, train):
+    def example(name, devices, *checkpoint):
+        arguments = accumulating, tmp_path / name, devices, *(tmp_path / c for c in checkpoint)
+        return train("docs/examples/with_lightning.py", *arguments)
+
+    def weights(name):
+        return torch.load(tmp_path / name / "epoch=1-step=8.ckpt")["state_dict"]["layer.weight"]
+
+    unbroken = example("unbroken", 2)
+    assert [unbroken.ids(0), unbroken.ids(1)] == [EVERY_ID] * 2
+    resumed = example("resumed", 2, "unbroken/epoch=0-step=3.ckpt")
+    assert resumed.ranks == [batches[6:] for batches in unbroken.ranks]
+    assert torch.equal(weights("resumed"), weights("unbroken"))
+
+    for devices in (1, 3):
+        resized = example(f"on{devices}", devices, "unbroken/epoch=0-step=3.ckpt")
+        assert sorted(unbroken.ids(0, range(6)) + resized.ids(0)) == resized.ids(1) == EVERY_ID
+
+
+class Recorder(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.layer = torch.nn.Linear(1, 1)
+        self.seen, self.validated = [], []
+
+    def training_step(self, batch):
+        self.seen.append((self.current_epoch, self.trainer.is_last_batch, batch))
+        return self.layer.weight.sum()
+
+    def validation_step(self, batch):
+        self.validated.append(self.current_epoch)
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0.1)
+
+
+def fit(address, batch_size, callbacks, checkpoint=None, validate=False, **options):
+    quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
+    quiet |= {"enable_checkpointing": any(isinstance(c, ModelCheckpoint) for c in callbacks)}
+    options = quiet | {"max_epochs": 3, "num_sanity_val_steps": 0} | options
+    trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, **options)
+    with Loader(address, batch_size=batch_size) as loader, Loader(address, "dev") as dev:
+        trainer.fit(model := Recorder(), loader, dev if validate else None, ckpt_path=checkpoint)
+    return model
+
+
+@pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.parametrize("every_n_train_steps", [1, None], ids=["by step", "by epoch"])
+@pytest.mark.parametrize("batch_size", [6, 15, 30])
+def test_every_checkpoint_resumes_under_any_layout(
+    tmp_path, daemon, batch_size, every_n_train_steps, validate
+):
+    saving = ModelCheckpoint(
+        tmp_path, "{step}", every_n_train_steps=every_n_train_steps, save_top_k=-1
+    )
+    first = fit(daemon.address, 15, [saving], validate=validate, max_epochs=2).seen
+    for steps in range(1, 9) if every_n_train_steps else (4, 8):
+        checkpoint = tmp_path / f"step={steps}.ckpt"
+        resumed = fit(daemon.address, batch_size, [ElasticResume()], checkpoint, validate)
+        seen = first[:steps] + resumed.seen
+        for epoch in range(3):
+            own = [(is_last, batch) for e, is_last, batch in seen if e == batch.epoch == epoch]
+            assert sorted(real_ids(batch for _, batch in own)) == EVERY_ID
+            assert [is_last for is_last, _ in own] == [False] * (len(own) - 1) + [True]
+        assert set(resumed.validated) >= set(range(steps // 4, 3) if validate else ())
+
+
+def test_without_the_callback_a_new_layout_loses_clips(tmp_path, daemon):
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    first = fit(daemon.address, 6, [saving], max_epochs=1).seen[:3]
+    resumed = fit(daemon.address, 15, [], tmp_path / "step=3.ckpt", max_epochs=1).seen
+    assert len(real_ids(batch for _, _, batch in first + resumed)) < 60
+
+
+def test_a_batch_survives_transfer_and_casting(daemon):
+    _, _, batch = fit(daemon.address, 30, [], precision="bf16-true", max_epochs=1).seen[1]
+    assert isinstance(batch, Batch)
+    assert (batch["mel"].dtype, batch["tokens"].dtype) == (torch.bfloat16, torch.int64)
+    assert (len(batch.ids), batch.step, batch.repeated.tolist()) == (30, 1, [False] * 30)
