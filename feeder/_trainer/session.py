@@ -7,6 +7,7 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 from feeder._keys import Keys
+from feeder._memory import reuse_large_blocks
 from feeder._trainer.batch import Batch, Origin
 from feeder._trainer.connection import Connection
 from feeder._trainer.devices import Copier, make_copier
@@ -30,6 +31,7 @@ class Address(NamedTuple):
 class Session:
     def __init__(self, source: Source, keys: Keys | None, timeout: float, device: Any) -> None:
         self.name = f"{socket.gethostname()[:200]}:{os.getpid()}"
+        reuse_large_blocks()
         self._pid = os.getpid()
         self._device = device
         self._ahead: dict[Address, Call] = {}
