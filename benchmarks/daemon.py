@@ -1,8 +1,9 @@
-"""A warm start, and what sharing builds saves.
+"""A warm start, what sharing builds saves, and what encryption costs.
 
 python -m benchmarks.daemon
 """
 
+import itertools
 import os
 import statistics
 import subprocess
@@ -12,7 +13,9 @@ import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.support import make_corpus, serving, worker_seconds
+import numpy as np
+
+from benchmarks.support import make_corpus, serving, status
 from feeder import Loader
 
 SETTINGS = """
@@ -39,18 +42,30 @@ def warm_start(folder):
 
 
 def cost(folder, trainers):
-    """Worker seconds for five epochs, with each trainer starting 0.1 s after the one before."""
+    """Builds and worker seconds for two epochs. Each trainer starts 0.2 s after the one before."""
 
     def train(number):
-        time.sleep(0.1 * number)
+        time.sleep(0.2 * number)
         with Loader(daemon.address, output="numpy") as loader:
-            for _ in range(5):
-                for _ in loader:
-                    time.sleep(0.02)
+            for _ in itertools.chain(loader, loader):
+                time.sleep(0.05)
 
     with serving(folder, SETTINGS) as daemon, ThreadPoolExecutor(trainers) as threads:
         list(threads.map(train, range(trainers)))
-        return worker_seconds(daemon.address)
+        found = status(daemon.address)
+    return np.array([found["streams"][0]["batches_built"], sum(found["stage_seconds"].values())])
+
+
+def speed(folder, keys):
+    settings = SETTINGS + ("server.keys = 'keys'" if keys else "")
+    with (
+        serving(folder, settings) as daemon,
+        Loader(daemon.address, output="numpy", keys=keys) as loader,
+    ):
+        next(iter(loader))
+        began = time.perf_counter()
+        batches = sum(1 for _ in range(3) for _ in loader)
+        return batches / (time.perf_counter() - began)
 
 
 if __name__ == "__main__":
@@ -58,5 +73,9 @@ if __name__ == "__main__":
         (folder := Path(scratch, "corpus")).mkdir()
         make_corpus(folder, 2048)
         print(f"Warm start to the first batch: {warm_start(folder):.2f} s")
-        ratios = sorted(cost(folder, 4) / cost(folder, 1) for _ in range(3))
-        print("Worker time of four trainers over one:", ", ".join(f"{r:.2f}x" for r in ratios))
+        builds, seconds = np.median([cost(folder, 4) / cost(folder, 1) for _ in range(5)], axis=0)
+        print(f"Four trainers over one: {builds:.2f}x the builds, {seconds:.2f}x the worker time")
+        keygen = [sys.executable, "-m", "feeder", "keygen"]
+        subprocess.run(keygen, cwd=folder, check=True, capture_output=True)
+        ratios = [speed(folder, folder / "keys") / speed(folder, None) for _ in range(3)]
+        print(f"With keys over without: {statistics.median(ratios):.2f}x the batches a second")

@@ -1,6 +1,6 @@
 """Time and memory to build, open and renew the index of a large corpus.
 
-    python benchmarks/index.py [--clips 100000 1000000] [--workers 2] [--folder DIR]
+    python -m benchmarks.index [--clips 100000 1000000] [--workers 2] [--folder DIR]
 
 The clips are hard links to a few short WAV files in the page cache, so this measures Feeder's own
 work and not a disk's. Each measurement has a process of its own. Runs on Linux and macOS.
@@ -19,6 +19,8 @@ from pathlib import Path
 import numpy as np
 import soundfile
 
+from benchmarks.support import serving
+from feeder import Loader
 from feeder._corpus import CorpusSettings, open_index
 from feeder._corpus.watch import TICK_NS
 
@@ -62,6 +64,18 @@ def report(step: str, clips: int, manifest: Path, cache: Path, workers: int) -> 
     print(f"| {clips:,} | {step} | {seconds:.2f} | {megabytes:.0f} | {per_clip:.0f} |", flush=True)
 
 
+def report_serving(clips: int, corpus: Path) -> None:
+    """From a daemon's start to a trainer's first batch, with index and tokens cached."""
+    settings = "corpora.main.path = 'list.txt'\nstreams.train.recipe = 'tts'"
+    with serving(corpus, settings):
+        pass
+    began = time.perf_counter()
+    with serving(corpus, settings) as daemon, Loader(daemon.address, output="numpy") as loader:
+        next(iter(loader))
+        seconds, megabytes = time.perf_counter() - began, daemon.process.memory_info().rss / 1e6
+    print(f"| {clips:,} | serve the first batch | {seconds:.2f} | {megabytes:.0f} | |", flush=True)
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--clips", type=int, nargs="+", default=[100_000, 1_000_000])
@@ -78,6 +92,7 @@ def main() -> None:
             manifest = make_corpus(corpus, clips)
             report("build", clips, manifest, cache, options.workers)
             report("open", clips, manifest, cache, options.workers)
+            report_serving(clips, corpus)
             soundfile.write(corpus / "new.wav", np.zeros(1600, np.int16), 16000)
             with manifest.open("a") as lines:
                 lines.write(f"new.wav|s00000|{TEXT}.\n")

@@ -51,7 +51,8 @@ def train(addresses, trainer, expected, stop):
     for got, wanted in zip(checksums(addresses, *trainer), itertools.cycle(expected)):
         tally["right" if got == wanted else "wrong"] += 1
         if stop.wait(STEP_SECONDS):
-            return tally
+            break
+    return tally
 
 
 def free_address():

@@ -79,9 +79,9 @@ def serving(folder, settings):
         daemon.kill()
 
 
-def worker_seconds(address):
+def status(address):
     printed = subprocess.check_output([sys.executable, "-m", "feeder", "status", address, "--json"])
-    return sum(json.loads(printed)["daemons"][0]["stage_seconds"].values())
+    return json.loads(printed)["daemons"][0]
 
 
 def cpu_seconds(process):

@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from feeder._cli.check import AudioRoot, Columns, Encoding, Format, counted, duration, say
-from feeder._cli.terminal import progress_bar
+from feeder._cli.options import AudioRoot, Columns, Encoding, Format
+from feeder._cli.terminal import counted, duration, progress_bar, say
 from feeder._errors import SettingsError
 
 

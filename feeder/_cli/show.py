@@ -3,8 +3,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from feeder._cli.check import WorldSize, counted, say
-from feeder._cli.terminal import progress_bar
+from feeder._cli.options import WorldSize
+from feeder._cli.terminal import counted, progress_bar, say
 from feeder._errors import SettingsError
 
 _ROWS_LISTED = 10

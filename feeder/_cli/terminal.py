@@ -20,6 +20,23 @@ def plain(text: object) -> str:
     )
 
 
+def say(line: str) -> None:
+    """Print one line as it is, whatever a corpus put in it and whatever the terminal encodes."""
+    line = plain(line).replace("\n", "\\n")
+    encoding = output.encoding
+    sys.stdout.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+
+
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 360:
+        return f"{seconds:.1f} s"
+    return f"{seconds / 3600:,.2f} hours"
+
+
 class _PlainFormatter(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
         return plain(super().format(record))

@@ -70,6 +70,10 @@ class Index:
         """The file and line that list the clip; without a manifest, its own path and 0."""
         return self._manifests.name_of(row) or self.path(row), self._arrays["lines"].item(row)
 
+    def place_in_file(self, row: int) -> tuple[int, int]:
+        """A clip's first sample, and its channel or -1."""
+        return self._starts[row], self._channels[row]
+
     def layout(self, row: int) -> Layout:
         return Layout._make(PACKED_LAYOUT.unpack_from(self._layouts, int(row) * PACKED_LAYOUT.size))
 

@@ -133,7 +133,7 @@ class Desk:
         shelf, began = self._shelf, time.monotonic()
         match request:
             case wire.Open(edition=None):
-                return _opened(request, shelf.latest(request.stream))
+                return _opened(request, shelf.catalog.stream(request.stream))
             case wire.Open(edition=edition) if edition:
                 return _opened(request, await shelf.stream(edition))
             case wire.Refresh():

@@ -32,9 +32,6 @@ class Shelf:
         self._plans: _Recent[Plan] = _Recent(self._planners)
         self._served = dict(catalog.latest)
 
-    def latest(self, name: str) -> Stream:
-        return self.catalog.latest[self.catalog.config.stream(name).name]
-
     async def stream(self, edition: Edition) -> Stream:
         for streams in (self.catalog.latest, self._served):
             if (stream := streams.get(edition.stream)) and stream.edition == edition:

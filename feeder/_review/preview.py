@@ -12,9 +12,8 @@ from feeder._batch.builder import Builder
 from feeder._batch.fields import Field, Padding
 from feeder._batch.kinds import Waveform, WaveformSettings
 from feeder._errors import SettingsError
-from feeder._review.catalog import LenientCatalog, epoch_of
 from feeder._stopwatch import Stopwatch
-from feeder._stream.catalog import Display
+from feeder._stream.catalog import Catalog, Display
 from feeder._stream.config import Config, StreamConfig
 from feeder._stream.stream import BuiltBatch, Job, Stream
 from feeder._wire.limits import MAX_BATCH_BYTES
@@ -66,11 +65,11 @@ def open_stream(config: Config, name: str | None, display: Display) -> Stream:
     """The named stream; by default `train`, or else the first."""
     name = name or ("train" if "train" in config.streams else next(iter(config.streams)))
     streams = config.streams | {name: _with_playback(config.stream(name))}
-    return LenientCatalog(replace(config, streams=streams), display).stream(name)
+    return Catalog(replace(config, streams=streams), display, lenient=True).stream(name)
 
 
 def preview_step(stream: Stream, step: Step) -> Preview:
-    epoch = epoch_of(stream, step.epoch, step.world_size)
+    epoch = stream.epoch(step.epoch, step.world_size)
     plan = stream.plan(epoch)
     place = f"epoch {step.epoch}, step {step.number} of {plan.steps:,}"
     if step.world_size > 1:

@@ -10,7 +10,6 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from feeder._errors import FeederError
-from feeder._review.catalog import epoch_of
 from feeder._review.deep import Hearing
 from feeder._review.features import audio_fields, mean_and_std
 from feeder._review.findings import Finding, find_all
@@ -142,7 +141,7 @@ def _stream(
     use: Use, world_size: int, hearings: dict[str, Hearing] | None
 ) -> StreamReport | StreamFailure:
     stream = use.stream
-    epoch = epoch_of(stream, 0, world_size)
+    epoch = stream.epoch(0, world_size)
     try:
         plan = stream.plan(epoch)
     except FeederError as error:

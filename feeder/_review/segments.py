@@ -30,7 +30,7 @@ class Segments:
     def lines(self, spell_path: Callable[[str], str]) -> Iterator[str]:
         index, with_text = self.index, keeps_transcripts(self.index)
         for row in range(len(index)):
-            rate, offset = index.sample_rates.item(row), _place_in_file(index, row)[0]
+            rate, offset = index.sample_rates.item(row), index.place_in_file(row)[0]
             for id, start, stop in self._parts(row):
                 record = {
                     "audio_filepath": spell_path(index.path(row)),
@@ -108,16 +108,11 @@ def _check_that_a_manifest_can_list(index: Index) -> None:
                 f"--segment cannot list clips inside the archive {index.path(row)}. "
                 "Unpack it, and run `feeder init` on that folder."
             )
-        if _place_in_file(index, row)[1] >= 0:
+        if index.place_in_file(row)[1] >= 0:
             raise DataError(
                 f"--segment cannot list one channel of {index.path(row)}. "
                 "Save the channels as files of their own, and run `feeder init` on those."
             )
-
-
-def _place_in_file(index: Index, row: int) -> tuple[int, int]:
-    """A clip's first sample, and its channel or -1."""
-    return index._starts[row], index._channels[row]
 
 
 def _labels(index: Index, row: int) -> dict[str, str]:

@@ -10,11 +10,10 @@ from numpy.typing import NDArray
 from feeder._batch.items import Integers
 from feeder._corpus import CorpusSettings, Index, Skipped
 from feeder._review.bare import corpus_name, open_corpus
-from feeder._review.catalog import LenientCatalog
-from feeder._stream.catalog import Display
+from feeder._stream.catalog import Catalog, Display
 from feeder._stream.clips import StreamClips
 from feeder._stream.config import Config, usable_cores
-from feeder._stream.membership import LeftOut
+from feeder._stream.membership import LeftOut, NoClipsError
 from feeder._stream.stream import Stream
 
 Mask = NDArray[np.bool_]
@@ -82,17 +81,17 @@ def survey_corpus(settings: CorpusSettings, display: Display) -> Survey:
 
 
 def survey_config(config: Config, display: Display) -> Survey:
-    catalog = LenientCatalog(config, display, verify=True)
+    catalog = Catalog(config, display, verify=True, lenient=True)
     corpora = {
         name: Corpus(name, config.corpora[name].path, index, np.zeros(len(index), dtype=bool))
         for name, index in catalog.indexes.items()
     }
     streams: dict[str, Use | str] = {}
-    for name, stream_config in config.streams.items():
-        if name in catalog.failures:
-            streams[name] = str(catalog.failures[name])
-            if refusals := catalog.refusals(stream_config):
-                _note_refusals(corpora, name, *refusals)
+    for name in config.streams:
+        if failure := catalog.failures.get(name):
+            streams[name] = str(failure)
+            if isinstance(failure, NoClipsError):
+                _note_refusals(corpora, name, failure.table, failure.left_out)
         else:
             streams[name] = _note_use(corpora, catalog.stream(name))
     return Survey(corpora, config.workers, streams)

@@ -1,6 +1,6 @@
 """A config's streams: as the corpora are now, and as earlier runs saw them."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -34,9 +34,21 @@ def no_display(task: str) -> AbstractContextManager[None]:
 
 
 class Catalog:
-    """`latest` may be read from any thread; the methods are for one thread at a time."""
+    """`latest` may be read from any thread; the methods are for one thread at a time.
 
-    def __init__(self, config: Config, display: Display = no_display, verify: bool = False) -> None:
+    With `verify` it looks at every file. With `lenient`, a stream that cannot be served goes to
+    `failures` and does not stop the others.
+    """
+
+    def __init__(
+        self,
+        config: Config,
+        display: Display = no_display,
+        *,
+        verify: bool = False,
+        lenient: bool = False,
+    ) -> None:
+        self.failures: dict[str, FeederError] = {}
         self.config = config
         self.latest: dict[str, Stream] = {}
         self.indexes: dict[str, Index] = {}
@@ -47,17 +59,29 @@ class Catalog:
             for stream in config.streams.values()
             if stream.builder.has(Tokens)
         }
-        self.survey(verify)
+        self.survey(verify, lenient)
 
-    def survey(self, verify: bool = False) -> None:
+    def survey(self, verify: bool = False, lenient: bool = False) -> None:
         """Bring `latest` up to the corpora and the table files as they are now."""
         streams = self.config.streams.values()
         used = dict.fromkeys(name for stream in streams for name in stream.settings.corpora)
         indexes = {name: self._index(name, verify) for name in used}
+        built = {}
         # Dev streams come first, since one may claim a clip that training must then do without.
-        in_order = sorted(streams, key=lambda stream: stream.settings.split != "dev")
-        built = {stream.name: self._assemble(stream, indexes) for stream in in_order}
-        self.indexes, self.latest = indexes, {stream.name: built[stream.name] for stream in streams}
+        for stream in sorted(streams, key=lambda stream: stream.settings.split != "dev"):
+            try:
+                built[stream.name] = self._assemble(stream, indexes)
+            except FeederError as error:
+                if not lenient:
+                    raise
+                self.failures[stream.name] = error
+        self.indexes = indexes
+        self.latest = {name: built[name] for name in self.config.streams if name in built}
+
+    def stream(self, name: str) -> Stream:
+        if name in self.failures:
+            raise self.failures[name]
+        return self.latest[self.config.stream(name).name]
 
     def restore(self, edition: Edition) -> Stream:
         """The stream that a run began with, or a `MismatchError` that says what differs."""
@@ -72,9 +96,8 @@ class Catalog:
         try:
             stream = self._assemble(config, indexes, edition.snapshot)
         except FeederError:
-            stream = self.latest[
-                edition.stream
-            ]  # the run's tables or data do not suit these settings
+            # The run's tables or data do not suit these settings at all.
+            stream = self.latest[edition.stream]
         if stream.edition == edition:
             return stream
         ours, theirs = map(
@@ -129,10 +152,9 @@ class Catalog:
         sources = [self._source(name, indexes, tokenizer) for name in config.settings.corpora]
 
         latest = self.latest.get(config.name)
-        folders = [source.index.folder for source in sources]
-        if latest and latest.vocabulary == vocabulary:  # noqa: SIM102
-            if [source.index.folder for source in latest.table.sources] == folders:
-                return latest
+        wanted = vocabulary, _folders(sources)
+        if latest and (latest.vocabulary, _folders(latest.table.sources)) == wanted:
+            return latest
         split = self.config.split
         held_out = self.memory_file("held-out", split)
         return Stream(config, sources, vocabulary, split, held_out, self._bad_clips[config.name])
@@ -172,3 +194,7 @@ class Catalog:
             if source := getattr(stream.settings, setting):
                 return load_table(source, self.config.folder, setting)
         return None
+
+
+def _folders(sources: Sequence[Source]) -> list[Path]:
+    return [source.index.folder for source in sources]

@@ -109,7 +109,7 @@ def _stream(name: str, values: object, place: str, folder: Path, known: list[str
         values = with_recipe(values, folder, place)
     table = Table(values, place, StreamSettings, PlanSettings)
     settings = table.read(StreamSettings, {"corpora": known})
-    plan = table.read(PlanSettings, {"shuffle": settings.split != "dev"})
+    plan = table.read(PlanSettings)
     for corpus in settings.corpora:
         if corpus not in known:
             raise SettingsError(f"{place}: unknown corpus `{corpus}`. {suggest(corpus, known)}")

@@ -48,6 +48,15 @@ class Membership:
         return +counts
 
 
+class NoClipsError(DataError):
+    """A stream's rules leave it nothing. `feeder check` still reports what they leave out."""
+
+    def __init__(self, message: str, table: StreamClips, left_out: list[LeftOut]) -> None:
+        super().__init__(message)
+        self.table = table
+        self.left_out = left_out
+
+
 def decide_membership(
     table: StreamClips, config: StreamConfig, split: SplitSettings, held_out_file: Path
 ) -> Membership:
@@ -76,10 +85,8 @@ def decide_membership(
         ]
         if not side.all():
             causes.append(f"{np.count_nonzero(~side):,} on the other side of [split]")
-        raise DataError(
-            f"{config.place} has no clips to serve. Of {len(table):,}: {'; '.join(causes)}. "
-            "Loosen those settings, or add clips."
-        )
+        message = f"{config.place} has no clips to serve. Of {len(table):,}: {'; '.join(causes)}."
+        raise NoClipsError(f"{message} Loosen those settings, or add clips.", table, left_out)
     return membership
 
 

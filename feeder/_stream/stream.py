@@ -101,6 +101,11 @@ class Stream:
         """The clips that do not fit a batch budget even alone."""
         return self._members[self.seconds > (layout.batch_seconds or np.inf)]
 
+    def epoch(self, number: int = 0, world_size: int = 1) -> Epoch:
+        """The epoch that a trainer asks for when it overrides nothing."""
+        settings = self.config.settings
+        return Epoch(self.edition, settings.seed, number, settings.layout(world_size))
+
     def plan(self, epoch: Epoch) -> Plan:
         if len(self.too_long(epoch.layout)) == len(self._members):
             raise SettingsError(

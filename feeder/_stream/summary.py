@@ -19,7 +19,7 @@ def log_summary(stream: Stream) -> None:
         for clip in itertools.islice(stream.left_out(), _EXAMPLES)
     ]
     if len(examples) < counts.total():
-        examples.append("\n  ... `feeder check` lists them all")
+        examples.append("\n  ... `feeder check --items` lists them all")
     log.log(
         logging.WARNING if counts else logging.INFO,
         "Stream `%s` uses %s clips (%.2f hours) and leaves out %s%s%s",

@@ -5,7 +5,6 @@ from pathlib import Path
 from feeder._stopwatch import Stopwatch
 from feeder._stream.catalog import Catalog
 from feeder._stream.config import parse_config
-from feeder._wire.address import Epoch
 from tests.support.corpora import settings
 
 
@@ -19,7 +18,7 @@ def stream(corpus, folder=Path(), **train):
 
 
 def jobs(stream, number=0):
-    epoch = Epoch(stream.edition, 0, number, stream.config.settings.layout())
+    epoch = stream.epoch(number)
     plan = stream.plan(epoch)
     return [stream.job(epoch, plan, step, 0) for step in range(plan.steps)]
 

@@ -105,7 +105,7 @@ class Schema:
         )
         times = {role: parse_time(values[role]) * self._units[role] for role in _TIMES if get(role)}
         entry.duration = times.get("duration")
-        if "start" in values or "end" in values:
+        if get("start") or get("end"):
             for role, seconds in times.items():
                 if math.isnan(seconds):
                     return Skipped(file, line, f'the {role} "{values[role]}" is not a time')

@@ -1,0 +1,22 @@
+"""Options that several commands take."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from feeder._wire.limits import MAX_WORLD_SIZE
+
+Format = Annotated[
+    str | None, Option(metavar="NAME", help="The corpus's format, where detection is wrong.")
+]
+Columns = Annotated[
+    str | None, Option(metavar="NAME,NAME", help="Such as audio,speaker,text or text=caption.")
+]
+Encoding = Annotated[
+    str | None, Option(metavar="NAME", help="Of manifests that are not Unicode, such as gbk.")
+]
+AudioRoot = Annotated[
+    Path | None, Option(metavar="FOLDER", help="Where the manifest's paths start.")
+]
+WorldSize = Annotated[int, Option(min=1, max=MAX_WORLD_SIZE, help="The number of ranks.")]

@@ -1,0 +1,37 @@
+import re
+
+import pytest
+
+from feeder._batch.fields import Padding
+from feeder._batch.kinds import ColumnSettings, TokenSettings, WaveformSettings
+from feeder._corpus import CorpusSettings
+from feeder._dsp import MelSettings
+from feeder._plan import PlanSettings, SplitSettings
+from feeder._stream.settings import ServerSettings, StreamSettings
+from tests.support.processes import ROOT
+
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCKS = {
+    "settings.md": [
+        *(ServerSettings, StreamSettings, PlanSettings, SplitSettings),
+        *(Padding, TokenSettings, WaveformSettings, ColumnSettings),
+    ],
+    "corpora.md": [CorpusSettings],
+    "mel-presets.md": [MelSettings],
+}
+
+
+@pytest.mark.parametrize("page", BLOCKS)
+def test_every_setting_is_documented(page):
+    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
+    names = [name for block in BLOCKS[page] for name in block.__struct_fields__]
+    assert [name for name in names if not re.search(rf"`{name}\b", text)] == []
+
+
+def test_links_lead_somewhere():
+    for page in PAGES:
+        for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text("utf-8")):
+            target = (page.parent / path if path else page).read_text("utf-8")
+            headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
+            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
+            assert anchor in ("", *anchors), f"{page.name}: {path}#{anchor}"
