@@ -16,6 +16,8 @@ from feeder._stopwatch import Stopwatch
 Values = dict[str, NDArray[Any] | list[str]]
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
+_ALIGNMENT_BYTES = 64  # room for an allocator to align each array
+
 
 class UnreadableClipError(DataError):
     def __init__(self, row: int, id: str, cause: str) -> None:
@@ -55,10 +57,10 @@ class Builder:
             width = max(int(lengths[name].max()), at_least.shapes[name][-1] if at_least else 0)
             width += -width % field.padding.pad_multiple
             shapes[name] = (len(items), *field.inner_shape, width)
-            nbytes += math.prod(shapes[name]) * field.dtype.itemsize
+            nbytes += math.prod(shapes[name]) * field.dtype.itemsize + _ALIGNMENT_BYTES
         return Sketch(items, lengths, shapes, nbytes)
 
-    def build(self, sketch: Sketch, stopwatch: Stopwatch, allocate: Allocator = np.empty) -> Values:
+    def build(self, sketch: Sketch, stopwatch: Stopwatch, allocate: Allocator) -> Values:
         items = sketch.items
         arrays = {name: allocate(sketch.shapes[name], f.dtype) for name, f in self.padded.items()}
         writers = [(field.write, arrays[name]) for name, field in self.padded.items()]

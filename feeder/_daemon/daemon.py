@@ -13,7 +13,6 @@ from feeder._daemon.metrics import serve_metrics
 from feeder._daemon.router import Router
 from feeder._daemon.shelf import Shelf
 from feeder._daemon.workshop import Workshop
-from feeder._memory import reuse_large_blocks
 from feeder._stream.catalog import Catalog, Display, no_display
 from feeder._stream.config import Config
 from feeder._stream.summary import log_summary
@@ -56,6 +55,5 @@ def run_daemon(
             log_summary(stream)
             for field in stream.config.builder.padded.values():
                 field.warm()
-        reuse_large_blocks()
         gc.freeze()  # or each full collection would walk all of Numba while workers wait
         run_loop(serve())

@@ -19,6 +19,7 @@ from typing import Any
 
 STALL_SECONDS = 2.0
 MAX_SENDING = 2
+MAX_KEPT = 4096  # each costs a little beyond its bytes
 
 
 @dataclass(eq=False)
@@ -121,6 +122,15 @@ class Scheduler:
         assert claim.entry is not None
         return Send(claim, claim.entry.result)
 
+    def drop_oldest(self) -> bool:
+        """Give up the batch that has been kept longest, if there is one."""
+        if not self._kept:
+            return False
+        key, entry = self._kept.popitem(last=False)
+        self.kept_bytes -= entry.nbytes
+        del self._entries[key]
+        return True
+
     def _enqueue(self, claim: Claim) -> None:
         client = self._clients.setdefault(claim.client, _Client())
         bisect.insort(client.waiting, claim, key=lambda claim: claim.order)
@@ -212,7 +222,5 @@ class Scheduler:
 
     def _evict(self) -> None:
         room = self.capacity - self.reserved if self._keep_sent else 0
-        while self._kept and self.kept_bytes > room:
-            key, entry = self._kept.popitem(last=False)
-            self.kept_bytes -= entry.nbytes
-            del self._entries[key]
+        while self._kept and (self.kept_bytes > room or len(self._kept) > MAX_KEPT):
+            self.drop_oldest()

@@ -9,6 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
+from feeder._daemon.arena import Arena, Carver
 from feeder._daemon.scheduler import Build, Claim, Scheduler
 from feeder._errors import SettingsError
 from feeder._stopwatch import Stopwatch
@@ -17,8 +18,7 @@ from feeder._wire.limits import MAX_BATCH_BYTES
 
 log = logging.getLogger("feeder")
 
-# What a kept batch costs beside its arrays, so that a queue of tiny batches is bounded too.
-_ENTRY_BYTES, _MEGABYTE = 8192, 2**20
+_MEGABYTE = 2**20
 
 
 @dataclass(frozen=True)
@@ -43,6 +43,7 @@ class Workshop:
         self.batches_built: Counter[str] = Counter()
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(workers, "feeder-worker")
+        self._arena = Arena(capacity)
         self._orders: dict[Claim, _Order] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._oversized: set[str] = set()
@@ -53,7 +54,7 @@ class Workshop:
     ) -> AsyncIterator[tuple[BuiltBatch, dict[str, float]]]:
         """The batch, and the seconds that it took by cause. Its room is held inside the block."""
         self._check_size(stream, job.nbytes)
-        claim = self.scheduler.ask(client, id, key, job.nbytes + _ENTRY_BYTES)
+        claim = self.scheduler.ask(client, id, key, job.nbytes)
         order = self._orders[claim] = _Order(stream, job, self._loop.create_future())
         try:
             self._advance()
@@ -95,7 +96,10 @@ class Workshop:
             if not future.cancelled() and not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(finish, future.result())
 
-        self._threads.submit(_run, order.job).add_done_callback(hand_back)
+        block = self._arena.take(order.job.nbytes)
+        while block is None and self.scheduler.drop_oldest():
+            block = self._arena.take(order.job.nbytes)
+        self._threads.submit(_run, order.job, Carver(block)).add_done_callback(hand_back)
 
     def _check_size(self, stream: str, nbytes: int) -> None:
         if nbytes > MAX_BATCH_BYTES:
@@ -112,10 +116,10 @@ class Workshop:
             )
 
 
-def _run(job: Job) -> _Outcome:
+def _run(job: Job, allocate: Carver) -> _Outcome:
     stopwatch = Stopwatch()
     try:
-        return _Outcome(job.build(stopwatch), stopwatch.seconds)
+        return _Outcome(job.build(stopwatch, allocate), stopwatch.seconds)
     except Exception as error:
         return _Outcome(error, stopwatch.seconds)
 

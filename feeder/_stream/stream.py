@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.builder import Builder, Sketch, UnreadableClipError, Values
+from feeder._batch.builder import Allocator, Builder, Sketch, UnreadableClipError, Values
 from feeder._batch.items import Integers, Items
 from feeder._corpus import Skipped
 from feeder._errors import DataError, SettingsError
@@ -42,7 +42,10 @@ class Job:
     """A batch that is sized but not built yet."""
 
     nbytes: int
-    build: Callable[[Stopwatch], BuiltBatch]
+    _build: Callable[[Stopwatch, Allocator], BuiltBatch]
+
+    def build(self, stopwatch: Stopwatch, allocate: Allocator = np.empty) -> BuiltBatch:
+        return self._build(stopwatch, allocate)
 
 
 @dataclass(frozen=True)
@@ -162,11 +165,12 @@ class Stream:
         filler: NDArray[np.bool_],
         chance: Callable[[str], NDArray[np.uint64]],
         stopwatch: Stopwatch,
+        allocate: Allocator,
     ) -> BuiltBatch:
         stand_ins = StandIns(self.table, self._members, self._builder, self.bad_clips, sketch)
         while True:
             try:
-                batch = _build(self._builder, sketch, stopwatch)
+                batch = _build(self._builder, sketch, stopwatch, allocate)
                 break
             except UnreadableClipError as error:
                 if self.config.settings.unreadable == "raise":
@@ -230,7 +234,10 @@ def _plain_job(builder: Builder, items: Items) -> Job:
     return Job(sketch.nbytes, partial(_build, builder, sketch))
 
 
-def _build(builder: Builder, sketch: Sketch, stopwatch: Stopwatch) -> BuiltBatch:
+def _build(
+    builder: Builder, sketch: Sketch, stopwatch: Stopwatch, allocate: Allocator
+) -> BuiltBatch:
     items = sketch.items
     ids = [items.table.id(clip) for clip in items.clips.tolist()]
-    return BuiltBatch(ids, builder.build(sketch, stopwatch), np.zeros(len(ids), dtype=bool))
+    values = builder.build(sketch, stopwatch, allocate)
+    return BuiltBatch(ids, values, np.zeros(len(ids), dtype=bool))

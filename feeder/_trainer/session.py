@@ -7,11 +7,11 @@ from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
 from feeder._keys import Keys
-from feeder._memory import reuse_large_blocks
 from feeder._trainer.batch import Batch, Origin
 from feeder._trainer.connection import Connection
 from feeder._trainer.devices import Copier, make_copier
 from feeder._trainer.dispatch import Call
+from feeder._trainer.memory import reuse_large_blocks
 from feeder._trainer.placement import ranks_on_host
 from feeder._trainer.private import PrivateDaemon
 from feeder._trainer.source import Source
