@@ -16,8 +16,6 @@ from feeder._stopwatch import Stopwatch
 Values = dict[str, NDArray[Any] | list[str]]
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
-_ALIGNMENT_BYTES = 64  # room for an allocator to align each array
-
 
 class UnreadableClipError(DataError):
     def __init__(self, row: int, id: str, cause: str) -> None:
@@ -57,7 +55,7 @@ class Builder:
             width = max(int(lengths[name].max()), at_least.shapes[name][-1] if at_least else 0)
             width += -width % field.padding.pad_multiple
             shapes[name] = (len(items), *field.inner_shape, width)
-            nbytes += math.prod(shapes[name]) * field.dtype.itemsize + _ALIGNMENT_BYTES
+            nbytes += math.prod(shapes[name]) * field.dtype.itemsize
         return Sketch(items, lengths, shapes, nbytes)
 
     def build(self, sketch: Sketch, stopwatch: Stopwatch, allocate: Allocator) -> Values:

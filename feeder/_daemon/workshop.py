@@ -9,7 +9,7 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from feeder._daemon.arena import Arena, Carver
+from feeder._daemon.arena import ALIGNMENT, Arena, Carver
 from feeder._daemon.scheduler import Build, Claim, Scheduler
 from feeder._errors import SettingsError
 from feeder._stopwatch import Stopwatch
@@ -19,6 +19,7 @@ from feeder._wire.limits import MAX_BATCH_BYTES
 log = logging.getLogger("feeder")
 
 _MEGABYTE = 2**20
+_SLACK_BYTES = 16 * ALIGNMENT  # for aligning a batch's arrays
 
 
 @dataclass(frozen=True)
@@ -54,7 +55,7 @@ class Workshop:
     ) -> AsyncIterator[tuple[BuiltBatch, dict[str, float]]]:
         """The batch, and the seconds that it took by cause. Its room is held inside the block."""
         self._check_size(stream, job.nbytes)
-        claim = self.scheduler.ask(client, id, key, job.nbytes)
+        claim = self.scheduler.ask(client, id, key, job.nbytes + _SLACK_BYTES)
         order = self._orders[claim] = _Order(stream, job, self._loop.create_future())
         try:
             self._advance()
@@ -96,9 +97,9 @@ class Workshop:
             if not future.cancelled() and not self._loop.is_closed():
                 self._loop.call_soon_threadsafe(finish, future.result())
 
-        block = self._arena.take(order.job.nbytes)
+        block = self._arena.take(build.entry.nbytes)
         while block is None and self.scheduler.drop_oldest():
-            block = self._arena.take(order.job.nbytes)
+            block = self._arena.take(build.entry.nbytes)
         self._threads.submit(_run, order.job, Carver(block)).add_done_callback(hand_back)
 
     def _check_size(self, stream: str, nbytes: int) -> None:
