@@ -31,7 +31,7 @@ def init(
     started = start_project(settings, Path.cwd(), segment, relative, progress_bar)
 
     index = started.index
-    seconds = float((index.frames / index.sample_rates).sum())
+    seconds = float(index.seconds.sum())
     say(
         f'Read {path} as "{index.format}": {counted(len(index), "clip")}, {duration(seconds)}, '
         f"{counted(len(index.speakers.names), 'speaker')}."

@@ -6,7 +6,7 @@ A reader in `formats` lists entries, `listing` gathers them, `probing` examines 
 
 from feeder._corpus.audio import decode_audio
 from feeder._corpus.cache import open_index, open_snapshot
-from feeder._corpus.columns import Labels, Strings
+from feeder._corpus.columns import Labels, Strings, name_hashes
 from feeder._corpus.entry import Skipped
 from feeder._corpus.index import Index
 from feeder._corpus.settings import CorpusSettings
@@ -21,6 +21,7 @@ __all__ = [
     "Strings",
     "cached_arrays",
     "decode_audio",
+    "name_hashes",
     "open_index",
     "open_snapshot",
     "read_text",

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._corpus.columns import Arrays, LabelsBuilder, Strings, StringsBuilder
+from feeder._corpus.columns import Arrays, LabelsBuilder, Strings, StringsBuilder, name_hashes
 from feeder._corpus.entry import Skipped
 from feeder._corpus.listing import Listing
 from feeder._corpus.probing import Probes
@@ -49,7 +49,7 @@ def build(listing: Listing, probes: Probes, corpus: Path) -> tuple[Arrays, str, 
     digest = _digest(arrays)
 
     arrays |= {
-        "id_hashes": _hashes(ids),
+        "id_hashes": name_hashes(ids),
         "layouts": probes.layouts[keep],
         **_split_paths(probes.paths.select(keep)),
         **listing.manifests.select(keep).to_arrays("manifests"),
@@ -108,7 +108,7 @@ class _Triage:
                 self._drop(row, f"duplicate audio: {self._describe(earlier)} has it already")
 
     def drop_repeated_ids(self, ids: Strings) -> None:
-        _, groups, counts = np.unique(_hashes(ids), return_inverse=True, return_counts=True)
+        _, groups, counts = np.unique(name_hashes(ids), return_inverse=True, return_counts=True)
         first: dict[str, int] = {}
         for row in self._kept(counts[groups] > 1):
             if (earlier := first.setdefault(ids[row], row)) != row:
@@ -163,13 +163,6 @@ def _name_clips(
         else name
         for row, name in enumerate(listing.ids)
     )
-
-
-def _hashes(ids: Strings) -> NDArray[np.uint64]:
-    digests = bytearray()
-    for name in ids:
-        digests += hashlib.blake2b(name.encode(), digest_size=8).digest()
-    return np.frombuffer(digests, "<u8")
 
 
 def _split_paths(paths: Strings) -> Arrays:

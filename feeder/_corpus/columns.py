@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import hashlib
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -123,3 +124,11 @@ class LabelsBuilder:
         names = sorted(self._code_of)
         ranks = np.argsort([self._code_of[name] for name in names]).astype(np.int32)
         return Labels(ranks[np.frombuffer(self._codes, np.int32)], Strings.of(names))
+
+
+def name_hashes(names: Iterable[str]) -> NDArray[np.uint64]:
+    """A hash of each name that is the same in every process and release."""
+    digests = bytearray()
+    for name in names:
+        digests += hashlib.blake2b(name.encode(), digest_size=8).digest()
+    return np.frombuffer(digests, "<u8")

@@ -55,6 +55,11 @@ class Index:
     def __len__(self) -> int:
         return len(self._frames)
 
+    @property
+    def seconds(self) -> NDArray[np.float64]:
+        """Each clip's length, computed anew at each use."""
+        return self.frames / self.sample_rates
+
     @cached_property
     def skipped(self) -> Sequence[Skipped]:
         """What was left out, in the corpus's order."""

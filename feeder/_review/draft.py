@@ -23,7 +23,7 @@ _COMMENT_COLUMN = 22
 
 
 def too_long(index: Index) -> NDArray[np.bool_]:
-    return index.frames > MAX_SECONDS * index.sample_rates.astype(np.int64)
+    return index.seconds > MAX_SECONDS
 
 
 def keeps_transcripts(index: Index) -> bool:
@@ -127,7 +127,7 @@ class Draft:
 
     def _batch_seconds(self) -> int:
         """Room for the longest clip; and a small corpus still gives several steps."""
-        seconds = self.index.frames / self.index.sample_rates
+        seconds = self.index.seconds
         if self.crops:
             seconds = np.minimum(seconds, _CROP_SAMPLES / self._audio_rate())
         seconds = seconds[seconds <= MAX_SECONDS]

@@ -170,8 +170,8 @@ def _stream(
 
 
 def _served_seconds(use: Use) -> float:
-    indexes = ((source.index, use.rows[source.name]) for source in use.stream.table.sources)
-    return sum(float((each.frames[at] / each.sample_rates[at]).sum()) for each, at in indexes)
+    sources = use.stream.table.sources
+    return sum(float(each.index.seconds[use.rows[each.name]].sum()) for each in sources)
 
 
 def _features(use: Use, hearings: dict[str, Hearing]) -> dict[str, Feature]:

@@ -32,7 +32,7 @@ class Corpus:
 
     @cached_property
     def seconds(self) -> NDArray[np.float64]:
-        return self.index.frames / self.index.sample_rates
+        return self.index.seconds
 
     def served_rows(self) -> list[int]:
         rows: list[int] = np.flatnonzero(self.served).tolist()

@@ -95,7 +95,7 @@ def test_real_corpus(shared, index_of, path, format, clips, speakers, seconds, f
     index = index_of(shared / "corpora" / path)
     assert (index.format, len(index), index.skipped) == (format, clips, ())
     assert (len(index.speakers.names), index.ids[0]) == (speakers, first_id)
-    assert (index.frames / index.sample_rates).sum() == pytest.approx(seconds, abs=0.005)
+    assert index.seconds.sum() == pytest.approx(seconds, abs=0.005)
 
 
 def test_ljspeech_gives_the_normalised_text_and_the_files_samples(shared, index_of):

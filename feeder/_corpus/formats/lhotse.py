@@ -126,18 +126,17 @@ def _seconds(value: object) -> float:
 
 
 def _file_and_channel(recording: Record, wanted: int | list[int] | None) -> tuple[str, int]:
-    channels = [wanted] if isinstance(wanted, int) else wanted
+    channels = [wanted] if isinstance(wanted, int) else wanted or []
     for file in recording["sources"]:
         held = file["channels"]
         takes_all = not channels or sorted(channels) == sorted(held)
-        if takes_all or (channels and len(channels) == 1 and channels[0] in held):
+        if takes_all or (len(channels) == 1 and channels[0] in held):
             if file["type"] == "command":
                 raise _Unusable(COMMANDS_ARE_NOT_RUN)
             if file["type"] != "file":
                 raise _Unusable(f"its audio is of the type {file['type']}; only files are read")
-            return as_text(file["source"]), held.index(
-                channels[0]
-            ) if channels and not takes_all else -1
+            channel = -1 if takes_all else held.index(channels[0])
+            return as_text(file["source"]), channel
     raise _Unusable(f"no one file holds just the channels {channels}")
 
 
