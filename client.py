@@ -71,7 +71,7 @@ def train(loader: Loader, device: torch.device, options: argparse.Namespace) -> 
                 if is_main and len(losses) % options.checkpoint_every == 0:
                     save(parts, options.checkpoint)
             bars.remove_task(bar)
-            if is_main:
+            if is_main and losses:
                 save(parts, options.checkpoint)
                 print(
                     f"Epoch {epoch + 1}: loss {torch.stack(losses).mean():.3f}, "

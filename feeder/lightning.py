@@ -27,12 +27,14 @@ class ElasticResume(Callback):
     """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        loader = trainer.train_dataloader
-        batches = trainer.fit_loop.epoch_loop.batch_progress
-        if not isinstance(loader, Loader) or not trainer.fit_loop.restarting:
+        given = trainer.fit_loop._combined_loader.flattened
+        loaders = [loader for loader in given if isinstance(loader, Loader)]
+        if not loaders or not trainer.fit_loop.restarting:
             return
+        loader = max(loaders, key=len)  # the one that ends Lightning's epoch
+        batches = trainer.fit_loop.epoch_loop.batch_progress
         if batches.is_last_batch:
             done = trainer.num_training_batches
         else:
-            done = len(loader) - loader._steps_left()
+            done = len(loader) - loader._run.steps_left()
         batches.current.increment_by(done - batches.current.ready)

@@ -106,15 +106,19 @@ class Column(ValueField):
         self.dtype = None if settings.dtype == "string" else np.dtype(settings.dtype)
         self.identity = ("Column", settings)
 
-    def parse(self, cell: str) -> str | int | float:
-        """Raises ValueError where the cell does not hold the field's type."""
-        if self.dtype is None:
-            return cell
+    def accepts(self, cell: str) -> bool:
+        try:
+            self._number(cell)
+        except ValueError:
+            return False
+        return True
+
+    def _number(self, cell: str) -> int | float:
         # Spreadsheets write decimal commas. Three digits after one might be thousands instead.
         whole, comma, decimals = cell.rpartition(",")
         if comma and len(decimals) != 3:
             cell = f"{whole}.{decimals}"
-        value = int(cell) if self.dtype.kind == "i" else float(cell)
+        value = int(cell) if self.dtype == np.int64 else float(cell)
         if not abs(value) < 2**63:
             raise ValueError(cell)
         return value
@@ -124,7 +128,7 @@ class Column(ValueField):
         if self.dtype is None:
             return cells
         try:
-            return np.array([self.parse(cell) for cell in cells], self.dtype)
+            return np.array([self._number(cell) for cell in cells], self.dtype)
         except ValueError as error:
             raise DataError(f"The column `{self.column}` must hold numbers: {error}.") from None
 
@@ -164,7 +168,8 @@ def _make_field(name: str, values: object, place: str, sample_rate: int | None) 
     match Table(kind, place, _Kind).read(_Kind).kind:
         case "tokens":
             table = Table(values, place, _Kind, Padding, TokenSettings)
-            if not float((padding := table.read(Padding)).pad_value).is_integer():
+            padding = table.read(Padding)
+            if not abs(padding.pad_value) < 2**53 or padding.pad_value % 1:
                 raise SettingsError(f"{place}: `pad_value` must be a whole number for tokens.")
             return Tokens(padding, table.read(TokenSettings))
         case "waveform":

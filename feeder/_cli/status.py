@@ -65,10 +65,7 @@ def status(
 
 
 def _ask(connection: "Connection") -> Status:
-    try:
-        reply: Inspected = connection.wait(connection.call(Inspect(), Inspected)).value
-    except DaemonError as error:
-        raise DaemonError(str(error).replace(", or raise `timeout`", "")) from None
+    reply: Inspected = connection.wait(connection.call(Inspect(), Inspected)).value
     return reply.status
 
 

@@ -15,6 +15,7 @@ from feeder._daemon.router import Router
 from feeder._errors import DaemonError, FeederError, SettingsError
 from feeder._stream.catalog import Catalog, Display
 from feeder._stream.config import Config
+from feeder._stream.recipes import read_toml
 from feeder._stream.summary import log_summary
 from feeder._wire import messages as wire
 from feeder._wire.codec import Frame, refusal
@@ -60,7 +61,7 @@ class _Directory:
     ) -> None:
         self._ray = ray
         self._router = router
-        self._file = file
+        self._values = read_toml(file)  # once, so that an edit cannot reach only some replicas
         self._config = config
         self._count = count
         self._insecure = insecure
@@ -102,12 +103,13 @@ class _Directory:
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _place(self, number: int) -> Any:
-        server: dict[str, object] = {"workers": self._workers}
+        server: dict[str, object] = {"workers": self._workers, "cache": str(self._config.cache)}
         if self._config.server.metrics is not None:
             host, port = metrics_address(self._config.server.metrics)
             server["metrics"] = f"{host}:{port and port + number}"
         actor = self._ray.remote(num_cpus=self._workers, scheduling_strategy="SPREAD")(Replica)
-        return actor.remote(self._file, server, self._is_public, self._insecure)
+        values = self._values | {"server": self._values.get("server", {}) | server}
+        return actor.remote(values, self._config.folder, self._is_public, self._insecure)
 
     def _workers_each(self) -> int:
         """As set, or else the most with which all the replicas fit the cluster as it is."""

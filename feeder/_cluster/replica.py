@@ -4,16 +4,17 @@ import logging
 import threading
 from concurrent.futures import Future
 from pathlib import Path
+from typing import Any
 
 from feeder._daemon.daemon import run_daemon
-from feeder._stream.config import load_config
+from feeder._stream.config import parse_config
 
 
 class Replica:
-    def __init__(self, file: Path, server: dict[str, object], is_public: bool, insecure: bool):
+    def __init__(self, values: dict[str, Any], folder: Path, is_public: bool, insecure: bool):
         self._address: Future[str] = Future()
         self._thread = threading.Thread(
-            target=self._run, args=[file, server, is_public, insecure], daemon=True
+            target=self._run, args=[values, folder, is_public, insecure], daemon=True
         )
         self._thread.start()
 
@@ -25,13 +26,13 @@ class Replica:
         """Returns if the daemon ends."""
         self._thread.join()
 
-    def _run(self, file: Path, server: dict[str, object], is_public: bool, insecure: bool) -> None:
+    def _run(self, values: dict[str, Any], folder: Path, is_public: bool, insecure: bool) -> None:
         import ray
 
         logging.basicConfig(format="%(message)s", level=logging.WARNING)
         host = ray.util.get_node_ip_address() if is_public else "127.0.0.1"
         try:
-            config = load_config(file).with_server(bind=f"tcp://{host}:*", **server)
+            config = parse_config(values, folder, "The config").with_server(bind=f"tcp://{host}:*")
             run_daemon(config, insecure=insecure, on_ready=self._address.set_result)
         except Exception as error:
             if self._address.done():

@@ -141,7 +141,7 @@ class Desk:
             case wire.Measure():
                 stream = await shelf.stream(request.epoch.edition)
                 plan = await shelf.plan(stream, request.epoch)
-                return await shelf.off_loop(partial(_measured, request, stream, plan))
+                return await shelf.on_planner(partial(_measured, request, stream, plan))
             case wire.Want(epoch=epoch, step=step, rank=rank):
                 self._roster.note(client, request)
                 stream = await shelf.stream(epoch.edition)
@@ -149,11 +149,11 @@ class Desk:
                 await self._deliver(client, request.id, stream, (epoch, step, rank), job, began)
             case wire.Fetch():
                 stream = await shelf.stream(request.edition)
-                job = await shelf.off_loop(partial(stream.fetch, request.ids))
+                job = await shelf.aside(partial(stream.fetch, request.ids))
                 await self._deliver(client, request.id, stream, object(), job, began)
             case wire.Infer():
                 stream = await shelf.stream(request.edition)
-                job = await shelf.off_loop(partial(stream.infer, request.items, files))
+                job = await shelf.aside(partial(stream.infer, request.items, files))
                 await self._deliver(client, request.id, stream, object(), job, began)
         return None
 

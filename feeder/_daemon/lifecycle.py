@@ -53,8 +53,9 @@ def _waking_on_signals(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
     reader, writer = socket.socketpair()
 
     def stop() -> None:
-        loop.remove_reader(reader)
-        _cancel_tasks(loop)
+        if {signal.SIGINT, signal.SIGTERM}.intersection(reader.recv(64)):
+            loop.remove_reader(reader)
+            _cancel_tasks(loop)
 
     with reader, writer:
         writer.setblocking(False)

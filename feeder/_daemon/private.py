@@ -1,4 +1,4 @@
-"""The daemon that a Loader starts for itself: `python -m feeder._daemon.private`.
+"""The daemon that a Loader starts for itself.
 
 It reads one line of JSON, answers with one line (its address, or a refusal), and ends when its
 standard input does, which the system sees to however the trainer ends.
@@ -21,17 +21,20 @@ import zmq
 from feeder._daemon.daemon import run_daemon
 from feeder._daemon.lifecycle import stopped_by_signals
 from feeder._errors import FeederError
-from feeder._stream.config import load_config, parse_config
+from feeder._stream.config import Config, load_config, parse_config
 from feeder._wire.codec import refusal
 
 
 def main() -> None:
     order = json.loads(sys.stdin.buffer.readline())
+    # On Windows, a thread that waits on descriptor 0 blocks the loading of libraries.
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
     # A user's function may print, and must not be taken for the answer.
     answer = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
     folder = Path(tempfile.mkdtemp(prefix="feeder-"))  # only its owner can enter
-    threading.Thread(target=_end_with_trainer, args=[folder], daemon=True).start()
+    threading.Thread(target=_end_with_trainer, args=[lifeline, folder], daemon=True).start()
     logging.basicConfig(format="feeder: %(message)s", level=logging.WARNING)
     try:
         with stopped_by_signals():
@@ -54,7 +57,7 @@ def _serve(order: dict[str, Any], folder: Path, on_ready: Callable[[str], object
     has_ipc = zmq.has("ipc") and sys.platform != "win32" and len(bytes(path)) < zmq.IPC_PATH_MAX_LEN
     config = config.with_server(
         bind=f"ipc://{path}" if has_ipc else "tcp://127.0.0.1:*",
-        workers=max(config.workers // order["ranks_on_host"], 1),
+        workers=_share_of_workers(config, order["ranks_on_host"]),
         queue_mb=config.server.queue_mb / order["ranks_on_host"],
         keys=None,
         metrics=None,
@@ -62,12 +65,20 @@ def _serve(order: dict[str, Any], folder: Path, on_ready: Callable[[str], object
     run_daemon(config, keep_sent=False, on_ready=on_ready)
 
 
-def _end_with_trainer(folder: Path) -> None:
-    while os.read(0, 4096):
+def _share_of_workers(config: Config, ranks: int) -> int:
+    # srun and mpirun may have bound each rank to cores of its own; torchrun's ranks share theirs.
+    is_bound = "LOCAL_WORLD_SIZE" not in os.environ and config.workers * ranks <= (
+        os.cpu_count() or 1
+    )
+    return (
+        config.workers
+        if is_bound and not config.server.workers
+        else max(config.workers // ranks, 1)
+    )
+
+
+def _end_with_trainer(lifeline: int, folder: Path) -> None:
+    while os.read(lifeline, 4096):
         pass
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)
-
-
-if __name__ == "__main__":
-    main()

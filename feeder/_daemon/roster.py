@@ -3,6 +3,8 @@
 import time
 from collections import OrderedDict
 
+from msgspec.structs import replace
+
 from feeder._wire.limits import MAX_CLIENTS
 from feeder._wire.messages import Report, TrainerStatus, Want
 from feeder._wire.verdict import verdict
@@ -12,16 +14,24 @@ _FORGET_SECONDS = 2 * 3600
 
 class Roster:
     def __init__(self) -> None:
-        self._last: OrderedDict[bytes, tuple[float, str, int, int, int, int, Report]] = (
-            OrderedDict()
-        )
+        self._last: OrderedDict[bytes, tuple[float, TrainerStatus]] = OrderedDict()
 
     def note(self, client: bytes, want: Want) -> None:
-        epoch = want.epoch
-        step = want.step + sum(steps for _, steps in epoch.earlier)
-        place = epoch.edition.stream, want.rank, epoch.layout.world_size, epoch.number, step
         report = want.report or Report(f"client {client.hex()}", 0.0, 0.0, None)
-        self._last[client] = (time.monotonic(), *place, report)
+        trainer = TrainerStatus(
+            name=report.trainer,
+            stream=want.epoch.edition.stream,
+            rank=want.rank,
+            world_size=want.epoch.layout.world_size,
+            epoch=want.epoch.number,
+            step=want.epoch.steps_before + want.step,
+            batches_per_second=report.batches_per_second,
+            waiting=report.waiting,
+            cause=report.cause,
+            verdict=verdict(report.waiting, report.cause),
+            silent_seconds=0.0,
+        )
+        self._last[client] = time.monotonic(), trainer
         self._last.move_to_end(client)
         if len(self._last) > MAX_CLIENTS:
             self._last.popitem(last=False)
@@ -33,15 +43,10 @@ class Roster:
         now = time.monotonic()
         # A trainer that has reconnected stands here twice; its later entry wins.
         trainers = {
-            (report.trainer, stream, rank): TrainerStatus(
-                *(report.trainer, stream, rank, world_size, epoch, step),
-                batches_per_second=report.batches_per_second,
-                waiting=report.waiting,
-                cause=report.cause,
-                verdict=verdict(report.waiting, report.cause),
-                silent_seconds=now - seen,
+            (trainer.stream, trainer.rank, trainer.name): replace(
+                trainer, silent_seconds=now - seen
             )
-            for seen, stream, rank, world_size, epoch, step, report in self._last.values()
+            for seen, trainer in self._last.values()
             if now - seen < _FORGET_SECONDS
         }
-        return sorted(trainers.values(), key=lambda t: (t.stream, t.rank, t.name))
+        return [trainers[key] for key in sorted(trainers)]

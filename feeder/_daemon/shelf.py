@@ -51,7 +51,11 @@ class Shelf:
         self._plans.trim(min(max(_PLAN_BYTES // plan.nbytes, _FEWEST_PLANS), _MOST_PLANS))
         return plan
 
-    async def off_loop(self, work: Callable[[], T]) -> T:
+    async def on_planner(self, work: Callable[[], T]) -> T:
+        return await asyncio.get_running_loop().run_in_executor(self._planners, work)
+
+    async def aside(self, work: Callable[[], T]) -> T:
+        """For work whose size a client chooses, which must not hold up the trainers' plans."""
         return await asyncio.get_running_loop().run_in_executor(self._guests, work)
 
     def close(self) -> None:

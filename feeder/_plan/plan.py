@@ -140,7 +140,11 @@ class _Planner:
             ceilings = np.searchsorted(exact, exact)  # as tight as classes can be
             caps, ends = exact, cut_greedily(exact)
         chance = random_words(len(draws), self.seed, "classes", self.epoch, self.turn)
-        keys = ceilings.astype(np.uint64) << np.uint64(32) | chance >> np.uint64(32)
+        places = (chance >> np.uint64(32)).astype(np.int64)
+        # The k-th of a clip's n draws goes into the k-th n-th of its class, away from the others.
+        if (copies := np.bincount(draws.clips)).max(initial=0) > 1:
+            places = ((_occurrences(draws.clips) << 32) + places) // copies[draws.clips]
+        keys = ceilings << 32 | places
         return draws[np.argsort(keys, kind="stable")], caps, ends
 
     def _caps(self, seconds: Seconds) -> Integers:
@@ -188,6 +192,12 @@ class _Planner:
 
 def _in_corpus_order(draws: Draws) -> Draws:
     """Every clip's first draw, then every clip's second, and so on."""
-    draws = draws[np.argsort(draws.clips, kind="stable")]
-    occurrence = np.arange(len(draws)) - np.searchsorted(draws.clips, draws.clips)
-    return draws[np.argsort(occurrence, kind="stable")]
+    return draws[np.lexsort((draws.clips, _occurrences(draws.clips)))]
+
+
+def _occurrences(clips: Integers) -> Integers:
+    """For each entry, how often its clip has come before."""
+    order = np.argsort(clips, kind="stable")
+    counts = np.empty_like(clips)
+    counts[order] = np.arange(len(clips)) - np.searchsorted(clips[order], clips[order])
+    return counts

@@ -26,7 +26,7 @@ def refresh(catalog: Catalog, request: Refresh) -> Stream:
     """The first rank to ask opens a round. It is kept in the cache, for daemons that share one."""
     name = catalog.config.stream(request.edition.stream).name
     if request.world_size == 1:
-        catalog.survey()
+        catalog.survey(verify=True)
         return catalog.latest[name]
 
     file = catalog.memory_file("refresh", name, request.seed, request.world_size)
@@ -39,7 +39,7 @@ def refresh(catalog: Catalog, request: Refresh) -> Stream:
         round_ = rounds.get(request.epoch)
         # A rank that comes a second time belongs to a new refresh, or to a new run.
         if round_ is None or round_.trainers.get(request.rank, request.trainer) != request.trainer:
-            catalog.survey()
+            catalog.survey(verify=True)
             round_ = rounds[request.epoch] = _Round(catalog.latest[name].edition, time.time(), {})
         round_.trainers[request.rank] = request.trainer
         write_atomically(file, msgspec.json.encode(rounds))

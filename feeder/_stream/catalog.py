@@ -1,6 +1,6 @@
 """A config's streams: as the corpora are now, and as earlier runs saw them."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
 
@@ -12,9 +12,11 @@ from feeder._errors import DataError, FeederError, MismatchError
 from feeder._settings import digest
 from feeder._stream.clips import Source
 from feeder._stream.config import Config, StreamConfig
+from feeder._stream.memory import inherit, memory_folder, remember
+from feeder._stream.sides import Sides
 from feeder._stream.stand_ins import BadClips
 from feeder._stream.stream import Stream, Vocabulary
-from feeder._stream.tables import PAD_SYMBOL, load_table, remember
+from feeder._stream.tables import PAD_SYMBOL, load_table
 from feeder._stream.tokens import Progress, Tokenizer
 from feeder._wire.address import Edition, Snapshot
 
@@ -27,6 +29,10 @@ _PARTS = {
     "sampling": "sampling (length limits, split, mix or shuffling)",
     "fields": "fields (the recipe, a field's settings or the crop)",
 }
+_RENUMBERED = (
+    " Symbols or speakers may have other ids than its model learnt: name the run's own tables in "
+    "`symbols` and `speakers`."
+)
 
 
 def no_display(task: str) -> AbstractContextManager[None]:
@@ -53,6 +59,7 @@ class Catalog:
         self.latest: dict[str, Stream] = {}
         self.indexes: dict[str, Index] = {}
         self._display = display
+        self._memory = memory_folder(config.cache, (c.path for c in config.corpora.values()))
         self._bad_clips = {name: BadClips(name) for name in config.streams}
         self._tokenizers = {
             stream.settings.text_function: Tokenizer(stream.settings.text_function, config.folder)
@@ -66,6 +73,7 @@ class Catalog:
         streams = self.config.streams.values()
         used = dict.fromkeys(name for stream in streams for name in stream.settings.corpora)
         indexes = {name: self._index(name, verify) for name in used}
+        inherit(self._memory, {self.config.corpora[n].path: i.digest for n, i in indexes.items()})
         built = {}
         # Dev streams come first, since one may claim a clip that training must then do without.
         for stream in sorted(streams, key=lambda stream: stream.settings.split != "dev"):
@@ -89,6 +97,8 @@ class Catalog:
             raise MismatchError(
                 f"The daemon has no stream `{edition.stream}`, only {', '.join(self.latest)}."
             )
+        if self.latest[edition.stream].edition == edition:
+            return self.latest[edition.stream]
         config = self.config.stream(edition.stream)
         if len(self._find_snapshots(config, edition.snapshot)) < len(edition.snapshot.corpora):
             self.survey()  # another daemon may have seen the corpus grow
@@ -108,12 +118,13 @@ class Catalog:
             f"The run and the daemon's stream `{edition.stream}` differ in "
             f"{' and '.join(_PARTS[part] for part in parts)}. Serve the run's own corpus and "
             "settings, with the cache folder that holds its snapshot."
+            + _RENUMBERED
+            * ("tables" in parts)
         )
 
     def memory_file(self, what: str, *key: object) -> Path:
         """Where the cache keeps what these corpora must remember from run to run."""
-        places = sorted(corpus.path for corpus in self.config.corpora.values())
-        return self.config.cache / "memory" / digest(places) / f"{what}-{digest(*key)}.json"
+        return self._memory / f"{what}-{digest(*key)}.json"
 
     def _index(self, name: str, verify: bool) -> Index:
         config = self.config
@@ -151,13 +162,9 @@ class Catalog:
         vocabulary = Vocabulary(tokenizer, symbols, speakers)
         sources = [self._source(name, indexes, tokenizer) for name in config.settings.corpora]
 
-        latest = self.latest.get(config.name)
-        wanted = vocabulary, _folders(sources)
-        if latest and (latest.vocabulary, _folders(latest.table.sources)) == wanted:
-            return latest
-        split = self.config.split
-        held_out = self.memory_file("held-out", split)
-        return Stream(config, sources, vocabulary, split, held_out, self._bad_clips[config.name])
+        held_out = self.memory_file("held-out", self.config.split)
+        sides = Sides(self.config.split, held_out, snapshot.held_out if snapshot else None)
+        return Stream(config, sources, vocabulary, sides, self._bad_clips[config.name])
 
     def _source(self, name: str, indexes: Mapping[str, Index], by: Tokenizer | None) -> Source:
         if by is None:
@@ -194,7 +201,3 @@ class Catalog:
             if source := getattr(stream.settings, setting):
                 return load_table(source, self.config.folder, setting)
         return None
-
-
-def _folders(sources: Sequence[Source]) -> list[Path]:
-    return [source.index.folder for source in sources]

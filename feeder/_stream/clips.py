@@ -1,7 +1,6 @@
 """A stream's corpora as one table of clips, numbered through in the corpora's order."""
 
 import bisect
-import hashlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -10,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._batch.items import Audio, Integers
-from feeder._corpus import Index
+from feeder._corpus import Index, name_hashes
 from feeder._errors import DataError
 from feeder._stopwatch import Stopwatch
 from feeder._stream.tokens import TokenColumn
@@ -54,6 +53,9 @@ class StreamClips:
 
     def __len__(self) -> int:
         return len(self.frames)
+
+    def seconds(self, clips: Integers | slice = slice(None)) -> NDArray[np.float64]:
+        return self.frames[clips] / self.sample_rates[clips]
 
     def locate(self, clip: int) -> tuple[Source, int]:
         corpus = self._corpus_of(clip)
@@ -151,12 +153,6 @@ class StreamClips:
         taken = np.ones(len(self), dtype=bool)
         taken[np.unique(self.hashes("clip"), return_index=True)[1]] = False
         return taken
-
-
-def name_hashes(names: Iterable[str]) -> NDArray[np.uint64]:
-    """The same hash as an index's `id_hashes`."""
-    digests = (hashlib.blake2b(name.encode(), digest_size=8).digest() for name in names)
-    return np.frombuffer(b"".join(digests), "<u8")
 
 
 def _look_up(names: Sequence[str], ids: dict[str, int]) -> Integers:

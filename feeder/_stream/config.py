@@ -1,7 +1,6 @@
 """A config file or dict -> checked settings with absolute paths."""
 
 import os
-import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -17,7 +16,7 @@ from feeder._errors import SettingsError
 from feeder._plan import PlanSettings, SplitSettings
 from feeder._settings import Table, parse, suggest
 from feeder._stream.demo import DEMO_PATH, demo_corpus
-from feeder._stream.recipes import read_toml, with_recipe
+from feeder._stream.recipes import absolute, read_toml, with_recipe
 from feeder._stream.settings import Sections, ServerSettings, StreamSettings
 from feeder._stream.user_code import is_reference
 
@@ -52,7 +51,7 @@ class Config(Struct, frozen=True):
 
 
 def load_config(path: Path) -> Config:
-    return parse_config(read_toml(path), path.absolute().parent, str(path))
+    return parse_config(read_toml(path), path.parent.resolve(), str(path))
 
 
 def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config:
@@ -130,9 +129,4 @@ def _stream(name: str, values: object, place: str, folder: Path, known: list[str
 
 
 def _absolute(folder: Path, path: str | None) -> str | None:
-    if path is None:
-        return None
-    # Backslashes separate folders in a config that was written on Windows.
-    if not (folder / path).exists():
-        path = re.sub(r"\\+", "/", path)
-    return os.path.normpath(folder / Path(path).expanduser())
+    return None if path is None else absolute(folder, path)

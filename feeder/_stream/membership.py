@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,11 +11,10 @@ from feeder._batch.items import Integers, Items
 from feeder._batch.kinds import Column, Speaker, Tokens
 from feeder._corpus import Skipped
 from feeder._errors import DataError, SettingsError
-from feeder._plan import SplitSettings
 from feeder._settings import suggest
 from feeder._stream.clips import BUILT_IN_COLUMNS, UNKNOWN, StreamClips
 from feeder._stream.config import StreamConfig
-from feeder._stream.tables import remember
+from feeder._stream.sides import Dev, Sides
 
 Mask = NDArray[np.bool_]
 
@@ -39,7 +37,7 @@ class LeftOut:
 class Membership:
     clips: Integers
     left_out: list[LeftOut]
-    held_out: list[str]  # hashes that are in dev only so that dev is not empty
+    dev: Dev | None
 
     def counts(self, table: StreamClips) -> Counter[str]:
         """Left-out clips by cause, with those that the corpora's indexes left out."""
@@ -57,9 +55,7 @@ class NoClipsError(DataError):
         self.left_out = left_out
 
 
-def decide_membership(
-    table: StreamClips, config: StreamConfig, split: SplitSettings, held_out_file: Path
-) -> Membership:
+def decide_membership(table: StreamClips, config: StreamConfig, sides: Sides) -> Membership:
     usable = np.ones(len(table), dtype=bool)
     rules = []
     for cause, refused, detail in _rules(table, config):
@@ -67,17 +63,17 @@ def decide_membership(
         usable &= ~refused
 
     side = np.ones(len(table), dtype=bool)
-    held_out: list[str] = []
+    dev = None
     if config.settings.split:
         is_dev = config.settings.split == "dev"
-        dev, held_out = _dev_side(table.hashes(split.by), usable & is_dev, split, held_out_file)
-        side = dev == is_dev
+        dev = sides.dev(table.hashes(sides.settings.by), usable if is_dev else None)
+        side = dev.clips == is_dev
     left_out = [
         LeftOut(cause, np.flatnonzero(refused & side), detail)
         for cause, refused, detail in rules
         if (refused & side).any()
     ]
-    membership = Membership(np.flatnonzero(usable & side), left_out, held_out)
+    membership = Membership(np.flatnonzero(usable & side), left_out, dev)
     if not len(membership.clips):
         causes = [
             f"{len(rule.clips):,} {rule.cause} (such as {rule.detail(int(rule.clips[0]))})"
@@ -94,7 +90,7 @@ def _rules(
     table: StreamClips, config: StreamConfig
 ) -> Iterator[tuple[str, Mask, Callable[[int], str]]]:
     settings, builder = config.settings, config.builder
-    seconds = table.frames / table.sample_rates
+    seconds = table.seconds()
 
     def length(clip: int) -> str:
         return f"{seconds[clip]:.3g} s"
@@ -135,25 +131,9 @@ def _column_rule(
                 f"{suggest(field.column, known)}"
             )
     refused = np.zeros(len(table), dtype=bool)
-    for clip in range(0 if field.dtype is None else len(table)):
-        try:
-            field.parse(table.cell(clip, field.column))
-        except ValueError:
-            refused[clip] = True
+    if field.dtype is not None:
+        refused[:] = [
+            not field.accepts(table.cell(clip, field.column)) for clip in range(len(table))
+        ]
     cause = f"without a plain number in `{field.column}`"
     return cause, refused, lambda clip: repr(table.cell(clip, field.column))
-
-
-def _dev_side(
-    hashes: NDArray[np.uint64], candidates: Mask, split: SplitSettings, file: Path
-) -> tuple[Mask, list[str]]:
-    """If no candidate falls to dev, one is moved there, and remembered so that it stays."""
-
-    def with_held_out(held_out: list[str]) -> tuple[Mask, list[str]]:
-        held = np.isin(hashes, np.array([int(hash, 16) for hash in held_out], dtype=np.uint64))
-        return split.in_dev(hashes) | held, [f"{hash:x}" for hash in np.unique(hashes[held])]
-
-    dev, held_out = with_held_out(remember(file))
-    if candidates.any() and not (dev & candidates).any():
-        dev, held_out = with_held_out(remember(file, [f"{hashes[candidates].min():x}"]))
-    return dev, held_out

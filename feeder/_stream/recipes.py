@@ -1,5 +1,7 @@
 """Reading TOML, and laying a stream's settings over its recipe's."""
 
+import os
+import re
 import sys
 from collections.abc import Mapping
 from pathlib import Path
@@ -8,6 +10,7 @@ from typing import Any
 from feeder._corpus import read_text
 from feeder._errors import FeederError, SettingsError
 from feeder._settings import suggest
+from feeder._stream.user_code import is_reference
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -30,6 +33,17 @@ def read_toml(path: Path) -> dict[str, Any]:
         raise SettingsError(f"{path} is not valid TOML: {error}. {_toml_hint(text)}") from None
 
 
+def absolute(folder: Path, path: str) -> str:
+    """A path from a file of settings in `folder`."""
+    if "\0" in path:
+        raise SettingsError(f"{path!r} is not a path. Remove the NUL character from it.")
+    # Backslashes separate folders in a file that was written on Windows.
+    if not os.path.lexists(folder / path):
+        path = re.sub(r"\\+", "/", path)
+    # Unlike Path.expanduser, this leaves an unknown ~name alone.
+    return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111
+
+
 def with_recipe(
     values: Mapping[str, Any], folder: Path, place: str, chain: tuple[Path, ...] = ()
 ) -> dict[str, Any]:
@@ -46,6 +60,9 @@ def with_recipe(
     if path in chain:
         raise SettingsError(f"{place}: the recipe {path} builds on itself. Remove its `recipe`.")
     base = with_recipe(read_toml(path), path.parent, str(path), (*chain, path))
+    for key in ("symbols", "speakers"):
+        if isinstance(table := base.get(key), str) and not is_reference(table):
+            base[key] = absolute(path.parent, table)
     if any(key in values for key in _BUDGETS):
         base = {key: value for key, value in base.items() if key not in _BUDGETS}
     return _merge(base, values)

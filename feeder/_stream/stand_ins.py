@@ -83,8 +83,7 @@ class StandIns:
         table = self._table
         clips = self._members[slice(*np.searchsorted(self._members, table.corpus_range(clip)))]
         clips = clips[~np.isin(clips, self._failed)]
-        excess = table.frames[clips] / table.sample_rates[clips]
-        excess -= table.frames[clip] / table.sample_rates[clip]
+        excess = table.seconds(clips) - table.seconds(np.array([clip]))
         if not (excess <= 0).any():
             return clips[np.argsort(excess, kind="stable")[:1]]
         clips = clips[np.argsort(-excess, kind="stable")[np.count_nonzero(excess > 0) :]]

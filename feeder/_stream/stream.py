@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -19,6 +18,7 @@ from feeder._stopwatch import Stopwatch
 from feeder._stream.clips import Source, StreamClips
 from feeder._stream.config import StreamConfig
 from feeder._stream.membership import decide_membership
+from feeder._stream.sides import Sides
 from feeder._stream.stand_ins import BadClips, StandIns
 from feeder._stream.supplied import SuppliedClips
 from feeder._stream.tokens import Tokenizer
@@ -63,24 +63,23 @@ class Stream:
         config: StreamConfig,
         sources: Sequence[Source],
         vocabulary: Vocabulary,
-        split: SplitSettings,
-        held_out_file: Path,
+        sides: Sides,
         bad_clips: BadClips,
     ) -> None:
         self.config = config
         self.vocabulary = vocabulary
         self.bad_clips = bad_clips
         self.table = StreamClips(sources, vocabulary.symbols, vocabulary.speakers)
-        self.membership = decide_membership(self.table, config, split, held_out_file)
+        self.membership = decide_membership(self.table, config, sides)
         self._builder = config.builder
         self._members = self.membership.clips
 
-        seconds = self.table.frames[self._members] / self.table.sample_rates[self._members]
+        seconds = self.table.seconds(self._members)
         self.total_seconds = float(seconds.sum())
         crop = self._builder.crop
         self.seconds = np.minimum(seconds, crop.samples / crop.sample_rate) if crop else seconds
         self._selection = self._select()
-        self.edition = self._name_edition(split)
+        self.edition = self._name_edition(sides.settings)
 
     def info(self) -> dict[str, Any]:
         fields = self._builder.describe()
@@ -216,7 +215,8 @@ class Stream:
         settings, sources = self.config.settings, self.table.sources
         symbols, speakers = self.vocabulary.symbols, self.vocabulary.speakers
         corpora = tuple(source.index.digest for source in sources)
-        sides = (settings.split, split, self.membership.held_out) if settings.split else None
+        dev = self.membership.dev
+        sides = (settings.split, split, dev.held_out) if dev else None
         fields = tuple((name, field.identity) for name, field in self._builder.fields.items())
         fingerprint = Fingerprint(
             data=digest(corpora),
@@ -224,9 +224,8 @@ class Stream:
             sampling=digest(self.config.plan, settings.min_seconds, settings.max_seconds, sides),
             fields=digest(fields, settings.crop_samples),
         )
-        return Edition(
-            self.config.name, Snapshot(corpora, len(symbols), len(speakers)), fingerprint
-        )
+        snapshot = Snapshot(corpora, len(symbols), len(speakers), dev.remembered if dev else 0)
+        return Edition(self.config.name, snapshot, fingerprint)
 
 
 def _plain_job(builder: Builder, items: Items) -> Job:

@@ -1,17 +1,14 @@
-"""Symbol and speaker tables: a user's own, or lists that the cache keeps and only appends to."""
+"""Symbol and speaker tables: in a user's own files or modules."""
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
-from feeder._corpus import read_text, write_atomically
-from feeder._errors import DataError, SettingsError
+from feeder._corpus import read_text
+from feeder._errors import SettingsError
 from feeder._stream.user_code import is_reference, load_reference
 
-FORMAT_VERSION = 1
 PAD_SYMBOL = "<pad>"
 
 
@@ -22,7 +19,7 @@ def load_table(source: str, folder: Path, setting: str) -> list[str]:
         if sorted(entries.values()) != list(range(len(entries))):
             raise SettingsError(f"The ids in {source} must run from 0 with no gap or repeat.")
         entries = sorted(entries, key=entries.__getitem__)
-    if not isinstance(entries, Sequence) or not all(isinstance(e, str) for e in entries):
+    if not isinstance(entries, Sequence) or not is_text(entries):
         raise SettingsError(
             f"`{setting}` names {source}, which must hold a list of strings, a map of strings to "
             "ids, or one entry on each line."
@@ -30,25 +27,17 @@ def load_table(source: str, folder: Path, setting: str) -> list[str]:
     return list(entries)
 
 
+def is_text(entries: Sequence[object]) -> bool:
+    """Whether all are strings, with no half of a surrogate pair, which nothing can store."""
+    try:
+        "".join(entries).encode()  # type: ignore[arg-type]
+    except (TypeError, UnicodeEncodeError):
+        return False
+    return True
+
+
 def table_text(entries: Sequence[str]) -> str:
     return json.dumps(list(entries), ensure_ascii=False, indent=0) + "\n"
-
-
-def remember(path: Path, entries: Iterable[str] = (), first: Sequence[str] = ()) -> list[str]:
-    """The list kept at `path`, which starts as `first`, with the new `entries` appended."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
-        known = _recall(path) if path.exists() else list(first)
-        if new := sorted(set(entries).difference(known), key=natural_order):
-            known += new
-            write_atomically(path, json.dumps({"version": FORMAT_VERSION, "list": known}).encode())
-    return known
-
-
-def natural_order(name: str) -> tuple[list[str | int], str]:
-    """Sorts "p2" before "p10", so that speakers numbered 0..n keep their numbers."""
-    parts = re.split(r"([0-9]{1,18})", name)
-    return [int(part) if place % 2 else part for place, part in enumerate(parts)], name
 
 
 def _read(source: str) -> object:
@@ -61,18 +50,5 @@ def _read(source: str) -> object:
         return re.split(r"\r\n|\r|\n", text.rstrip("\r\n"))
     try:
         return json.loads(text)
-    except ValueError as error:
+    except (ValueError, RecursionError) as error:
         raise SettingsError(f"{path} is not valid JSON: {error}. Mend it there.") from None
-
-
-def _recall(path: Path) -> list[str]:
-    try:
-        kept = json.loads(path.read_bytes())
-        if kept["version"] == FORMAT_VERSION:
-            return list(kept["list"])
-    except (ValueError, KeyError, TypeError):
-        pass
-    raise DataError(
-        f"{path} is damaged, or from a newer Feeder. It keeps ids stable as a corpus grows: "
-        "restore it, or delete it to number the entries afresh."
-    )

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 from feeder._corpus import Index, Strings, cached_arrays
 from feeder._errors import DataError, SettingsError
 from feeder._settings import digest
+from feeder._stream.tables import is_text
 from feeder._stream.user_code import load_reference, version_of
 
 FORMAT_VERSION = 1
@@ -59,6 +60,8 @@ class Tokenizer:
             self._version = version_of(reference, self._function)
 
     def split(self, text: str, clip: str) -> Sequence[str]:
+        if not self._reference:
+            return text
         try:
             with self._lock:
                 symbols = self._function(text) if text else ""
@@ -67,9 +70,7 @@ class Tokenizer:
                 f"The text function {self._reference} failed on the clip {clip!r} ({text!r}): "
                 f"{error!r}. Mend the function or the text; an empty result leaves a clip out."
             ) from error
-        if isinstance(symbols, str) or (
-            isinstance(symbols, list | tuple) and all(isinstance(s, str) for s in symbols)
-        ):
+        if isinstance(symbols, str | list | tuple) and is_text(symbols):
             return symbols
         raise SettingsError(
             f"The text function {self._reference} returned {symbols!r} for the clip {clip!r}. "

@@ -29,6 +29,11 @@ def load_reference(reference: str, folder: Path, setting: str) -> Any:
     try:
         return operator.attrgetter(name)(importlib.import_module(module))
     except Exception as error:
+        if found := getattr(sys.modules.get(module), "__file__", None):
+            raise SettingsError(
+                f'`{setting} = "{reference}"`: {found} has no `{name}`. Correct the name, or '
+                "rename your module if that is another one."
+            ) from error
         raise SettingsError(
             f'Cannot load `{setting} = "{reference}"`: {error!r}. The module must lie in {folder} '
             "or be installed where the daemon runs."
@@ -36,10 +41,8 @@ def load_reference(reference: str, folder: Path, setting: str) -> Any:
 
 
 def version_of(reference: str, function: object) -> str:
-    """The function's own `version`, or else a hash of the modules that name and define it."""
-    if (declared := getattr(function, "version", None)) is not None:
-        return f"{reference} {declared}"
+    """A hash of the modules that name and define the function, with any `version` of its own."""
     modules = sys.modules[reference.partition(":")[0]], inspect.getmodule(function)
     files = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
     source = b"".join(file.read_bytes() for file in files if file.is_file())
-    return f"{reference} {hashlib.blake2b(source).hexdigest()}"
+    return f"{reference} {getattr(function, 'version', '')} {hashlib.blake2b(source).hexdigest()}"

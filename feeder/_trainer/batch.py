@@ -1,5 +1,6 @@
 """What a Loader hands out."""
 
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
@@ -11,14 +12,9 @@ class Origin(NamedTuple):
     repeated: Any
 
 
-class _Name(str):
-    """A field's name that knows its batch's origin.
-
-    Frameworks that cast or move a mapping rebuild it as `type(batch)({name: new_value})`, and the
-    names are all that they pass on.
-    """
-
-    origin: Origin
+# Frameworks that cast a mapping rebuild it as `type(batch)({name: new_value})`, and the names are
+# all that they pass on. So each batch has name objects of its own, by which it can be found.
+_owners: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary()
 
 
 class Batch(Mapping[str, Any]):
@@ -32,10 +28,19 @@ class Batch(Mapping[str, Any]):
     """
 
     def __init__(self, fields: Mapping[str, Any], _origin: Origin | None = None) -> None:
-        self._fields = {str(name): value for name, value in fields.items()}
-        carried = (name.origin for name in fields if isinstance(name, _Name))
-        origin = _origin or next(carried, Origin([], None, None, None))
+        sources = (owner._origin for name in fields if (owner := _owners.get(id(name))))
+        origin = _origin or next(sources, Origin([], None, None, None))
         self.ids, self.epoch, self.step, self.repeated = origin
+        self._fields = {name.encode().decode(): value for name, value in fields.items()}
+        # Python keeps one object for each string of a single character.
+        _owners.update({id(name): self for name in self._fields if len(name) > 1})
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Batch, (self._fields, self._origin)
+
+    @property
+    def _origin(self) -> Origin:
+        return Origin(self.ids, self.epoch, self.step, self.repeated)
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -55,12 +60,6 @@ class Batch(Mapping[str, Any]):
         )
         return f"Batch(epoch={self.epoch}, step={self.step}, {', '.join(shapes)})"
 
-    def items(self) -> Any:
-        named = {_Name(name): value for name, value in self._fields.items()}
-        for name in named:
-            name.origin = Origin(self.ids, self.epoch, self.step, self.repeated)
-        return named.items()
-
     def as_tuple(self) -> tuple[Any, ...]:
         """The fields in the recipe's order, each followed by its lengths."""
         return tuple(self._fields.values())
@@ -75,4 +74,4 @@ class Batch(Mapping[str, Any]):
             return torch.as_tensor(value).to(device=device, non_blocking=non_blocking)
 
         moved = {name: move(value) for name, value in self._fields.items()}
-        return Batch(moved, Origin(self.ids, self.epoch, self.step, move(self.repeated)))
+        return Batch(moved, self._origin._replace(repeated=move(self.repeated)))

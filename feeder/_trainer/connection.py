@@ -53,6 +53,8 @@ class Connection:
         check_request_size(frames)
         about = request.epoch if isinstance(request, wire.Want | wire.Measure) else request
         call = Call(request.id, frames, getattr(about, "edition", None), reply_type, unpack)
+        if isinstance(request, wire.Want):
+            call.batch = f"{request.epoch.number} {request.step} {request.rank}".encode()
         self._post(call)
         return call
 
@@ -93,9 +95,11 @@ class Connection:
                 f"No batch came within {self._timeout:g} s from {tried}. A worker may be stuck on "
                 "its disk: see `feeder status`, or raise `timeout`."
             )
+        remedy = "Start one with `feeder serve CONFIG`, or check the address."
+        if self._dispatcher.is_starting:
+            remedy = "See its log, and allow it more time."
         return DaemonError(
-            f"No daemon answered within {self._timeout:g} s. Tried {tried}. Start one with "
-            "`feeder serve CONFIG`, check the address, or raise `timeout`."
+            f"No daemon answered within {self._timeout:g} s. Tried {tried}. {remedy}"
         )
 
     def _post(self, item: Call | int | None) -> None:
@@ -129,7 +133,7 @@ class Connection:
             if item is None:
                 return False
             if isinstance(item, Call):
-                self._dispatcher.calls[item.id] = item
+                self._dispatcher.add(item)
             else:
                 self._dispatcher.cancel(item)
         return True

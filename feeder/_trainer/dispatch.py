@@ -1,10 +1,12 @@
 """Which daemon gets which request, and what happens when one refuses or goes away."""
 
+import hashlib
 import logging
 import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 import zmq
@@ -20,6 +22,8 @@ log = logging.getLogger("feeder")
 
 _QUIET_SECONDS = 1.0  # an outage is logged once it has lasted this long
 _GOODBYE_MS = 200
+# A replica that answers pings but delivers nothing for this long is probably stuck on its disk.
+_OVERDUE_SECONDS, _AVOID_SECONDS = 5.0, 60.0
 
 
 @dataclass(frozen=True)
@@ -39,6 +43,8 @@ class Call:
     edition: Edition | None
     reply_type: type[wire.Message]
     unpack: Unpack
+    batch: bytes = b""  # names the batch that a `want` is for, the same for every job
+    patience: float = _OVERDUE_SECONDS
     answer: Future[Answer] = field(default_factory=Future)
     made_at: float = field(default_factory=time.monotonic)
     link: Link | None = None
@@ -51,7 +57,7 @@ class Dispatcher:
     """Belongs to one thread, like its sockets. Others may only read what it knows."""
 
     def __init__(self, addresses: Sequence[str], keys: Keys | None) -> None:
-        self.calls: dict[int, Call] = {}
+        self._calls: dict[int, Call] = {}
         self._addresses = addresses
         self._keys = keys
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -69,24 +75,36 @@ class Dispatcher:
         """The addresses that serve batches, listed replicas included."""
         return [link.address for link in list(self._links.values()) if link.replicas is None]
 
+    @property
+    def is_starting(self) -> bool:
+        return any(link.is_starting for link in list(self._links.values()))
+
     def describe(self) -> str:
         return "; ".join(link.describe() for link in list(self._links.values()))
 
+    def add(self, call: Call) -> None:
+        if not self._calls:
+            # The trainer has been told of any refusal, and may have mended its cause.
+            links = [link for link in self._links.values() if link.replicas is None]
+            for link in links if all(link.barred for link in links) else ():
+                link.try_again()
+        self._calls[call.id] = call
+
     def cancel(self, id: int) -> None:
-        if (call := self.calls.pop(id, None)) and call.link:
-            call.link.send([encode(wire.Cancel(id=id))], time.monotonic())
-            self._unassign(call)
+        if call := self._calls.pop(id, None):
+            self._take_back(call)
 
     def advance(self, poller: zmq.Poller) -> float | None:
         """Do what is due. Returns when to come again, unless `poller` finds something sooner."""
         for link in list(self._links.values()):
             self._tend(link)
         self._update_links()
+        self._take_back_overdue()
         self._route()
         deadlines = [self._log_outage()]
         for link in self._links.values():
             link.watch(poller)
-            deadlines.append(link.deadline(bool(self.calls)))
+            deadlines.append(link.deadline(bool(self._calls)))
         return min((when for when in deadlines if when is not None), default=None)
 
     def close(self) -> None:
@@ -98,8 +116,8 @@ class Dispatcher:
         # One reply at a time, so that the trainer's next request never waits behind many copies.
         if frames := link.receive(time.monotonic()):
             self._take(link, frames)
-        elif not link.check(time.monotonic(), bool(self.calls)):
-            if link.is_ready and self.calls:
+        elif not link.check(time.monotonic(), bool(self._calls)):
+            if link.is_ready and self._calls:
                 log.warning("Lost the daemon at %s; asking again", link.describe())
             self._recall(link)
             link.reset()
@@ -115,11 +133,12 @@ class Dispatcher:
             link.barred = DaemonError(f"{link.address}: {reply.message}")
             link.is_ready = False
             self._recall(link)
-        elif (call := self.calls.get(reply.id)) and call.link is link:
+        elif (call := self._calls.get(reply.id)) and call.link is link:
             self._unassign(call)
             if isinstance(reply, wire.Refusal):
                 self._note_refusal(call, link, error_of(reply))
             elif isinstance(reply, call.reply_type):
+                link.delivered_at = time.monotonic()
                 self._complete(call, reply, frames[1:])
             else:
                 call.refusals[link] = DaemonError(f"{link.address} gave the wrong kind of reply.")
@@ -131,7 +150,7 @@ class Dispatcher:
             log.warning("Not using the daemon at %s: %s", link.address, error)
 
     def _complete(self, call: Call, reply: wire.Reply, frames: list[Frame]) -> None:
-        del self.calls[call.id]
+        del self._calls[call.id]
         began = time.monotonic()
         try:
             value = call.unpack(reply, frames)
@@ -151,18 +170,18 @@ class Dispatcher:
 
     def _route(self) -> None:
         links = [link for link in self._links.values() if link.replicas is None]
-        for call in [call for call in self.calls.values() if call.link is None]:
+        for call in [call for call in self._calls.values() if call.link is None]:
             errors = [
                 link.barred or link.mismatches.get(call.edition) or call.refusals.get(link)
                 for link in links
             ]
             willing = [link for link, error in zip(links, errors, strict=True) if not error]
             if ready := [link for link in willing if link.is_ready]:
-                self._send(call, min(ready, key=lambda link: len(link.requests)))
+                self._send(call, min(ready, key=partial(_preference, call)))
             elif call.refusals or (links and not willing):
                 # Daemons that are away are waited for only where those here are the wrong ones.
                 error = next(error for error in (*call.refusals.values(), *errors) if error)
-                del self.calls[call.id]
+                del self._calls[call.id]
                 call.answer.set_exception(error)
                 for link in links:
                     link.mismatches.pop(call.edition, None)
@@ -173,6 +192,22 @@ class Dispatcher:
             link.requests.add(call.id)
             call.link, call.sent_at, call.unpacking_before = link, now, self._unpacking_seconds
 
+    def _take_back_overdue(self) -> None:
+        if sum(link.is_ready and link.replicas is None for link in self._links.values()) < 2:
+            return
+        now = time.monotonic()
+        for call in self._calls.values():
+            link = call.link
+            if link and call.batch and now - max(call.sent_at, link.delivered_at) > call.patience:
+                link.avoid_until = now + _AVOID_SECONDS
+                call.patience *= 2  # in case they are all just slow
+                self._take_back(call)
+
+    def _take_back(self, call: Call) -> None:
+        if call.link:
+            call.link.send([encode(wire.Cancel(id=call.id))], time.monotonic())
+            self._unassign(call)
+
     def _unassign(self, call: Call) -> None:
         if call.link:
             call.link.requests.discard(call.id)
@@ -180,7 +215,7 @@ class Dispatcher:
 
     def _recall(self, link: Link) -> None:
         for id in list(link.requests):
-            self._unassign(self.calls[id])
+            self._unassign(self._calls[id])
 
     def _update_links(self) -> None:
         """Keep a link to each address given, and to each replica that those list."""
@@ -195,7 +230,7 @@ class Dispatcher:
 
     def _log_outage(self) -> float | None:
         """Returns when to look again."""
-        since = min((call.made_at for call in self.calls.values() if not call.link), default=None)
+        since = min((call.made_at for call in self._calls.values() if not call.link), default=None)
         if since is None:
             if self._outage_is_logged and self.is_answered:
                 log.warning("A daemon answers; going on")
@@ -206,3 +241,9 @@ class Dispatcher:
             log.warning("Waiting for a daemon: %s", self.describe())
             self._outage_is_logged = True
         return None
+
+
+def _preference(call: Call, link: Link) -> tuple[bool, int, bytes]:
+    """The fewest open requests first. Jobs break a tie alike, and so share the batch's build."""
+    tie = hashlib.blake2b(call.batch + link.address.encode(), digest_size=4).digest()
+    return link.avoid_until > time.monotonic(), len(link.requests), tie

@@ -18,6 +18,7 @@ PING_SECONDS = 1.0
 PATIENCE_SECONDS = 3.0
 
 _FAILED_HANDSHAKES = 3
+_STARTING = "it listens, and may still be indexing"
 _EVENTS = (
     zmq.EVENT_DISCONNECTED
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
@@ -38,10 +39,18 @@ class Link:
         self._keys = keys
         self._patience = PATIENCE_SECONDS
         self._failed_handshakes = 0
+        self._was_welcomed = False
+        self.delivered_at = 0.0  # when a batch last came
+        self.avoid_until = 0.0
         self._state = "nothing answers"
         self._pinged_at: float | None = None
         self.socket: zmq.Socket[bytes]
         self._open()
+
+    @property
+    def is_starting(self) -> bool:
+        """Whether something is there that may serve before long."""
+        return self._greeted or self._state == _STARTING
 
     def describe(self) -> str:
         return f"{self.address} ({self.barred or self._state})"
@@ -72,8 +81,8 @@ class Link:
 
     def welcome(self, replicas: list[str] | None) -> None:
         self.replicas, self.barred = replicas, None
-        self.is_ready, self._failed_handshakes = True, 0
-        self._state = "it answers" if replicas is None else f"it lists {len(replicas)} replicas"
+        self.is_ready = self._was_welcomed = True
+        self._state = "it answers" if replicas is None else f"{len(replicas)} replicas are up"
 
     def deadline(self, is_needed: bool) -> float | None:
         """When `check` has something to do. `is_needed` says whether any request is open."""
@@ -90,7 +99,7 @@ class Link:
         deadline = self.deadline(is_needed)
         is_due = deadline is not None and now >= deadline
         if is_due and self._pinged_at is not None:
-            self._state = "it has gone silent, or is still indexing"
+            self._state = "it has gone silent" if self.is_ready else _STARTING
             self._patience *= 2 if self.is_ready else 1
             return False
         if is_due or not self._greeted:
@@ -98,6 +107,10 @@ class Link:
             self._greeted |= sent
             self._pinged_at = now if self._greeted else None
         return True
+
+    def try_again(self) -> None:
+        self.barred, self._failed_handshakes, self._was_welcomed = None, 0, False
+        self.reset()
 
     def reset(self) -> None:
         """Start again on a new socket, which no late reply can reach."""
@@ -146,6 +159,8 @@ class Link:
     def _explain(self, failures: set[int]) -> str | None:
         if zmq.EVENT_HANDSHAKE_FAILED_AUTH in failures:
             return "does not list this client's key. Put its NAME.public in the daemon's folder."
+        if self._was_welcomed and zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL not in failures:
+            return None  # it is frozen or restarting, and asking it would only hold up the others
         mechanism = security_mechanism(self.address)
         if mechanism == "CURVE" and not self._keys:
             return "admits only clients with keys. Pass `keys`: a file from `feeder keygen`."

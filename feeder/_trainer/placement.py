@@ -3,7 +3,9 @@
 import os
 import sys
 from collections import Counter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
+
+import msgspec
 
 from feeder._errors import SettingsError
 
@@ -14,7 +16,9 @@ _LAUNCHERS = (
     # Only srun sets the step's variables; a batch script alone is one process.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
-_agreements: Counter[str] = Counter()
+_loaders: Counter[str] = Counter()  # by stream
+
+T = TypeVar("T")
 
 
 class Placement(NamedTuple):
@@ -55,20 +59,28 @@ def ranks_on_host() -> int:
     return min(world_size, (torch and world_size > 1 and torch.cuda.device_count()) or world_size)
 
 
-def agree(topic: str, value: str, placement: Placement) -> str | None:
-    """The value of the first rank to come to `topic` this often; None without a process group.
+class Agreements:
+    """Lets the ranks' copies of one Loader settle on values, through the process group's store.
 
-    Unlike a collective, it never waits for another rank.
+    The first rank to come wins. Unlike a collective, this never waits for another rank.
     """
-    group = _process_group()
-    if not group or placement.world_size == 1 or placement.world_size != group.get_world_size():
-        return None
-    _agreements[topic] += 1
-    store = group.distributed_c10d._get_default_store()
-    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    return str(
-        store.compare_set(f"feeder/{restart}/{topic}/{_agreements[topic]}", "", value), "utf-8"
-    )
+
+    def __init__(self, stream: str, alone: bool) -> None:
+        _loaders[stream] += not alone
+        self._name = f"{stream}/{_loaders[stream]}"
+        self._counts: Counter[str] = Counter()
+
+    def are_possible(self, placement: Placement) -> bool:
+        group = _process_group()
+        return bool(group) and 1 < placement.world_size == group.get_world_size()
+
+    def settle(self, topic: str, value: object, type: type[T]) -> T:
+        self._counts[topic] += 1
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        key = f"feeder/{restart}/{self._name}/{topic}/{self._counts[topic]}"
+        store = _process_group().distributed_c10d._get_default_store()
+        winner = store.compare_set(key, "", msgspec.json.encode(value).decode())
+        return msgspec.json.decode(winner, type=type)
 
 
 def _process_group() -> Any:

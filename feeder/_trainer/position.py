@@ -4,7 +4,6 @@ from collections.abc import Mapping
 from typing import Any
 
 import msgspec
-from msgspec.structs import replace
 
 from feeder._errors import MismatchError
 from feeder._wire.address import Count, Edition, Epoch, History, Layout, Seed
@@ -26,9 +25,6 @@ class Position(msgspec.Struct, frozen=True, kw_only=True):
         if earlier and earlier[-1][0] == layout:
             earlier, step = earlier[:-1], earlier[-1][1]
         return Epoch(self.edition, self.seed, self.epoch, layout, earlier), step
-
-    def after(self, address: Epoch, step: int) -> "Position":
-        return replace(self, done=(*address.earlier, (address.layout, step + 1)))
 
     def top_of(self, epoch: int) -> "Position":
         """Any other epoch than this one takes up a refreshed edition."""

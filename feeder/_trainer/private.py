@@ -18,6 +18,8 @@ from feeder._trainer.placement import ranks_on_host
 from feeder._wire.codec import error_of
 from feeder._wire.messages import Refusal
 
+_START = "import sys; sys.path[:] = sys.argv[1:]; from feeder._daemon.private import main; main()"
+
 _running: "weakref.WeakSet[subprocess.Popen[bytes]]" = weakref.WeakSet()
 
 
@@ -25,15 +27,12 @@ class PrivateDaemon:
     def __init__(self, settings: str | Mapping[str, Any], folder: Path) -> None:
         """`settings` is a config file, or its values with paths that start from `folder`."""
         self.address = ""
-        self.ranks_on_host = ranks_on_host()
-        order = {"settings": settings, "folder": str(folder), "ranks_on_host": self.ranks_on_host}
-        environment = os.environ | {
-            "PYTHONPATH": os.pathsep.join(str(Path(entry).absolute()) for entry in sys.path),
-            "OPENBLAS_NUM_THREADS": "1",
-            "OMP_NUM_THREADS": "1",
-        }
+        self._ranks_on_host = ranks_on_host()
+        self._has_failed = False
+        order = {"settings": settings, "folder": str(folder), "ranks_on_host": self._ranks_on_host}
+        environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
         self._process = process = subprocess.Popen(
-            [sys.executable, "-m", "feeder._daemon.private"],
+            [sys.executable, "-c", _START, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
@@ -59,8 +58,14 @@ class PrivateDaemon:
             raise
         self.address = answer
 
+    @property
+    def is_usable(self) -> bool:
+        """False once its end has been reported, or a launcher has changed its share of the host."""
+        return not self._has_failed and self._ranks_on_host == ranks_on_host()
+
     def check(self) -> None:
         if (status := self._process.poll()) is not None:
+            self._has_failed = True
             raise self._ended(status)
 
     def close(self) -> None:

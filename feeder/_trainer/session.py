@@ -2,17 +2,18 @@
 
 import os
 import socket
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple, TypeVar, cast
 
+from feeder._errors import DaemonError, FeederError
 from feeder._keys import Keys
 from feeder._trainer.batch import Batch, Origin
 from feeder._trainer.connection import Connection
 from feeder._trainer.devices import Copier, make_copier
 from feeder._trainer.dispatch import Call
 from feeder._trainer.memory import reuse_large_blocks
-from feeder._trainer.placement import ranks_on_host
 from feeder._trainer.private import PrivateDaemon
 from feeder._trainer.source import Source
 from feeder._wire import messages as wire
@@ -43,14 +44,8 @@ class Session:
             self._connection = Connection([self._daemon.address], None, timeout, self._daemon.check)
 
     @property
-    def is_ours(self) -> bool:
-        """False in a forked child, where the thread is gone and the sockets are the parent's."""
-        return self._pid == os.getpid()
-
-    @property
-    def has_right_share(self) -> bool:
-        """False where a private daemon began before the launcher said how many ranks are here."""
-        return not self._daemon or self._daemon.ranks_on_host == ranks_on_host()
+    def is_usable(self) -> bool:
+        return self._is_ours and (not self._daemon or self._daemon.is_usable)
 
     def ask(self, request: wire.Request, reply_type: type[R]) -> R:
         call = self._connection.call(request, reply_type)
@@ -64,19 +59,31 @@ class Session:
     ) -> tuple[Batch, dict[str, float]]:
         """The batch at `address` and its journey's seconds; afterwards just `ahead` is on order."""
         wanted = [address, *ahead]
-        for unwanted in set(self._ahead).difference(wanted):
-            self._connection.cancel(self._ahead.pop(unwanted))
+        self._withdraw(set(self._ahead).difference(wanted))
         self._put_on_order(wanted[:-1], report)
-        answer = self._connection.wait(self._ahead.pop(address))
+        try:
+            answer = self._connection.wait(self._ahead.pop(address))
+        except FeederError:
+            self._withdraw(list(self._ahead))  # they may have failed too, for a cause that passes
+            raise
         self._put_on_order(wanted[-1:], report)
         return answer.value(), answer.seconds
 
     def close(self) -> None:
-        if self.is_ours:
+        if self._is_ours:
             self._connection.close()
             self._ahead.clear()
             if self._daemon:
                 self._daemon.close()
+
+    @property
+    def _is_ours(self) -> bool:
+        """False in a forked child, where the thread is gone and the sockets are the parent's."""
+        return self._pid == os.getpid()
+
+    def _withdraw(self, addresses: Iterable[Address]) -> None:
+        for address in addresses:
+            self._connection.cancel(self._ahead.pop(address))
 
     @cached_property
     def _copier(self) -> Copier:
@@ -91,10 +98,39 @@ class Session:
     def _order(self, request: wire.Request, files: Sequence[Frame] = ()) -> Call:
         place: tuple[int | None, int | None] = None, None
         if isinstance(request, wire.Want):
-            earlier = sum(steps for _, steps in request.epoch.earlier)
-            place = request.epoch.number, earlier + request.step
+            place = request.epoch.number, request.epoch.steps_before + request.step
         unpack = partial(_unpack, self._copier, *place)
         return self._connection.call(request, wire.Built, files, unpack)
+
+
+class Sessions:
+    """Starts a session on first use, and another after a fork or a private daemon's end."""
+
+    def __init__(self, source: Source, keys: Keys | None, timeout: float, device: Any) -> None:
+        self._start = partial(Session, source, keys, timeout, device)
+        self._session: Session | None = None
+        self._is_closed = False
+
+    def __getstate__(self) -> dict[str, Any]:
+        return self.__dict__ | {"_session": None}
+
+    def current(self) -> Session:
+        if self._is_closed:
+            raise DaemonError("The Loader is closed. Make a new one.")
+        if self._session is None or not self._session.is_usable:
+            self._end()
+            self._session = self._start()
+            weakref.finalize(self, self._session.close)
+        return self._session
+
+    def close(self) -> None:
+        self._is_closed = True
+        self._end()
+
+    def _end(self) -> None:
+        if self._session:
+            self._session.close()
+            self._session = None
 
 
 def _unpack(

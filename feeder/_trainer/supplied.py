@@ -11,7 +11,6 @@ import numpy as np
 
 from feeder._errors import DataError
 from feeder._settings import parse
-from feeder._wire.codec import Frame
 from feeder._wire.messages import InferItem
 
 
@@ -22,9 +21,9 @@ class _Given(msgspec.Struct):
     audio: Any = None
 
 
-def pack_items(items: Iterable[str | Mapping[str, Any]]) -> tuple[list[InferItem], list[Frame]]:
+def pack_items(items: Iterable[str | Mapping[str, Any]]) -> tuple[list[InferItem], list[bytes]]:
     packed: list[InferItem] = []
-    files: list[Frame] = []
+    files: list[bytes] = []
     for row, item in enumerate([items] if isinstance(items, str | Mapping) else items):
         place = f"Item {row} of `infer`"
         given = parse({"text": item} if isinstance(item, str) else item, place, _Given)

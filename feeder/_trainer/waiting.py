@@ -36,11 +36,14 @@ class _Tally:
 class Waiting:
     def __init__(self) -> None:
         self._startup: float | None = None
+        self._handed_out = 0.0
         self._total = _Tally()
         self._recent = _Tally()
 
-    def add(self, worked: float, waited: float, causes: Mapping[str, float]) -> None:
-        """One batch: the trainer's time before it, its wait for it, and its journey by cause."""
+    def add(self, asked: float, handed_out: float, causes: Mapping[str, float]) -> None:
+        """One batch: when the trainer asked for it and got it, and its journey by cause."""
+        worked, waited = max(asked - self._handed_out, 0), handed_out - asked
+        self._handed_out = handed_out
         if self._startup is None:
             self._startup = waited
         else:

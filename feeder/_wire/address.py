@@ -34,11 +34,15 @@ class Fingerprint(Struct, frozen=True):
 
 
 class Snapshot(Struct, frozen=True):
-    """What a daemon needs to find a run's data again after the corpus has grown."""
+    """What a daemon needs to find a run's data again after the corpus has grown.
+
+    The counts are of lists that only append.
+    """
 
     corpora: tuple[Name, ...]
     symbols: Count
     speakers: Count
+    held_out: Count = 0
 
 
 class Edition(Struct, frozen=True):
@@ -60,3 +64,7 @@ class Epoch(Struct, frozen=True):
     number: Count
     layout: Layout
     earlier: History = ()
+
+    @property
+    def steps_before(self) -> int:
+        return sum(steps for _, steps in self.earlier)

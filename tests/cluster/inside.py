@@ -4,6 +4,7 @@ import contextlib
 import signal
 import sys
 from contextlib import ExitStack
+from pathlib import Path
 
 import psutil
 
@@ -35,10 +36,11 @@ def stop(ray):
 
 expected = unbroken(config, "crops", epochs=3)
 with ExitStack() as stack:
-    ray = stack.enter_context(Process(RAY))
+    ray = stack.enter_context(Process(RAY, {"FEEDER_CACHE": f"{folder}/not-this-one"}))
     stack.callback(stop, ray)
     ray.expect("Ray runtime started")
-    head = stack.enter_context(Daemon(config, "--ray", "127.0.0.1:6379", "--replicas", "2"))
+    flags = "--ray", "127.0.0.1:6379", "--replicas", "2"
+    head = stack.enter_context(Daemon(config, *flags))
     first = [process_of(address, ray) for address in head.expect(r"serves on (\S+)", count=2)]
 
     seen = []
@@ -59,4 +61,5 @@ with ExitStack() as stack:
     assert head.wait() == 0, head.log
     assert "Traceback" not in head.log, head.log
     assert not psutil.wait_procs(replicas, timeout=60)[1]
+assert not Path(folder, "not-this-one").exists()
 print("passed")

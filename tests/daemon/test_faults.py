@@ -5,11 +5,11 @@ import sys
 
 import pytest
 
-from feeder import DaemonError, MismatchError
+from feeder import DaemonError, DataError, MismatchError
 from tests.support.batches import numpy_loader, run, summary, unbroken
 from tests.support.corpora import STREAMS, clip_id, make_corpus, write_config
 from tests.support.logs import when_logged
-from tests.support.processes import Process, free_address
+from tests.support.processes import Process, free_address, patched_daemon
 from tests.support.wire import RawClient, Relay, await_status, status
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
@@ -71,9 +71,12 @@ def test_a_daemon_with_another_fingerprint_is_never_trained_on(
     with numpy_loader([wrong, right.address], "crops") as loader:
         assert loader.info
         start(other, bind=wrong)
-        while "Not using the daemon" not in caplog.text:
+        for _ in range(100):  # until the Loader has found the newcomer
             loader.set_epoch(0)
             assert run(loader, 3) == expected
+            if "Not using the daemon" in caplog.text:
+                break
+        assert f"Not using the daemon at {wrong}" in caplog.text
         assert status(wrong)["batches_sent"] == 0
         right.kill()
         start(other, bind=right.address)
@@ -122,15 +125,17 @@ import os, signal, threading, feeder
 loader = feeder.Loader({served.address!r}, output="numpy", prefetch=64, seed=9, **{LARGE})
 next(iter(loader))
 print("got one")
-os.kill(os.getpid(), signal.{fault}) if {fault != "pause"} else threading.Event().wait()
+if {fault != "pause"}:
+    os.kill(os.getpid(), signal.{fault})
+threading.Event().wait()
 """
     with Process([sys.executable, "-c", script]) as trainer:
         trainer.expect("got one")
         assert unbroken(served.address, epochs=4, **LARGE) == unbroken(
             daemon.address, epochs=4, **LARGE
         )
-        if fault == "SIGSTOP":
-            trainer.kill()
+        if fault == "SIGSTOP":  # what waits for it is given up only when another needs the room
+            trainer.popen.send_signal(signal.SIGCONT)
         await_status(served.address, lambda status: status["queue_reserved_bytes"] == 0)
 
 
@@ -171,3 +176,25 @@ def test_a_clip_that_turns_unreadable_keeps_the_ranks_in_step(tmp_path, start):
         assert after["mel"].any(axis=(1, 2)).all()
     assert len(served.expect("cannot read the clip 'wavs/004.wav'")) == 1
     assert [clip["id"] for clip in status(served.address)["bad_clips"]] == [clip_id(4)]
+
+
+def test_a_replica_that_answers_but_delivers_nothing_is_passed_over(config, daemon, expected):
+    with patched_daemon(config, "Builder.build = lambda *_: threading.Event().wait()") as stuck:
+        with numpy_loader([stuck.address, daemon.address], "crops") as loader:
+            assert run(loader, 3) == expected
+        assert status(stuck.address)["workers_busy"]
+
+
+def test_after_a_passing_fault_a_loop_can_go_on_from_the_batch_that_failed(tmp_path, start):
+    config = write_config(tmp_path, make_corpus(tmp_path, 40))
+    expected, seen = unbroken(config), []
+    served = start(config)
+    with numpy_loader(served.address) as loader:
+        seen.append(summary(next(batches := iter(loader))))
+        (tmp_path / "wavs").rename(tmp_path / "away")
+        with pytest.raises(DataError, match="disk still there"):
+            seen.extend(map(summary, batches))
+        await_status(served.address, lambda s: not s["workers_busy"])
+        (tmp_path / "away").rename(tmp_path / "wavs")
+        loader.load_state_dict(loader.state_dict())
+        assert seen + run(loader) == expected

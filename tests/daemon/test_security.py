@@ -2,7 +2,6 @@ import os
 import pickle
 import random
 import shutil
-import sys
 from contextlib import ExitStack
 
 import msgpack
@@ -16,8 +15,8 @@ from tests.support.batches import numpy_loader, run, unbroken
 from tests.support.corpora import STREAMS, clip_id, write_config
 from tests.support.damage import damage_value
 from tests.support.logs import when_logged
-from tests.support.processes import Daemon, Process, error_of, feeder, free_address
-from tests.support.wire import RawClient, Relay, await_status, status_command
+from tests.support.processes import Daemon, error_of, feeder, free_address, patched_daemon
+from tests.support.wire import RawClient, Relay, status_command
 
 
 @pytest.fixture(scope="module")
@@ -95,11 +94,14 @@ def test_a_tunnel_with_no_daemon_yet_is_not_taken_for_a_refusal(keys, locked, st
         assert len(unbroken(tunnel.address, keys=keys / "ours")) == 15
 
 
-def test_removing_a_client_needs_no_restart(keys, locked):
+def test_removing_and_adding_a_client_needs_no_restart(keys, locked):
     assert unbroken(locked.address, keys=keys / "ours/leaver.secret")
-    (keys / "ours/leaver.public").unlink()
-    with pytest.raises(DaemonError, match="does not list"):
-        unbroken(locked.address, keys=keys / "ours/leaver.secret")
+    away = (keys / "ours/leaver.public").rename(keys / "away")
+    with numpy_loader(locked.address, keys=keys / "ours/leaver.secret") as loader:
+        with pytest.raises(DaemonError, match="does not list"):
+            run(loader)
+        away.rename(keys / "ours/leaver.public")
+        assert len(run(loader)) == 15
 
 
 def test_requests_past_the_limits_are_refused_while_a_trainer_goes_on(daemon, corpus):
@@ -157,20 +159,12 @@ def test_a_frame_past_the_limit_ends_only_its_own_connection(daemon):
     assert unbroken(daemon.address)
 
 
-def test_too_many_open_requests_clients_or_bytes(tmp_path, corpus):
-    """The daemon's one worker is held, so that requests stay open."""
-    (tmp_path / "held.py").write_text(
-        "import threading\n"
-        "from feeder._wire import limits\n"
-        "limits.MAX_CLIENTS, limits.MAX_OPEN_BYTES = 3, 2**20\n"
-        "from feeder._batch.builder import Builder\n"
-        "Builder.build = lambda *_: threading.Event().wait()\n"
-        "from feeder._cli import main\n"
-        "main(['serve', '--bind', 'tcp://127.0.0.1:*'])\n"
-    )
-    write_config(tmp_path, corpus)
-    with Process([sys.executable, "held.py"], cwd=tmp_path) as served, ExitStack() as stack:
-        (address,) = served.expect(r"Listening on (\S+)")
+def test_too_many_open_requests_clients_or_bytes(config):
+    """The daemon's workers are held, so that requests stay open."""
+    patch = "Builder.build = lambda *_: threading.Event().wait()\n"
+    patch += "desk.MAX_CLIENTS, desk.MAX_OPEN_BYTES = 3, 2**20"
+    with patched_daemon(config, patch) as served, ExitStack() as stack:
+        address = served.address
         clients = [stack.enter_context(RawClient(address)) for _ in range(4)]
         want = {"epoch": clients[0].epoch(), "step": 0, "rank": 0}
         for _ in range(limits.MAX_OPEN_REQUESTS):
@@ -183,8 +177,7 @@ def test_too_many_open_requests_clients_or_bytes(tmp_path, corpus):
         assert "3 clients at once" in clients[3].ask("want", **want)["message"]
 
         clients[0].send("goodbye")
-        await_status(address, lambda status: len(status["trainers"]) == 2)
-        assert clients[3].ask("open", stream="train")["type"] == "opened"
+        assert any(clients[3].ask("open", stream="train")["type"] == "opened" for _ in range(999))
         with pytest.raises(DaemonError, match="A worker may be stuck"):
             unbroken(address, timeout=1)
         served.popen.terminate()

@@ -1,5 +1,6 @@
 """Each cause of waiting is brought about, and must be named."""
 
+import itertools
 import json
 import sys
 import time
@@ -11,29 +12,15 @@ from prometheus_client.parser import text_string_to_metric_families
 from feeder._trainer import session
 from tests.support.batches import numpy_loader, run
 from tests.support.corpora import STREAMS, clip_id, make_corpus, write_config
-from tests.support.processes import Process, error_of, feeder, free_address
+from tests.support.processes import Process, error_of, feeder, free_address, patched_daemon
 from tests.support.wire import Relay, await_status, status, status_command
 
 # Each slows one library call in a daemon, far beyond what a busy host adds to the others.
 SLOWED = {
-    "disk": "os.open = slowed(os.open, lambda path, *_: str(path).endswith('.wav'))",
+    "disk": "os.open = slowed(os.open, when=lambda path, *_: str(path).endswith('.wav'))",
     "decoding": "soxr.resample = slowed(soxr.resample)",
     "features": "Spectrogram.write = slowed(Spectrogram.write)",
 }
-SLOW_DAEMON = """
-import os, time, soxr
-from feeder._dsp import Spectrogram
-
-def slowed(function, when=lambda *_: True):
-    def call(*arguments, **options):
-        time.sleep(0.02 * when(*arguments))
-        return function(*arguments, **options)
-    return call
-
-{}
-from feeder._cli import main
-main(["serve", "--bind", "tcp://127.0.0.1:*"])
-"""
 
 
 def verdicts(address, daemon_address=None, stream="train"):
@@ -54,10 +41,19 @@ def verdicts(address, daemon_address=None, stream="train"):
 )
 def test_a_slow_stage(tmp_path, corpus, cause, queue_mb, words):
     train = STREAMS["train"] | {"fields": {"mel": {"sample_rate": 16_000}}}
-    write_config(tmp_path, corpus, server={"queue_mb": queue_mb}, train=train)
-    with Process([sys.executable, "-c", SLOW_DAEMON.format(SLOWED[cause])], cwd=tmp_path) as served:
-        for verdict in verdicts(served.expect(r"Listening on (\S+)")[0]):
+    config = write_config(tmp_path, corpus, server={"queue_mb": queue_mb}, train=train)
+    with patched_daemon(config, SLOWED[cause]) as served:
+        for verdict in verdicts(served.address):
             assert words in verdict
+
+
+def test_slow_planning(config):
+    with (
+        patched_daemon(config, "Stream.plan = slowed(Stream.plan, 0.5)") as served,
+        numpy_loader(served.address, prefetch=1) as loader,
+    ):
+        run(loader, 4)
+        assert "mostly on the plans of new epochs" in loader.stats()["verdict"]
 
 
 def test_a_slow_network(config, start):
@@ -78,8 +74,8 @@ def test_a_slow_copy(config, start, monkeypatch):
 
 
 def test_a_trainer_that_does_not_wait(daemon):
-    with numpy_loader(daemon.address, batch_size=20) as loader:
-        for _ in loader:
+    with numpy_loader(daemon.address, batch_size=60) as loader:
+        for _ in itertools.chain(loader, loader, loader):
             time.sleep(1)  # the training step
         stats = loader.stats()
     assert "not held up by data" in stats["verdict"]

@@ -11,7 +11,7 @@ from feeder import DataError, SettingsError
 from tests.support.batches import numpy_loader, run, unbroken
 from tests.support.corpora import STREAMS, clip_id, make_corpus, write_config
 from tests.support.processes import ROOT, Process, error_of, feeder
-from tests.support.wire import RawClient, await_status
+from tests.support.wire import RawClient, await_status, status
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs signals and Unix sockets")
 
@@ -123,6 +123,16 @@ def test_jobs_near_one_position_share_builds(config, start):
     found = await_status(served.address, lambda status: not status["workers_busy"])
     assert found["batches_sent"] >= 4 * 12
     assert found["streams"][0]["batches_built"] <= 15 + 2
+
+
+def test_jobs_choose_the_same_replica_for_a_batch(config, start):
+    addresses = [start(config).address for _ in range(2)]
+    loaders = [numpy_loader(addresses, prefetch=1) for _ in range(4)]
+
+    for loader in loaders:
+        with loader:
+            run(loader, 4)
+    assert sum(status(each)["streams"][0]["batches_built"] for each in addresses) <= 1.5 * 61
 
 
 def test_bad_input_gives_one_message(tmp_path, config, daemon):

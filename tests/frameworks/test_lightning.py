@@ -48,13 +48,14 @@ class Recorder(lightning.LightningModule):
         return torch.optim.SGD(self.parameters(), 0.1)
 
 
-def fit(address, batch_size, callbacks, checkpoint=None, validate=False, **options):
+def fit(address, batch_size, callbacks, checkpoint=None, validate=False, wrap=None, **options):
     quiet = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
     quiet |= {"enable_checkpointing": any(isinstance(c, ModelCheckpoint) for c in callbacks)}
     options = quiet | {"max_epochs": 3, "num_sanity_val_steps": 0} | options
     trainer = lightning.Trainer(accelerator="cpu", callbacks=callbacks, **options)
     with Loader(address, batch_size=batch_size) as loader, Loader(address, "dev") as dev:
-        trainer.fit(model := Recorder(), loader, dev if validate else None, ckpt_path=checkpoint)
+        given = wrap(loader) if wrap else loader
+        trainer.fit(model := Recorder(), given, dev if validate else None, ckpt_path=checkpoint)
     return model
 
 
@@ -91,3 +92,11 @@ def test_a_batch_survives_transfer_and_casting(daemon):
     assert isinstance(batch, Batch)
     assert (batch["mel"].dtype, batch["tokens"].dtype) == (torch.bfloat16, torch.int64)
     assert (len(batch.ids), batch.step, batch.repeated.tolist()) == (30, 1, [False] * 30)
+
+
+def test_a_loader_inside_a_dict_resumes_too(tmp_path, daemon):
+    saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
+    options = {"wrap": lambda loader: {"speech": loader}, "max_epochs": 1}
+    first = fit(daemon.address, 6, [saving], **options).seen[:3]
+    resumed = fit(daemon.address, 15, [ElasticResume()], tmp_path / "step=3.ckpt", **options).seen
+    assert sorted(real_ids(batch["speech"] for _, _, batch in first + resumed)) == EVERY_ID

@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.corpora import STREAMS, clip_id, make_corpus, write_config
+from tests.support.processes import ROOT
 
 EVERY_ID = [clip_id(number) for number in range(60)]
 
@@ -35,7 +36,7 @@ def test_ranks_agree_on_a_snapshot_though_their_daemons_do_not(tmp_path, start, 
     config = write_config(tmp_path, make_corpus(tmp_path, 8), train=STREAMS["train"])
     old = start(config)
     make_corpus(tmp_path, 30, first=8)
-    new = start(config)
+    new = start(write_config(tmp_path, tmp_path / "list.txt", train={"recipe": "tts", "seed": 2}))
     (tmp_path / "script.py").write_text(f"""
 import torch.distributed as dist, feeder
 dist.init_process_group("gloo")
@@ -51,4 +52,33 @@ dist.barrier()
 dist.destroy_process_group()
 """)
     run = train(tmp_path / "script.py", ranks=2)
+    assert [len(batches) for batches in run.ranks] == [1 + 5] * 2
     assert (run.ids(0), run.ids(1)) == (EVERY_ID[:8], EVERY_ID[:38])
+
+
+def test_what_only_one_rank_does_unsettles_no_refresh(tmp_path, train):
+    config = write_config(tmp_path, make_corpus(tmp_path, 8))
+    (tmp_path / "script.py").write_text(f"""
+import pathlib, sys, torch.distributed as dist, feeder
+sys.path.append({str(ROOT)!r})
+from tests.support.corpora import make_corpus
+dist.init_process_group("gloo")
+rank = dist.get_rank()
+with feeder.Loader({str(config)!r}) as loader:
+    state = loader.state_dict()
+    dist.barrier()
+    if rank == 0:
+        len(loader)
+        make_corpus(pathlib.Path({str(tmp_path)!r}), 30, first=8)
+    loader.load_state_dict(state)
+    dist.barrier()
+    loader.refresh()
+    list(loader)
+with feeder.Loader({str(config)!r}, seed=rank) as loader:
+    len(loader)
+dist.barrier()
+dist.destroy_process_group()
+""")
+    run = train(tmp_path / "script.py", ranks=2)
+    assert run.ids(0) == EVERY_ID[:38]
+    assert "Give all ranks the same" in run.log

@@ -207,8 +207,9 @@ def test_batch_mates_change_between_epochs():
 
 
 def test_a_repeated_corpus_does_not_fill_batches_with_copies_of_one_clip():
-    plan = plan_epoch(everything(speech_lengths(32), repeat=50), DEFAULTS, 0, 0, Layout(1, 8))
-    assert np.mean([len(set(row.clips)) for row in batches(plan)]) > 6
+    for count, repeat in ((32, 50), (200, 4)):
+        plan = plan_epoch(everything(speech_lengths(count), repeat), DEFAULTS, 0, 0, Layout(1, 8))
+        assert np.mean([len(set(row.clips)) for row in batches(plan)]) > 7.8
 
 
 def test_without_shuffling_the_order_is_the_corpus_s():

@@ -61,3 +61,15 @@ def test_an_old_edition_outlives_growth_and_a_new_one_is_found(tmp_path):
     restored = late.restore(old.edition)
     assert (ids(restored), restored.info()) == (ids(old), old.info())
     assert len(ids(early.restore(late.latest["train"].edition))) == 14
+
+
+def test_an_old_edition_outlives_the_loss_of_dev_s_only_clip(tmp_path):
+    manifest = make_corpus(tmp_path, 7, letters="uvw")
+    tables = {side: TRAIN | {"split": side} for side in ("train", "dev")}
+    tables["split"] = {"dev_fraction": 1e-9}
+    old = catalog(manifest, **tables).latest
+    kept = [line for line in manifest.read_text().splitlines() if ids(old["dev"])[0] not in line]
+    manifest.write_text("\n".join(kept))
+    now = catalog(manifest, **tables)
+    assert len(ids(now.latest["train"])) == 5
+    assert ids(now.restore(old["train"].edition)) == ids(old["train"])

@@ -108,3 +108,34 @@ def test_a_text_function_that_fails_names_the_clip(texts, module):
     module("def split(text):\n    return {'ab a': 'x', 'ba': ''}[text]\n")
     with pytest.raises(DataError, match=r"mine:split failed on the clip .*002.wav.*KeyError"):
         stream(texts, texts.parent, text_function="mine:split")
+
+
+def test_ids_outlive_a_corpus_that_is_added_or_moved(tmp_path):
+    manifest = make_corpus(tmp_path / "one", 5, letters="pq", speakers=["pat"])
+    stream(manifest)
+    make_corpus(tmp_path / "one", 5, first=5, letters="d", speakers=["di"])
+    grown = stream(manifest)
+    moved = (tmp_path / "one").rename(tmp_path / "moved") / "list.txt"
+    assert stream(moved).edition == grown.edition
+
+    added = make_corpus(tmp_path / "two", 5, letters="a", speakers=["al"])
+    both = stream({"new": added, "main": moved}).info()
+    assert (both["symbols"], both["speakers"]) == (["<pad>", *"pqda"], ["pat", "di", "al"])
+    assert stream(added).info()["speakers"] == ["al"]
+
+
+def test_a_declared_version_adds_to_the_source(texts, module):
+    for body, version, length in (("text[:n]", 1, 2), ("text[:1]", 1, 1)):
+        module(f"n = 2\ndef cut(text):\n    return {body}\ncut.version = {version}\n")
+        assert len(first_tokens(stream(texts, texts.parent, text_function="mine:cut"))) == length
+    module("n = 2\ndef cut(text):\n    return text[:n]\ncut.version = 1\n")
+    stream(texts, texts.parent, text_function="mine:cut")
+    sys.modules["mine"].n, sys.modules["mine"].cut.version = 3, 2
+    assert len(first_tokens(stream(texts, texts.parent, text_function="mine:cut"))) == 3
+
+
+def test_a_recipe_s_table_lies_beside_the_recipe(texts):
+    (texts.parent / "r").mkdir()
+    (texts.parent / "r/mine.toml").write_text('recipe = "tts"\nsymbols = "table.txt"')
+    (texts.parent / "r/table.txt").write_text(" \nb\na\n")
+    assert first_tokens(stream(texts, texts.parent, recipe="r/mine.toml")) == [2, 1, 0, 2]

@@ -6,6 +6,7 @@ import socket
 import subprocess
 import sys
 import threading
+from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
@@ -93,3 +94,28 @@ class Daemon(Process):
         except BaseException:
             self.kill()
             raise
+
+
+@contextmanager
+def patched_daemon(config, patch):
+    """A daemon in which `patch` has slowed or stopped something."""
+    script = f"""
+import os, sys, threading, time, soxr
+from feeder._batch.builder import Builder
+from feeder._cli import main
+from feeder._daemon import desk
+from feeder._dsp import Spectrogram
+from feeder._stream.stream import Stream
+
+def slowed(function, seconds=0.02, when=lambda *_: True):
+    def call(*arguments, **options):
+        time.sleep(seconds * when(*arguments))
+        return function(*arguments, **options)
+    return call
+
+{patch}
+main(["serve", sys.argv[1], "--bind", "tcp://127.0.0.1:*"])
+"""
+    with Process([sys.executable, "-c", script, config]) as daemon:
+        (daemon.address,) = daemon.expect(r"Listening on (\S+)")
+        yield daemon

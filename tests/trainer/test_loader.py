@@ -93,7 +93,9 @@ def test_a_peek_inside_a_loop_and_a_second_loader_disturb_nothing(daemon, loader
         for batch in loader:
             seen.append(summary(batch))
             if batch.step % 5 == 0:
+                state = loader.state_dict()
                 next(iter(loader))
+                assert loader.state_dict() == state
                 passes.append([each[2:] for each in run(dev)])
     assert seen + run(loader) == epochs[0] + epochs[1]
     assert passes == [passes[0]] * 3
@@ -167,6 +169,8 @@ def test_a_batch_survives_being_rebuilt_and_pickled(loader):
     batch = next(iter(loader))
     rebuilt = Batch({name: value.copy() for name, value in batch.items()})
     assert summary(rebuilt) == summary(pickle.loads(pickle.dumps(batch))) == summary(batch)
+    assert {type(name) for name, _ in batch.items()} == {str}
+    assert Batch({"mel": batch["mel"]}).ids == []
     with pytest.raises(KeyError, match="no 'mels', only tokens"):
         batch["mels"]
 

@@ -1,3 +1,4 @@
+import os
 import sys
 import time
 from pathlib import Path
@@ -6,6 +7,8 @@ import psutil
 import pytest
 
 from feeder import DaemonError, SettingsError
+from feeder._daemon.private import _share_of_workers
+from feeder._stream.config import parse_config
 from tests.support.batches import numpy_loader, run, unbroken
 from tests.support.corpora import STREAMS, settings
 from tests.support.processes import PATIENCE, Process
@@ -14,11 +17,11 @@ from tests.support.wire import status
 
 def private_daemons(parent=None):
     children = psutil.Process(parent).children()
-    return [child for child in children if "feeder._daemon.private" in child.cmdline()]
+    return [child for child in children if "feeder._daemon.private" in str(child.cmdline())]
 
 
 def address_of(loader):
-    return loader._session._daemon.address
+    return loader._sessions.current()._daemon.address
 
 
 def test_a_file_or_a_dict_starts_a_daemon_that_ends_with_the_loader(config, corpus, daemon):
@@ -35,7 +38,7 @@ import os, sys, feeder
 loader = feeder.Loader({str(config)!r}, output="numpy")
 next(iter(loader))
 if not hasattr(os, "fork") or os.fork():
-    print("address", loader._session._daemon.address)
+    print("address", loader._sessions.current()._daemon.address)
 sys.stdin.read()
 """
     with Process([sys.executable, "-c", script], stdin=-1) as trainer, trainer.popen.stdin:
@@ -70,6 +73,23 @@ def test_it_takes_its_rank_s_share_once_that_is_known(corpus, monkeypatch):
     assert (found["workers"], found["queue_capacity_bytes"]) == (2, 100 * 2**20)
 
 
+@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="binds to a core")
+def test_cores_that_a_launcher_has_divided_are_not_divided_again(monkeypatch, corpus):
+    monkeypatch.setattr(os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(2)))
+    config = parse_config(settings(corpus), Path(), "settings").with_server(workers=None)
+    assert _share_of_workers(config, ranks=2) == config.workers
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    assert _share_of_workers(config, ranks=2) == 1
+
+
+def test_a_module_in_the_current_folder_shadows_nothing(tmp_path, config, monkeypatch):
+    (tmp_path / "queue.py").write_text("raise SystemExit(3)")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(sys, "path", [entry for entry in sys.path if entry])
+    assert len(unbroken(config)) == 15
+
+
 def test_it_falls_back_to_tcp_where_no_socket_file_fits(tmp_path, config, daemon, monkeypatch):
     (deep := tmp_path / ("x" * 120)).mkdir()
     monkeypatch.setenv("TMPDIR", str(deep))
@@ -87,4 +107,5 @@ def test_its_errors_and_its_death_reach_the_trainer(config, corpus):
         private_daemons()[0].kill()
         with pytest.raises(DaemonError, match="private daemon ended with status"):
             run(loader)
+        assert len(run(loader)) == 15
     assert private_daemons() == []

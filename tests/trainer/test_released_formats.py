@@ -3,12 +3,13 @@
 import json
 
 from feeder._keys import client_keys
-from feeder._stream.tables import remember
+from feeder._stream.memory import remember
 from tests.support.batches import numpy_loader
 
 STATE_1 = """
 {"version": 1, "edition": {"stream": "train", "snapshot": {"corpora":
-["4e80a5e56ebb0e6eda90e8e025f22c14"], "symbols": 9, "speakers": 3}, "fingerprint": {"data":
+["4e80a5e56ebb0e6eda90e8e025f22c14"], "symbols": 9, "speakers": 3, "held_out": 0},
+"fingerprint": {"data":
 "22787fdb6a1f5e678ef91fe3", "tables": "8f916ef6f089b81bec54bfd1", "sampling":
 "50a35c004e7062f082246324", "fields": "bb7bff0f80068afac0e98165"}}, "seed": 1, "epoch": 3,
 "done": [[{"world_size": 2, "batch_size": 4, "batch_seconds": null}, 1], [{"world_size": 1,

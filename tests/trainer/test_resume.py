@@ -3,6 +3,7 @@ import json
 import random
 
 import pytest
+import soundfile
 import torch
 
 from feeder import MismatchError
@@ -35,6 +36,16 @@ def test_a_loaded_state_gives_the_batches_and_crops_of_an_unbroken_run(daemon, c
         if count != 14:  # there, the peek would take the epoch's last batch
             next(iter(loader))
         assert run(loader, 3 - count // 15) == expected[count:]
+
+
+def test_resuming_by_name_an_epoch_that_had_just_ended_repeats_nothing(daemon):
+    with numpy_loader(daemon.address) as loader:
+        loader.load_state_dict(state_after(daemon.address, 15))
+        seen = []
+        for epoch in range(2):
+            loader.set_epoch(epoch)
+            seen += run(loader)
+    assert seen == unbroken(daemon.address, epochs=2)[15:]
 
 
 def test_the_state_is_small_plain_and_the_same_on_every_rank(daemon):
@@ -88,12 +99,17 @@ def test_after_changes_of_layout_each_clip_comes_once_with_its_own_crop(daemon, 
         ({"seed": 2}, "seed is 1, and the Loader's is 2"),
     ],
 )
-def test_a_state_from_other_settings_is_refused_with_a_way_on(daemon, options, message):
+def test_a_state_from_other_settings_is_refused_with_a_way_on(daemon, caplog, options, message):
     state = state_after(daemon.address, 17)
-    with numpy_loader(daemon.address, **options) as loader:
-        with pytest.raises(MismatchError, match=rf"{message}.*`loader.set_epoch\(1\)`"):
-            loader.load_state_dict(state)
-        loader.set_epoch(state["epoch"])
+    remedy = f'{message}.*on_mismatch="restart_epoch"'
+    with (
+        numpy_loader(daemon.address, **options) as loader,
+        pytest.raises(MismatchError, match=remedy),
+    ):
+        loader.load_state_dict(state)
+    with numpy_loader(daemon.address, on_mismatch="restart_epoch", **options) as loader:
+        loader.load_state_dict(state)
+        assert message in caplog.text
         assert run(loader) == unbroken(daemon.address, epochs=2, **options)[len(loader) :]
 
 
@@ -121,7 +137,8 @@ def test_a_growing_corpus_ends_no_run_and_comes_in_with_refresh(tmp_path, start,
         take(loader, 2)
         loader.refresh()
         state = loader.state_dict()
-    assert "3 new symbols and 1 new speakers" in caplog.text
+    assert "3 new symbols" in caplog.text
+    assert "1 new speakers" in caplog.text
 
     with numpy_loader(served.address) as loader:
         loader.load_state_dict(state)
@@ -147,3 +164,43 @@ def test_ranks_get_one_snapshot_though_the_corpus_grows_between_them(tmp_path, s
         assert sorted(real_ids([batch for loader in ranks for batch in loader])) == expected
     for loader in ranks:
         loader.close()
+
+
+def test_a_peek_does_not_delay_a_refresh(tmp_path):
+    with numpy_loader(write_config(tmp_path, make_corpus(tmp_path, 8))) as loader:
+        next(iter(loader))
+        make_corpus(tmp_path, 8, first=8)
+        loader.refresh()
+        assert len(loader) == len(run(loader)) == 4
+
+
+def test_a_refresh_that_would_renumber_is_refused(tmp_path):
+    (table := tmp_path / "speakers.txt").write_text("ann\nbob\ncy\n")
+    train = STREAMS["train"] | {"speakers": "speakers.txt"}
+    with numpy_loader(write_config(tmp_path, make_corpus(tmp_path, 8), train=train)) as loader:
+        before = run(loader)
+        table.write_text("al\nann\nbob\ncy\n")
+        with pytest.raises(MismatchError, match="table of speakers renumbers"):
+            loader.refresh()
+        loader.set_epoch(0)
+        assert run(loader) == before
+
+
+def test_a_refresh_sees_new_paths_and_transcripts_edited_in_place(tmp_path):
+    for folder, level in (("raw", 0.25), ("clean", 0.5)):
+        (tmp_path / folder).mkdir()
+        soundfile.write(tmp_path / folder / "a.wav", [level] * 999, 22_050)
+        (tmp_path / folder / "a.txt").write_text("ab")
+    (manifest := tmp_path / "list.csv").write_text("id,audio,text\na,raw/a.wav,ab\n")
+    corpora = {"listed": manifest, "sidecars": tmp_path / "raw"}
+    streams = {name: {"recipe": "vits", "corpora": [name]} for name in corpora}
+    config = write_config(tmp_path, corpora, **streams)
+    with numpy_loader(config, "listed") as listed, numpy_loader(config, "sidecars") as sidecars:
+        assert listed.fetch("a")["wav"].max() == 0.25
+        assert sidecars.fetch("a.wav")["tokens"].tolist() == [[1, 2]]
+        manifest.write_text("id,audio,text\na,clean/a.wav,ab\n")
+        (tmp_path / "raw/a.txt").write_text("bba")
+        listed.refresh()
+        sidecars.refresh()
+        assert listed.fetch("a")["wav"].max() == 0.5
+        assert sidecars.fetch("a.wav")["tokens"].tolist() == [[2, 2, 1]]

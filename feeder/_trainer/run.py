@@ -1,0 +1,165 @@
+"""What a Loader learns from its daemon, and settles with the other ranks."""
+
+import logging
+import uuid
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from feeder._errors import MismatchError
+from feeder._trainer.arguments import Arguments
+from feeder._trainer.cursor import Cursor
+from feeder._trainer.placement import Agreements, Placement, find_placement
+from feeder._trainer.position import Position
+from feeder._trainer.session import Address, Session
+from feeder._wire import messages as wire
+from feeder._wire.address import Edition, Epoch, Layout
+
+log = logging.getLogger("feeder")
+
+
+class _Terms(NamedTuple):
+    """What a run takes from a daemon. Ranks with different terms would fall out of step."""
+
+    edition: Edition
+    seed: int
+    budget: Layout
+
+
+class Run:
+    def __init__(self, arguments: Arguments, session: Callable[[], Session]) -> None:
+        self._arguments = arguments
+        self._session = session
+        self._agreements = Agreements(arguments.stream, alone=arguments.world_size == 1)
+        self._opened: dict[Edition, wire.Opened] = {}
+        self._steps: dict[object, int] = {}
+        self._terms: _Terms | None = None
+        self._cursor: Cursor | None = None
+        self._first_epoch = 0
+        self._has_agreed = False
+        # Until a loop or a loaded state fixes it, the position follows the ranks' agreement.
+        self.is_fixed = False
+
+    def cursor(self) -> Cursor:
+        if self._cursor is None:
+            self._terms = self._terms_of(self.open(None))
+            self._start_on(self._terms, self._first_epoch)
+        assert self._cursor
+        return self._cursor
+
+    def set_epoch(self, epoch: int) -> None:
+        if self._cursor:
+            self._cursor.set_epoch(epoch)
+        else:
+            self._first_epoch = epoch
+
+    def locate(self) -> tuple[Layout, int]:
+        """This process's layout and rank, as they are now."""
+        placement = find_placement(self._arguments.rank, self._arguments.world_size)
+        self.cursor()
+        if not self._has_agreed and self._agreements.are_possible(placement):
+            self._agree(placement)
+        assert self._terms
+        return replace(self._terms.budget, world_size=placement.world_size), placement.rank
+
+    def load(self, saved: Position) -> None:
+        stream = self._arguments.stream
+        edition = replace(saved.edition, stream=stream)
+        upcoming = saved.next_edition and replace(saved.next_edition, stream=stream)
+        opened = self.open(edition)
+        terms = self._terms or self._terms_of(opened)
+        if terms.seed != saved.seed:
+            raise MismatchError(f"Its seed is {saved.seed}, and the Loader's is {terms.seed}.")
+        self._cursor = Cursor(
+            replace(saved, edition=edition, next_edition=upcoming), is_loaded=True
+        )
+        self._terms, self.is_fixed = terms, True
+
+    def refresh(self) -> None:
+        layout, rank = self.locate()
+        now = self.cursor().now
+        old = self.open(now.edition).info
+        token = uuid.uuid4().hex
+        request = wire.Refresh(now.edition, now.seed, now.epoch, layout.world_size, rank, token)
+        edition = self._keep(self._session().ask(request, wire.Opened)).edition
+        if self._agreements.are_possible(Placement(rank, layout.world_size)):
+            edition = self._agreements.settle("refresh", edition, Edition)
+        new = self.open(edition).info
+        for table in ("symbols", "speakers"):
+            if new[table][: len(old[table])] != old[table]:
+                raise MismatchError(
+                    f"The refreshed table of {table} renumbers those that the run has, so the run "
+                    "keeps its data. Restore the table, and add new entries only at its end."
+                )
+            if added := len(new[table]) - len(old[table]):
+                log.warning("The corpus has %d new %s; the model needs room for them", added, table)
+        self.cursor().refresh(edition)
+        self.is_fixed = True
+
+    def open(self, edition: Edition | None) -> wire.Opened:
+        if edition in self._opened:
+            return self._opened[edition]
+        return self._keep(
+            self._session().ask(wire.Open(self._arguments.stream, edition), wire.Opened)
+        )
+
+    def whole_epoch(self) -> Epoch:
+        layout, _ = self.locate()
+        now = self.cursor().now
+        return Epoch(now.edition, now.seed, now.epoch, layout)
+
+    def steps(self, epoch: Epoch) -> int:
+        key = epoch if epoch.earlier else (epoch.edition, epoch.layout)
+        if key not in self._steps:
+            measured = self._session().ask(wire.Measure(epoch), wire.Measured)
+            self._steps[key] = measured.steps
+            if measured.too_long and self._arguments.batch_seconds:
+                log.warning(
+                    "%d clips of the stream `%s` are longer than batch_seconds=%g and are left out",
+                    *(measured.too_long, self._arguments.stream, epoch.layout.batch_seconds),
+                )
+        return self._steps[key]
+
+    def steps_left(self) -> int:
+        layout, _ = self.locate()
+        epoch, step = self.cursor().now.address(layout)
+        return self.steps(epoch) - step
+
+    def after(self, address: Address) -> Iterator[Address]:
+        """The addresses that follow one, on into the next epochs."""
+        epoch, step, rank = address
+        while True:
+            yield from (Address(epoch, later, rank) for later in range(step + 1, self.steps(epoch)))
+            epoch, _ = self.cursor().now.top_of(epoch.number + 1).address(epoch.layout)
+            step = -1
+
+    def _keep(self, opened: wire.Opened) -> wire.Opened:
+        self._opened = dict([*list(self._opened.items())[-1:], (opened.edition, opened)])
+        return opened
+
+    def _terms_of(self, opened: wire.Opened) -> _Terms:
+        seed, rows, seconds = self._overrides
+        budget = Layout(1, rows, seconds) if rows or seconds else opened.layout
+        return _Terms(opened.edition, opened.seed if seed is None else seed, budget)
+
+    @property
+    def _overrides(self) -> tuple[int | None, int | None, float | None]:
+        return self._arguments.seed, self._arguments.batch_size, self._arguments.batch_seconds
+
+    def _start_on(self, terms: _Terms, epoch: int) -> None:
+        self._cursor = Cursor(Position(edition=terms.edition, seed=terms.seed, epoch=epoch))
+
+    def _agree(self, placement: Placement) -> None:
+        """Take the terms of the first rank to come here with the same arguments."""
+        mine = str(self._overrides)
+        if (first := self._agreements.settle("arguments", mine, str)) != mine:
+            log.warning(
+                "Rank %d has (seed, batch_size, batch_seconds) = %s, and another rank %s. Give all "
+                "ranks the same, or they will repeat and miss clips, and may hang.",
+                *(placement.rank, mine, first),
+            )
+        self._terms = self._agreements.settle(mine, self._terms, _Terms)
+        self._has_agreed = True
+        if not self.is_fixed:
+            self._start_on(self._terms, self.cursor().now.epoch)
