@@ -6,6 +6,7 @@ from pathlib import Path
 
 from feeder._cli.terminal import counted, duration
 from feeder._corpus import Skipped
+from feeder._review.bare import passed_over_note
 from feeder._review.findings import Finding
 from feeder._review.report import Report, StreamFailure, StreamReport, general_cause
 
@@ -46,7 +47,10 @@ def describe(report: Report, skipped: list[Skipped], most: int | None) -> Iterat
 def _overview(report: Report) -> Iterator[str]:
     for name, corpus in report.corpora.items():
         size = f"{counted(corpus.clips, 'clip')}, {duration(corpus.hours * 3600)}"
-        yield f'Corpus `{name}`: {corpus.path}, read as "{corpus.format}": {size}'
+        path = corpus.manifest or corpus.path
+        yield f'Corpus `{name}`: {path}, read as "{corpus.format}": {size}'
+        if corpus.passed_over:
+            yield f"  {passed_over_note(corpus.passed_over)}"
     yield ""
     yield f"Usable:    {counted(report.clips, 'clip')}, {duration(report.hours * 3600)}"
     if not report.clips:

@@ -19,7 +19,7 @@ def init(
     audio_root: AudioRoot = None,
 ) -> None:
     """Write config.toml and the symbol and speaker tables for a corpus, in the current folder."""
-    from feeder._review.bare import corpus_settings, is_config
+    from feeder._review.bare import corpus_settings, expanded, is_config
     from feeder._review.starter import start_project
 
     if is_config(path):
@@ -27,14 +27,14 @@ def init(
             f"{path} is a config. Give `feeder init` a corpus's folder or manifest."
         )
     settings = corpus_settings(path, format, columns, encoding, audio_root)
-    relative = not path.expanduser().is_absolute()
+    relative = not expanded(path).is_absolute()
     started = start_project(settings, Path.cwd(), segment, relative, progress_bar)
 
     index = started.index
     seconds = float(index.seconds.sum())
     say(
-        f'Read {path} as "{index.format}": {counted(len(index), "clip")}, {duration(seconds)}, '
-        f"{counted(len(index.speakers.names), 'speaker')}."
+        f'Read {index.manifest or path} as "{index.format}": {counted(len(index), "clip")}, '
+        f"{duration(seconds)}, {counted(len(index.speakers.names), 'speaker')}."
     )
     if index.skipped:
         clips = counted(len(index.skipped), "more clip")

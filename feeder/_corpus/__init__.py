@@ -5,7 +5,7 @@ A reader in `formats` lists entries, `listing` gathers them, `probing` examines 
 """
 
 from feeder._corpus.audio import decode_audio
-from feeder._corpus.cache import open_index, open_snapshot
+from feeder._corpus.cache import open_index, open_snapshot, pinned
 from feeder._corpus.columns import Labels, Strings, name_hashes
 from feeder._corpus.entry import Skipped
 from feeder._corpus.index import Index
@@ -24,6 +24,7 @@ __all__ = [
     "name_hashes",
     "open_index",
     "open_snapshot",
+    "pinned",
     "read_text",
     "write_atomically",
 ]

@@ -12,19 +12,24 @@ import json
 from contextlib import suppress
 from pathlib import Path
 
+import msgspec
 import numpy as np
 
 from feeder._corpus import building, watch
 from feeder._corpus.audio import ffmpeg
 from feeder._corpus.formats import Source, choose_format
+from feeder._corpus.formats.detection import unread_text_files
 from feeder._corpus.index import Index
+from feeder._corpus.lengths import forget_lengths
 from feeder._corpus.listing import gather
 from feeder._corpus.probing import Progress, probe_files
 from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.storage import load_arrays, locked, save_arrays, write_atomically
 
-VERSION = 1
+VERSION = 2
 """Raise this when the arrays change, or a reader makes something else of the same files."""
+
+_MAX_PASSED_OVER = 5
 
 
 def open_index(
@@ -53,6 +58,14 @@ def open_index(
 def open_snapshot(settings: CorpusSettings, cache: Path, digest: str) -> Index | None:
     """The snapshot of this corpus that has `digest`, if it is still kept."""
     return _snapshot(_home(settings, cache), digest)
+
+
+def pinned(settings: CorpusSettings, cache: Path) -> CorpusSettings:
+    """With the format and the manifest spelt out, so that no file added later can change them."""
+    source = Source(settings, watch.Watch(cache))
+    chosen = choose_format(source)
+    path = str(source.require_manifest()) if chosen.has_manifest else settings.path
+    return msgspec.structs.replace(settings, path=path, format=chosen.name)
 
 
 def _home(settings: CorpusSettings, cache: Path) -> Path:
@@ -96,9 +109,14 @@ def _renew(
     chosen = choose_format(source)
     listing = gather(chosen.read(source), source)
     probes = probe_files(listing, source.watch, earlier, workers, progress)
+    if chosen.has_manifest and not source.settings.columns:
+        forget_lengths(listing, probes, source.settings.speaker)
+    seeks_text = source.path.is_dir() and not chosen.has_manifest and not len(listing.texts.data)
     arrays, digest, extras = building.build(listing, probes, source.path)
     notes = {
         "format": chosen.name,
+        "manifest": str(source.manifest) if chosen.has_manifest else None,
+        "passed_over": unread_text_files(source, _MAX_PASSED_OVER) if seeks_text else [],
         "digest": digest,
         "extras": extras,
         "codecs": ffmpeg.is_installed(),

@@ -29,6 +29,10 @@ class Index:
         """Where columns derived from this snapshot may be kept."""
         self.notes = json.loads(arrays["notes"].tobytes())
         self.format: str = self.notes["format"]
+        self.manifest: str | None = self.notes["manifest"]
+        """The file that lists the clips, in formats that have one."""
+        self.passed_over: list[str] = self.notes["passed_over"]
+        """The first few text files that were not read, in a folder that gave no transcripts."""
         self.digest: str = self.notes["digest"]
         """Covers all that decides batches, and nothing about where or when the files are."""
         self.ids = Strings.from_arrays(arrays, "ids")

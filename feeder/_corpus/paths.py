@@ -5,10 +5,10 @@
 
 import os
 import re
-import unicodedata
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import lru_cache
+from itertools import islice, product
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -16,10 +16,14 @@ from urllib.parse import unquote
 from feeder._corpus.audio import is_audio_name
 from feeder._corpus.entry import Entry
 from feeder._corpus.formats import Source
+from feeder._corpus.formats.tree import folded
+from feeder._errors import DataError
 
 _AUDIO_FOLDERS = ("", "wavs", "wav", "clips", "audio")
 _MAX_ANCESTORS = 4
+_MAX_SUBFOLDERS = 100
 _TRIALS = 20
+_REAL_SHARE = 0.25
 _ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
 
 
@@ -49,36 +53,96 @@ class Locator(NamedTuple):
 _real_folder = lru_cache(maxsize=256)(os.path.realpath)
 
 
+class _Trial(NamedTuple):
+    locator: Locator
+    files: dict[str, str]
+    """What it finds of a sample: listed path -> file."""
+
+    def disagrees_with(self, other: "_Trial") -> bool:
+        both = self.files.keys() & other.files.keys()
+        return not all(Path(self.files[path]).samefile(other.files[path]) for path in both)
+
+
 def choose_locator(sample: Sequence[Entry], source: Source) -> Callable[[str], str]:
-    """The reading that finds most files. One serves all lines, so that namesakes never mix."""
+    """One reading serves all lines, so that namesakes never mix."""
     if not sample or not sample[0].line:
         return str  # these files were found on disk
-    listed = [entry.audio for entry in sample]
-    trials = listed[:: max(1, len(listed) // _TRIALS)]
-    speller = Speller()
     _real_folder.cache_clear()
-    found = {}
-    for locator in _readings(listed, Path(sample[0].file).parent, source.settings.audio_root):
-        found[locator] = [file for path in trials if (file := speller.find(locator.locate(path)))]
-        if len(found[locator]) == len(trials):
-            break
-    best = max(found, key=lambda locator: len(found[locator]))
-    suffix = os.path.splitext(found[best][0])[1] if found[best] else ".wav"
-    return best._replace(suffix=suffix if is_audio_name(suffix) else "").locate
+    search = _Search(Path(sample[0].file), [entry.audio for entry in sample])
+    root = source.settings.audio_root
+    locator, files = search.below(Path(root)) if root else search.outwards()
+    suffix = os.path.splitext(next(iter(files.values()), "any.wav"))[1]
+    return locator._replace(suffix=suffix if is_audio_name(suffix) else "").locate
 
 
-def _readings(listed: Sequence[str], home: Path, audio_root: str | None) -> Iterator[Locator]:
-    """The plainest first. Toolkits resolve paths from a working folder above the manifest."""
-    roots = [Path(audio_root)] if audio_root else [home, *home.parents[:_MAX_ANCESTORS]]
-    prefixes = [""]
-    if audio_root:  # the list may come from another machine
-        first, *others = map(_with_slashes, listed)
+class _Search:
+    """Tries readings of a manifest's paths on a sample of them."""
+
+    def __init__(self, manifest: Path, listed: Sequence[str]) -> None:
+        self._manifest = manifest
+        self._listed = listed
+        self._sample = dict.fromkeys(listed[:: max(1, len(listed) // _TRIALS)])
+        self._speller = Speller()
+
+    def below(self, root: Path) -> _Trial:
+        """The list may come from another machine, so `root` may stand in for a leading part."""
+        first, *others = map(_with_slashes, self._listed)
         leads = (first[: slash.end()] for slash in re.finditer("/", first))
-        prefixes += [lead for lead in leads if all(path.startswith(lead) for path in others)]
-    for prefix in prefixes:
-        for root in roots:
-            for folder in _AUDIO_FOLDERS if root in roots[:2] else [""]:
-                yield Locator(str(root / folder).rstrip("/"), prefix)
+        shared = [lead for lead in leads if all(path.startswith(lead) for path in others)]
+        return self._best(root, _AUDIO_FOLDERS, ["", *shared])
+
+    def outwards(self) -> _Trial:
+        """Toolkits resolve paths from a working folder above the manifest.
+
+        What is up there may as well be another corpus, so its namesakes never replace nearer files.
+        """
+        home = self._manifest.parent
+        chosen = self._best(home, _AUDIO_FOLDERS)
+        if not chosen.files:
+            chosen = self._in_any_subfolder(home) or chosen
+        for height, root in enumerate(home.parents[:_MAX_ANCESTORS]):
+            if self._share(chosen) == 1:
+                break
+            farther = self._best(root, [""] if height else _AUDIO_FOLDERS)
+            if len(farther.files) <= len(chosen.files):
+                continue
+            if not farther.disagrees_with(chosen):
+                chosen = farther
+            elif self._share(chosen) < _REAL_SHARE:
+                raise self._undecided(chosen, farther)
+        return chosen
+
+    def _in_any_subfolder(self, home: Path) -> _Trial | None:
+        subfolders = islice(filter(os.path.isdir, home.glob("[!.]*")), _MAX_SUBFOLDERS)
+        trials = (self._try(folder) for folder in sorted(subfolders))
+        fitting = [trial for trial in trials if self._share(trial) > 0.5]
+        for other in fitting[1:]:
+            if other.disagrees_with(fitting[0]):
+                raise self._undecided(fitting[0], other)
+        return fitting[0] if fitting else None
+
+    def _best(self, root: Path, folders: Sequence[str], prefixes: Sequence[str] = ("",)) -> _Trial:
+        """The first that finds most."""
+        trials = []
+        for prefix, folder in product(prefixes, folders):
+            trials.append(self._try(root / folder, prefix))
+            if self._share(trials[-1]) == 1:
+                break
+        return max(trials, key=self._share)
+
+    def _try(self, base: Path, prefix: str = "") -> _Trial:
+        locator = Locator(str(base).rstrip("/"), prefix)
+        found = {path: self._speller.find(locator.locate(path)) for path in self._sample}
+        return _Trial(locator, {path: file for path, file in found.items() if file})
+
+    def _share(self, trial: _Trial) -> float:
+        return len(trial.files) / len(self._sample)
+
+    def _undecided(self, one: _Trial, other: _Trial) -> DataError:
+        return DataError(
+            f"The paths in {self._manifest} fit different files in {one.locator.base} and in "
+            f"{other.locator.base}. Set the corpus's `audio_root` to the folder that is meant."
+        )
 
 
 def _with_slashes(listed: str) -> str:
@@ -108,7 +172,7 @@ class Speller:
         kin = children.get(_stem(name), [])
         matches = (
             [child for child in kin if child == name]
-            or [child for child in kin if _folded(child) in (_folded(name), f"{_folded(name)}.wav")]
+            or [child for child in kin if folded(child) in (folded(name), f"{folded(name)}.wav")]
             or kin
         )
         return os.path.join(folder, matches[0]) if len(matches) == 1 else path
@@ -124,8 +188,4 @@ class Speller:
 
 
 def _stem(name: str) -> str:
-    return _folded(name.rpartition(".")[0] if is_audio_name(name) else name)
-
-
-def _folded(name: str) -> str:
-    return unicodedata.normalize("NFC", name).casefold()
+    return folded(name.rpartition(".")[0] if is_audio_name(name) else name)

@@ -2,15 +2,22 @@
 
 import os
 import re
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
-from feeder._corpus import CorpusSettings, Index, open_index
+from feeder._corpus import CorpusSettings, Index, open_index, pinned
 from feeder._errors import DataError, FeederError
 from feeder._stream.catalog import Display
 from feeder._stream.config import default_cache, usable_cores
 
 _SETTING = re.compile(r"`(format|columns|encoding|audio_root)`|(format|columns) = ")
 _CONFIG_TABLE = re.compile(rb"(?m)^\s*\[(corpora|streams)[.\]]")
+
+
+def expanded(path: Path) -> Path:
+    """Unlike `Path.expanduser`, takes `~data` for a plain name where there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
 def is_config(path: Path) -> bool:
@@ -28,7 +35,7 @@ def corpus_settings(
     audio_root: Path | None,
 ) -> CorpusSettings:
     """As a config would give them, so that the daemon finds the index that is built here."""
-    if not path.expanduser().exists():
+    if not expanded(path).exists():
         raise DataError(f"There is nothing at {path}. Give a corpus's folder or its manifest.")
     return CorpusSettings(
         path=_absolute(path),
@@ -48,12 +55,30 @@ def corpus_name(settings: CorpusSettings) -> str:
 
 def open_corpus(settings: CorpusSettings, display: Display) -> Index:
     """The corpus's index, after a look at every file."""
+    with _naming_options(), display(f"Indexing {corpus_name(settings)}") as progress:
+        cache, workers = default_cache(), usable_cores()
+        return open_index(settings, cache, workers=workers, progress=progress, verify=True)
+
+
+def pin_corpus(settings: CorpusSettings) -> CorpusSettings:
+    with _naming_options():
+        return pinned(settings, default_cache())
+
+
+def passed_over_note(files: list[str]) -> str:
+    return (
+        f"Found no transcripts, and passed over {', '.join(files)}. If one "
+        "lists the clips, give its path in place of the folder's. A file with one clip's text "
+        "belongs beside that clip, under the same name."
+    )
+
+
+@contextmanager
+def _naming_options() -> Iterator[None]:
+    """The readers' remedies name a config's settings, and there is no config here."""
     try:
-        with display(f"Indexing {corpus_name(settings)}") as progress:
-            cache, workers = default_cache(), usable_cores()
-            return open_index(settings, cache, workers=workers, progress=progress, verify=True)
+        yield
     except FeederError as error:
-        # The readers' remedies name a config's settings, and there is no config here.
         named = dict.fromkeys("".join(groups) for groups in _SETTING.findall(str(error)))
         if options := [f"`{name}` is --{name.replace('_', '-')}" for name in named]:
             raise type(error)(f"{error} On the command line, {' and '.join(options)}.") from None
@@ -61,4 +86,4 @@ def open_corpus(settings: CorpusSettings, display: Display) -> Index:
 
 
 def _absolute(path: Path) -> str:
-    return os.path.normpath(path.expanduser().absolute())
+    return os.path.normpath(expanded(path).absolute())

@@ -71,15 +71,13 @@ class Draft:
                 f"{MAX_SECONDS} s, and {fate}. To cut them at silences, remove the files written "
                 "here, and run the same command with --segment."
             )
-        elif self.crops:
+        elif self.crops and not self.index.passed_over:
             yield "The corpus has no transcripts, so the streams serve crops of audio."
         if not self.has_dev:
             yield "The corpus has too few clips for a dev split, so there is only a train stream."
 
     def _corpus_table(self) -> str:
-        remarks = {"path": f'read as "{self.index.format}"'}
-        settings = [(key, value, remarks.get(key, "")) for key, value in self.corpus.items()]
-        lines = "".join(_setting(*each) for each in settings)
+        lines = "".join(_setting(key, value, "") for key, value in self.corpus.items())
         return f"[corpora.{self.name}]\n{lines}"
 
     def _split_table(self) -> str:

@@ -25,6 +25,8 @@ class CorpusReport(Struct):
     format: str
     clips: int
     hours: float
+    manifest: str | None
+    passed_over: list[str]
 
 
 class LengthBar(Struct):
@@ -103,12 +105,7 @@ def make_report(survey: Survey, world_size: int, hearings: dict[str, Hearing] | 
     speakers = sum(map(_speakers, corpora), Counter[str]())
     return Report(
         error=_error(streams, hearings),
-        corpora={
-            each.name: CorpusReport(
-                each.path, each.index.format, len(each.index), _hours(each.seconds.sum())
-            )
-            for each in corpora
-        },
+        corpora={each.name: _corpus(each) for each in corpora},
         clips=len(seconds),
         hours=_hours(seconds.sum()),
         speakers=dict(speakers.most_common()),
@@ -135,6 +132,13 @@ def general_cause(cause: str) -> str:
     """A cause without what is particular to one clip, so that like causes count together."""
     general = re.sub(r" \(.*", "", cause.partition(": ")[0])
     return re.sub(r'"[^"]*"|(?<= )-?\d[\d.,]*\b', "...", general)
+
+
+def _corpus(corpus: Corpus) -> CorpusReport:
+    index, hours = corpus.index, _hours(corpus.seconds.sum())
+    return CorpusReport(
+        corpus.path, index.format, len(index), hours, index.manifest, index.passed_over
+    )
 
 
 def _stream(

@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from feeder._corpus import CorpusSettings, Index
 from feeder._errors import DataError, SettingsError
-from feeder._review.bare import corpus_name, open_corpus
+from feeder._review.bare import corpus_name, open_corpus, passed_over_note, pin_corpus
 from feeder._review.draft import MAX_SECONDS, SPEAKERS, SYMBOLS, Draft, too_long
 from feeder._review.segments import MANIFEST, cut_at_silences
 from feeder._stream.catalog import Catalog, Display
@@ -45,7 +45,10 @@ def start_project(
         return _spelling(path, folder, relative)
 
     name, notes = corpus_name(settings), []
+    settings = pin_corpus(settings)
     index = given = open_corpus(settings, display)
+    if index.passed_over:
+        notes.append(passed_over_note(index.passed_over))
     segmented = segment and bool(too_long(index).any())
     if segment and not segmented:
         notes.append(f"No clip is longer than {MAX_SECONDS} s, so --segment cut nothing.")
@@ -55,7 +58,7 @@ def start_project(
             segments = cut_at_silences(index, display)
             files.create(folder / MANIFEST, segments.lines(spell))
             notes += segments.notes()
-            settings = CorpusSettings(path=str(folder / MANIFEST))
+            settings = CorpusSettings(path=str(folder / MANIFEST), format="nemo")
             index = open_corpus(settings, display)
         draft = Draft(name, _corpus_table(settings, spell), index, segmented)
         try:

@@ -201,3 +201,25 @@ def test_kaldi_segments(tmp_path, read):
     assert list(index.ids) == ["s1", "s2", "s3"]
     assert_holds(index, TALK[8000:16000], TALK[24000:], "right")
     assert_skips(index, (4, "not in wav.scp"), (5, "a start and an end"), (6, "no channel 1"))
+
+
+@pytest.mark.parametrize("text", [["Go", "on."], {"en": "Go on."}, True])
+def test_json_source_is_never_a_transcript(read, text):
+    index = read(json_lines({"audio": "a.wav", "text": text}, {"audio": "b.wav", "text": "No."}))
+    assert clips(index) == [("b.wav", "", "No.")]
+    assert_skips(index, (1, "write it as one string"))
+    with pytest.raises(DataError, match="write it as one string"):
+        read(json_lines(cut("c", recording("a.wav"), supervision("s", 0, 0.1, text=text))))
+
+
+def test_a_normalized_flag_is_an_extra(read):
+    index = read(json_lines(span(text="Go.", normalized=True)))
+    assert (list(index.texts), list(index.extras["normalized"])) == (["Go."], ["true"])
+
+
+def test_sentences_under_an_unknown_key_need_columns(read):
+    content = json_lines(span(content="Go on.", made="2020-01-01 10:00"))
+    with pytest.raises(DataError, match=r'columns = \["text=content"\]'):
+        read(content)
+    assert list(read(content, columns=("text=content",)).texts) == ["Go on."]
+    assert list(read(json_lines(span(made="2020-01-01 10:00", tags=["a", "b"]))).texts) == [""]

@@ -90,3 +90,33 @@ def test_names_that_are_not_unicode(tmp_path, index_of):
     assert_holds(index, "a")
     assert_skips(index, (0, "not valid Unicode"))
     assert index.skipped[0].file.endswith("\\udce9.wav")
+
+
+def _neighbours(tmp_path, own):
+    """A manifest of eight clips in alice/, with those files of its own, and namesakes above."""
+    write_clips(tmp_path, *(f"wavs/{number}.wav" for number in range(8)), frames=800)
+    write_clips(tmp_path / "alice", *own)
+    return write(tmp_path / "alice/metadata.csv", "".join(f"{n}|Go on.\n" for n in range(8)))
+
+
+@pytest.mark.parametrize(("folder", "count"), [("wavs", 7), ("wavs", 3), ("wav22k", 8)])
+def test_namesakes_above_do_not_replace_a_corpus_own_files(tmp_path, index_of, folder, count):
+    index = index_of(_neighbours(tmp_path, [f"{folder}/{n}.wav" for n in range(count)]))
+    assert_holds(index, *map(str, range(count)))
+    assert_skips(index, *((n + 1, "not found") for n in range(count, 8)))
+
+
+@pytest.mark.parametrize(
+    "own", [["wavs/0.wav"], [f"{folder}/{n}.wav" for folder in ("raw", "clean") for n in range(8)]]
+)
+def test_paths_that_fit_two_folders_need_audio_root(tmp_path, index_of, own):
+    manifest = _neighbours(tmp_path, own)
+    with pytest.raises(DataError, match=r"fit different files in .*alice.* and in .*`audio_root`"):
+        index_of(manifest)
+    assert list(index_of(manifest, audio_root=str(tmp_path)).frames) == [800] * 8
+
+
+def test_absolute_paths_do_not_hold_relative_ones_back(tmp_path, index_of):
+    write_clips(tmp_path, "x/a.wav", "x/b.wav", "x/c.wav")
+    lines = f"{tmp_path}/x/a.wav\n{tmp_path}/x/b.wav\nx/c.wav"
+    assert_holds(index_of(write(tmp_path / "lists/train.txt", lines)), "a", "b", "c")

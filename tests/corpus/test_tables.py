@@ -29,6 +29,17 @@ LAYOUTS = {
     "single words": (f"{A}|bo|one\n{B}|al|two", ("bo", "one"), ("al", "two")),
     "words that could be a header": ("u1|go\nu2|file", ("", "go"), ("", "file")),
     "full names": (f"{A}|Jo Ann|Go on.\n{B}|Al Bo|No.", ("Jo Ann", "Go on."), ("Al Bo", "No.")),
+    "initials last": ("u1|Go on.|John S.\nu2|No.|Mr. T.", ("John S.", "Go on."), ("Mr. T.", "No.")),
+    "initials first": ("u1|J.R.|Go on.\nu2|Al Jr.|No.", ("J.R.", "Go on."), ("Al Jr.", "No.")),
+    "voices": (f"{A}|en_amy|Go on.\n{B}|de_eva|No.", ("en_amy", "Go on."), ("de_eva", "No.")),
+    "languages": (f"{A}|en-US|Go on.\n{B}|de|Nein.", ("", "Go on."), ("", "Nein.")),
+    "capital languages": (f"{A}|EN|Go on.\n{B}|DE|Nein.", ("", "Go on."), ("", "Nein.")),
+    "milliseconds": (f"{A}|100|Go on.\n{B}|100|No.", ("", "Go on."), ("", "No.")),
+    "samples": (f"{A}\t1600\n{B}\t1600", ("", ""), ("", "")),
+    "spoken numbers": (f"{A}\t1969\n{B}\t1600", ("", "1969"), ("", "1600")),
+    "large speakers": (f"{A}|1034|Go on.\n{B}|100|No.", ("1034", "Go on."), ("100", "No.")),
+    "a flag": (f"path,text,normalized\n{A},Go.,yes\n{B},Hi.,no", ("", "Go."), ("", "Hi.")),
+    "no flag": (f"path,text,normalized\n{A},Yes.,yes\n{B},No.,no", ("", "yes"), ("", "no")),
     "chinese": (f"{A}|天气好。|小明\n{B}|走吧。|小红", ("小明", "天气好。"), ("小红", "走吧。")),
     "whisper's spaces": (f"{A}|bo| Go on.\n{B}|al| No.", ("bo", "Go on."), ("al", "No.")),
     "durations": (f"{A}|Go on.|0.1\n{B}|No.|0,1", ("", "Go on."), ("", "No.")),
@@ -176,6 +187,8 @@ def test_a_repeated_id_is_left_out_unless_the_first_was(read):
         (f"{A}|Go on now.|Allez-y.", ("audio", "-", "text"), (A, "", "Allez-y.")),
         (f"{A}|bo|Go on.\n{B}|No.", ("audio", "speaker", "text"), (A, "bo", "Go on.")),
         (f"{A}|0.0|0.1|Go.", ("audio", "start", "end", "text"), (A, "", "Go.")),
+        (f"{A}|JP|Go on.", ("audio", "speaker", "text"), (A, "JP", "Go on.")),
+        (f"{A}|en_jo|Go on.", ("audio", "speaker", "text"), (A, "en_jo", "Go on.")),
         (f"path,said\n{A},Go on.", ("text=Said",), (A, "", "Go on.")),
         (f"path,notes\n{A},Too loud.", ("-=notes",), (A, "", "")),
     ],
@@ -218,3 +231,35 @@ def test_another_encoding_must_be_named(read):
 def test_wrong_settings(read, settings, message):
     with pytest.raises(SettingsError, match=message):
         read(CLEAN, **settings)
+
+
+def test_a_label_that_reads_like_a_sentence_is_not_the_normalised_text(read):
+    with pytest.raises(DataError, match="Cannot tell what the columns"):
+        read("u1|Go on.|Acme Inc.\nu2|No.|Acme Inc.\nu3|Stay.|Acme Inc.", "metadata.csv")
+
+
+@pytest.mark.parametrize("row", ["Hello, my friend.,", "Hello,my friend.,", "Hello, my friend."])
+def test_the_rest_of_a_text_is_not_the_speaker(read, row):
+    index = read(f"file,text,speaker\n{A},Go.,\n{B},{row}\n{C},No.,bo,")
+    assert clips(index) == [(A, "", "Go."), (C, "bo", "No.")]
+    assert_skips(index, (3, "run into the next field"))
+
+
+def test_a_stray_pipe_after_the_normalised_text_is_harmless(read):
+    index = read("u1|Go.|Go.\nu2|2.|Two.|\nu3|No.|No.", "metadata.csv", format="ljspeech")
+    assert list(index.texts) == ["Go.", "Two.", "No."]
+
+
+def test_fairseq_paths_start_from_the_first_line(tmp_path, read):
+    write_clips(tmp_path, "far/away/a.wav", "far/away/b.wav")
+    index = read(f"{tmp_path}/far/away\na.wav\t4410\nb.wav\t4410", "lists/train.tsv")
+    assert (clips(index), index.skipped) == ([("a.wav", "", ""), ("b.wav", "", "")], ())
+    assert_holds(index, "a", "b")
+
+
+def test_lengths_in_an_unknown_unit_are_not_speakers(tmp_path, read):
+    for n in range(20):
+        write_clips(tmp_path, f"{n}.wav", frames=1000 + 100 * n)
+    lines = "".join(f"{n}.wav|{200 + 7 * n}|Go on.\n" for n in range(20))
+    assert list(read(lines, speaker="bo").speakers.names) == ["bo"]
+    assert len(read(lines, columns=("audio", "speaker", "text")).speakers.names) == 20

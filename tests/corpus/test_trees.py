@@ -159,3 +159,111 @@ def test_a_compressed_shard_is_refused_but_a_download_beside_a_corpus_is_not(tmp
         index_of(tmp_path)
     write_clips(tmp_path, "wavs/a.wav")
     assert index_of(tmp_path).format == "folder"
+
+
+def test_a_shards_members_may_lie_in_any_order(tmp_path, index_of):
+    members = {f"{name}.wav": encoded(noise(name)) for name in "ab"}
+    members |= {"b.txt": b"No.", "a.txt": b"Go.", "a.json": b'{"normalized": true}'}
+    index = index_of(write(tmp_path / "0.tar", tar(members)))
+    assert (clips(index), index.skipped) == ([("a", "", "Go."), ("b", "", "No.")], ())
+    assert_holds(index, "a", "b")
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="links need privileges")
+def test_a_link_to_itself_spoils_nothing_else(tmp_path, index_of):
+    write_clips(tmp_path, "a.wav")
+    for name in ("x", "b.wav"):
+        (tmp_path / name).symlink_to(name)
+    index = index_of(tmp_path)
+    assert_holds(index, "a")
+    assert [each.file for each in index.skipped] == [str(tmp_path / "b.wav")]
+
+
+@pytest.mark.parametrize(
+    ("folders", "speakers"),
+    [
+        (["MyData/s0", "MyData/s1/day"], ["s0", "s1"]),
+        (["wav16/s0", "wav48/s1"], ["s0", "s1"]),
+        (["al/day", "bo/day"], ["al", "bo"]),
+        (["bo", "bo/day"], ["bo", "bo"]),
+    ],
+)
+def test_the_speaker_is_the_level_at_which_clips_differ(tmp_path, index_of, folders, speakers):
+    write_clips(tmp_path, *(f"{folder}/a.wav" for folder in folders))
+    assert [speaker for _, speaker, _ in clips(index_of(tmp_path))] == speakers
+
+
+@pytest.mark.parametrize(
+    ("format", "audio", "text"),
+    [
+        ("folder", "bo/a{}.wav", "bo/a{}.lab"),
+        ("folder", "s{}/a.wav", "s{}/a.txt"),
+        ("folder", "wavs/a{}.wav", "txt/a{}.txt"),
+        ("folder", "bo/audio/a.{}.wav", "bo/transcripts/a.{}.txt"),
+        ("libritts", "1/2/1_2_{}.wav", "1/2/1_2_{}.normalized.txt"),
+        ("timit", "BO0/SA{}.WAV", "BO0/SA{}.TXT"),
+        ("vctk", "wav48/p1/p1_{}.wav", "txt/p1/p1_{}.txt"),
+    ],
+)
+def test_a_transcript_without_audio_is_reported(tmp_path, index_of, format, audio, text):
+    write_clips(tmp_path, audio.format(1))
+    write(tmp_path / "notes.txt", "Recorded in May.")
+    write(tmp_path / text.format(1), "Go.")
+    lost = write(tmp_path / text.format(2), "No.")
+    index = index_of(tmp_path)
+    assert (index.format, list(index.texts)) == (format, ["Go."])
+    assert index.skipped == ((str(lost), 0, "a transcript without audio"),)
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("metadata.tsv", "a\tGo on.\nb\tNo."),
+        ("train.csv", "id,text\na,Go on.\nb,No."),
+        ("transcripts.txt", "a.wav Go on.\nb.wav No."),
+        ("list.txt", "a | Go on.\nb | No."),
+        ("all.jsonl", '{"id": "a", "text": "Go on."}\n{"id": "b", "text": "No."}'),
+    ],
+)
+def test_a_folders_transcripts_are_found_under_any_name(tmp_path, index_of, name, content):
+    write_clips(tmp_path, "wavs/a.wav", "wavs/b.wav")
+    write(tmp_path / "speakers.tsv", "a\tbo\nb\tal")
+    write(tmp_path / "prompts.tsv", "p1\tSay this.\np2\tSay that.")
+    manifest = write(tmp_path / name, content)
+    index = index_of(tmp_path)
+    assert (index.manifest, list(index.texts)) == (str(manifest), ["Go on.", "No."])
+    assert_holds(index, "a", "b")
+
+
+@pytest.mark.parametrize(
+    ("listed", "sidecars", "message"),
+    [
+        ("a", "", "lists only 1 of the 3 clips"),
+        ("abc", "bo", "lists clips without text"),
+        ("abc", "txt/bo", "lists clips without text"),
+    ],
+)
+def test_a_stray_list_does_not_take_over(tmp_path, index_of, listed, sidecars, message):
+    write_clips(tmp_path, "bo/a.wav", "bo/b.wav", "bo/c.wav")
+    for name in "abc" if sidecars else "":
+        write(tmp_path / f"{sidecars}/{name}.txt", "Go.")
+    stray = write(tmp_path / "bad_files.txt", "".join(f"bo/{name}.wav\n" for name in listed))
+    with pytest.raises(DataError, match=rf'bad_files\.txt {message}.*`path`.*format = "folder"'):
+        index_of(tmp_path)
+    assert_holds(index_of(tmp_path, format="folder"), *"abc")
+    assert_holds(index_of(stray), *listed)
+
+
+def test_copies_of_the_audio_do_not_make_a_list_stray(tmp_path, index_of):
+    write_clips(tmp_path, "wavs/a.wav", "raw/a.flac", "16k/a.wav")
+    write(tmp_path / "list.txt", "wavs/a.wav|Go.")
+    assert clips(index_of(tmp_path)) == [("wavs/a.wav", "", "Go.")]
+
+
+def test_a_hugging_face_folder_with_one_split(tmp_path, index_of):
+    write_clips(tmp_path, "train/a.wav")
+    write(tmp_path / "train/metadata.csv", "file_name,transcription\na.wav,Go.")
+    assert clips(index_of(tmp_path)) == [("a.wav", "", "Go.")]
+    write_clips(tmp_path, "validation/b.wav")
+    with pytest.raises(DataError, match="a manifest further down"):
+        index_of(tmp_path)

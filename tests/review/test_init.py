@@ -175,3 +175,36 @@ def test_bad_corpora(feeder, here, tmp_path, config):
     assert feeder("init", config).failed_with("is a config")
     assert feeder("init", make_list(tmp_path, (0.001, "a"))).failed_with("too short")
     assert not list(here.iterdir())
+
+
+def test_a_name_that_begins_with_a_tilde(feeder, here):
+    assert feeder("check", "~data").failed_with("nothing at ~data")
+    make_list(here / "~data", (1, "a"))
+    assert feeder("check", "~data", "--json").json["clips"] == 1
+    assert feeder("init", "~data").code == 0
+    assert served(feeder) == {"train": 1}
+
+
+def test_the_manifest_is_named_and_pinned(feeder, tmp_path):
+    manifest = make_list(tmp_path / "data", (1, "a"), (1, "b"))
+    assert f"{manifest}, read as" in feeder("check", manifest.parent).out
+    assert f"Read {manifest} as" in feeder("init", manifest.parent).out
+    (tmp_path / "data/metadata.csv").write_text("1|a")
+    (corpus,) = feeder("check", "--json").json["corpora"].values()
+    assert (corpus["manifest"], corpus["clips"]) == (str(manifest), 2)
+
+
+def test_the_format_is_pinned(feeder, tmp_path):
+    for name in "ab":
+        save(tmp_path / f"data/{name}.wav", noise(1))
+    feeder("init", "../data")
+    (tmp_path / "data/bad_files.txt").write_text("a.wav")
+    assert sum(served(feeder).values()) == 2
+
+
+def test_text_files_that_were_passed_over_are_named(feeder, tmp_path):
+    save(tmp_path / "data/a.wav", noise(1))
+    (tmp_path / "data/README.txt").write_text("Hello.")
+    (script := tmp_path / "data/script.txt").write_text("Go on.")
+    for command in ("check", "init"):
+        assert f"passed over {script}. " in feeder(command, "../data").out

@@ -2,6 +2,7 @@
 
 from feeder._corpus.formats import (
     delimited,
+    detection,
     folder,
     kaldi,
     lhotse,
@@ -38,9 +39,11 @@ def choose_format(source: Source) -> Format:
     """The format that the settings name, or else the first that recognises the corpus."""
     name = source.settings.format
     if name is None:
-        chosen = next(each for each in FORMATS if each.recognises(source))
+        chosen = _detect_in_folder(source) if source.path.is_dir() else _detect(source)
     elif named := [each for each in FORMATS if each.name == name.lower()]:
         chosen = named[0]
+        if chosen.has_manifest and source.manifest is None:
+            source.manifest = detection.find_transcripts(source, lambda _: chosen)
     else:
         known = ", ".join(sorted(each.name for each in FORMATS))
         raise SettingsError(f'Unknown corpus format "{name}". Use one of: {known}.')
@@ -50,4 +53,21 @@ def choose_format(source: Source) -> Format:
                 f'{source.path} is a "{chosen.name}" corpus, which has no use for `{setting}`. '
                 "Remove that setting, or let `path` name a manifest."
             )
+    return chosen
+
+
+def _detect(source: Source) -> Format:
+    return next(each for each in FORMATS if each.recognises(source))
+
+
+def _detect_in_folder(source: Source) -> Format:
+    """Raises where the guess would silently drop transcripts or clips."""
+    chosen = _detect(source)
+    if chosen is folder.FORMAT:
+        detection.refuse_deeper_manifests(source)
+        if transcripts := detection.find_transcripts(source, _detect):
+            source.manifest = transcripts
+            chosen = _detect(source)
+    if chosen.has_manifest:
+        detection.refuse_stray_list(source, chosen)
     return chosen

@@ -13,4 +13,4 @@ def read(source: Source) -> Entries:
     return Table(source, source.require_manifest()).entries()
 
 
-FORMAT = Format("list", recognises, read, ("columns", "audio_root"))
+FORMAT = Format("list", recognises, read, ("columns", "audio_root"), has_manifest=True)

@@ -1,18 +1,25 @@
-"""Names the columns of a table that has no header, where their content settles it."""
+"""Tells from their content what a table's columns are, where no header does or one misleads."""
 
 import re
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from difflib import SequenceMatcher
 from itertools import pairwise
+from pathlib import Path
 
 from feeder._corpus.audio import is_audio_name
-from feeder._corpus.formats.schema import IGNORED
+from feeder._corpus.formats.schema import IGNORED, Schema, role_of
+from feeder._errors import DataError
 
 _LANGUAGE = re.compile(
     r"(?i)(all_)?(ar|cs|da|de|el|en|es|fi|fr|he|hi|hu|id|it|ja|jp|ko|kr|nl|pl|pt|ro|ru|sv|th|tr|uk"
-    r"|vi|yue|zh|auto|english|chinese|japanese|korean|cantonese)([-_][a-z]{2,4})?"
+    r"|vi|yue|zh|auto|english|chinese|japanese|korean|cantonese)"
+    r"([-_]([a-z]{2}|han[st]|latn|cyrl|cmn|yue))?"
 )
+# Such as "JP" or "en_jo". "EN" and "ZH" are far more often languages.
+_LIKE_INITIALS = re.compile(r"[A-Z][A-Za-z]|..[-_](?!us|gb|uk|au|in|cn|tw|hk|br|pt|mx|es)[a-z]{2}")
+_ABBREVIATED_NAME = re.compile(r"(\w\.)+\w\.|.+ (\w|Jr|Sr)\.")
+_FLAG = re.compile(r"(?i)true|false|yes|no|[tfyn01]")
 _DECIMAL = re.compile(r"\d*[.,]\d+|\d+")
 _SENTENCE_MARK = re.compile(r"[.!?,;\u2026\u3001\u3002\uff01\uff0c\uff1f][\"'\u201d]?$")
 _UNSPACED_SENTENCE = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{6}")
@@ -55,7 +62,38 @@ def guess_names(rows: Sequence[Sequence[str]], delimiter: str, width: int) -> li
         return None
     for place, name in zip(others, rest, strict=True):
         names[place] = name
+    if "language" in names and "speaker" not in names:
+        return None if _could_be_speakers(columns[names.index("language")]) else names
     return names
+
+
+def find_flags(columns: Mapping[str, Column]) -> set[str]:
+    """Columns named like `normalized` that tell whether the text is, and do not hold it."""
+    texts = [column for name, column in columns.items() if role_of(name) == "text"]
+    return {
+        name
+        for name, column in columns.items()
+        if role_of(name) == "normalized_text"
+        and (texts or not name.lower().endswith(("text", "transcription")))
+        and any(column)
+        and _all(column, _FLAG.fullmatch)
+        and not any(_alike(text, column) for text in texts)
+    }
+
+
+def refuse_unnamed_text(columns: Mapping[str, Column], file: Path) -> None:
+    """Sentences under a name that is not known may be the transcripts, or mere notes."""
+    schema = Schema(list(columns), flags=find_flags(columns))
+    if {"text", "normalized_text"} & schema.roles.keys():
+        return
+    for name in schema.extras:
+        if is_prose(columns[name]) and _most(
+            columns[name], lambda cell: any(map(str.isalpha, cell))
+        ):
+            raise DataError(
+                f'{file} has no column named "text". If "{name}" is the transcript, '
+                f'set columns = ["text={name}"]; if not, columns = ["-={name}"].'
+            )
 
 
 def find_audio(columns: Sequence[Column]) -> int | None:
@@ -63,10 +101,15 @@ def find_audio(columns: Sequence[Column]) -> int | None:
 
 
 def is_prose(column: Column) -> bool:
-    if _most(column, _SENTENCE_MARK.search):
+    if _most(column, ends_sentence):
         return True
     wordy = _most(column, lambda cell: " " in cell or _UNSPACED_SENTENCE.search(cell))
     return wordy and not _repeats_names(column) and not _all(column, _is_full_name)
+
+
+def ends_sentence(cell: str) -> bool:
+    is_name = _is_full_name(cell) and _ABBREVIATED_NAME.fullmatch(cell)
+    return not is_name and _SENTENCE_MARK.search(cell) is not None
 
 
 def _name_speaker_and_texts(columns: Sequence[Column], audio: Column) -> list[str] | None:
@@ -80,7 +123,8 @@ def _name_speaker_and_texts(columns: Sequence[Column], audio: Column) -> list[st
         case [first, second] if _alike(first, second):
             return ["text", "normalized_text"]
         case [first, second] if is_prose(first) and is_prose(second):
-            return None if _most(audio, is_audio_name) else ["text", "normalized_text"]
+            is_ljspeech = not _most(audio, is_audio_name) and _vary_together(first, second)
+            return ["text", "normalized_text"] if is_ljspeech else None
         case [first, second] if is_prose(first):
             return ["text", "speaker"]
         case [first, second] if is_prose(second) or _all(first, str.isdigit):
@@ -111,12 +155,22 @@ def _alike(first: Column, second: Column) -> bool:
     return 2 * alike >= len(pairs) > 0
 
 
+def _vary_together(first: Column, second: Column) -> bool:
+    """As two spellings of a text do, and a text and its label do not."""
+    pairs = {pair for pair in zip(first, second, strict=True) if all(pair)}
+    return all(2 * len(set(side)) > len(pairs) for side in zip(*pairs, strict=True))
+
+
 def _is_id(column: Column) -> bool:
     return _distinct(column) and not is_prose(column) and _all(column, re.compile(r"\d").search)
 
 
 def _is_language(column: Column) -> bool:
     return _all(column, _LANGUAGE.fullmatch)
+
+
+def _could_be_speakers(languages: Column) -> bool:
+    return _all(languages, _LIKE_INITIALS.fullmatch) and not {"EN", "ZH"} & set(languages)
 
 
 def _is_code(column: Column) -> bool:
@@ -133,7 +187,7 @@ def _is_full_name(cell: str) -> bool:
 
 def _repeats_names(column: Column) -> bool:
     return 2 * len(set(column)) <= len(column) and _all(
-        column, lambda cell: cell.count(" ") < 3 and not _SENTENCE_MARK.search(cell)
+        column, lambda cell: cell.count(" ") < 3 and not ends_sentence(cell)
     )
 
 

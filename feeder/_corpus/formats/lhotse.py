@@ -8,7 +8,13 @@ from pathlib import Path
 
 from feeder._corpus.entry import Entries, Entry, Skipped
 from feeder._corpus.formats.kaldi import COMMANDS_ARE_NOT_RUN
-from feeder._corpus.formats.records import Record, as_text, looks_like_json, read_records
+from feeder._corpus.formats.records import (
+    Record,
+    as_text,
+    looks_like_json,
+    read_records,
+    text_fault,
+)
 from feeder._corpus.formats.schema import parse_time
 from feeder._corpus.formats.source import Format, Source
 from feeder._corpus.formats.tree import one_line
@@ -104,6 +110,8 @@ def _clip(
     extras = {"gender": supervision.get("gender")} | (custom or {})
     extras |= supervision.get("custom") or {}
     text = extras.pop("normalized_text", None) or supervision.get("text")
+    if fault := text_fault(text):
+        raise _Unusable(fault)
     return Entry(
         file="",
         audio=audio,
@@ -140,4 +148,4 @@ def _file_and_channel(recording: Record, wanted: int | list[int] | None) -> tupl
     raise _Unusable(f"no one file holds just the channels {channels}")
 
 
-FORMAT = Format("lhotse", recognises, read, ("audio_root",))
+FORMAT = Format("lhotse", recognises, read, ("audio_root",), has_manifest=True)

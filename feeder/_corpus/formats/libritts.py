@@ -4,9 +4,11 @@ from feeder._corpus.entry import Entries
 from feeder._corpus.formats.source import Format, Source
 from feeder._corpus.formats.tree import stem
 
+_TRANSCRIPT = r"\d+_\d+_.+\.normalized\.txt"
+
 
 def recognises(source: Source) -> bool:
-    return source.has_file(r"\d+_\d+_.+\.normalized\.txt")
+    return source.has_file(_TRANSCRIPT)
 
 
 def read(source: Source) -> Entries:
@@ -16,6 +18,7 @@ def read(source: Source) -> Entries:
             transcript = folder.find(f"{clip}.normalized.txt")
             speaker = clip.partition("_")[0]
             yield folder.entry(name, transcript, source.settings.encoding, id=clip, speaker=speaker)
+        yield from folder.orphans(_TRANSCRIPT, folder.clips)
 
 
 FORMAT = Format("libritts", recognises, read)

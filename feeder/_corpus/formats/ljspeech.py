@@ -22,4 +22,4 @@ def read(source: Source) -> Entries:
     return table.entries(_COLUMNS[:2] if table.width == 2 else _COLUMNS)
 
 
-FORMAT = Format("ljspeech", recognises, read, ("columns", "audio_root"))
+FORMAT = Format("ljspeech", recognises, read, ("columns", "audio_root"), has_manifest=True)

@@ -1,6 +1,7 @@
 """Finds the manifest in a corpus's folder."""
 
 import re
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from feeder._corpus.audio import SUFFIXES
@@ -9,17 +10,19 @@ from feeder._corpus.text import read_opening
 from feeder._errors import DataError
 
 AUDIO_SUFFIX = rf"(?i:{'|'.join(map(re.escape, SUFFIXES))})\b"
+NO_DOCUMENTATION = r"(?!readme|licen[cs]e|copying|changelog|requirements)"
 
-_USUAL_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.csv.gz", "validated.tsv")
-_MANIFEST_NAME = re.compile(r"(?i)(?!readme|licen[cs]e).*\.(txt|csv|tsv|list|lst|jsonl?)(\.gz)?")
+USUAL_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.csv.gz", "validated.tsv")
+_MANIFEST_NAME = re.compile(rf"(?i){NO_DOCUMENTATION}.*\.(txt|csv|tsv|list|lst|jsonl?)(\.gz)?")
 # A path to audio at the end of a cell, ids before pipes, or Lhotse's supervisions
 _LISTS_CLIPS = re.compile(rf'(?m){AUDIO_SUFFIX} *(["|,;\t]|$)|\A[\w-]+\|\S|"recording_id":')
 _MAX_CANDIDATES = 100
 
 
-def find_manifest(folder: Folder, encoding: str | None) -> Path | None:
-    """Raises where there are several: taking one, or none, would train on the wrong clips."""
-    if usual := folder.find(*_USUAL_NAMES):
+def find_manifest(folders: Iterator[Folder], encoding: str | None) -> Path | None:
+    """The manifest in the first of a corpus's `folders`, or else one that all audio lies below."""
+    folder = next(folders)
+    if usual := folder.find(*USUAL_NAMES):
         return usual
     found = candidates(folder, encoding)
     # Lhotse's recordings are read along with their supervisions.
@@ -29,6 +32,13 @@ def find_manifest(folder: Folder, encoding: str | None) -> Path | None:
         if "supervisions" in each.name
     }
     found = [each for each in found if each.name not in partners]
+    if found or folder.audio:
+        return the_only(found, folder)
+    return _further_down(folders)
+
+
+def the_only(found: Sequence[Path], folder: Folder) -> Path | None:
+    """Raises where there are several: taking one, or none, would train on the wrong clips."""
     if len(found) > 1:
         raise DataError(
             f"{folder.path} holds several manifests: {', '.join(each.name for each in found[:8])}. "
@@ -39,12 +49,30 @@ def find_manifest(folder: Folder, encoding: str | None) -> Path | None:
 
 def candidates(folder: Folder, encoding: str | None) -> list[Path]:
     """The files in `folder` that seem to list clips."""
+    paths = text_files(folder)
+    return [path for path in paths if path.name in USUAL_NAMES or _lists_clips(path, encoding)]
+
+
+def text_files(folder: Folder) -> list[Path]:
+    """Those that are neither documentation nor named after a clip."""
     names = [name for name in folder.files if _MANIFEST_NAME.fullmatch(name)]
     if names:
         clips = {stem(name).partition(".")[0].lower() for name in folder.audio}
         names = [name for name in names if name.partition(".")[0].lower() not in clips]
-    paths = (folder.path / name for name in names[:_MAX_CANDIDATES])
-    return [path for path in paths if path.name in _USUAL_NAMES or _lists_clips(path, encoding)]
+    return [folder.path / name for name in names[:_MAX_CANDIDATES]]
+
+
+def _further_down(folders: Iterator[Folder]) -> Path | None:
+    """Such as Hugging Face's `train/metadata.csv`, where there is no other split."""
+    manifest = None
+    for folder in folders:
+        if usual := folder.find(*USUAL_NAMES):
+            if manifest:
+                return None
+            manifest = usual
+        elif folder.audio and not (manifest and folder.path.is_relative_to(manifest.parent)):
+            return None
+    return manifest
 
 
 def _lists_clips(path: Path, encoding: str | None) -> bool:

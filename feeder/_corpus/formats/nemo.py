@@ -1,12 +1,18 @@
 """A JSON object for each clip, as in NeMo's manifests and Hugging Face's `metadata.jsonl`."""
 
+from collections import defaultdict
+from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain, islice
 
 from feeder._corpus.entry import Entries, Skipped
-from feeder._corpus.formats.records import as_text, looks_like_json, read_records
+from feeder._corpus.formats import guessing
+from feeder._corpus.formats.records import Record, as_text, entry_of, looks_like_json, read_records
 from feeder._corpus.formats.schema import Schema, split_setting
 from feeder._corpus.formats.source import Format, Source
 from feeder._errors import SettingsError
+
+_SAMPLE_RECORDS, _SAMPLE_KEYS = 200, 100
 
 
 def recognises(source: Source) -> bool:
@@ -21,13 +27,19 @@ def read(source: Source) -> Entries:
             f'The keys in {manifest} have no order, so `columns` takes pairs: ["text=caption"].'
         )
     unused = set(renames)
+    records = read_records(source, manifest)
+    sample = list(islice(records, _SAMPLE_RECORDS))
+    columns = _columns([each[1] for each in sample if not isinstance(each, Skipped)])
+    flags = guessing.find_flags(columns)
+    if not renames:
+        guessing.refuse_unnamed_text(columns, manifest)
 
     @lru_cache(maxsize=256)
     def schema_for(keys: tuple[str, ...]) -> Schema:
         unused.difference_update(key.strip().lower() for key in keys)
-        return Schema([key.strip() for key in keys], renames)
+        return Schema([key.strip() for key in keys], renames, flags)
 
-    for record in read_records(source, manifest):
+    for record in chain(sample, records):
         if isinstance(record, Skipped):
             yield record
             continue
@@ -36,9 +48,18 @@ def read(source: Source) -> Entries:
         place = schema.roles.get("audio")
         if place is not None and isinstance(cells[place], dict):  # as Hugging Face exports it
             cells[place] = cells[place].get("path")
-        yield schema.entry(list(map(as_text, cells)), str(manifest), line)
+        yield entry_of(schema, cells, str(manifest), line)
     if unused:
         raise SettingsError(f'`columns` refers to "{min(unused)}", which is no key in {manifest}.')
 
 
-FORMAT = Format("nemo", recognises, read, ("columns", "audio_root"))
+def _columns(records: Sequence[Record]) -> dict[str, list[str]]:
+    """The records as a table, without nested values."""
+    columns = defaultdict[str, list[str]](lambda: [""] * len(records))
+    for row, record in enumerate(records):
+        for key, value in islice(record.items(), _SAMPLE_KEYS):
+            columns[key.strip()][row] = "" if isinstance(value, list | dict) else as_text(value)
+    return columns
+
+
+FORMAT = Format("nemo", recognises, read, ("columns", "audio_root"), has_manifest=True)

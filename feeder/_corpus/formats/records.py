@@ -2,11 +2,12 @@
 
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from feeder._corpus.entry import Skipped
+from feeder._corpus.entry import Entry, Skipped
+from feeder._corpus.formats.schema import Schema
 from feeder._corpus.formats.source import Source
 from feeder._corpus.text import read_document, read_opening
 from feeder._errors import DataError
@@ -53,6 +54,20 @@ def as_text(value: object) -> str:
     if isinstance(value, float):
         return repr(value).removesuffix(".0")
     return json.dumps(value, ensure_ascii=False)
+
+
+def text_fault(value: object) -> str | None:
+    """Why `value` is no transcript. A list may hold words, letters or rival transcripts."""
+    kind = {list: "list", dict: "object", bool: "boolean"}.get(type(value))
+    return kind and f"the text is a JSON {kind}; write it as one string"
+
+
+def entry_of(schema: Schema, values: Sequence[object], file: str, line: int) -> Entry | Skipped:
+    cells = list(map(as_text, values))
+    places = (schema.roles[role] for role in ("normalized_text", "text") if role in schema.roles)
+    if fault := text_fault(next((values[at] for at in places if cells[at].strip()), "")):
+        return Skipped(file, line, fault)
+    return schema.entry(cells, file, line)
 
 
 def _objects(text: str, file: Path, line: int) -> Iterator[tuple[int, Record] | Skipped]:

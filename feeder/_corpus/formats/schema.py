@@ -3,7 +3,7 @@
 import math
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from functools import lru_cache
 
 from feeder._corpus.entry import Entry, Skipped
@@ -68,9 +68,17 @@ def split_setting(columns: Sequence[str] | None) -> tuple[list[str], dict[str, s
 
 
 class Schema:
-    """Makes entries of rows whose cells have the given `names`."""
+    """Makes entries of rows whose cells have the given `names`.
 
-    def __init__(self, names: Sequence[str], renames: dict[str, str] | None = None) -> None:
+    A column in `flags` is an extra, whichever role its name suggests, unless it is renamed.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        renames: dict[str, str] | None = None,
+        flags: Container[str] = (),
+    ) -> None:
         self.roles: dict[str, int] = {}
         self.extras: dict[str, int] = {}
         self._units: dict[str, float] = {}
@@ -78,6 +86,8 @@ class Schema:
         for place, own_name in enumerate(names):
             name = (renames or {}).get(own_name.lower(), own_name)
             role, rank, unit = _meaning(name) or ("", 0, 1.0)
+            if name in flags and own_name.lower() not in (renames or {}):
+                role = ""
             if name and name != IGNORED:
                 claims.append((name == own_name, rank, place, name, role, unit))
         for *_, place, name, role, unit in sorted(claims):

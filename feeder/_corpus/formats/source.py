@@ -55,9 +55,9 @@ class Source:
         """The file that `path` names, or the one manifest in the folder that it names."""
         if not self.path.is_dir():
             return self.path
-        return find_manifest(next(self.folders()), self.settings.encoding)
+        return find_manifest(self.folders(), self.settings.encoding)
 
-    @cached_property
+    @property
     def opening(self) -> str:
         """How the manifest begins."""
         if self.manifest is None:
@@ -84,3 +84,5 @@ class Format(NamedTuple):
     read: Callable[[Source], Entries]
     settings: tuple[str, ...] = ()
     """Which of `columns` and `audio_root` it heeds."""
+    has_manifest: bool = False
+    """Whether it reads `Source.manifest`."""

@@ -1,21 +1,24 @@
 """The table reader that the formats share: lists, CSV and TSV, with or without a header."""
 
+import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile, islice
 from pathlib import Path
+from statistics import mode
 
-from feeder._corpus.entry import Entries, Skipped
+from feeder._corpus.entry import Entries, Entry, Skipped
 from feeder._corpus.formats import cells, guessing
 from feeder._corpus.formats.cells import Line, Row
 from feeder._corpus.formats.manifests import AUDIO_SUFFIX
-from feeder._corpus.formats.schema import Schema, role_of, split_setting
+from feeder._corpus.formats.schema import IGNORED, Schema, role_of, split_setting
 from feeder._corpus.formats.source import Source
 from feeder._errors import DataError, SettingsError
 
 _SAMPLE_LINES = 1000
 _MAX_TITLE_LINES = 30
 _NAMES_AUDIO = re.compile(AUDIO_SUFFIX)
+_PATH_AND_SAMPLES = re.compile(rf"{AUDIO_SUFFIX}\t\d{{3,}}$")
 _EXAMPLE = 'such as columns = ["audio", "speaker", "text"]'
 
 
@@ -31,13 +34,17 @@ class Table:
         self.header: list[str] = []
         self.delimiter = cells.guess_delimiter(text for _, text in opening)
         self._find_header(opening)
+        self._root = self._find_root(opening)
         self._quotes = cells.uses_quotes(self._lines(), self.delimiter)
         self.sample = [row.cells for row in islice(self._rows(), _SAMPLE_LINES)]
+        self._usual_cells = mode(map(len, self.sample)) if self.sample else 0
         self.width = (
             2 if self.delimiter == " " else guessing.guess_width(self.sample, self.delimiter)
         )
 
     def guess_names(self) -> list[str] | None:
+        if self._root:
+            return ["audio", IGNORED]
         if self.delimiter == " " or not self.sample:
             return ["audio", "text"]
         return guessing.guess_names(self.sample, self.delimiter, self.width) if self.width else None
@@ -45,13 +52,16 @@ class Table:
     def entries(self, usual_names: Sequence[str] = ()) -> Entries:
         """Columns are named by the settings, the header, `usual_names` or their content."""
         names = self._choose_names(usual_names)
-        schema = Schema(names, self._renames)
-        roles = schema.roles
         width = len(names)
+        named = dict(zip(self.header, self._columns(len(self.header)), strict=True))
+        schema = Schema(names, self._renames, () if self._names else guessing.find_flags(named))
+        roles = schema.roles
         needed = 1 + max(place for role, place in roles.items() if not _is_optional(role, roles))
         ends_with_text = roles.get("text") == width - 1
         file = str(self._file)
-        for line, row, _, unclosed in self._rows():
+        root = self._usable_root()
+        for line, row, quoted, unclosed in self._rows():
+            spills = roles.get("text") not in quoted and self._text_spills(row, width, roles)
             while len(row) > width and not row[-1].strip():
                 row.pop()
             if len(row) > width and ends_with_text and self._is_more_text(row, width):
@@ -61,8 +71,26 @@ class Table:
             elif not needed <= len(row) <= width:
                 how = "few" if len(row) < needed else "many"
                 yield Skipped(file, line, f"too {how} fields: {len(row)} for {', '.join(names)}")
+            elif spills:
+                yield Skipped(file, line, "the text seems to run into the next field; quote it")
             else:
-                yield schema.entry(row + [""] * (width - len(row)), file, line)
+                entry = schema.entry(row + [""] * (width - len(row)), file, line)
+                if root and isinstance(entry, Entry):
+                    entry.id, entry.audio = entry.audio, str(root / entry.audio)
+                yield entry
+
+    def _text_spills(self, row: Sequence[str], width: int, roles: dict[str, int]) -> bool:
+        """Whether the cell after the text is the rest of it, cut off by a bare delimiter."""
+        after = roles.get("text", width) + 1
+        if after >= min(width, len(row)) or after == roles.get("normalized_text"):
+            return False
+        cell = row[after].rstrip()
+        is_spaced = cell.startswith(" ") and not row[1].startswith(" ")
+        if len(row) > max(width, self._usual_cells):
+            return is_spaced or guessing.ends_sentence(cell)
+        # Notes end like sentences too, so in a row of the usual length it takes more signs.
+        is_label = after in (roles.get("speaker"), roles.get("language"))
+        return sum((is_spaced, is_label, len(row) > width)) > 1 and guessing.ends_sentence(cell)
 
     def _is_more_text(self, row: Sequence[str], width: int) -> bool:
         """One comma too many could also be a decimal comma, or begin a column without a name."""
@@ -88,21 +116,19 @@ class Table:
 
     def _check_header(self) -> list[str]:
         names = list(self.header)
-        schema = Schema(names, self._renames)
-        rows = [row for row in self.sample if len(row) >= len(names)]
-        columns = [[row[place].strip() for row in rows] for place in range(len(names))]
-        if "audio" not in schema.roles and (place := guessing.find_audio(columns)) is not None:
+        roles = Schema(names, self._renames).roles
+        columns = self._columns(len(names))
+        if "audio" not in roles and (place := guessing.find_audio(columns)) is not None:
             names[place] = "audio"
-        elif not {"audio", "id"} & schema.roles.keys():
+        elif not {"audio", "id"} & roles.keys():
             raise DataError(f"No column of {self._file} names audio. Name them, {_EXAMPLE}.")
-        if not self._renames and not {"text", "normalized_text"} & schema.roles.keys():
-            for name, place in Schema(names).extras.items():
-                if guessing.is_prose(columns[place]):
-                    raise DataError(
-                        f'{self._file} has no column named "text". If "{name}" is the transcript, '
-                        f'set columns = ["text={name}"]; if not, columns = ["-={name}"].'
-                    )
+        if not self._renames:
+            guessing.refuse_unnamed_text(dict(zip(names, columns, strict=True)), self._file)
         return names
+
+    def _columns(self, width: int) -> list[list[str]]:
+        rows = [row for row in self.sample if len(row) >= width]
+        return [[row[place].strip() for row in rows] for place in range(width)]
 
     def _find_header(self, opening: Sequence[Line]) -> None:
         """The line with most known names, above the first clip. What precedes it is a title."""
@@ -122,6 +148,22 @@ class Table:
                     header = number, names, delimiter
         if most:
             self._header_line, self.header, self.delimiter = header
+
+    def _find_root(self, opening: Sequence[Line]) -> Path | None:
+        """fairseq's lists begin with a folder, and go on with paths and numbers of samples."""
+        if self.header or len(opening) < 2:
+            return None
+        (number, first), *rest = opening
+        is_folder = "\t" not in first and not _NAMES_AUDIO.search(first) and first[0] != "#"
+        if not is_folder or not all(_PATH_AND_SAMPLES.search(text) for _, text in rest):
+            return None
+        self._header_line = number
+        return self._file.parent / first.strip()
+
+    def _usable_root(self) -> Path | None:
+        """Not that of another machine, and not against the settings."""
+        is_here = self._root and os.path.isdir(self._root)  # noqa: PTH112 (this one never raises)
+        return self._root if is_here and not self._source.settings.audio_root else None
 
     def _lines(self) -> Iterator[Line]:
         for number, text in self._source.lines(self._file):

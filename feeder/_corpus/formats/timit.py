@@ -6,11 +6,12 @@ from feeder._corpus.entry import Entries, Entry
 from feeder._corpus.formats.source import Format, Source
 from feeder._corpus.formats.tree import stem
 
+_TRANSCRIPT = r"(sa[12]|s[ix]\d+)\.txt"
 _SAMPLE_NUMBERS = re.compile(r"\A\d+\s+\d+\s*")
 
 
 def recognises(source: Source) -> bool:
-    return source.has_file(r"(sa[12]|s[ix]\d+)\.txt")
+    return source.has_file(_TRANSCRIPT)
 
 
 def read(source: Source) -> Entries:
@@ -26,6 +27,7 @@ def read(source: Source) -> Entries:
             if isinstance(entry, Entry):
                 entry.text = _SAMPLE_NUMBERS.sub("", entry.text)
             yield entry
+        yield from folder.orphans(_TRANSCRIPT, {clip.partition(".")[0] for clip in folder.clips})
 
 
 FORMAT = Format("timit", recognises, read)

@@ -1,7 +1,9 @@
 """The tree walker that the formats share."""
 
 import os
-from collections.abc import Iterator
+import re
+import unicodedata
+from collections.abc import Container, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -33,6 +35,22 @@ class Folder:
             if found := self._by_lower_case.get(name.lower()):
                 return self.path / (name if name in self._names else found)
         return None
+
+    def sidecar(self, audio: str) -> Path | None:
+        """The transcript that is named after the audio file `audio`."""
+        clip = stem(audio)
+        return self.find(f"{clip}.normalized.txt", f"{clip}.txt", f"{clip}.lab", f"{audio}.txt")
+
+    @cached_property
+    def clips(self) -> set[str]:
+        """The stems of the audio files, in lower case."""
+        return {stem(name).lower() for name in self.audio}
+
+    def orphans(self, transcripts: str, clips: Container[str]) -> Iterator[Skipped]:
+        """The files that match the pattern `transcripts`, and are named after none of `clips`."""
+        for name in filter(re.compile(transcripts, re.IGNORECASE).fullmatch, self.files):
+            if not any(name[: dot.start()].lower() in clips for dot in re.finditer(r"\.", name)):
+                yield Skipped(str(self.path / name), 0, "a transcript without audio")
 
     def entry(
         self,
@@ -81,6 +99,10 @@ def stem(name: str) -> str:
     return name.rpartition(".")[0]
 
 
+def folded(name: str) -> str:
+    return unicodedata.normalize("NFC", name).casefold()
+
+
 def one_line(text: str) -> str:
     text = text.strip()
     return " ".join(filter(None, map(str.strip, text.splitlines()))) if "\n" in text else text
@@ -93,7 +115,14 @@ def _list(path: Path) -> tuple[list[str], list[str]]:
         with os.scandir(path) as children:
             for child in children:
                 if not child.name.startswith(".") and child.name not in _CLUTTER:
-                    (folders if child.is_dir() else files).append(child.name)
+                    (folders if _is_folder(child) else files).append(child.name)
     except OSError as error:
         raise DataError(f"Cannot list the folder {path}: {error.strerror}.") from error
     return folders, files
+
+
+def _is_folder(child: os.DirEntry[str]) -> bool:
+    try:
+        return child.is_dir()
+    except OSError:  # such as a link that leads to itself
+        return False

@@ -12,6 +12,7 @@ def recognises(source: Source) -> bool:
 
 def read(source: Source) -> Entries:
     texts = {folder.parts: folder for folder in walk(source.path / "txt", source.watch)}
+    heard = set()
     for folder in source.folders():
         transcripts = texts.get(folder.parts[1:])
         clips = set(map(stem, folder.audio))
@@ -20,9 +21,12 @@ def read(source: Source) -> Entries:
             # Release 0.92 has most utterances twice, from two microphones.
             if stem(name).endswith("_mic2") and f"{clip}_mic1" in clips:
                 continue
+            heard.add(clip.lower())
             transcript = transcripts.find(f"{clip}.txt") if transcripts else None
             speaker = folder.path.name
             yield folder.entry(name, transcript, source.settings.encoding, id=clip, speaker=speaker)
+    for folder in texts.values():
+        yield from folder.orphans(r".+\.txt", heard)
 
 
 FORMAT = Format("vctk", recognises, read)

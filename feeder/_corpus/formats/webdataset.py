@@ -1,14 +1,15 @@
-"""WebDataset: uncompressed tar shards, in which neighbours with one key make a clip."""
+"""WebDataset: uncompressed tar shards, in which the members with one key make a clip."""
 
 import json
 import tarfile
-from collections.abc import Iterator
-from itertools import groupby
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from pathlib import Path
 
 from feeder._corpus.audio import is_audio_name
 from feeder._corpus.entry import Entries, Entry, Skipped
-from feeder._corpus.formats.records import as_text
+from feeder._corpus.formats.guessing import find_flags
+from feeder._corpus.formats.records import Record, as_text, entry_of
 from feeder._corpus.formats.schema import IGNORED, Schema, role_of, split_setting
 from feeder._corpus.formats.source import Format, Source
 from feeder._corpus.text import MAX_LINE_CHARACTERS
@@ -38,8 +39,8 @@ def read(source: Source) -> Entries:
         source.watch.add(shard)
         try:
             with tarfile.open(shard, "r:") as archive:
-                for key, members in groupby(filter(_is_content, archive), _key):
-                    yield _clip(source, shard, archive, key, list(members))
+                for members in _by_key(_whole_members(archive, shard.stat().st_size)):
+                    yield _clip(source, shard, archive, members)
                 if not _ends_properly(shard, archive.offset):
                     raise tarfile.ReadError("no end marker")
         except (tarfile.TarError, OSError) as error:
@@ -56,6 +57,27 @@ def _shards(source: Source) -> Iterator[Path]:
 
 def _is_archive(name: str) -> bool:
     return name.lower().endswith((".tar", *_COMPRESSED))
+
+
+def _whole_members(archive: tarfile.TarFile, size: int) -> Iterator[tarfile.TarInfo]:
+    """As far as the archive is sound. `_ends_properly` tells whether that is all of it."""
+    with suppress(tarfile.ReadError):
+        for member in archive:
+            if _is_content(member) and member.offset_data + member.size <= size:
+                yield member
+
+
+def _by_key(members: Iterable[tarfile.TarInfo]) -> list[list[tarfile.TarInfo]]:
+    """Each clip's members, wherever they lie. A name that comes again begins another clip."""
+    clips = []
+    latest: dict[str, list[tarfile.TarInfo]] = {}
+    for member in members:
+        clip = latest.get(key := _key(member))
+        if clip is None or any(each.name == member.name for each in clip):
+            clip = latest[key] = []
+            clips.append(clip)
+        clip.append(member)
+    return clips
 
 
 def _is_content(member: tarfile.TarInfo) -> bool:
@@ -75,12 +97,13 @@ def _ends_properly(shard: Path, offset: int) -> bool:
 
 
 def _clip(
-    source: Source, shard: Path, archive: tarfile.TarFile, key: str, members: list[tarfile.TarInfo]
+    source: Source, shard: Path, archive: tarfile.TarFile, members: list[tarfile.TarInfo]
 ) -> Entry | Skipped:
+    key = _key(members[0])
     audio = [member for member in members if is_audio_name(member.name)]
     if len(audio) != 1:
         return Skipped(str(shard), 0, f"{len(audio)} audio files, not one, have the key {key}")
-    values: dict[str, str] = {}
+    values: Record = {}
     try:
         for member in members:
             values |= _values(archive, member, source.settings.encoding or "utf-8-sig")
@@ -88,14 +111,16 @@ def _clip(
         return Skipped(str(shard), 0, f"unreadable text or JSON ({error}): {key}")
     _, renames = split_setting(source.settings.columns)
     names = [IGNORED if role_of(name) in _DESCRIBE_THE_ORIGINAL else name for name in values]
-    schema = Schema(["audio", "id", *names], renames)
-    entry = schema.entry([str(shard), key, *values.values()], str(shard), 0)
-    if isinstance(entry, Entry):
-        entry.member = (audio[0].offset_data, audio[0].size)
+    flags = find_flags({name: [as_text(value)] for name, value in values.items()})
+    schema = Schema(["audio", "id", *names], renames, flags)
+    entry = entry_of(schema, [str(shard), key, *values.values()], str(shard), 0)
+    if isinstance(entry, Skipped):
+        return entry._replace(cause=f"{entry.cause}: {key}")
+    entry.member = (audio[0].offset_data, audio[0].size)
     return entry
 
 
-def _values(archive: tarfile.TarFile, member: tarfile.TarInfo, encoding: str) -> dict[str, str]:
+def _values(archive: tarfile.TarFile, member: tarfile.TarInfo, encoding: str) -> Record:
     suffix = member.name.rpartition(".")[2].lower()
     file = archive.extractfile(member) if suffix in ("txt", "json") else None
     if file is None:
@@ -109,7 +134,7 @@ def _values(archive: tarfile.TarFile, member: tarfile.TarInfo, encoding: str) ->
     record = json.loads(text)
     if not isinstance(record, dict):
         raise ValueError("not an object")
-    return {name: as_text(value) for name, value in record.items()}
+    return record
 
 
 FORMAT = Format("webdataset", recognises, read, ("columns",))
