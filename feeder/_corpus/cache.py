@@ -26,7 +26,7 @@ from feeder._corpus.probing import Progress, probe_files
 from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.storage import load_arrays, locked, save_arrays, write_atomically
 
-VERSION = 2
+VERSION = 1
 """Raise this when the arrays change, or a reader makes something else of the same files."""
 
 _MAX_PASSED_OVER = 5
