@@ -1,6 +1,6 @@
 """The spectrogram kernel on one core, beside librosa and torch.stft.
 
-    python benchmarks/kernel.py [FOLDER_OF_WAVS]
+    python -m benchmarks.kernel [FOLDER_OF_WAVS]
 
 Every side turns int16 clips in memory into rows of a padded batch. They take turns and are timed
 in thread CPU time, so the ratios hold on a busy machine better than the speeds do.

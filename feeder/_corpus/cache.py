@@ -27,7 +27,10 @@ from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.storage import load_arrays, locked, save_arrays, write_atomically
 
 VERSION = 1
-"""Raise this when the arrays change, or a reader makes something else of the same files."""
+"""Raise this when the arrays change, or a reader makes something else of the same files.
+
+Saved runs name their snapshots, so `open_snapshot` must then still find and read the older ones.
+"""
 
 _MAX_PASSED_OVER = 5
 

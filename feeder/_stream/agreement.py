@@ -39,8 +39,11 @@ def refresh(catalog: Catalog, request: Refresh) -> Stream:
         round_ = rounds.get(request.epoch)
         # A rank that comes a second time belongs to a new refresh, or to a new run.
         if round_ is None or round_.trainers.get(request.rank, request.trainer) != request.trainer:
+            began = time.time()
             catalog.survey(verify=True)
-            round_ = rounds[request.epoch] = _Round(catalog.latest[name].edition, time.time(), {})
+            round_ = rounds[request.epoch] = _Round(catalog.latest[name].edition, began, {})
         round_.trainers[request.rank] = request.trainer
         write_atomically(file, msgspec.json.encode(rounds))
+    if catalog.surveyed_at < round_.began:
+        catalog.survey()  # files may have moved, though the edition is the same
     return catalog.restore(round_.edition)

@@ -1,5 +1,6 @@
 """A config's streams: as the corpora are now, and as earlier runs saw them."""
 
+import time
 from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
 from pathlib import Path
@@ -70,6 +71,7 @@ class Catalog:
 
     def survey(self, verify: bool = False, lenient: bool = False) -> None:
         """Bring `latest` up to the corpora and the table files as they are now."""
+        self.surveyed_at = time.time()
         streams = self.config.streams.values()
         used = dict.fromkeys(name for stream in streams for name in stream.settings.corpora)
         indexes = {name: self._index(name, verify) for name in used}

@@ -53,7 +53,7 @@ class Cursor:
             if loop in self._loops:
                 # A peek from inside another loop must not set that one back.
                 furthest = max(self._loops, key=lambda each: sum(steps for _, steps in each.done))
-                self.now = replace(self.now, done=furthest.done) if self.now.done else self.now
+                self.now = replace(self.now, done=furthest.done)
                 self._loops.remove(loop)
 
     def advance(self, loop: Loop, epoch: Epoch, done: int, steps: int) -> None:

@@ -68,12 +68,12 @@ class Dispatcher:
     @property
     def is_answered(self) -> bool:
         """Whether any daemon is there just now."""
-        return any(link.is_ready and link.replicas is None for link in list(self._links.values()))
+        return any(link.is_ready for link in self._serving())
 
     @property
     def daemons(self) -> list[str]:
         """The addresses that serve batches, listed replicas included."""
-        return [link.address for link in list(self._links.values()) if link.replicas is None]
+        return [link.address for link in self._serving()]
 
     @property
     def is_starting(self) -> bool:
@@ -83,10 +83,10 @@ class Dispatcher:
         return "; ".join(link.describe() for link in list(self._links.values()))
 
     def add(self, call: Call) -> None:
-        if not self._calls:
-            # The trainer has been told of any refusal, and may have mended its cause.
-            links = [link for link in self._links.values() if link.replicas is None]
-            for link in links if all(link.barred for link in links) else ():
+        links = self._serving()
+        # The trainer has been told why it is barred, and may have mended that.
+        if not self._calls and all(link.barred for link in links):
+            for link in links:
                 link.try_again()
         self._calls[call.id] = call
 
@@ -111,6 +111,10 @@ class Dispatcher:
         for link in self._links.values():
             link.close(_GOODBYE_MS)
         self._context.term()
+
+    def _serving(self) -> list[Link]:
+        """All links but those that only list replicas."""
+        return [link for link in list(self._links.values()) if link.replicas is None]
 
     def _tend(self, link: Link) -> None:
         # One reply at a time, so that the trainer's next request never waits behind many copies.
@@ -169,7 +173,7 @@ class Dispatcher:
         call.answer.set_result(Answer(value, seconds))
 
     def _route(self) -> None:
-        links = [link for link in self._links.values() if link.replicas is None]
+        links = self._serving()
         for call in [call for call in self._calls.values() if call.link is None]:
             errors = [
                 link.barred or link.mismatches.get(call.edition) or call.refusals.get(link)
@@ -193,7 +197,7 @@ class Dispatcher:
             call.link, call.sent_at, call.unpacking_before = link, now, self._unpacking_seconds
 
     def _take_back_overdue(self) -> None:
-        if sum(link.is_ready and link.replicas is None for link in self._links.values()) < 2:
+        if sum(link.is_ready for link in self._serving()) < 2:
             return
         now = time.monotonic()
         for call in self._calls.values():

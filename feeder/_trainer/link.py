@@ -35,13 +35,13 @@ class Link:
         self.requests: set[int] = set()
         self.replicas: list[str] | None = None
         self.barred: FeederError | None = None  # why this daemon will serve nothing
+        self.delivered_at = 0.0  # when a request was last answered
+        self.avoid_until = 0.0
         self._context = context
         self._keys = keys
         self._patience = PATIENCE_SECONDS
         self._failed_handshakes = 0
         self._was_welcomed = False
-        self.delivered_at = 0.0  # when a batch last came
-        self.avoid_until = 0.0
         self._state = "nothing answers"
         self._pinged_at: float | None = None
         self.socket: zmq.Socket[bytes]
