@@ -6,7 +6,8 @@ from feeder._corpus.formats.tree import stem, walk
 
 
 def recognises(source: Source) -> bool:
-    has_both = (source.path / "txt").is_dir() and any(source.path.glob("wav*/*/"))
+    speakers = (path for path in source.path.glob("wav*/*") if path.is_dir())
+    has_both = (source.path / "txt").is_dir() and any(speakers)
     return has_both and source.manifest is None
 
 
