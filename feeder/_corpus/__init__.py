@@ -9,6 +9,7 @@ from feeder._corpus.cache import open_index, open_snapshot, pinned
 from feeder._corpus.columns import Labels, Strings, name_hashes
 from feeder._corpus.entry import Skipped
 from feeder._corpus.index import Index
+from feeder._corpus.probing import Progress
 from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.storage import cached_arrays, write_atomically
 from feeder._corpus.text import read_text
@@ -17,6 +18,7 @@ __all__ = [
     "CorpusSettings",
     "Index",
     "Labels",
+    "Progress",
     "Skipped",
     "Strings",
     "cached_arrays",

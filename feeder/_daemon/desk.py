@@ -14,7 +14,7 @@ from feeder._errors import DaemonError, FeederError
 from feeder._plan import Plan
 from feeder._stream.stream import Job, Stream
 from feeder._wire import messages as wire
-from feeder._wire.codec import Frame, encode_batch, refusal
+from feeder._wire.codec import Frame, encode_batch, refusal, sendable
 from feeder._wire.limits import MAX_CLIENTS, MAX_OPEN_BYTES, MAX_OPEN_REQUESTS
 
 log = logging.getLogger("feeder")
@@ -74,7 +74,7 @@ class Desk:
             ],
             trainers=self._roster.trainers(),
             bad_clips=[
-                wire.BadClip(name, id, cause.encode(errors="backslashreplace").decode())
+                wire.BadClip(name, id, sendable(cause))
                 for name, stream in streams.items()
                 for id, cause in stream.bad_clips.causes().items()
             ],

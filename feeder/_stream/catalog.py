@@ -8,7 +8,7 @@ from pathlib import Path
 import msgspec
 
 from feeder._batch.kinds import Tokens
-from feeder._corpus import Index, open_index, open_snapshot
+from feeder._corpus import Index, Progress, open_index, open_snapshot
 from feeder._errors import DataError, FeederError, MismatchError
 from feeder._settings import digest
 from feeder._stream.clips import Source
@@ -18,7 +18,7 @@ from feeder._stream.sides import Sides
 from feeder._stream.stand_ins import BadClips
 from feeder._stream.stream import Stream, Vocabulary
 from feeder._stream.tables import PAD_SYMBOL, load_table
-from feeder._stream.tokens import Progress, Tokenizer
+from feeder._stream.tokens import Tokenizer
 from feeder._wire.address import Edition, Snapshot
 
 # Given a task's name, shows its progress for as long as the context lasts.
@@ -102,11 +102,12 @@ class Catalog:
         if self.latest[edition.stream].edition == edition:
             return self.latest[edition.stream]
         config = self.config.stream(edition.stream)
-        if len(self._find_snapshots(config, edition.snapshot)) < len(edition.snapshot.corpora):
+        found = self._find_snapshots(config, edition.snapshot)
+        if len(found) < len(edition.snapshot.corpora):
             self.survey()  # another daemon may have seen the corpus grow
-        indexes = self.indexes | self._find_snapshots(config, edition.snapshot)
+            found = self._find_snapshots(config, edition.snapshot)
         try:
-            stream = self._assemble(config, indexes, edition.snapshot)
+            stream = self._assemble(config, self.indexes | found, edition.snapshot)
         except FeederError:
             # The run's tables or data do not suit these settings at all.
             stream = self.latest[edition.stream]
@@ -116,12 +117,11 @@ class Catalog:
             msgspec.structs.asdict, (stream.edition.fingerprint, edition.fingerprint)
         )
         parts = [part for part in _PARTS if ours[part] != theirs[part]] or ["data"]
+        warning = _RENUMBERED if "tables" in parts else ""
         raise MismatchError(
             f"The run and the daemon's stream `{edition.stream}` differ in "
             f"{' and '.join(_PARTS[part] for part in parts)}. Serve the run's own corpus and "
-            "settings, with the cache folder that holds its snapshot."
-            + _RENUMBERED
-            * ("tables" in parts)
+            f"settings, with the cache folder that holds its snapshot.{warning}"
         )
 
     def memory_file(self, what: str, *key: object) -> Path:

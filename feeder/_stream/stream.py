@@ -182,7 +182,7 @@ class Stream:
 
     def _find(self, id: str) -> int:
         clip = self.table.find(id)
-        if clip is not None and clip in self._members:
+        if clip is not None and self._is_member(clip):
             return clip
         if clip is None:
             cause = f"Its ids look like {self.table.id(self._members[0])!r}"
@@ -190,6 +190,10 @@ class Stream:
             rules = (rule.cause for rule in self.membership.left_out if clip in rule.clips)
             cause = f"It is left out, as {next(rules, 'on the other side of [split]')}"
         raise DataError(f"The stream `{self.config.name}` has no clip {id!r}. {cause}.")
+
+    def _is_member(self, clip: int) -> bool:
+        place = self._members.searchsorted(clip)
+        return bool(place < len(self._members) and self._members[place] == clip)
 
     def _select(self) -> Selection:
         settings, names = self.config.plan, self.config.settings.corpora

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._corpus import Index, Strings, cached_arrays
+from feeder._corpus import Index, Progress, Strings, cached_arrays
 from feeder._errors import DataError, SettingsError
 from feeder._settings import digest
 from feeder._stream.tables import is_text
@@ -18,8 +19,6 @@ from feeder._stream.user_code import load_reference, version_of
 
 FORMAT_VERSION = 1
 _CLIPS_AT_ONCE = 20_000
-
-Progress = Callable[[int, int], None]
 
 
 @dataclass(frozen=True)
@@ -51,6 +50,7 @@ class Tokenizer:
 
     def __init__(self, reference: str | None, folder: Path) -> None:
         self._reference = reference
+        self._columns: WeakKeyDictionary[Index, TokenColumn] = WeakKeyDictionary()
         self._function: Callable[[str], Any] = str
         self._version = "characters"
         if reference:
@@ -78,6 +78,12 @@ class Tokenizer:
         )
 
     def column(self, index: Index, progress: Progress | None) -> TokenColumn:
+        """Opened once for all streams, since opening reads the whole file for its checksum."""
+        if index not in self._columns:
+            self._columns[index] = self._open(index, progress)
+        return self._columns[index]
+
+    def _open(self, index: Index, progress: Progress | None) -> TokenColumn:
         folder = index.folder / f"tokens-{FORMAT_VERSION}-{digest(self._version)}"
         arrays = cached_arrays(folder, lambda: self._tokenise(index, progress))
         vocabulary = list(Strings(arrays["symbols"], arrays["symbol_offsets"]))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from msgspec.structs import replace
 
 from feeder._trainer.position import Position
-from feeder._wire.address import Edition, Epoch, History
+from feeder._wire.address import Edition, Epoch, History, steps_in
 
 
 @dataclass(eq=False)
@@ -33,7 +33,7 @@ class Cursor:
 
     def refresh(self, edition: Edition) -> None:
         """Use `edition` from the next epoch on; or from this one, if it has only had a peek."""
-        handed_out = sum(steps for _, steps in self.now.done)
+        handed_out = steps_in(self.now.done)
         self.now = replace(self.now, next_edition=edition)
         if not self._start.done and not self._loops and handed_out <= 1:
             self._begin(self.now.top_of(self.now.epoch))
@@ -52,7 +52,7 @@ class Cursor:
         finally:
             if loop in self._loops:
                 # A peek from inside another loop must not set that one back.
-                furthest = max(self._loops, key=lambda each: sum(steps for _, steps in each.done))
+                furthest = max(self._loops, key=lambda each: steps_in(each.done))
                 self.now = replace(self.now, done=furthest.done)
                 self._loops.remove(loop)
 

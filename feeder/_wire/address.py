@@ -56,6 +56,10 @@ class Edition(Struct, frozen=True):
 History = Annotated[tuple[tuple[Layout, Count], ...], Meta(max_length=MAX_LAYOUT_CHANGES)]
 
 
+def steps_in(history: History) -> int:
+    return sum(steps for _, steps in history)
+
+
 class Epoch(Struct, frozen=True):
     """Everything that decides a plan. `earlier` holds the epoch's past layouts and their steps."""
 
@@ -67,4 +71,4 @@ class Epoch(Struct, frozen=True):
 
     @property
     def steps_before(self) -> int:
-        return sum(steps for _, steps in self.earlier)
+        return steps_in(self.earlier)

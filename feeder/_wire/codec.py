@@ -83,10 +83,14 @@ def request_id(frames: Sequence[Frame]) -> int:
         return 0
 
 
+def sendable(text: str) -> str:
+    """File names that are not UTF-8 hold surrogates, which msgpack cannot carry."""
+    return text.encode(errors="backslashreplace").decode()
+
+
 def refusal(id: int, error: FeederError) -> Refusal:
     kind = next((kind for kind, type_ in _ERRORS.items() if isinstance(error, type_)), "daemon")
-    # File names that are not UTF-8 hold surrogates, which msgpack cannot carry.
-    return Refusal(id=id, kind=kind, message=str(error).encode(errors="backslashreplace").decode())
+    return Refusal(id=id, kind=kind, message=sendable(str(error)))
 
 
 def error_of(refusal: Refusal) -> FeederError:
