@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._batch.fields import Field, PaddedField, ValueField
-from feeder._batch.items import Crop, Integers, Items
+from feeder._batch.items import Clips, Crop, Integers, Items
 from feeder._errors import DataError, FeederError, SettingsError
 from feeder._stopwatch import Stopwatch
 
@@ -46,6 +46,14 @@ class Builder:
     def only(self, wanted: Callable[[Field], bool]) -> "Builder":
         """A builder of some of the fields, without a crop."""
         return Builder({name: f for name, f in self.fields.items() if wanted(f)}, None, "")
+
+    def whole_lengths(self, name: str, table: Clips) -> Integers:
+        """The length of a padded field for each of a table's clips, before any crop."""
+        return self.padded[name].lengths(Items(table, np.arange(len(table.frames))))
+
+    def lacking(self, table: Clips) -> NDArray[np.bool_]:
+        """The clips without a stored array that some field needs."""
+        return np.zeros(len(table.frames), dtype=bool)
 
     def sketch(self, items: Items, at_least: Sketch | None = None) -> Sketch:
         lengths, shapes = {}, {}

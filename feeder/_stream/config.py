@@ -15,6 +15,7 @@ from feeder._corpus import CorpusSettings
 from feeder._errors import SettingsError
 from feeder._plan import PlanSettings, SplitSettings
 from feeder._settings import Table, parse, suggest
+from feeder._stream.choice import ChoiceSettings
 from feeder._stream.demo import DEMO_PATH, demo_corpus
 from feeder._stream.recipes import absolute, read_toml, with_recipe
 from feeder._stream.settings import Sections, ServerSettings, StreamSettings
@@ -26,6 +27,7 @@ class StreamConfig(Struct, frozen=True):
     place: str
     settings: StreamSettings
     plan: PlanSettings
+    choice: ChoiceSettings
     builder: Builder
 
 
@@ -106,7 +108,7 @@ def _corpus(values: object, place: str, folder: Path, cache: Path) -> CorpusSett
 def _stream(name: str, values: object, place: str, folder: Path, known: list[str]) -> StreamConfig:
     if isinstance(values, Mapping):
         values = with_recipe(values, folder, place)
-    table = Table(values, place, StreamSettings, PlanSettings)
+    table = Table(values, place, StreamSettings, PlanSettings, ChoiceSettings)
     settings = table.read(StreamSettings, {"corpora": known})
     plan = table.read(PlanSettings)
     for corpus in settings.corpora:
@@ -125,7 +127,9 @@ def _stream(name: str, values: object, place: str, folder: Path, known: list[str
         for source in (settings.symbols, settings.speakers)
     )
     settings = replace(settings, symbols=symbols, speakers=speakers)
-    return StreamConfig(name, place, settings, plan, builder)
+    choice = table.read(ChoiceSettings)
+    choice = replace(choice, exclude=_absolute(folder, choice.exclude))
+    return StreamConfig(name, place, settings, plan, choice, builder)
 
 
 def _absolute(folder: Path, path: str | None) -> str | None:

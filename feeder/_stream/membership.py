@@ -7,13 +7,13 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.items import Integers, Items
-from feeder._batch.kinds import Column, Speaker, Tokens
+from feeder._batch.builder import Builder
+from feeder._batch.items import Integers
 from feeder._corpus import Skipped
-from feeder._errors import DataError, SettingsError
-from feeder._settings import suggest
-from feeder._stream.clips import BUILT_IN_COLUMNS, UNKNOWN, StreamClips
+from feeder._errors import DataError
+from feeder._stream.clips import StreamClips
 from feeder._stream.config import StreamConfig
+from feeder._stream.field_rules import field_rules
 from feeder._stream.sides import Dev, Sides
 
 Mask = NDArray[np.bool_]
@@ -38,6 +38,8 @@ class Membership:
     clips: Integers
     left_out: list[LeftOut]
     dev: Dev | None
+    # What else decided the members, for the fingerprint. Empty for a stream without such rules.
+    identity: tuple[object, ...] = ()
 
     def counts(self, table: StreamClips) -> Counter[str]:
         """Left-out clips by cause, with those that the corpora's indexes left out."""
@@ -55,10 +57,12 @@ class NoClipsError(DataError):
         self.left_out = left_out
 
 
-def decide_membership(table: StreamClips, config: StreamConfig, sides: Sides) -> Membership:
+def decide_membership(
+    table: StreamClips, builder: Builder, config: StreamConfig, sides: Sides
+) -> Membership:
     usable = np.ones(len(table), dtype=bool)
     rules = []
-    for cause, refused, detail in _rules(table, config):
+    for cause, refused, detail in _rules(table, builder, config):
         rules.append((cause, refused & usable, detail))
         usable &= ~refused
 
@@ -87,9 +91,9 @@ def decide_membership(table: StreamClips, config: StreamConfig, sides: Sides) ->
 
 
 def _rules(
-    table: StreamClips, config: StreamConfig
+    table: StreamClips, builder: Builder, config: StreamConfig
 ) -> Iterator[tuple[str, Mask, Callable[[int], str]]]:
-    settings, builder = config.settings, config.builder
+    settings = config.settings
     seconds = table.seconds()
 
     def length(clip: int) -> str:
@@ -99,41 +103,4 @@ def _rules(
         yield "shorter than min_seconds", seconds < settings.min_seconds, length
     if settings.max_seconds:
         yield "longer than max_seconds", seconds > settings.max_seconds, length
-    if builder.has(Tokens):
-        yield "without text", table.token_counts == 0, table.id
-        yield (
-            "with symbols that the table lacks",
-            table.with_unknown_symbols(),
-            lambda clip: ", ".join(map(repr, table.unknown_symbols(clip))),
-        )
-    if builder.has(Speaker):
-        yield (
-            "with a speaker that the table lacks",
-            table.speakers == UNKNOWN,
-            lambda clip: repr(table.cell(clip, "speaker")),
-        )
-    everything = Items(table, np.arange(len(table)), builder.crop)
-    for name, field in builder.fields.items():
-        if name in builder.padded:
-            empty = builder.padded[name].lengths(everything) == 0
-            yield f"too short for one frame of `{name}`", empty, length
-        elif isinstance(field, Column):
-            yield _column_rule(table, field, config.place)
-
-
-def _column_rule(
-    table: StreamClips, field: Column, place: str
-) -> tuple[str, Mask, Callable[[int], str]]:
-    for source in table.sources:
-        if field.column not in (known := [*BUILT_IN_COLUMNS, *source.index.extras]):
-            raise SettingsError(
-                f"{place}: the corpus `{source.name}` has no column `{field.column}`. "
-                f"{suggest(field.column, known)}"
-            )
-    refused = np.zeros(len(table), dtype=bool)
-    if field.dtype is not None:
-        refused[:] = [
-            not field.accepts(table.cell(clip, field.column)) for clip in range(len(table))
-        ]
-    cause = f"without a plain number in `{field.column}`"
-    return cause, refused, lambda clip: repr(table.cell(clip, field.column))
+    yield from field_rules(table, builder, config.place)

@@ -12,12 +12,13 @@ from feeder._batch.builder import Allocator, Builder, Sketch, UnreadableClipErro
 from feeder._batch.items import Integers, Items
 from feeder._corpus import Skipped
 from feeder._errors import DataError, SettingsError
-from feeder._plan import Plan, Selection, SplitSettings, keyed_words, plan_epoch, share_out
+from feeder._plan import Plan, SplitSettings, keyed_words
 from feeder._settings import digest
 from feeder._stopwatch import Stopwatch
 from feeder._stream.clips import Source, StreamClips
 from feeder._stream.config import StreamConfig
 from feeder._stream.membership import decide_membership
+from feeder._stream.sampling import Sampling
 from feeder._stream.sides import Sides
 from feeder._stream.stand_ins import BadClips, StandIns
 from feeder._stream.supplied import SuppliedClips
@@ -26,8 +27,6 @@ from feeder._wire.address import Edition, Epoch, Fingerprint, Layout, Snapshot
 from feeder._wire.codec import Frame
 from feeder._wire.messages import InferItem
 
-MAX_DRAWS = 2**30
-
 
 @dataclass(frozen=True)
 class BuiltBatch:
@@ -35,6 +34,7 @@ class BuiltBatch:
     values: Values
     repeated: NDArray[np.bool_]
     has_stand_ins: bool = False
+    order: tuple[str | bool, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -70,19 +70,19 @@ class Stream:
         self.vocabulary = vocabulary
         self.bad_clips = bad_clips
         self.table = StreamClips(sources, vocabulary.symbols, vocabulary.speakers)
-        self.membership = decide_membership(self.table, config, sides)
-        self._builder = config.builder
+        self.builder = config.builder
+        self.membership = decide_membership(self.table, self.builder, config, sides)
         self._members = self.membership.clips
 
         seconds = self.table.seconds(self._members)
         self.total_seconds = float(seconds.sum())
-        crop = self._builder.crop
+        crop = self.builder.crop
         self.seconds = np.minimum(seconds, crop.samples / crop.sample_rate) if crop else seconds
-        self._selection = self._select()
+        self._sampling = Sampling(config, self.table, self.builder, self.membership, self.seconds)
         self.edition = self._name_edition(sides.settings)
 
     def info(self) -> dict[str, Any]:
-        fields = self._builder.describe()
+        fields = self.builder.describe()
         return {
             "fields": fields,
             "sample_rates": {n: f["sample_rate"] for n, f in fields.items() if "sample_rate" in f},
@@ -100,8 +100,7 @@ class Stream:
             yield from rule.report(self.table)
 
     def too_long(self, layout: Layout) -> Integers:
-        """The clips that do not fit a batch budget even alone."""
-        return self._members[self.seconds > (layout.batch_seconds or np.inf)]
+        return self._sampling.too_long(layout)
 
     def epoch(self, number: int = 0, world_size: int = 1) -> Epoch:
         """The epoch that a trainer asks for when it overrides nothing."""
@@ -109,16 +108,7 @@ class Stream:
         return Epoch(self.edition, settings.seed, number, settings.layout(world_size))
 
     def plan(self, epoch: Epoch) -> Plan:
-        if len(self.too_long(epoch.layout)) == len(self._members):
-            raise SettingsError(
-                f"{self.config.place}: every clip is longer than `batch_seconds = "
-                f"{epoch.layout.batch_seconds:g}`. Raise it to at least {self.seconds.max():.1f}."
-            )
-        number = self._shuffle_number(epoch)
-        settings = self.config.plan
-        return plan_epoch(
-            self._selection, settings, epoch.seed, number, epoch.layout, epoch.earlier
-        )
+        return self._sampling.plan(epoch)
 
     def job(self, epoch: Epoch, plan: Plan, step: int, rank: int) -> Job:
         if step >= plan.steps or rank >= plan.world_size:
@@ -127,21 +117,21 @@ class Stream:
                 f"{plan.world_size} ranks, counted from 0."
             )
         rows = plan.rows(step, rank)
-        crop = self._builder.crop
-        chance = partial(keyed_words, rows.draws, epoch.seed, self._shuffle_number(epoch))
+        crop = self.builder.crop
+        chance = partial(keyed_words, rows.draws, epoch.seed, self._sampling.shuffle_number(epoch))
         items = Items(self.table, self._members[rows.clips], crop, chance("crop") if crop else None)
-        sketch = self._builder.sketch(items)
+        sketch = self.builder.sketch(items)
         return Job(sketch.nbytes, partial(self._build_or_replace, sketch, rows.filler, chance))
 
     def fetch(self, ids: Sequence[str]) -> Job:
         """The named clips; cropped at their start where the stream crops."""
         clips = np.array([self._find(id) for id in ids], dtype=np.int64)
-        return _plain_job(self._builder, Items(self.table, clips, self._builder.crop))
+        return _plain_job(self.builder, Items(self.table, clips, self.builder.crop))
 
     def infer(self, items: Sequence[InferItem], files: Sequence[Frame]) -> Job:
         """The fields that the items allow, uncropped."""
         table = SuppliedClips(items, files, self.table, self.vocabulary.tokenizer)
-        builder = self._builder.only(table.can_fill)
+        builder = self.builder.only(table.can_fill)
         everything = Items(table, np.arange(len(items)))
         if not builder.padded:
             raise DataError("The items give nothing that the stream uses. Add `text` or `audio`.")
@@ -152,12 +142,6 @@ class Stream:
                 )
         return _plain_job(builder, everything)
 
-    def _shuffle_number(self, epoch: Epoch) -> int:
-        """A stream that is not shuffled, or is for dev, gives the same epoch again and again."""
-        return (
-            epoch.number if self.config.plan.shuffle and self.config.settings.split != "dev" else 0
-        )
-
     def _build_or_replace(
         self,
         sketch: Sketch,
@@ -166,10 +150,10 @@ class Stream:
         stopwatch: Stopwatch,
         allocate: Allocator,
     ) -> BuiltBatch:
-        stand_ins = StandIns(self.table, self._members, self._builder, self.bad_clips, sketch)
+        stand_ins = StandIns(self.table, self._members, self.builder, self.bad_clips, sketch)
         while True:
             try:
-                batch = _build(self._builder, sketch, stopwatch, allocate)
+                batch = _build(self.builder, sketch, stopwatch, allocate)
                 break
             except UnreadableClipError as error:
                 if self.config.settings.unreadable == "raise":
@@ -195,37 +179,23 @@ class Stream:
         place = self._members.searchsorted(clip)
         return bool(place < len(self._members) and self._members[place] == clip)
 
-    def _select(self) -> Selection:
-        settings, names = self.config.plan, self.config.settings.corpora
-        total = round(len(self._members) * settings.repeat)
-        if total > MAX_DRAWS:
-            raise SettingsError(
-                f"{self.config.place}: an epoch would hold {total:,} clips, and the limit is "
-                f"{MAX_DRAWS:,}. Lower `repeat`."
-            )
-        if settings.weights:
-            corpora = self.table.corpus_numbers(self._members)
-            present, groups = np.unique(corpora, return_inverse=True)
-            weights = np.array([settings.weights[names[corpus]] for corpus in present])
-        elif settings.balance:
-            hashes = self.table.hashes(settings.balance)[self._members]
-            groups = np.unique(hashes, return_inverse=True)[1]
-            weights = np.bincount(groups) ** (1 / (settings.temperature or np.inf))
-        else:
-            groups, weights = np.zeros_like(self._members), np.ones(1)
-        return Selection(self.seconds, groups, share_out(total, weights))
-
     def _name_edition(self, split: SplitSettings) -> Edition:
         settings, sources = self.config.settings, self.table.sources
         symbols, speakers = self.vocabulary.symbols, self.vocabulary.speakers
         corpora = tuple(source.index.digest for source in sources)
         dev = self.membership.dev
         sides = (settings.split, split, dev.held_out) if dev else None
-        fields = tuple((name, field.identity) for name, field in self._builder.fields.items())
+        fields = tuple((name, field.identity) for name, field in self.builder.fields.items())
         fingerprint = Fingerprint(
             data=digest(corpora),
             tables=digest(symbols, speakers, [s.tokens and s.tokens.digest for s in sources]),
-            sampling=digest(self.config.plan, settings.min_seconds, settings.max_seconds, sides),
+            sampling=digest(
+                self.config.plan,
+                settings.min_seconds,
+                settings.max_seconds,
+                sides,
+                *self.membership.identity,
+            ),
             fields=digest(fields, settings.crop_samples),
         )
         snapshot = Snapshot(corpora, len(symbols), len(speakers), dev.remembered if dev else 0)

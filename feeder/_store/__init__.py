@@ -1,0 +1,1 @@
+"""Arrays that are costly to make, kept on disk by what they were made from."""

@@ -1,0 +1,1 @@
+"""The built-in recipes, and the functions for what only one trainer needs."""
