@@ -22,6 +22,7 @@ class PlanSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     weights: dict[str, Annotated[float, Meta(gt=0, le=1e12)]] | None = None
     balance: Literal["speaker", "language"] | None = None
     temperature: Annotated[float, Meta(ge=1)] | None = None
+    utterances: BatchSize | None = None
 
     def __post_init__(self) -> None:
         if self.weights is not None and self.balance is not None:
