@@ -1,0 +1,44 @@
+"""Splits the Hangul syllables of a score into jamo, and shares out their durations."""
+
+import unicodedata
+from collections.abc import Sequence
+
+REST = "<X>"
+
+_FIRST_SYLLABLE = 0xAC00
+_ONSETS = "ㄱㄲㄴㄷㄸㄹㅁㅂㅃㅅㅆㅇㅈㅉㅊㅋㅌㅍㅎ"
+_VOWELS = "ㅏㅐㅑㅒㅓㅔㅕㅖㅗㅘㅙㅚㅛㅜㅝㅞㅟㅠㅡㅢㅣ"
+_CODAS = ("", *"ㄱㄲㄳㄴㄵㄶㄷㄹㄺㄻㄼㄽㄾㄿㅀㅁㅂㅄㅅㅆㅇㅈㅊㅋㅌㅍㅎ")
+
+
+def split_score(
+    durations: Sequence[int], syllables: Sequence[str], notes: Sequence[int]
+) -> tuple[list[str], list[int], list[int]]:
+    """Symbols, durations and notes, one of each per token. Raises ValueError for other text.
+
+    A rest stays one token. A syllable becomes onset, vowel and coda, all on its note.
+    """
+    symbols: list[str] = []
+    shares: list[int] = []
+    pitches: list[int] = []
+    for duration, syllable, note in zip(durations, syllables, notes, strict=True):
+        if syllable == REST:
+            symbols.append(REST)
+            shares.append(duration)
+            pitches.append(note)
+        else:
+            third, spare = divmod(duration, 3)
+            symbols += _jamo(syllable)
+            shares += third + (spare == 2), third + (spare > 0), third
+            pitches += note, note, note
+    return symbols, shares, pitches
+
+
+def _jamo(syllable: str) -> tuple[str, str, str]:
+    # macOS spells a syllable as two or three code points.
+    composed = unicodedata.normalize("NFC", syllable)
+    if len(composed) != 1 or not "가" <= composed <= "힣":
+        raise ValueError(f'"{syllable}" is neither one Hangul syllable nor the rest {REST}')
+    onset, rest = divmod(ord(composed) - _FIRST_SYLLABLE, len(_VOWELS) * len(_CODAS))
+    vowel, coda = divmod(rest, len(_CODAS))
+    return _ONSETS[onset], _VOWELS[vowel], f"{_CODAS[coda]}_"
