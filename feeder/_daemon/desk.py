@@ -6,6 +6,8 @@ import time
 from collections.abc import Hashable
 from functools import partial
 
+from msgspec.structs import replace
+
 from feeder._daemon.roster import Roster
 from feeder._daemon.router import Router
 from feeder._daemon.shelf import Shelf
@@ -14,7 +16,8 @@ from feeder._errors import DaemonError, FeederError
 from feeder._plan import Plan
 from feeder._stream.stream import Job, Stream
 from feeder._wire import messages as wire
-from feeder._wire.codec import Frame, encode_batch, refusal, sendable
+from feeder._wire.arrays import encode_batch
+from feeder._wire.codec import Frame, encode, refusal, sendable
 from feeder._wire.limits import MAX_CLIENTS, MAX_OPEN_BYTES, MAX_OPEN_REQUESTS
 
 log = logging.getLogger("feeder")
@@ -164,7 +167,8 @@ class Desk:
         order = self._workshop.order(client, id, stream.config.name, key, job)
         async with order as (batch, seconds):
             seconds["planning"] = planning
-            header, arrays = encode_batch(id, batch.ids, batch.values, batch.repeated, seconds)
+            built, arrays = encode_batch(batch.ids, batch.values, batch.repeated, batch.order)
+            header = encode(replace(built, id=id, seconds=seconds))
             self._sending.add(asyncio.current_task())
             if left := self._router.send_batch(client, header, arrays):
                 self._batches_sent += 1

@@ -4,12 +4,25 @@ import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
+from feeder._trainer.tensors import as_tensor
+from feeder._wire.messages import Order
+
 
 class Origin(NamedTuple):
     ids: list[str]
     epoch: int | None
     step: int | None
     repeated: Any
+    order: Order | None = None
+
+
+class _Letter(str):
+    """A name of one character as an object of its own; Python keeps one `str` for each."""
+
+    __slots__ = ()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return str, (str(self),)
 
 
 # Frameworks that cast a mapping rebuild it as `type(batch)({name: new_value})`, and the names are
@@ -19,6 +32,8 @@ _owners: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary
 
 class Batch(Mapping[str, Any]):
     """Field name -> tensor, with `<field>_lengths` beside each padded field.
+
+    A field of strings is a list, and so is a ragged one: an unpadded tensor for each row.
 
     Attributes:
         ids: the clip in each row.
@@ -30,17 +45,19 @@ class Batch(Mapping[str, Any]):
     def __init__(self, fields: Mapping[str, Any], _origin: Origin | None = None) -> None:
         sources = (owner._origin for name in fields if (owner := _owners.get(id(name))))
         origin = _origin or next(sources, Origin([], None, None, None))
-        self.ids, self.epoch, self.step, self.repeated = origin
+        self.ids, self.epoch, self.step, self.repeated, self._order = origin
         self._fields = {name.encode().decode(): value for name, value in fields.items()}
-        # Python keeps one object for each string of a single character.
-        _owners.update({id(name): self for name in self._fields if len(name) > 1})
+        own = [name for name in self._fields if len(name) > 1]
+        if not own:
+            self._fields = {_Letter(name): value for name, value in fields.items()}
+        _owners.update({id(name): self for name in own or self._fields})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batch, (self._fields, self._origin)
 
     @property
     def _origin(self) -> Origin:
-        return Origin(self.ids, self.epoch, self.step, self.repeated)
+        return Origin(self.ids, self.epoch, self.step, self.repeated, self._order)
 
     def __getitem__(self, name: str) -> Any:
         try:
@@ -61,17 +78,26 @@ class Batch(Mapping[str, Any]):
         return f"Batch(epoch={self.epoch}, step={self.step}, {', '.join(shapes)})"
 
     def as_tuple(self) -> tuple[Any, ...]:
-        """The fields in the recipe's order, each followed by its lengths."""
-        return tuple(self._fields.values())
+        """What the recipe's order names, with None for a field that this batch lacks.
+
+        Where the recipe gives no order: every field, each followed by its lengths.
+        """
+        if self._order is None:
+            return tuple(self._fields.values())
+        return tuple(
+            entry if isinstance(entry, bool) else self._fields.get(entry) if entry else None
+            for entry in self._order
+        )
 
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
         """A batch of tensors on `device`. Strings stay as they are."""
-        import torch
 
         def move(value: Any) -> Any:
-            if value is None or isinstance(value, list):
-                return value
-            return torch.as_tensor(value).to(device=device, non_blocking=non_blocking)
+            if value is None:
+                return None
+            if isinstance(value, list):
+                return [move(row) if hasattr(row, "shape") else row for row in value]
+            return as_tensor(value).to(device=device, non_blocking=non_blocking)
 
         moved = {name: move(value) for name, value in self._fields.items()}
         return Batch(moved, self._origin._replace(repeated=move(self.repeated)))

@@ -37,5 +37,8 @@ class CudaCopier:
         dtype = getattr(self._torch, array.dtype.name)
         pinned = self._torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=True)
         # Unlike Tensor.copy_, this wakes none of the trainer's compute threads.
-        np.copyto(pinned.numpy(), array)
+        if array.dtype.name == "bfloat16":  # which Torch cannot show to NumPy
+            np.copyto(pinned.view(self._torch.int16).numpy(), array.view(np.int16))
+        else:
+            np.copyto(pinned.numpy(), array)
         return pinned

@@ -7,6 +7,7 @@ from numpy.typing import NDArray
 
 from feeder._errors import SettingsError
 from feeder._trainer.cuda import CudaCopier
+from feeder._trainer.tensors import as_tensor
 
 # Called on the receiving thread; its result is called on the trainer's.
 Copier = Callable[[Sequence[NDArray[Any]]], Callable[[], list[Any]]]
@@ -56,4 +57,4 @@ def make_copier(device: Any) -> Copier:
     if device.type == "cuda":
         return CudaCopier(torch, device)
     # MPS is not safe to use from two threads, so other devices are reached from the trainer's.
-    return lambda arrays: lambda: [torch.from_numpy(array).to(device) for array in arrays]
+    return lambda arrays: lambda: [as_tensor(array).to(device) for array in arrays]

@@ -18,7 +18,8 @@ from feeder._trainer.private import PrivateDaemon
 from feeder._trainer.source import Source
 from feeder._wire import messages as wire
 from feeder._wire.address import Epoch
-from feeder._wire.codec import Frame, decode_batch
+from feeder._wire.arrays import assemble, decode_arrays
+from feeder._wire.codec import Frame
 
 R = TypeVar("R", bound=wire.Message)
 
@@ -137,15 +138,10 @@ def _unpack(
     copier: Copier, epoch: int | None, step: int | None, built: wire.Built, frames: list[Frame]
 ) -> Callable[[], Batch]:
     """Start a reply on its way to the device. The trainer's thread calls the result."""
-    values, repeated = decode_batch(built, frames)
-    arrays = {name: value for name, value in values.items() if not isinstance(value, list)}
-    hand_over = copier([*arrays.values(), repeated])
-    fields = {name: None if name in arrays else value for name, value in values.items()}
-    names = list(arrays)
+    hand_over = copier(decode_arrays(built, frames))
 
     def finish() -> Batch:
-        *tensors, marks = hand_over()
-        moved = dict(zip(names, tensors, strict=True))
-        return Batch(fields | moved, Origin(built.ids, epoch, step, marks))
+        fields, repeated = assemble(built, hand_over())
+        return Batch(fields, Origin(built.ids, epoch, step, repeated, built.order))
 
     return finish

@@ -1,19 +1,14 @@
 """Messages <-> frames. Whatever is wrong with incoming frames, the result is a `DaemonError`."""
 
-import math
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import TypeVar
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
 from feeder._errors import DaemonError, DataError, FeederError, MismatchError, SettingsError
 from feeder._wire import limits
 from feeder._wire.messages import (
     PROTOCOL_VERSION,
-    Array,
-    Built,
     Message,
     Refusal,
     Reply,
@@ -23,14 +18,12 @@ from feeder._wire.messages import (
 
 T = TypeVar("T")
 Frame = bytes | memoryview
-Values = Mapping[str, NDArray[Any] | list[str]]
 
 _ERRORS: dict[str, type[FeederError]] = {
     "settings": SettingsError,
     "data": DataError,
     "mismatch": MismatchError,
 }
-_DTYPE_NAMES: dict[np.dtype[Any], Any] = {np.dtype(n): n for n in ("bool", "int64", "float32")}
 
 
 class _Envelope(msgspec.Struct):
@@ -95,43 +88,6 @@ def refusal(id: int, error: FeederError) -> Refusal:
 
 def error_of(refusal: Refusal) -> FeederError:
     return _ERRORS.get(refusal.kind, DaemonError)(refusal.message)
-
-
-def encode_batch(
-    id: int, ids: list[str], values: Values, repeated: NDArray[np.bool_], seconds: dict[str, float]
-) -> tuple[bytes, list[NDArray[Any]]]:
-    """A header, and the arrays to send after it, which are C-contiguous and little-endian."""
-    strings = {name: value for name, value in values.items() if isinstance(value, list)}
-    arrays = {name: value for name, value in values.items() if not isinstance(value, list)}
-    specs = {name: Array(_DTYPE_NAMES[a.dtype], list(a.shape)) for name, a in arrays.items()}
-    fields = [(name, specs.get(name)) for name in values]
-    header = encode(Built(id=id, ids=ids, fields=fields, strings=strings, seconds=seconds))
-    frames = [np.ascontiguousarray(a, a.dtype.newbyteorder("<")) for a in arrays.values()]
-    return header, [*frames, repeated]
-
-
-def decode_batch(built: Built, frames: Sequence[Frame]) -> tuple[Values, NDArray[np.bool_]]:
-    """The fields and `repeated`, as aligned and writable arrays, over `frames` where they allow."""
-    specs = [spec for _, spec in built.fields if spec is not None]
-    specs.append(Array("bool", [len(built.ids)]))
-    if len(frames) != len(specs):
-        raise DaemonError(f"Malformed reply: {len(frames)} frames for {len(specs)} arrays.")
-    arrays = map(_decode_array, specs, frames)
-    values: dict[str, NDArray[Any] | list[str]] = {}
-    for name, spec in built.fields:
-        if spec is None and name not in built.strings:
-            raise DaemonError(f"Malformed reply: the field {name!r} has no values.")
-        values[name] = built.strings[name] if spec is None else next(arrays)
-    return values, next(arrays)
-
-
-def _decode_array(spec: Array, frame: Frame) -> NDArray[Any]:
-    dtype = np.dtype(spec.dtype)
-    plausible = math.prod(max(size, 1) for size in spec.shape) <= limits.MAX_BATCH_BYTES
-    if not plausible or math.prod(spec.shape) * dtype.itemsize != len(frame):
-        raise DaemonError(f"Malformed reply: {len(frame)} bytes for {spec.dtype} {spec.shape}.")
-    array = np.frombuffer(frame, dtype.newbyteorder("<")).reshape(spec.shape)
-    return array.astype(dtype, copy=not (array.flags.aligned and array.flags.writeable))
 
 
 def _decode(decoder: msgspec.msgpack.Decoder[T], header: Frame, what: str, sender: str) -> T:

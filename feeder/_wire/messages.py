@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from msgspec import Meta, Struct
 
 from feeder._wire.address import Count, Edition, Epoch, Layout, Name, Seed, WorldSize
-from feeder._wire.limits import MAX_BATCH_SIZE, MAX_FRAMES
+from feeder._wire.limits import MAX_AXES, MAX_BATCH_SIZE, MAX_FRAMES
 
 PROTOCOL_VERSION = 1
 
@@ -119,18 +119,35 @@ class Measured(Message, frozen=True):
     largest: list[tuple[Count, Count]]
 
 
+DtypeName = Literal[
+    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
+]
+Shape = Annotated[list[Count], Meta(min_length=1, max_length=MAX_AXES)]
+# What `Batch.as_tuple` gives: fields by name, and constants.
+Order = tuple[str | bool, ...]
+
+
 class Array(Struct, frozen=True, array_like=True):
-    dtype: Literal["bool", "int64", "float32"]
-    shape: Annotated[list[Count], Meta(min_length=1, max_length=8)]
+    dtype: DtypeName
+    shape: Shape
+
+
+class Ragged(Struct, frozen=True, array_like=True):
+    """An unpadded array for each row. They travel end to end, in one frame."""
+
+    dtype: DtypeName
+    shapes: list[Shape]
 
 
 class Built(Message, frozen=True):
-    """A batch. One frame follows for each `Array` among the fields, then one for `repeated`."""
+    """A batch. One frame follows for each field but the strings, then one for `repeated`."""
 
     ids: list[str]
     fields: list[tuple[str, Array | None]]
     strings: dict[str, list[str]]
     seconds: dict[Name, Figure]  # the request's time in the daemon, by cause
+    ragged: dict[str, Ragged] = {}
+    order: Order | None = None
 
 
 class StreamStatus(Struct, frozen=True):

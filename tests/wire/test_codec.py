@@ -8,12 +8,11 @@ from feeder import DaemonError, DataError
 from feeder._wire import limits
 from feeder._wire import messages as wire
 from feeder._wire.address import Edition, Epoch, Fingerprint, Layout, Snapshot
+from feeder._wire.arrays import assemble, decode_arrays, encode_batch
 from feeder._wire.codec import (
-    decode_batch,
     decode_reply,
     decode_request,
     encode,
-    encode_batch,
     error_of,
     refusal,
     request_id,
@@ -38,17 +37,20 @@ VALUES = {
     "mel": np.asfortranarray(np.arange(24, dtype=np.float32).reshape(2, 3, 4)),
     "text": ["a", "b"],
     "mel_lengths": np.arange(4)[::2],
+    "rows": [np.ones((2, 3), np.int16), np.full((2, 3), 2, np.int16)],
 }
 
 
 def batch_frames():
-    header, arrays = encode_batch(9, ["a", "b"], VALUES, np.array([False, True]), {"disk": 0.1})
-    return [header, *(array.tobytes("A") for array in arrays)]
+    built, arrays = encode_batch(["a", "b"], VALUES, np.array([False, True]), ("mel", True))
+    return [encode(built), *(array.tobytes("A") for array in arrays)]
 
 
 def decode_whole_reply(frames):
     reply = decode_reply(frames[0])
-    return decode_batch(reply, frames[1:]) if isinstance(reply, wire.Built) else reply
+    if not isinstance(reply, wire.Built):
+        return reply
+    return assemble(reply, decode_arrays(reply, frames[1:]))
 
 
 @pytest.mark.parametrize("request_", REQUESTS, ids=lambda request: type(request).__name__)

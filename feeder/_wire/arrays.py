@@ -1,0 +1,133 @@
+"""A batch's fields <-> a `built` header and flat arrays of bytes."""
+
+import itertools
+import math
+from collections.abc import Mapping, Sequence
+from functools import cache
+from typing import Any, cast, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._errors import DaemonError, DataError
+from feeder._wire import limits
+from feeder._wire.codec import Frame
+from feeder._wire.messages import Array, Built, DtypeName, Order, Ragged
+
+Values = Mapping[str, NDArray[Any] | list[NDArray[Any]] | list[str]]
+Bytes = NDArray[np.uint8]
+
+DTYPE_NAMES: tuple[DtypeName, ...] = get_args(DtypeName)
+
+
+@cache
+def dtype_named(name: str) -> np.dtype[Any]:
+    if name != "bfloat16":
+        return np.dtype(name)
+    import ml_dtypes
+
+    return np.dtype(ml_dtypes.bfloat16)
+
+
+def encode_batch(
+    ids: list[str], values: Values, repeated: NDArray[np.bool_], order: Order | None = None
+) -> tuple[Built, list[Bytes]]:
+    """A header that lacks only `id` and `seconds`, and the frames to send after it."""
+    fields: list[tuple[str, Array | None]] = []
+    strings: dict[str, list[str]] = {}
+    ragged: dict[str, Ragged] = {}
+    frames = []
+    for name, value in values.items():
+        spec = None
+        if not isinstance(value, list):
+            spec = Array(_check(name, [value]), list(value.shape))
+            frames.append(_as_bytes(value))
+        elif all(isinstance(row, str) for row in value):
+            strings[name] = cast(list[str], value)
+        else:
+            rows = [np.asarray(row) for row in value]
+            ragged[name] = Ragged(_check(name, rows), [list(row.shape) for row in rows])
+            frames.append(np.concatenate([_as_bytes(row) for row in rows]))
+        fields.append((name, spec))
+    built = Built(ids=ids, fields=fields, strings=strings, seconds={}, ragged=ragged, order=order)
+    return built, [*frames, _as_bytes(repeated)]
+
+
+def decode_arrays(built: Built, frames: Sequence[Frame]) -> list[NDArray[Any]]:
+    """An aligned and writable array for each frame, over that frame where it allows."""
+    specs = []
+    for name, spec in built.fields:
+        if spec is not None:
+            specs.append(spec)
+        elif ragged := built.ragged.get(name):
+            specs.append(Array(ragged.dtype, [sum(map(_count, ragged.shapes))]))
+        elif name not in built.strings:
+            raise DaemonError(f"Malformed reply: the field {name!r} has no values.")
+    specs.append(Array("bool", [len(built.ids)]))
+    if len(frames) != len(specs):
+        raise DaemonError(f"Malformed reply: {len(frames)} frames for {len(specs)} arrays.")
+    return list(map(_decode_array, specs, frames))
+
+
+def assemble(built: Built, arrays: Sequence[Any]) -> tuple[dict[str, Any], Any]:
+    """The fields and `repeated`, from what `decode_arrays` gave, or from tensors made of that."""
+    rest = iter(arrays)
+    fields: dict[str, Any] = {}
+    for name, spec in built.fields:
+        if spec is not None:
+            fields[name] = next(rest)
+        elif ragged := built.ragged.get(name):
+            fields[name] = _split(next(rest), ragged.shapes)
+        else:
+            fields[name] = built.strings[name]
+    return fields, next(rest)
+
+
+def _check(field: str, arrays: Sequence[NDArray[Any]]) -> DtypeName:
+    """The one dtype of a field's arrays, if the wire can carry them."""
+    names = sorted({_name_of(array.dtype) for array in arrays})
+    if len(names) > 1 or names[0] not in DTYPE_NAMES:
+        raise DataError(
+            f"The field `{field}` holds {' and '.join(names)}, which a batch cannot carry. "
+            f"Give all its rows one of: {', '.join(DTYPE_NAMES)}."
+        )
+    for array in arrays:
+        if not 1 <= array.ndim <= limits.MAX_AXES:
+            raise DataError(
+                f"The field `{field}` holds an array of {array.ndim} axes, which a batch cannot "
+                f"carry. Give it from 1 to {limits.MAX_AXES}."
+            )
+    return cast(DtypeName, names[0])
+
+
+@cache
+def _name_of(dtype: np.dtype[Any]) -> str:
+    return dtype.name  # which NumPy works out anew each time, in Python
+
+
+def _little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:
+    return dtype if dtype.isnative and np.little_endian else dtype.newbyteorder("<")
+
+
+def _as_bytes(array: NDArray[Any]) -> Bytes:
+    return np.ascontiguousarray(array, _little_endian(array.dtype)).reshape(-1).view(np.uint8)
+
+
+def _count(shape: list[int]) -> int:
+    # An axis of size 0 must not hide others that no array can have.
+    if math.prod(filter(None, shape)) > limits.MAX_BATCH_BYTES:
+        raise DaemonError(f"Malformed reply: no array has the shape {shape}.")
+    return math.prod(shape)
+
+
+def _decode_array(spec: Array, frame: Frame) -> NDArray[Any]:
+    dtype = dtype_named(spec.dtype)
+    if _count(spec.shape) * dtype.itemsize != len(frame):
+        raise DaemonError(f"Malformed reply: {len(frame)} bytes for {spec.dtype} {spec.shape}.")
+    array = np.frombuffer(frame, _little_endian(dtype)).reshape(spec.shape)
+    return array.astype(dtype, copy=not (array.flags.aligned and array.flags.writeable))
+
+
+def _split(flat: Any, shapes: list[list[int]]) -> list[Any]:
+    edges = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
+    return [flat[a:b].reshape(shape) for (a, b), shape in zip(edges, shapes, strict=True)]
