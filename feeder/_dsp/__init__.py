@@ -1,17 +1,24 @@
 """Arrays in, arrays out: resampling, waveforms and spectrograms."""
 
+from feeder._dsp.arrays import to_float
 from feeder._dsp.presets import PRESETS
-from feeder._dsp.resampling import resample, resampled_length
+from feeder._dsp.resampling import Resampler, change_speed, resample, resampled_length
 from feeder._dsp.settings import MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram import Spectrogram
-from feeder._dsp.waveform import write_waveform
+from feeder._dsp.trimming import trim_bounds
+from feeder._dsp.waveform import preemphasise, write_waveform
 
 __all__ = [
     "PRESETS",
     "MelSettings",
+    "Resampler",
     "Spectrogram",
     "SpectrumSettings",
+    "change_speed",
+    "preemphasise",
     "resample",
     "resampled_length",
+    "to_float",
+    "trim_bounds",
     "write_waveform",
 ]

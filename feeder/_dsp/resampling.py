@@ -1,36 +1,80 @@
 """Sample-rate conversion whose length is known beforehand, so that batches can be planned."""
 
-from typing import overload
+from fractions import Fraction
+from typing import Literal, get_args, overload
 
 import numpy as np
 import soxr
 
+from feeder._dsp import swresample
 from feeder._dsp.arrays import Audio, Floats, Ints, to_float
 
+Resampler = Literal["soxr", "ffmpeg"]
+
+_RESAMPLERS = get_args(Resampler)
+_SPEED_STEPS = 1000
+
 
 @overload
-def resampled_length(samples: int, from_rate: int, to_rate: int) -> int: ...
+def resampled_length(
+    samples: int, from_rate: int, to_rate: int, method: Resampler = ...
+) -> int: ...
 @overload
-def resampled_length(samples: Ints, from_rate: int | Ints, to_rate: int | Ints) -> Ints: ...
+def resampled_length(
+    samples: Ints, from_rate: int | Ints, to_rate: int | Ints, method: Resampler = ...
+) -> Ints: ...
 @overload
-def resampled_length(samples: int, from_rate: Ints, to_rate: int | Ints) -> Ints: ...
+def resampled_length(
+    samples: int, from_rate: Ints, to_rate: int | Ints, method: Resampler = ...
+) -> Ints: ...
 @overload
-def resampled_length(samples: int, from_rate: int, to_rate: Ints) -> Ints: ...
-def resampled_length(samples: int | Ints, from_rate: int | Ints, to_rate: int | Ints) -> int | Ints:
-    """The length that `resample` gives: rounded up, as in librosa and torchaudio."""
+def resampled_length(
+    samples: int, from_rate: int, to_rate: Ints, method: Resampler = ...
+) -> Ints: ...
+def resampled_length(
+    samples: int | Ints, from_rate: int | Ints, to_rate: int | Ints, method: Resampler = "soxr"
+) -> int | Ints:
+    """The length that `resample` gives. For soxr it is rounded up, as in librosa and torchaudio."""
+    _check_method(method)
+    if method == "ffmpeg":
+        lengths = swresample.length(samples, from_rate, to_rate)
+        return lengths if lengths.ndim else int(lengths)
     return -(-samples * to_rate // from_rate)
 
 
-def resample(audio: Audio, from_rate: int, to_rate: int) -> Floats:
-    """Resample with soxr's HQ filter. Float32 that needs no change is returned without a copy."""
+def resample(audio: Audio, from_rate: int, to_rate: int, method: Resampler = "soxr") -> Floats:
+    """Resample with soxr's HQ filter or with ffmpeg's default one.
+
+    Float32 that needs no change is returned without a copy.
+    """
+    _check_method(method)
     if from_rate <= 0 or to_rate <= 0:
         raise ValueError(f"from_rate={from_rate}, to_rate={to_rate}: both must be positive")
+    if from_rate == to_rate or not audio.size:
+        return to_float(audio)
+    if method == "ffmpeg":
+        return swresample.resample(audio, from_rate, to_rate)
     samples = to_float(audio)
-    if from_rate == to_rate or not len(samples):
-        return samples
     length = resampled_length(len(samples), from_rate, to_rate)
     resampled: Floats = soxr.resample(samples, from_rate, to_rate, quality="HQ")
     if len(resampled) >= length:
         return resampled[:length]
     # soxr rounds its length to the nearest sample; librosa makes up the difference with zeros too.
     return np.concatenate([resampled, np.zeros(length - len(resampled), np.float32)])
+
+
+def change_speed(audio: Audio, factor: float) -> Floats:
+    """Play the clip `factor` times as fast, which also multiplies its pitch.
+
+    The result has `len(audio) / factor` samples, rounded up, for a factor of up to three decimals.
+    Any other is first moved to the nearest fraction whose denominator is at most 1000.
+    """
+    if not 1 / _SPEED_STEPS <= factor <= _SPEED_STEPS:
+        raise ValueError(f"factor={factor}: must be from {1 / _SPEED_STEPS} to {_SPEED_STEPS}")
+    ratio = Fraction(float(factor)).limit_denominator(_SPEED_STEPS)
+    return resample(audio, ratio.numerator, ratio.denominator)
+
+
+def _check_method(method: str) -> None:
+    if method not in _RESAMPLERS:
+        raise ValueError(f"method={method!r}: must be one of {', '.join(_RESAMPLERS)}")

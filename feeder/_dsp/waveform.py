@@ -1,4 +1,6 @@
-"""Samples into a batch row."""
+"""Samples as floats: into a batch row, or pre-emphasised."""
+
+import numpy as np
 
 from feeder._dsp import kernel
 from feeder._dsp.arrays import Audio, Floats, check_row, to_bytes
@@ -9,3 +11,11 @@ def write_waveform(audio: Audio, out: Floats, pad: float = 0.0) -> None:
     data, is_int16 = to_bytes(audio)
     check_row(out, (), len(audio))
     kernel.load().write_waveform(data, is_int16, out, pad)
+
+
+def preemphasise(audio: Audio, coefficient: float) -> Floats:
+    """`x[n] - coefficient * x[n - 1]` at full scale 1.0. The first sample stays as it is."""
+    data, is_int16 = to_bytes(audio)
+    out = np.empty(len(audio), np.float32)
+    kernel.load().write_emphasised(data, is_int16, coefficient, out)
+    return out

@@ -15,6 +15,7 @@ from feeder._dsp.kernel.vectors import (
     LANES,
     Array,
     Int,
+    Variable,
     Vector,
     loop,
     switch,
@@ -34,6 +35,13 @@ def convert(audio: Bytes, is_int16: bool, first: int, target: Floats) -> None:
     _convert_vectors(audio, is_int16, first, target, whole)
     for i in range(whole, len(target)):
         _convert_one(audio, is_int16, first + i, target, i)
+
+
+@native
+def emphasise(audio: Bytes, is_int16: bool, coefficient: float, target: Floats) -> None:
+    """Fill `target` with each sample less `coefficient` times the one before it."""
+    convert(audio, is_int16, 0, target)
+    _subtract_previous(target, len(target), coefficient)
 
 
 @native
@@ -103,6 +111,16 @@ def _convert_one(audio: Array, is_int16: Int, source: Int, target: Array, index:
             (target + index).store_one((audio.of(INT16) + source).broadcast() * INT16_SCALE)
         else:
             (target + index).store_one((audio.of(FLOAT32) + source).broadcast())
+
+
+@vector_code
+def _subtract_previous(samples: Array, count: Int, coefficient: Vector) -> None:
+    previous = Variable(samples.builder)
+    for i in loop(0, count, LANES):
+        current = (samples + i).load_first(count - i)
+        delayed = previous.get().shuffle(current, range(LANES - 1, 2 * LANES - 1))
+        (samples + i).store_first(count - i, current - delayed * coefficient)
+        previous.set(current)
 
 
 @vector_code
