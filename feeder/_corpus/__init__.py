@@ -9,9 +9,10 @@ from feeder._corpus.cache import open_index, open_snapshot, pinned
 from feeder._corpus.columns import Labels, Strings, name_hashes
 from feeder._corpus.entry import Skipped
 from feeder._corpus.index import Index
-from feeder._corpus.probing import Progress
+from feeder._corpus.parallel import Progress
 from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.storage import cached_arrays, write_atomically
+from feeder._corpus.stored.reading import StoredArray
 from feeder._corpus.text import read_text
 
 __all__ = [
@@ -20,6 +21,7 @@ __all__ = [
     "Labels",
     "Progress",
     "Skipped",
+    "StoredArray",
     "Strings",
     "cached_arrays",
     "decode_audio",

@@ -1,26 +1,31 @@
 """Decides which entries are usable clips, and makes the index's arrays of them."""
 
 import hashlib
-import os
+import json
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._corpus.columns import Arrays, LabelsBuilder, Strings, StringsBuilder, name_hashes
+from feeder._corpus.columns import Arrays, Strings, name_hashes, split_paths
 from feeder._corpus.entry import Skipped
 from feeder._corpus.listing import Listing
 from feeder._corpus.probing import Probes
+from feeder._corpus.stored.refs import AUDIO, Timing
+from feeder._corpus.stored.tables import lengths_of, odd_shapes, tabulate
 from feeder._errors import DataError
 
 # Stated ends are often rounded up, or were measured by another decoder.
 MAX_OVERSHOOT_SECONDS = 0.5
 
 
-def build(listing: Listing, probes: Probes, corpus: Path) -> tuple[Arrays, str, list[str]]:
-    """The arrays, their digest, and the names of the extra columns."""
+def build(listing: Listing, probes: Probes, corpus: Path) -> tuple[Arrays, dict[str, Any]]:
+    """The index's arrays, and the notes that go with them."""
     triage = _Triage(listing, probes)
     triage.drop_faulty_audio()
+    triage.drop_odd_arrays()
+    has_audio = triage.settle_audio()
     triage.drop_empty_texts()
     starts, frames = triage.place_spans()
     triage.drop_repeated_audio(starts, frames)
@@ -46,19 +51,26 @@ def build(listing: Listing, probes: Probes, corpus: Path) -> tuple[Arrays, str, 
         if len((column := column.select(keep)).data):
             extras.append(name)
             arrays |= column.to_arrays(f"extras.{name}")
-    digest = _digest(arrays)
+    stored, deciding, placing = tabulate(listing.arrays, listing.facts, keep)
+    arrays |= deciding
+    facts = {"arrays": stored, "has_audio": has_audio, "symbols": listing.facts.symbols}
+    # Left out where they say nothing, so that a corpus of audio files keeps its digest.
+    is_plain = has_audio and not stored and listing.facts.symbols is None
+    stated = np.frombuffer(json.dumps(facts, sort_keys=True).encode(), np.uint8)
+    digest = _digest(arrays if is_plain else arrays | {"facts": stated})
 
     arrays |= {
         "id_hashes": name_hashes(ids),
         "layouts": probes.layouts[keep],
-        **_split_paths(probes.paths.select(keep)),
+        **placing,
+        **split_paths(probes.paths.select(keep)),
         **listing.manifests.select(keep).to_arrays("manifests"),
         "lines": listing.lines[keep].astype(np.uint32),
         **Strings.of(each.file for each in skipped).to_arrays("skipped.files"),
         "skipped.lines": np.array([each.line for each in skipped], np.int64),
         **Strings.of(each.cause for each in skipped).to_arrays("skipped.causes"),
     }
-    return arrays, digest, extras
+    return arrays, {"digest": digest, "extras": extras, **facts}
 
 
 class _Triage:
@@ -75,6 +87,34 @@ class _Triage:
             self._drop(row, f"{fault}: {self._probes.paths[row]}" if self._line(row) else fault)
         for row in self._kept(self._listing.channels >= self._probes.channels):
             self._drop(row, f"the audio has no channel {self._listing.channels[row]}")
+
+    def drop_odd_arrays(self) -> None:
+        for row, cause in odd_shapes(self._listing.arrays, self.keep):
+            self._drop(row, cause)
+
+    def settle_audio(self) -> bool:
+        """Whether the corpus has audio, which is so if most clips do. Then all of them must."""
+        listing = self._listing
+        if listing.has_file.any():
+            for row in self._kept(~listing.has_file):
+                self._drop(row, "no audio file, though other clips have one")
+            return True
+        column = listing.arrays.columns.get(AUDIO)
+        if column is None:
+            return False
+        is_mono = np.array([shape == () for shape in column.inner_shapes])[column.shape_codes]
+        for row in set(column.rows[~is_mono].tolist()).intersection(self._kept(self.keep)):
+            self._drop(row, f"its array `{AUDIO}` has more than one axis")
+        is_silent = lengths_of(column, len(listing)) < 0
+        if 2 * len(self._kept(is_silent)) >= self.keep.sum():
+            return False
+        for row in self._kept(is_silent):
+            self._drop(row, f"no array `{AUDIO}`, though most clips have one")
+        rates = np.unique(self._probes.sample_rates[self.keep])
+        is_stated = listing.facts.sample_rate or (listing.sample_rates[self.keep] > 0).all()
+        if len(rates) == 1 and (is_stated or listing.facts.timing):
+            listing.facts.timing[AUDIO] = Timing(rates.item(), 1)
+        return True
 
     def drop_empty_texts(self) -> None:
         if len(self._listing.texts.data):
@@ -163,16 +203,6 @@ def _name_clips(
         else name
         for row, name in enumerate(listing.ids)
     )
-
-
-def _split_paths(paths: Strings) -> Arrays:
-    """Folders are long and few, so each is stored once."""
-    folders, names = LabelsBuilder(), StringsBuilder()
-    for path in paths:
-        folder, separator, name = path.rpartition(os.sep)
-        folders.append(folder + separator)
-        names.append(name)
-    return folders.finish().to_arrays("folders") | names.finish().to_arrays("names")
 
 
 def _digest(arrays: Arrays) -> str:

@@ -17,12 +17,14 @@ import numpy as np
 
 from feeder._corpus import building, watch
 from feeder._corpus.audio import ffmpeg
+from feeder._corpus.examining import Examiner
 from feeder._corpus.formats import Source, choose_format
 from feeder._corpus.formats.detection import unread_text_files
 from feeder._corpus.index import Index
 from feeder._corpus.lengths import forget_lengths
 from feeder._corpus.listing import gather
-from feeder._corpus.probing import Progress, probe_files
+from feeder._corpus.parallel import Progress
+from feeder._corpus.probing import probe_files
 from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.storage import load_arrays, locked, save_arrays, write_atomically
 
@@ -45,14 +47,15 @@ def open_index(
 ) -> Index:
     """The corpus as it is now, judged by its manifests and folders; with `verify`, by every file.
 
-    While audio files are examined, `progress` is called in this thread with (done, total).
+    While files are examined, `progress` is called in this thread with (done, total).
     """
     home = _home(settings, cache)
-    if not verify and (index := _current(home)) and _is_fresh(index):
+    if not verify and (index := _current(home, settings)) and _is_fresh(index):
         return index
-    source = Source(settings, watch.Watch(cache))
+    watcher = watch.Watch(cache)
+    source = Source(settings, watcher, Examiner(watcher, home, workers, progress))
     with locked(home):
-        index = _current(home)
+        index = _current(home, settings)
         if not verify and index and _is_fresh(index):
             return index
         return _renew(source, home, index, workers, progress)
@@ -60,7 +63,7 @@ def open_index(
 
 def open_snapshot(settings: CorpusSettings, cache: Path, digest: str) -> Index | None:
     """The snapshot of this corpus that has `digest`, if it is still kept."""
-    return _snapshot(_home(settings, cache), digest)
+    return _snapshot(_home(settings, cache), settings, digest)
 
 
 def pinned(settings: CorpusSettings, cache: Path) -> CorpusSettings:
@@ -78,14 +81,14 @@ def _home(settings: CorpusSettings, cache: Path) -> Path:
     return cache / f"corpus-v{VERSION}-{hashlib.blake2b(key.encode(), digest_size=8).hexdigest()}"
 
 
-def _current(home: Path) -> Index | None:
+def _current(home: Path, settings: CorpusSettings) -> Index | None:
     try:
-        return _snapshot(home, (home / "current").read_text("latin-1"))
+        return _snapshot(home, settings, (home / "current").read_text("latin-1"))
     except OSError:
         return None
 
 
-def _snapshot(home: Path, digest: str) -> Index | None:
+def _snapshot(home: Path, settings: CorpusSettings, digest: str) -> Index | None:
     folder = next((child for child in home.glob("*") if child.name == digest), None)
     if folder is None:
         return None
@@ -94,7 +97,7 @@ def _snapshot(home: Path, digest: str) -> Index | None:
     while (revisions := _revisions(folder)) and revisions[-1] != tried:
         tried = revisions[-1]
         if arrays := load_arrays(tried):
-            return Index(arrays, folder)
+            return Index(arrays, folder, settings)
     return None
 
 
@@ -115,13 +118,14 @@ def _renew(
     if chosen.has_manifest and not source.settings.columns:
         forget_lengths(listing, probes, source.settings.speaker)
     seeks_text = source.path.is_dir() and not chosen.has_manifest and not len(listing.texts.data)
-    arrays, digest, extras = building.build(listing, probes, source.path)
-    notes = {
+    arrays, notes = building.build(listing, probes, source.path)
+    digest = notes["digest"]
+    seeks_text = seeks_text and not notes["arrays"]
+    notes |= {
         "format": chosen.name,
         "manifest": str(source.manifest) if chosen.has_manifest else None,
         "passed_over": unread_text_files(source, _MAX_PASSED_OVER) if seeks_text else [],
-        "digest": digest,
-        "extras": extras,
+        "recipe": chosen.recipe,
         "codecs": ffmpeg.is_installed(),
         "settled": source.watch.settled,
         "stamps": source.watch.stamps,
@@ -131,7 +135,9 @@ def _renew(
     folder = home / digest
     outdated = _revisions(folder)
     number = int(outdated[-1].stem.removeprefix("index-")) + 1 if outdated else 0
-    index = Index(save_arrays(folder / f"index-{number:08}.arrays", arrays), folder)
+    index = Index(
+        save_arrays(folder / f"index-{number:08}.arrays", arrays), folder, source.settings
+    )
     write_atomically(home / "current", digest.encode())
     for path in outdated:
         with suppress(OSError):

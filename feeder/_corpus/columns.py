@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -124,6 +125,17 @@ class LabelsBuilder:
         names = sorted(self._code_of)
         ranks = np.argsort([self._code_of[name] for name in names]).astype(np.int32)
         return Labels(ranks[np.frombuffer(self._codes, np.int32)], Strings.of(names))
+
+
+def split_paths(paths: Strings, prefix: str = "") -> Arrays:
+    """Folders are long and few, so each is stored once."""
+    folders, names = LabelsBuilder(), StringsBuilder()
+    for path in paths:
+        folder, separator, name = path.rpartition(os.sep)
+        folders.append(folder + separator)
+        names.append(name)
+    arrays = folders.finish().to_arrays(f"{prefix}folders")
+    return arrays | names.finish().to_arrays(f"{prefix}names")
 
 
 def name_hashes(names: Iterable[str]) -> NDArray[np.uint64]:

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 import msgspec
 
+from feeder._corpus.stored.refs import ArrayRef
+
 
 class Entry(msgspec.Struct, kw_only=True):
     """A clip as its corpus describes it, before anyone has looked at the audio."""
@@ -12,8 +14,8 @@ class Entry(msgspec.Struct, kw_only=True):
     file: str
     line: int = 0
     """From 1; 0 where `file` is the audio itself."""
-    audio: str
-    """The path as listed."""
+    audio: str = ""
+    """The path as listed; empty where the clip has no audio file, and then `id` is needed."""
     member: tuple[int, int] = (0, -1)
     """Offset and length in bytes, where `audio` is an archive."""
     id: str = ""
@@ -26,6 +28,10 @@ class Entry(msgspec.Struct, kw_only=True):
     channel: int = -1
     """The channel to take; -1 mixes them all."""
     extras: dict[str, str] = {}
+    arrays: dict[str, ArrayRef] = {}
+    samples: int | None = None
+    sample_rate: int | None = None
+    """With `samples`: the length of a clip without an audio file, if its arrays do not tell."""
 
 
 class Skipped(NamedTuple):

@@ -10,10 +10,13 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._corpus import audio
-from feeder._corpus.audio import Layout, Samples, Unreadable
+from feeder._corpus import audio, identity
+from feeder._corpus.audio import Layout, Samples, Unreadable, pcm
 from feeder._corpus.columns import Arrays, Labels, Strings
 from feeder._corpus.entry import Skipped
+from feeder._corpus.settings import CorpusSettings
+from feeder._corpus.stored.reading import ArrayFiles, StoredArray
+from feeder._corpus.stored.refs import AUDIO
 from feeder._errors import DataError
 from feeder._stopwatch import Stopwatch
 
@@ -24,7 +27,7 @@ PACKED_LAYOUT = struct.Struct("<3sIBqqqqqq")
 class Index:
     """The usable clips of a corpus, in its own order. Immutable, and safe to share by threads."""
 
-    def __init__(self, arrays: Arrays, folder: Path) -> None:
+    def __init__(self, arrays: Arrays, folder: Path, settings: CorpusSettings) -> None:
         self.folder = folder
         """Where columns derived from this snapshot may be kept."""
         self.notes = json.loads(arrays["notes"].tobytes())
@@ -45,7 +48,20 @@ class Index:
         self.extras: Mapping[str, Strings] = MappingProxyType(
             {name: Strings.from_arrays(arrays, f"extras.{name}") for name in self.notes["extras"]}
         )
+        stored = self.notes.get("arrays", {})
+        files = ArrayFiles(arrays) if stored else None
+        self.arrays: Mapping[str, StoredArray] = MappingProxyType(
+            {name: StoredArray(name, stored[name], arrays, files) for name in stored if files}
+        )
+        self.has_audio: bool = self.notes.get("has_audio", True)
+        """Without it, `frames` and `sample_rates` still give each clip's duration."""
+        self.symbols: list[str] | None = self.notes.get("symbols")
+        """The symbol of each token id, if the corpus brings a table."""
+        self.recipe: str | None = self.notes.get("recipe")
+        """The recipe that suits the format, if one does."""
         self._arrays = arrays
+        self._settings = settings
+        self._has_files = bool(arrays["layouts"][:1, 0].any())
         self._manifests = Labels.from_arrays(arrays, "manifests")
         self._folders = Strings.from_arrays(arrays, "folders")
         self._names = Strings.from_arrays(arrays, "names")
@@ -71,8 +87,20 @@ class Index:
         causes = Strings.from_arrays(self._arrays, "skipped.causes")
         return tuple(map(Skipped, files, self._arrays["skipped.lines"].data, causes))
 
+    @cached_property
+    def source_hashes(self) -> NDArray[np.uint64]:
+        """[clips, 2]: 128 bits that change when a clip's files do, but not when the corpus moves.
+
+        They tell of the files as they were when last examined, which `verify` does anew.
+        """
+        root = Path(self._settings.audio_root or self._settings.path).absolute()
+        root = root.parent if root.is_file() else root
+        return identity.source_hashes(
+            self._arrays, self.arrays, root, self.folder.absolute().parent
+        )
+
     def path(self, row: int) -> str:
-        """The file that holds the clip's samples."""
+        """The file that holds the clip's samples, or else the one that describes the clip."""
         return self._folders[self._folder_codes[row]] + self._names[row]
 
     def origin(self, row: int) -> tuple[str, int]:
@@ -94,6 +122,8 @@ class Index:
         start, stop = int(start), frames if stop is None else int(stop)
         if not 0 <= start <= stop <= frames:
             raise IndexError(f"[{start}, {stop}) is outside {self.ids[row]}, of {frames} samples")
+        if not self._has_files:
+            return self._read_stored(row, start, stop, stopwatch)
         path = self.path(row)
         first = self._starts[row] + start
         try:
@@ -104,3 +134,21 @@ class Index:
             raise DataError(f"Cannot read {path}: {error}.") from error
         except OSError as error:
             raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+
+    def _read_stored(self, row: int, start: int, stop: int, stopwatch: Stopwatch | None) -> Samples:
+        if not self.has_audio:
+            raise DataError(
+                f"{self._settings.path} holds no audio, only the arrays {', '.join(self.arrays)}. "
+                "Let the fields use those."
+            )
+        stored = self.arrays[AUDIO]
+        samples = np.require(stored.read(row, start, stop, stopwatch), requirements="CAW")
+        if samples.dtype != np.int16:
+            samples = pcm.to_float(samples)
+            try:
+                pcm.check_finite(samples)
+            except Unreadable as error:
+                raise DataError(f"Cannot read {stored.place(row)}: {error}.") from error
+        if stopwatch:
+            stopwatch.lap("decoding")
+        return samples

@@ -10,10 +10,13 @@ from itertools import chain, islice
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._corpus.audio.layout import MAX_SAMPLE_RATE
 from feeder._corpus.columns import Labels, LabelsBuilder, Strings, StringsBuilder
 from feeder._corpus.entry import Entries, Entry, Skipped
 from feeder._corpus.formats import Source
 from feeder._corpus.paths import choose_locator
+from feeder._corpus.stored.gathering import ArraysBuilder, Gathered
+from feeder._corpus.stored.refs import Facts
 from feeder._errors import DataError
 
 MAX_EXTRA_COLUMNS = 256
@@ -27,6 +30,8 @@ class Listing:
     manifests: Labels
     lines: NDArray[np.int64]
     paths: Strings
+    """Of the audio files; for a row without one, of the file that describes it."""
+    has_file: NDArray[np.bool_]
     members: NDArray[np.int64]
     """[rows, 2]: offset and length."""
     ids: Strings
@@ -39,6 +44,11 @@ class Listing:
     """Like `starts`: seconds, or NaN where not stated."""
     channels: NDArray[np.int64]
     extras: dict[str, Strings]
+    arrays: Gathered
+    samples: NDArray[np.int64]
+    sample_rates: NDArray[np.int64]
+    """Like `samples`: -1 where not stated."""
+    facts: Facts
     skipped: list[tuple[int, Skipped]]
     """What the reader left out, each with the row that it comes before."""
 
@@ -49,7 +59,9 @@ class Listing:
 def gather(entries: Entries, source: Source) -> Listing:
     entries = map(_checked, entries)
     sample = list(islice(entries, _SAMPLE_ENTRIES))
-    locate = choose_locator([each for each in sample if isinstance(each, Entry)], source)
+    with_audio = [each for each in sample if isinstance(each, Entry) and each.audio]
+    locate = choose_locator(with_audio, source)
+    arrays = ArraysBuilder(source.examiner.stamp)
     settings = source.settings
     manifests, speakers, languages = LabelsBuilder(), LabelsBuilder(), LabelsBuilder()
     paths, ids, texts = StringsBuilder(), StringsBuilder(), StringsBuilder()
@@ -61,7 +73,11 @@ def gather(entries: Entries, source: Source) -> Listing:
         if isinstance(entry, Skipped):
             skipped.append((rows, entry))
             continue
-        path = locate(entry.audio)
+        if entry.arrays and (fault := next(arrays.faults(entry.arrays), None)):
+            skipped.append((rows, _printable(Skipped(entry.file, entry.line, fault))))
+            continue
+        arrays.append(rows, entry.arrays)
+        path = locate(entry.audio) if entry.audio else entry.file
         source.watch.add(path.rpartition(os.sep)[0] or os.sep)
         manifests.append(entry.file if entry.line else "")
         paths.append(path)
@@ -70,12 +86,14 @@ def gather(entries: Entries, source: Source) -> Listing:
         speakers.append(entry.speaker or settings.speaker)
         languages.append(entry.language or settings.language)
         integers.extend((entry.line, entry.channel, bool(entry.id), *entry.member))
+        samples = -1 if entry.samples is None else entry.samples
+        integers.extend((bool(entry.audio), samples, entry.sample_rate or -1))
         seconds.append(math.nan if entry.start is None else entry.start)
         seconds.append(math.nan if entry.duration is None else entry.duration)
         for name, value in entry.extras.items():
             extras[name].pad(rows)
             extras[name].append(value)
-        if len(extras) > MAX_EXTRA_COLUMNS:
+        if len(extras) + len(arrays) > MAX_EXTRA_COLUMNS:
             raise DataError(
                 f"{entry.file}, line {entry.line}: over {MAX_EXTRA_COLUMNS} extra columns. "
                 "Remove those that training does not use."
@@ -83,13 +101,18 @@ def gather(entries: Entries, source: Source) -> Listing:
         rows += 1
     for column in extras.values():
         column.pad(rows)
-    integer_columns = np.frombuffer(integers, np.int64).reshape(rows, 5)
+    integer_columns = np.frombuffer(integers, np.int64).reshape(rows, 8)
     return Listing(
         manifests=manifests.finish(),
         lines=integer_columns[:, 0],
         channels=integer_columns[:, 1],
         has_own_id=integer_columns[:, 2].astype(bool),
-        members=integer_columns[:, 3:],
+        members=integer_columns[:, 3:5],
+        has_file=integer_columns[:, 5].astype(bool),
+        samples=integer_columns[:, 6],
+        sample_rates=integer_columns[:, 7],
+        arrays=arrays.finish(),
+        facts=source.facts,
         paths=paths.finish(),
         ids=ids.finish(),
         texts=texts.finish(),
@@ -108,12 +131,16 @@ def _checked(entry: Entry | Skipped) -> Entry | Skipped:
         return _printable(entry)
     strings = (entry.id or entry.audio, entry.text, entry.speaker, entry.language)
     try:
-        everything = "".join(chain(strings, *entry.extras.items())).encode()
+        everything = "".join(chain(strings, entry.arrays, *entry.extras.items())).encode()
         os.fsencode(entry.audio)
     except UnicodeEncodeError:
         return _printable(Skipped(entry.file, entry.line, "its name or text is not valid Unicode"))
     if b"\0" in everything or "\0" in entry.audio:
         return Skipped(entry.file, entry.line, "its name or text holds a NUL character")
+    if not 0 <= (entry.sample_rate or 0) <= MAX_SAMPLE_RATE:
+        return Skipped(entry.file, entry.line, f"its sample rate is {entry.sample_rate:,} Hz")
+    if not 0 <= (entry.samples or 0) < 1 << 62:
+        return Skipped(entry.file, entry.line, f"its length is {entry.samples:,} samples")
     return entry
 
 

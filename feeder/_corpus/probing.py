@@ -1,8 +1,6 @@
 """Examines the audio files of a listing in parallel, each once."""
 
 import os
-from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -10,16 +8,14 @@ from numpy.typing import NDArray
 
 from feeder._corpus import audio
 from feeder._corpus.audio import Layout, Unreadable
+from feeder._corpus.audio.layout import check_length
 from feeder._corpus.columns import Strings
+from feeder._corpus.durations import stated_signals
 from feeder._corpus.index import PACKED_LAYOUT, Index
 from feeder._corpus.listing import Listing
+from feeder._corpus.parallel import Progress, in_parallel
 from feeder._corpus.paths import Speller
-from feeder._corpus.watch import Watch
-
-Progress = Callable[[int, int], None]
-
-_MAX_FILES_PER_TASK = 256
-_MAX_WATCHED_FAULTS = 10_000
+from feeder._corpus.watch import MAX_WATCHED_FAULTS, Watch
 
 
 class Probes(NamedTuple):
@@ -41,17 +37,20 @@ def probe_files(
     listing: Listing, watch: Watch, earlier: Index | None, workers: int, progress: Progress | None
 ) -> Probes:
     """Probe every file, but for those that are unchanged since the `earlier` index."""
-    files = _first_rows(listing.paths, listing.members)
-    rows = np.flatnonzero(files == np.arange(len(files)))
+    files = _first_rows(listing.paths, listing)
+    rows = np.flatnonzero((files == np.arange(len(files))) & listing.has_file)
     prober = _Prober(listing, watch, earlier)
-    _in_parallel(prober.examine, rows, workers, progress)
+    for _ in in_parallel(prober.examine, rows.data, workers, progress):
+        pass
+    if not listing.has_file.all():
+        prober.take_stated()
 
     faulty = np.flatnonzero(np.isin(files, list(prober.faults))).tolist()
     faults = {row: prober.faults[files.item(row)] for row in faulty}
     layouts, signals, paths = prober.layouts[files], prober.signals[files], listing.paths
     if prober.respelt:
         paths = Strings.of(map(prober.respelt.get, files.tolist(), listing.paths))
-        files = _first_rows(paths, listing.members)
+        files = _first_rows(paths, listing)
     return Probes(paths, files, layouts, signals[:, 0], signals[:, 1], signals[:, 2], faults)
 
 
@@ -69,20 +68,33 @@ class _Prober:
         self._earlier = earlier
         self._earlier_rows = _rows_by_key(earlier) if earlier else {}
 
-    def examine(self, rows: NDArray[np.intp]) -> int:
-        for row, (offset, length) in zip(
-            rows.tolist(), self._listing.members[rows].tolist(), strict=True
-        ):
-            path = self._listing.paths[row]
-            found = self._probe(path, offset, length)
-            if isinstance(found, str):
-                found = self._try_again(row, path, offset, length)
-            if isinstance(found, str):
-                self.faults[row] = found
-            else:
-                PACKED_LAYOUT.pack_into(self.layouts.data, row * PACKED_LAYOUT.size, *found)
-                self.signals[row] = found.frames, found.sample_rate, found.channels
-        return len(rows)
+    def examine(self, row: int) -> None:
+        path = self._listing.paths[row]
+        offset, length = self._listing.members[row].tolist()
+        found = self._probe(path, offset, length)
+        if isinstance(found, str):
+            found = self._try_again(row, path, offset, length)
+        if isinstance(found, str):
+            self.faults[row] = found
+        else:
+            self._fill(row, found)
+
+    def take_stated(self) -> None:
+        """Fill in the rows that have no audio file."""
+        samples, rates = stated_signals(self._listing)
+        for row in np.flatnonzero(~self._listing.has_file).tolist():
+            layout = Layout(b"", rates.item(row), 1, samples.item(row), 0, 0, 0, 0, 0)
+            try:
+                check_length(layout.frames, layout.sample_rate)
+                if not layout.frames:
+                    raise Unreadable("no samples or frames")
+                self._fill(row, layout)
+            except Unreadable as error:
+                self.faults[row] = str(error)
+
+    def _fill(self, row: int, layout: Layout) -> None:
+        PACKED_LAYOUT.pack_into(self.layouts.data, row * PACKED_LAYOUT.size, *layout)
+        self.signals[row] = layout.frames, layout.sample_rate, layout.channels
 
     def _try_again(self, row: int, listed: str, offset: int, length: int) -> Layout | str:
         path = self._speller.find(listed)
@@ -90,7 +102,7 @@ class _Prober:
             self.respelt[row] = path
             self._watch.add(path.rpartition(os.sep)[0])
         # Mending a file, or finishing its copy, leaves the time of its folder as it was.
-        elif path and len(self.faults) < _MAX_WATCHED_FAULTS:
+        elif path and len(self.faults) < MAX_WATCHED_FAULTS:
             self._watch.add(path)
         return self._probe(path or listed, offset, length)
 
@@ -123,26 +135,8 @@ def _rows_by_key(index: Index) -> dict[str, int]:
     return {_key(index.path(row), index.layout(row).offset): row for row in range(len(index))}
 
 
-def _first_rows(paths: Strings, members: NDArray[np.int64]) -> NDArray[np.int64]:
+def _first_rows(paths: Strings, listing: Listing) -> NDArray[np.int64]:
     first: dict[str, int] = {}
-    keys = map(_key, paths, members[:, 0].tolist())
-    return np.fromiter(map(first.setdefault, keys, range(len(paths))), np.int64, len(paths))
-
-
-def _in_parallel(
-    examine: Callable[[NDArray[np.intp]], int],
-    rows: NDArray[np.intp],
-    workers: int,
-    progress: Progress | None,
-) -> None:
-    step = min(_MAX_FILES_PER_TASK, len(rows) // (8 * workers) + 1)
-    tasks = (rows[start : start + step] for start in range(0, len(rows), step))
-    pool = ThreadPoolExecutor(workers, thread_name_prefix="feeder-index")
-    try:
-        done = 0
-        for count in pool.map(examine, tasks):
-            done += count
-            if progress:
-                progress(done, len(rows))
-    finally:
-        pool.shutdown(cancel_futures=True)
+    keys = map(_key, paths, listing.members[:, 0].tolist())
+    rows = np.fromiter(map(first.setdefault, keys, range(len(paths))), np.int64, len(paths))
+    return np.where(listing.has_file, rows, np.arange(len(rows)))

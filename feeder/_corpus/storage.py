@@ -29,7 +29,7 @@ _ALIGNMENT = 64
 
 def write_atomically(path: Path, data: bytes) -> None:
     """Replace the file at `path`, so that readers see the old content or the new."""
-    _write_pieces(path, [data])
+    write_pieces(path, [data])
 
 
 def cached_arrays(folder: Path, build: Callable[[], Mapping[str, NDArray[Any]]]) -> Arrays:
@@ -77,7 +77,7 @@ def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
     for abandoned in path.parent.glob(".*.arrays.*.tmp"):
         with suppress(OSError):
             abandoned.unlink()
-    _write_pieces(path, [_PREAMBLE.pack(_MAGIC, checksum), table, *pieces])
+    write_pieces(path, [_PREAMBLE.pack(_MAGIC, checksum), table, *pieces])
     with path.open("rb") as file:
         return _map(file)
 
@@ -111,7 +111,8 @@ def _map(file: BinaryIO) -> Arrays:
     }
 
 
-def _write_pieces(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+def write_pieces(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    """Like `write_atomically`, for more than memory should hold."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
     with _explaining_failure(path):
         path.parent.mkdir(parents=True, exist_ok=True)

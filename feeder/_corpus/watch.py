@@ -11,6 +11,8 @@ from feeder._corpus.storage import checksum_of
 # File times may be as coarse as this (FAT), so a second change that soon can leave no trace.
 TICK_NS = 2_000_000_000
 
+MAX_WATCHED_FAULTS = 10_000
+
 Stamps = dict[str, list[int]]
 
 

@@ -10,6 +10,8 @@ from feeder._corpus.formats import (
     libritts,
     ljspeech,
     nemo,
+    prepared,
+    shards,
     timit,
     vctk,
     webdataset,
@@ -21,6 +23,8 @@ __all__ = ["FORMATS", "Source", "choose_format"]
 
 # In the order of detection: the particular before the general.
 FORMATS = (
+    *prepared.FORMATS,
+    *shards.FORMATS,
     kaldi.FORMAT,
     webdataset.FORMAT,
     librispeech.FORMAT,

@@ -1,17 +1,20 @@
 """A reader's view of a corpus. What is read through it is watched for changes."""
 
+import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
 from feeder._corpus import text
-from feeder._corpus.entry import Entries
+from feeder._corpus.entry import Entries, Skipped
+from feeder._corpus.examining import Examiner, Found
 from feeder._corpus.formats.manifests import find_manifest
 from feeder._corpus.formats.tree import Folder, walk
 from feeder._corpus.settings import CorpusSettings
+from feeder._corpus.stored.refs import Facts
 from feeder._corpus.watch import Watch
 from feeder._errors import DataError
 
@@ -19,10 +22,14 @@ _SAMPLE_FOLDERS = 3
 
 
 class Source:
-    def __init__(self, settings: CorpusSettings, watch: Watch) -> None:
+    def __init__(
+        self, settings: CorpusSettings, watch: Watch, examiner: Examiner | None = None
+    ) -> None:
         self.settings = settings
         self.path = Path(settings.path).absolute()
         self.watch = watch
+        self.examiner = examiner or Examiner(watch)
+        self.facts = Facts()
         if settings.encoding is not None:
             text.check_encoding(settings.encoding)
         for name, path in (("path", settings.path), ("audio_root", settings.audio_root)):
@@ -45,6 +52,16 @@ class Source:
         if not self.path.is_dir():
             raise DataError(f"{self.path} is a file, but its `format` is one for folders.")
         return walk(self.path, self.watch)
+
+    def examine(
+        self, paths: Sequence[str], look: Callable[[str], Found], kind: type[Found], name: str
+    ) -> Iterator[Found | Skipped]:
+        """What `look` finds in each file, in parallel, or found there before. See `Examiner`."""
+        return self.examiner.examine(paths, look, kind, name)
+
+    def unpack(self, path: str, pieces: Iterable[bytes]) -> str:
+        """The path of a file in the cache that holds `pieces`, the unpacked content of `path`."""
+        return self.examiner.unpack(path, os.path.relpath(path, self.path), pieces)
 
     def has_file(self, pattern: str) -> bool:
         """Whether a name in one of the first folders that hold audio matches `pattern`."""
@@ -86,3 +103,5 @@ class Format(NamedTuple):
     """Which of `columns` and `audio_root` it heeds."""
     has_manifest: bool = False
     """Whether it reads `Source.manifest`."""
+    recipe: str | None = None
+    """The recipe that `feeder init` offers for it."""

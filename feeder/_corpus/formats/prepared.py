@@ -1,0 +1,5 @@
+"""The formats of corpora that trainers prepared as pickles or torch files."""
+
+from feeder._corpus.formats.source import Format
+
+FORMATS: tuple[Format, ...] = ()

@@ -1,0 +1,139 @@
+"""Any part of a clip's stored array, in one read. This is the daemon's hot path."""
+
+import os
+import zlib
+from collections.abc import Mapping
+from operator import mul
+from types import MappingProxyType
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._corpus.audio.files import READ_ONLY, read_into
+from feeder._corpus.audio.layout import Unreadable, changed
+from feeder._corpus.columns import Arrays, Strings
+from feeder._corpus.stored.gathering import ENCODINGS, INLINE, PLACE
+from feeder._corpus.stored.refs import BFLOAT16, DTYPES
+from feeder._errors import DataError
+from feeder._stopwatch import Stopwatch
+
+_STORED = [np.dtype("<u2" if dtype == BFLOAT16 else dtype) for dtype in DTYPES]
+_BFLOAT16 = DTYPES.index(BFLOAT16)
+
+
+class ArrayFiles:
+    """The files that hold an index's arrays, as they were when it was made."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self._folders = Strings.from_arrays(arrays, "array_files.folders")
+        self._folder_codes = arrays["array_files.folders.codes"].data
+        self._names = Strings.from_arrays(arrays, "array_files.names")
+        self._stamps = arrays["array_files.stamps"].reshape(-1).data
+
+    def path(self, file: int) -> str:
+        return self._folders[self._folder_codes[file]] + self._names[file]
+
+    def fetch(self, file: int, offset: int, size: int) -> NDArray[np.uint8]:
+        raw = np.empty(size, np.uint8)
+        descriptor = os.open(self.path(file), READ_ONLY)
+        try:
+            read_into(descriptor, raw, offset)
+            # Afterwards, so that a write during the read is noticed too.
+            status = os.fstat(descriptor)
+        except Unreadable:
+            raise changed("it is shorter") from None
+        finally:
+            os.close(descriptor)
+        if status.st_size != self._stamps[2 * file]:
+            raise changed(f"{status.st_size:,} bytes, not {self._stamps[2 * file]:,}")
+        if status.st_mtime_ns != self._stamps[2 * file + 1]:
+            raise changed("it was written again")
+        return raw
+
+
+class StoredArray:
+    """The arrays of one name, one for each clip, with time as the last axis."""
+
+    def __init__(self, name: str, notes: Mapping[str, Any], arrays: Arrays, files: ArrayFiles):
+        self.name = name
+        self.dtype: np.dtype[Any] = np.dtype(notes["dtype"])
+        """Holds the values of every clip, though `read` may give a narrower one."""
+        self.inner_shape: tuple[int, ...] = tuple(notes["inner_shape"])
+        """The axes before the last."""
+        self.lengths: NDArray[np.int64] = arrays[f"arrays.{name}.lengths"]
+        """The last axis of each clip's array, or -1 where the clip has none."""
+        self.sample_rate: int | None = notes["sample_rate"]
+        self.hop_length: int | None = notes["hop_length"]
+        """With `sample_rate`: known if the array runs along the audio, and the corpus says how."""
+        self.made_with: Mapping[str, float] = MappingProxyType(notes["made_with"])
+        """The mel settings that the corpus states."""
+        self._files = files
+        self._lengths = self.lengths.data
+        self._places = arrays[f"arrays.{name}.places"].data
+        self._inline = arrays[f"arrays.{name}.inline"]
+        self._last_indices = [count - 1 for count in self.inner_shape]
+
+    def read(
+        self, row: int, start: int = 0, stop: int | None = None, stopwatch: Stopwatch | None = None
+    ) -> NDArray[Any]:
+        """Frames [start, stop) of a clip. They may have any strides, and may be read-only."""
+        length = self._lengths[row]
+        if length < 0:
+            raise DataError(f"Clip {row} of the corpus has no array `{self.name}`.")
+        start, stop = int(start), length if stop is None else int(stop)
+        if not 0 <= start <= stop <= length:
+            raise IndexError(f"[{start}, {stop}) is outside `{self.name}`, of {length} frames")
+        shape = (*self.inner_shape, stop - start)
+        if 0 in shape:
+            return np.empty(shape, self.dtype)
+        file, code, encoding, packed_at, packed_size, offset, step, *steps = PLACE.unpack_from(
+            self._places, int(row) * PLACE.size
+        )
+        dtype = _STORED[code]
+        offset += start * step
+        size = sum(map(mul, self._last_indices, steps)) + (stop - start - 1) * step + dtype.itemsize
+        try:
+            if file == INLINE:
+                raw = self._inline[offset : offset + size]
+            else:
+                span = (packed_at, packed_size) if encoding else (offset, size)
+                raw = self._files.fetch(file, *span)
+                if stopwatch:
+                    stopwatch.lap("disk")
+                if encoding:
+                    raw = _decode(raw, encoding, offset, size)
+                    if stopwatch:
+                        stopwatch.lap("decoding")
+        except (Unreadable, OSError) as error:
+            cause = error.strerror if isinstance(error, OSError) else error
+            raise DataError(
+                f"Cannot read `{self.name}` from {self._files.path(file)}, at offset "
+                f"{packed_at if encoding else offset:,}: {cause}."
+            ) from error
+        values: NDArray[Any] = np.ndarray(shape, dtype, raw, 0, (*steps[: len(shape) - 1], step))
+        if code == _BFLOAT16:
+            return (values.astype(np.uint32) << 16).view(np.float32)
+        return values if dtype.isnative else values.astype(dtype.newbyteorder("="))
+
+    def place(self, row: int) -> str:
+        """Where a clip's array lies, for messages."""
+        file, _, encoding, packed_at, _, offset, *_ = PLACE.unpack_from(
+            self._places, int(row) * PLACE.size
+        )
+        if file == INLINE:
+            return "the index"
+        return f"{self._files.path(file)}, at offset {packed_at if encoding else offset:,}"
+
+
+def _decode(raw: NDArray[np.uint8], encoding: int, offset: int, size: int) -> NDArray[np.uint8]:
+    try:
+        if ENCODINGS[encoding] == "deflate":
+            data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(raw.data, offset + size)
+        else:
+            data = str(raw.data, "utf-8").encode("latin-1")
+    except (zlib.error, UnicodeError) as error:
+        raise Unreadable(f"damaged ({error})") from None
+    if len(data) < offset + size:
+        raise Unreadable(f"damaged: it decodes to {len(data):,} of {offset + size:,} bytes")
+    return np.frombuffer(data, np.uint8, size, offset)
