@@ -1,0 +1,101 @@
+"""The rows of a collection's table: 64 bytes that describe one entry and say where it lies."""
+
+import hashlib
+import struct
+import zlib
+from typing import Any, NamedTuple
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from feeder._errors import DataError
+
+Keys = NDArray[np.uint64]
+Rows = NDArray[np.void]
+
+ROW = np.dtype(
+    [
+        ("key", "<u8", 2),
+        ("offset", "<u8"),  # in the segment; or else the values themselves, if they fit
+        ("segment", "<u4"),  # 0 if the values are in the row
+        ("crc", "<u4"),
+        ("kind", "<u2"),  # a position in DTYPES
+        ("rank", "<u2"),
+        ("shape", "<u4", 3),  # padded in front with ones
+        ("digest", "<u8"),
+        ("seal", "<u8"),  # the checksum of the row
+    ]
+)
+PLACE = struct.Struct("<16xQIIHHIII")  # `offset` to `shape`, faster than through NumPy
+INLINE_AT, INLINE_BYTES = 16, 8
+
+FAILURE = 0  # the kind of a message, which is kept as the bytes of its UTF-8
+_TYPES = ("u1", "?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")
+DTYPES: tuple[np.dtype[Any], ...] = (*map(np.dtype, _TYPES), np.dtype(ml_dtypes.bfloat16))
+_KINDS = {dtype: kind for kind, dtype in enumerate(DTYPES) if kind != FAILURE}
+_ITEM_SIZES = np.array([dtype.itemsize for dtype in DTYPES])
+_MESSAGE_CHARACTERS = 2000
+
+
+class Entry(NamedTuple):
+    """A row that has no place yet, and its values."""
+
+    row: bytes
+    value: NDArray[Any] | str
+    data: bytes
+
+
+def array_entry(key: Keys, array: ArrayLike) -> Entry:
+    values = np.asarray(array)
+    dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder()
+    if dtype not in _KINDS or values.ndim > 3 or max(values.shape, default=0) >= 1 << 32:
+        raise DataError(
+            f"Cannot store an array of {values.dtype} with shape {values.shape}. "
+            "Give numbers, on at most 3 axes."
+        )
+    data = values.astype(dtype, copy=False).tobytes()
+    row = _describe(key, _KINDS[dtype], values.shape, data)
+    return Entry(row, np.ndarray(values.shape, dtype, data), data)
+
+
+def failure_entry(key: Keys, message: str) -> Entry:
+    data = message[:_MESSAGE_CHARACTERS].encode(errors="backslashreplace")
+    return Entry(_describe(key, FAILURE, (len(data),), data), data.decode(), data)
+
+
+def as_keys(keys: ArrayLike) -> Keys:
+    array = np.asarray(keys, np.uint64)
+    if array.size and (array.ndim != 2 or array.shape[1] != 2):
+        raise ValueError(f"Entry keys must have the shape [n, 2], not {list(array.shape)}.")
+    return array.reshape(-1, 2)
+
+
+def sizes_of(rows: Rows) -> NDArray[np.int64]:
+    """The bytes that each entry's values take."""
+    sizes: NDArray[np.int64] = rows["shape"].prod(axis=1, dtype=np.int64)
+    return sizes * _ITEM_SIZES[rows["kind"]]
+
+
+def seals_of(rows: Rows) -> NDArray[np.uint64]:
+    return mix(rows.view("<u8").reshape(-1, 8)[:, :-1])
+
+
+def mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Hash each line of `words`. Every step is reversible, so one changed word always shows."""
+    mixed = np.full(len(words), 0x243F6A8885A308D3, np.uint64)
+    for column in words.T:
+        mixed ^= column
+        mixed *= np.uint64(0x9E3779B97F4A7C15)
+        mixed ^= mixed >> np.uint64(32)
+    return mixed
+
+
+def _describe(key: Keys, kind: int, shape: tuple[int, ...], data: bytes) -> bytes:
+    padded = (1, 1, 1, *shape)[-3:]
+    digest = hashlib.sha256(struct.pack("<HHIII", kind, len(shape), *padded))
+    digest.update(data)
+    inline = int.from_bytes(data, "little") if len(data) <= INLINE_BYTES else 0
+    short_digest = int.from_bytes(digest.digest()[:8], "little")
+    row = (key, inline, 0, zlib.crc32(data), kind, len(shape), padded, short_digest, 0)
+    return np.array(row, ROW).tobytes()

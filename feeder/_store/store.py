@@ -1,0 +1,77 @@
+"""A folder of collections, with its size and its pruning."""
+
+import logging
+import re
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+from feeder._store import files, pruning
+from feeder._store.collection import Collection
+from feeder._store.rows import FAILURE, Keys, as_keys
+from feeder._store.snapshot import Snapshot
+
+log = logging.getLogger("feeder")
+_KEY = re.compile(r"[0-9a-f]+")
+
+
+@dataclass(frozen=True)
+class Usage:
+    key: str
+    description: str
+    entries: int  # the failures among them
+    failures: int
+    bytes: int
+
+
+class Store:
+    """Collections, each named by a digest of the settings that shape its values."""
+
+    def __init__(self, folder: Path) -> None:
+        self.folder = folder.absolute()
+        self._collections: dict[str, Collection] = {}
+        self._opening = threading.Lock()
+
+    def collection(self, key: str, description: str) -> Collection:
+        """Open a collection. Nothing is made on disk before its first flush."""
+        if not _KEY.fullmatch(key):
+            raise ValueError(f"A collection's key must be lower-case hexadecimal, not {key!r}.")
+        with self._opening:
+            if key not in self._collections:
+                self._collections[key] = Collection(self.folder / key, description)
+            return self._collections[key]
+
+    def usage(self) -> list[Usage]:
+        usages = []
+        for folder in self._folders():
+            _announcement = files.announce_reader(folder)
+            snapshot = Snapshot(folder).refreshed()
+            kinds = snapshot.rows["kind"][snapshot.current()]
+            description = ""
+            with suppress(OSError):
+                description = (folder / files.DESCRIPTION).read_text("utf-8", "replace")
+            failures, size = int((kinds == FAILURE).sum()), pruning.size_of(folder)
+            usages.append(Usage(folder.name, description, len(kinds), failures, size))
+        return usages
+
+    def prune(self, keep: Mapping[str, Keys], *, dry_run: bool = False) -> int:
+        """Remove all but the entries in `keep`, by collection, and return the bytes freed.
+
+        Readers keep what they have found. A collection in use on another host is left alone.
+        """
+        prune = pruning.prunable_bytes if dry_run else pruning.prune
+        freed = 0
+        # Whole collections go first: that needs no free space, and makes some.
+        for folder in sorted(self._folders(), key=lambda folder: folder.name in keep):
+            if files.is_read_elsewhere(folder):
+                log.warning("%s is in use on another host, so it is not pruned.", folder)
+            else:
+                freed += prune(folder, as_keys(keep.get(folder.name, [])))
+        return freed
+
+    def _folders(self) -> list[Path]:
+        """Only what this code made: a folder of the user's may have such a name too."""
+        marks = self.folder.glob("*/v[0-9]*.txt")
+        return sorted({mark.parent for mark in marks if _KEY.fullmatch(mark.parent.name)})
