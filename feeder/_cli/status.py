@@ -93,7 +93,8 @@ def _describe(address: str, status: Status | str) -> list[RenderableType]:
     stages = ", ".join(f"{name} {s / building:.0%}" for name, s in status.stage_seconds.items())
     reserved, kept = status.queue_reserved_bytes / _MEGABYTE, status.queue_kept_bytes / _MEGABYTE
     summary = (
-        f"{address}: up {status.uptime_seconds:,.0f} s, {status.batches_sent:,} batches sent\n"
+        f"{address}: up {status.uptime_seconds:,.0f} s, {status.batches_sent:,} batches sent, "
+        f"{status.batches_lent:,} through shared memory\n"
         f"Workers: {status.workers_busy} of {status.workers} busy, "
         f"{status.worker_load:.0%} load since the start ({stages})\n"
         f"Queue: {reserved:,.0f} of {status.queue_capacity_bytes / _MEGABYTE:,.0f} MB in use, "
@@ -107,6 +108,7 @@ def _describe(address: str, status: Status | str) -> list[RenderableType]:
         (
             *(t.name, t.stream, f"{t.rank}/{t.world_size}", t.epoch, t.step),
             *(f"{t.batches_per_second:.1f}", f"{t.waiting:.0%}", f"{t.silent_seconds:.0f} s ago"),
+            t.transport,
         )
         for t in status.trainers
     ]
@@ -116,7 +118,7 @@ def _describe(address: str, status: Status | str) -> list[RenderableType]:
     ]
     if trainers:
         worst = max(status.trainers, key=lambda trainer: trainer.waiting)
-        parts.append(_table("Trainer|Stream|Rank|Epoch|Step|Batches/s|Waits|Heard", trainers))
+        parts.append(_table("Trainer|Stream|Rank|Epoch|Step|Batches/s|Waits|Heard|By", trainers))
         parts.append(Text(plain(f"{worst.name}: {worst.verdict}")))
     if bad := [(clip.stream, clip.id, clip.cause) for clip in status.bad_clips]:
         parts.append(_table("Stream|Unreadable clip|Cause", bad))

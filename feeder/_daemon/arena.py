@@ -13,7 +13,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._daemon.shared_memory import SharedMemory
 from feeder._errors import SettingsError
+from feeder._wire.messages import Place
 
 ALIGNMENT = 64
 
@@ -21,15 +23,11 @@ ALIGNMENT = 64
 class Arena:
     """For one thread. A block comes back by itself, from any thread, when its last view is gone."""
 
-    def __init__(self, capacity: int) -> None:
-        try:
-            # Pages take memory only once they are written, and low addresses are used first.
-            memory = np.empty(capacity + ALIGNMENT, np.uint8)
-        except MemoryError:
-            raise SettingsError(
-                f"A queue of {capacity >> 20:,} MB does not fit this host. Lower `queue_mb`."
-            ) from None
-        self._memory = memory[-memory.ctypes.data % ALIGNMENT :].data
+    def __init__(self, capacity: int, shared: SharedMemory | None = None) -> None:
+        self._shared = shared
+        # Pages take memory only once they are used, and low addresses are used first.
+        self._memory = shared.view if shared else _private_memory(capacity)
+        self.address = _address(np.frombuffer(self._memory, np.uint8))
         self._gaps = [(0, capacity)]
         self._returned: deque[tuple[int, int]] = deque()
 
@@ -39,6 +37,8 @@ class Arena:
             self._add_gap(*self._returned.popleft())
         for place, (start, gap_end) in enumerate(self._gaps):
             if (end := start + _aligned(nbytes)) <= gap_end:
+                if self._shared and not self._shared.back(end):
+                    return None
                 self._gaps[place : place + 1] = [(end, gap_end)] if end < gap_end else []
                 # Through a memoryview, so that views of the block keep it, not the arena, alive.
                 block = np.frombuffer(self._memory[start:end], np.uint8)
@@ -60,8 +60,9 @@ class Arena:
 class Carver:
     """Cuts one batch's arrays from a block; or allocates them, where it has none or is used up."""
 
-    def __init__(self, block: NDArray[np.uint8] | None) -> None:
-        self._rest = block
+    def __init__(self, block: NDArray[np.uint8] | None, arena_address: int = 0) -> None:
+        self._block = self._rest = block
+        self._arena_address = arena_address
 
     def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         nbytes = math.prod(shape) * dtype.itemsize
@@ -69,6 +70,34 @@ class Carver:
             return np.empty(shape, dtype)
         piece, self._rest = self._rest[:nbytes], self._rest[_aligned(nbytes) :]
         return piece.view(dtype).reshape(shape)
+
+    def take_in(self, frame: NDArray[np.uint8]) -> tuple[NDArray[np.uint8], Place | None]:
+        """The frame and its place in the arena. One from elsewhere moves in, if there is room."""
+        if self._block is None or self._rest is None:
+            return frame, None
+        if not len(frame):
+            return frame, (0, 0)
+        if not np.may_share_memory(frame, self._block):
+            if len(self._rest) < len(frame):
+                return frame, None
+            outside, frame = frame, self(frame.shape, frame.dtype)
+            frame[:] = outside
+        return frame, (_address(frame) - self._arena_address, len(frame))
+
+
+def _private_memory(capacity: int) -> memoryview:
+    try:
+        memory = np.empty(capacity + ALIGNMENT, np.uint8)
+    except MemoryError:
+        raise SettingsError(
+            f"A queue of {capacity >> 20:,} MB does not fit this host. Lower `queue_mb`."
+        ) from None
+    return memory[-_address(memory) % ALIGNMENT :].data
+
+
+def _address(array: NDArray[np.uint8]) -> int:
+    address: int = array.__array_interface__["data"][0]
+    return address
 
 
 def _aligned(nbytes: int) -> int:

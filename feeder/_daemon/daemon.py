@@ -8,9 +8,11 @@ from collections.abc import Callable
 from pathlib import Path
 
 from feeder._daemon.desk import Desk
+from feeder._daemon.lender import Lender
 from feeder._daemon.lifecycle import run_loop
 from feeder._daemon.metrics import serve_metrics
 from feeder._daemon.router import Router
+from feeder._daemon.shared_memory import try_shared_memory
 from feeder._daemon.shelf import Shelf
 from feeder._daemon.workshop import Workshop
 from feeder._stream.catalog import Catalog, Display, no_display
@@ -32,10 +34,16 @@ def run_daemon(
 
     async def serve() -> None:
         capacity = round(config.server.queue_mb * 2**20)
+        if shared := try_shared_memory(capacity) if config.server.shared_memory else None:
+            stack.callback(shared.close)
         workshop = stack.enter_context(
-            contextlib.closing(Workshop(config.workers, capacity, keep_sent))
+            contextlib.closing(Workshop(config.workers, capacity, keep_sent, shared))
         )
-        desk = Desk(router, stack.enter_context(contextlib.closing(Shelf(catalog))), workshop)
+        shelf = stack.enter_context(contextlib.closing(Shelf(catalog)))
+        lender = Lender()
+        if shared:
+            await lender.listen(shared)
+        desk = Desk(router, shelf, workshop, lender)
         if config.server.metrics is not None:
             stack.enter_context(serve_metrics(config.server.metrics, desk.status))
         router.listen(desk.handle)
@@ -43,8 +51,9 @@ def run_daemon(
             "Listening on %s%s with %d workers and a queue of %g MB",
             *(router.address, " (encrypted)" * bool(keys), config.workers, config.server.queue_mb),
         )
-        on_ready(router.address)
-        await asyncio.Future()
+        with contextlib.closing(lender):
+            on_ready(router.address)
+            await asyncio.Future()
 
     keys = Path(config.server.keys) if config.server.keys else None
     with contextlib.ExitStack() as stack:

@@ -8,6 +8,8 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from feeder._daemon.lender import Lender
+from feeder._daemon.parcel import Parcel
 from feeder._daemon.roster import Roster
 from feeder._daemon.router import Router
 from feeder._daemon.shelf import Shelf
@@ -16,7 +18,6 @@ from feeder._errors import DaemonError, FeederError
 from feeder._plan import Plan
 from feeder._stream.stream import Job, Stream
 from feeder._wire import messages as wire
-from feeder._wire.arrays import encode_batch
 from feeder._wire.codec import Frame, encode, refusal, sendable
 from feeder._wire.limits import MAX_CLIENTS, MAX_OPEN_BYTES, MAX_OPEN_REQUESTS
 
@@ -27,7 +28,8 @@ _SMALL_REQUEST_BYTES = 4096
 
 
 class Desk:
-    def __init__(self, router: Router, shelf: Shelf, workshop: Workshop) -> None:
+    def __init__(self, router: Router, shelf: Shelf, workshop: Workshop, lender: Lender) -> None:
+        self._lender = lender
         self._router = router
         self._shelf = shelf
         self._workshop = workshop
@@ -36,12 +38,13 @@ class Desk:
         self._sending: set[asyncio.Task[object] | None] = set()
         self._open_bytes = 0
         self._began = time.monotonic()
-        self._batches_sent = 0
+        self._batches_sent = self._batches_lent = 0
 
     def handle(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
         match request:
             case wire.Hello():
-                self._router.reply(client, wire.Welcome(id=request.id))
+                offer = self._lender.offer(client) if request.borrow else None
+                self._router.reply(client, wire.Welcome(id=request.id, offer=offer))
             case wire.Inspect():
                 self._router.reply(client, wire.Inspected(id=request.id, status=self.status()))
             case wire.Cancel():
@@ -65,6 +68,7 @@ class Desk:
             queue_reserved_bytes=scheduler.reserved,
             queue_kept_bytes=scheduler.kept_bytes,
             batches_sent=self._batches_sent,
+            batches_lent=self._batches_lent,
             streams=[
                 wire.StreamStatus(
                     name=name,
@@ -75,7 +79,7 @@ class Desk:
                 )
                 for name, stream in streams.items()
             ],
-            trainers=self._roster.trainers(),
+            trainers=self._roster.trainers(borrowers=self._lender.lifelines),
             bad_clips=[
                 wire.BadClip(name, id, sendable(cause))
                 for name, stream in streams.items()
@@ -165,16 +169,30 @@ class Desk:
     ) -> None:
         planning = time.monotonic() - began
         order = self._workshop.order(client, id, stream.config.name, key, job)
-        async with order as (batch, seconds):
+        async with order as (parcel, seconds):
             seconds["planning"] = planning
-            built, arrays = encode_batch(batch.ids, batch.values, batch.repeated, batch.order)
-            header = encode(replace(built, id=id, seconds=seconds))
             self._sending.add(asyncio.current_task())
-            if left := self._router.send_batch(client, header, arrays):
+            if left := self._send(client, replace(parcel.header, id=id, seconds=seconds), parcel):
                 self._batches_sent += 1
                 await left
             else:
                 self._forget(client)
+
+    def _send(
+        self, client: bytes, header: wire.Built, parcel: Parcel
+    ) -> asyncio.Future[None] | None:
+        """The future is done when the batch has left. None where the client is gone."""
+        lifeline = self._lender.lifelines.get(client)
+        if not lifeline or not any(parcel.places):
+            return self._router.send_batch(client, encode(header), parcel.frames)
+        number, returned = lifeline.lend(parcel)
+        loan = wire.Loan(number, parcel.places)
+        rest = [frame for frame, place in zip(parcel.frames, loan.places, strict=True) if not place]
+        if not self._router.reply(client, replace(header, loan=loan), rest):
+            lifeline.end_loan(number)
+            return None
+        self._batches_lent += 1
+        return returned
 
 
 def _opened(request: wire.Message, stream: Stream) -> wire.Opened:

@@ -101,6 +101,7 @@ def _figures(status: Status) -> list[tuple[str, str, float | _Samples]]:
         ("queue_reserved_bytes", "Batches being built or sent", status.queue_reserved_bytes),
         ("queue_kept_bytes", "Sent batches kept for sharing", status.queue_kept_bytes),
         ("batches_sent_total", "Batches sent", status.batches_sent),
+        ("batches_lent_total", "Batches sent through shared memory", status.batches_lent),
         ("batches_built_total", "Batches built", by_stream("batches_built")),
         ("stream_clips", "Clips in use", by_stream("clips")),
         ("stream_left_out", "Clips left out", by_stream("left_out")),

@@ -2,6 +2,7 @@
 
 import time
 from collections import OrderedDict
+from collections.abc import Container
 
 from msgspec.structs import replace
 
@@ -39,14 +40,16 @@ class Roster:
     def forget(self, client: bytes) -> None:
         self._last.pop(client, None)
 
-    def trainers(self) -> list[TrainerStatus]:
+    def trainers(self, borrowers: Container[bytes]) -> list[TrainerStatus]:
         now = time.monotonic()
         # A trainer that has reconnected stands here twice; its later entry wins.
         trainers = {
             (trainer.stream, trainer.rank, trainer.name): replace(
-                trainer, silent_seconds=now - seen
+                trainer,
+                silent_seconds=now - seen,
+                transport="memory" if client in borrowers else "socket",
             )
-            for seen, trainer in self._last.values()
+            for client, (seen, trainer) in self._last.items()
             if now - seen < _FORGET_SECONDS
         }
         return [trainers[key] for key in sorted(trainers)]

@@ -57,9 +57,9 @@ class Router:
         self._cleanup.callback(self._loop.remove_reader, self._socket.fileno())
         self._receive()
 
-    def reply(self, client: bytes, message: Message) -> bool:
+    def reply(self, client: bytes, message: Message, arrays: Sequence[NDArray[Any]] = ()) -> bool:
         """False where the client is gone, or takes nothing."""
-        return self._send([client, encode(message)])
+        return self._send([client, encode(message), *arrays])
 
     def send_batch(
         self, client: bytes, header: bytes, arrays: Sequence[NDArray[Any]]

@@ -10,10 +10,12 @@ from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
 from feeder._daemon.arena import ALIGNMENT, Arena, Carver
+from feeder._daemon.parcel import Parcel, pack
 from feeder._daemon.scheduler import Build, Claim, Scheduler
+from feeder._daemon.shared_memory import SharedMemory
 from feeder._errors import SettingsError
 from feeder._stopwatch import Stopwatch
-from feeder._stream.stream import BuiltBatch, Job
+from feeder._stream.stream import Job
 from feeder._wire.limits import MAX_BATCH_BYTES
 
 log = logging.getLogger("feeder")
@@ -24,7 +26,7 @@ _SLACK_BYTES = 16 * ALIGNMENT  # for aligning a batch's arrays
 
 @dataclass(frozen=True)
 class _Outcome:
-    batch: BuiltBatch | BaseException
+    batch: Parcel | BaseException
     stages: dict[str, float]
 
 
@@ -37,14 +39,16 @@ class _Order:
 
 
 class Workshop:
-    def __init__(self, workers: int, capacity: int, keep_sent: bool) -> None:
+    def __init__(
+        self, workers: int, capacity: int, keep_sent: bool, shared: SharedMemory | None
+    ) -> None:
         self.workers = workers
         self.scheduler = Scheduler(capacity, workers, keep_sent)
         self.stage_seconds = Stopwatch().seconds
         self.batches_built: Counter[str] = Counter()
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(workers, "feeder-worker")
-        self._arena = Arena(capacity)
+        self._arena = Arena(capacity, shared)
         self._orders: dict[Claim, _Order] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._oversized: set[str] = set()
@@ -52,7 +56,7 @@ class Workshop:
     @asynccontextmanager
     async def order(
         self, client: bytes, id: int, stream: str, key: Hashable, job: Job
-    ) -> AsyncIterator[tuple[BuiltBatch, dict[str, float]]]:
+    ) -> AsyncIterator[tuple[Parcel, dict[str, float]]]:
         """The batch, and the seconds that it took by cause. Its room is held inside the block."""
         self._check_size(stream, job.nbytes)
         claim = self.scheduler.ask(client, id, key, job.nbytes + _SLACK_BYTES)
@@ -89,7 +93,7 @@ class Workshop:
             for stage, seconds in outcome.stages.items():
                 self.stage_seconds[stage] += seconds
             self.batches_built[order.stream] += 1
-            shareable = isinstance(outcome.batch, BuiltBatch) and not outcome.batch.has_stand_ins
+            shareable = isinstance(outcome.batch, Parcel) and outcome.batch.is_shareable
             self.scheduler.finish(build.entry, outcome, shareable)
             self._advance()
 
@@ -100,7 +104,8 @@ class Workshop:
         block = self._arena.take(build.entry.nbytes)
         while block is None and self.scheduler.drop_oldest():
             block = self._arena.take(build.entry.nbytes)
-        self._threads.submit(_run, order.job, Carver(block)).add_done_callback(hand_back)
+        carver = Carver(block, self._arena.address)
+        self._threads.submit(_run, order.job, carver).add_done_callback(hand_back)
 
     def _check_size(self, stream: str, nbytes: int) -> None:
         if nbytes > MAX_BATCH_BYTES:
@@ -117,10 +122,10 @@ class Workshop:
             )
 
 
-def _run(job: Job, allocate: Carver) -> _Outcome:
+def _run(job: Job, carver: Carver) -> _Outcome:
     stopwatch = Stopwatch()
     try:
-        return _Outcome(job.build(stopwatch, allocate), stopwatch.seconds)
+        return _Outcome(pack(job.build(stopwatch, carver), carver), stopwatch.seconds)
     except Exception as error:
         return _Outcome(error, stopwatch.seconds)
 

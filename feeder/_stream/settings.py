@@ -23,6 +23,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     cache: str | None = None
     keys: str | None = None
     metrics: int | str | None = None
+    shared_memory: bool = True
 
 
 class StreamSettings(Struct, frozen=True, kw_only=True):

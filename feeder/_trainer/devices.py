@@ -7,9 +7,11 @@ from numpy.typing import NDArray
 
 from feeder._errors import SettingsError
 from feeder._trainer.cuda import CudaCopier
+from feeder._trainer.memory import Buffers
 from feeder._trainer.tensors import as_tensor
 
-# Called on the receiving thread; its result is called on the trainer's.
+# Called on the receiving thread; its result is called on the trainer's. Read-only arrays are the
+# daemon's memory, and must have been copied when the first call returns.
 Copier = Callable[[Sequence[NDArray[Any]]], Callable[[], list[Any]]]
 
 
@@ -50,11 +52,15 @@ def choose_device(device: Any, output: str) -> Any:
 
 
 def make_copier(device: Any) -> Copier:
-    if device is None:
-        return lambda arrays: lambda: list(arrays)
-    import torch
+    if device is not None and device.type == "cuda":
+        import torch
 
-    if device.type == "cuda":
         return CudaCopier(torch, device)
-    # MPS is not safe to use from two threads, so other devices are reached from the trainer's.
-    return lambda arrays: lambda: [as_tensor(array).to(device) for array in arrays]
+    buffers = Buffers()
+
+    def copy(arrays: Sequence[NDArray[Any]]) -> Callable[[], list[Any]]:
+        own = buffers.own(arrays)
+        # MPS is not safe to use from two threads, so other devices are reached from the trainer's.
+        return lambda: own if device is None else [as_tensor(array).to(device) for array in own]
+
+    return copy

@@ -32,7 +32,7 @@ class Answer:
     seconds: dict[str, float]  # the request's journey, by cause
 
 
-# Runs on the background thread, and gives an answer's value.
+# Runs on the background thread, and gives an answer's value, which must keep no read-only frame.
 Unpack = Callable[[Any, list[Frame]], Any]
 
 
@@ -132,7 +132,7 @@ class Dispatcher:
         except DaemonError as error:
             reply = wire.Refusal(kind="daemon", message=str(error))
         if isinstance(reply, wire.Welcome):
-            link.welcome(reply.replicas)
+            link.welcome(reply)
         elif isinstance(reply, wire.Refusal) and not reply.id:
             link.barred = DaemonError(f"{link.address}: {reply.message}")
             link.is_ready = False
@@ -143,9 +143,12 @@ class Dispatcher:
                 self._note_refusal(call, link, error_of(reply))
             elif isinstance(reply, call.reply_type):
                 link.delivered_at = time.monotonic()
-                self._complete(call, reply, frames[1:])
+                self._complete(call, link, reply, frames[1:])
+                return
             else:
                 call.refusals[link] = DaemonError(f"{link.address} gave the wrong kind of reply.")
+        if loan := _loan_of(reply):  # of a batch that is no longer wanted
+            link.borrower.give_back(loan.number)
 
     def _note_refusal(self, call: Call, link: Link, error: FeederError) -> None:
         if not isinstance(error, MismatchError):
@@ -153,13 +156,17 @@ class Dispatcher:
         elif link.mismatches.setdefault(call.edition, error) is error and len(self._links) > 1:
             log.warning("Not using the daemon at %s: %s", link.address, error)
 
-    def _complete(self, call: Call, reply: wire.Reply, frames: list[Frame]) -> None:
-        del self._calls[call.id]
-        began = time.monotonic()
+    def _complete(self, call: Call, link: Link, reply: wire.Reply, frames: list[Frame]) -> None:
+        began, loan, failure = time.monotonic(), _loan_of(reply), None
         try:
-            value = call.unpack(reply, frames)
+            value = call.unpack(reply, link.borrower.frames(loan, frames) if loan else frames)
         except Exception as error:
-            call.answer.set_exception(error)
+            failure = error
+        if loan and not link.borrower.give_back(loan.number):
+            return  # the copy may be torn, so the call is made again
+        del self._calls[call.id]
+        if failure:
+            call.answer.set_exception(failure)
             return
         now = time.monotonic()
         self._unpacking_seconds += now - began
@@ -245,6 +252,10 @@ class Dispatcher:
             log.warning("Waiting for a daemon: %s", self.describe())
             self._outage_is_logged = True
         return None
+
+
+def _loan_of(reply: wire.Reply) -> wire.Loan | None:
+    return reply.loan if isinstance(reply, wire.Built) else None
 
 
 def _preference(call: Call, link: Link) -> tuple[bool, int, bytes]:

@@ -8,11 +8,13 @@ from zmq.utils.monitor import recv_monitor_message
 from feeder._endpoints import Endpoint
 from feeder._errors import DaemonError, FeederError
 from feeder._keys import Keys
+from feeder._trainer.borrower import Borrower
 from feeder._trainer.greeting import security_mechanism
 from feeder._wire.address import Edition
 from feeder._wire.codec import Frame, encode
+from feeder._wire.lifeline import IS_POSSIBLE
 from feeder._wire.limits import MAX_OPEN_REQUESTS
-from feeder._wire.messages import Goodbye, Hello
+from feeder._wire.messages import Goodbye, Hello, Welcome
 
 PING_SECONDS = 1.0
 PATIENCE_SECONDS = 3.0
@@ -45,6 +47,7 @@ class Link:
         self._state = "nothing answers"
         self._pinged_at: float | None = None
         self.socket: zmq.Socket[bytes]
+        self.borrower: Borrower
         self._open()
 
     @property
@@ -57,6 +60,7 @@ class Link:
 
     def watch(self, poller: zmq.Poller) -> None:
         poller.register(self.monitor, zmq.POLLIN)
+        self.borrower.watch(poller)
         # The socket turns writable when it has connected.
         poller.register(self.socket, zmq.POLLIN if self._greeted else zmq.POLLIN | zmq.POLLOUT)
 
@@ -70,6 +74,9 @@ class Link:
         return True
 
     def receive(self, now: float) -> list[Frame] | None:
+        self.borrower.advance()
+        if self.borrower.is_broken:
+            return None
         try:
             frames = self.socket.recv_multipart(zmq.DONTWAIT, copy=False)
         except zmq.Again:
@@ -79,13 +86,18 @@ class Link:
         self._heard_at, self._pinged_at = now, None
         return [frame.buffer for frame in frames]
 
-    def welcome(self, replicas: list[str] | None) -> None:
+    def welcome(self, welcome: Welcome) -> None:
+        if welcome.offer:
+            self.borrower.accept(welcome.offer)
+        replicas = welcome.replicas
         self.replicas, self.barred = replicas, None
         self.is_ready = self._was_welcomed = True
         self._state = "it answers" if replicas is None else f"{len(replicas)} replicas are up"
 
     def deadline(self, is_needed: bool) -> float | None:
         """When `check` has something to do. `is_needed` says whether any request is open."""
+        if self.borrower.is_broken:
+            return 0.0
         if self._pinged_at is not None:
             return self._pinged_at + self._patience
         is_due = self.requests or (is_needed and self.is_ready and self.replicas is not None)
@@ -93,7 +105,7 @@ class Link:
 
     def check(self, now: float, is_needed: bool) -> bool:
         """Greet or ping as is due. False where the connection is lost, and needs a `reset`."""
-        if self._has_dropped():
+        if self._has_dropped() or self.borrower.is_broken:
             self._state = "the connection was lost"
             return False
         deadline = self.deadline(is_needed)
@@ -103,7 +115,7 @@ class Link:
             self._patience *= 2 if self.is_ready else 1
             return False
         if is_due or not self._greeted:
-            sent = self.send([encode(Hello())], now)
+            sent = self.send([encode(Hello(borrow=IS_POSSIBLE and not self._greeted))], now)
             self._greeted |= sent
             self._pinged_at = now if self._greeted else None
         return True
@@ -120,6 +132,7 @@ class Link:
     def close(self, linger_ms: int) -> None:
         if linger_ms and self.is_ready:
             self.send([encode(Goodbye())], 0)
+        self.borrower.close()
         self.socket.disable_monitor()
         self.monitor.close(linger=0)
         self.socket.close(linger=linger_ms)
@@ -127,6 +140,7 @@ class Link:
     def _open(self) -> None:
         self.is_ready = self._greeted = False
         self.mismatches: dict[Edition | None, FeederError] = {}
+        self.borrower = Borrower()
         self._heard_at = 0.0
         self._pinged_at = None
         self.socket = socket = self._context.socket(zmq.DEALER)

@@ -1,8 +1,9 @@
 """A batch's fields <-> a `built` header and flat arrays of bytes."""
 
+import importlib
 import itertools
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import cache
 from typing import Any, cast, get_args
 
@@ -22,15 +23,17 @@ DTYPE_NAMES: tuple[DtypeName, ...] = get_args(DtypeName)
 
 @cache
 def dtype_named(name: str) -> np.dtype[Any]:
-    if name != "bfloat16":
-        return np.dtype(name)
-    import ml_dtypes
-
-    return np.dtype(ml_dtypes.bfloat16)
+    if name == "bfloat16":
+        importlib.import_module("ml_dtypes")  # which teaches NumPy the name
+    return np.dtype(name)
 
 
 def encode_batch(
-    ids: list[str], values: Values, repeated: NDArray[np.bool_], order: Order | None = None
+    ids: list[str],
+    values: Values,
+    repeated: NDArray[np.bool_],
+    order: Order | None = None,
+    allocate: Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]] = np.empty,
 ) -> tuple[Built, list[Bytes]]:
     """A header that lacks only `id` and `seconds`, and the frames to send after it."""
     fields: list[tuple[str, Array | None]] = []
@@ -47,14 +50,15 @@ def encode_batch(
         else:
             rows = [np.asarray(row) for row in value]
             ragged[name] = Ragged(_check(name, rows), [list(row.shape) for row in rows])
-            frames.append(np.concatenate([_as_bytes(row) for row in rows]))
+            frame = allocate((sum(row.nbytes for row in rows),), np.dtype(np.uint8))
+            frames.append(np.concatenate([_as_bytes(row) for row in rows], out=frame))
         fields.append((name, spec))
     built = Built(ids=ids, fields=fields, strings=strings, seconds={}, ragged=ragged, order=order)
     return built, [*frames, _as_bytes(repeated)]
 
 
 def decode_arrays(built: Built, frames: Sequence[Frame]) -> list[NDArray[Any]]:
-    """An aligned and writable array for each frame, over that frame where it allows."""
+    """An array over each frame. Like the frame, it may be read-only or unaligned."""
     specs = []
     for name, spec in built.fields:
         if spec is not None:
@@ -97,7 +101,7 @@ def _check(field: str, arrays: Sequence[NDArray[Any]]) -> DtypeName:
                 f"The field `{field}` holds an array of {array.ndim} axes, which a batch cannot "
                 f"carry. Give it from 1 to {limits.MAX_AXES}."
             )
-    return cast(DtypeName, names[0])
+    return names[0]
 
 
 @cache
@@ -125,7 +129,7 @@ def _decode_array(spec: Array, frame: Frame) -> NDArray[Any]:
     if _count(spec.shape) * dtype.itemsize != len(frame):
         raise DaemonError(f"Malformed reply: {len(frame)} bytes for {spec.dtype} {spec.shape}.")
     array = np.frombuffer(frame, _little_endian(dtype)).reshape(spec.shape)
-    return array.astype(dtype, copy=not (array.flags.aligned and array.flags.writeable))
+    return array.astype(dtype, copy=False)
 
 
 def _split(flat: Any, shapes: list[list[int]]) -> list[Any]:

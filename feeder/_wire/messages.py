@@ -26,6 +26,8 @@ class Message(Struct, frozen=True, kw_only=True, tag_field="type", tag=str.lower
 class Hello(Message, frozen=True):
     """Greets a daemon, and later asks whether it is still there."""
 
+    borrow: bool = False  # asks for an `Offer`
+
 
 class Open(Message, frozen=True):
     """Asks for a stream's latest edition, or whether the given one can be served."""
@@ -100,10 +102,18 @@ Request = Hello | Open | Refresh | Measure | Want | Fetch | Infer | Cancel | Goo
 # Replies
 
 
+class Offer(Struct, frozen=True):
+    """Where a client on the daemon's host gets its shared memory."""
+
+    socket: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
+    ticket: Annotated[bytes, Meta(max_length=256)]
+
+
 class Welcome(Message, frozen=True):
     """With `replicas`, the sender serves nothing itself, and names the daemons that do."""
 
     replicas: list[Name] | None = None
+    offer: Offer | None = None
 
 
 class Opened(Message, frozen=True):
@@ -139,6 +149,17 @@ class Ragged(Struct, frozen=True, array_like=True):
     shapes: list[Shape]
 
 
+Size = Annotated[int, Meta(ge=0, le=2**62)]
+Place = tuple[Size, Size]  # an offset in the shared memory, and a length
+
+
+class Loan(Struct, frozen=True):
+    """Where each of a batch's frames lies; None for one that follows the header all the same."""
+
+    number: RequestId
+    places: list[Place | None]
+
+
 class Built(Message, frozen=True):
     """A batch. One frame follows for each field but the strings, then one for `repeated`."""
 
@@ -148,6 +169,7 @@ class Built(Message, frozen=True):
     seconds: dict[Name, Figure]  # the request's time in the daemon, by cause
     ragged: dict[str, Ragged] = {}
     order: Order | None = None
+    loan: Loan | None = None
 
 
 class StreamStatus(Struct, frozen=True):
@@ -170,6 +192,7 @@ class TrainerStatus(Struct, frozen=True):
     cause: str | None
     verdict: str
     silent_seconds: float
+    transport: str = "socket"  # or "memory"
 
 
 class BadClip(Struct, frozen=True):
@@ -191,6 +214,7 @@ class Status(Struct, frozen=True):
     streams: list[StreamStatus]
     trainers: list[TrainerStatus]
     bad_clips: list[BadClip]
+    batches_lent: int = 0  # of those sent, the ones that went through shared memory
 
 
 class Inspected(Message, frozen=True):

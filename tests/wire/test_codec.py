@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 
 from feeder import DaemonError, DataError
+from feeder._trainer.memory import Buffers
 from feeder._wire import limits
 from feeder._wire import messages as wire
 from feeder._wire.address import Edition, Epoch, Fingerprint, Layout, Snapshot
@@ -50,7 +51,7 @@ def decode_whole_reply(frames):
     reply = decode_reply(frames[0])
     if not isinstance(reply, wire.Built):
         return reply
-    return assemble(reply, decode_arrays(reply, frames[1:]))
+    return assemble(reply, Buffers().own(decode_arrays(reply, frames[1:])))
 
 
 @pytest.mark.parametrize("request_", REQUESTS, ids=lambda request: type(request).__name__)
