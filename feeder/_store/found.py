@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._errors import DataError
-from feeder._store.rows import DTYPES, FAILURE, INLINE_BYTES, Keys
+from feeder._store.rows import FAILURE, INLINE_BYTES, Keys, dtype_of
 from feeder._store.snapshot import Snapshot
 
 
@@ -38,7 +38,7 @@ class Found:
     @property
     def dtype(self) -> np.dtype[Any] | None:
         """The type that all the arrays share."""
-        return DTYPES[self._shared(self._column("kind"), "type")] if self.present.any() else None
+        return dtype_of(self._shared(self._column("kind"), "type")) if self.present.any() else None
 
     @property
     def inner_shape(self) -> tuple[int, ...] | None:

@@ -3,9 +3,9 @@
 import hashlib
 import struct
 import zlib
+from functools import cache
 from typing import Any, NamedTuple
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
@@ -20,7 +20,7 @@ ROW = np.dtype(
         ("offset", "<u8"),  # in the segment; or else the values themselves, if they fit
         ("segment", "<u4"),  # 0 if the values are in the row
         ("crc", "<u4"),
-        ("kind", "<u2"),  # a position in DTYPES
+        ("kind", "<u2"),  # the type of the values
         ("rank", "<u2"),
         ("shape", "<u4", 3),  # padded in front with ones
         ("digest", "<u8"),
@@ -32,9 +32,9 @@ INLINE_AT, INLINE_BYTES = 16, 8
 
 FAILURE = 0  # the kind of a message, which is kept as the bytes of its UTF-8
 _TYPES = ("u1", "?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")
-DTYPES: tuple[np.dtype[Any], ...] = (*map(np.dtype, _TYPES), np.dtype(ml_dtypes.bfloat16))
-_KINDS = {dtype: kind for kind, dtype in enumerate(DTYPES) if kind != FAILURE}
-_ITEM_SIZES = np.array([dtype.itemsize for dtype in DTYPES])
+_BFLOAT16 = len(_TYPES)
+_KINDS = {np.dtype(name): kind for kind, name in enumerate(_TYPES) if kind != FAILURE}
+_ITEM_SIZES = np.array([*(np.dtype(name).itemsize for name in _TYPES), 2])
 _MESSAGE_CHARACTERS = 2000
 
 
@@ -49,19 +49,29 @@ class Entry(NamedTuple):
 def array_entry(key: Keys, array: ArrayLike) -> Entry:
     values = np.asarray(array)
     dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder()
-    if dtype not in _KINDS or values.ndim > 3 or max(values.shape, default=0) >= 1 << 32:
+    kind = _KINDS.get(dtype) or (_BFLOAT16 if dtype.name == "bfloat16" else None)
+    if kind is None or values.ndim > 3 or max(values.shape, default=0) >= 1 << 32:
         raise DataError(
             f"Cannot store an array of {values.dtype} with shape {values.shape}. "
             "Give numbers, on at most 3 axes."
         )
     data = values.astype(dtype, copy=False).tobytes()
-    row = _describe(key, _KINDS[dtype], values.shape, data)
+    row = _describe(key, kind, values.shape, data)
     return Entry(row, np.ndarray(values.shape, dtype, data), data)
 
 
 def failure_entry(key: Keys, message: str) -> Entry:
     data = message[:_MESSAGE_CHARACTERS].encode(errors="backslashreplace")
     return Entry(_describe(key, FAILURE, (len(data),), data), data.decode(), data)
+
+
+@cache
+def dtype_of(kind: int) -> np.dtype[Any]:
+    if kind != _BFLOAT16:
+        return np.dtype(_TYPES[kind])
+    import ml_dtypes  # slow to import, and seldom needed
+
+    return np.dtype(ml_dtypes.bfloat16)
 
 
 def as_keys(keys: ArrayLike) -> Keys:

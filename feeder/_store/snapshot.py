@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from feeder._errors import DataError
 from feeder._store.files import explaining, numbered
-from feeder._store.rows import DTYPES, INLINE_AT, PLACE, ROW, Keys, Rows, mix, seals_of
+from feeder._store.rows import INLINE_AT, PLACE, ROW, Keys, Rows, dtype_of, mix, seals_of
 
 Numbers = NDArray[np.int64]
 
@@ -84,7 +84,7 @@ class Snapshot:
         offset, segment, crc, kind, rank, *shape = PLACE.unpack_from(self.table.memory, start)
         file = self.segments.get(segment) if segment else self.table
         offset = offset if segment else start + INLINE_AT
-        dtype = DTYPES[kind]
+        dtype = dtype_of(kind)
         end = offset + shape[0] * shape[1] * shape[2] * dtype.itemsize
         if file is None or end > len(file.memory):
             raise self._damage(segment, offset, "are missing")
