@@ -4,12 +4,13 @@ from feeder._dsp.arrays import to_float
 from feeder._dsp.presets import PRESETS
 from feeder._dsp.resampling import Resampler, change_speed, resample, resampled_length
 from feeder._dsp.settings import MelSettings, SpectrumSettings
-from feeder._dsp.spectrogram import Spectrogram
+from feeder._dsp.spectrogram import Energy, Spectrogram
 from feeder._dsp.trimming import trim_bounds
 from feeder._dsp.waveform import preemphasise, write_waveform
 
 __all__ = [
     "PRESETS",
+    "Energy",
     "MelSettings",
     "Resampler",
     "Spectrogram",

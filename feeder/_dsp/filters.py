@@ -29,23 +29,37 @@ def mel_bank(settings: MelSettings) -> Doubles:
     """[n_mels, n_fft // 2 + 1]: triangles whose corners are evenly spaced in mel."""
     spacing = _htk_corners if settings.mel_scale == "htk" else _slaney_corners
     corners = spacing(*settings.band, settings.n_mels + 2)[:, None]
-    low, peak, high = corners[:-2], corners[1:-1], corners[2:]
     hz = np.arange(settings.n_fft // 2 + 1) * (2 * settings.nyquist / settings.n_fft)
-    bank: Doubles = np.minimum((hz - low) / (peak - low), (high - hz) / (high - peak)).clip(min=0)
+    if settings.mel_triangles == "mel":
+        to_mel = _htk_mel if settings.mel_scale == "htk" else _slaney_mel
+        bank = _triangles(np.vectorize(to_mel)(corners), np.vectorize(to_mel)(hz))
+    else:
+        bank = _triangles(corners, hz)
     if settings.mel_norm == "slaney":
-        bank *= 2 / (high - low)
+        bank *= 2 / (corners[2:] - corners[:-2])
     return bank
+
+
+def _triangles(corners: Doubles, x: Doubles) -> Doubles:
+    low, peak, high = corners[:-2], corners[1:-1], corners[2:]
+    bank: Doubles = np.minimum((x - low) / (peak - low), (high - x) / (high - peak)).clip(min=0)
+    return bank
+
+
+def _htk_mel(hz: float) -> float:
+    return 1127 * math.log1p(hz / 700)
 
 
 def _htk_corners(fmin: float, fmax: float, count: int) -> Doubles:
     return np.geomspace(700 + fmin, 700 + fmax, count, dtype=np.float64) - 700
 
 
-def _slaney_corners(fmin: float, fmax: float, count: int) -> Doubles:
-    def to_mel(hz: float) -> float:
-        ratio = hz / _KNEE_HZ
-        return _KNEE_MEL * ratio if ratio < 1 else _KNEE_MEL + math.log(ratio) / _LOG_STEP
+def _slaney_mel(hz: float) -> float:
+    ratio = hz / _KNEE_HZ
+    return _KNEE_MEL * ratio if ratio < 1 else _KNEE_MEL + math.log(ratio) / _LOG_STEP
 
-    mel = np.linspace(to_mel(fmin), to_mel(fmax), count)
+
+def _slaney_corners(fmin: float, fmax: float, count: int) -> Doubles:
+    mel = np.linspace(_slaney_mel(fmin), _slaney_mel(fmax), count)
     ratio = np.where(mel < _KNEE_MEL, mel / _KNEE_MEL, np.exp(_LOG_STEP * (mel - _KNEE_MEL)))
     return _KNEE_HZ * ratio

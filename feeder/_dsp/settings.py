@@ -17,6 +17,7 @@ _Rate = Annotated[int, Meta(ge=1, le=10_000_000)]
 _Size = Annotated[int, Meta(ge=1, le=65_536)]
 _Number = Annotated[float, Meta(ge=-_LARGEST, le=_LARGEST)]
 _NonNegative = Annotated[float, Meta(ge=0, le=_LARGEST)]
+_Share = Annotated[float, Meta(ge=0, le=1)]
 
 
 class SpectrumSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -27,13 +28,15 @@ class SpectrumSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
     hop_length: _Size = 256
     win_length: Annotated[int, Meta(ge=2)] | None = None  # None: n_fft
     window: Literal["hann", "hann-symmetric"] = "hann"
-    framing: Literal["same", "center"] = "same"
+    framing: Literal["same", "center", "start"] = "same"
     pad_mode: Literal["reflect", "constant"] = "reflect"
     silence_samples: Annotated[int, Meta(ge=0, le=10_000_000)] = 0
     drop_last_frame: bool = False
     frame_multiple: _Size = 1
     power_offset: _NonNegative = 0.0
     power_floor: _NonNegative = 0.0
+    preemphasis: _Share = 0.0
+    spectral_subtraction: _Share = 0.0
 
     def __post_init__(self) -> None:
         for name in ("hop_length", "win_length"):
@@ -43,8 +46,15 @@ class SpectrumSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
 
     @property
     def edge_samples(self) -> int:
-        """How many samples `pad_mode` makes up at each end."""
+        """How many samples `pad_mode` makes up before the clip."""
+        if self.framing == "start":
+            return 0
         return (self.n_fft if self.framing == "center" else self.n_fft - self.hop_length) // 2
+
+    @property
+    def end_samples(self) -> int:
+        """How many samples `pad_mode` makes up after the clip."""
+        return self.n_fft - 1 if self.framing == "start" else self.edge_samples
 
 
 class MelSettings(SpectrumSettings, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -56,7 +66,9 @@ class MelSettings(SpectrumSettings, frozen=True, kw_only=True, forbid_unknown_fi
     fmax: _NonNegative | None = None  # None: half the sample rate
     mel_scale: Literal["slaney", "htk"] = "slaney"
     mel_norm: Literal["slaney", "none"] = "slaney"
+    mel_triangles: Literal["hz", "mel"] = "hz"
     filter_sample_rate: _Rate | None = None  # None: sample_rate
+    zero_value: _NonNegative = 0.0
     log_offset: _NonNegative = 0.0
     log_floor: _NonNegative = 1e-5
     log: Literal["ln", "log10", "db"] = "ln"

@@ -1,29 +1,30 @@
-"""Linear and mel spectrograms, written straight into a batch row."""
+"""Linear and mel spectrograms and frame energy, written straight into a batch row."""
 
 from typing import overload
 
+import numpy as np
+
 from feeder._dsp import kernel
 from feeder._dsp.arrays import Audio, Floats, Ints, check_row
+from feeder._dsp.kernel import tables
 from feeder._dsp.settings import MelSettings, SpectrumSettings
-from feeder._dsp.transforms import FusedTransform, ScipyTransform
+from feeder._dsp.transforms import make_transform
+
+_LEAST_POWER = 1e-10
 
 
-class Spectrogram:
-    """Computes the spectrogram that `settings` describe. Threads may share one."""
+class _Framed:
+    """Something that is computed for each frame of an STFT."""
 
-    def __init__(self, settings: SpectrumSettings | MelSettings) -> None:
+    def __init__(self, settings: SpectrumSettings, reduction: tables.Reduction) -> None:
         self.settings = settings
-        self.bins = (
-            settings.n_mels if isinstance(settings, MelSettings) else settings.n_fft // 2 + 1
-        )
         # What the ends add to a clip, less what the first frame takes beyond one hop.
         self._extra_samples = (
-            2 * (settings.silence_samples + settings.edge_samples)
+            (2 * settings.silence_samples + settings.edge_samples + settings.end_samples)
             - (settings.n_fft - settings.hop_length)
             - (settings.hop_length if settings.drop_last_frame else 0)
         )
-        fused = FusedTransform.supports(settings.n_fft)
-        self._transform = FusedTransform(settings) if fused else ScipyTransform(settings)
+        self._transform = make_transform(settings, reduction)
 
     @overload
     def frames(self, samples: int) -> int: ...
@@ -39,6 +40,16 @@ class Spectrogram:
         """Compile the kernel or load it from its cache now, rather than in the first `write`."""
         kernel.load()
 
+
+class Spectrogram(_Framed):
+    """Computes the spectrogram that `settings` describe. Threads may share one."""
+
+    def __init__(self, settings: SpectrumSettings | MelSettings) -> None:
+        super().__init__(settings, tables.reduction(settings))
+        self.bins = (
+            settings.n_mels if isinstance(settings, MelSettings) else settings.n_fft // 2 + 1
+        )
+
     def write(self, audio: Audio, out: Floats, *, pad: float = 0.0) -> None:
         """Write the frames of `audio` to the first columns of `out`, and `pad` to the others.
 
@@ -48,3 +59,18 @@ class Spectrogram:
         frames = self.frames(audio.size)
         check_row(out, (self.bins,), frames)
         self._transform.write(audio, frames, out, pad)
+
+
+class Energy(_Framed):
+    """The root of each frame's power summed over all bins, 1e-5 at least. Threads may share one."""
+
+    def __init__(self, settings: SpectrumSettings) -> None:
+        every_bin = np.ones((1, settings.n_fft // 2 + 1))
+        super().__init__(settings, tables.unscaled(squared=True, bank=every_bin))
+
+    def write(self, audio: Audio, out: Floats, *, pad: float = 0.0) -> None:
+        """As `Spectrogram.write`, but `out` is [frames or more]."""
+        frames = self.frames(audio.size)
+        check_row(out, (), frames)
+        self._transform.write(audio, frames, out[None], pad)
+        np.sqrt(np.maximum(out[:frames], _LEAST_POWER), out=out[:frames])

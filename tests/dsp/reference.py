@@ -37,6 +37,10 @@ class Recipe:
     filter_rate: int | None = None
     zeros: int = 0
     keep: Callable = lambda frames: frames
+    emphasis: float = 0
+    subtraction: float = 0
+    from_start: bool = False
+    linear_in_mel: bool = False
 
 
 def whisper_levels(mel):
@@ -51,6 +55,18 @@ def coqui_levels(mel):
 
 def sovits_levels(mel):
     return 2 * (ln_max(1e-5)(mel) + 12) / 14 - 1
+
+
+def tacotron_levels(mel):
+    return np.clip(8 * (20 * np.log10(np.maximum(mel, 1e-5)) + 100) / 100 - 4, -4, 4)
+
+
+def glow_levels(mel):
+    return np.clip(8 * (20 * np.log10(mel + 1e-7) + 100) / 100 - 4, -4, 4)
+
+
+def toucan_levels(mel):
+    return np.log10(np.where(mel == 0, 1e-8, mel))
 
 
 def all_but_last(frames):
@@ -72,6 +88,10 @@ FASTPITCH = replace(NEMO, finish=lambda mel: np.log(mel + 1e-5))
 WHISPER = Recipe(
     16000, 400, 160, 400, 80, 0, 8000, CENTRE, squared, whisper_levels, keep=all_but_last
 )
+TACOTRON = Recipe(
+    16000, 2048, 200, 800, 80, 0, 8000, CENTRE, np.sqrt, tacotron_levels, emphasis=0.97
+)
+GLOW = Recipe(24000, 2048, 256, 1024, 80, 125, 7600, CENTRE, np.sqrt, glow_levels, emphasis=0.97)
 
 RECIPES = {
     "hifigan": HIFIGAN,
@@ -113,12 +133,33 @@ RECIPES = {
     "nemo-tts-dataset": replace(NEMO, spectrum=root(1e-9), finish=ln_max(np.finfo("f4").tiny)),
     "whisper": WHISPER,
     "whisper-128": replace(WHISPER, mels=128),
+    "tacotron": TACOTRON,
+    "glow-tts": GLOW,
+    "pwgan": replace(GLOW, rate=16000),
+    "pvcgan": replace(GLOW, fmin=0, fmax=12000),
+    "ge2e": HIFIGAN,
+    "waveglow": replace(
+        Recipe(22050, 1024, 256, 1024, 80, 0, 8000, SAME, np.sqrt, LN, **TORCHAUDIO),
+        from_start=True,
+        pad_mode="constant",
+        linear_in_mel=True,
+    ),
+    "toucan": Recipe(
+        16000, 1024, 256, 1024, 128, 40, 8000, CENTRE, squared, toucan_levels, **TORCHAUDIO
+    ),
 }
 
 
-def padded(audio, recipe):
+def emphasised(audio, coefficient):
     signal = audio / 32768 if audio.dtype == np.int16 else audio.astype(np.float64)
+    return np.append(signal[:1], signal[1:] - coefficient * signal[:-1]) if coefficient else signal
+
+
+def padded(audio, recipe):
+    signal = emphasised(audio, recipe.emphasis)
     edge = recipe.n_fft // 2 if recipe.centre else (recipe.n_fft - recipe.hop) // 2
+    if recipe.from_start:  # every hop that holds a sample starts a frame
+        edge = (0, recipe.n_fft - 1)
     return np.pad(np.pad(signal, recipe.zeros), edge, mode=recipe.pad_mode)
 
 
@@ -131,6 +172,9 @@ def spectrum(audio, recipe):
     starts = range(0, len(signal) - recipe.n_fft + 1, recipe.hop)
     frames = [signal[start : start + recipe.n_fft] for start in starts[: recipe.keep(len(starts))]]
     power = np.abs(np.fft.rfft(np.reshape(frames, (-1, recipe.n_fft)) * window)) ** 2
+    if recipe.subtraction and len(power):
+        magnitude = np.sqrt(power)
+        power = np.maximum(magnitude - recipe.subtraction * magnitude.mean(axis=0), 0) ** 2
     return recipe.spectrum(power.T)
 
 
@@ -153,7 +197,8 @@ def filter_bank(recipe):
     for band in range(recipe.mels):
         low, _, high = triangle = corners[band : band + 3]
         height = 2 / (high - low) if recipe.area_norm else 1
-        bank.append(np.interp(hz, triangle, [0, height, 0]))
+        axis = np.vectorize(to_mel) if recipe.linear_in_mel else np.asarray
+        bank.append(np.interp(axis(hz), axis(triangle), [0, height, 0]))
     return np.array(bank)
 
 

@@ -18,18 +18,20 @@ ROOT = Path(__file__).parents[2]
 
 CHECK_VALUES = """
 from dataclasses import replace
-from feeder._dsp import SpectrumSettings
+from feeder._dsp import SpectrumSettings, resample
 from tests.dsp import reference
 from tests.dsp.helpers import *
 
 audio = fading(45_001)
-for name in ("hifigan", "whisper", "styletts2", "gpt-sovits-v4"):
+for name in ("hifigan", "whisper", "styletts2", "gpt-sovits-v4", "tacotron"):
     expected = reference.mel(audio, reference.RECIPES[name])
     assert_close(compute(mel_settings(name), audio, 3), expected, 2e-3)
 for n_fft in (30, 96, 1024):
     audio, recipe = noise(9001), replace(reference.HIFIGAN, n_fft=n_fft, win=n_fft, hop=25)
     actual = compute(SpectrumSettings(n_fft=n_fft, hop_length=25, power_offset=1e-9), audio, 1)
     assert_same_spectrum(actual, reference.spectrum(audio, recipe))
+tone = resample(np.sin(np.arange(4000) / 40).astype(np.float32), 32000, 24000, "ffmpeg")
+assert_close(tone[50:-50], np.sin(np.arange(3000) / 30)[50:-50], 1e-4)
 """
 
 # The smallest program stands for all where only the cache matters, since it compiles soonest.

@@ -42,12 +42,12 @@ def test_matches_float64(name, audio):
     assert_close(compute(settings, audio, 3), reference.mel(audio, RECIPES[name]), TOLERANCE)
 
 
-@each_preset
+@pytest.mark.parametrize("name", [name for name in RECIPES if not RECIPES[name].linear_in_mel])
 def test_matches_librosa(name):
     recipe, audio = RECIPES[name], fading(20_000)
     window = librosa.filters.get_window("hann", recipe.win, fftbins=not recipe.symmetric)
     signal = (
-        np.pad(audio.astype(float), recipe.zeros)
+        np.pad(reference.emphasised(audio, recipe.emphasis), recipe.zeros)
         if recipe.centre
         else reference.padded(audio, recipe)
     )
@@ -116,6 +116,36 @@ def test_overrides_apply_with_either_fft(name, n_fft):
     settings = mel_settings(name, n_fft=n_fft, win_length=801, n_mels=37, fmin=55)
     recipe = replace(RECIPES[name], n_fft=n_fft, win=801, mels=37, fmin=55)
     assert_close(compute(settings, audio, 5), reference.mel(audio, recipe), TOLERANCE)
+
+
+@pytest.mark.parametrize("n_fft", [1024, 1022])
+@pytest.mark.parametrize("name", ["tacotron", "waveglow", "toucan"])
+def test_emphasis_start_framing_and_zero_value_apply_with_either_fft(name, n_fft):
+    audio = np.concatenate([noise(5000), np.zeros(3000, np.int16), noise(77)])
+    settings = mel_settings(name, n_fft=n_fft, win_length=800)
+    recipe = replace(RECIPES[name], n_fft=n_fft, win=800)
+    assert_close(compute(settings, audio, 5), reference.mel(audio, recipe), TOLERANCE)
+
+
+def test_zero_value_is_no_floor():
+    audio = np.concatenate([np.zeros(3000), noise(3000) * 1e-12]).astype(np.float32)
+    mel = compute(mel_settings("toucan"), audio)
+    assert_close(mel[:, 0], np.full(128, -8), 1e-6)
+    assert (mel[:, -1] < -10).all()
+
+
+@pytest.mark.parametrize("name", ["tacotron", "xtts-dvae"])
+@pytest.mark.parametrize("samples", [0, 9000])
+def test_spectral_subtraction(name, samples):
+    audio, recipe = noise(samples), replace(RECIPES[name], subtraction=0.1)
+    actual = compute(mel_settings(name, spectral_subtraction=0.1), audio, 2)
+    assert_close(actual, reference.mel(audio, recipe) if samples else np.empty((80, 0)), TOLERANCE)
+
+
+def test_slaney_triangles_can_be_linear_in_mel():
+    audio, recipe = noise(9000), replace(RECIPES["hifigan"], linear_in_mel=True)
+    actual = compute(mel_settings("hifigan", mel_triangles="mel"), audio)
+    assert_close(actual, reference.mel(audio, recipe), 1e-4)
 
 
 def test_bands_that_hold_no_bin_sit_at_the_floor():

@@ -2,11 +2,12 @@ import itertools
 import math
 from fractions import Fraction
 
+import av
 import librosa
 import numpy as np
 import pytest
 
-from feeder._dsp import resample, resampled_length
+from feeder._dsp import change_speed, resample, resampled_length
 from tests.dsp.helpers import assert_close, noise
 
 RATE_PAIRS = list(itertools.product([8000, 16000, 22050, 24000, 44100], repeat=2))
@@ -47,3 +48,52 @@ def test_matches_librosa_even_unaligned():
 def test_a_rate_must_be_positive():
     with pytest.raises(ValueError, match="from_rate=0"):
         resample(noise(10), 0, 16000)
+
+
+def ffmpeg(audio, from_rate, to_rate):
+    resampler = av.AudioResampler("flt", "mono", to_rate)
+    frame = av.AudioFrame.from_ndarray((audio / np.float32(32768))[None], "flt", "mono")
+    frame.sample_rate = from_rate
+    frames = [*resampler.resample(frame), *resampler.resample(None)]
+    return np.concatenate([frame.to_ndarray()[0] for frame in frames])
+
+
+# The last two ratios have more phases than ffmpeg's filter bank.
+@pytest.mark.parametrize(
+    "rates", [*RATE_PAIRS, (32000, 24000), (48000, 8000), (11025, 32000), (22051, 8000)]
+)
+def test_ffmpeg_method_matches_ffmpeg(rates):
+    lengths = np.array([300, *range(3000, 3007)])
+    expected = [ffmpeg(noise(samples), *rates) for samples in lengths]
+    for samples, clip in zip(lengths, expected, strict=True):
+        assert_close(resample(noise(samples), *rates, "ffmpeg"), clip, 1e-6)
+    columns = [np.full(len(lengths), rate) for rate in rates]
+    assert resampled_length(lengths, *columns, "ffmpeg").tolist() == list(map(len, expected))
+
+
+@pytest.mark.parametrize("rates", [(32000, 24000), (8000, 44100), (48000, 8000)])
+def test_ffmpeg_method_keeps_the_level_of_clips_shorter_than_its_filter(rates):
+    for samples in range(110):
+        length = resampled_length(samples, *rates, "ffmpeg")
+        assert type(length) is int
+        assert (length > 0) == (samples > 0)
+        result = resample(np.full(samples, 16384, np.int16), *rates, "ffmpeg")
+        assert_close(result, np.full(length, 0.5), 1e-4)
+
+
+def test_an_unknown_method_is_refused():
+    with pytest.raises(ValueError, match="method='sox': must be one of soxr, ffmpeg"):
+        resample(noise(10), 8000, 8000, "sox")
+
+
+@pytest.mark.parametrize(("factor", "length"), [(0.9, 10_000), (1, 9000), (1.125, 8000)])
+def test_speed_scales_length_and_pitch(factor, length):
+    result = change_speed(np.sin(0.1 * np.arange(9000)).astype(np.float32), factor)
+    assert len(result) == length
+    assert_close(result[500:-500], np.sin(0.1 * factor * np.arange(length))[500:-500], 1e-4)
+
+
+@pytest.mark.parametrize("factor", [0, -1, math.nan, math.inf])
+def test_an_impossible_speed_is_refused(factor):
+    with pytest.raises(ValueError, match="factor="):
+        change_speed(noise(10), factor)

@@ -27,6 +27,8 @@ from tests.dsp.helpers import mel_settings
         ({"n_mels": 0}, "$.n_mels"),
         ({"power": 3}, "$.power"),
         ({"power_offset": -1}, "$.power_offset"),
+        ({"preemphasis": 97}, "$.preemphasis"),
+        ({"spectral_subtraction": -0.1}, "$.spectral_subtraction"),
         ({"window": "hamming"}, "$.window"),
         ({"num_mels": 80}, "unknown field `num_mels`"),
     ],

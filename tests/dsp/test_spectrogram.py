@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feeder._dsp import Spectrogram, SpectrumSettings
+from feeder._dsp import Energy, Spectrogram, SpectrumSettings
 from feeder._dsp.kernel.tables import supports
 from tests.dsp import reference
 from tests.dsp.helpers import (
@@ -14,6 +14,7 @@ from tests.dsp.helpers import (
     assert_close,
     assert_same_spectrum,
     compute,
+    guarded,
     mel_settings,
     noise,
 )
@@ -36,7 +37,10 @@ def expected_spectrum(audio, settings):
         hop=settings.hop_length,
         win=settings.win_length or settings.n_fft,
         centre=settings.framing == "center",
+        from_start=settings.framing == "start",
         pad_mode=settings.pad_mode,
+        emphasis=settings.preemphasis,
+        subtraction=settings.spectral_subtraction,
         zeros=settings.silence_samples,
         spectrum=np.sqrt,
     )
@@ -82,7 +86,8 @@ def test_any_framing(data):
         n_fft=n_fft,
         hop_length=data.draw(st.integers(1, n_fft)),
         win_length=data.draw(st.integers(2, n_fft)),
-        framing=data.draw(st.sampled_from(["same", "center"])),
+        framing=data.draw(st.sampled_from(["same", "center", "start"])),
+        preemphasis=data.draw(st.sampled_from([0, 0.5])),
         pad_mode=data.draw(st.sampled_from(["reflect", "constant"])),
         silence_samples=data.draw(st.sampled_from([0, 1, 7, 300])),
     )
@@ -178,3 +183,22 @@ def test_an_unfit_row_is_refused_untouched(n_fft, out):
 def test_unfit_audio_is_refused(n_fft, audio):
     with pytest.raises(ValueError, match="audio="):
         Spectrogram(mel_settings("hifigan", n_fft=n_fft)).write(audio, np.empty((80, 10), "f4"))
+
+
+def test_a_linear_spectrogram_takes_spectral_subtraction():
+    check(SpectrumSettings(spectral_subtraction=0.5), noise(9000), 3)
+
+
+@either_fft
+@pytest.mark.parametrize("samples", [1, 300, 40_000])
+def test_energy_is_the_root_of_the_summed_power(n_fft, samples):
+    settings = SpectrumSettings(n_fft=n_fft, framing="center")
+    energy, audio = Energy(settings), noise(samples)
+    audio[10_000:20_000] = 0
+    expected = np.sqrt((expected_spectrum(audio, settings) ** 2).sum(axis=0).clip(min=1e-10))
+    out, check_surroundings = guarded(energy.frames(samples) + 3)
+    energy.write(audio, out, pad=-1)
+    check_surroundings()
+    np.testing.assert_allclose(out, [*expected, -1, -1, -1], rtol=1e-5)
+    with pytest.raises(ValueError, match="out="):
+        energy.write(audio, out[4:])

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 
-from feeder._dsp import write_waveform
-from tests.dsp.helpers import UNTOUCHED, guarded, noise
+from feeder._dsp import preemphasise, write_waveform
+from tests.dsp import reference
+from tests.dsp.helpers import UNTOUCHED, assert_close, guarded, noise
 
 
 @pytest.mark.parametrize("spare", [0, 1, 16, 37])
@@ -31,3 +32,9 @@ def test_an_unfit_row_is_refused_untouched(out):
     with pytest.raises(ValueError, match="out="):
         write_waveform(noise(10), out)
     assert (out == UNTOUCHED).all()
+
+
+@pytest.mark.parametrize("samples", [0, 1, 2, 15, 16, 17, 1000])
+def test_preemphasis(samples):
+    for audio in (noise(samples), noise(samples) / np.float32(32768)):
+        assert_close(preemphasise(audio, 0.97), reference.emphasised(audio, 0.97), 1e-7)

@@ -85,6 +85,9 @@ def finish_rows(out: Rows, frames: int, pad: float, levels: Levels) -> None:
 def _finish(out: Rows, frames: int, pad: float, levels: Levels) -> None:
     """Turn mel sums into levels, and pad each row."""
     bins, width = out.shape
+    if levels.zero > 0:
+        for i in range(bins):
+            rows.replace_zeros(out[i], frames, levels.zero)
     floor = levels.floor
     if levels.peak_ratio > 0:
         peak = rows.find_peak(out, bins, width, frames)

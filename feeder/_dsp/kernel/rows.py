@@ -38,6 +38,12 @@ def write_bands(
 
 
 @vector_code
+def replace_zeros(row: Array, frames: Int, value: Vector) -> None:
+    for i in loop(0, frames, LANES):
+        (row + i).store_first(frames - i, (row + i).load_first(frames - i).or_if_zero(value))
+
+
+@vector_code
 def find_peak(out: Array, bins: Int, width: Int, frames: Int) -> Vector:
     """The greatest mel sum of the clip."""
     peaks = Variable(out.builder)

@@ -87,8 +87,8 @@ def _reflect(audio: Bytes, is_int16: bool, first: int, framing: Framing, strip: 
     origin = first + framing.silence
     last = samples + 2 * framing.silence - 1
     period = max(2 * last, 1)
-    for edge in (-framing.edge, last + 1):
-        for position in range(max(edge, origin), min(edge + framing.edge, origin + len(strip))):
+    for start, stop in ((-framing.edge, 0), (last + 1, last + 1 + framing.end)):
+        for position in range(max(start, origin), min(stop, origin + len(strip))):
             phase = abs(position)
             if phase >= period:  # the clip is shorter than the edge, so the reflection bounces
                 phase %= period

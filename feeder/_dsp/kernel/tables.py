@@ -34,7 +34,8 @@ class Framing(NamedTuple):
     overlap: int  # how many further hops a frame reaches into
     pitch: int  # the grid's row length
     silence: int
-    edge: int
+    edge: int  # samples made up before the clip
+    end: int  # and after it
     reflect: bool
 
 
@@ -69,6 +70,7 @@ class Levels(NamedTuple):
     """From mel sums to results: clip(gain * ln(max(sum + offset, floor)) + bias)."""
 
     log: bool
+    zero: float  # stands in for sums that are exactly zero
     offset: float
     floor: float
     peak_ratio: float  # raises the floor to this share of the clip's peak
@@ -87,6 +89,14 @@ class Polyphase(NamedTuple):
     weights: Floats  # [groups, span, MAX_LANES]
 
 
+class Reduction(NamedTuple):
+    """What becomes of each frame's magnitudes."""
+
+    squared: bool
+    bank: filters.Doubles | None  # [rows, bins]; with none, each bin is a row
+    levels: Levels
+
+
 class Buffers(NamedTuple):
     """One thread's working memory."""
 
@@ -100,8 +110,16 @@ def supports(n_fft: int) -> bool:
     return n_fft % 2 == 0 and 30 ** n_fft.bit_length() % n_fft == 0
 
 
-def is_squared(settings: SpectrumSettings) -> bool:
-    return isinstance(settings, MelSettings) and settings.power == 2
+def reduction(settings: SpectrumSettings) -> Reduction:
+    if isinstance(settings, MelSettings):
+        return Reduction(settings.power == 2, filters.mel_bank(settings), _levels(settings))
+    return unscaled(squared=False, bank=None)
+
+
+def unscaled(*, squared: bool, bank: filters.Doubles | None) -> Reduction:
+    """A reduction that takes no logarithm."""
+    levels = Levels(False, 0.0, 0.0, 0.0, 0.0, _floats([]), _floats([]), 0.0, 0.0)
+    return Reduction(squared, bank, levels)
 
 
 def framing(settings: SpectrumSettings) -> Framing:
@@ -114,11 +132,12 @@ def framing(settings: SpectrumSettings) -> Framing:
         pitch=lines * MAX_LANES,
         silence=settings.silence_samples,
         edge=settings.edge_samples,
+        end=settings.end_samples,
         reflect=settings.pad_mode == "reflect",
     )
 
 
-def fft(settings: SpectrumSettings, framing: Framing) -> Fft:
+def fft(settings: SpectrumSettings, framing: Framing, reduction: Reduction) -> Fft:
     points = settings.n_fft // 2
     first, *middle, last = radices = _radices(points)
     # Reading the points in digit-reversed order lets every pass work in place.
@@ -146,17 +165,16 @@ def fft(settings: SpectrumSettings, framing: Framing) -> Fft:
         middle_radices=_ints(middle),
         middle_twiddles=_floats(np.concatenate(middle_twiddles).view(np.float64)),
         last_twiddles=_floats(last_twiddles.view(np.float64)),
-        bins=_bins_needed(settings),
+        bins=points + 1 if reduction.bank is None else _bins_needed(reduction.bank),
         power_offset=settings.power_offset,
         power_floor=settings.power_floor,
-        squared=is_squared(settings),
+        squared=reduction.squared,
     )
 
 
-def bands(settings: SpectrumSettings) -> Bands:
-    if not isinstance(settings, MelSettings):
+def bands(bank: filters.Doubles | None) -> Bands:
+    if bank is None:
         return Bands(0, _ints([]), _floats([]))
-    bank = filters.mel_bank(settings)
     firsts, widths = (bank > 0).argmax(axis=1), (bank > 0).sum(axis=1)
     layout, weights, start = [], [], 0
     for row in range(0, len(bank), BANDS_AT_ONCE):
@@ -169,15 +187,14 @@ def bands(settings: SpectrumSettings) -> Bands:
     return Bands(len(layout), _ints(layout), _floats(np.concatenate(weights)))
 
 
-def levels(settings: SpectrumSettings) -> Levels:
-    if not isinstance(settings, MelSettings):
-        return Levels(False, 0.0, 0.0, 0.0, _floats([]), _floats([]), 0.0, 0.0)
+def _levels(settings: MelSettings) -> Levels:
     unit = _PER_NEPER[settings.log]
     mean = np.broadcast_to(settings.mean, settings.n_mels)
     std = np.broadcast_to(settings.std, settings.n_mels)
     lowest, highest = settings.value_range
     return Levels(
         log=True,
+        zero=settings.zero_value,
         offset=settings.log_offset,
         floor=settings.log_floor,
         peak_ratio=math.exp(-(settings.dynamic_range or math.inf) / unit),
@@ -213,9 +230,8 @@ def buffers(framing: Framing, fft: Fft) -> Buffers:
     )
 
 
-def _bins_needed(settings: SpectrumSettings) -> int:
-    share = settings.band[1] / settings.nyquist if isinstance(settings, MelSettings) else 1
-    return math.ceil(settings.n_fft // 2 * share) + 1
+def _bins_needed(bank: filters.Doubles) -> int:
+    return int(np.flatnonzero(bank.any(axis=0)).max(initial=0)) + 1
 
 
 def _radices(points: int) -> list[int]:

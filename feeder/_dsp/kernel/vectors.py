@@ -122,6 +122,10 @@ class Vector:
         above = self.builder.fcmp_ordered(">", self.value, limit.value)
         return self._new(self.builder.select(above, limit.value, self.value))
 
+    def or_if_zero(self, other: Vector) -> Vector:
+        is_zero = self.builder.fcmp_ordered("==", self.value, _vector(0.0))
+        return self._new(self.builder.select(is_zero, other.value, self.value))
+
     def shuffle(self, other: Vector, lanes: Sequence[int]) -> Vector:
         """Pick lanes from this vector followed by `other`."""
         picks = ir.Constant(_INT_VECTOR, list(lanes))
