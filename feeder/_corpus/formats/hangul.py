@@ -9,6 +9,8 @@ _FIRST_SYLLABLE = 0xAC00
 _ONSETS = "ㄱㄲㄴㄷㄸㄹㅁㅂㅃㅅㅆㅇㅈㅉㅊㅋㅌㅍㅎ"
 _VOWELS = "ㅏㅐㅑㅒㅓㅔㅕㅖㅗㅘㅙㅚㅛㅜㅝㅞㅟㅠㅡㅢㅣ"
 _CODAS = ("", *"ㄱㄲㄳㄴㄵㄶㄷㄹㄺㄻㄼㄽㄾㄿㅀㅁㅂㅄㅅㅆㅇㅈㅊㅋㅌㅍㅎ")
+SYMBOLS = ("<S>", "<E>", REST, *sorted([*_ONSETS, *_VOWELS, *(f"{coda}_" for coda in _CODAS)]))
+"""TacoSinger's table."""
 
 
 def split_score(
