@@ -13,7 +13,9 @@ from feeder._review.report import Report, StreamFailure, StreamReport, general_c
 _BAR_COLUMNS = 40
 
 
-def describe(report: Report, skipped: list[Skipped], most: int | None) -> Iterator[str]:
+def describe(
+    report: Report, skipped: list[Skipped], not_chosen: dict[str, dict[str, int]], most: int | None
+) -> Iterator[str]:
     """`most` limits each list of examples."""
     yield from _overview(report)
     if report.similar_speakers:
@@ -42,6 +44,8 @@ def describe(report: Report, skipped: list[Skipped], most: int | None) -> Iterat
             yield f"Stream `{name}` cannot be served"
         else:
             yield from _stream(name, stream, report.world_size)
+        for cause, count in not_chosen.get(name, {}).items():
+            yield f"  Not asked for: {counted(count, 'clip')} {cause}"
 
 
 def _overview(report: Report) -> Iterator[str]:

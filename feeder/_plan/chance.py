@@ -1,4 +1,4 @@
-"""All randomness, from PCG64's raw output: the one stream that NumPy promises not to change."""
+"""Our own randomness, from PCG64's raw output: a stream that NumPy promises not to change."""
 
 import zlib
 

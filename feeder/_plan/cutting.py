@@ -22,19 +22,28 @@ def cut_greedily(caps: Integers) -> Integers:
     return np.array(ends, dtype=np.int64)
 
 
-def spread(ends: Integers, caps: Integers, multiple: int) -> Integers:
-    """Recut the last batches evenly, so that the count becomes a multiple of `multiple`.
+def full_batches(ends: Integers, caps: Integers, multiple: int) -> Integers:
+    """As many multiples of `multiple` full batches as there are; or every batch, if none."""
+    if len(ends) < multiple:
+        return ends
+    last = ends[-2] if len(ends) > 1 else 0
+    full = len(ends) - int(len(caps) - last < caps[last:].min())
+    return ends if full < multiple else ends[: full - full % multiple]
+
+
+def spread(ends: Integers, caps: Integers, multiple: int, count: int | None = None) -> Integers:
+    """Recut the last batches evenly, to `count` in all: by default the next multiple of `multiple`.
 
     With fewer draws than batches every batch has one row, and the cut runs past the last draw.
     """
     draws = len(caps)
-    count = len(ends) + -len(ends) % multiple
-    if draws < count:
+    count = count or len(ends) + -len(ends) % multiple
+    if draws < count or not draws:
         return np.arange(1, count + 1)
     starts = np.concatenate([[0], ends])
-    first = count - multiple
+    first = max(count - multiple, 0)
     while draws - starts[first] < count - first:
-        first -= multiple
+        first = max(first - multiple, 0)
 
     result = ends[:first].tolist()
     position = int(starts[first])

@@ -7,6 +7,7 @@ that every clip gets its turn. Draw `j` is never longer than the clip at `j * n 
 offset: batches are cut by that bound, which keeps the step count the same in every epoch.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,6 +31,28 @@ class Draws:
     def __getitem__(self, which: NDArray[np.integer] | NDArray[np.bool_] | slice) -> "Draws":
         return Draws(self.numbers[which], self.clips[which], self.bounds[which])
 
+    @staticmethod
+    def join(parts: Sequence["Draws"]) -> "Draws":
+        if len(parts) == 1:
+            return parts[0]
+        return Draws(
+            np.concatenate([part.numbers for part in parts]),
+            np.concatenate([part.clips for part in parts]),
+            np.concatenate([part.bounds for part in parts]),
+        )
+
+    def in_corpus_order(self) -> "Draws":
+        """Every clip's first draw, then every clip's second, and so on."""
+        return self[np.lexsort((self.clips, occurrences(self.clips)))]
+
+
+def occurrences(values: Integers) -> Integers:
+    """For each entry, how often its value has come before."""
+    order = np.argsort(values, kind="stable")
+    counts = np.empty_like(values)
+    counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
+    return counts
+
 
 def share_out(total: int, weights: NDArray[np.float64]) -> Integers:
     """Split `total` draws among groups in proportion to `weights`, at least one for each."""
@@ -38,14 +61,37 @@ def share_out(total: int, weights: NDArray[np.float64]) -> Integers:
 
 
 class Selection:
-    """Clips in groups numbered from 0 (none empty), and how many draws each group gives."""
+    """Clips in groups numbered from 0 (none empty), and how many draws each group gives.
 
-    def __init__(self, seconds: Seconds, groups: Integers, draws: Integers) -> None:
+    `keys` is what a sampler sorts the clips by, or takes turns among; by default their groups.
+    No group may lie in two `buckets`, so that a bucket has as many draws in every epoch.
+    """
+
+    def __init__(
+        self,
+        seconds: Seconds,
+        groups: Integers,
+        draws: Integers,
+        keys: Integers | None = None,
+        buckets: Integers | None = None,
+    ) -> None:
         self.seconds = seconds
+        self.keys = groups if keys is None else keys
+        self._buckets = buckets
         self._draws = draws
         self._sizes = np.bincount(groups)
         self._starts = np.cumsum(self._sizes) - self._sizes
         self._clips: Integers = np.lexsort((-seconds, groups))
+
+    def __len__(self) -> int:
+        return int(self._draws.sum())
+
+    def by_bucket(self, draws: Draws) -> list[tuple[Draws, int]]:
+        """For each bucket that has clips: its part of `draws`, in order, and how many it has."""
+        if self._buckets is None:
+            return [(draws, len(self.seconds))]
+        buckets, sizes = self._buckets[draws.clips], np.bincount(self._buckets).tolist()
+        return [(draws[buckets == bucket], size) for bucket, size in enumerate(sizes) if size]
 
     def draw(self, seed: int, epoch: int, max_seconds: float) -> Draws:
         """The epoch's draws, less those that can only be a clip longer than `max_seconds`."""

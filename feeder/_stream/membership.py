@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 from numpy.typing import NDArray
@@ -11,6 +11,8 @@ from feeder._batch.builder import Builder
 from feeder._batch.items import Integers
 from feeder._corpus import Skipped
 from feeder._errors import DataError
+from feeder._stream.buckets import sampler_lengths
+from feeder._stream.choosing import Choice
 from feeder._stream.clips import StreamClips
 from feeder._stream.config import StreamConfig
 from feeder._stream.field_rules import field_rules
@@ -40,6 +42,15 @@ class Membership:
     dev: Dev | None
     # What else decided the members, for the fingerprint. Empty for a stream without such rules.
     identity: tuple[object, ...] = ()
+    # By cause, the clips that the stream does not ask for. They are not among `left_out`.
+    not_chosen: dict[str, Integers] = field(default_factory=dict)
+    warnings: list[str] = field(default_factory=list)
+
+    def why_not(self, clip: int) -> str:
+        """Why a clip is no member."""
+        causes = {rule.cause: rule.clips for rule in self.left_out} | self.not_chosen
+        found = (cause for cause, clips in causes.items() if clip in clips)
+        return next(found, "on the other side of [split]")
 
     def counts(self, table: StreamClips) -> Counter[str]:
         """Left-out clips by cause, with those that the corpora's indexes left out."""
@@ -60,7 +71,8 @@ class NoClipsError(DataError):
 def decide_membership(
     table: StreamClips, builder: Builder, config: StreamConfig, sides: Sides
 ) -> Membership:
-    usable = np.ones(len(table), dtype=bool)
+    choice = Choice(table, config)
+    usable = choice.chosen.copy()
     rules = []
     for cause, refused, detail in _rules(table, builder, config):
         rules.append((cause, refused & usable, detail))
@@ -72,20 +84,36 @@ def decide_membership(
         is_dev = config.settings.split == "dev"
         dev = sides.dev(table.hashes(sides.settings.by), usable if is_dev else None)
         side = dev.clips == is_dev
+    members = usable & side
+    if config.plan.utterances:
+        cause, refused, detail = _too_few_utterances(table, members, config.plan.utterances)
+        rules.append((cause, refused, detail))
+        members &= ~refused
+    members = choice.limit(members)
+
     left_out = [
         LeftOut(cause, np.flatnonzero(refused & side), detail)
         for cause, refused, detail in rules
         if (refused & side).any()
     ]
-    membership = Membership(np.flatnonzero(usable & side), left_out, dev)
+    not_chosen = {
+        cause: np.flatnonzero(clips & side)
+        for cause, clips in choice.passed_over.items()
+        if (clips & side).any()
+    }
+    membership = Membership(
+        np.flatnonzero(members), left_out, dev, choice.identity, not_chosen, choice.warnings
+    )
     if not len(membership.clips):
         causes = [
             f"{len(rule.clips):,} {rule.cause} (such as {rule.detail(int(rule.clips[0]))})"
             for rule in left_out
         ]
+        causes += [f"{len(clips):,} {cause}" for cause, clips in not_chosen.items()]
         if not side.all():
             causes.append(f"{np.count_nonzero(~side):,} on the other side of [split]")
         message = f"{config.place} has no clips to serve. Of {len(table):,}: {'; '.join(causes)}."
+        message += "".join(f" {warning}." for warning in choice.warnings)
         raise NoClipsError(f"{message} Loosen those settings, or add clips.", table, left_out)
     return membership
 
@@ -104,3 +132,22 @@ def _rules(
     if settings.max_seconds:
         yield "longer than max_seconds", seconds > settings.max_seconds, length
     yield from field_rules(table, builder, config.place)
+    if bounds := config.plan.buckets:
+        frames = sampler_lengths(config, table, builder)
+        yield (
+            "outside the buckets",
+            (frames <= bounds[0]) | (frames > bounds[-1]),
+            lambda clip: f"{frames[clip]:,} frames, not {bounds[0] + 1:,} to {bounds[-1]:,}",
+        )
+
+
+def _too_few_utterances(
+    table: StreamClips, members: Mask, needed: int
+) -> tuple[str, Mask, Callable[[int], str]]:
+    names, speakers = np.unique(table.hashes("speaker"), return_inverse=True)
+    counts = np.bincount(speakers[members], minlength=len(names))[speakers]
+    return (
+        "of a speaker with fewer clips than `utterances`",
+        members & (counts < needed),
+        lambda clip: f"{table.cell(clip, 'speaker')!r} has {counts[clip]}",
+    )

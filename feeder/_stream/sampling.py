@@ -1,18 +1,22 @@
 """From a stream's members and settings to the plan of each epoch."""
 
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from feeder._batch.builder import Builder
 from feeder._batch.items import Integers
 from feeder._errors import SettingsError
-from feeder._plan import Plan, Selection, plan_epoch, share_out
+from feeder._plan import Plan, Selection, Utterances, plan_epoch, plan_visits, share_out
+from feeder._stream.buckets import sampler_lengths
 from feeder._stream.clips import StreamClips
 from feeder._stream.config import StreamConfig
 from feeder._stream.membership import Membership
 from feeder._wire.address import Epoch, Layout
 
 MAX_DRAWS = 2**30
+# Some samplers fill a step by going round the clips again. This bounds what a layout can ask.
+MAX_WRAPPED_ROWS = 2**16
 
 
 class Sampling:
@@ -30,46 +34,113 @@ class Sampling:
         self.table = table
         self.seconds = seconds
         self._members = membership.clips
-        self._selection = self._select()
+        self._settings = settings = config.plan
+        self._reshuffles = settings.shuffle and config.settings.split != "dev"
+        if settings.sampler == "endless" and not self._reshuffles:
+            self._settings = replace(settings, sampler="random")  # evaluation takes one pass
+
+        repeat = settings.repeat
+        if settings.repeat_below:
+            listed = max(1, len(table) - int(np.count_nonzero(builder.lacking(table))))
+            if listed < settings.repeat_below:
+                repeat *= max(2, settings.repeat_below // listed)
+
+        self._utterances = None
+        if settings.utterances:
+            speakers = self._speakers()
+            self._utterances = Utterances(seconds, speakers, settings.utterances)
+            count = int(speakers.max()) + 1
+            visits = share_out(self._total(count, repeat), np.ones(1))
+            self._selection = Selection(np.ones(count), np.zeros(count, dtype=np.int64), visits)
+        else:
+            self._selection = self._select(builder, self._total(len(self._members), repeat))
 
     def too_long(self, layout: Layout) -> Integers:
         """The clips that do not fit a batch budget even alone."""
         return self._members[self.seconds > (layout.batch_seconds or np.inf)]
 
     def plan(self, epoch: Epoch) -> Plan:
+        for layout in (epoch.layout, *(past for past, _ in epoch.earlier)):
+            self._check(layout)
         if len(self.too_long(epoch.layout)) == len(self._members):
             raise SettingsError(
                 f"{self.config.place}: every clip is longer than `batch_seconds = "
                 f"{epoch.layout.batch_seconds:g}`. Raise it to at least {self.seconds.max():.1f}."
             )
-        number = self.shuffle_number(epoch)
-        settings = self.config.plan
-        return plan_epoch(
-            self._selection, settings, epoch.seed, number, epoch.layout, epoch.earlier
-        )
+        address = epoch.seed, self.shuffle_number(epoch), epoch.layout, epoch.earlier
+        if self._utterances:
+            return plan_visits(self._selection, self._utterances, self._settings, *address)
+        return plan_epoch(self._selection, self._settings, *address)
 
     def shuffle_number(self, epoch: Epoch) -> int:
         """A stream that is not shuffled, or is for dev, gives the same epoch again and again."""
-        return (
-            epoch.number if self.config.plan.shuffle and self.config.settings.split != "dev" else 0
-        )
+        return epoch.number if self._reshuffles else 0
 
-    def _select(self) -> Selection:
-        settings, names = self.config.plan, self.config.settings.corpora
-        total = round(len(self._members) * settings.repeat)
-        if total > MAX_DRAWS:
+    def _check(self, layout: Layout) -> None:
+        settings, place = self.config.plan, self.config.place
+        if layout.batch_seconds and (settings.utterances or settings.sampler != "length"):
+            cause = "utterances" if settings.utterances else f'sampler = "{settings.sampler}"'
+            remedy = "" if settings.utterances else ', or set `sampler = "length"`'
             raise SettingsError(
-                f"{self.config.place}: an epoch would hold {total:,} clips, and the limit is "
+                f"{place}: `{cause}` makes batches of a fixed number of rows. Give `batch_size` "
+                f"in place of `batch_seconds`{remedy}."
+            )
+        rows = settings.rows(layout)
+        if settings.utterances and rows % settings.utterances:
+            raise SettingsError(
+                f"{place}: batches of {rows} rows cannot hold whole speakers of `utterances = "
+                f"{settings.utterances}`. Set `batch_size` to speakers x utterances."
+            )
+        rows *= layout.world_size * settings.step_multiple
+        wraps = settings.utterances or settings.sampler in ("endless", "vits")
+        if wraps and rows > max(MAX_WRAPPED_ROWS, len(self._members)):
+            raise SettingsError(
+                f"{place}: `batch_size` x ranks x `step_multiple` is {rows:,} rows, and the stream "
+                f"has only {len(self._members):,} clips. Lower one of them."
+            )
+
+    def _total(self, count: int, repeat: float) -> int:
+        total = round(count * repeat)
+        if (rows := total * (self._settings.utterances or 1)) > MAX_DRAWS:
+            raise SettingsError(
+                f"{self.config.place}: an epoch would hold {rows:,} clips, and the limit is "
                 f"{MAX_DRAWS:,}. Lower `repeat`."
             )
+        return total
+
+    def _select(self, builder: Builder, total: int) -> Selection:
+        settings = self._settings
+        groups, weights = self._mix()
+        keys = buckets = None
+        if settings.sampler == "even":
+            total += -total % len(weights)
+        elif settings.sampler == "speaker":
+            keys = self._speakers()
+        elif settings.sampler == "sorted" or settings.buckets:
+            keys = sampler_lengths(self.config, self.table, builder)[self._members]
+            if bounds := settings.buckets:
+                # Each group's share is divided among its buckets by their sizes.
+                buckets = np.searchsorted(bounds, keys) - 1
+                per_clip = weights / np.bincount(groups)
+                parts, groups = np.unique(groups * len(bounds) + buckets, return_inverse=True)
+                weights = per_clip[parts // len(bounds)] * np.bincount(groups)
+        return Selection(self.seconds, groups, share_out(total, weights), keys, buckets)
+
+    def _mix(self) -> tuple[Integers, NDArray[np.float64]]:
+        """Each member's group, and each group's weight."""
+        settings, names = self._settings, self.config.settings.corpora
         if settings.weights:
             corpora = self.table.corpus_numbers(self._members)
             present, groups = np.unique(corpora, return_inverse=True)
-            weights = np.array([settings.weights[names[corpus]] for corpus in present])
-        elif settings.balance:
+            return groups, np.array([settings.weights[names[corpus]] for corpus in present])
+        if settings.balance:
             hashes = self.table.hashes(settings.balance)[self._members]
             groups = np.unique(hashes, return_inverse=True)[1]
-            weights = np.bincount(groups) ** (1 / (settings.temperature or np.inf))
-        else:
-            groups, weights = np.zeros_like(self._members), np.ones(1)
-        return Selection(self.seconds, groups, share_out(total, weights))
+            return groups, np.bincount(groups) ** (1 / (settings.temperature or np.inf))
+        return np.zeros_like(self._members), np.ones(1)
+
+    def _speakers(self) -> Integers:
+        """Each member's speaker, numbered from 0 as they first appear."""
+        hashes = self.table.hashes("speaker")[self._members]
+        _, first, speakers = np.unique(hashes, return_index=True, return_inverse=True)
+        return np.argsort(np.argsort(first))[speakers]

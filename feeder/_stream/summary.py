@@ -26,6 +26,10 @@ def log_summary(stream: Stream) -> None:
         *(name, f"{len(membership.clips):,}", stream.total_seconds / 3600, f"{counts.total():,}"),
         *(causes, "".join(examples)),
     )
+    for cause, clips in membership.not_chosen.items():
+        log.info("Stream `%s` does not ask for %s clips %s", name, f"{len(clips):,}", cause)
+    for warning in membership.warnings:
+        log.warning("Stream `%s`: %s", name, warning)
     layout = stream.config.settings.layout()
     if len(too_long := stream.too_long(layout)):
         log.warning(
