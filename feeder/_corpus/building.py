@@ -9,9 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._corpus.columns import Arrays, Strings, name_hashes, split_paths
+from feeder._corpus.cutting import cut
 from feeder._corpus.entry import Skipped
 from feeder._corpus.listing import Listing
 from feeder._corpus.probing import Probes
+from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.stored.refs import AUDIO, Timing
 from feeder._corpus.stored.tables import lengths_of, odd_shapes, tabulate
 from feeder._errors import DataError
@@ -20,7 +22,9 @@ from feeder._errors import DataError
 MAX_OVERSHOOT_SECONDS = 0.5
 
 
-def build(listing: Listing, probes: Probes, corpus: Path) -> tuple[Arrays, dict[str, Any]]:
+def build(
+    listing: Listing, probes: Probes, settings: CorpusSettings
+) -> tuple[Arrays, dict[str, Any]]:
     """The index's arrays, and the notes that go with them."""
     triage = _Triage(listing, probes)
     triage.drop_faulty_audio()
@@ -28,12 +32,17 @@ def build(listing: Listing, probes: Probes, corpus: Path) -> tuple[Arrays, dict[
     has_audio = triage.settle_audio()
     triage.drop_empty_texts()
     starts, frames = triage.place_spans()
-    triage.drop_repeated_audio(starts, frames)
+    if not listing.facts.repeats_audio:
+        triage.drop_repeated_audio(starts, frames)
     ids = _name_clips(listing, probes, starts, frames, triage.keep)
     triage.drop_repeated_ids(ids)
+    if settings.start_sample or settings.stop_sample:
+        starts, frames = starts + settings.start_sample, triage.cut_clips(settings, frames)
     keep, skipped = triage.keep, triage.report()
     if not keep.any():
-        raise _nothing_usable(corpus, skipped)
+        if not settings.optional:
+            raise _nothing_usable(Path(settings.path).absolute(), skipped)
+        has_audio = True  # so that no field need refuse it
 
     ids = ids.select(keep)
     arrays: Arrays = {
@@ -93,7 +102,7 @@ class _Triage:
             self._drop(row, cause)
 
     def settle_audio(self) -> bool:
-        """Whether the corpus has audio, which is so if most clips do. Then all of them must."""
+        """Whether most clips have audio at a known rate. Then all of them must."""
         listing = self._listing
         if listing.has_file.any():
             for row in self._kept(~listing.has_file):
@@ -106,13 +115,15 @@ class _Triage:
         for row in set(column.rows[~is_mono].tolist()).intersection(self._kept(self.keep)):
             self._drop(row, f"its array `{AUDIO}` has more than one axis")
         is_silent = lengths_of(column, len(listing)) < 0
-        if 2 * len(self._kept(is_silent)) >= self.keep.sum():
+        has_rate = (
+            listing.facts.sample_rate or listing.facts.timing or listing.sample_rates.max() > 0
+        )
+        if not has_rate or 2 * len(self._kept(is_silent)) >= self.keep.sum():
             return False
         for row in self._kept(is_silent):
             self._drop(row, f"no array `{AUDIO}`, though most clips have one")
         rates = np.unique(self._probes.sample_rates[self.keep])
-        is_stated = listing.facts.sample_rate or (listing.sample_rates[self.keep] > 0).all()
-        if len(rates) == 1 and (is_stated or listing.facts.timing):
+        if len(rates) == 1:
             listing.facts.timing[AUDIO] = Timing(rates.item(), 1)
         return True
 
@@ -153,6 +164,12 @@ class _Triage:
         for row in self._kept(counts[groups] > 1):
             if (earlier := first.setdefault(ids[row], row)) != row:
                 self._drop(row, f"duplicate id: {self._describe(earlier)} has {ids[row]} already")
+
+    def cut_clips(self, settings: CorpusSettings, frames: NDArray[np.int64]) -> NDArray[np.int64]:
+        left = cut(self._listing, settings, frames, self._probes.sample_rates, self.keep)
+        for row in self._kept(left == 0):
+            self._drop(row, f"nothing is left after `start_sample`: it has {frames[row]:,} samples")
+        return left
 
     def report(self) -> list[Skipped]:
         """All that is left out, here or by the reader, in the corpus's order."""

@@ -118,7 +118,7 @@ def _renew(
     if chosen.has_manifest and not source.settings.columns:
         forget_lengths(listing, probes, source.settings.speaker)
     seeks_text = source.path.is_dir() and not chosen.has_manifest and not len(listing.texts.data)
-    arrays, notes = building.build(listing, probes, source.path)
+    arrays, notes = building.build(listing, probes, source.settings)
     digest = notes["digest"]
     seeks_text = seeks_text and not notes["arrays"]
     notes |= {

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._corpus.listing import Listing
-from feeder._corpus.stored.refs import AUDIO, Timing
+from feeder._corpus.stored.refs import AUDIO, MEL, Timing
 from feeder._corpus.stored.tables import lengths_of
 
 NOMINAL = Timing(16_000, 160)
@@ -26,7 +26,7 @@ def stated_signals(listing: Listing) -> tuple[NDArray[np.int64], NDArray[np.int6
         """Without timing, an array of one length, such as an embedding, says least."""
         column = columns[name]
         is_fixed = bool(column.lengths.min() == column.lengths.max())
-        return name not in facts.timing, name != "mel", is_fixed, -float(column.lengths.mean())
+        return name not in facts.timing, name != MEL, is_fixed, -float(column.lengths.mean())
 
     for name in sorted(columns, key=rank):
         rate, hop = facts.timing.get(name, NOMINAL)

@@ -138,11 +138,11 @@ class Index:
     def _read_stored(self, row: int, start: int, stop: int, stopwatch: Stopwatch | None) -> Samples:
         if not self.has_audio:
             raise DataError(
-                f"{self._settings.path} holds no audio, only the arrays {', '.join(self.arrays)}. "
-                "Let the fields use those."
+                f"{self._settings.path} holds no audio at a known sample rate. Let the fields use "
+                f"its arrays: {', '.join(self.arrays) or 'it has none'}."
             )
         stored = self.arrays[AUDIO]
-        samples = np.require(stored.read(row, start, stop, stopwatch), requirements="CAW")
+        samples = np.require(stored.read(row, start, stop, stopwatch), requirements=["C", "A", "W"])
         if samples.dtype != np.int16:
             samples = pcm.to_float(samples)
             try:

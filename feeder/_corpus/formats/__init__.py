@@ -1,6 +1,7 @@
 """One reader for each corpus format. A new format is a file here, and a line in `FORMATS`."""
 
 from feeder._corpus.formats import (
+    arrays,
     delimited,
     detection,
     folder,
@@ -35,6 +36,7 @@ FORMATS = (
     nemo.FORMAT,
     ljspeech.FORMAT,
     delimited.FORMAT,
+    arrays.FORMAT,
     folder.FORMAT,
 )
 

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 AUDIO = "audio"
 """The array of this name is the samples of a clip that has no audio file."""
+MEL = "mel"
 
 BFLOAT16 = "bfloat16"
 DTYPES = (
@@ -99,6 +100,8 @@ class Facts:
     """For each array, the mel settings that the corpus says it was made with."""
     symbols: list[str] | None = None
     """The symbol of each token id."""
+    repeats_audio: bool = False
+    """Whether clips share audio by design, as texts in a list for inference share a voice."""
 
 
 def served_dtype(dtype: str) -> "np.dtype[Any]":

@@ -1,0 +1,75 @@
+"""Narrows every clip to the samples from `start_sample` to `stop_sample`."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._corpus.listing import Listing
+from feeder._corpus.settings import CorpusSettings
+from feeder._corpus.stored.gathering import Column
+from feeder._corpus.stored.refs import AUDIO, MEL, Timing
+from feeder._errors import SettingsError
+
+Integers = NDArray[np.int64]
+
+
+def cut(
+    listing: Listing,
+    settings: CorpusSettings,
+    frames: Integers,
+    rates: Integers,
+    keep: NDArray[np.bool_],
+) -> Integers:
+    """Narrows the listing's timed arrays. Gives each row's new length: 0 if any part is empty."""
+    _refuse_untimed(listing, settings)
+    start, stop = settings.start_sample, settings.stop_sample
+    frames = np.maximum((frames if stop is None else np.minimum(frames, stop)) - start, 0)
+    for name, column in listing.arrays.columns.items():
+        timing = listing.facts.timing.get(name)
+        if timing is None and name != AUDIO:
+            continue
+        kept = keep[column.rows]
+        for rate in np.unique(rates[column.rows[kept]]).tolist():
+            first, last = (
+                _frame(settings, setting, name, rate, timing or Timing(rate, 1))
+                for setting in ("start_sample", "stop_sample")
+            )
+            _narrow(column, kept & (rates[column.rows] == rate), first or 0, last)
+        frames[column.rows[column.lengths == 0]] = 0
+    return frames
+
+
+def _narrow(column: Column, chosen: NDArray[np.bool_], first: int, last: int | None) -> None:
+    lengths = column.lengths[chosen]
+    column.places["offset"][chosen] += np.minimum(lengths, first) * column.places["step"][chosen]
+    if last is not None:
+        lengths = np.minimum(lengths, last)
+    column.lengths[chosen] = np.maximum(lengths - first, 0)
+
+
+def _frame(
+    settings: CorpusSettings, setting: str, name: str, rate: int, timing: Timing
+) -> int | None:
+    """The frame of the array `name` that begins at the sample which `setting` gives."""
+    if (sample := getattr(settings, setting)) is None:
+        return None
+    frame, rest = divmod(sample * timing.sample_rate, rate * timing.hop_length)
+    if rest:
+        raise SettingsError(
+            f"`{setting} = {sample}` falls inside a frame of the array `{name}` in "
+            f"{settings.path}. Choose a multiple of {rate * timing.hop_length / timing.sample_rate:g}."
+        )
+    return int(frame)
+
+
+def _refuse_untimed(listing: Listing, settings: CorpusSettings) -> None:
+    """Cutting the audio and not its mel would put them out of step unnoticed."""
+    columns, timing = listing.arrays.columns, listing.facts.timing
+    can_cut = timing or AUDIO in columns or listing.has_file.any()
+    for name, column in columns.items():
+        has_frames = any(column.inner_shapes) and column.lengths.min() < column.lengths.max()
+        if name not in timing and name != AUDIO and (has_frames or name == MEL or not can_cut):
+            raise SettingsError(
+                f"{settings.path} does not say how its array `{name}` runs along the audio, so "
+                "that cannot be cut. Remove `start_sample` and `stop_sample`, or save "
+                "`sample_rate` and `hop_length` with the arrays."
+            )
