@@ -1,0 +1,167 @@
+"""The default aligner: a CTC model from Hugging Face. Torch is imported when one is made."""
+
+import copy
+import functools
+import hashlib
+import importlib
+import threading
+import weakref
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from feeder._batch.ctc_vocabulary import find_classes
+from feeder._dsp.arrays import Audio, Floats, Ints, to_float
+from feeder._errors import SettingsError
+
+_SHORTEST_SECONDS = 0.05  # The models' convolutions fail on less than 25 to 35 ms.
+_MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model")
+_WORD_PIECE = "\u2581"
+
+_loading = threading.Lock()  # transformers changes torch's globals while it loads
+_loaded: "weakref.WeakValueDictionary[str, _Checkpoint]" = weakref.WeakValueDictionary()
+
+
+class CtcModel:
+    """For one thread to call. All that have the same `name` share one copy of the weights.
+
+    `name` is a folder, or a name on the hub with an optional `@revision`.
+    """
+
+    def __init__(self, name: str) -> None:
+        with _loading:
+            identity = model_identity(name)
+            self._checkpoint = _loaded[identity] = _loaded.get(identity) or _Checkpoint(name)
+        # Some layers keep state between calls, so only the weights can be shared.
+        network = self._checkpoint.network
+        self._network = copy.deepcopy(network, {id(p): p for p in network.parameters()})
+        self.sample_rate: int = self._checkpoint.extractor.sampling_rate
+
+    def __call__(self, audio: Audio, symbols: Sequence[str]) -> tuple[Floats, Ints, int]:
+        """Logits [steps, classes], each symbol's class or -1, and the blank's class."""
+        import torch
+
+        checkpoint = self._checkpoint
+        classes = find_classes(symbols, checkpoint.vocabulary, checkpoint.delimiter)
+        if len(audio) < _SHORTEST_SECONDS * self.sample_rate:
+            raise ValueError(f"{len(audio) / self.sample_rate:.3f} s is too short to align")
+        # Each worker has a core already, and other numbers of threads would round sums otherwise.
+        torch.set_num_threads(1)
+        inputs = checkpoint.extractor(
+            to_float(audio), sampling_rate=self.sample_rate, return_tensors="pt"
+        )
+        with torch.inference_mode():
+            logits = self._network(**inputs.to(self._network.device)).logits[0].cpu().numpy().copy()
+        if checkpoint.delimiter is not None:
+            _excuse_outer_delimiters(logits, checkpoint.blank, checkpoint.delimiter)
+        return logits, classes, checkpoint.blank
+
+
+def model_identity(name: str) -> str:
+    """Text that changes when the model does: its commit on the hub, or a hash of its folder.
+
+    Torch is not imported. A model that is in the hub's cache is not looked up again, so it stays
+    the same until the user fetches a newer one.
+    """
+    folder = Path(name)
+    if not folder.is_dir():
+        repository, commit = _resolve(name)
+        return f"{repository}@{commit}"
+    try:
+        files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
+        return _hash_files(tuple((p, p.stat().st_size, p.stat().st_mtime_ns) for p in files))
+    except OSError as error:
+        raise _unusable(name, error) from error
+
+
+class _Checkpoint:
+    def __init__(self, name: str) -> None:
+        torch, transformers = _need("torch"), _need("transformers")
+        source, commit = (name, None) if Path(name).is_dir() else _resolve(name)
+        transformers.logging.disable_progress_bar()
+        verbosity = transformers.logging.get_verbosity()
+        transformers.logging.set_verbosity_error()  # It warns of weights that only training uses.
+        try:
+            network, report = transformers.AutoModelForCTC.from_pretrained(
+                source, revision=commit, output_loading_info=True, trust_remote_code=False
+            )
+            self.extractor = transformers.AutoFeatureExtractor.from_pretrained(
+                source, revision=commit, trust_remote_code=False
+            )
+            tokenizer = transformers.AutoTokenizer.from_pretrained(
+                source, revision=commit, do_phonemize=False, trust_remote_code=False
+            )
+        except Exception as error:  # Each file format, and each release, raises its own kinds.
+            raise _unusable(name, error) from error
+        finally:
+            transformers.logging.set_verbosity(verbosity)
+        if any("head" in key for key in report["missing_keys"]):
+            raise _unusable(name, "it has no trained CTC layer")
+        self.network = network.float().eval().to("cuda" if torch.cuda.is_available() else "cpu")
+        self.blank: int = network.config.pad_token_id
+        table = tokenizer.get_vocab()
+        if sum(token.startswith(_WORD_PIECE) for token in table) > 1:
+            raise _unusable(name, "its classes are pieces of words")
+        delimiter = getattr(tokenizer, "word_delimiter_token", None)
+        self.delimiter: int | None = table.get(str(delimiter), table.get(" "))
+        unspoken = {self.blank, self.delimiter, *tokenizer.all_special_ids}
+        self.vocabulary: dict[str, int] = {
+            token: number
+            for token, number in table.items()
+            if number < network.config.vocab_size and number not in unspoken
+        }
+
+
+def _excuse_outer_delimiters(logits: Floats, blank: int, delimiter: int) -> None:
+    """Models may end the last word with a delimiter, for which the text has no token.
+
+    Counting it as a blank keeps it from raising the loss of short clips above that of long ones.
+    """
+    spoken = ~np.isin(logits.argmax(axis=1), (blank, delimiter))
+    inner = np.logical_or.accumulate(spoken) & np.logical_or.accumulate(spoken[::-1])[::-1]
+    logits[~inner, blank] = np.maximum(logits[~inner, blank], logits[~inner, delimiter])
+    logits[~inner, delimiter] = logits[~inner].min(axis=1)
+
+
+def _resolve(name: str) -> tuple[str, str]:
+    """The repository and the commit that a name on the hub stands for."""
+    hub = _need("huggingface_hub")
+    repository, _, revision = name.partition("@")
+    wanted = {"repo_id": repository, "filename": "config.json", "revision": revision or None}
+    try:
+        path = hub.try_to_load_from_cache(**wanted)
+        if not isinstance(path, str):
+            path = hub.hf_hub_download(**wanted)
+    except Exception as error:  # The hub's HTTP library, and so its errors, vary by release.
+        raise _unusable(name, error) from error
+    return repository, Path(path).parent.name
+
+
+@functools.lru_cache(maxsize=16)
+def _hash_files(files: tuple[tuple[Path, int, int], ...]) -> str:
+    digest = hashlib.sha256()
+    for path, size, _ in files:
+        digest.update(f"{path.name} {size}\n".encode())
+        with path.open("rb") as file:
+            while block := file.read(1 << 20):
+                digest.update(block)
+    return digest.hexdigest()[:32]
+
+
+def _need(module: str) -> Any:
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise SettingsError(
+            f'Aligning with a CTC model needs {module}. Run `pip install "speech-feeder[align]"`.'
+        ) from error
+
+
+def _unusable(name: str, cause: object) -> SettingsError:
+    first_line = str(cause).strip().partition("\n")[0].rstrip(".")
+    return SettingsError(
+        f'Cannot align with "{name}": {first_line}. Name a CTC model of characters or phonemes: '
+        'its folder, or a name on Hugging Face such as "facebook/wav2vec2-base-960h".'
+    )

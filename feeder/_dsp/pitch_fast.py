@@ -1,0 +1,111 @@
+"""The default pitch tracker, after Boersma's paper of 1993 on short-term autocorrelation.
+
+Each frame offers a few peaks of its normalised autocorrelation, or to be unvoiced, and the best
+path through those candidates is the pitch. It is quick because it works at a low sample rate, in
+float32, on blocks of frames. Its long calls all release the GIL.
+"""
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._dsp import pitch_programs
+from feeder._dsp.arrays import Floats
+from feeder._dsp.resampling import resample
+
+VERSION = 1  # Raise it when values change, so that stored pitch is made again.
+
+_LOWEST_RATE = 8000
+_SAMPLES_PER_PERIOD = 12  # at the highest pitch
+_PERIODS_PER_WINDOW = 3  # at the lowest pitch
+_LAGS_PER_SAMPLE = 2  # Peaks that fall between lags look lower, and lose to the octave below.
+_CANDIDATES = 8
+_BLOCK_FRAMES = 128
+_COST_SECONDS = 0.01  # the step for which the costs of changes are given
+
+
+class _Programs(NamedTuple):
+    cut_frames: Callable[..., None]
+    find_candidates: Callable[..., None]
+    choose_path: Callable[..., None]
+
+
+_loading = threading.Lock()
+
+
+def load() -> _Programs:
+    """Compile the inner loops or read them from the cache. Numba is not imported until now."""
+    with _loading:
+        return _compile()
+
+
+@functools.cache
+def _compile() -> _Programs:
+    from feeder._dsp.kernel.compiler import compile_program
+
+    return _Programs(*(compile_program(getattr(pitch_programs, n)) for n in _Programs._fields))
+
+
+def track(
+    samples: Floats, sample_rate: int, centres: NDArray[np.float64], band: tuple[float, float]
+) -> Floats:
+    """Pitch in Hz, or 0, at each of the evenly spaced times in `centres`, in seconds."""
+    programs, (fmin, fmax), frames = load(), band, len(centres)
+    rate = max(_LOWEST_RATE, 1000 * math.ceil(_SAMPLES_PER_PERIOD * fmax / 1000))
+    audio = resample(samples - samples.mean(), sample_rate, rate)
+    pitch = np.zeros(frames, np.float32)
+    peak = np.abs(audio).max()
+    if not np.finfo(np.float32).tiny <= peak < np.inf:
+        return pitch
+    audio /= peak
+
+    window, size, correction = _tables(rate, fmin)
+    starts = np.round(centres * rate).astype(np.int64) - len(window) // 2
+    loudness = np.empty(frames, np.float32)
+    hertz = np.empty((frames, _CANDIDATES), np.float32)
+    strengths = np.empty_like(hertz)
+    block = np.zeros((_BLOCK_FRAMES, size), np.float32)
+    for first in range(0, frames, _BLOCK_FRAMES):
+        part = slice(first, first + _BLOCK_FRAMES)
+        cut = block[: len(starts[part])]
+        programs.cut_frames(audio, starts[part], window, cut, loudness[part])
+        programs.find_candidates(
+            _autocorrelation(cut),
+            correction,
+            loudness[part],
+            rate * _LAGS_PER_SAMPLE,
+            fmin,
+            fmax,
+            hertz[part],
+            strengths[part],
+        )
+    step = centres[1] - centres[0] if frames > 1 else _COST_SECONDS
+    origins = np.zeros(hertz.size, np.uint8)
+    programs.choose_path(hertz, strengths, _COST_SECONDS / step, origins, pitch)
+    return pitch
+
+
+@functools.lru_cache(maxsize=16)
+def _tables(rate: int, fmin: float) -> tuple[Floats, int, Floats]:
+    """The window, the FFT's size, and for each lag the factor that undoes the window's taper."""
+    from scipy import fft
+
+    length = round(_PERIODS_PER_WINDOW * rate / fmin) | 1
+    longest_lag = math.ceil(rate / fmin) + 2
+    size = 2 * fft.next_fast_len((length + longest_lag + 1) // 2, real=True)
+    window = np.hanning(length + 2)[1:-1].astype(np.float32)
+    own = _autocorrelation(np.pad(window, (0, size - length))[None])[0]
+    return window, size, own[0] / own[: longest_lag * _LAGS_PER_SAMPLE]
+
+
+def _autocorrelation(frames: Floats) -> Floats:
+    from scipy import fft
+
+    spectrum = fft.rfft(frames)
+    spectrum *= spectrum.conj()
+    return np.ascontiguousarray(fft.irfft(spectrum, frames.shape[1] * _LAGS_PER_SAMPLE), np.float32)

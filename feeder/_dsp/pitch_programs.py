@@ -1,0 +1,113 @@
+"""The inner loops of pitch_fast.py, which compiles them. They check no bounds and allocate nothing.
+
+Column 0 of a frame's candidates is "unvoiced". The thresholds and costs are Praat's defaults.
+"""
+
+import math
+
+from feeder._dsp.arrays import Bytes, Floats, Ints
+from feeder._dsp.kernel.tables import Rows
+
+_SILENCE = 0.03  # of the clip's peak
+_VOICING = 0.45  # the autocorrelation above which a loud frame is rather voiced
+_OCTAVE_BONUS = 0.01  # A periodic signal also repeats at every multiple of its period.
+_OCTAVE_JUMP_COST = 0.35
+_VOICING_CHANGE_COST = 0.14
+_ABSENT = -1e9  # the strength of a column without a candidate
+
+
+def cut_frames(audio: Floats, starts: Ints, window: Floats, out: Rows, loudness: Floats) -> None:
+    """Window each frame less its mean, and note the peak of its middle third."""
+    length = len(window)
+    for t in range(len(starts)):
+        low = min(max(-starts[t], 0), length)
+        high = max(min(len(audio) - starts[t], length), low)
+        source = audio[max(starts[t], 0) :][: high - low]
+        row = out[t]
+        total = 0.0
+        for i in range(len(source)):
+            total += source[i]
+        mean = total / max(len(source), 1)
+        row[:low] = 0
+        row[high:length] = 0
+        target, taper = row[low:high], window[low:high]
+        for i in range(len(source)):
+            target[i] = (source[i] - mean) * taper[i]
+        middle = row[length // 3 : length - length // 3]
+        peak = 0.0
+        for i in range(len(middle)):
+            peak = max(peak, abs(middle[i]))
+        loudness[t] = peak
+
+
+def find_candidates(
+    correlations: Rows,
+    correction: Floats,
+    loudness: Floats,
+    lags_per_second: float,
+    fmin: float,
+    fmax: float,
+    hertz: Rows,
+    strengths: Rows,
+) -> None:
+    """Keep the strongest peaks of each frame's autocorrelation."""
+    for t in range(len(hertz)):
+        row, found, strength = correlations[t], hertz[t], strengths[t]
+        found[:] = 0
+        strength[:] = _ABSENT
+        strength[0] = _VOICING + max(0.0, 2 - loudness[t] * (1 + _VOICING) / _SILENCE)
+        if not row[0] > 1e-20:
+            continue
+        scale = 1 / row[0]
+        for lag in range(len(correction)):
+            row[lag] *= correction[lag] * scale
+        for lag in range(max(int(lags_per_second / fmax), 1), len(correction) - 1):
+            before, here, after = row[lag - 1], row[lag], row[lag + 1]
+            if here < _VOICING / 2 or here <= before or here < after:
+                continue
+            slope = (after - before) / 2
+            shift = slope / ((here - before) + (here - after))  # to the top of a parabola
+            frequency = lags_per_second / (lag + shift)
+            if not fmin <= frequency <= fmax:
+                continue
+            height = here + slope * shift / 2
+            # More than 1 comes from a change of level within the window, not from periodicity.
+            height = min(height, 1 / height) - _OCTAVE_BONUS * math.log2(fmax / frequency)
+            weakest = 1
+            for column in range(2, len(found)):
+                if strength[column] < strength[weakest]:
+                    weakest = column
+            if height > strength[weakest]:
+                found[weakest], strength[weakest] = frequency, height
+
+
+def choose_path(hertz: Rows, strengths: Rows, weight: float, origins: Bytes, out: Floats) -> None:
+    """Viterbi's search for the most strength, less `weight` times the costs of changes."""
+    frames, columns = hertz.shape
+    leader = 0
+    for t in range(frames):
+        for column in range(columns):
+            if t == 0 or strengths[t, column] == _ABSENT:
+                continue
+            best = -math.inf
+            for origin in range(columns):
+                if strengths[t - 1, origin] == _ABSENT:
+                    continue
+                if column and origin:
+                    octaves = abs(math.log2(hertz[t, column] / hertz[t - 1, origin]))
+                    cost = _OCTAVE_JUMP_COST * octaves
+                else:
+                    cost = _VOICING_CHANGE_COST if column or origin else 0.0
+                # Totals are relative to the last leader's, or float32 would fail long clips.
+                total = strengths[t - 1, origin] - strengths[t - 1, leader] - weight * cost
+                if total > best:
+                    best = total
+                    origins[t * columns + column] = origin
+            strengths[t, column] += best
+        leader = 0
+        for column in range(columns):
+            if strengths[t, column] > strengths[t, leader]:
+                leader = column
+    for t in range(frames - 1, -1, -1):
+        out[t] = hertz[t, leader]
+        leader = origins[t * columns + leader]

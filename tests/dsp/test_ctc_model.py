@@ -1,0 +1,150 @@
+"""The default aligner, on a tiny random model and on a real one."""
+
+import json
+import shutil
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import soundfile
+
+from feeder._batch.ctc_model import CtcModel, model_identity
+from feeder._batch.ctc_vocabulary import find_classes
+from feeder._dsp import resample
+from feeder._dsp.alignment import align, ctc_loss, soundless
+from feeder._errors import SettingsError
+
+REAL = "facebook/wav2vec2-base-960h"
+TINY_CLASSES = ["A", "B", "|", "<unk>", "<pad>"]
+
+
+@pytest.fixture
+def transformers():
+    torch = pytest.importorskip("torch")
+    threads = torch.get_num_threads()
+    yield pytest.importorskip("transformers")
+    torch.set_num_threads(threads)
+
+
+@pytest.fixture
+def tiny(transformers, tmp_path):
+    folder = tmp_path / "model"
+    config = transformers.Wav2Vec2Config(
+        vocab_size=len(TINY_CLASSES),
+        pad_token_id=4,
+        hidden_size=16,
+        num_hidden_layers=1,
+        num_attention_heads=2,
+        intermediate_size=16,
+        conv_dim=[8] * 7,
+    )
+    transformers.Wav2Vec2ForCTC(config).save_pretrained(folder)
+    transformers.Wav2Vec2FeatureExtractor(sampling_rate=8000).save_pretrained(folder)
+    (folder / "vocab.json").write_text(json.dumps({c: i for i, c in enumerate(TINY_CLASSES)}))
+    transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
+    return folder
+
+
+def spelled(symbols, vocabulary):
+    numbers = {token: number for number, token in enumerate(vocabulary)}
+    return [[*vocabulary, "|", "_"][c] for c in find_classes(symbols, numbers, len(vocabulary))]
+
+
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    [
+        ("Ab ba", "AB|BA"),
+        (" a,  b. ", "_A__|B__"),
+        ("a-b — a", "A|B__|A"),
+        ("Áàßa\u0301", "AASA_"),
+        ("'a\u2019s'", "_A'S_"),
+        ("a1b", "A_B"),
+    ],
+)
+def test_characters_find_their_classes(text, expected):
+    assert "".join(spelled(list(text), "ABS'")) == expected
+
+
+def test_phonemes_find_their_classes():
+    long_i, stress = "i\u02d0", "\u02c8"
+    vocabulary = ["t", "s", "ts", "i", long_i, "ʃ", "tʃ", "ah"]
+    assert spelled(list(f"tʃ{stress}{long_i}ts"), vocabulary) == ["tʃ", *"__", long_i, *"_ts"]
+    assert spelled(["ts", stress + long_i, "AH0"], vocabulary) == ["ts", long_i, "ah"]
+
+
+def test_a_text_in_other_symbols_is_refused():
+    with pytest.raises(ValueError, match="lacks most of the text's symbols, such as 日 本"):
+        spelled(list("a 日本"), "AB")
+
+
+def test_a_model_in_a_folder_gives_the_same_to_every_worker(tiny, transformers):
+    audio = np.random.default_rng(0).normal(0, 0.1, 8000).astype(np.float32)
+    symbols = ["<pad>", *"ab a.", "<s>"]
+    model = CtcModel(str(tiny))
+    logits, classes, blank = model(audio, symbols)
+    assert (model.sample_rate, logits.shape, logits.dtype) == (8000, (24, 5), np.float32)
+    assert (classes.tolist(), blank) == ([-1, 0, 1, 2, 0, -1, -1], 4)
+    assert align(logits, classes, blank=blank, frames=40)[0].sum() == 40
+    with ThreadPoolExecutor(3) as pool:
+        for again, _, _ in pool.map(lambda _: CtcModel(str(tiny))(audio, symbols), range(3)):
+            np.testing.assert_array_equal(again, logits)
+    with pytest.raises(ValueError, match="too short"):
+        model(audio[:100], symbols)
+
+    transformers.Wav2Vec2ForCTC.from_pretrained(tiny).wav2vec2.save_pretrained(tiny / "bare")
+    (tiny / "bare/model.safetensors").replace(tiny / "model.safetensors")
+    with pytest.raises(SettingsError, match="no trained CTC layer"):
+        CtcModel(str(tiny))
+    with pytest.raises(SettingsError, match=r"Cannot align with .*Name a CTC model"):
+        CtcModel(str(tiny.parent))
+
+
+def test_a_folders_identity_follows_its_contents_and_not_its_place(tmp_path):
+    (tmp_path / "a").mkdir()
+    (tmp_path / "a/model.safetensors").write_bytes(b"one")
+    shutil.copytree(tmp_path / "a", tmp_path / "b", copy_function=shutil.copy)
+    shutil.copytree(tmp_path / "a", tmp_path / "c")
+    (tmp_path / "c/model.safetensors").write_bytes(b"two")
+    a, b, c = (model_identity(str(tmp_path / name)) for name in "abc")
+    assert a == b != c
+
+
+def test_a_cached_models_identity_is_its_commit(tmp_path, monkeypatch):
+    constants = pytest.importorskip("huggingface_hub.constants")
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    cached = tmp_path / "models--some--model"
+    for revision, commit in (("main", "a" * 40), ("v2", "b" * 40)):
+        for path, text in ((f"refs/{revision}", commit), (f"snapshots/{commit}/config.json", "{}")):
+            (cached / path).parent.mkdir(parents=True, exist_ok=True)
+            (cached / path).write_text(text)
+    assert model_identity("some/model") == "some/model@" + "a" * 40
+    assert model_identity("some/model@v2") == "some/model@" + "b" * 40
+    with pytest.raises(SettingsError, match="Cannot align with"):
+        model_identity(str(tmp_path / "no/such/folder"))
+
+
+def test_without_transformers_the_error_names_the_extra(tmp_path, monkeypatch):
+    monkeypatch.setitem(sys.modules, "transformers", None)
+    with pytest.raises(SettingsError, match=r"speech-feeder\[align\]"):
+        CtcModel(str(tmp_path))
+
+
+def test_a_real_model_times_the_words_and_tells_a_wrong_text(shared, transformers):
+    try:
+        model_identity(REAL)
+    except SettingsError as error:
+        pytest.skip(str(error))
+    model = CtcModel(REAL)
+    audio, rate = soundfile.read(shared / "corpora/ljspeech/wavs/LJ001-0002.wav", dtype="float32")
+    audio = np.pad(resample(audio, rate, model.sample_rate), (0, 8000))
+    text = "in being comparatively modern."
+    logits, classes, blank = model(audio, text)
+    frames = len(audio) // 160  # of 10 ms
+    durations, loss = align(logits, classes, blank=blank, frames=frames, pauses=soundless(text))
+    assert 45 <= durations[-1] <= 65  # the half second that was added
+    assert 2 <= durations[:-1][~soundless(text[:-1])].min() <= durations[:-1].max() <= 20
+    assert loss < 0.05
+    other = model(audio[:1600], "has never been surpassed.")[1]
+    assert ctc_loss(logits, other[other >= 0], blank) > 5
