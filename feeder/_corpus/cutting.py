@@ -54,9 +54,10 @@ def _frame(
         return None
     frame, rest = divmod(sample * timing.sample_rate, rate * timing.hop_length)
     if rest:
+        step = rate * timing.hop_length / timing.sample_rate
         raise SettingsError(
             f"`{setting} = {sample}` falls inside a frame of the array `{name}` in "
-            f"{settings.path}. Choose a multiple of {rate * timing.hop_length / timing.sample_rate:g}."
+            f"{settings.path}. Choose a multiple of {step:g}."
         )
     return int(frame)
 

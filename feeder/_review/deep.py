@@ -1,4 +1,4 @@
-"""Decodes every served clip once, and keeps a few numbers about each."""
+"""Decodes every served clip and reads its arrays once, and keeps a few numbers about each."""
 
 import hashlib
 from collections.abc import Hashable
@@ -10,7 +10,7 @@ from feeder._batch.fields import PaddedField
 from feeder._corpus import Index
 from feeder._errors import DataError
 from feeder._review.features import Moments, audio_fields, moments
-from feeder._review.listening import SILENCE_DB, in_parallel, levels, pieces
+from feeder._review.listening import SILENCE_DB, array_pieces, in_parallel, levels, pieces
 from feeder._review.survey import Corpus, Mask, Survey, Use
 from feeder._stream.catalog import Display
 
@@ -77,9 +77,12 @@ def listen_to_all(survey: Survey, display: Display) -> dict[str, Hearing]:
 
 
 def _measure(index: Index, row: int, fields: list[PaddedField]) -> tuple[Sound, Moments]:
+    arrays_digest = _read_arrays(index, row)
+    sums = np.zeros((len(fields), 3))
+    if not index.has_audio:
+        return Sound(arrays_digest, peak_db=0, quiet_share=0, full_scale_samples=0), sums
     rate = index.sample_rates.item(row)
     hasher = hashlib.blake2b(str(rate).encode(), digest_size=8)
-    sums = np.zeros((len(fields), 3))
     frames, full_scale = [], 0
     for piece in pieces(index, row):
         hasher.update(piece.data)
@@ -92,3 +95,19 @@ def _measure(index: Index, row: int, fields: list[PaddedField]) -> tuple[Sound, 
     peak = float(loudness.max())
     quiet = float(np.mean(loudness < max(SILENCE_DB, peak - QUIET_BELOW_PEAK_DB)))
     return Sound(int.from_bytes(hasher.digest(), "little"), peak, quiet, full_scale), sums
+
+
+def _read_arrays(index: Index, row: int) -> int:
+    """A digest of a clip's stored values. Raises where they are damaged or not finite."""
+    # Clips that have no arrays are no copies of each other.
+    hasher = hashlib.blake2b(b"" if index.arrays else index.ids[row].encode(), digest_size=8)
+    for name, array in index.arrays.items():
+        for start, piece in array_pieces(array, row):
+            if not (finite := np.isfinite(piece)).all():
+                frame = start + np.nonzero(~finite)[-1].min()
+                raise DataError(
+                    f"Its array `{name}` holds NaN or infinity, first in frame {frame:,} "
+                    f"({array.place(row)})."
+                )
+            hasher.update(piece.tobytes())
+    return int.from_bytes(hasher.digest(), "little")

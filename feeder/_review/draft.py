@@ -2,14 +2,17 @@
 
 import json
 import math
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feeder._corpus import Index
 from feeder._review.silences import MAX_SPAN_SECONDS
+from feeder._stream.recipes import with_recipe
 
 MAX_SECONDS = 30
 SYMBOLS, SPEAKERS = "symbols.json", "speakers.json"
@@ -39,14 +42,21 @@ class Draft:
     index: Index
     segmented: bool
     has_dev: bool = True
+    recipe: str | None = None
+    """One that suits the corpus's format. It then decides the fields and the batch size."""
 
     @property
     def has_text(self) -> bool:
-        return keeps_transcripts(self.index)
+        return keeps_transcripts(self.index) and not self.is_prepared
+
+    @property
+    def is_prepared(self) -> bool:
+        """Whether the streams serve what the corpus has stored, and compute nothing."""
+        return bool(self.recipe or self.index.arrays) or not self.index.has_audio
 
     @property
     def crops(self) -> bool:
-        return not self.has_text and not self.segmented
+        return not (self.has_text or self.segmented or self.is_prepared)
 
     def text(self, with_tables: bool) -> str:
         parts = [_HEADER, self._corpus_table()]
@@ -62,7 +72,12 @@ class Draft:
         return "\n".join(parts)
 
     def notes(self) -> Iterator[str]:
-        if long := np.count_nonzero(too_long(self.index)):
+        if self.recipe:
+            yield f'The streams use the recipe "{self.recipe}", which suits this format.'
+        elif self.is_prepared:
+            names = ", ".join(self._common_arrays()) or "none"
+            yield f"The streams serve the stored arrays: {names}."
+        elif long := np.count_nonzero(too_long(self.index)):
             fate = "are left out" if self.has_text else "are served as short random crops"
             if len(self.index.texts.data) and not self.has_text:
                 fate += ", without their transcripts"
@@ -90,13 +105,17 @@ class Draft:
         settings: list[tuple[str, object, str]] = [("corpora", [self.name], "")]
         if self.has_dev:
             settings.append(("split", name, ""))
-        settings += self._text_settings() if self.has_text else self._audio_settings()
+        if self.is_prepared:
+            settings += self._prepared_settings()
+        else:
+            settings += self._text_settings() if self.has_text else self._audio_settings()
         if with_tables and self.has_text:
             settings.append(("symbols", SYMBOLS, ""))
         if with_tables:
             settings.append(("speakers", SPEAKERS, ""))
         remark = "rows x longest clip, for each rank; raise it to fill the GPU"
-        settings.append(("batch_seconds", self._batch_seconds(), remark))
+        if not self.recipe or not _has_budget(self.recipe):
+            settings.append(("batch_seconds", self._batch_seconds(), remark))
         if name == "train":
             lines = [_setting(*each) for each in (*settings, ("seed", 1, ""))]
         else:
@@ -123,12 +142,31 @@ class Draft:
         if self.crops:
             yield "crop_samples", _CROP_SAMPLES, "a random window of each clip, new in each epoch"
 
+    def _prepared_settings(self) -> Iterator[tuple[str, object, str]]:
+        if self.recipe:
+            yield "recipe", self.recipe, "`feeder recipes` lists the others"
+            return
+        for name in self._common_arrays():
+            array = self.index.arrays[name]
+            shape = ", ".join(map(str, ("B", *array.inner_shape, "T")))
+            key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _toml(name)
+            yield f"fields.{key}", {"kind": "array"}, f"[{shape}]"
+        if len(self.index.texts.data) and "text" not in self.index.arrays:
+            yield "fields.text", {"kind": "column"}, ""
+        if "speaker" not in self.index.arrays:
+            yield "fields.speaker", {"kind": "speaker"}, ""
+
+    def _common_arrays(self) -> list[str]:
+        """A field for one that only some clips have would leave the others out."""
+        return [name for name, array in self.index.arrays.items() if array.lengths.min() >= 0]
+
     def _batch_seconds(self) -> int:
         """Room for the longest clip; and a small corpus still gives several steps."""
         seconds = self.index.seconds
         if self.crops:
             seconds = np.minimum(seconds, _CROP_SAMPLES / self._audio_rate())
-        seconds = seconds[seconds <= MAX_SECONDS]
+        if not self.is_prepared:
+            seconds = seconds[seconds <= MAX_SECONDS]
         usual = min(_ROWS * np.median(seconds), _MAX_BATCH_SECONDS, seconds.sum() / _FEWEST_STEPS)
         span = MAX_SPAN_SECONDS if self.segmented else 0  # some join later, once they have text
         return math.ceil(max(float(f"{usual:.1g}"), seconds.max(), span))
@@ -139,6 +177,11 @@ class Draft:
 
     def _audio_rate(self) -> int:
         return min(max(self._usual_rate(), 8000), 48_000)
+
+
+def _has_budget(recipe: str) -> bool:
+    settings = with_recipe({"recipe": recipe}, Path(), "The new config")
+    return "batch_size" in settings or "batch_seconds" in settings
 
 
 def _setting(key: str, value: object, remark: str) -> str:

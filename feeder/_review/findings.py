@@ -38,7 +38,8 @@ def find_all(survey: Survey, hearings: dict[str, Hearing]) -> list[Finding]:
         findings += [*_silence(hearing), *_clipping(hearing), *_text_length(hearing.corpus)]
     originals = _originals(hearings)
     for copy, original in originals.items():
-        findings.append(_finding("duplicate", copy, f"the same audio as {_name(original)}"))
+        what = "audio" if copy[0].index.has_audio else "arrays"
+        findings.append(_finding("duplicate", copy, f"the same {what} as {_name(original)}"))
     return [*findings, *_overlap(survey, originals)]
 
 
@@ -63,6 +64,8 @@ def _clipping(hearing: Hearing) -> Iterator[Finding]:
 
 def _text_length(corpus: Corpus) -> Iterator[Finding]:
     index, seconds = corpus.index, corpus.seconds
+    if not index.has_audio and not any(array.sample_rate for array in index.arrays.values()):
+        return  # its durations are only nominal
     characters = np.fromiter(map(len, index.texts), np.int64, len(index))
     judged = corpus.served & (characters > 0)
     for language in np.unique(index.languages.codes[judged]):

@@ -1,14 +1,15 @@
 """Reading clips of any length in bounded memory, on several threads."""
 
+import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._corpus import Index
+from feeder._corpus import Index, StoredArray
 from feeder._corpus.audio import Samples
 from feeder._corpus.audio.layout import FFMPEG
 
@@ -18,6 +19,7 @@ SILENCE_DB = -60.0
 _FRAMES_PER_PIECE = 3000
 _PIECES_PER_READ_WITHOUT_SEEKING = 10
 _MAX_SAMPLES_PER_READ = 1 << 26
+_VALUES_PER_PIECE = 1 << 24
 _MAX_THREADS = 16  # each holds a piece and its features
 
 Floats = NDArray[np.float32]
@@ -41,6 +43,14 @@ def pieces(index: Index, row: int) -> Iterator[Floats]:
         samples = index.read(row, start, min(start + step, total))
         for at in range(0, len(samples), piece):
             yield _as_floats(samples[at : at + piece])
+
+
+def array_pieces(array: StoredArray, row: int) -> Iterator[tuple[int, NDArray[Any]]]:
+    """A clip's array in parts, each with its first frame. None, if the clip has no such array."""
+    total = array.lengths.item(row)
+    step = max(1, _VALUES_PER_PIECE // max(1, math.prod(array.inner_shape)))
+    for start in range(0, total, step):
+        yield start, array.read(row, start, min(start + step, total))
 
 
 def levels(samples: Floats, sample_rate: int) -> Floats:

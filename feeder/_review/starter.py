@@ -49,6 +49,10 @@ def start_project(
     index = given = open_corpus(settings, display)
     if index.passed_over:
         notes.append(passed_over_note(index.passed_over))
+    if segment and (index.arrays or not index.has_audio):
+        raise DataError(
+            f"--segment cuts audio files, but {settings.path} holds stored arrays. Leave it out."
+        )
     segmented = segment and bool(too_long(index).any())
     if segment and not segmented:
         notes.append(f"No clip is longer than {MAX_SECONDS} s, so --segment cut nothing.")
@@ -62,10 +66,12 @@ def start_project(
             index = open_corpus(settings, display)
         draft = Draft(name, _corpus_table(settings, spell), index, segmented)
         try:
-            vocabulary = _rehearse(draft, folder, display)
-        except DataError:
-            draft = replace(draft, has_dev=False)
-            vocabulary = _rehearse(draft, folder, display)
+            draft, vocabulary = _settle(replace(draft, recipe=index.recipe), folder, display)
+        except (DataError, SettingsError) as error:
+            if not index.recipe:
+                raise
+            notes.append(f'The recipe "{index.recipe}" suits this format, but needs more. {error}')
+            draft, vocabulary = _settle(draft, folder, display)
         if draft.has_text:
             files.create(folder / SYMBOLS, [table_text(vocabulary.symbols)])
         files.create(folder / SPEAKERS, [table_text(vocabulary.speakers)])
@@ -86,6 +92,15 @@ class _Rehearsal(Catalog):
         if real.exists() and not copy.exists():
             shutil.copyfile(real, copy)
         return copy
+
+
+def _settle(draft: Draft, folder: Path, display: Display) -> tuple[Draft, Vocabulary]:
+    """The draft, without its dev split if that cannot be served."""
+    try:
+        return draft, _rehearse(draft, folder, display)
+    except DataError:
+        draft = replace(draft, has_dev=False)
+        return draft, _rehearse(draft, folder, display)
 
 
 def _rehearse(draft: Draft, folder: Path, display: Display) -> Vocabulary:

@@ -57,6 +57,7 @@ def test_every_way_to_store_values(tmp_path, index_by):
     )
     assert (len(index), index.arrays["x"].dtype) == (6, np.float32)
     for row in range(6):
+        assert index.arrays["x"].read(row).flags.aligned
         np.testing.assert_array_equal(index.arrays["x"].read(row, 1, 3), VALUES[..., 1:3])
 
 

@@ -136,4 +136,4 @@ def _decode(raw: NDArray[np.uint8], encoding: int, offset: int, size: int) -> ND
         raise Unreadable(f"damaged ({error})") from None
     if len(data) < offset + size:
         raise Unreadable(f"damaged: it decodes to {len(data):,} of {offset + size:,} bytes")
-    return np.frombuffer(data, np.uint8, size, offset)
+    return np.frombuffer(data, np.uint8, size, offset).copy()  # which aligns the values

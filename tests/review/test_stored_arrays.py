@@ -1,0 +1,54 @@
+"""`feeder check` and `feeder init` on a corpus without audio."""
+
+import numpy as np
+import pytest
+
+from feeder._corpus import formats
+from feeder._corpus.formats import arrays
+from tests.support.batches import numpy_loader, real_ids
+
+
+@pytest.fixture
+def mels(tmp_path):
+    (folder := tmp_path / "mels").mkdir()
+    chance = np.random.default_rng(0)
+    for number in range(12):
+        mel = chance.normal(size=(20 + number, 3)).astype(np.float32)
+        np.savez(folder / f"{number:02}", mel=mel, pitch=mel[:, 0], text="a" * 90, speaker="bo")
+    return folder
+
+
+def test_deep_reads_every_array(feeder, mels):
+    sound = feeder("check", mels, "--deep", "--json", "--strict")
+    assert (sound.code, sound.json["clips"], sound.json["findings"]) == (0, 12, [])
+
+    members = dict(np.load(mels / "03.npz"))
+    np.savez(mels / "copy", **members)
+    members["mel"][7, 2] = np.inf
+    np.savez(mels / "spoilt", **members)
+    spoilt, copy = feeder("check", mels, "--deep", "--json").json["findings"]
+    assert (spoilt["kind"], spoilt["id"]) == ("unreadable", "spoilt")
+    assert "`mel` holds NaN or infinity, first in frame 7" in spoilt["cause"]
+    assert (copy["id"], copy["cause"]) == ("copy", "the same arrays as '03' of `mels`")
+
+
+def test_init_serves_the_arrays(feeder, here, mels):
+    assert feeder("init", mels, "--segment").failed_with("holds stored arrays")
+    result = feeder("init", mels)
+    assert "stored arrays: mel, pitch" in result.out, result.err
+    assert feeder("check", "--deep", "--strict").code == 0
+    with numpy_loader(here / "config.toml", "train") as loader:
+        batch = next(iter(loader))
+    saved = np.load(mels / f"{real_ids([batch])[0]}.npz")["mel"]
+    np.testing.assert_array_equal(batch["mel"][0, :, : len(saved)], saved.T)
+
+
+@pytest.mark.parametrize("fits", [True, False])
+def test_init_takes_the_recipe_of_the_format_if_it_can(feeder, here, mels, monkeypatch, fits):
+    kind = "speaker" if fits else "column"
+    (here / "own.toml").write_text(f'batch_size = 2\nfields.x.kind = "{kind}"')
+    monkeypatch.setattr(formats, "FORMATS", [arrays.FORMAT._replace(recipe="own.toml")])
+    result = feeder("init", mels)
+    assert (result.code, "needs more" in result.out) == (0, not fits), result.err
+    config = (here / "config.toml").read_text()
+    assert ('recipe = "own.toml"' in config, "batch_seconds" in config) == (fits, not fits)
