@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from feeder._corpus.stored import tfrecord
 from feeder._corpus.stored.crc32c import crc32c
 from feeder._corpus.stored.example import Malformed, parse_example
-from feeder._corpus.stored.tfrecord import BrokenStream, Damage, Record
+from feeder._corpus.stored.tfrecord import BrokenStream, Damage
 from tests.support.tfrecords import (
     COMPRESSIONS,
     example,
@@ -61,7 +61,7 @@ def test_records_come_back_with_their_places(payloads, compression):
 
 @pytest.mark.parametrize("length", [0x8B1F, 0x9C78])
 def test_a_length_that_begins_like_a_compressed_stream_is_a_length(length):
-    assert read(framed(bytes(length))) == [Record(0, 0, bytes(length))]
+    assert [each.payload for each in read(framed(bytes(length)))] == [bytes(length)]
 
 
 def test_joined_streams_and_large_ones_unpack_whole_in_bounded_pieces():

@@ -22,6 +22,7 @@ class Record(NamedTuple):
     offset: int
     """Of its header."""
     payload: bytes
+    checksum: int
 
     @property
     def payload_offset(self) -> int:
@@ -49,8 +50,9 @@ def read_records(file: BinaryIO) -> Iterator[Record | Damage]:
             yield Damage(number, offset, fault)
             return
         payload = file.read(_HEADER.unpack(header)[0])
-        if int.from_bytes(file.read(_FOOTER_BYTES), "little") == _checksum(payload):
-            yield Record(number, offset, payload)
+        checksum = int.from_bytes(file.read(_FOOTER_BYTES), "little")
+        if checksum == _checksum(payload):
+            yield Record(number, offset, payload, checksum)
         else:
             yield Damage(number, offset, "damaged: the payload fails its checksum")
         offset += _HEADER.size + len(payload) + _FOOTER_BYTES

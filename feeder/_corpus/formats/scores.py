@@ -1,0 +1,82 @@
+"""Scores for singing synthesis: a file is a clip, and a line a duration, a syllable and a note."""
+
+import re
+from pathlib import Path
+
+import numpy as np
+
+from feeder._corpus.entry import Entries, Entry, Skipped
+from feeder._corpus.formats.hangul import SYMBOLS, split_score
+from feeder._corpus.formats.source import Format, Source
+from feeder._corpus.formats.tabbed import Columns, read_rows, whole_number
+from feeder._corpus.stored.refs import ArrayRef
+from feeder._corpus.text import read_opening
+from feeder._errors import DataError
+
+_SUFFIXES = (".txt", ".tsv")
+_HEADER = re.compile(r'[\s"]*duration[^\t\n]*\t[^\t\n]*\t[ "]*note[^\t\n]*\t*\n', re.IGNORECASE)
+_COLUMNS: Columns = {"duration": whole_number, "syllable": str, "note": whole_number}
+
+
+def recognises(source: Source) -> bool:
+    file: Path | None = source.path
+    if source.path.is_dir():
+        top = next(source.folders())
+        file = next((top.path / name for name in top.files if _is_score(name)), None)
+    try:
+        if not file or not _HEADER.match(read_opening(file, source.settings.encoding)):
+            return False
+    except DataError:
+        return False
+    # With recordings beside them, the scores are not the corpus.
+    return file == source.path or not any(folder.audio for folder in source.folders())
+
+
+def read(source: Source) -> Entries:
+    source.facts.symbols = list(SYMBOLS)
+    if not source.path.is_dir():
+        yield _score(source, source.path, source.path.name)
+        return
+    for folder in source.folders():
+        for name in filter(_is_score, folder.files):
+            try:
+                yield _score(source, folder.path / name, "/".join((*folder.parts, name)))
+            except DataError as error:
+                yield Skipped(str(folder.path / name), 0, str(error))
+
+
+def _is_score(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def _score(source: Source, file: Path, id: str) -> Entry | Skipped:
+    """Without one of its lines it would be another song, so the first fault costs the file."""
+    syllables = []
+    tokens: list[tuple[str, int, int]] = []
+    for row in read_rows(source, file, _COLUMNS):
+        if isinstance(row, Skipped):
+            return row
+        line, values = row
+        try:
+            split = split_score([values["duration"]], [values["syllable"]], [values["note"]])
+        except ValueError as error:
+            return Skipped(str(file), line, str(error))
+        tokens += zip(*split, strict=True)
+        syllables.append(values["syllable"])
+    frames = sum(duration for _, duration, _ in tokens)
+    if not frames:
+        return Skipped(str(file), 0, "no note with a duration")
+    symbols, durations, notes = zip(*tokens, strict=True)
+    return Entry(
+        file=str(file),
+        id=id,
+        text=" ".join(symbols),
+        extras={"syllables": " ".join(syllables), "frames": str(frames)},
+        arrays={
+            "notes": ArrayRef.inline(np.array(notes, np.int64)),
+            "durations": ArrayRef.inline(np.array(durations, np.int64)),
+        },
+    )
+
+
+FORMAT = Format("scores", recognises, read)
