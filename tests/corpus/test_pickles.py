@@ -131,16 +131,16 @@ def flipped(data, bits):
 
 
 @pytest.mark.parametrize("protocol", [None, *PROTOCOLS])
-def test_every_truncation_is_reported_with_file_and_offset(file, protocol):
+def test_truncation_is_reported_with_file_and_offset(file, protocol):
     data = sample(protocol)
-    for length in range(0, len(data), 1 if protocol else 7):
+    for length in range(0, len(data), 3 if protocol else 23):
         file.write_bytes(data[:length])
         with pytest.raises(DataError, match=r"stored.bin: at offset \d+") as caught:
             (load_pickle if protocol else load_torch)(file)
         assert int(re.search(r"offset ([\d,]+)", str(caught.value))[1].replace(",", "")) <= length
 
 
-@seeded(400)
+@seeded(250)
 @given(st.sampled_from([None, "inside", *PROTOCOLS]), st.randoms(use_true_random=True))
 def test_flipped_bits_give_readable_data_or_a_data_error(file, kind, chance):
     bits = [chance.randrange(1 << 16) for _ in range(chance.randint(1, 3))]

@@ -81,7 +81,7 @@ def _score(stored: dict[Any, Any]) -> tuple[str, dict[str, ArrayRef]]:
     try:
         symbols = msgspec.convert(stored.get("Text"), list[str])
         durations, notes = (msgspec.convert(stored.get(k), list[int]) for k in ("Duration", "Note"))
-    except msgspec.ValidationError:
+    except (msgspec.ValidationError, UnicodeError):
         raise Unreadable("`Text`, `Duration` and `Note` are not symbols and integers") from None
     if not 0 < len(symbols) == len(durations) == len(notes):
         raise Unreadable(f"{len(symbols)} symbols, {len(durations)} durations, {len(notes)} notes")

@@ -83,7 +83,7 @@ def _read_lines(
         name, *fields = line.split("\t")
         unlisted.pop(_key(name), None)
         if len(fields) != 3:
-            cause = f"{len(fields) + 1} fields between tabs, not name, phones, counts and text"
+            cause = f"a line needs 4 fields between tabs, and this has {len(fields) + 1}"
             yield Skipped(str(file), number, cause)
             continue
         if name in lines:
