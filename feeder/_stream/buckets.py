@@ -31,5 +31,5 @@ def sampler_lengths(config: StreamConfig, table: StreamClips, builder: Builder) 
             "Set `bucket_by` to a spectrogram."
         )
     # That sampler guesses the frames from the size of a 16-bit WAV file, header included.
-    samples = -(-table.frames * field.sample_rate // table.sample_rates)
+    samples: Integers = -(-table.frames * field.sample_rate // table.sample_rates)
     return (_WAV_HEADER_BYTES + _SAMPLE_BYTES * samples) // (_SAMPLE_BYTES * field.hop_length)

@@ -136,7 +136,8 @@ class Sampling:
         if settings.balance:
             hashes = self.table.hashes(settings.balance)[self._members]
             groups = np.unique(hashes, return_inverse=True)[1]
-            return groups, np.bincount(groups) ** (1 / (settings.temperature or np.inf))
+            weights = np.bincount(groups) ** (1 / (settings.temperature or np.inf))
+            return groups, weights.astype(np.float64)
         return np.zeros_like(self._members), np.ones(1)
 
     def _speakers(self) -> Integers:
