@@ -3,6 +3,7 @@ from pathlib import Path
 
 import pytest
 
+from feeder._trainer import link
 from tests.support.corpora import STREAMS, make_corpus, write_config
 from tests.support.processes import Daemon
 
@@ -50,3 +51,18 @@ def start():
     """Starts daemons that end with the test."""
     with ExitStack() as stack:
         yield lambda *arguments, **options: stack.enter_context(Daemon(*arguments, **options))
+
+
+@pytest.fixture
+def by_socket(monkeypatch):
+    """This process's Loaders ask for no shared memory, like those of other hosts and releases."""
+    monkeypatch.setattr(link, "IS_POSSIBLE", False)
+
+
+@pytest.fixture(params=["memory", "socket"])
+def transport(request):
+    if request.param == "socket":
+        request.getfixturevalue("by_socket")
+    elif not link.IS_POSSIBLE:
+        pytest.skip("shared memory needs Linux")
+    return request.param

@@ -27,24 +27,37 @@ class Arena:
         self._shared = shared
         # Pages take memory only once they are used, and low addresses are used first.
         self._memory = shared.view if shared else _private_memory(capacity)
-        self.address = _address(np.frombuffer(self._memory, np.uint8))
+        self._address = _address(np.frombuffer(self._memory, np.uint8))
         self._gaps = [(0, capacity)]
         self._returned: deque[tuple[int, int]] = deque()
 
+    def has_gap(self, nbytes: int) -> bool:
+        self._collect()
+        return any(start + _aligned(nbytes) <= end for start, end in self._gaps)
+
     def take(self, nbytes: int) -> NDArray[np.uint8] | None:
         """None where no gap is large enough."""
-        while self._returned:
-            self._add_gap(*self._returned.popleft())
+        self._collect()
         for place, (start, gap_end) in enumerate(self._gaps):
             if (end := start + _aligned(nbytes)) <= gap_end:
-                if self._shared and not self._shared.back(end):
-                    return None
                 self._gaps[place : place + 1] = [(end, gap_end)] if end < gap_end else []
                 # Through a memoryview, so that views of the block keep it, not the arena, alive.
                 block = np.frombuffer(self._memory[start:end], np.uint8)
                 weakref.finalize(block, self._returned.append, (start, end)).atexit = False
                 return block
         return None
+
+    def carver(self, block: NDArray[np.uint8] | None) -> "Carver":
+        """For the thread that will write the block, since getting its pages may take long."""
+        if block is None:
+            return Carver(None)
+        end = _address(block) - self._address + len(block)
+        is_usable = not self._shared or self._shared.back(end)
+        return Carver(block if is_usable else None, self._address)
+
+    def _collect(self) -> None:
+        while self._returned:
+            self._add_gap(*self._returned.popleft())
 
     def _add_gap(self, start: int, end: int) -> None:
         first = last = bisect.bisect(self._gaps, (start, end))

@@ -23,6 +23,8 @@ _MESSAGES_PER_TURN = 16
 # The kernel ends a TCP connection whose peer has vanished, or has taken no data for this long.
 # ZeroMQ's own heartbeats would cut healthy peers on slow links.
 _DEAD_PEER_SECONDS = 60
+# As plain numbers: arithmetic on pyzmq's flags costs more than sending a frame does.
+_READABLE, _LAST, _MORE = int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 class Router:
@@ -85,7 +87,9 @@ class Router:
 
     def _send(self, frames: list[Any]) -> bool:
         try:
-            self._socket.send_multipart(frames, zmq.DONTWAIT, copy=False)
+            for frame in frames[:-1]:
+                self._socket.send(frame, _MORE, copy=False)
+            self._socket.send(frames[-1], _LAST, copy=False)
         except zmq.ZMQError:
             return False
         finally:
@@ -95,7 +99,7 @@ class Router:
 
     def _receive(self) -> None:
         for _ in range(_MESSAGES_PER_TURN):
-            if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & zmq.POLLIN:
+            if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & _READABLE:
                 return
             client, frames = self._read_message()
             try:
@@ -110,9 +114,10 @@ class Router:
         """Keeps just enough of a message that is past a limit to show that it is."""
         client = self._socket.recv()
         frames: list[Frame] = []
-        size = 0
-        while self._socket.get(zmq.RCVMORE):
+        size, has_more = 0, True
+        while has_more:
             frame = self._socket.recv(copy=False)
+            has_more = frame.more
             if len(frames) <= limits.MAX_FRAMES and size <= limits.MAX_REQUEST_BYTES:
                 frames.append(frame.buffer)
                 size += len(frame)

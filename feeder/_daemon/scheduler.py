@@ -6,6 +6,7 @@ until the last claim on it is released; then it is kept for others until its roo
 - Trainers take turns, and each gets its earliest request first.
 - A trainer that has nothing under way goes before those that only work ahead, and they may hold
   no more than an equal share of the queue.
+- A batch waits for its room to be free in one piece.
 - A batch larger than the whole queue runs when nothing else is reserved.
 - A trainer that does not take what was sent gets no more, and when room is short, the bytes that
   wait for it stop counting.
@@ -13,7 +14,7 @@ until the last claim on it is released; then it is kept for others until its roo
 
 import bisect
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -67,7 +68,15 @@ class _Client:
 
 
 class Scheduler:
-    def __init__(self, capacity: int, workers: int, keep_sent: bool = True) -> None:
+    """`has_gap` says whether so many bytes are free in one piece."""
+
+    def __init__(
+        self,
+        capacity: int,
+        workers: int,
+        keep_sent: bool = True,
+        has_gap: Callable[[int], bool] = lambda _: True,
+    ) -> None:
         self.capacity = capacity
         self.idle_workers = workers
         self.reserved = 0
@@ -75,6 +84,7 @@ class Scheduler:
         # When `next` may have something to do though nothing else happens.
         self.deadline: float | None = None
         self._keep_sent = keep_sent
+        self._has_gap = has_gap
         self._clients: OrderedDict[Hashable, _Client] = OrderedDict()
         self._entries: dict[Hashable, Entry] = {}
         self._kept: OrderedDict[Hashable, Entry] = OrderedDict()
@@ -168,11 +178,20 @@ class Scheduler:
 
     def _has_room(self, claim: Claim, now: float) -> bool:
         def fits() -> bool:
-            return not self.reserved or self.reserved + claim.nbytes <= self.capacity
+            is_within = self.reserved + claim.nbytes <= self.capacity
+            return not self.reserved or (is_within and self._clear_gap(claim.nbytes))
 
         if not fits():
             self._write_off_stalled(now)
         return fits()
+
+    def _clear_gap(self, nbytes: int) -> bool:
+        """False where a gap is worth waiting for, which it is not behind a stalled trainer."""
+        while not self._has_gap(nbytes):
+            if not self.drop_oldest():
+                claims = (claim for client in self._clients.values() for claim in client.under_way)
+                return any(claim.entry is None for claim in claims)
+        return True
 
     def _write_off_stalled(self, now: float) -> None:
         for client in self._clients.values():

@@ -6,6 +6,7 @@ import logging
 import mmap
 import os
 import sys
+import threading
 
 log = logging.getLogger("feeder")
 
@@ -28,6 +29,7 @@ class SharedMemory:
         import fcntl
 
         self._backed = 0
+        self._growing = threading.Lock()
         self._has_run_out = False
         with contextlib.ExitStack() as files:
             self._file: int = os.memfd_create("feeder", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -45,25 +47,31 @@ class SharedMemory:
 
     def back(self, end: int) -> bool:
         """Get the pages up to `end`. One that the system refused on first use would be a SIGBUS."""
-        if sys.platform == "linux" and end > self._backed:
-            end = min(end + -end % _GROWTH_BYTES, len(self.view))
-            try:
-                os.posix_fallocate(self._file, self._backed, end - self._backed)
-            except OSError as error:
-                if not self._has_run_out:
-                    log.warning(
-                        "Shared memory ran out at %d MB (%s), so batches beyond that go by the "
-                        "socket. Lower `queue_mb`.",
-                        *(self._backed >> 20, error.strerror),
-                    )
-                self._has_run_out = True
-                return False
-            self._backed = end
-        return True
+        if end > self._backed:
+            with self._growing:
+                self._grow(min(end + -end % _GROWTH_BYTES, len(self.view)))
+        return end <= self._backed
 
     def close(self) -> None:
         """The memory stays for as long as a view of it does."""
-        self._files.close()
+        with self._growing:
+            self._files.close()
+            self._file = -1
+
+    def _grow(self, end: int) -> None:
+        if sys.platform != "linux" or end <= self._backed or self._file < 0:
+            return
+        try:
+            os.posix_fallocate(self._file, self._backed, end - self._backed)
+            self._backed = end
+        except OSError as error:
+            if not self._has_run_out:
+                log.warning(
+                    "Shared memory ran out at %d MB (%s), so batches beyond that go by the "
+                    "socket. Lower `queue_mb`.",
+                    *(self._backed >> 20, error.strerror),
+                )
+            self._has_run_out = True
 
 
 def try_shared_memory(size: int) -> SharedMemory | None:

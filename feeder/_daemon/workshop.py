@@ -9,13 +9,14 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from dataclasses import dataclass, field
 
-from feeder._daemon.arena import ALIGNMENT, Arena, Carver
+from feeder._daemon.arena import ALIGNMENT, Arena
 from feeder._daemon.parcel import Parcel, pack
 from feeder._daemon.scheduler import Build, Claim, Scheduler
 from feeder._daemon.shared_memory import SharedMemory
 from feeder._errors import SettingsError
 from feeder._stopwatch import Stopwatch
 from feeder._stream.stream import Job
+from feeder._wire.arrays import Bytes
 from feeder._wire.limits import MAX_BATCH_BYTES
 
 log = logging.getLogger("feeder")
@@ -43,12 +44,12 @@ class Workshop:
         self, workers: int, capacity: int, keep_sent: bool, shared: SharedMemory | None
     ) -> None:
         self.workers = workers
-        self.scheduler = Scheduler(capacity, workers, keep_sent)
+        self._arena = Arena(capacity, shared)
+        self.scheduler = Scheduler(capacity, workers, keep_sent, self._arena.has_gap)
         self.stage_seconds = Stopwatch().seconds
         self.batches_built: Counter[str] = Counter()
         self._loop = asyncio.get_running_loop()
         self._threads = ThreadPoolExecutor(workers, "feeder-worker")
-        self._arena = Arena(capacity, shared)
         self._orders: dict[Claim, _Order] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._oversized: set[str] = set()
@@ -104,8 +105,7 @@ class Workshop:
         block = self._arena.take(build.entry.nbytes)
         while block is None and self.scheduler.drop_oldest():
             block = self._arena.take(build.entry.nbytes)
-        carver = Carver(block, self._arena.address)
-        self._threads.submit(_run, order.job, carver).add_done_callback(hand_back)
+        self._threads.submit(_run, order.job, self._arena, block).add_done_callback(hand_back)
 
     def _check_size(self, stream: str, nbytes: int) -> None:
         if nbytes > MAX_BATCH_BYTES:
@@ -122,7 +122,8 @@ class Workshop:
             )
 
 
-def _run(job: Job, carver: Carver) -> _Outcome:
+def _run(job: Job, arena: Arena, block: Bytes | None) -> _Outcome:
+    carver = arena.carver(block)
     stopwatch = Stopwatch()
     try:
         return _Outcome(pack(job.build(stopwatch, carver), carver), stopwatch.seconds)

@@ -47,10 +47,8 @@ class Batch(Mapping[str, Any]):
         origin = _origin or next(sources, Origin([], None, None, None))
         self.ids, self.epoch, self.step, self.repeated, self._order = origin
         self._fields = {name.encode().decode(): value for name, value in fields.items()}
-        own = [name for name in self._fields if len(name) > 1]
-        if not own:
+        if all(len(name) == 1 for name in fields):
             self._fields = {_Letter(name): value for name, value in fields.items()}
-        _owners.update({id(name): self for name in own or self._fields})
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Batch, (self._fields, self._origin)
@@ -66,6 +64,9 @@ class Batch(Mapping[str, Any]):
             raise KeyError(f"The batch has no {name!r}, only {', '.join(self._fields)}") from None
 
     def __iter__(self) -> Iterator[str]:
+        # Only here do the names get out.
+        own = (name for name in self._fields if len(name) > 1 or isinstance(name, _Letter))
+        _owners.update({id(name): self for name in own})
         return iter(self._fields)
 
     def __len__(self) -> int:

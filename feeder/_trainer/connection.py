@@ -71,7 +71,8 @@ class Connection:
                 if (left := deadline - time.monotonic()) <= 0:
                     raise self._timed_out()
                 # In slices, because Windows delivers Ctrl-C only between waits.
-                concurrent.futures.wait([call.answer], min(left, 0.5))
+                with contextlib.suppress(concurrent.futures.TimeoutError):
+                    call.answer.exception(min(left, 0.5))
         finally:
             self.cancel(call)
         return call.answer.result()

@@ -163,7 +163,7 @@ class Link:
 
     def _has_dropped(self) -> bool:
         events: set[int] = set()
-        while self.monitor.poll(0):
+        while int(self.monitor.get(zmq.EVENTS)) & int(zmq.POLLIN):
             events.add(recv_monitor_message(self.monitor)["event"])
         failures = events - {zmq.EVENT_DISCONNECTED}
         if failures and (reason := self._explain(failures)):

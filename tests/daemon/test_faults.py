@@ -32,7 +32,7 @@ def run_with(loader, events, epochs=3):
     return seen
 
 
-def test_a_killed_daemon_is_waited_for(config, start, expected, caplog):
+def test_a_killed_daemon_is_waited_for(config, start, expected, caplog, transport):
     first = start(config, bind=free_address())
     with (
         numpy_loader(first.address, "crops") as loader,
@@ -40,6 +40,7 @@ def test_a_killed_daemon_is_waited_for(config, start, expected, caplog):
     ):
         assert run_with(loader, {7: first.kill}) == expected
         assert "a daemon that was away" in loader.stats()["verdict"]
+        assert [each["transport"] for each in status(first.address)["trainers"]] == [transport]
     assert "going on" in caplog.text
 
 
@@ -85,14 +86,16 @@ def test_a_daemon_with_another_fingerprint_is_never_trained_on(
 
 
 @pytest.mark.parametrize("fault", ["cut", "silence"])
-def test_a_broken_connection_is_made_again(daemon, expected, fault):
+def test_a_broken_connection_is_made_again(daemon, expected, fault, transport):
     with Relay(daemon.address) as relay, numpy_loader(relay.address, "crops") as loader:
         events = dict.fromkeys((3, 14, 15) if fault == "cut" else (14,), getattr(relay, fault))
         assert run_with(loader, events) == expected
 
 
 @posix
-def test_replicas_share_the_work_and_any_may_die_freeze_or_return(config, start, expected):
+def test_replicas_share_the_work_and_any_may_die_freeze_or_return(
+    config, start, expected, transport
+):
     a, b, c = (start(config, bind=free_address()) for _ in range(3))
     with numpy_loader([a.address, b.address, c.address], "crops", prefetch=6) as loader:
         assert run(loader, 3) == expected
@@ -107,7 +110,9 @@ def test_replicas_share_the_work_and_any_may_die_freeze_or_return(config, start,
         assert run_with(loader, events) == expected
 
 
-def test_the_replica_with_the_fewest_open_requests_gets_the_next(config, daemon, start, expected):
+def test_the_replica_with_the_fewest_open_requests_gets_the_next(
+    config, daemon, start, expected, by_socket
+):
     slow = start(config)
     with Relay(slow.address, bytes_per_second=300_000) as relay:
         assert unbroken([relay.address, daemon.address], "crops", epochs=3, prefetch=16) == expected
@@ -117,9 +122,10 @@ def test_the_replica_with_the_fewest_open_requests_gets_the_next(config, daemon,
 @posix
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP", "pause"])
 def test_a_trainer_that_dies_or_pauses_holds_up_no_other_and_leaks_nothing(
-    tmp_path, corpus, daemon, start, fault
+    tmp_path, corpus, daemon, start, fault, transport
 ):
-    served = start(write_config(tmp_path, corpus, server={"queue_mb": 20}, **STREAMS))
+    server = {"queue_mb": 20, "shared_memory": transport == "memory"}
+    served = start(write_config(tmp_path, corpus, server=server, **STREAMS))
     script = f"""
 import os, signal, threading, feeder
 loader = feeder.Loader({served.address!r}, output="numpy", prefetch=64, seed=9, **{LARGE})
@@ -136,7 +142,8 @@ threading.Event().wait()
         )
         if fault == "SIGSTOP":  # what waits for it is given up only when another needs the room
             trainer.popen.send_signal(signal.SIGCONT)
-        await_status(served.address, lambda status: status["queue_reserved_bytes"] == 0)
+        found = await_status(served.address, lambda status: status["queue_reserved_bytes"] == 0)
+    assert bool(found["batches_lent"]) == (transport == "memory")
 
 
 def test_a_trainer_that_takes_nothing_cannot_fill_the_queue(tmp_path, corpus, daemon, start):

@@ -131,3 +131,14 @@ def test_any_sequence_of_events_keeps_the_bound_answers_all_and_leaks_nothing(se
             break
     assert (unanswered, scheduler.reserved, scheduler.idle_workers) == ([], 0, workers)
     assert not scheduler._clients
+
+
+def test_a_batch_waits_for_a_gap_but_not_behind_a_stalled_trainer():
+    scheduler = Scheduler(100, workers=2, has_gap=lambda _: False)
+    scheduler.ask("stalled", 1, "a", 10)
+    scheduler.finish(scheduler.next(0).entry, "built")
+    assert isinstance(scheduler.next(0), Send)
+    scheduler.ask("other", 1, "b", 10)
+    scheduler.ask("other", 2, "c", 10)
+    assert scheduler.next(0) is None
+    assert [scheduler.next(scheduler.deadline or 0).entry.key for _ in range(2)] == ["b", "c"]

@@ -53,7 +53,7 @@ def test_keygen_keeps_secrets_private_and_overwrites_nothing(keys):
     assert {path.name: path.read_bytes() for path in (keys / "theirs").iterdir()} == before
 
 
-def test_a_listed_client_gets_the_same_batches_encrypted(tmp_path, keys, locked, daemon):
+def test_a_listed_client_gets_the_same_batches_encrypted(tmp_path, keys, locked, daemon, transport):
     secret = shutil.copy(keys / "ours/trainer.secret", tmp_path)
     with Relay(locked.address) as hidden, Relay(daemon.address) as plain:
         assert unbroken(hidden.address, keys=secret) == unbroken(plain.address)

@@ -56,7 +56,7 @@ def test_slow_planning(config):
         assert "mostly on the plans of new epochs" in loader.stats()["verdict"]
 
 
-def test_a_slow_network(config, start):
+def test_a_slow_network(config, start, by_socket):
     served = start(config)
     with Relay(served.address, bytes_per_second=1e6) as relay:
         for verdict in verdicts(relay.address, served.address):
@@ -66,7 +66,7 @@ def test_a_slow_network(config, start):
 def test_a_slow_copy(config, start, monkeypatch):
     def copier(arrays):
         time.sleep(0.05)  # the copy
-        return lambda: list(arrays)
+        return [array.copy() for array in arrays].copy
 
     monkeypatch.setattr(session, "make_copier", lambda device: copier)
     for verdict in verdicts(start(config).address):
