@@ -6,7 +6,7 @@ from feeder._dsp.resampling import Resampler, change_speed, resample, resampled_
 from feeder._dsp.settings import MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram import Energy, Spectrogram
 from feeder._dsp.trimming import trim_bounds
-from feeder._dsp.waveform import preemphasise, write_waveform
+from feeder._dsp.waveform import preemphasise, write_waveform, write_waveforms
 
 __all__ = [
     "PRESETS",
@@ -22,4 +22,5 @@ __all__ = [
     "to_float",
     "trim_bounds",
     "write_waveform",
+    "write_waveforms",
 ]

@@ -1,5 +1,8 @@
 """The arrays that this package takes, and the checks that native code relies on."""
 
+import itertools
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -11,6 +14,8 @@ Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 
 INT16_SCALE = 1 / 32768
+
+_JOINED_SAMPLES = 65_536  # copying a longer clip holds the GIL longer than a call of its own does
 
 _INT16 = np.dtype(np.int16)
 _FLOAT32 = np.dtype(np.float32)
@@ -28,6 +33,24 @@ def to_bytes(audio: Audio) -> tuple[Bytes, bool]:
     """The samples' memory, and whether it holds int16: one compiled function reads both types."""
     is_int16 = _is_int16(audio)
     return np.ascontiguousarray(audio).view(_BYTE), is_int16
+
+
+def join_alike(clips: Sequence[Audio]) -> Iterator[tuple[slice, Audio]]:
+    """Each run of short clips of one length and type: which they are, and they end to end.
+
+    One native call then serves a batch of crops, where a call for each would pass the GIL around.
+    """
+    row = 0
+    for (shape, dtype), group in itertools.groupby(clips, attrgetter("shape", "dtype")):
+        alike = list(group)
+        _is_int16(alike[0])
+        if len(alike) > 1 and 0 < shape[0] <= _JOINED_SAMPLES:
+            # Unlike np.concatenate, this does not let go of the GIL for each piece.
+            joined = b"".join(map(np.ascontiguousarray, alike))  # type: ignore[arg-type]
+            yield slice(row, row + len(alike)), np.frombuffer(joined, dtype)
+        else:
+            yield from ((slice(i, i + 1), clip) for i, clip in enumerate(alike, row))
+        row += len(alike)
 
 
 def check_row(out: Floats, leading: tuple[int, ...], columns: int) -> None:

@@ -29,7 +29,9 @@ def mel_bank(settings: MelSettings) -> Doubles:
     """[n_mels, n_fft // 2 + 1]: triangles whose corners are evenly spaced in mel."""
     spacing = _htk_corners if settings.mel_scale == "htk" else _slaney_corners
     corners = spacing(*settings.band, settings.n_mels + 2)[:, None]
-    hz = np.arange(settings.n_fft // 2 + 1) * (2 * settings.nyquist / settings.n_fft)
+    hz = np.arange(settings.n_fft // 2 + 1, dtype=np.float64) * (
+        2 * settings.nyquist / settings.n_fft
+    )
     if settings.mel_triangles == "mel":
         to_mel = _htk_mel if settings.mel_scale == "htk" else _slaney_mel
         bank = _triangles(np.vectorize(to_mel)(corners), np.vectorize(to_mel)(hz))

@@ -35,21 +35,23 @@ class FusedTransform:
     def __init__(self, settings: SpectrumSettings, reduction: tables.Reduction) -> None:
         framing = tables.framing(settings)
         fft = tables.fft(settings, framing, reduction)
-        self._tables = framing, fft, tables.bands(reduction.bank), reduction.levels
-        self._scratch = _Scratch(framing, fft)
+        bands = tables.bands(reduction.bank)
+        self._tables = framing, fft, bands, reduction.levels
+        self._scratch = _Scratch(framing, fft, bands)
 
-    def write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None:
+    def write(self, audio: Audio, frames: int, out: Floats, pad: float, clips: int = 1) -> None:
+        """Several `clips` of one length may lie end to end, with `out` [clips * bins, width]."""
         data, is_int16 = to_bytes(audio)
         kernel.load().write_spectrogram(
-            data, is_int16, frames, out, pad, *self._tables, self._scratch.buffers
+            data, is_int16, clips, frames, out, pad, *self._tables, self._scratch.buffers
         )
 
 
 class _Scratch(threading.local):
     """Each thread's own buffers, made on its first use."""
 
-    def __init__(self, framing: tables.Framing, fft: tables.Fft) -> None:
-        self.buffers = tables.buffers(framing, fft)
+    def __init__(self, framing: tables.Framing, fft: tables.Fft, bands: tables.Bands) -> None:
+        self.buffers = tables.buffers(framing, fft, bands)
 
 
 class ScipyTransform:

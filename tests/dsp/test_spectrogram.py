@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feeder._dsp import Energy, Spectrogram, SpectrumSettings
+from feeder._dsp import Energy, Spectrogram, SpectrumSettings, write_waveforms
 from feeder._dsp.kernel.tables import supports
 from tests.dsp import reference
 from tests.dsp.helpers import (
@@ -202,3 +202,51 @@ def test_energy_is_the_root_of_the_summed_power(n_fft, samples):
     np.testing.assert_allclose(out, [*expected, -1, -1, -1], rtol=1e-5)
     with pytest.raises(ValueError, match="out="):
         energy.write(audio, out[4:])
+
+
+def crops():
+    """Runs of like clips, broken by others that are shorter, empty, longer or of another type."""
+    lengths = [2048, 2048, 2048, 700, 0, 0, 2048, 2048, 70_000, 70_000]
+    clips = [noise(samples, seed) >> seed for seed, samples in enumerate(lengths)]
+    floats = [noise(4096, seed) / np.float32(32768) for seed in range(2)]
+    return [*clips[:8], *(clip[::2] for clip in floats), *clips[8:]]
+
+
+@pytest.mark.parametrize(
+    "settings", [SpectrumSettings(), *map(mel_settings, ["hifigan", "whisper", "tacotron"])]
+)
+def test_rows_written_together_equal_rows_written_alone(settings):
+    spectrogram, clips = Spectrogram(settings), crops()
+    out, check_surroundings = guarded(len(clips), spectrogram.bins, spectrogram.frames(70_000))
+    spectrogram.write_rows(clips, out, pad=-3)
+    check_surroundings()
+    for clip, row in zip(clips, out, strict=True):
+        frames = spectrogram.frames(len(clip))
+        np.testing.assert_array_equal(row[:, :frames], compute(spectrogram, clip))
+        assert (row[:, frames:] == -3).all()
+
+
+def test_waveforms_written_together():
+    clips = crops()
+    out, check_surroundings = guarded(len(clips), 70_000)
+    write_waveforms(clips, out, -3)
+    check_surroundings()
+    for clip, row in zip(clips, out, strict=True):
+        np.testing.assert_array_equal(row[: len(clip)], reference.emphasised(clip, 0))
+        assert (row[len(clip) :] == -3).all()
+
+
+@pytest.mark.parametrize(
+    ("clips", "message"),
+    [
+        ([noise(512)] * 3, "out="),
+        ([noise(512), noise(768)], "out="),
+        ([np.zeros(512)] * 2, "audio="),
+        ([np.zeros((512, 2), np.int16)] * 2, "audio="),
+    ],
+)
+def test_unfit_batches_are_refused(clips, message):
+    with pytest.raises(ValueError, match=message):
+        Spectrogram(SpectrumSettings()).write_rows(clips, np.empty((2, 513, 2), np.float32))
+    with pytest.raises(ValueError, match=message):
+        write_waveforms(clips, np.empty((2, 512), np.float32))

@@ -5,7 +5,7 @@ through an in-place, decimation-in-time FFT. Loads and stores bound its speed, n
 it makes few passes with large butterflies: the first also reads the grid and applies the window,
 and the last also unpacks the real spectrum and takes magnitudes.
 
-Waiting for main memory would stall all that, so the passes prefetch as they go, a little at a time.
+Waiting for main memory would stall all that, so the last pass prefetches audio a little at a time.
 """
 
 from collections.abc import Iterator
@@ -32,12 +32,12 @@ def transform(
     # The parts that the last pass joins are finished one by one, each within the level 1 cache.
     size = fft.points // fft.last_radix
     for start in range(0, fft.points, size):
-        part, rows = points[start * POINT :], out[start * stride :]
+        part = points[start * POINT :]
         sources, window = fft.sources[2 * start :], fft.window[2 * start :]
         _first_pass(part, size, fft.first_radix, grid, sources, window)
         span, twiddles = fft.first_radix, fft.middle_twiddles
         for radix in fft.middle_radices:
-            _middle_pass(part, size, radix, span, twiddles, rows, stride)
+            _middle_pass(part, size, radix, span, twiddles)
             span, twiddles = span * radix, twiddles[2 * span * (radix - 1) :]
     _last_pass(
         points,
@@ -73,23 +73,12 @@ def _first_pass(
 
 
 @vector_code
-def _middle_pass(
-    points: Array,
-    size: Int,
-    middle_radix: Int,
-    span: Int,
-    twiddles: Array,
-    rows: Array,
-    stride: Int,
-) -> None:
+def _middle_pass(points: Array, size: Int, middle_radix: Int, span: Int, twiddles: Array) -> None:
     """Join each `radix` neighbouring transforms of `span` points into one."""
     for radix in switch(middle_radix, MIDDLE_RADICES):
         for start in loop(0, size, span * radix):
             for k in loop(0, span):
-                with when(stride > POINT):  # the last pass will write to a batch row
-                    for row in _spaced(rows, start + k, span, radix, stride):
-                        (row + (LANES - 1)).prefetch()
-                slots = _spaced(points, start + k, span, radix, POINT)
+                slots = _spaced(points, start + k, span, radix)
                 for j, point in _butterfly(slots, twiddles + k * (2 * (radix - 1))):
                     _store(slots[j], point)
 
@@ -128,8 +117,8 @@ def _last_pass(
             rising_twiddles = twiddles + k * (2 * (3 * radix - 2))
             falling_twiddles = rising_twiddles + 2 * (radix - 1)
             unpacking = falling_twiddles + 2 * (radix - 1)
-            rising = dict(_butterfly(_spaced(points, k, span, radix, POINT), rising_twiddles))
-            for i, b in _butterfly(_spaced(points, wrapped, span, radix, POINT), falling_twiddles):
+            rising = dict(_butterfly(_spaced(points, k, span, radix), rising_twiddles))
+            for i, b in _butterfly(_spaced(points, wrapped, span, radix), falling_twiddles):
                 j = radix - 1 - i
                 even = rising[j] + b.conjugate()
                 odd = (rising[j] - b.conjugate()) * _factor(unpacking, j)
@@ -137,9 +126,9 @@ def _last_pass(
                 write(mirror + span * i, even - odd)
 
 
-def _spaced(array: Array, first: Int, span: Int, count: int, stride: Int | int) -> list[Array]:
-    """Items `first`, `first + span` and so on, of items that lie `stride` apart."""
-    return [array + first * stride + span * stride * j for j in range(count)]
+def _spaced(points: Array, first: Int, span: Int, count: int) -> list[Array]:
+    """Points `first`, `first + span` and so on."""
+    return [points + first * POINT + span * POINT * j for j in range(count)]
 
 
 def _butterfly(slots: list[Array], twiddles: Array) -> Iterator[tuple[int, Complex]]:

@@ -10,6 +10,7 @@ from feeder._dsp.kernel.tables import (
     MAX_LANES,
     PERIODS_AT_ONCE,
     RUN_FRAMES,
+    STAGE_PITCH,
     Bands,
     Buffers,
     Fft,
@@ -24,6 +25,7 @@ from feeder._dsp.kernel.vectors import LANES
 def write_spectrogram(
     audio: Bytes,
     is_int16: bool,
+    clips: int,
     frames: int,
     out: Rows,
     pad: float,
@@ -33,33 +35,36 @@ def write_spectrogram(
     levels: Levels,
     buffers: Buffers,
 ) -> None:
-    bins, width = out.shape
-    strip, grid, points = buffers
+    """`audio` holds `clips` equally long clips end to end, and `out` their rows."""
+    size, bins, width = len(audio) // clips, len(out) // clips, out.shape[1]
+    strip, grid, points, stage = buffers
     hop_bytes = framing.hop * sample_bytes(is_int16)
-    for first in range(0, frames, RUN_FRAMES):
-        run = min(RUN_FRAMES, frames - first)
-        fill_grid(audio, is_int16, first, run, framing, strip, grid)
-        for column in range(0, run, LANES):
-            frame = first + column
-            # Linear bins go straight to the row if a whole vector fits. Any lanes past the last
-            # frame land in the padding, which is written afterwards.
-            direct = bands.groups == 0 and frame + LANES <= width
-            target, stride = (out[0][frame:], width) if direct else (points, POINT)
-            upcoming = audio[(frame + RUN_FRAMES) * hop_bytes :][: LANES * hop_bytes]
-            transform(grid[column:], fft, points, target, stride, upcoming)
-            if bands.groups:
-                rows.write_bands(
-                    points, bands.groups, bands.layout, bands.weights, out, width, frame
-                )
-            elif not direct:
-                rows.write_bins(points, bins, out, width, frame)
-    _finish(out, frames, pad, levels)
+    for i in range(clips):
+        clip, row = audio[i * size : (i + 1) * size], out[i * bins : (i + 1) * bins]
+        for first in range(0, frames, RUN_FRAMES):
+            run = min(RUN_FRAMES, frames - first)
+            fill_grid(clip, is_int16, first, run, framing, strip, grid)
+            for column in range(0, run, LANES):
+                frame = first + column
+                target, stride = (points, POINT) if bands.groups else (stage[column:], STAGE_PITCH)
+                upcoming = clip[(frame + RUN_FRAMES) * hop_bytes :][: LANES * hop_bytes]
+                transform(grid[column:], fft, points, target, stride, upcoming)
+                if bands.groups:
+                    rows.write_bands(
+                        points, bands.groups, bands.layout, bands.weights, row, width, frame
+                    )
+            if not bands.groups:
+                rows.write_bins(stage, bins, run, row, width, first)
+        _finish(row, frames, pad, levels)
 
 
-def write_waveform(audio: Bytes, is_int16: bool, out: Floats, pad: float) -> None:
-    samples = len(audio) // sample_bytes(is_int16)
-    convert(audio, is_int16, 0, out[:samples])
-    rows.fill(out, samples, len(out), pad)
+def write_waveform(audio: Bytes, is_int16: bool, clips: int, out: Floats, pad: float) -> None:
+    """`audio` holds `clips` equally long clips end to end, and `out` their rows."""
+    samples, width = len(audio) // sample_bytes(is_int16) // clips, len(out) // clips
+    for i in range(clips):
+        row = out[i * width :]
+        convert(audio, is_int16, i * samples, row[:samples])
+        rows.fill(row, samples, width, pad)
 
 
 def write_emphasised(audio: Bytes, is_int16: bool, coefficient: float, out: Floats) -> None:

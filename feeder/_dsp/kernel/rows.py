@@ -3,17 +3,21 @@
 import math
 
 from feeder._dsp.kernel.fft import POINT
-from feeder._dsp.kernel.tables import BANDS_AT_ONCE
+from feeder._dsp.kernel.tables import BANDS_AT_ONCE, STAGE_PITCH
 from feeder._dsp.kernel.vectors import LANES, Array, Int, Variable, Vector, loop, vector_code
 
 _LOGS_AT_ONCE = 4  # each is a long chain of steps that wait for one another
+_ROWS_AHEAD = 6
 
 
 @vector_code
-def write_bins(points: Array, bins: Int, out: Array, width: Int, column: Int) -> None:
-    """Copy each bin to its row, as far as the row reaches."""
+def write_bins(stage: Array, bins: Int, frames: Int, out: Array, width: Int, column: Int) -> None:
+    """Copy a run of frames to each bin's row. Memory takes long stretches faster than vectors."""
     for row in loop(0, bins):
-        (out + column + row * width).store_first(width - column, (points + row * POINT).load())
+        source, target = stage + row * STAGE_PITCH, out + column + row * width
+        for i in loop(0, frames, LANES):
+            (target + width * _ROWS_AHEAD + i).prefetch()
+            (target + i).store_first(frames - i, (source + i).load())
 
 
 @vector_code

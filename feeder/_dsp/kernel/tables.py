@@ -15,6 +15,7 @@ Rows = Annotated[Floats, "2-D"]
 
 MAX_LANES = 16
 RUN_FRAMES = 128  # frames laid out at a time: few enough to stay in the level 2 cache
+STAGE_PITCH = RUN_FRAMES + MAX_LANES  # an odd number of cache lines, as in the grid
 BANDS_AT_ONCE = 8  # independent sums hide the latency of addition
 PERIODS_AT_ONCE = 8  # likewise
 _PERIOD_OUTPUTS = 128  # short periods are joined, to leave few lanes idle
@@ -103,6 +104,7 @@ class Buffers(NamedTuple):
     strip: Floats
     grid: Floats
     points: Floats
+    stage: Floats  # [bins, STAGE_PITCH]: a run of a linear spectrogram, on its way to the row
 
 
 def supports(n_fft: int) -> bool:
@@ -221,12 +223,13 @@ def polyphase(
     return Polyphase(inputs, outputs, span, table)
 
 
-def buffers(framing: Framing, fft: Fft) -> Buffers:
+def buffers(framing: Framing, fft: Fft, bands: Bands) -> Buffers:
     # The grid is made of whole square tiles, so both it and the strip have a margin.
     return Buffers(
         strip=_aligned_zeros((framing.hop + 1) * MAX_LANES),
         grid=_aligned_zeros((framing.hop + MAX_LANES) * framing.pitch),
         points=_aligned_zeros((fft.points + 1) * 2 * MAX_LANES),
+        stage=_aligned_zeros(0 if bands.groups else fft.bins * STAGE_PITCH),
     )
 
 
