@@ -4,13 +4,16 @@ import difflib
 import hashlib
 import re
 from collections.abc import Iterable, Mapping
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 
 from feeder._errors import SettingsError
 
 S = TypeVar("S", bound=msgspec.Struct)
+T = TypeVar("T")
+# Not tuple[T, T]: msgspec 0.23 crashes on that in a union with a bounded number.
+Pair = Annotated[tuple[T, ...], msgspec.Meta(min_length=2, max_length=2)]
 
 _TOML_WORDS = {" | null": "", "`object`": "a table", "`array`": "a list", "`str`": "a string"}
 
@@ -39,6 +42,15 @@ class Table:
 
 def parse(values: object, place: str, block: type[S]) -> S:
     return Table(values, place, block).read(block)
+
+
+def only(values: object, key: str) -> object:
+    """A table cut down to the one key that decides which others it may have."""
+    return {k: v for k, v in values.items() if k == key} if isinstance(values, Mapping) else values
+
+
+def is_default(block: msgspec.Struct) -> bool:
+    return not _without_defaults(block)
 
 
 def suggest(name: object, known: Iterable[str]) -> str:

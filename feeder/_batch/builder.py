@@ -1,19 +1,26 @@
-"""Fixes a batch's shapes from the index, then fills it."""
+"""Fixes a batch's shapes from the index where it can, then fills the batch."""
 
 import math
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.fields import Field, PaddedField, ValueField
-from feeder._batch.items import Clips, Crop, Integers, Items
-from feeder._errors import DataError, FeederError, SettingsError
+from feeder._batch.crops import Crop
+from feeder._batch.fields import Cut, NoiseField, PaddedField, StackedField
+from feeder._batch.finishing import Values, finish, rows_of, stack
+from feeder._batch.items import Clips, Integers, Item, Items, Mask
+from feeder._batch.tracks.base import LACKING, Track
+from feeder._batch.tracks.kept import Kept
+from feeder._batch.user_code import UserCode
+from feeder._batch.values import ValueField
+from feeder._errors import DataError, FeederError
 from feeder._stopwatch import Stopwatch
 
-Values = dict[str, NDArray[Any] | list[str]]
+Field = PaddedField | StackedField | ValueField
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 
@@ -25,96 +32,224 @@ class UnreadableClipError(DataError):
 
 
 @dataclass(frozen=True)
+class Arrangement:
+    """What concerns a batch as a whole."""
+
+    crop: Crop | None
+    sort_by: str | None
+    function: UserCode | None
+    order: tuple[str | bool, ...] | None
+
+
+@dataclass(frozen=True)
 class Sketch:
-    """A batch's rows and shapes, known before anything is read."""
+    """A batch's rows and widths before anything is read; estimates, where lengths are not known."""
 
     items: Items
-    lengths: dict[str, Integers]
-    shapes: dict[str, tuple[int, ...]]
+    cuts: dict[str, tuple[Integers, Integers, Integers, Integers]]  # as in `Cut`
+    widths: dict[str, int]  # less the context
     nbytes: int
+    least_widths: Mapping[str, int]
+
+    def lengths(self, name: str) -> Integers:
+        return self.cuts[name][-1]
 
 
 class Builder:
-    def __init__(self, fields: Mapping[str, Field], crop_samples: int | None, place: str) -> None:
-        self.fields = fields
+    def __init__(
+        self,
+        fields: Mapping[str, Field],
+        arrangement: Arrangement,
+        kept: Sequence[Kept] = (),
+        losses: Mapping[str, Kept] | None = None,
+    ) -> None:
+        self.all_fields = fields
+        self.fields = {
+            name: field
+            for name, field in fields.items()
+            if isinstance(field, ValueField) or not field.form.hidden
+        }
+        self.tracks = {n: f.track for n, f in fields.items() if not isinstance(f, ValueField)}
+        # Hidden fields have lengths too, for others to be sorted or padded by.
         self.padded = {name: f for name, f in fields.items() if isinstance(f, PaddedField)}
-        self.crop = self._make_crop(crop_samples, place) if crop_samples else None
-
-    def has(self, kind: type[Field]) -> bool:
-        return any(isinstance(field, kind) for field in self.fields.values())
+        self.crop = arrangement.crop
+        self.order = arrangement.order
+        self.kept = kept
+        self.losses = losses or {}
+        self._arrangement = arrangement
+        self._written = {name: f for name, f in self.padded.items() if name in self.fields}
+        self._stacked = {n: f for n, f in self.fields.items() if isinstance(f, StackedField)}
+        wanted = {arrangement.sort_by, *(f.padding.width_of for f in self._written.values())}
+        self._laid_out = {n: f for n, f in self.padded.items() if n in wanted or n in self.fields}
+        self._late = {
+            name: field
+            for name, field in self._laid_out.items()
+            if not field.track.is_sized or None in (field.dtype, field.track.inner_shape)
+        }
 
     def only(self, wanted: Callable[[Field], bool]) -> "Builder":
-        """A builder of some of the fields, without a crop."""
-        return Builder({name: f for name, f in self.fields.items() if wanted(f)}, None, "")
+        """A builder of some of the fields, less those that take their width from another."""
+        fields = {name: field for name, field in self.all_fields.items() if wanted(field)}
+        fields = {
+            name: field
+            for name, field in fields.items()
+            if not isinstance(field, PaddedField) or field.padding.width_of in (None, *fields)
+        }
+        sort_by = self._arrangement.sort_by if self._arrangement.sort_by in fields else None
+        return Builder(fields, replace(self._arrangement, sort_by=sort_by))
 
     def whole_lengths(self, name: str, table: Clips) -> Integers:
         """The length of a padded field for each of a table's clips, before any crop."""
-        return self.padded[name].lengths(Items(table, np.arange(len(table.frames))))
+        return self.tracks[name].lengths(Items(table, np.arange(len(table.frames))))
 
-    def lacking(self, table: Clips) -> NDArray[np.bool_]:
-        """The clips without a stored array that some field needs."""
-        return np.zeros(len(table.frames), dtype=bool)
+    def lacking(self, table: Clips) -> Mask:
+        """The clips without the audio or the array that some field needs."""
+        lacking = np.zeros(len(table.frames), dtype=bool)
+        for name in self.tracks:
+            lacking |= self.whole_lengths(name, table) == LACKING
+        return lacking
+
+    def warm(self) -> None:
+        for field in self.tracks.values():
+            _warm(field)
 
     def sketch(self, items: Items, at_least: Sketch | None = None) -> Sketch:
-        lengths, shapes = {}, {}
-        nbytes = 8 * len(items) * len(self.fields)
-        for name, field in self.padded.items():
-            lengths[name] = field.lengths(items)
-            width = max(int(lengths[name].max()), at_least.shapes[name][-1] if at_least else 0)
-            width += -width % field.padding.pad_multiple
-            shapes[name] = (len(items), *field.inner_shape, width)
-            nbytes += math.prod(shapes[name]) * field.dtype.itemsize
-        return Sketch(items, lengths, shapes, nbytes)
+        wholes = {name: field.cut_from.lengths(items) for name, field in self._laid_out.items()}
+        # An estimate is no width to keep to.
+        least = at_least.widths if at_least and not self._late else {}
+        return self._lay_out(items, wholes, least)
 
-    def build(self, sketch: Sketch, stopwatch: Stopwatch, allocate: Allocator) -> Values:
+    def build(
+        self, sketch: Sketch, stopwatch: Stopwatch, allocate: Allocator
+    ) -> tuple[Values, Integers]:
+        """The batch, and for each of its rows the item that it holds."""
         items = sketch.items
-        arrays = {name: allocate(sketch.shapes[name], f.dtype) for name, f in self.padded.items()}
-        writers = [(field.write, arrays[name]) for name, field in self.padded.items()]
-        for row, item in enumerate(items.each(stopwatch)):
-            try:
-                for write, array in writers:
-                    write(item, array[row])
-            except DataError as error:
-                raise UnreadableClipError(row, items.table.id(item.clip), str(error)) from None
-            except Exception as error:
-                id = items.table.id(item.clip)
-                raise FeederError(f"Building the clip {id!r} failed: {error!r}") from error
+        rows: Iterable[Item] = items.each(stopwatch)
+        examples: dict[str, NDArray[Any]] = {}
+        if self._late:
+            rows = list(rows)
+            sketch, examples = self._measure(sketch, rows)
+        sort_by = self._arrangement.sort_by
+        order = np.arange(len(items))
+        if sort_by:
+            order = np.argsort(-sketch.lengths(sort_by), kind="stable")
+        arrays = {
+            name: allocate(*self._shape_and_dtype(field, len(items), sketch, examples.get(name)))
+            for name, field in self._written.items()
+        }
+        stacked = self._fill(sketch, rows, arrays, np.argsort(order).tolist())
 
         values: Values = {}
         for name, field in self.fields.items():
             if isinstance(field, ValueField):
-                values[name] = field.values(items)
+                values[name] = rows_of(field.values(items), order)
+            elif isinstance(field, StackedField):
+                values[name] = rows_of(stack(field, stacked[name], items), order)
             else:
-                values[name] = arrays[name]
-                values[f"{name}_lengths"] = sketch.lengths[name]
+                lengths = sketch.lengths(name)[order]
+                values[name] = field.served(arrays[name], lengths)
+                values[f"{name}_lengths"] = lengths.astype(field.form.lengths_dtype, copy=False)
+        if self._arrangement.function:
+            values = finish(self._arrangement.function, values, items)
         stopwatch.lap("features")
-        return values
+        return values, order
 
-    def describe(self) -> dict[str, dict[str, Any]]:
-        """Each field's type and shape, with None for the axes that vary."""
-        described: dict[str, dict[str, Any]] = {}
-        for name, field in self.fields.items():
-            dtype = "string" if field.dtype is None else field.dtype.name
-            described[name] = {"dtype": dtype, "shape": [None]}
-            if isinstance(field, PaddedField):
-                described[name]["shape"] = [None, *field.inner_shape, None]
-                described[f"{name}_lengths"] = {"dtype": "int64", "shape": [None]}
-                if field.sample_rate:
-                    described[name] |= {"sample_rate": field.sample_rate}
-                    described[name] |= {"hop_length": field.hop_length}
-        return described
+    def _lay_out(
+        self, items: Items, wholes: Mapping[str, Integers], least: Mapping[str, int]
+    ) -> Sketch:
+        crops = self.crop.cut(wholes, items.chance) if self.crop else {}
+        zeros = np.zeros(len(items), np.int64)
+        cuts, widths = {}, {}
+        for name, field in self._laid_out.items():
+            starts, spans = crops.get(name) or (zeros, wholes[name])
+            cuts[name] = (wholes[name], starts, spans, field.lengths(spans))
+        longest = {name: int(cut[-1].max()) for name, cut in cuts.items()}
+        nbytes = 8 * len(items) * len(self.fields)
+        for name, field in self._written.items():
+            width = field.padding.width(longest[field.padding.width_of or name])
+            width = widths[name] = max(width, least.get(name, 0))
+            if isinstance(field, NoiseField):
+                cuts[name] = (*cuts[name][:3], zeros + width)
+            elif longest[name] > width:
+                cuts[name] = (*cuts[name][:3], np.minimum(cuts[name][3], width))
+            frame = math.prod(field.guessed_inner_shape) * getattr(field.dtype, "itemsize", 4)
+            nbytes += len(items) * frame * (width + 2 * field.padding.context)
+        return Sketch(items, cuts, widths, nbytes, least)
 
-    def _make_crop(self, samples: int, place: str) -> Crop:
-        rates = {field.sample_rate for field in self.padded.values() if field.sample_rate}
-        if len(rates) != 1:
-            raise SettingsError(
-                f"{place}: `crop_samples` needs audio fields that share one sample rate, and the "
-                f"stream has {sorted(rates) or 'none'}. Change the fields, or remove the crop."
+    def _measure(self, sketch: Sketch, rows: list[Item]) -> tuple[Sketch, dict[str, NDArray[Any]]]:
+        """The true lengths, and a row's values of the fields that have no known shape or type."""
+        wholes = {name: cut[0].copy() for name, cut in sketch.cuts.items()}
+        examples: dict[str, NDArray[Any]] = {}
+        for item in rows:
+            with _blaming(lambda item=item: item):  # type: ignore[misc]
+                for name, field in self._late.items():
+                    if None in (field.dtype, field.track.inner_shape):
+                        values = field.track.whole(item)
+                        field.check_like(values, examples.setdefault(name, values))
+                    wholes[name][item.row] = field.cut_from.measure(item)
+                    if not field.lengths(wholes[name][item.row : item.row + 1]).all():
+                        raise DataError(f"It is too short for one frame of `{name}`.")
+        return self._lay_out(sketch.items, wholes, sketch.least_widths), examples
+
+    def _shape_and_dtype(
+        self, field: PaddedField, rows: int, sketch: Sketch, example: NDArray[Any] | None
+    ) -> tuple[tuple[int, ...], np.dtype[Any]]:
+        inner, dtype = field.track.inner_shape, field.dtype
+        if example is not None:
+            inner, dtype = example.shape[:-1], example.dtype if dtype is None else dtype
+        assert inner is not None
+        assert dtype is not None
+        width = sketch.widths[field.name] + 2 * field.padding.context
+        return field.shape(rows, inner, width), dtype
+
+    def _fill(
+        self,
+        sketch: Sketch,
+        rows: Iterable[Item],
+        arrays: Mapping[str, NDArray[Any]],
+        places: list[int],
+    ) -> dict[str, list[NDArray[Any]]]:
+        """Write the padded fields, and gather the stacked ones."""
+        mirrors = self.crop.short_clips == "reflect" if self.crop else None
+        writers = [
+            (
+                field.write,
+                list(map(Cut, *(column.tolist() for column in sketch.cuts[name]))),
+                field.time_last(arrays[name]),
+                mirrors if field.cropped else None,
             )
-        grid = math.lcm(*(field.hop_length for field in self.padded.values()))
-        if samples % grid:
-            raise SettingsError(
-                f"{place}: `crop_samples = {samples}` is not a whole number of frames. "
-                f"Use a multiple of the hop length, {grid}."
-            )
-        return Crop(samples, grid, rates.pop())
+            for name, field in self._written.items()
+        ]
+        stacked: dict[str, list[NDArray[Any]]] = {name: [] for name in self._stacked}
+        with _blaming(lambda: item):
+            for item in rows:
+                row = item.row
+                for write, cuts, array, mirror in writers:
+                    write(item, cuts[row], array[places[row]], mirror)
+                for name, field in self._stacked.items():
+                    stacked[name].append(field.track.whole(item))
+                item.made.clear()
+        return stacked
+
+
+@contextmanager
+def _blaming(current: Callable[[], Item]) -> Iterator[None]:
+    """Names the clip in an error."""
+    try:
+        yield
+    except Exception as error:
+        item = current()
+        id = item.table.id(item.clip)
+        if isinstance(error, DataError):
+            raise UnreadableClipError(item.row, id, str(error)) from None
+        if isinstance(error, FeederError):
+            raise type(error)(f"Building the clip {id!r} failed: {error}") from error
+        raise FeederError(f"Building the clip {id!r} failed: {error!r}") from error
+
+
+def _warm(track: Track) -> None:
+    """A model's inputs are not needed once it is prepared."""
+    track.warm()
+    if not (isinstance(track, Kept) and track.is_model):
+        for source in track.inputs:
+            _warm(source)

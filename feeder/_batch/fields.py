@@ -1,54 +1,192 @@
-"""What every field is. The kinds are in `kinds.py`."""
+"""How a track's values stand in a batch: cropped, padded, laid out and typed."""
 
-from abc import ABC, abstractmethod
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from feeder._batch.items import Integers, Item, Items
+from feeder._batch.crops import Cropped, stretch
+from feeder._batch.items import Integers, Item
+from feeder._batch.masks import Masks
+from feeder._batch.tracks.base import FromSamples, Track
+from feeder._errors import SettingsError
+
+_Size = Annotated[int, Meta(ge=1, le=2**24)]
+_Count = Annotated[int, Meta(ge=0, le=2**24)]
+DtypeName = Literal[
+    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
+]
 
 
 class Padding(Struct, frozen=True, kw_only=True):
-    pad_value: float = 0
-    pad_multiple: Annotated[int, Meta(ge=1, le=2**24)] = 1
+    pad_value: float | str = 0
+    pad_multiple: _Size = 1
+    pad_extra: _Count = 0
+    width_of: str | None = None
+    width_scale: Annotated[float, Meta(gt=0, le=2**24)] = 1
+    length_multiple: _Size = 1
+    context: _Count = 0
+
+    def width(self, longest: int) -> int:
+        """Less the context."""
+        width = longest + self.pad_extra
+        return round((width + -width % self.pad_multiple) * self.width_scale)
 
 
-class PaddedField(ABC):
-    """A sequence per clip, padded along its last axis and served with `<name>_lengths`."""
+class Form(Struct, frozen=True, kw_only=True):
+    dtype: DtypeName | None = None
+    lengths_dtype: Literal["int32", "int64"] = "int64"
+    time_first: bool = False
+    channel_axis: bool = False
+    ragged: bool = False
+    padded: bool = True
+    hidden: bool = False
+    crop: Literal["audio", "frames", "none"] | None = None
+    min_length: _Size | None = None
+    max_length: Annotated[int, Meta(ge=1)] | None = None
+    masks: Masks | None = None
 
-    dtype: np.dtype[Any] = np.dtype(np.float32)
-    # The axes between the rows and the padded one.
-    inner_shape: tuple[int, ...] = ()
-    # For fields made from audio: its rate, and the samples from one position to the next.
-    sample_rate: int | None = None
-    hop_length: int = 1
 
-    def __init__(self, padding: Padding, settings: Struct) -> None:
+def dtype_named(name: Any) -> np.dtype[Any]:
+    if name == "bfloat16":
+        import ml_dtypes
+
+        name = ml_dtypes.bfloat16
+    dtype: np.dtype[Any] = np.dtype(name)
+    return dtype
+
+
+class Cut(NamedTuple):
+    """What one row takes of a field. All but `length` count positions of `cut_from`."""
+
+    whole: int
+    start: int
+    span: int
+    length: int
+
+
+class PaddedField:
+    """A track, padded along its last axis and served with `<name>_lengths`."""
+
+    # Whether a clip's first axis goes to consecutive rows of the batch.
+    spreads_rows = False
+
+    def __init__(
+        self, name: str, track: Track, padding: Padding, form: Form, pad: float, by_audio: bool
+    ) -> None:
+        """With `by_audio`, the values are computed from a crop of the samples."""
+        self.name = name
+        self.track = track
         self.padding = padding
-        self.identity = (type(self).__name__, padding, settings)
+        self.form = form
+        self.dtype = dtype_named(form.dtype) if form.dtype else track.dtype
+        self.sample_rate, self.hop_length = track.sample_rate, track.hop_length
+        self._pad = pad
+        self._computed = track if by_audio and isinstance(track, FromSamples) else None
+        self.cut_from = self._computed.samples if self._computed else track
+        self._is_direct = (
+            self.dtype == np.float32
+            and not (form.time_first and track.inner_shape)
+            and (padding.context, padding.length_multiple, padding.width_of) == (0, 1, None)
+            and padding.width_scale == 1
+        )
 
-    @abstractmethod
-    def lengths(self, items: Items) -> Integers:
-        """Each row's length, from the index alone."""
+    @property
+    def cropped(self) -> Cropped | None:
+        if self.sample_rate is None or self.form.crop == "none" or self.form.hidden:
+            return None
+        return Cropped(self.track, self.cut_from, self.padding.context)
 
-    @abstractmethod
-    def write(self, item: Item, row: NDArray[Any]) -> None:
-        """Fill `row`, padding included. It arrives uninitialised."""
+    def lengths(self, spans: Integers) -> Integers:
+        lengths = self._computed.frames(spans) if self._computed else spans
+        multiple = self.padding.length_multiple
+        return lengths if multiple == 1 else lengths - lengths % multiple
 
-    def warm(self) -> None:  # noqa: B027
-        """Get slow first-time work done before serving."""
+    def shape(self, rows: Any, inner: tuple[int, ...], width: Any) -> tuple[Any, ...]:
+        """The shape that a trainer gets, before any rows are spread."""
+        *leading, time = (1, *inner, width) if self.form.channel_axis else (*inner, width)
+        if self.form.time_first and leading:
+            return (rows, *leading[:-1], time, leading[-1])
+        return (rows, *leading, time)
+
+    def time_last(self, array: NDArray[Any]) -> NDArray[Any]:
+        """A view of a batch's array as [rows, *inner, width]."""
+        if self.form.time_first and array.ndim > 2:
+            array = array.swapaxes(-1, -2)
+        return array[:, 0] if self.form.channel_axis else array
+
+    def served(self, array: NDArray[Any], lengths: Integers) -> NDArray[Any] | list[NDArray[Any]]:
+        if self.spreads_rows:
+            return array.reshape(-1, *array.shape[2:])
+        if not self.form.ragged:
+            return array
+        axis = -2 if self.form.time_first and array.ndim > 2 else -1
+        ends = lengths + 2 * self.padding.context
+        return [row.take(range(end), axis) for row, end in zip(array, ends.tolist(), strict=True)]
+
+    @property
+    def guessed_inner_shape(self) -> tuple[int, ...]:
+        """What a function gives is taken to be like its first input."""
+        shapes = (track.inner_shape for track in self.track.walk())
+        return next((shape for shape in shapes if shape is not None), ())
+
+    def check_like(self, values: NDArray[Any], first: NDArray[Any]) -> None:
+        if not values.ndim or values.dtype.kind == "U":
+            raise SettingsError(
+                f"`{self.name}` is one number or string, with no axis to pad. Set `padded = false`."
+            )
+        if values.shape[:-1] != first.shape[:-1] or values.dtype.kind != first.dtype.kind:
+            raise SettingsError(
+                f"`{self.name}` is {values.dtype} {list(values.shape)}, and for an earlier clip "
+                f"{first.dtype} {list(first.shape)}. Only the last axis may differ: put time there."
+            )
+
+    def write(self, item: Item, cut: Cut, row: NDArray[Any], mirrors: bool | None) -> None:
+        """Fill `row`, which arrives uninitialised. `mirrors` is None where there is no crop."""
+        whole, start, span, length = cut
+        context = lead = self.padding.context
+        if self._computed:
+            if mirrors is None:
+                audio = self.cut_from.whole(item)
+            else:
+                fill = None if mirrors else 0
+                audio = stretch(self.cut_from, item, start, start + span, whole, fill)
+            if self._is_direct:
+                self._computed.fill(audio, row, self._pad)
+                values = None
+            else:
+                values = self._computed.compute(audio)[..., :length]
+        elif mirrors is None:
+            values = self.track.whole(item)[..., :length]
+        else:
+            first, last, lead = start - context, start + length + context, 0
+            values = stretch(self.track, item, first, last, whole, None if mirrors else self._pad)
+        if values is not None:
+            end = lead + values.shape[-1]
+            row[..., :lead] = self._pad
+            row[..., lead:end] = values
+            row[..., end:] = self._pad
+        if self.form.masks and item.is_drawn:
+            self.form.masks.apply(row[..., context : context + length], item.generator(self.name))
 
 
-class ValueField(ABC):
-    """One number or string per clip."""
-
-    dtype: np.dtype[Any] | None  # None for strings
-    identity: tuple[object, ...]
-
-    @abstractmethod
-    def values(self, items: Items) -> NDArray[Any] | list[str]: ...
+class WindowsField(PaddedField):
+    spreads_rows = True
 
 
-Field = PaddedField | ValueField
+class NoiseField(PaddedField):
+    """Standard normal values over the whole width, which it takes from another field."""
+
+    def write(self, item: Item, cut: Cut, row: NDArray[Any], mirrors: bool | None) -> None:
+        row[...] = item.generator(self.name).standard_normal(row.shape, np.float32)
+
+
+class StackedField:
+    """A track whose values have one shape for all clips: stacked, with no lengths."""
+
+    def __init__(self, name: str, track: Track, form: Form) -> None:
+        self.name = name
+        self.track = track
+        self.form = form
+        self.dtype = dtype_named(form.dtype) if form.dtype else track.dtype

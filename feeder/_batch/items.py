@@ -1,17 +1,35 @@
 """The rows of one batch as fields see them, wherever their bytes come from."""
 
-from collections.abc import Iterator
+import zlib
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._dsp import resample, resampled_length
 from feeder._stopwatch import Stopwatch
 
 Integers = NDArray[np.int64]
+Words = NDArray[np.uint64]
+Mask = NDArray[np.bool_]
 Audio = NDArray[Any]  # int16, or float32 at full scale 1.0
+# What a clip's values can depend on.
+Use = Literal["audio", "arrays", "tokens", "columns"]
+
+
+class ClipArray(Protocol):
+    """An array that the corpora hold for some of their clips, with time on its last axis."""
+
+    dtype: np.dtype[Any]
+    lengths: Integers  # -1 where a clip lacks it
+    # For each corpus that has it, what its metadata says of how it was made.
+    made_with: Mapping[str, Mapping[str, float]]
+
+    @property
+    def inner_shape(self) -> tuple[int, ...]: ...
+
+    def read(self, clip: int, start: int, stop: int | None, watch: Stopwatch) -> NDArray[Any]: ...
 
 
 class Clips(Protocol):
@@ -21,6 +39,10 @@ class Clips(Protocol):
     sample_rates: Integers
     token_counts: Integers
     speakers: Integers
+    has_audio: Mask
+    symbols: Sequence[str]
+    symbol_ids: Mapping[str, int]
+    arrays: Mapping[str, ClipArray]
 
     def id(self, clip: int) -> str: ...
 
@@ -30,38 +52,29 @@ class Clips(Protocol):
 
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio: ...
 
+    def read_named(self, clip: int, column: str) -> tuple[Audio, int]:
+        """The samples and the rate of the audio file that a column names."""
+
+    def keys(self, uses: Collection[Use]) -> Words:
+        """128 bits for each clip, as [clips, 2], that change when any of `uses` does."""
+
 
 @dataclass(frozen=True)
-class Crop:
-    """Windows of `samples` that start on a multiple of `grid`, both counted at `sample_rate`."""
+class Chance:
+    """A planned batch's randomness, by purpose."""
 
-    samples: int
-    grid: int
-    sample_rate: int
-
-    def starts(self, lengths: Integers, chance: NDArray[np.uint64]) -> Integers:
-        choices = np.maximum(lengths - self.samples, 0) // self.grid + 1
-        return np.array(chance % choices.astype(np.uint64), dtype=np.int64) * self.grid
+    of_rows: Callable[[str], Words]
+    of_step: Callable[[str], int]  # the same on every rank
 
 
 class Items:
-    """Some of a table's clips, each whole or cropped at a place that `chance` picks."""
+    """Some of a table's clips. Without `chance` they are not augmented, nor cropped at random."""
 
-    def __init__(
-        self,
-        table: Clips,
-        clips: Integers,
-        crop: Crop | None = None,
-        chance: NDArray[np.uint64] | None = None,
-    ) -> None:
+    def __init__(self, table: Clips, clips: Integers, chance: Chance | None = None) -> None:
         self.table = table
         self.clips = clips
-        self._crop = crop
-        self._chance = chance
-        self._rates = table.sample_rates[clips]
-        self._starts = np.zeros_like(clips)
-        if crop and chance is not None:
-            self._starts = crop.starts(self._whole_lengths(crop.sample_rate), chance)
+        self.chance = chance
+        self._words: dict[str, Words] = {}
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -69,47 +82,39 @@ class Items:
     def replacing(self, row: int, clip: int) -> "Items":
         clips = self.clips.copy()
         clips[row] = clip
-        return Items(self.table, clips, self._crop, self._chance)
-
-    def samples(self, sample_rate: int) -> Integers:
-        lengths = self._whole_lengths(sample_rate)
-        return np.minimum(lengths, self._crop.samples) if self._crop else lengths
+        return Items(self.table, clips, self.chance)
 
     def each(self, stopwatch: Stopwatch) -> Iterator["Item"]:
-        samples = self._crop.samples if self._crop else None
-        columns = zip(self.clips.tolist(), self._rates.tolist(), self._starts.tolist(), strict=True)
-        return (Item(self.table, *row, samples, stopwatch) for row in columns)
+        return (Item(self, row, clip, stopwatch) for row, clip in enumerate(self.clips.tolist()))
 
-    def _whole_lengths(self, sample_rate: int) -> Integers:
-        return resampled_length(self.table.frames[self.clips], self._rates, sample_rate)
+    def word(self, row: int, purpose: str) -> int:
+        assert self.chance is not None
+        if purpose not in self._words:
+            self._words[purpose] = self.chance.of_rows(purpose)
+        return int(self._words[purpose][row])
 
 
 class Item:
-    """One row. Its audio is read once, however many fields want it."""
+    """One row. What it reads or computes is kept in `made`, however many fields want it."""
 
-    def __init__(
-        self, table: Clips, clip: int, rate: int, start: int, samples: int | None, watch: Stopwatch
-    ) -> None:
-        self.table = table
+    __slots__ = ("_items", "clip", "made", "row", "stopwatch", "table")
+
+    def __init__(self, items: Items, row: int, clip: int, stopwatch: Stopwatch) -> None:
+        self._items = items
+        self.table = items.table
+        self.row = row
         self.clip = clip
-        self._rate = rate
-        self._start = start
-        self._stop = None if samples is None else start + samples
-        self._stopwatch = watch
-        self._audio: dict[int, Audio] = {}
+        self.stopwatch = stopwatch
+        self.made: dict[Hashable, Any] = {}
 
-    def audio(self, sample_rate: int) -> Audio:
-        if sample_rate not in self._audio:
-            self._stopwatch.lap("features")
-            self._audio[sample_rate] = self._load(sample_rate)
-        return self._audio[sample_rate]
+    @property
+    def is_drawn(self) -> bool:
+        """Whether it belongs to an epoch, and not to `fetch` or `infer`."""
+        return self._items.chance is not None
 
-    def _load(self, sample_rate: int) -> Audio:
-        if sample_rate == self._rate:
-            stop = self._stop and min(self._stop, int(self.table.frames[self.clip]))
-            return self.table.read(self.clip, self._start, stop, self._stopwatch)
-        # The whole clip is resampled, so that a crop has the samples that the clip has there.
-        whole = self.table.read(self.clip, 0, None, self._stopwatch)
-        audio = resample(whole, self._rate, sample_rate)[self._start : self._stop]
-        self._stopwatch.lap("decoding")
-        return audio
+    def generator(self, purpose: str, per_draw: bool = True) -> np.random.Generator:
+        """Seeded by the stream's seed, the epoch and the draw; or else by the clip's id."""
+        if per_draw and self.is_drawn:
+            return np.random.default_rng(self._items.word(self.row, purpose))
+        names = (purpose, self.table.id(self.clip))
+        return np.random.default_rng([zlib.crc32(name.encode()) for name in names])

@@ -62,7 +62,6 @@ def run_daemon(
         catalog = Catalog(config, display)
         for stream in catalog.latest.values():
             log_summary(stream)
-            for field in stream.config.builder.padded.values():
-                field.warm()
+            stream.builder.warm()
         gc.freeze()  # or each full collection would walk all of Numba while workers wait
         run_loop(serve())

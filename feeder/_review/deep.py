@@ -6,10 +6,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feeder._batch.fields import PaddedField
 from feeder._corpus import Index
 from feeder._errors import DataError
-from feeder._review.features import Moments, audio_fields, moments
+from feeder._review.features import Moments, Signal, audio_fields, moments
 from feeder._review.listening import SILENCE_DB, array_pieces, in_parallel, levels, pieces
 from feeder._review.survey import Corpus, Mask, Survey, Use
 from feeder._stream.catalog import Display
@@ -39,10 +38,10 @@ class Hearing:
         self.heard = np.zeros(len(corpus.index), dtype=bool)
         self.sounds = np.zeros(len(corpus.index), _SOUND)
         # Streams often have a field in common, and it is computed once for them all.
-        self._wanted: dict[Hashable, tuple[PaddedField, Mask]] = {}
+        self._wanted: dict[Hashable, tuple[Signal, Mask]] = {}
         for use in uses:
             for field in audio_fields(use.stream).values():
-                _, rows = self._wanted.setdefault(field.identity, (field, self.heard.copy()))
+                _, rows = self._wanted.setdefault(_identity(field), (field, self.heard.copy()))
                 rows[use.rows[corpus.name]] = True
         self._sums = {identity: np.zeros((len(corpus.index), 3)) for identity in self._wanted}
 
@@ -56,10 +55,10 @@ class Hearing:
             return
         self.heard[row] = True
         for field, field_sums in zip(fields, sums, strict=True):
-            self._sums[field.identity][row] = field_sums
+            self._sums[_identity(field)][row] = field_sums
 
-    def moments(self, field: PaddedField, use: Use) -> Moments:
-        sums: Moments = self._sums[field.identity][use.rows[self.corpus.name]].sum(axis=0)
+    def moments(self, field: Signal, use: Use) -> Moments:
+        sums: Moments = self._sums[_identity(field)][use.rows[self.corpus.name]].sum(axis=0)
         return sums
 
 
@@ -76,7 +75,7 @@ def listen_to_all(survey: Survey, display: Display) -> dict[str, Hearing]:
     return hearings
 
 
-def _measure(index: Index, row: int, fields: list[PaddedField]) -> tuple[Sound, Moments]:
+def _measure(index: Index, row: int, fields: list[Signal]) -> tuple[Sound, Moments]:
     arrays_digest = _read_arrays(index, row)
     sums = np.zeros((len(fields), 3))
     if not index.has_audio:
@@ -111,3 +110,7 @@ def _read_arrays(index: Index, row: int) -> int:
                 )
             hasher.update(piece.tobytes())
     return int.from_bytes(hasher.digest(), "little")
+
+
+def _identity(field: Signal) -> Hashable:
+    return field.settings, field.sample_rate

@@ -3,31 +3,42 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.fields import PaddedField
-from feeder._batch.items import Audio, Integers, Items
-from feeder._stopwatch import Stopwatch
+from feeder._batch.items import Audio
+from feeder._batch.tracks.base import Track
+from feeder._batch.tracks.kept import Kept
+from feeder._batch.tracks.samples import Recording
+from feeder._batch.tracks.signals import Spectral, Waveform
+from feeder._dsp import resample
 from feeder._stream.stream import Stream
 
+Signal = Waveform | Spectral
 Moments = NDArray[np.float64]
 """Along the last axis: the count of values, their sum, and the sum of their squares."""
 
 
-def audio_fields(stream: Stream) -> dict[str, PaddedField]:
-    padded = stream.config.builder.padded
-    return {name: field for name, field in padded.items() if field.sample_rate}
+def audio_fields(stream: Stream) -> dict[str, Signal]:
+    """The fields that are computed from the recordings."""
+    signals = {name: _signal(track) for name, track in stream.builder.tracks.items()}
+    return {name: signal for name, signal in signals.items() if signal}
 
 
-def moments(fields: list[PaddedField], samples: Audio, sample_rate: int) -> Moments:
+def _signal(track: Track) -> Signal | None:
+    track = track.track if isinstance(track, Kept) else track
+    if not isinstance(track, Waveform | Spectral):
+        return None
+    samples = track.samples.track if isinstance(track.samples, Kept) else track.samples
+    return track if isinstance(samples, Recording) and not samples.column else None
+
+
+def moments(fields: list[Signal], samples: Audio, sample_rate: int) -> Moments:
     """As [fields, 3], of the values that the daemon would serve for `samples`, less padding."""
-    items = Items(_OneClip(samples, sample_rate), np.zeros(1, dtype=np.int64))
-    item = next(items.each(Stopwatch()))
+    rates = {field.sample_rate or sample_rate for field in fields} - {sample_rate}
+    audio = {rate: resample(samples, sample_rate, rate) for rate in rates}
     sums = np.zeros((len(fields), 3))
     for place, field in enumerate(fields):
-        if length := field.lengths(items).item():
-            values = np.empty((*field.inner_shape, length), field.dtype)
-            field.write(item, values)
-            squares = np.square(values, dtype=np.float64)
-            sums[place] = values.size, values.sum(dtype=np.float64), squares.sum()
+        values = field.compute(audio.get(field.sample_rate or sample_rate, samples))
+        squares = np.square(values, dtype=np.float64)
+        sums[place] = values.size, values.sum(dtype=np.float64), squares.sum()
     return sums
 
 
@@ -35,25 +46,3 @@ def mean_and_std(sums: Moments) -> tuple[float, float]:
     count, total, squares = sums.tolist()
     mean = total / count
     return mean, max(squares / count - mean**2, 0) ** 0.5
-
-
-class _OneClip:
-    """A table of clips that holds only audio."""
-
-    def __init__(self, samples: Audio, sample_rate: int) -> None:
-        self._samples = samples
-        self.frames = np.array([len(samples)], dtype=np.int64)
-        self.sample_rates = np.array([sample_rate], dtype=np.int64)
-        self.token_counts = self.speakers = np.zeros(1, dtype=np.int64)
-
-    def id(self, clip: int) -> str:
-        return ""
-
-    def tokens(self, clip: int) -> Integers:
-        return np.empty(0, dtype=np.int64)
-
-    def cell(self, clip: int, column: str) -> str:
-        return ""
-
-    def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio:
-        return self._samples[start:stop]

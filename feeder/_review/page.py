@@ -7,8 +7,9 @@ from importlib.resources import files
 
 import numpy as np
 
-from feeder._batch.fields import Field, PaddedField
-from feeder._batch.kinds import Spectral, Tokens
+from feeder._batch.fields import PaddedField
+from feeder._batch.tracks.signals import Spectral
+from feeder._batch.tracks.tokens import Tokens
 from feeder._dsp import MelSettings
 from feeder._review.pictures import Floats, heat_map, outline, sound
 from feeder._review.preview import Preview
@@ -96,7 +97,8 @@ def _row(preview: Preview, row: int, drawings: list[str]) -> str:
 
 def _drawings(preview: Preview, name: str, rows: int) -> Iterator[str]:
     """A padded field's picture for each row. They share one scale of time and of colour."""
-    field, values, lengths = preview.fields[name], preview.padded(name), preview.lengths(name)
+    field = preview.stream.builder.tracks[name]
+    values, lengths = preview.padded(name), preview.lengths(name)
     width = values.shape[-1]
     real = [values[row, ..., : lengths[row]] for row in range(rows)]
     captions = [f"<b>{_text(name)}</b> {length:,} of {width:,}" for length in lengths[:rows]]
@@ -106,7 +108,11 @@ def _drawings(preview: Preview, name: str, rows: int) -> Iterator[str]:
             yield f"<details><summary>{caption}</summary><ol>{cells}</ol></details>\n"
         return
     is_spectral = isinstance(field, Spectral)
-    pictures = _spectrograms(field, real) if is_spectral else (outline(r.ravel()) for r in real)
+    pictures = (
+        _spectrograms(field, real)
+        if isinstance(field, Spectral)
+        else (outline(r.ravel()) for r in real)
+    )
     for picture, row, caption in zip(pictures, real, captions, strict=True):
         unit = "frames" if is_spectral else "samples"
         yield (
@@ -116,8 +122,8 @@ def _drawings(preview: Preview, name: str, rows: int) -> Iterator[str]:
         )
 
 
-def _spectrograms(field: Field, rows: list[Floats]) -> Iterator[str]:
-    if not any(isinstance(part, MelSettings) for part in field.identity):
+def _spectrograms(field: Spectral, rows: list[Floats]) -> Iterator[str]:
+    if not isinstance(field.spectrum, MelSettings):
         # Plain magnitudes would show as black with a few specks.
         floor = max(max(row.max() for row in rows) * 10 ** (-_LINEAR_RANGE_DB / 20), 1e-12)
         rows = [np.log(np.maximum(row, floor)) for row in rows]

@@ -8,9 +8,8 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from feeder._batch.builder import Builder
-from feeder._batch.fields import Field, Padding
-from feeder._batch.kinds import Waveform, WaveformSettings
+from feeder._batch.blueprint import Blueprint
+from feeder._batch.builder import Field
 from feeder._errors import SettingsError
 from feeder._stopwatch import Stopwatch
 from feeder._stream.catalog import Catalog, Display
@@ -39,12 +38,12 @@ class Preview:
     @property
     def fields(self) -> dict[str, Field]:
         """Those that a trainer gets."""
-        fields = self.stream.config.builder.fields
+        fields = self.stream.builder.fields
         return {name: field for name, field in fields.items() if name != _PLAYBACK}
 
     @property
     def sample_rate(self) -> int:
-        return self.stream.config.builder.padded[_PLAYBACK].sample_rate or _PLAYBACK_RATE
+        return self.stream.builder.padded[_PLAYBACK].sample_rate or _PLAYBACK_RATE
 
     def audio(self, row: int) -> NDArray[np.float32]:
         return self.padded(_PLAYBACK)[row, : self.lengths(_PLAYBACK)[row]]
@@ -88,11 +87,13 @@ def preview_ids(stream: Stream, lists: Sequence[str]) -> Preview:
 
 def _with_playback(config: StreamConfig) -> StreamConfig:
     """A waveform at the stream's own rate changes neither the plan nor where crops fall."""
-    builder = config.builder
-    rates = (field.sample_rate for field in builder.padded.values() if field.sample_rate)
-    playback = Waveform(Padding(), WaveformSettings(sample_rate=next(rates, _PLAYBACK_RATE)))
-    fields = {**builder.fields, _PLAYBACK: playback}
-    return replace(config, builder=Builder(fields, config.settings.crop_samples, config.place))
+    blueprint = config.blueprint
+    rates = (field.sample_rate for field in blueprint.draft.padded.values() if field.sample_rate)
+    playback = {"kind": "waveform", "sample_rate": next(rates, _PLAYBACK_RATE)}
+    tables = {**blueprint.tables, _PLAYBACK: playback}
+    return replace(
+        config, blueprint=Blueprint(tables, blueprint.settings, blueprint.folder, config.place)
+    )
 
 
 def _build(stream: Stream, place: str, job: Job) -> Preview:

@@ -1,23 +1,25 @@
 """A config's streams: as the corpora are now, and as earlier runs saw them."""
 
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from pathlib import Path
 
 import msgspec
 
-from feeder._batch.kinds import Tokens
+from feeder._batch.wiring import Supply
 from feeder._corpus import Index, Progress, open_index, open_snapshot
 from feeder._errors import DataError, FeederError, MismatchError
 from feeder._settings import digest
-from feeder._stream.clips import Source
+from feeder._store.store import Store
+from feeder._stream.clips import Source, StreamClips
 from feeder._stream.config import Config, StreamConfig
 from feeder._stream.memory import inherit, memory_folder, remember
 from feeder._stream.sides import Sides
 from feeder._stream.stand_ins import BadClips
 from feeder._stream.stream import Stream, Vocabulary
-from feeder._stream.tables import PAD_SYMBOL, load_table
+from feeder._stream.tables import PAD_SYMBOL, agreed_table, load_table
 from feeder._stream.tokens import Tokenizer
 from feeder._wire.address import Edition, Snapshot
 
@@ -27,8 +29,8 @@ Display = Callable[[str], AbstractContextManager[Progress | None]]
 _PARTS = {
     "data": "data (the corpora's clips, lengths or texts)",
     "tables": "tables (symbols, speakers or the text function's output)",
-    "sampling": "sampling (length limits, split, mix or shuffling)",
-    "fields": "fields (the recipe, a field's settings or the crop)",
+    "sampling": "sampling (length limits, split, mix, shuffling, `where` or `exclude`)",
+    "fields": "fields (the recipe, a field's settings, the crop or a model's prepared output)",
 }
 _RENUMBERED = (
     " Symbols or speakers may have other ids than its model learnt: name the run's own tables in "
@@ -44,7 +46,7 @@ class Catalog:
     """`latest` may be read from any thread; the methods are for one thread at a time.
 
     With `verify` it looks at every file. With `lenient`, a stream that cannot be served goes to
-    `failures` and does not stop the others.
+    `failures` and does not stop the others. When `preparing`, streams need no model's output yet.
     """
 
     def __init__(
@@ -54,7 +56,10 @@ class Catalog:
         *,
         verify: bool = False,
         lenient: bool = False,
+        preparing: bool = False,
     ) -> None:
+        self.store = Store(config.store)
+        self._preparing = preparing
         self.failures: dict[str, FeederError] = {}
         self.config = config
         self.latest: dict[str, Stream] = {}
@@ -65,7 +70,7 @@ class Catalog:
         self._tokenizers = {
             stream.settings.text_function: Tokenizer(stream.settings.text_function, config.folder)
             for stream in config.streams.values()
-            if stream.builder.has(Tokens)
+            if stream.blueprint.has("tokens")
         }
         self.survey(verify, lenient)
 
@@ -74,7 +79,9 @@ class Catalog:
         self.surveyed_at = time.time()
         streams = self.config.streams.values()
         used = dict.fromkeys(name for stream in streams for name in stream.settings.corpora)
-        indexes = {name: self._index(name, verify) for name in used}
+        # The store must never answer for a file that was rewritten, so each of those is looked at.
+        stored = {name for s in streams if s.blueprint.uses_store for name in s.settings.corpora}
+        indexes = {name: self._index(name, verify or name in stored) for name in used}
         inherit(self._memory, {self.config.corpora[n].path: i.digest for n, i in indexes.items()})
         built = {}
         # Dev streams come first, since one may claim a clip that training must then do without.
@@ -156,7 +163,7 @@ class Catalog:
         self, config: StreamConfig, indexes: Mapping[str, Index], snapshot: Snapshot | None = None
     ) -> Stream:
         function = config.settings.text_function
-        tokenizer = self._tokenizers[function] if config.builder.has(Tokens) else None
+        tokenizer = self._tokenizers[function] if config.blueprint.has("tokens") else None
         symbols = self._symbols(config, indexes) if tokenizer else []
         speakers = self._speakers(config, indexes)
         if snapshot:
@@ -166,7 +173,10 @@ class Catalog:
 
         held_out = self.memory_file("held-out", self.config.split)
         sides = Sides(self.config.split, held_out, snapshot.held_out if snapshot else None)
-        return Stream(config, sources, vocabulary, sides, self._bad_clips[config.name])
+        table = StreamClips(sources, symbols, speakers)
+        builder = config.blueprint.builder(Supply(table, self.store, self._preparing, True))
+        bad_clips = self._bad_clips[config.name]
+        return Stream(config, table, builder, vocabulary, sides, bad_clips)
 
     def _source(self, name: str, indexes: Mapping[str, Index], by: Tokenizer | None) -> Source:
         if by is None:
@@ -179,13 +189,18 @@ class Catalog:
         peers = [
             stream
             for stream in self.config.streams.values()
-            if stream.builder.has(Tokens) and stream.settings.text_function == function
+            if stream.blueprint.has("tokens") and stream.settings.text_function == function
         ]
-        if (table := self._users_table("symbols", config, peers)) is not None:
-            return table
         names = dict.fromkeys(name for peer in peers for name in peer.settings.corpora)
+        table = self._users_table("symbols", config, peers)
+        brought = {name: own for name in names if (own := indexes[name].symbols)}
+        if (table := agreed_table(table, brought, config.place)) is not None:
+            return table
         columns = (self._source(name, indexes, self._tokenizers[function]).tokens for name in names)
-        seen = (symbol for column in columns if column for symbol in column.vocabulary)
+        seen: Iterable[str] = (
+            symbol for column in columns if column for symbol in column.vocabulary
+        )
+        seen = chain(seen, *(peer.blueprint.marks for peer in peers))
         return remember(self.memory_file("symbols", function), seen, first=[PAD_SYMBOL])
 
     def _speakers(self, config: StreamConfig, indexes: Mapping[str, Index]) -> list[str]:

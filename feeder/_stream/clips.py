@@ -1,17 +1,20 @@
 """A stream's corpora as one table of clips, numbered through in the corpora's order."""
 
 import bisect
-from collections.abc import Iterable, Sequence
+import json
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.items import Audio, Integers
-from feeder._corpus import Index, name_hashes
+from feeder._batch.items import Audio, ClipArray, Integers, Use, Words
+from feeder._corpus import Index, decode_audio, name_hashes
 from feeder._errors import DataError
 from feeder._stopwatch import Stopwatch
+from feeder._stream.joined_array import JoinedArray
 from feeder._stream.tokens import TokenColumn
 
 UNKNOWN = -1
@@ -36,7 +39,8 @@ class StreamClips:
         self, sources: Sequence[Source], symbols: Sequence[str], speakers: Sequence[str]
     ) -> None:
         self.sources = sources
-        self.symbol_ids = {symbol: id for id, symbol in enumerate(symbols)}
+        self.symbols: Sequence[str] = symbols
+        self.symbol_ids: Mapping[str, int] = {symbol: id for id, symbol in enumerate(symbols)}
         self.speaker_ids = {speaker: id for id, speaker in enumerate(speakers)}
         self._starts: list[int] = np.cumsum([0, *(len(s.index) for s in sources)]).tolist()
         self._token_ids = [
@@ -50,6 +54,10 @@ class StreamClips:
         self.speakers = _joined(
             _look_up(s.speaker_names, self.speaker_ids)[s.index.speakers.codes] for s in sources
         )
+        self.has_audio = np.concatenate([np.full(len(s.index), s.index.has_audio) for s in sources])
+        indexes = {source.name: source.index for source in sources}
+        names = dict.fromkeys(name for index in indexes.values() for name in index.arrays)
+        self.arrays: Mapping[str, ClipArray] = {name: JoinedArray(name, indexes) for name in names}
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -108,6 +116,23 @@ class StreamClips:
             # Network file systems fail now and then, and succeed at the next try.
             return source.index.read(row, start, stop, stopwatch)
 
+    def read_named(self, clip: int, column: str) -> tuple[Audio, int]:
+        source, row = self.locate(clip)
+        path = Path(source.index.origin(row)[0]).parent / self.cell(clip, column)
+        try:
+            return decode_audio(path.read_bytes())
+        except OSError as error:
+            raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+        except DataError as error:
+            raise DataError(f"Cannot read {path}: {error}") from None
+
+    def keys(self, uses: Collection[Use]) -> Words:
+        keys = np.concatenate([source.index.source_hashes for source in self.sources])
+        for half, use in enumerate(("tokens", "columns")):
+            if use in uses:
+                keys[:, half] ^= self._token_hashes if use == "tokens" else self._cell_hashes
+        return keys
+
     def with_unknown_symbols(self) -> NDArray[np.bool_]:
         return np.concatenate(
             [
@@ -149,13 +174,32 @@ class StreamClips:
         return order, hashes[order]
 
     @cached_property
+    def _token_hashes(self) -> Words:
+        """Of ids and symbols both, since a function may read either."""
+
+        def spelt(clip: int) -> str:
+            ids = self.tokens(clip).tolist()
+            return json.dumps([ids, [self.symbols[id] for id in ids]])
+
+        return name_hashes(map(spelt, range(len(self))))
+
+    @cached_property
+    def _cell_hashes(self) -> Words:
+        def cells(clip: int) -> str:
+            source, row = self.locate(clip)
+            columns = (*BUILT_IN_COLUMNS, *sorted(source.index.extras))
+            return json.dumps([source.index.ids[row], {c: self.cell(clip, c) for c in columns}])
+
+        return name_hashes(map(cells, range(len(self))))
+
+    @cached_property
     def _taken(self) -> NDArray[np.bool_]:
         taken = np.ones(len(self), dtype=bool)
         taken[np.unique(self.hashes("clip"), return_index=True)[1]] = False
         return taken
 
 
-def _look_up(names: Sequence[str], ids: dict[str, int]) -> Integers:
+def _look_up(names: Sequence[str], ids: Mapping[str, int]) -> Integers:
     return np.array([ids.get(name, UNKNOWN) for name in names], dtype=np.int64)
 
 

@@ -9,8 +9,8 @@ import platformdirs
 from msgspec import Struct
 from msgspec.structs import replace
 
-from feeder._batch.builder import Builder
-from feeder._batch.kinds import make_fields
+from feeder._batch.blueprint import BatchSettings, Blueprint
+from feeder._batch.user_code import is_reference
 from feeder._corpus import CorpusSettings
 from feeder._errors import SettingsError
 from feeder._plan import PlanSettings, SplitSettings
@@ -19,16 +19,17 @@ from feeder._stream.choice import ChoiceSettings
 from feeder._stream.demo import DEMO_PATH, demo_corpus
 from feeder._stream.recipes import absolute, read_toml, with_recipe
 from feeder._stream.settings import Sections, ServerSettings, StreamSettings
-from feeder._stream.user_code import is_reference
 
 
 class StreamConfig(Struct, frozen=True):
     name: str
+    source: str
+    """The file of settings."""
     place: str
     settings: StreamSettings
     plan: PlanSettings
     choice: ChoiceSettings
-    builder: Builder
+    blueprint: Blueprint
 
 
 class Config(Struct, frozen=True):
@@ -42,6 +43,10 @@ class Config(Struct, frozen=True):
     @property
     def workers(self) -> int:
         return self.server.workers or usable_cores()
+
+    @property
+    def store(self) -> Path:
+        return Path(self.server.store) if self.server.store else self.cache / "store"
 
     def with_server(self, **changes: object) -> "Config":
         return replace(self, server=replace(self.server, **changes))
@@ -60,7 +65,9 @@ def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config
     """`folder` anchors relative paths, and `source` names the settings in errors."""
     sections = parse(values, source, Sections)
     server = parse(sections.server, f"{source}, [server]", ServerSettings)
-    server = replace(server, keys=_absolute(folder, server.keys))
+    server = replace(
+        server, keys=_absolute(folder, server.keys), store=_absolute(folder, server.store)
+    )
     cache = Path(_absolute(folder, server.cache) or default_cache())
     if not sections.corpora or not sections.streams:
         raise SettingsError(
@@ -72,7 +79,7 @@ def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config
         for name, table in sections.corpora.items()
     }
     streams = {
-        name: _stream(name, table, f"{source}, [streams.{name}]", folder, list(corpora))
+        name: _stream(name, table, source, folder, list(corpora))
         for name, table in sections.streams.items()
     }
     split = parse(sections.split, f"{source}, [split]", SplitSettings)
@@ -105,12 +112,18 @@ def _corpus(values: object, place: str, folder: Path, cache: Path) -> CorpusSett
     return replace(settings, path=str(path), audio_root=_absolute(folder, settings.audio_root))
 
 
-def _stream(name: str, values: object, place: str, folder: Path, known: list[str]) -> StreamConfig:
+def _stream(name: str, values: object, source: str, folder: Path, known: list[str]) -> StreamConfig:
+    place = f"{source}, [streams.{name}]"
     if isinstance(values, Mapping):
         values = with_recipe(values, folder, place)
-    table = Table(values, place, StreamSettings, PlanSettings, ChoiceSettings)
+    table = Table(values, place, StreamSettings, PlanSettings, ChoiceSettings, BatchSettings)
     settings = table.read(StreamSettings, {"corpora": known})
     plan = table.read(PlanSettings)
+    if missing := [key for key in settings.requires if key not in values]:  # type: ignore[operator]
+        raise SettingsError(
+            f"{place}: the recipe needs `{missing[0]}`. Add it; `feeder recipes "
+            f"{settings.recipe}` says what it is for."
+        )
     for corpus in settings.corpora:
         if corpus not in known:
             raise SettingsError(f"{place}: unknown corpus `{corpus}`. {suggest(corpus, known)}")
@@ -121,15 +134,15 @@ def _stream(name: str, values: object, place: str, folder: Path, known: list[str
     tables = {field: table for field, table in settings.fields.items() if table is not False}
     if not tables:
         raise SettingsError(f'{place} has no fields. Add `recipe = "tts"`, or a `fields` table.')
-    builder = Builder(make_fields(tables, place), settings.crop_samples, place)
+    blueprint = Blueprint(tables, table.read(BatchSettings), folder, place)
     symbols, speakers = (
-        source if source and is_reference(source) else _absolute(folder, source)
-        for source in (settings.symbols, settings.speakers)
+        named if named and is_reference(named) else _absolute(folder, named)
+        for named in (settings.symbols, settings.speakers)
     )
     settings = replace(settings, symbols=symbols, speakers=speakers)
     choice = table.read(ChoiceSettings)
     choice = replace(choice, exclude=_absolute(folder, choice.exclude))
-    return StreamConfig(name, place, settings, plan, choice, builder)
+    return StreamConfig(name, source, place, settings, plan, choice, blueprint)
 
 
 def _absolute(folder: Path, path: str | None) -> str | None:

@@ -16,6 +16,7 @@ from feeder._stream.choosing import Choice
 from feeder._stream.clips import StreamClips
 from feeder._stream.config import StreamConfig
 from feeder._stream.field_rules import field_rules
+from feeder._stream.model_rules import model_rules
 from feeder._stream.sides import Dev, Sides
 
 Mask = NDArray[np.bool_]
@@ -85,6 +86,9 @@ def decide_membership(
         dev = sides.dev(table.hashes(sides.settings.by), usable if is_dev else None)
         side = dev.clips == is_dev
     members = usable & side
+    for cause, refused, detail in model_rules(builder, config, members.copy()):
+        rules.append((cause, refused & members, detail))
+        members &= ~refused
     if config.plan.utterances:
         cause, refused, detail = _too_few_utterances(table, members, config.plan.utterances)
         rules.append((cause, refused, detail))

@@ -7,10 +7,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
+from feeder._batch.user_code import is_reference
 from feeder._corpus import read_text
 from feeder._errors import FeederError, SettingsError
 from feeder._settings import suggest
-from feeder._stream.user_code import is_reference
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -60,7 +60,7 @@ def with_recipe(
     if path in chain:
         raise SettingsError(f"{place}: the recipe {path} builds on itself. Remove its `recipe`.")
     base = with_recipe(read_toml(path), path.parent, str(path), (*chain, path))
-    for key in ("symbols", "speakers"):
+    for key in ("symbols", "speakers", "exclude"):
         if isinstance(table := base.get(key), str) and not is_reference(table):
             base[key] = absolute(path.parent, table)
     if any(key in values for key in _BUDGETS):

@@ -21,6 +21,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     workers: Annotated[int, Meta(ge=1, le=4096)] | None = None
     queue_mb: Annotated[float, Meta(gt=0, le=2**30)] = 1024
     cache: str | None = None
+    store: str | None = None
     keys: str | None = None
     metrics: int | str | None = None
     shared_memory: bool = True
@@ -29,6 +30,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
 class StreamSettings(Struct, frozen=True, kw_only=True):
     corpora: Annotated[tuple[str, ...], Meta(min_length=1)]
     recipe: str | None = None
+    requires: tuple[str, ...] = ()
     fields: dict[str, Any] = {}
     seed: Seed = 0
     batch_size: BatchSize | None = None
@@ -36,7 +38,6 @@ class StreamSettings(Struct, frozen=True, kw_only=True):
     min_seconds: Annotated[float, Meta(ge=0)] | None = None
     max_seconds: Annotated[float, Meta(gt=0)] | None = None
     split: Literal["train", "dev"] | None = None
-    crop_samples: Annotated[int, Meta(ge=1, le=2**31)] | None = None
     symbols: str | None = None
     speakers: str | None = None
     text_function: str | None = None

@@ -54,12 +54,14 @@ class StandIns:
         builder: Builder,
         bad: BadClips,
         planned: Sketch,
+        same_speaker: bool,
     ) -> None:
         self._table = table
         self._members = members
         self._builder = builder
         self._bad = bad
         self._planned = planned
+        self._same_speaker = same_speaker
         self._failed: list[int] = []
         self.tries = np.zeros(len(planned.items), dtype=np.int64)
 
@@ -83,16 +85,22 @@ class StandIns:
         table = self._table
         clips = self._members[slice(*np.searchsorted(self._members, table.corpus_range(clip)))]
         clips = clips[~np.isin(clips, self._failed)]
+        if self._same_speaker:
+            # The batch's order says who speaks, and its loss wants clips that differ.
+            speakers = table.hashes("speaker")
+            clips = clips[speakers[clips] == speakers[clip]]
+            unused = clips[~np.isin(clips, self._planned.items.clips)]
+            clips = unused if len(unused) else clips
         excess = table.seconds(clips) - table.seconds(np.array([clip]))
         if not (excess <= 0).any():
             return clips[np.argsort(excess, kind="stable")[:1]]
         clips = clips[np.argsort(-excess, kind="stable")[np.count_nonzero(excess > 0) :]]
         clips = clips[:_SHORTLIST]
 
-        items = Items(table, clips, self._builder.crop)
+        sketch = self._builder.sketch(Items(table, clips))
         keeps_shapes = np.ones(len(clips), dtype=bool)
-        for name, field in self._builder.padded.items():
-            keeps_shapes &= field.lengths(items) <= self._planned.shapes[name][-1]
+        for name, width in self._planned.widths.items():
+            keeps_shapes &= sketch.lengths(name) <= width
         same_speaker = table.speakers[clips] == table.speakers[clip]
         likeness: Integers = 2 * keeps_shapes + same_speaker
         return clips[np.flatnonzero(likeness == likeness.max())[:_TRIES_PER_ROW]]

@@ -1,21 +1,24 @@
 """One edition of a stream: address -> batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.builder import Allocator, Builder, Sketch, UnreadableClipError, Values
-from feeder._batch.items import Integers, Items
+from feeder._batch.builder import Allocator, Builder, Sketch, UnreadableClipError
+from feeder._batch.description import describe
+from feeder._batch.finishing import Values
+from feeder._batch.items import Chance, Integers, Items
+from feeder._batch.wiring import Supply
 from feeder._corpus import Skipped
 from feeder._errors import DataError, SettingsError
 from feeder._plan import Plan, SplitSettings, keyed_words
 from feeder._settings import digest
 from feeder._stopwatch import Stopwatch
-from feeder._stream.clips import Source, StreamClips
+from feeder._stream.clips import StreamClips
 from feeder._stream.config import StreamConfig
 from feeder._stream.membership import decide_membership
 from feeder._stream.sampling import Sampling
@@ -61,7 +64,8 @@ class Stream:
     def __init__(
         self,
         config: StreamConfig,
-        sources: Sequence[Source],
+        table: StreamClips,
+        builder: Builder,
         vocabulary: Vocabulary,
         sides: Sides,
         bad_clips: BadClips,
@@ -69,20 +73,20 @@ class Stream:
         self.config = config
         self.vocabulary = vocabulary
         self.bad_clips = bad_clips
-        self.table = StreamClips(sources, vocabulary.symbols, vocabulary.speakers)
-        self.builder = config.builder
+        self.table = table
+        self.builder = builder
         self.membership = decide_membership(self.table, self.builder, config, sides)
         self._members = self.membership.clips
 
         seconds = self.table.seconds(self._members)
         self.total_seconds = float(seconds.sum())
         crop = self.builder.crop
-        self.seconds = np.minimum(seconds, crop.samples / crop.sample_rate) if crop else seconds
+        self.seconds = crop.seconds(seconds) if crop else seconds
         self._sampling = Sampling(config, self.table, self.builder, self.membership, self.seconds)
         self.edition = self._name_edition(sides.settings)
 
     def info(self) -> dict[str, Any]:
-        fields = self.builder.describe()
+        fields = describe(self.builder)
         return {
             "fields": fields,
             "sample_rates": {n: f["sample_rate"] for n, f in fields.items() if "sample_rate" in f},
@@ -117,52 +121,58 @@ class Stream:
                 f"{plan.world_size} ranks, counted from 0."
             )
         rows = plan.rows(step, rank)
-        crop = self.builder.crop
-        chance = partial(keyed_words, rows.draws, epoch.seed, self._sampling.shuffle_number(epoch))
-        items = Items(self.table, self._members[rows.clips], crop, chance("crop") if crop else None)
-        sketch = self.builder.sketch(items)
+        key = (epoch.seed, self._sampling.shuffle_number(epoch))
+        chance = Chance(
+            of_rows=partial(keyed_words, rows.draws, *key),
+            of_step=lambda purpose: int(keyed_words(np.array([step]), *key, purpose)[0]),
+        )
+        sketch = self.builder.sketch(Items(self.table, self._members[rows.clips], chance))
         return Job(sketch.nbytes, partial(self._build_or_replace, sketch, rows.filler, chance))
 
     def fetch(self, ids: Sequence[str]) -> Job:
         """The named clips; cropped at their start where the stream crops."""
         clips = np.array([self._find(id) for id in ids], dtype=np.int64)
-        return _plain_job(self.builder, Items(self.table, clips, self.builder.crop))
+        return _plain_job(self.builder, Items(self.table, clips))
 
     def infer(self, items: Sequence[InferItem], files: Sequence[Frame]) -> Job:
         """The fields that the items allow, uncropped."""
         table = SuppliedClips(items, files, self.table, self.vocabulary.tokenizer)
-        builder = self.builder.only(table.can_fill)
-        everything = Items(table, np.arange(len(items)))
-        if not builder.padded:
+        builder = self.config.blueprint.builder(Supply(table)).only(table.can_fill)
+        if not builder.tracks.keys() & builder.fields.keys():
             raise DataError("The items give nothing that the stream uses. Add `text` or `audio`.")
         for name, field in builder.padded.items():
-            if not (lengths := field.lengths(everything)).all():
+            if (short := builder.whole_lengths(name, table) < field.padding.length_multiple).any():
                 raise DataError(
-                    f"The item {items[int(lengths.argmin())].id!r} is too short for `{name}`."
+                    f"The item {items[int(short.argmax())].id!r} is too short for `{name}`."
                 )
-        return _plain_job(builder, everything)
+        return _plain_job(builder, Items(table, np.arange(len(items))))
 
     def _build_or_replace(
         self,
         sketch: Sketch,
         filler: NDArray[np.bool_],
-        chance: Callable[[str], NDArray[np.uint64]],
+        chance: Chance,
         stopwatch: Stopwatch,
         allocate: Allocator,
     ) -> BuiltBatch:
-        stand_ins = StandIns(self.table, self._members, self.builder, self.bad_clips, sketch)
+        same_speaker = bool(self.config.plan.utterances)
+        stand_ins = StandIns(
+            self.table, self._members, self.builder, self.bad_clips, sketch, same_speaker
+        )
         while True:
             try:
-                batch = _build(self.builder, sketch, stopwatch, allocate)
+                batch = _build(
+                    self.builder, sketch, stopwatch, allocate, filler | (stand_ins.tries > 0)
+                )
                 break
             except UnreadableClipError as error:
                 if self.config.settings.unreadable == "raise":
                     self.bad_clips.add(self.table.id(sketch.items.clips[error.row]), error.cause)
                     raise
-                sketch = stand_ins.replace(sketch, error, int(chance("stand-in")[error.row]))
+                word = int(chance.of_rows("stand-in")[error.row])
+                sketch = stand_ins.replace(sketch, error, word)
         self.bad_clips.were_read(batch.ids)
-        replaced = stand_ins.tries > 0
-        return BuiltBatch(batch.ids, batch.values, filler | replaced, bool(replaced.any()))
+        return replace(batch, has_stand_ins=True) if stand_ins.tries.any() else batch
 
     def _find(self, id: str) -> int:
         clip = self.table.find(id)
@@ -171,8 +181,7 @@ class Stream:
         if clip is None:
             cause = f"Its ids look like {self.table.id(self._members[0])!r}"
         else:
-            rules = (rule.cause for rule in self.membership.left_out if clip in rule.clips)
-            cause = f"It is left out, as {next(rules, 'on the other side of [split]')}"
+            cause = f"It is left out, as {self.membership.why_not(clip)}"
         raise DataError(f"The stream `{self.config.name}` has no clip {id!r}. {cause}.")
 
     def _is_member(self, clip: int) -> bool:
@@ -185,7 +194,7 @@ class Stream:
         corpora = tuple(source.index.digest for source in sources)
         dev = self.membership.dev
         sides = (settings.split, split, dev.held_out) if dev else None
-        fields = tuple((name, field.identity) for name, field in self.builder.fields.items())
+        outputs = [k.values_digest(self._members) for k in self.builder.kept if k.is_model]
         fingerprint = Fingerprint(
             data=digest(corpora),
             tables=digest(symbols, speakers, [s.tokens and s.tokens.digest for s in sources]),
@@ -196,7 +205,7 @@ class Stream:
                 sides,
                 *self.membership.identity,
             ),
-            fields=digest(fields, settings.crop_samples),
+            fields=digest(*self.config.blueprint.identity, *outputs),
         )
         snapshot = Snapshot(corpora, len(symbols), len(speakers), dev.remembered if dev else 0)
         return Edition(self.config.name, snapshot, fingerprint)
@@ -208,9 +217,13 @@ def _plain_job(builder: Builder, items: Items) -> Job:
 
 
 def _build(
-    builder: Builder, sketch: Sketch, stopwatch: Stopwatch, allocate: Allocator
+    builder: Builder,
+    sketch: Sketch,
+    stopwatch: Stopwatch,
+    allocate: Allocator,
+    repeated: NDArray[np.bool_] | None = None,
 ) -> BuiltBatch:
-    items = sketch.items
-    ids = [items.table.id(clip) for clip in items.clips.tolist()]
-    values = builder.build(sketch, stopwatch, allocate)
-    return BuiltBatch(ids, values, np.zeros(len(ids), dtype=bool))
+    values, rows = builder.build(sketch, stopwatch, allocate)
+    ids = [sketch.items.table.id(clip) for clip in sketch.items.clips[rows].tolist()]
+    repeated = np.zeros(len(ids), dtype=bool) if repeated is None else repeated[rows]
+    return BuiltBatch(ids, values, repeated, order=builder.order)

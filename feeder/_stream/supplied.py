@@ -1,12 +1,13 @@
 """The clips that a client sends to `infer`: text, and audio as the bytes of a file."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 import numpy as np
 
-from feeder._batch.fields import Field, PaddedField
-from feeder._batch.items import Audio, Integers
-from feeder._batch.kinds import Column, Speaker, Tokens
+from feeder._batch.builder import Field
+from feeder._batch.items import Audio, ClipArray, Integers, Use, Words
+from feeder._batch.tracks.samples import Recording
+from feeder._batch.values import Column, Speaker, ValueField
 from feeder._corpus import decode_audio
 from feeder._errors import DataError
 from feeder._settings import suggest
@@ -25,6 +26,8 @@ class SuppliedClips:
         stream: StreamClips,
         tokenizer: Tokenizer | None,
     ) -> None:
+        self.symbols, self.symbol_ids = stream.symbols, stream.symbol_ids
+        self.arrays: Mapping[str, ClipArray] = {}
         self._items = items
         self._given = {key for key in ("text", "audio", "speaker") if _all_or_none(items, key)}
         self._files = files
@@ -47,16 +50,18 @@ class SuppliedClips:
         for clip in range(len(items) if "audio" in self._given else 0):
             samples, self.sample_rates[clip] = self._decode(clip)
             self.frames[clip] = len(samples)
+        self.has_audio = self.frames >= 0
         self.token_counts = _integers([len(tokens) for tokens in self._tokens])
         self.speakers = _integers([stream.speaker_ids[speaker] for speaker in speakers])
 
     def can_fill(self, field: Field) -> bool:
         if isinstance(field, Column):
             return field.column in self._given - {"audio"}
-        if isinstance(field, Speaker):
-            return len(self.speakers) > 0
-        assert isinstance(field, PaddedField)
-        return ("text" if isinstance(field, Tokens) else "audio") in self._given
+        if isinstance(field, ValueField):
+            return not isinstance(field, Speaker) or len(self.speakers) > 0
+        given = {"columns", *self._given, *(["tokens"] if "text" in self._given else [])}
+        names_files = any(isinstance(t, Recording) and t.column for t in field.track.walk())
+        return field.track.uses <= given and not names_files
 
     def id(self, clip: int) -> str:
         return self._items[clip].id
@@ -65,10 +70,17 @@ class SuppliedClips:
         return self._tokens[clip]
 
     def cell(self, clip: int, column: str) -> str:
-        return str(getattr(self._items[clip], column))
+        item = self._items[clip]
+        return {"text": item.text, "speaker": item.speaker, "language": None}[column] or ""
 
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio:
         return self._decode(clip)[0][start:stop]
+
+    def read_named(self, clip: int, column: str) -> tuple[Audio, int]:
+        raise DataError("A client's items name no files.")
+
+    def keys(self, uses: Collection[Use]) -> Words:
+        raise DataError("A client's items are not stored.")
 
     def _decode(self, clip: int) -> tuple[Audio, int]:
         item = self._items[clip]
@@ -87,7 +99,7 @@ def _all_or_none(items: Sequence[InferItem], key: str) -> bool:
     return not lacking
 
 
-def _token_ids(item: InferItem, tokenizer: Tokenizer, ids: dict[str, int]) -> Integers:
+def _token_ids(item: InferItem, tokenizer: Tokenizer, ids: Mapping[str, int]) -> Integers:
     symbols = tokenizer.split(item.text or "", item.id)
     if unknown := [symbol for symbol in dict.fromkeys(symbols) if symbol not in ids]:
         raise DataError(

@@ -3,11 +3,12 @@
 import json
 import re
 from collections.abc import Mapping, Sequence
+from itertools import zip_longest
 from pathlib import Path
 
+from feeder._batch.user_code import is_reference, load_reference
 from feeder._corpus import read_text
 from feeder._errors import SettingsError
-from feeder._stream.user_code import is_reference, load_reference
 
 PAD_SYMBOL = "<pad>"
 
@@ -25,6 +26,22 @@ def load_table(source: str, folder: Path, setting: str) -> list[str]:
             "ids, or one entry on each line."
         )
     return list(entries)
+
+
+def agreed_table(
+    named: list[str] | None, brought: Mapping[str, list[str]], place: str
+) -> list[str] | None:
+    """The user's table, or else the one that corpora bring, by which their ids were written."""
+    table = named or next(iter(brought.values()), None)
+    for corpus, own in brought.items():
+        assert table is not None
+        for id, (theirs, ours) in enumerate(zip_longest(own, table[: len(own)])):
+            if theirs != ours:
+                raise SettingsError(
+                    f"{place}: the corpus `{corpus}` was prepared with {theirs!r} as symbol {id}, "
+                    f"and the stream's table has {ours!r} there. Use the corpus's own table."
+                )
+    return table if brought else named
 
 
 def is_text(entries: Sequence[object]) -> bool:

@@ -11,11 +11,11 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._batch.user_code import load_reference, version_of
 from feeder._corpus import Index, Progress, Strings, cached_arrays
 from feeder._errors import DataError, SettingsError
 from feeder._settings import digest
 from feeder._stream.tables import is_text
-from feeder._stream.user_code import load_reference, version_of
 
 FORMAT_VERSION = 1
 _CLIPS_AT_ONCE = 20_000

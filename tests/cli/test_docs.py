@@ -3,7 +3,6 @@ import re
 import pytest
 
 from feeder._batch.fields import Padding
-from feeder._batch.kinds import ColumnSettings, TokenSettings, WaveformSettings
 from feeder._corpus import CorpusSettings
 from feeder._dsp import MelSettings
 from feeder._plan import PlanSettings, SplitSettings
@@ -14,7 +13,7 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCKS = {
     "settings.md": [
         *(ServerSettings, StreamSettings, PlanSettings, SplitSettings),
-        *(Padding, TokenSettings, WaveformSettings, ColumnSettings),
+        Padding,
     ],
     "corpora.md": [CorpusSettings],
     "mel-presets.md": [MelSettings],

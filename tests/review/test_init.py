@@ -64,7 +64,7 @@ def test_a_corpus_without_transcripts_gets_crops_at_its_own_rate(feeder, here, t
     assert "no transcripts" in feeder("init", "../audio").out
     assert not (here / "symbols.json").exists()
     assert sum(served(feeder).values()) == 3
-    builder = load_config(here / "config.toml").stream("train").builder
+    builder = load_config(here / "config.toml").stream("train").blueprint.draft
     assert list(builder.fields) == ["mel", "wav", "speaker"]
     assert (builder.crop.samples, builder.crop.sample_rate) == (8192, 8000)
 

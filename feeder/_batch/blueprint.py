@@ -1,0 +1,177 @@
+"""What a stream's batches hold, before it is known which clips there are."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from feeder._batch.builder import Arrangement, Builder, Field
+from feeder._batch.crops import Crop, ShortClips
+from feeder._batch.fields import Form, NoiseField, PaddedField, Padding, StackedField, WindowsField
+from feeder._batch.specs import FieldSpec, FromArray, read_specs
+from feeder._batch.tracks.functions import FunctionOutput
+from feeder._batch.tracks.tokens import TokenSettings
+from feeder._batch.user_code import UserCode
+from feeder._batch.values import Column, ColumnSettings, Position, Speaker
+from feeder._batch.wiring import Supply, Tools, Wiring
+from feeder._errors import SettingsError
+from feeder._settings import Pair, is_default, suggest
+
+_Frames = Annotated[int, Meta(ge=1, le=2**24)]
+
+
+class BatchSettings(Struct, frozen=True, kw_only=True):
+    crop_samples: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+    crop_frames: _Frames | Pair[_Frames] | None = None
+    short_clips: ShortClips = "keep"
+    transforms: tuple[Any, ...] = ()
+    sort_rows_by: str | None = None
+    batch_function: str | None = None
+    order: tuple[str | bool, ...] | None = None
+
+    def __post_init__(self) -> None:
+        if self.crop_samples and self.crop_frames:
+            raise ValueError("`crop_samples` and `crop_frames` are both set; keep one")
+
+    @property
+    def crops(self) -> bool:
+        return bool(self.crop_samples or self.crop_frames)
+
+
+class Blueprint:
+    def __init__(
+        self, tables: Mapping[str, object], settings: BatchSettings, folder: Path, place: str
+    ) -> None:
+        self.tables = tables
+        self.settings = settings
+        self.folder = folder
+        self.place = place
+        self.specs = read_specs(tables, place, folder)
+        self._tools = Tools(folder)
+        self._check_names()
+        self.draft = self.builder(Supply())
+        """Cannot build, but shows what the settings alone decide."""
+
+    def has(self, kind: str) -> bool:
+        return any(spec.kind == kind for spec in self.specs.values())
+
+    @property
+    def uses_store(self) -> bool:
+        return any(spec.is_stored for spec in self.specs.values())
+
+    @property
+    def marks(self) -> list[str]:
+        """The symbols that fields name, which a derived table must hold."""
+        named = (
+            (spec[TokenSettings].start, spec[TokenSettings].end, spec[Padding].pad_value)
+            for spec in self.specs.values()
+        )
+        return [mark for marks in named for mark in marks if isinstance(mark, str)]
+
+    @property
+    def identity(self) -> tuple[object, ...]:
+        """For the fingerprint, which saved states hold: so only what is set may join it."""
+        fields = tuple((name, spec.identity) for name, spec in self.specs.items())
+        others = replace(self.settings, crop_samples=None)
+        versions = [version for code in self._tools.code if (version := code.stated_version)]
+        extras = ([] if is_default(others) else [others]) + ([versions] if versions else [])
+        return (fields, self.settings.crop_samples, *extras)
+
+    def builder(self, supply: Supply) -> Builder:
+        """For a client's items, it has no crop."""
+        settings = self.settings
+        wiring = Wiring(self.specs, settings.transforms, self._tools, supply)
+        crops = settings.crops and (supply.has_corpora or supply.table is None)
+        fields = {name: self._field(spec, wiring, crops) for name, spec in self.specs.items()}
+        # Only its corpora can say where an array runs along the audio.
+        is_timed = supply.table is not None or not self.has("array")
+        crop = self._crop(fields) if crops and is_timed else None
+        finish = None
+        if name := settings.batch_function:
+            folder = self._tools.folder
+            finish = self._tools.get(lambda: UserCode(name, None, folder, "batch_function"), name)
+        arrangement = Arrangement(crop, settings.sort_rows_by, finish, settings.order)
+        return Builder(fields, arrangement, wiring.kept, wiring.losses)
+
+    def _field(self, spec: FieldSpec, wiring: Wiring, crops: bool) -> Field:
+        match spec.kind:
+            case "speaker":
+                return Speaker()
+            case "position":
+                return Position()
+            case "column":
+                return Column(spec[ColumnSettings])
+        track, padding, form = wiring.track(spec.name), spec[Padding], spec[Form]
+        guessed = any(isinstance(t, FunctionOutput) and t.is_random for t in track.walk())
+        if guessed and (form.min_length or form.max_length):
+            raise SettingsError(
+                f"{spec.place}: the lengths that a function gives are not known beforehand, so "
+                "they cannot be limited. Limit another field, or store this one."
+            )
+        if not form.padded:
+            return StackedField(spec.name, track, form)
+        pad = padding.pad_value
+        pad = wiring.symbol_id(spec, pad) if isinstance(pad, str) else pad
+        kind = {"windows": WindowsField, "noise": NoiseField}.get(spec.kind, PaddedField)
+        field = kind(spec.name, track, padding, form, pad, self._is_by_audio(spec, crops))
+        if field.dtype is not None and field.dtype.kind in "iu":
+            limits = np.iinfo(field.dtype)
+            if not max(limits.min, -(2**53)) <= pad <= min(limits.max, 2**53) or pad % 1:
+                raise SettingsError(
+                    f"{spec.place}: `pad_value` must be a whole number that fits {field.dtype}."
+                )
+        return field
+
+    def _is_by_audio(self, spec: FieldSpec, crops: bool) -> bool:
+        """Whether a field is computed from a crop of the audio, or cut from the whole clip's."""
+        mode = spec[Form].crop
+        if spec.kind == "waveform":
+            return not spec[Padding].context
+        if not crops or mode == "none":
+            # What another field is made from too is computed once, and copied.
+            return not any(spec.name in other.sources for other in self.specs.values())
+        needs_frames = bool(spec[FromArray].array or spec[Padding].context)
+        is_signal = spec.is_spectral or spec.kind in ("energy", "pitch")
+        if is_signal and (
+            (mode == "audio" and needs_frames)
+            or (spec.is_stored and not needs_frames and mode != "frames")
+        ):
+            raise SettingsError(
+                f"{spec.place}: with `store`, `array` or `context`, a crop is cut from the whole "
+                "clip's frames, whose edges differ from those computed from a crop of the audio. "
+                'Set `crop = "frames"` to have that.'
+            )
+        return mode != "frames" and not needs_frames
+
+    def _crop(self, fields: Mapping[str, Field]) -> Crop:
+        settings = self.settings
+        padded = (field for field in fields.values() if isinstance(field, PaddedField))
+        cropped = {field.name: field.cropped for field in padded if field.cropped}
+        frames = settings.crop_frames
+        frames = (frames, frames) if isinstance(frames, int) else frames
+        steps = (min(frames), max(frames)) if frames else None
+        return Crop(cropped, settings.crop_samples, steps, settings.short_clips, self.place)
+
+    def _check_names(self) -> None:
+        padded = [n for n, s in self.specs.items() if Padding in s and s[Form].padded]
+        served = [name for name, spec in self.specs.items() if not spec[Form].hidden]
+        sized = [name for name in padded if self.specs[name].kind != "noise"]
+        names = [(self.place, "sort_rows_by", self.settings.sort_rows_by, sized)]
+        for spec in self.specs.values():
+            width_of = spec[Padding].width_of
+            if spec.kind == "noise" and width_of is None:
+                raise SettingsError(f"{spec.place}: noise needs `width_of`. Name a field there.")
+            names.append((spec.place, "width_of", width_of, sized))
+        if not self.settings.batch_function:
+            known = [*served, *(f"{name}_lengths" for name in padded if name in served)]
+            listed = (name for name in self.settings.order or () if isinstance(name, str))
+            names += [(self.place, "order", name, known) for name in listed]
+        for place, setting, name, known in names:
+            if name and name not in known:
+                raise SettingsError(
+                    f"{place}: `{setting}` names `{name}`, which is no field that it can use. "
+                    f"{suggest(name, known)}"
+                )

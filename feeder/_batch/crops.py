@@ -1,0 +1,120 @@
+"""One stretch of time, cut from fields of any rate and hop."""
+
+import math
+from collections.abc import Mapping
+from fractions import Fraction
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._batch.items import Chance, Integers, Item, Mask
+from feeder._batch.tracks.base import Track
+from feeder._errors import SettingsError
+
+ShortClips = Literal["keep", "pad", "reflect", "skip"]
+
+
+class Cropped(NamedTuple):
+    """How a field takes part in a crop."""
+
+    track: Track
+    cut_from: Track  # the track itself, or the samples that it is computed from
+    context: int
+
+
+class Crop:
+    """Crops start and end on a `grid` of samples, on which every field has a frame boundary."""
+
+    def __init__(
+        self,
+        fields: Mapping[str, Cropped],
+        samples: int | None,
+        frames: tuple[int, int] | None,
+        short_clips: ShortClips,
+        place: str,
+    ) -> None:
+        if not fields:
+            raise SettingsError(
+                f"{place}: a crop needs a field that runs along the audio, and the stream has "
+                "none. Add one, give an array its `sample_rate` and `hop_length`, or remove the "
+                "crop."
+            )
+        self.short_clips = short_clips
+        self.sample_rate = next(iter(fields.values())).track.sample_rate or 1
+        self.grid = math.lcm(*(self._hop(field.track).numerator for field in fields.values()))
+        if samples and samples % self.grid:
+            raise SettingsError(
+                f"{place}: `crop_samples = {samples}` is not a whole number of frames. "
+                f"Use a multiple of the hop length, {self.grid}."
+            )
+        self._steps = frames or ((samples or 0) // self.grid,) * 2
+        self.samples = self._steps[1] * self.grid
+        # Each field's positions for one step of the grid, and its context.
+        self._fields = {
+            name: (int(self.grid / self._hop(field.cut_from)), field.context)
+            for name, field in fields.items()
+        }
+
+    def cut(
+        self, wholes: Mapping[str, Integers], chance: Chance | None
+    ) -> dict[str, tuple[Integers, Integers]]:
+        """Each field's starts and lengths, given its whole lengths."""
+        fewest, steps = self._steps
+        if chance and fewest < steps:
+            steps = fewest + chance.of_step("crop length") % (steps - fewest + 1)
+        first, last = self._starts(wholes, steps)
+        start = np.full_like(last, first)
+        if chance:
+            choices = np.maximum(last - first, 0).astype(np.uint64) + np.uint64(1)
+            start += (chance.of_rows("crop") % choices).astype(np.int64)
+        if (is_short := last < first).any():
+            centred = (first + last + 1) // 2
+            placed = centred if self.short_clips == "reflect" else np.maximum(centred, 0)
+            start = np.where(is_short, placed, start)
+        cuts = {}
+        for name, (stride, _) in self._fields.items():
+            lengths = np.full_like(start, steps * stride)
+            if self.short_clips == "keep":
+                lengths = np.minimum(lengths, wholes[name] - start * stride)
+            cuts[name] = (start * stride, lengths)
+        return cuts
+
+    def seconds(self, whole: NDArray[np.float64]) -> NDArray[np.float64]:
+        """The most that each clip adds to a batch."""
+        most = self.samples / self.sample_rate
+        return np.minimum(whole, most) if self.short_clips == "keep" else np.full_like(whole, most)
+
+    def too_short(self, wholes: Mapping[str, Integers]) -> Mask:
+        first, last = self._starts(wholes, self._steps[1])
+        return last < first
+
+    def _starts(self, wholes: Mapping[str, Integers], steps: int) -> tuple[int, Integers]:
+        """The first and the last step at which all fields have room, with their context."""
+        first = max(-(-context // stride) for stride, context in self._fields.values())
+        ends = [(wholes[n] - context) // stride for n, (stride, context) in self._fields.items()]
+        return first, np.minimum.reduce(ends) - steps
+
+    def _hop(self, track: Track) -> Fraction:
+        return Fraction(track.hop_length * self.sample_rate, track.sample_rate or 1)
+
+
+def stretch(
+    track: Track, item: Item, start: int, stop: int, length: int, fill: float | None
+) -> NDArray[Any]:
+    """[start, stop) of a track of this `length`: past its ends `fill`, or its mirror image."""
+    if start >= 0 and stop <= length:
+        return track.part(item, start, stop)
+    whole = track.whole(item)
+    if fill is None:
+        return whole[..., reflected(np.arange(start, stop), length)]
+    values = np.full((*whole.shape[:-1], stop - start), fill, whole.dtype)
+    first, last = max(start, 0), min(stop, length)
+    values[..., first - start : last - start] = whole[..., first:last]
+    return values
+
+
+def reflected(positions: Integers, length: int) -> Integers:
+    """Positions folded into [0, length) without repeating an edge, as `numpy.pad` does."""
+    period = max(2 * (length - 1), 1)
+    return np.minimum(positions % period, -positions % period)

@@ -1,0 +1,110 @@
+"""Arrays that the corpora hold."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._batch.items import ClipArray, Integers, Item, Items
+from feeder._batch.tracks.base import LACKING, Track
+from feeder._errors import DataError, SettingsError
+
+# Models and STFTs treat the ends of a clip differently, by this many frames at most.
+MAX_REPAIR = 4
+
+
+class CorpusArray(Track):
+    own_uses = ("arrays",)
+
+    def __init__(self, name: str, array: ClipArray, timing: tuple[int | None, int]) -> None:
+        self.name = self.settings = name
+        self.dtype, self.inner_shape = array.dtype, array.inner_shape
+        self.sample_rate, self.hop_length = timing
+        self._array = array
+
+    def lengths(self, items: Items) -> Integers:
+        return self._array.lengths[items.clips]
+
+    def make(self, item: Item) -> NDArray[Any]:
+        item.stopwatch.lap("features")
+        return self._array.read(item.clip, 0, None, item.stopwatch)
+
+    def part(self, item: Item, start: int, stop: int) -> NDArray[Any]:
+        item.stopwatch.lap("features")
+        return self._array.read(item.clip, start, stop, item.stopwatch)
+
+
+class ArrayOrElse(Track):
+    """The corpus's array where a clip has one; else the track that it was made like."""
+
+    def __init__(self, array: CorpusArray, other: Track, has_array: NDArray[np.bool_]) -> None:
+        self.inputs = (array, other)
+        self._take_after(other)
+        self._has_array = has_array
+
+    def lengths(self, items: Items) -> Integers:
+        stored, computed = (track.lengths(items) for track in self.inputs)
+        return np.where(stored == LACKING, computed, stored)
+
+    def make(self, item: Item) -> NDArray[Any]:
+        return self._of(item).whole(item)
+
+    def part(self, item: Item, start: int, stop: int) -> NDArray[Any]:
+        return self._of(item).part(item, start, stop)
+
+    def _of(self, item: Item) -> Track:
+        return self.inputs[0 if self._has_array[item.clip] else 1]
+
+
+class Fitted(Track):
+    """As long as another track: cut short, or with its last frame repeated."""
+
+    def __init__(self, track: Track, like: Track) -> None:
+        self.inputs = (track, like)
+        self._take_after(track)
+
+    @property
+    def is_sized(self) -> bool:
+        return self.inputs[1].is_sized
+
+    def lengths(self, items: Items) -> Integers:
+        own, wanted = (track.lengths(items) for track in self.inputs)
+        return np.where(own > 0, wanted, own)
+
+    def make(self, item: Item) -> NDArray[Any]:
+        values, wanted = self.inputs[0].whole(item), self.inputs[1].measure(item)
+        length = values.shape[-1]
+        if abs(length - wanted) > MAX_REPAIR or not length:
+            raise DataError(
+                f"It has {length:,} frames where `length_of` gives {wanted:,}, and only "
+                f"{MAX_REPAIR} can be made up or cut. Were both made from the same audio?"
+            )
+        if length >= wanted:
+            return values[..., :wanted]
+        # Frame after frame, as such arrays mostly lie in memory.
+        frames = values.T
+        return np.concatenate([frames, *[frames[-1:]] * (wanted - length)]).T
+
+
+def check_made_with(name: str, array: ClipArray, wanted: Mapping[str, Any], place: str) -> None:
+    for corpus, facts in array.made_with.items():
+        differing = [key for key in facts if wanted.get(key) not in (None, facts[key])]
+        if differing:
+            theirs, ours = (
+                ", ".join(f"{key} = {values[key]:g}" for key in differing)
+                for values in (facts, wanted)
+            )
+            raise SettingsError(
+                f"{place}: the corpus `{corpus}` holds `{name}` made with {theirs}, and the field "
+                f"has {ours}. Give the field the corpus's settings, or prepare the corpus again."
+            )
+
+
+def stated_timing(name: str, array: ClipArray, place: str) -> dict[str, int]:
+    """The `sample_rate` and `hop_length` that the corpora state, and agree on."""
+    timing: dict[str, int] = {}
+    for facts in array.made_with.values():
+        timing = {k: int(facts[k]) for k in ("sample_rate", "hop_length") if k in facts} | timing
+    check_made_with(name, array, timing, place)
+    return timing

@@ -1,0 +1,92 @@
+"""What a user's function makes of a clip."""
+
+from collections.abc import Mapping
+from typing import Annotated, Any
+
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from feeder._batch.clip import Clip
+from feeder._batch.items import Integers, Item, Items
+from feeder._batch.tracks.base import LACKING, Track
+from feeder._batch.user_code import UserCode
+from feeder._errors import SettingsError
+
+
+class FunctionSettings(Struct, frozen=True, kw_only=True):
+    function: str
+    arguments: dict[str, Any] | None = None
+    inputs: tuple[str, ...] = ()
+    output: str | None = None
+    sample_rate: Annotated[int, Meta(ge=1)] | None = None
+    hop_length: Annotated[int, Meta(ge=1)] = 1
+
+
+class Call:
+    """Made once for a row, however many fields take an `output` of it."""
+
+    def __init__(self, code: UserCode, inputs: Mapping[str, Track], per_draw: bool) -> None:
+        self.code = code
+        self.inputs = inputs
+        self.per_draw = per_draw
+
+    def result(self, item: Item) -> object:
+        if self not in item.made:
+            generator = item.generator(self.code.reference, self.per_draw)
+            item.made[self] = self.code.call(Clip(item, self.inputs), generator)
+        return item.made[self]
+
+
+class FunctionOutput(Track):
+    dtype = None
+    inner_shape = None
+    settings: FunctionSettings
+
+    def __init__(self, call: Call, settings: FunctionSettings) -> None:
+        self.inputs = tuple(call.inputs.values())
+        self.own_uses = ("columns",) if self.inputs else ("columns", "audio")
+        self.settings = settings
+        self.is_random = call.per_draw
+        self.sample_rate, self.hop_length = settings.sample_rate, settings.hop_length
+        self._call = call
+
+    @property
+    def is_sized(self) -> bool:
+        return False
+
+    def lengths(self, items: Items) -> Integers:
+        """A guess, for the queue's accounts: as long as its first input, or as the audio."""
+        if not self.inputs:
+            return items.table.frames[items.clips] // self.hop_length + 1
+        given = np.array([track.lengths(items) for track in self.inputs])
+        return np.where((given == LACKING).any(axis=0), LACKING, given[0])
+
+    def make(self, item: Item) -> NDArray[Any]:
+        result, output = self._call.result(item), self.settings.output
+        reference = self.settings.function
+        if output is not None:
+            if not isinstance(result, Mapping) or output not in result:
+                raise SettingsError(f"{reference} must return a dict that has {output!r}.")
+            result = result[output]
+        return as_array(result, reference)
+
+    def version(self) -> str:
+        return self._call.code.source_version
+
+
+def as_array(result: object, reference: str) -> NDArray[Any]:
+    """Tensors become arrays, and float64 becomes float32."""
+    if hasattr(result, "detach"):
+        tensor = result.detach().cpu()
+        result = tensor.float() if "bfloat16" in str(tensor.dtype) else tensor
+    try:
+        values = np.asarray(result)
+    except ValueError:
+        values = np.empty(0, object)
+    if values.dtype.kind not in "biufU":
+        raise SettingsError(
+            f"{reference} returned {result!r:.80}. It must return an array, a number or a string, "
+            "or a dict of them from which `output` picks one."
+        )
+    return values.astype(np.float32) if values.dtype == np.float64 else values

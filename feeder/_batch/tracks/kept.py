@@ -1,0 +1,106 @@
+"""A track whose values are kept in the feature store."""
+
+import hashlib
+import logging
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._batch.items import Clips, Integers, Item, Items, Mask
+from feeder._batch.tracks.base import Track
+from feeder._errors import DataError, FeederError
+from feeder._settings import digest
+from feeder._store.snapshot import DamagedEntry
+from feeder._store.store import Store
+
+log = logging.getLogger("feeder")
+
+# Raise it when a correction changes the values that some settings give.
+_VALUES_VERSION = 1
+
+
+class Kept(Track):
+    """Missing signal features are made as they are needed, and a model's only when `preparing`."""
+
+    def __init__(
+        self, name: str, track: Track, table: Clips, store: Store, is_model: bool, preparing: bool
+    ) -> None:
+        self.name = name
+        self.track = track
+        self.inputs = (track,)
+        self._take_after(track)
+        self.is_model = is_model
+        self.key = digest(_VALUES_VERSION, _making(track))
+        self.collection = store.collection(self.key, name)
+        self.clip_keys = table.keys(track.uses)
+        self.found = self.collection.find(self.clip_keys)
+        self.is_closed = is_model and not preparing
+        """Whether only what the store holds can be served."""
+        self._can_write = True
+        self._preparing = preparing
+        if self.is_closed and self.found.dtype is not None:
+            self.dtype, self.inner_shape = self.found.dtype, self.found.inner_shape
+
+    @property
+    def is_sized(self) -> bool:
+        return self.is_closed or self.track.is_sized
+
+    @property
+    def missing(self) -> Mask:
+        """The clips that nobody has tried to make yet."""
+        return ~(self.found.present | self.found.failed)
+
+    def values_digest(self, clips: Integers) -> str:
+        return hashlib.blake2b(self.found.checksums[clips].tobytes(), digest_size=12).hexdigest()
+
+    def lengths(self, items: Items) -> Integers:
+        planned = self.track.lengths(items)
+        if not self.is_model:
+            # So that an epoch is the same whatever the store holds.
+            return planned
+        return np.where(self.found.present[items.clips], self.found.lengths[items.clips], planned)
+
+    def make(self, item: Item) -> NDArray[Any]:
+        try:
+            if self.found.present[item.clip]:
+                return self.found.read(item.clip)
+        except DamagedEntry as error:
+            if self.is_closed:
+                raise DataError(f"{error} Run `feeder prepare --verify` to mend it.") from None
+        if self.is_closed:
+            raise DataError(f"Its `{self.name}` is not in the store. Run `feeder prepare`.")
+        key = self.clip_keys[item.clip]
+        try:
+            if isinstance(values := self.collection.get(key), np.ndarray):
+                return values
+        except DamagedEntry as error:
+            log.warning("%s It is being made again.", error)
+        values = self.track.whole(item)
+        self._put(key, values)
+        return values
+
+    def warm(self) -> None:
+        if not self.is_closed:
+            self.track.warm()
+
+    def _put(self, key: NDArray[np.uint64], values: NDArray[Any]) -> None:
+        try:
+            if self._can_write:
+                self.collection.put(key, values)
+        except DataError as error:
+            if self._preparing:
+                raise StoreError(str(error)) from None
+            self._can_write = False
+            log.warning("%s From now on `%s` is computed where it is missing.", error, self.name)
+
+
+class StoreError(FeederError):
+    """The store cannot be written, which is no fault of the clip."""
+
+
+def _making(track: Track) -> tuple[object, ...]:
+    """All that shapes a track's values. Whether its inputs are kept does not."""
+    if isinstance(track, Kept):
+        return _making(track.track)
+    return (type(track).__name__, track.settings, track.version(), *map(_making, track.inputs))

@@ -1,0 +1,48 @@
+"""Symbol ids, with marks and blanks."""
+
+import numpy as np
+from msgspec import Struct
+
+from feeder._batch.items import Integers, Item, Items
+from feeder._batch.tracks.base import Track
+
+
+class TokenSettings(Struct, frozen=True, kw_only=True):
+    blanks: bool = False
+    start: str | None = None
+    end: str | None = None
+
+
+class TextIds(Track):
+    dtype = np.dtype(np.int64)
+    own_uses = ("tokens",)
+
+    def lengths(self, items: Items) -> Integers:
+        return items.table.token_counts[items.clips]
+
+    def make(self, item: Item) -> Integers:
+        return item.table.tokens(item.clip)
+
+
+class Tokens(Track):
+    dtype = np.dtype(np.int64)
+
+    def __init__(self, ids: Track, start: list[int], end: list[int], blanks: bool) -> None:
+        self.inputs = (ids,)
+        self.settings = (start, end, blanks)
+        self._start, self._end, self._blanks = start, end, blanks
+
+    def lengths(self, items: Items) -> Integers:
+        counts = self.inputs[0].lengths(items)
+        marked = counts + len(self._start) + len(self._end)
+        return np.where(counts > 0, 2 * marked + 1 if self._blanks else marked, counts)
+
+    def make(self, item: Item) -> Integers:
+        ids = self.inputs[0].whole(item)
+        if self._start or self._end:
+            ids = np.array([*self._start, *ids.tolist(), *self._end], np.int64)
+        if not self._blanks:
+            return ids
+        spread = np.zeros(2 * len(ids) + 1, np.int64)
+        spread[1::2] = ids
+        return spread

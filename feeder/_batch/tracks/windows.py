@@ -1,0 +1,60 @@
+"""Overlapping windows of a track, as speaker encoders take them."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from feeder._batch.crops import reflected
+from feeder._batch.items import Integers, Item, Items
+from feeder._batch.tracks.base import Track
+
+
+class WindowSettings(Struct, frozen=True, kw_only=True):
+    count: Annotated[int, Meta(ge=1, le=4096)] = 5
+    frames: Annotated[int, Meta(ge=1, le=2**24)] = 64
+    overlap: Annotated[int, Meta(ge=0)] = 32
+    position: Literal["center", "random"] = "center"
+    short_clips: Literal["reflect", "repeat"] = "reflect"
+
+    def __post_init__(self) -> None:
+        if self.overlap >= self.frames:
+            raise ValueError(f"`overlap = {self.overlap}` must be below `frames = {self.frames}`")
+
+
+class Windows(Track):
+    """[count, ..., frames]"""
+
+    settings: WindowSettings
+
+    def __init__(self, name: str, source: Track, settings: WindowSettings) -> None:
+        self.inputs = (source,)
+        self.settings = settings
+        self.is_random = settings.position == "random"
+        self.dtype = source.dtype
+        inner = source.inner_shape
+        self.inner_shape = None if inner is None else (settings.count, *inner)
+        self._name = name
+        stride = settings.frames - settings.overlap
+        self._places = stride * np.arange(settings.count)[:, None] + np.arange(settings.frames)
+
+    def lengths(self, items: Items) -> Integers:
+        given = self.inputs[0].lengths(items)
+        return np.where(given > 0, self.settings.frames, given)
+
+    def make(self, item: Item) -> NDArray[Any]:
+        values, settings = self.inputs[0].whole(item), self.settings
+        length = values.shape[-1]
+        spare = length - int(self._places[-1, -1]) - 1
+        if spare < 0 and settings.short_clips == "repeat":
+            windows = np.zeros((settings.count, *values.shape[:-1], settings.frames), values.dtype)
+            windows[..., :length] = values[..., : settings.frames]
+            return windows
+        if spare < 0:
+            start = -(-spare // 2)
+        elif self.is_random and item.is_drawn:
+            start = int(item.generator(self._name).integers(spare + 1))
+        else:
+            start = spare // 2
+        return np.moveaxis(values[..., reflected(self._places + start, length)], -2, 0)
