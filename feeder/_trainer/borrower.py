@@ -91,7 +91,7 @@ def _map(lifeline: socket.socket) -> memoryview:
         raise OSError("only Linux shares memory")
     import fcntl
 
-    # Not socket.recv_fds, which drops its flags before Python 3.13.
+    # Not socket.recv_fds, which ignores its flags.
     _, extras, _, _ = lifeline.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
     if not extras or len(extras[0][2]) != 4:
         raise PermissionError("the daemon gave no memory")
