@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from feeder._cli import check, demo, init, keygen, serve, show, status
+from feeder._cli import check, demo, init, keygen, recipes, serve, show, status
 from feeder._cli.terminal import errors, log_to_terminal, plain
 from feeder._errors import FeederError
 
@@ -23,6 +23,7 @@ for command in (
     init.init,
     check.check,
     show.show,
+    recipes.recipes,
     serve.serve,
     status.status,
     keygen.keygen,

@@ -44,6 +44,11 @@ def absolute(folder: Path, path: str) -> str:
     return os.path.normpath(folder / os.path.expanduser(path))  # noqa: PTH111
 
 
+def built_in_recipes() -> dict[str, Path]:
+    """In order of name, so that a recipe comes before its variants."""
+    return dict(sorted((path.stem, path) for path in RECIPES.glob("*.toml")))
+
+
 def with_recipe(
     values: Mapping[str, Any], folder: Path, place: str, chain: tuple[Path, ...] = ()
 ) -> dict[str, Any]:
@@ -53,10 +58,10 @@ def with_recipe(
         return dict(values)
     if name.lower().endswith(".toml"):
         path = (folder / name).resolve()
-    elif name in (known := sorted(path.stem for path in RECIPES.glob("*.toml"))):
-        path = RECIPES / f"{name}.toml"
+    elif name in (known := built_in_recipes()):
+        path = known[name]
     else:
-        raise SettingsError(f"{place}: unknown recipe `{name}`. {suggest(name, known)}")
+        raise SettingsError(f"{place}: unknown recipe `{name}`. {suggest(name, list(known))}")
     if path in chain:
         raise SettingsError(f"{place}: the recipe {path} builds on itself. Remove its `recipe`.")
     base = with_recipe(read_toml(path), path.parent, str(path), (*chain, path))

@@ -1,0 +1,37 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument
+
+from feeder._cli.terminal import say
+from feeder._errors import SettingsError
+
+
+def recipes(
+    name: Annotated[str | None, Argument(help="The recipe to print.")] = None,
+) -> None:
+    """List the built-in recipes, or print one."""
+    from feeder._settings import suggest
+    from feeder._stream.recipes import built_in_recipes, read_toml
+
+    known = built_in_recipes()
+    if name is None:
+        width = max(map(len, known))
+        for each, path in known.items():
+            say(f"{each:{width}}  {_lines(path)[0].removeprefix('# ')}")
+        return
+    if name not in known:
+        raise SettingsError(f"There is no built-in recipe `{name}`. {suggest(name, list(known))}")
+    for line in _lines(known[name]):
+        say(line)
+    # What it builds on is shown as comments, so that the output can be saved as a recipe.
+    while base := read_toml(known[name]).get("recipe"):
+        say("")
+        say(f"# ---- `{name}` builds on `{base}`: ----")
+        for line in _lines(known[base]):
+            say(f"# {line}".rstrip())
+        name = base
+
+
+def _lines(path: Path) -> list[str]:
+    return path.read_text(encoding="utf-8").splitlines()
