@@ -10,9 +10,8 @@ from msgspec.structs import replace
 
 from feeder._batch.builder import Arrangement, Builder, Field
 from feeder._batch.crops import Crop, ShortClips
-from feeder._batch.fields import Form, NoiseField, PaddedField, Padding, StackedField, WindowsField
-from feeder._batch.specs import FieldSpec, FromArray, read_specs
-from feeder._batch.tracks.functions import FunctionOutput
+from feeder._batch.fields import Form, PaddedField, Padding, StackedField
+from feeder._batch.specs import FieldSpec, Fitting, FromArray, FromField, read_specs
 from feeder._batch.tracks.tokens import TokenSettings
 from feeder._batch.user_code import UserCode
 from feeder._batch.values import Column, ColumnSettings, Position, Speaker
@@ -105,8 +104,7 @@ class Blueprint:
             case "column":
                 return Column(spec[ColumnSettings])
         track, padding, form = wiring.track(spec.name), spec[Padding], spec[Form]
-        guessed = any(isinstance(t, FunctionOutput) and t.is_random for t in track.walk())
-        if guessed and (form.min_length or form.max_length):
+        if (form.min_length or form.max_length) and self._is_guessed(spec):
             raise SettingsError(
                 f"{spec.place}: the lengths that a function gives are not known beforehand, so "
                 "they cannot be limited. Limit another field, or store this one."
@@ -115,8 +113,7 @@ class Blueprint:
             return StackedField(spec.name, track, form)
         pad = padding.pad_value
         pad = wiring.symbol_id(spec, pad) if isinstance(pad, str) else pad
-        kind = {"windows": WindowsField, "noise": NoiseField}.get(spec.kind, PaddedField)
-        field = kind(spec.name, track, padding, form, pad, self._is_by_audio(spec, crops))
+        field = PaddedField(spec.name, track, padding, form, pad, self._is_by_audio(spec, crops))
         if field.dtype is not None and field.dtype.kind in "iu":
             limits = np.iinfo(field.dtype)
             if not max(limits.min, -(2**53)) <= pad <= min(limits.max, 2**53) or pad % 1:
@@ -124,6 +121,12 @@ class Blueprint:
                     f"{spec.place}: `pad_value` must be a whole number that fits {field.dtype}."
                 )
         return field
+
+    def _is_guessed(self, spec: FieldSpec) -> bool:
+        if spec.kind == "function":
+            return not (spec.is_stored or spec[Fitting].length_of)
+        source = self.specs.get(spec[FromField].of or "")
+        return source is not None and self._is_guessed(source)
 
     def _is_by_audio(self, spec: FieldSpec, crops: bool) -> bool:
         """Whether a field is computed from a crop of the audio, or cut from the whole clip's."""

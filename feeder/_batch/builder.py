@@ -10,13 +10,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._batch.crops import Crop
-from feeder._batch.fields import Cut, NoiseField, PaddedField, StackedField
+from feeder._batch.fields import PaddedField, StackedField
 from feeder._batch.finishing import Values, finish, rows_of, stack
 from feeder._batch.items import Clips, Integers, Item, Items, Mask
 from feeder._batch.tracks.base import LACKING, Track
 from feeder._batch.tracks.kept import Kept
 from feeder._batch.user_code import UserCode
 from feeder._batch.values import ValueField
+from feeder._batch.writers import Cuts, writer_for
 from feeder._errors import DataError, FeederError
 from feeder._stopwatch import Stopwatch
 
@@ -46,13 +47,13 @@ class Sketch:
     """A batch's rows and widths before anything is read; estimates, where lengths are not known."""
 
     items: Items
-    cuts: dict[str, tuple[Integers, Integers, Integers, Integers]]  # as in `Cut`
+    cuts: dict[str, Cuts]
     widths: dict[str, int]  # less the context
     nbytes: int
     least_widths: Mapping[str, int]
 
     def lengths(self, name: str) -> Integers:
-        return self.cuts[name][-1]
+        return self.cuts[name].lengths
 
 
 class Builder:
@@ -162,23 +163,23 @@ class Builder:
         cuts, widths = {}, {}
         for name, field in self._laid_out.items():
             starts, spans = crops.get(name) or (zeros, wholes[name])
-            cuts[name] = (wholes[name], starts, spans, field.lengths(spans))
-        longest = {name: int(cut[-1].max()) for name, cut in cuts.items()}
+            cuts[name] = Cuts(wholes[name], starts, spans, field.lengths(spans))
+        longest = {name: int(cut.lengths.max()) for name, cut in cuts.items()}
         nbytes = 8 * len(items) * len(self.fields)
         for name, field in self._written.items():
             width = field.padding.width(longest[field.padding.width_of or name])
             width = widths[name] = max(width, least.get(name, 0))
-            if isinstance(field, NoiseField):
-                cuts[name] = (*cuts[name][:3], zeros + width)
+            if field.is_noise:
+                cuts[name] = cuts[name]._replace(lengths=zeros + width)
             elif longest[name] > width:
-                cuts[name] = (*cuts[name][:3], np.minimum(cuts[name][3], width))
+                cuts[name] = cuts[name]._replace(lengths=np.minimum(cuts[name].lengths, width))
             frame = math.prod(field.guessed_inner_shape) * getattr(field.dtype, "itemsize", 4)
             nbytes += len(items) * frame * (width + 2 * field.padding.context)
         return Sketch(items, cuts, widths, nbytes, least)
 
     def _measure(self, sketch: Sketch, rows: list[Item]) -> tuple[Sketch, dict[str, NDArray[Any]]]:
         """The true lengths, and a row's values of the fields that have no known shape or type."""
-        wholes = {name: cut[0].copy() for name, cut in sketch.cuts.items()}
+        wholes = {name: cut.wholes.copy() for name, cut in sketch.cuts.items()}
         examples: dict[str, NDArray[Any]] = {}
         for item in rows:
             with _blaming(lambda item=item: item):  # type: ignore[misc]
@@ -210,25 +211,20 @@ class Builder:
         places: list[int],
     ) -> dict[str, list[NDArray[Any]]]:
         """Write the padded fields, and gather the stacked ones."""
-        mirrors = self.crop.short_clips == "reflect" if self.crop else None
         writers = [
-            (
-                field.write,
-                list(map(Cut, *(column.tolist() for column in sketch.cuts[name]))),
-                field.time_last(arrays[name]),
-                mirrors if field.cropped else None,
-            )
+            writer_for(field, arrays[name], sketch.cuts[name], self.crop)
             for name, field in self._written.items()
         ]
         stacked: dict[str, list[NDArray[Any]]] = {name: [] for name in self._stacked}
         with _blaming(lambda: item):
             for item in rows:
-                row = item.row
-                for write, cuts, array, mirror in writers:
-                    write(item, cuts[row], array[places[row]], mirror)
+                for writer in writers:
+                    writer.write(item, places[item.row])
                 for name, field in self._stacked.items():
                     stacked[name].append(field.track.whole(item))
                 item.made.clear()
+        for writer in writers:
+            writer.finish()
         return stacked
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.items import Item
+from feeder._batch.items import Item, Items
 from feeder._batch.tracks.base import Track
 from feeder._batch.tracks.samples import Recording
 from feeder._dsp import to_float
@@ -19,7 +19,8 @@ class Clip:
     Such a field is whole, unpadded and read-only, with time on its last axis.
     """
 
-    def __init__(self, item: Item, inputs: Mapping[str, Track]) -> None:
+    def __init__(self, item: Item, inputs: Mapping[str, Track], per_draw: bool) -> None:
+        self._per_draw = per_draw
         self._item = item
         self._inputs = inputs
 
@@ -30,6 +31,11 @@ class Clip:
     @property
     def text(self) -> str:
         return self.column("text")
+
+    @property
+    def is_drawn(self) -> bool:
+        """Whether it belongs to an epoch, and not to `fetch`, `infer` or the store."""
+        return self._item.is_drawn and self._per_draw
 
     def column(self, name: str) -> str:
         """`speaker`, `language`, or a column of the corpus."""
@@ -47,8 +53,27 @@ class Clip:
         return [self._item.table.symbols[id] for id in self[name].tolist()]
 
     def __getitem__(self, name: str) -> NDArray[Any]:
+        return _read_only(self._input(name).whole(self._item))
+
+    def length(self, name: str) -> int:
+        """Of an input; from the index, where that knows it."""
+        track, item = self._input(name), self._item
+        if not track.is_sized:
+            return track.measure(item)
+        return int(track.lengths(Items(item.table, np.array([item.clip])))[0])
+
+    def part(self, name: str, start: int, stop: int) -> NDArray[Any]:
+        """`clip[name][..., start:stop]`, reading no more than that."""
+        start, stop, _ = slice(start, stop).indices(self.length(name))
+        return _read_only(self._input(name).part(self._item, start, max(start, stop)))
+
+    def _input(self, name: str) -> Track:
         if name not in self._inputs:
             raise SettingsError(f"A function asks for the field `{name}`. Add it to its `inputs`.")
-        values = self._inputs[name].whole(self._item).view()
-        values.flags.writeable = False
-        return values
+        return self._inputs[name]
+
+
+def _read_only(values: NDArray[Any]) -> NDArray[Any]:
+    view = values.view()
+    view.flags.writeable = False
+    return view

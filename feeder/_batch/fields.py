@@ -1,15 +1,16 @@
 """How a track's values stand in a batch: cropped, padded, laid out and typed."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from feeder._batch.crops import Cropped, stretch
-from feeder._batch.items import Integers, Item
+from feeder._batch.crops import Cropped
+from feeder._batch.items import Integers
 from feeder._batch.masks import Masks
-from feeder._batch.tracks.base import FromSamples, Track
+from feeder._batch.tracks.base import FromSamples, Noise, Track
+from feeder._batch.tracks.windows import Windows
 from feeder._errors import SettingsError
 
 _Size = Annotated[int, Meta(ge=1, le=2**24)]
@@ -57,20 +58,8 @@ def dtype_named(name: Any) -> np.dtype[Any]:
     return dtype
 
 
-class Cut(NamedTuple):
-    """What one row takes of a field. All but `length` count positions of `cut_from`."""
-
-    whole: int
-    start: int
-    span: int
-    length: int
-
-
 class PaddedField:
     """A track, padded along its last axis and served with `<name>_lengths`."""
-
-    # Whether a clip's first axis goes to consecutive rows of the batch.
-    spreads_rows = False
 
     def __init__(
         self, name: str, track: Track, padding: Padding, form: Form, pad: float, by_audio: bool
@@ -78,18 +67,22 @@ class PaddedField:
         """With `by_audio`, the values are computed from a crop of the samples."""
         self.name = name
         self.track = track
+        self.is_noise = isinstance(track, Noise)
+        self.spreads_rows = isinstance(track, Windows)
         self.padding = padding
         self.form = form
         self.dtype = dtype_named(form.dtype) if form.dtype else track.dtype
         self.sample_rate, self.hop_length = track.sample_rate, track.hop_length
-        self._pad = pad
-        self._computed = track if by_audio and isinstance(track, FromSamples) else None
-        self.cut_from = self._computed.samples if self._computed else track
-        self._is_direct = (
+        self.pad = pad
+        self.computed = track if by_audio and isinstance(track, FromSamples) else None
+        self.cut_from = self.computed.samples if self.computed else track
+        # Whether the values can be computed straight into the batch.
+        self.is_direct = (
             self.dtype == np.float32
             and not (form.time_first and track.inner_shape)
             and (padding.context, padding.length_multiple, padding.width_of) == (0, 1, None)
             and padding.width_scale == 1
+            and not form.masks
         )
 
     @property
@@ -99,7 +92,7 @@ class PaddedField:
         return Cropped(self.track, self.cut_from, self.padding.context)
 
     def lengths(self, spans: Integers) -> Integers:
-        lengths = self._computed.frames(spans) if self._computed else spans
+        lengths = self.computed.frames(spans) if self.computed else spans
         multiple = self.padding.length_multiple
         return lengths if multiple == 1 else lengths - lengths % multiple
 
@@ -121,9 +114,11 @@ class PaddedField:
             return array.reshape(-1, *array.shape[2:])
         if not self.form.ragged:
             return array
-        axis = -2 if self.form.time_first and array.ndim > 2 else -1
         ends = lengths + 2 * self.padding.context
-        return [row.take(range(end), axis) for row, end in zip(array, ends.tolist(), strict=True)]
+        rows = zip(array, ends.tolist(), strict=True)
+        if self.form.time_first and array.ndim > 2:
+            return [row[..., :end, :] for row, end in rows]
+        return [row[..., :end] for row, end in rows]
 
     @property
     def guessed_inner_shape(self) -> tuple[int, ...]:
@@ -141,45 +136,6 @@ class PaddedField:
                 f"`{self.name}` is {values.dtype} {list(values.shape)}, and for an earlier clip "
                 f"{first.dtype} {list(first.shape)}. Only the last axis may differ: put time there."
             )
-
-    def write(self, item: Item, cut: Cut, row: NDArray[Any], mirrors: bool | None) -> None:
-        """Fill `row`, which arrives uninitialised. `mirrors` is None where there is no crop."""
-        whole, start, span, length = cut
-        context = lead = self.padding.context
-        if self._computed:
-            if mirrors is None:
-                audio = self.cut_from.whole(item)
-            else:
-                fill = None if mirrors else 0
-                audio = stretch(self.cut_from, item, start, start + span, whole, fill)
-            if self._is_direct:
-                self._computed.fill(audio, row, self._pad)
-                values = None
-            else:
-                values = self._computed.compute(audio)[..., :length]
-        elif mirrors is None:
-            values = self.track.whole(item)[..., :length]
-        else:
-            first, last, lead = start - context, start + length + context, 0
-            values = stretch(self.track, item, first, last, whole, None if mirrors else self._pad)
-        if values is not None:
-            end = lead + values.shape[-1]
-            row[..., :lead] = self._pad
-            row[..., lead:end] = values
-            row[..., end:] = self._pad
-        if self.form.masks and item.is_drawn:
-            self.form.masks.apply(row[..., context : context + length], item.generator(self.name))
-
-
-class WindowsField(PaddedField):
-    spreads_rows = True
-
-
-class NoiseField(PaddedField):
-    """Standard normal values over the whole width, which it takes from another field."""
-
-    def write(self, item: Item, cut: Cut, row: NDArray[Any], mirrors: bool | None) -> None:
-        row[...] = item.generator(self.name).standard_normal(row.shape, np.float32)
 
 
 class StackedField:

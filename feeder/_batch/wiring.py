@@ -20,7 +20,7 @@ from feeder._batch.specs import (
     WaveformSettings,
 )
 from feeder._batch.tracks import arrays, durations, functions, samples, signals, tokens
-from feeder._batch.tracks.base import Blank, Track
+from feeder._batch.tracks.base import Blank, Noise, Track
 from feeder._batch.tracks.kept import Kept
 from feeder._batch.tracks.windows import Windows, WindowSettings
 from feeder._batch.transforms import Transform
@@ -126,7 +126,7 @@ class Wiring:
     def _array(self, spec: FieldSpec) -> Track:
         name, table = spec[FromArray].array or spec.name, self._supply.table
         if table is None or not self._supply.has_corpora:
-            return Blank(("arrays",))
+            return Blank()
         if name not in table.arrays:
             raise SettingsError(
                 f"{spec.place}: its corpora hold no array `{name}`. {suggest(name, table.arrays)}"
@@ -144,9 +144,9 @@ class Wiring:
         key = (settings.function, settings.arguments)
         code = self._tools.get(lambda: UserCode(*key, self._tools.folder, "function"), *key)
         inputs = {name: self._input(spec, "inputs", name) for name in settings.inputs}
+        per_draw = settings.random and not spec.is_stored
         call = self._once(
-            (code, settings.inputs, spec.is_stored),
-            lambda: functions.Call(code, inputs, per_draw=not spec.is_stored),
+            (code, settings.inputs, per_draw), lambda: functions.Call(code, inputs, per_draw)
         )
         return self._keep(spec, functions.FunctionOutput(call, settings), is_model=True)
 
@@ -154,7 +154,7 @@ class Wiring:
         return Windows(spec.name, self._input(spec, "of", spec[FromField].of), spec[WindowSettings])
 
     def _noise(self, spec: FieldSpec) -> Track:
-        return Blank(())
+        return Noise()
 
     def _energy(self, spec: FieldSpec) -> Track:
         return self._averaged(spec, signals.FrameEnergy(*self._framing(spec)), skip_zeros=False)
@@ -289,8 +289,8 @@ class Wiring:
         if any(source.is_random for source in track.walk()):
             raise SettingsError(
                 f"{spec.place} cannot be stored, since it is made from something random: an "
-                "augmentation, or a function that is not stored. Store that function too, or give "
-                "the field `transforms` of its own, or remove `store`."
+                "augmentation or a function. Store that function too or give it `random = false`, "
+                "give the field `transforms` of its own, or remove `store`."
             )
         table, store = self._supply.table, self._supply.store
         if table is None or store is None:

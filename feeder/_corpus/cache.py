@@ -125,7 +125,7 @@ def _renew(
         "format": chosen.name,
         "manifest": str(source.manifest) if chosen.has_manifest else None,
         "passed_over": unread_text_files(source, _MAX_PASSED_OVER) if seeks_text else [],
-        "recipe": chosen.recipe,
+        "recipe": source.facts.recipe or chosen.recipe,
         "codecs": ffmpeg.is_installed(),
         "settled": source.watch.settled,
         "stamps": source.watch.stamps,

@@ -1,6 +1,6 @@
 """Which clips a config or a bare corpus serves, and which it leaves out."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -104,7 +104,9 @@ def _note_use(corpora: dict[str, Corpus], stream: Stream) -> Use:
         stream.too_long(stream.config.settings.layout()),
         lambda clip: f"{table.frames[clip] / table.sample_rates[clip]:.3g} s",
     )
-    _note_refusals(corpora, stream.config.name, table, [*stream.membership.left_out, too_long])
+    rules = [*stream.membership.left_out, too_long]
+    passed_over = stream.membership.not_chosen.values()
+    _note_refusals(corpora, stream.config.name, table, rules, passed_over)
 
     clips = np.setdiff1d(stream.membership.clips, too_long.clips)
     rows, first = {}, 0
@@ -117,13 +119,20 @@ def _note_use(corpora: dict[str, Corpus], stream: Stream) -> Use:
 
 
 def _note_refusals(
-    corpora: dict[str, Corpus], stream: str, table: StreamClips, rules: list[LeftOut]
+    corpora: dict[str, Corpus],
+    stream: str,
+    table: StreamClips,
+    rules: list[LeftOut],
+    passed_over: Iterable[Integers] = (),
 ) -> None:
     for rule in rules:
         for clip, skipped in zip(rule.clips.tolist(), rule.report(table), strict=True):
             source, row = table.locate(clip)
             corpora[source.name].refused.setdefault(row, (stream, skipped.cause))
-    for clip in np.flatnonzero(table.with_unknown_symbols()).tolist():
+    unknown = table.with_unknown_symbols()
+    for clips in passed_over:
+        unknown[clips] = False
+    for clip in np.flatnonzero(unknown).tolist():
         source, row = table.locate(clip)
         known = corpora[source.name].unknown_symbols.setdefault(row, [])
         known += [symbol for symbol in table.unknown_symbols(clip) if symbol not in known]

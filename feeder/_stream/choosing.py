@@ -81,7 +81,7 @@ class Choice:
                 f"{self._config.place}: `where` names the column `{column}`, which the corpus "
                 f"`{source.name}` lacks. {suggest(column, known)}"
             )
-        return _places(index.texts if column == "text" else index.extras[column], values)
+        return _places({"id": index.ids, "text": index.texts, **index.extras}[column], values)
 
     def _exclude(self, file: str) -> None:
         listed, warnings = excluded_clips(file, self._table.sources, self._config.place)

@@ -18,7 +18,7 @@ from feeder._stream.joined_array import JoinedArray
 from feeder._stream.tokens import TokenColumn
 
 UNKNOWN = -1
-BUILT_IN_COLUMNS = ("text", "speaker", "language")
+BUILT_IN_COLUMNS = ("id", "text", "speaker", "language")
 
 
 @dataclass(frozen=True)
@@ -100,6 +100,8 @@ class StreamClips:
         source, row = self.locate(clip)
         index = source.index
         match column:
+            case "id":
+                return index.ids[row]
             case "text":
                 return index.texts[row]
             case "speaker":
@@ -186,9 +188,9 @@ class StreamClips:
     @cached_property
     def _cell_hashes(self) -> Words:
         def cells(clip: int) -> str:
-            source, row = self.locate(clip)
+            source, _ = self.locate(clip)
             columns = (*BUILT_IN_COLUMNS, *sorted(source.index.extras))
-            return json.dumps([source.index.ids[row], {c: self.cell(clip, c) for c in columns}])
+            return json.dumps({column: self.cell(clip, column) for column in columns})
 
         return name_hashes(map(cells, range(len(self))))
 

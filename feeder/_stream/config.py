@@ -119,7 +119,7 @@ def _stream(name: str, values: object, source: str, folder: Path, known: list[st
     table = Table(values, place, StreamSettings, PlanSettings, ChoiceSettings, BatchSettings)
     settings = table.read(StreamSettings, {"corpora": known})
     plan = table.read(PlanSettings)
-    if missing := [key for key in settings.requires if key not in values]:  # type: ignore[operator]
+    if missing := [key for key in settings.requires if not _is_set(values, key)]:
         raise SettingsError(
             f"{place}: the recipe needs `{missing[0]}`. Add it; `feeder recipes "
             f"{settings.recipe}` says what it is for."
@@ -143,6 +143,14 @@ def _stream(name: str, values: object, source: str, folder: Path, known: list[st
     choice = table.read(ChoiceSettings)
     choice = replace(choice, exclude=_absolute(folder, choice.exclude))
     return StreamConfig(name, source, place, settings, plan, choice, blueprint)
+
+
+def _is_set(values: object, dotted: str) -> bool:
+    for key in dotted.split("."):
+        if not isinstance(values, Mapping) or key not in values:
+            return values is False  # a field that was removed needs nothing
+        values = values[key]
+    return True
 
 
 def _absolute(folder: Path, path: str | None) -> str | None:

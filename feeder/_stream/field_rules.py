@@ -9,6 +9,7 @@ from feeder._batch.fields import PaddedField
 from feeder._batch.items import Integers, Items, Mask
 from feeder._batch.tracks.arrays import CorpusArray
 from feeder._batch.tracks.base import LACKING, Track
+from feeder._batch.tracks.kept import Kept
 from feeder._batch.tracks.samples import Recording
 from feeder._batch.tracks.tokens import TextIds
 from feeder._batch.values import Column, Speaker
@@ -40,22 +41,28 @@ def field_rules(table: StreamClips, builder: Builder, place: str) -> Iterator[Ru
         if isinstance(track, Recording) and track.column:
             _check_column(table, track.column, place)
 
-    # Until a model's output is prepared, its length is a guess that must leave no clip out.
-    is_known = np.ones(len(table), dtype=bool)
-    for kept in builder.kept:
-        is_known &= kept.found.present if kept.is_model else True
     for name, field in fields.items():
         if name in builder.tracks:
             lengths = builder.whole_lengths(name, table)
             yield f"without {_source(builder.tracks[name], name)}", lengths == LACKING, table.id
         if isinstance(field, PaddedField):
-            yield from _length_rules(table, field, lengths, is_known)
+            yield from _length_rules(table, field, lengths, _is_known(table, field.track))
         elif isinstance(field, Column):
             yield _column_rule(table, field, place)
     if builder.crop and builder.crop.short_clips == "skip":
         everything = Items(table, np.arange(len(table)))
         wholes = {name: f.cut_from.lengths(everything) for name, f in builder.padded.items()}
+        is_known = _is_known(table, *(f.track for f in builder.padded.values() if f.cropped))
         yield "shorter than the crop", builder.crop.too_short(wholes) & is_known, _seconds(table)
+
+
+def _is_known(table: StreamClips, *tracks: Track) -> Mask:
+    """Until a model's output is prepared, its length is a guess that must leave no clip out."""
+    known = np.ones(len(table), dtype=bool)
+    for track in (source for top in tracks for source in top.walk()):
+        if isinstance(track, Kept) and track.is_model and not track.track.is_sized:
+            known &= track.found.present
+    return known
 
 
 def _source(track: Track, name: str) -> str:

@@ -1,25 +1,22 @@
 """Which clips a stream uses, and why it leaves out the others."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feeder._batch.builder import Builder
-from feeder._batch.items import Integers
+from feeder._batch.items import Integers, Mask
 from feeder._corpus import Skipped
 from feeder._errors import DataError
 from feeder._stream.buckets import sampler_lengths
 from feeder._stream.choosing import Choice
 from feeder._stream.clips import StreamClips
 from feeder._stream.config import StreamConfig
-from feeder._stream.field_rules import field_rules
+from feeder._stream.field_rules import Rule, field_rules
 from feeder._stream.model_rules import model_rules
 from feeder._stream.sides import Dev, Sides
-
-Mask = NDArray[np.bool_]
 
 
 @dataclass(frozen=True)
@@ -86,14 +83,18 @@ def decide_membership(
         dev = sides.dev(table.hashes(sides.settings.by), usable if is_dev else None)
         side = dev.clips == is_dev
     members = usable & side
-    for cause, refused, detail in model_rules(builder, config, members.copy()):
-        rules.append((cause, refused & members, detail))
-        members &= ~refused
-    if config.plan.utterances:
-        cause, refused, detail = _too_few_utterances(table, members, config.plan.utterances)
-        rules.append((cause, refused, detail))
-        members &= ~refused
+
+    def apply(more: Iterable[Rule]) -> None:
+        for cause, refused, detail in more:
+            rules.append((cause, refused & members, detail))
+            members[refused] = False
+
+    apply(_too_few_utterances(table, members, config.plan.utterances))
     members = choice.limit(members)
+    # Last, since only the clips that all other rules let through are prepared.
+    apply(model_rules(builder, config, members.copy()))
+    if builder.kept:
+        apply(_too_few_utterances(table, members, config.plan.utterances))
 
     left_out = [
         LeftOut(cause, np.flatnonzero(refused & side), detail)
@@ -122,9 +123,7 @@ def decide_membership(
     return membership
 
 
-def _rules(
-    table: StreamClips, builder: Builder, config: StreamConfig
-) -> Iterator[tuple[str, Mask, Callable[[int], str]]]:
+def _rules(table: StreamClips, builder: Builder, config: StreamConfig) -> Iterator[Rule]:
     settings = config.settings
     seconds = table.seconds()
 
@@ -145,13 +144,12 @@ def _rules(
         )
 
 
-def _too_few_utterances(
-    table: StreamClips, members: Mask, needed: int
-) -> tuple[str, Mask, Callable[[int], str]]:
-    names, speakers = np.unique(table.hashes("speaker"), return_inverse=True)
-    counts = np.bincount(speakers[members], minlength=len(names))[speakers]
-    return (
-        "of a speaker with fewer clips than `utterances`",
-        members & (counts < needed),
-        lambda clip: f"{table.cell(clip, 'speaker')!r} has {counts[clip]}",
-    )
+def _too_few_utterances(table: StreamClips, members: Mask, needed: int | None) -> Iterator[Rule]:
+    if needed:
+        names, speakers = np.unique(table.hashes("speaker"), return_inverse=True)
+        counts = np.bincount(speakers[members], minlength=len(names))[speakers]
+        yield (
+            "of a speaker with fewer clips than `utterances`",
+            counts < needed,
+            lambda clip: f"{table.cell(clip, 'speaker')!r} has {counts[clip]}",
+        )

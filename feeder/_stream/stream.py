@@ -38,6 +38,9 @@ class BuiltBatch:
     repeated: NDArray[np.bool_]
     has_stand_ins: bool = False
     order: tuple[str | bool, ...] | None = None
+    # What it was built from, and the item of that in each row.
+    sketch: Sketch | None = None
+    rows: Integers | None = None
 
 
 @dataclass(frozen=True)
@@ -136,8 +139,9 @@ class Stream:
 
     def infer(self, items: Sequence[InferItem], files: Sequence[Frame]) -> Job:
         """The fields that the items allow, uncropped."""
-        table = SuppliedClips(items, files, self.table, self.vocabulary.tokenizer)
-        builder = self.config.blueprint.builder(Supply(table)).only(table.can_fill)
+        blueprint, tokenizer = self.config.blueprint, self.vocabulary.tokenizer
+        table = SuppliedClips(items, files, self.table, tokenizer, blueprint.has("speaker"))
+        builder = blueprint.builder(Supply(table)).only(table.can_fill)
         if not builder.tracks.keys() & builder.fields.keys():
             raise DataError("The items give nothing that the stream uses. Add `text` or `audio`.")
         for name, field in builder.padded.items():
@@ -226,4 +230,4 @@ def _build(
     values, rows = builder.build(sketch, stopwatch, allocate)
     ids = [sketch.items.table.id(clip) for clip in sketch.items.clips[rows].tolist()]
     repeated = np.zeros(len(ids), dtype=bool) if repeated is None else repeated[rows]
-    return BuiltBatch(ids, values, repeated, order=builder.order)
+    return BuiltBatch(ids, values, repeated, order=builder.order, sketch=sketch, rows=rows)

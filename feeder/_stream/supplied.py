@@ -25,19 +25,24 @@ class SuppliedClips:
         files: Sequence[Frame],
         stream: StreamClips,
         tokenizer: Tokenizer | None,
+        numbers_speakers: bool,
     ) -> None:
         self.symbols, self.symbol_ids = stream.symbols, stream.symbol_ids
         self.arrays: Mapping[str, ClipArray] = {}
         self._items = items
         self._given = {key for key in ("text", "audio", "speaker") if _all_or_none(items, key)}
         self._files = files
+        languages = {name for source in stream.sources for name in source.index.languages.names}
+        self._language = languages.pop() if len(languages) == 1 else ""
         self._tokens = [
-            _token_ids(item, tokenizer, stream.symbol_ids)
+            _token_ids(item, tokenizer, self._language, stream.symbol_ids)
             for item in items
             if tokenizer and "text" in self._given
         ]
         speakers = [item.speaker for item in items if item.speaker is not None]
-        if not speakers and len(stream.speaker_ids) == 1:
+        if not numbers_speakers:
+            speakers = []
+        elif not speakers and len(stream.speaker_ids) == 1:
             speakers = [*stream.speaker_ids] * len(items)
         for speaker in speakers:
             if speaker not in stream.speaker_ids:
@@ -56,7 +61,7 @@ class SuppliedClips:
 
     def can_fill(self, field: Field) -> bool:
         if isinstance(field, Column):
-            return field.column in self._given - {"audio"}
+            return field.column in self._given - {"audio"} | {"id"}
         if isinstance(field, ValueField):
             return not isinstance(field, Speaker) or len(self.speakers) > 0
         given = {"columns", *self._given, *(["tokens"] if "text" in self._given else [])}
@@ -71,7 +76,8 @@ class SuppliedClips:
 
     def cell(self, clip: int, column: str) -> str:
         item = self._items[clip]
-        return {"text": item.text, "speaker": item.speaker, "language": None}[column] or ""
+        cells = {"id": item.id, "text": item.text, "speaker": item.speaker}
+        return (cells | {"language": self._language})[column] or ""
 
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio:
         return self._decode(clip)[0][start:stop]
@@ -99,8 +105,10 @@ def _all_or_none(items: Sequence[InferItem], key: str) -> bool:
     return not lacking
 
 
-def _token_ids(item: InferItem, tokenizer: Tokenizer, ids: Mapping[str, int]) -> Integers:
-    symbols = tokenizer.split(item.text or "", item.id)
+def _token_ids(
+    item: InferItem, tokenizer: Tokenizer, language: str, ids: Mapping[str, int]
+) -> Integers:
+    symbols = tokenizer.split(item.text or "", language, item.id)
     if unknown := [symbol for symbol in dict.fromkeys(symbols) if symbol not in ids]:
         raise DataError(
             f"The item {item.id!r} has symbols that the stream's table lacks: "

@@ -1,6 +1,7 @@
 """Text -> symbols, once for each snapshot, kept beside its index."""
 
 import hashlib
+import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -51,20 +52,23 @@ class Tokenizer:
     def __init__(self, reference: str | None, folder: Path) -> None:
         self._reference = reference
         self._columns: WeakKeyDictionary[Index, TokenColumn] = WeakKeyDictionary()
-        self._function: Callable[[str], Any] = str
+        self._function: Callable[..., Any] = str
+        self._needs_language = False
         self._version = "characters"
         if reference:
             self._function = load_reference(reference, folder, "text_function")
             if not callable(self._function):
                 raise SettingsError(f'`text_function = "{reference}"` must name a function.')
             self._version = version_of(reference, self._function)
+            self._needs_language = _needs_language(self._function)
 
-    def split(self, text: str, clip: str) -> Sequence[str]:
+    def split(self, text: str, language: str, clip: str) -> Sequence[str]:
         if not self._reference:
             return text
+        options = {"language": language} if self._needs_language else {}
         try:
             with self._lock:
-                symbols = self._function(text) if text else ""
+                symbols = self._function(text, **options) if text else ""
         except Exception as error:
             raise DataError(
                 f"The text function {self._reference} failed on the clip {clip!r} ({text!r}): "
@@ -93,9 +97,14 @@ class Tokenizer:
     def _tokenise(self, index: Index, progress: Progress | None) -> dict[str, NDArray[Any]]:
         vocabulary = _Numbering()
         codes: list[NDArray[Any]] = []
+        clips: list[Sequence[str]]
         counts: list[int] = []
         for rows in _chunks(len(index)):
-            clips = [self.split(index.texts[row], index.ids[row]) for row in rows]
+            if self._reference:
+                language = index.languages.name_of
+                clips = [self.split(index.texts[r], language(r), index.ids[r]) for r in rows]
+            else:
+                clips = [index.texts[row] for row in rows]
             counts += map(len, clips)
             chunk = _encode(clips, vocabulary)
             codes.append(chunk.astype(np.min_scalar_type(len(vocabulary))))
@@ -112,6 +121,15 @@ class Tokenizer:
         for array in arrays.values():
             hasher.update(np.ascontiguousarray(array).data)
         return {**arrays, "digest": np.frombuffer(hasher.digest(), np.uint8)}
+
+
+def _needs_language(function: Callable[..., Any]) -> bool:
+    """A parameter with a default is left to it."""
+    try:
+        parameter = inspect.signature(function).parameters.get("language")
+    except (TypeError, ValueError):
+        return False
+    return parameter is not None and parameter.default is parameter.empty
 
 
 class _Numbering(dict[str, int]):

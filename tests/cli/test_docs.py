@@ -2,19 +2,25 @@ import re
 
 import pytest
 
-from feeder._batch.fields import Padding
+from feeder._batch import masks, specs, transforms
+from feeder._batch.blueprint import BatchSettings
 from feeder._corpus import CorpusSettings
-from feeder._dsp import MelSettings
+from feeder._dsp import MelSettings, SpectrumSettings
 from feeder._plan import PlanSettings, SplitSettings
+from feeder._stream.choice import ChoiceSettings
 from feeder._stream.settings import ServerSettings, StreamSettings
 from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+FIELD_BLOCKS = {block for blocks in specs.BLOCKS.values() for block in blocks}
+PROSODY_BLOCKS = {*specs.BLOCKS["pitch"], *specs.BLOCKS["durations"]} - {*specs.BLOCKS["mel"]}
 BLOCKS = {
-    "settings.md": [
-        *(ServerSettings, StreamSettings, PlanSettings, SplitSettings),
-        Padding,
+    "settings.md": [ServerSettings, StreamSettings, PlanSettings, SplitSettings, ChoiceSettings],
+    "fields.md": [
+        *(BatchSettings, masks.Masks, transforms.Common, *transforms.STEPS.values()),
+        *(FIELD_BLOCKS - PROSODY_BLOCKS - {MelSettings, SpectrumSettings}),
     ],
+    "store.md": PROSODY_BLOCKS,
     "corpora.md": [CorpusSettings],
     "mel-presets.md": [MelSettings],
 }

@@ -220,7 +220,7 @@ def test_another_encoding_must_be_named(read):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"format": "lj"}, "Use one of: folder, kaldi"),
+        ({"format": "lj"}, "Use one of: .*folder, .*kaldi"),
         ({"encoding": "ansi-ish"}, "Unknown encoding"),
         ({"columns": ("speaker", "text")}, 'must name an "audio" column'),
         ({"columns": ("audio", "text=x")}, "not both"),

@@ -1,7 +1,7 @@
 """What every track is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -91,6 +91,10 @@ class FromSamples(Track):
     def fill(self, audio: Audio, row: NDArray[np.float32], pad: float) -> None:
         """Write the values to the start of `row`, and `pad` after them."""
 
+    def fill_rows(self, clips: Sequence[Audio], rows: NDArray[np.float32], pad: float) -> None:
+        for audio, row in zip(clips, rows, strict=True):
+            self.fill(audio, row, pad)
+
     def compute(self, audio: Audio) -> NDArray[np.float32]:
         values = np.empty((*self.inner_shape, self._frames_of(len(audio))), np.float32)
         if values.size:
@@ -112,13 +116,18 @@ class FromSamples(Track):
 
 
 class Blank(Track):
-    """Stands where a field has no values of its own to draw on."""
+    """Stands for an array where there is no corpus to hold it."""
 
-    def __init__(self, uses: tuple[Use, ...]) -> None:
-        self.own_uses = uses
+    own_uses: tuple[Use, ...] = ("arrays",)
 
     def lengths(self, items: Items) -> Integers:
         return np.ones(len(items), np.int64)
 
     def make(self, item: Item) -> NDArray[np.float32]:
         return np.zeros(1, np.float32)
+
+
+class Noise(Blank):
+    """Has no length of its own: its field fills a width that it takes from another."""
+
+    own_uses = ()

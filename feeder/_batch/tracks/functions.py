@@ -19,6 +19,7 @@ class FunctionSettings(Struct, frozen=True, kw_only=True):
     arguments: dict[str, Any] | None = None
     inputs: tuple[str, ...] = ()
     output: str | None = None
+    random: bool = True
     sample_rate: Annotated[int, Meta(ge=1)] | None = None
     hop_length: Annotated[int, Meta(ge=1)] = 1
 
@@ -34,7 +35,7 @@ class Call:
     def result(self, item: Item) -> object:
         if self not in item.made:
             generator = item.generator(self.code.reference, self.per_draw)
-            item.made[self] = self.code.call(Clip(item, self.inputs), generator)
+            item.made[self] = self.code.call(Clip(item, self.inputs, self.per_draw), generator)
         return item.made[self]
 
 

@@ -1,11 +1,20 @@
 """Waveforms, spectrograms, energy and pitch."""
 
+from collections.abc import Sequence
+
 import numpy as np
 from numpy.typing import NDArray
 
 from feeder._batch.items import Audio, Integers, Item
 from feeder._batch.tracks.base import FromSamples, Track
-from feeder._dsp import Energy, Spectrogram, SpectrumSettings, pitch, write_waveform
+from feeder._dsp import (
+    Energy,
+    Spectrogram,
+    SpectrumSettings,
+    pitch,
+    write_waveform,
+    write_waveforms,
+)
 
 Row = NDArray[np.float32]
 
@@ -16,6 +25,9 @@ class Waveform(FromSamples):
 
     def fill(self, audio: Audio, row: Row, pad: float) -> None:
         write_waveform(audio, row, pad=pad)
+
+    def fill_rows(self, clips: Sequence[Audio], rows: Row, pad: float) -> None:
+        write_waveforms(clips, rows, pad)
 
     def part(self, item: Item, start: int, stop: int) -> Row:
         return self.compute(self.samples.part(item, start, stop))
@@ -52,6 +64,10 @@ class Spectral(_Framed):
         self.inner_shape = (transform.bins,)
         # The two kinds' defaults look alike to a digest.
         self.settings = (type(settings).__name__, settings)
+        self._spectrogram = transform
+
+    def fill_rows(self, clips: Sequence[Audio], rows: Row, pad: float) -> None:
+        self._spectrogram.write_rows(clips, rows, pad=pad)
 
 
 class FrameEnergy(_Framed):

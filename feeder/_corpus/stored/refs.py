@@ -100,6 +100,8 @@ class Facts:
     """For each array, the mel settings that the corpus says it was made with."""
     symbols: list[str] | None = None
     """The symbol of each token id."""
+    recipe: str | None = None
+    """For `feeder init`, where the format alone does not tell."""
     repeats_audio: bool = False
     """Whether clips share audio by design, as texts in a list for inference share a voice."""
 

@@ -1,0 +1,106 @@
+"""Filling one padded field of one batch, whose array arrives uninitialised."""
+
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._batch.crops import Crop, stretch
+from feeder._batch.fields import PaddedField
+from feeder._batch.items import Audio, Integers, Item
+
+
+class Cuts(NamedTuple):
+    """What each item takes of a field. All but `lengths` count positions of its `cut_from`."""
+
+    wholes: Integers
+    starts: Integers
+    spans: Integers
+    lengths: Integers
+
+
+class Writer:
+    """Copies each item's values into its row. Its subclasses are shortcuts."""
+
+    def __init__(
+        self, field: PaddedField, array: NDArray[Any], cuts: Cuts, crop: Crop | None
+    ) -> None:
+        self._field = field
+        self._rows = field.time_last(array)
+        self._wholes, self._starts, self._spans, self._lengths = (c.tolist() for c in cuts)
+        self._is_cropped = crop is not None
+        self._mirrors = crop is not None and crop.short_clips == "reflect"
+
+    def write(self, item: Item, place: int) -> None:
+        field, row, length = self._field, self._rows[place], self._lengths[item.row]
+        context = lead = field.padding.context
+        if field.computed:
+            values = field.computed.compute(self._audio(item))[..., :length]
+        elif self._is_cropped:
+            start, lead = self._starts[item.row], 0
+            values = self._stretch(item, start - context, start + length + context, field.pad)
+        else:
+            values = field.track.whole(item)[..., :length]
+        end = lead + values.shape[-1]
+        row[..., :lead] = field.pad
+        row[..., lead:end] = values
+        row[..., end:] = field.pad
+        if field.form.masks and item.is_drawn:
+            field.form.masks.apply(row[..., context : context + length], item.generator(field.name))
+
+    def finish(self) -> None:
+        pass
+
+    def _audio(self, item: Item) -> Audio:
+        if not self._is_cropped:
+            return self._field.cut_from.whole(item)
+        start = self._starts[item.row]
+        return self._stretch(item, start, start + self._spans[item.row], 0)
+
+    def _stretch(self, item: Item, start: int, stop: int, fill: float) -> NDArray[Any]:
+        whole = self._wholes[item.row]
+        return stretch(
+            self._field.cut_from, item, start, stop, whole, None if self._mirrors else fill
+        )
+
+
+class _Direct(Writer):
+    """Computes each row in place, while its audio is still in the processor's cache."""
+
+    def write(self, item: Item, place: int) -> None:
+        field = self._field
+        assert field.computed is not None
+        field.computed.fill(field.cut_from.whole(item), self._rows[place], field.pad)
+
+
+class _Crops(Writer):
+    """Computes all rows in one call, since a crop is too little work to leave the GIL for."""
+
+    def __init__(
+        self, field: PaddedField, array: NDArray[Any], cuts: Cuts, crop: Crop | None
+    ) -> None:
+        super().__init__(field, array, cuts, crop)
+        self._clips: list[Any] = [None] * len(array)
+
+    def write(self, item: Item, place: int) -> None:
+        self._clips[place] = self._audio(item)
+
+    def finish(self) -> None:
+        assert self._field.computed is not None
+        self._field.computed.fill_rows(self._clips, self._rows, self._field.pad)
+
+
+class _Noise(Writer):
+    def write(self, item: Item, place: int) -> None:
+        generator = item.generator(self._field.name)
+        self._rows[place] = generator.standard_normal(self._rows.shape[1:], np.float32)
+
+
+def writer_for(field: PaddedField, array: NDArray[Any], cuts: Cuts, crop: Crop | None) -> Writer:
+    crop = crop if field.cropped else None
+    kind = Writer
+    if field.is_noise:
+        kind = _Noise
+    elif field.computed and field.is_direct:
+        kind = _Crops if crop else _Direct
+    return kind(field, array, cuts, crop)
