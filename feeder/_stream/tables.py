@@ -8,7 +8,8 @@ from pathlib import Path
 
 from feeder._batch.user_code import is_reference, load_reference
 from feeder._corpus import read_text
-from feeder._errors import SettingsError
+from feeder._corpus.formats.pattern_index import read_token_yaml
+from feeder._errors import DataError, SettingsError
 
 PAD_SYMBOL = "<pad>"
 
@@ -61,6 +62,11 @@ def _read(source: str) -> object:
     path = Path(source)
     if not path.is_file():
         raise SettingsError(f"There is no table file {path}. Correct the path, or remove it.")
+    if path.suffix.lower() in (".yaml", ".yml"):
+        try:
+            return read_token_yaml(path)
+        except DataError as error:
+            raise SettingsError(str(error)) from None
     text = read_text(path)
     if path.suffix.lower() != ".json":
         # Lines are not stripped: a space is a symbol.

@@ -68,6 +68,18 @@ class Metadata(msgspec.Struct, rename=_stored_key):
         return isinstance(next(iter(self.file_list_by_speaker_dict), None), tuple)
 
     @property
+    def recipe(self) -> str | None:
+        """That of the trainer which writes this variant, where only one does."""
+        if self.token_index_dict:
+            return "tacotron"
+        if self.text_length_dict:
+            return "glow-tts"
+        if self.music_length_dict:
+            return "singing" if self.spectrogram_length_dict else None
+        has_speakers = self.speaker_file_list_dict or self.file_list_by_speaker_dict
+        return "ge2e" if has_speakers and not self.audio_length_dict else None
+
+    @property
     def hop_length(self) -> int:
         if self.frame_shift is not None:
             return self._samples(self.frame_shift)

@@ -51,6 +51,7 @@ def read(source: Source) -> Entries:
     facts.timing |= dict.fromkeys(("mel", "spectrogram", "pitch", "silence"), timing)
     facts.made_with["mel"] = metadata.mel_settings()
     facts.made_with["spectrogram"] = metadata.spectrogram_settings()
+    facts.recipe = metadata.recipe
     facts.symbols = _symbols(source, metadata, file)
     singers = {str(each): name for name, each in (metadata.keyword_index_dict or {}).items()}
 

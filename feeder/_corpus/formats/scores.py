@@ -79,4 +79,4 @@ def _score(source: Source, file: Path, id: str) -> Entry | Skipped:
     )
 
 
-FORMAT = Format("scores", recognises, read)
+FORMAT = Format("scores", recognises, read, recipe="singing-inference")
