@@ -1,0 +1,35 @@
+"""What only Matcha-TTS needs."""
+
+import re
+from typing import Any
+
+import numpy as np
+
+from feeder._batch.clip import Clip
+from feeder._errors import DataError
+
+
+def listed_path(clip: Clip, generator: np.random.Generator) -> str:
+    return clip.id
+
+
+def cleaned_text(clip: Clip, generator: np.random.Generator) -> str:
+    return "".join(clip.symbols("phonemes"))
+
+
+def number_speakers(batch: dict[str, Any], generator: np.random.Generator) -> None:
+    """`spks` holds the list's own numbers. Without any it goes, as one speaker's model wants."""
+    names = batch.get("spks")
+    if not isinstance(names, list):
+        return  # the stream has made `spks` another kind of field
+    others = [name for name in names if not re.fullmatch("[0-9]{1,18}", name)]
+    if not others:
+        batch["spks"] = np.array([int(name) for name in names], np.int64)
+    elif len(others) == len(names) and len(set(names)) == 1:
+        del batch["spks"]
+    else:
+        raise DataError(
+            f"Matcha's lists number their speakers, and one here is {others[0]!r}. Number them "
+            'all, take ids from the speaker table with `fields.spks = { kind = "speaker" }`, or '
+            "set `fields.spks = false` for a model of one speaker."
+        )

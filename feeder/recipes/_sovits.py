@@ -1,0 +1,37 @@
+"""What only GPT-SoVITS needs."""
+
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._batch.clip import Clip
+
+_HOP = 640
+
+
+def phones(text: str) -> list[str]:
+    """A doubled space gives an empty phone, which no table has: such a line is damaged."""
+    return text.split(" ")
+
+
+def slice_clip(clip: Clip, generator: np.random.Generator) -> dict[str, NDArray[Any]]:
+    """Splits a clip in its middle third. One side is the reference, and the other the target."""
+    spec, ssl, wav = clip["whole_spec"], clip["whole_ssl"], clip["whole_wav"]
+    third = spec.shape[-1] // 3
+    split = int(generator.integers(third, 2 * third, endpoint=True))
+    if generator.integers(2):
+        reference, target, samples = np.s_[split:], np.s_[:split], np.s_[: split * _HOP]
+    else:
+        reference, target, samples = np.s_[:split], np.s_[split:], np.s_[split * _HOP :]
+    return {
+        "reference": spec[:, reference],
+        "spec": spec[:, target],
+        "ssl": ssl[:, target],
+        "wav": wav[samples],
+    }
+
+
+def first_third(clip: Clip, generator: np.random.Generator) -> NDArray[Any]:
+    spec = clip["spec"]
+    return spec[:, : spec.shape[-1] // 3]
