@@ -18,7 +18,8 @@ else:
     import tomli as tomllib
 
 RECIPES = Path(__file__).parents[1] / "recipes"
-_BUDGETS = ("batch_size", "batch_seconds")
+# Setting one of a pair puts aside the recipe's other.
+_ALTERNATIVES = (("batch_size", "batch_seconds"), ("crop_samples", "crop_frames"))
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -68,19 +69,24 @@ def with_recipe(
     for key in ("symbols", "speakers", "exclude"):
         if isinstance(table := base.get(key), str) and not is_reference(table):
             base[key] = absolute(path.parent, table)
-    if any(key in values for key in _BUDGETS):
-        base = {key: value for key, value in base.items() if key not in _BUDGETS}
+    for pair in _ALTERNATIVES:
+        if any(key in values for key in pair):
+            base = {key: value for key, value in base.items() if key not in pair or key in values}
     return _merge(base, values)
 
 
-def _merge(base: Mapping[str, Any], over: Mapping[str, Any]) -> dict[str, Any]:
+def _merge(base: Mapping[str, Any], over: Mapping[str, Any], table: str = "") -> dict[str, Any]:
     merged = dict(base)
     for key, value in over.items():
         under = merged.get(key)
+        # TOML has no null, so `false` takes a setting back. A removed field keeps its place.
+        if value is False and not isinstance(under, bool | None) and table != "fields":
+            del merged[key]
+            continue
         if isinstance(under, Mapping) and isinstance(value, Mapping):
             # A field that changes its kind keeps none of the old kind's settings.
             same_kind = value.get("kind", under.get("kind")) == under.get("kind")
-            value = _merge(under, value) if same_kind else value
+            value = _merge(under, value, key) if same_kind else value
         merged[key] = value
     return merged
 
