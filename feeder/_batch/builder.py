@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,11 +14,15 @@ from feeder._batch.crops import Crop
 from feeder._batch.fields import PaddedField, StackedField
 from feeder._batch.finishing import Values, finish, rows_of, stack
 from feeder._batch.items import Clips, Integers, Item, Items, Mask
+from feeder._batch.read_ahead import ReadAhead
+from feeder._batch.shortcuts import PlainAudio, fill_text
+from feeder._batch.tracks.arrays import Fitted
 from feeder._batch.tracks.base import LACKING, Track
 from feeder._batch.tracks.kept import Kept
 from feeder._batch.user_code import UserCode
 from feeder._batch.values import ValueField
-from feeder._batch.writers import Cuts, writer_for
+from feeder._batch.writers import Cuts, Writer, writer_for
+from feeder._corpus.audio import bulk
 from feeder._errors import DataError, FeederError
 from feeder._stopwatch import Stopwatch
 
@@ -87,6 +92,12 @@ class Builder:
             for name, field in self._laid_out.items()
             if not field.track.is_sized or None in (field.dtype, field.track.inner_shape)
         }
+        # Where another field reads the audio too, a shortcut would have it read twice.
+        self._plain = PlainAudio(self._written)
+        others = (n for n in (*self._written, *self._stacked) if n not in self._plain.fields)
+        if any(_reads_audio(self.tracks[name]) for name in others):
+            self._plain = PlainAudio({})
+        self._read_ahead = ReadAhead()
 
     def only(self, wanted: Callable[[Field], bool]) -> "Builder":
         """A builder of some of the fields, less those that take their width from another."""
@@ -113,6 +124,8 @@ class Builder:
     def warm(self) -> None:
         for field in self.tracks.values():
             _warm(field)
+        if self._plain.fields:
+            bulk.load()
 
     def sketch(self, items: Items, at_least: Sketch | None = None) -> Sketch:
         wholes = {name: field.cut_from.lengths(items) for name, field in self._laid_out.items()}
@@ -124,21 +137,31 @@ class Builder:
         self, sketch: Sketch, stopwatch: Stopwatch, allocate: Allocator
     ) -> tuple[Values, Integers]:
         """The batch, and for each of its rows the item that it holds."""
-        items = sketch.items
+        items, sort_by = sketch.items, self._arrangement.sort_by
+        disk_seconds, is_slow = stopwatch.seconds["disk"], self._read_ahead.is_on
         rows: Iterable[Item] = items.each(stopwatch)
         examples: dict[str, NDArray[Any]] = {}
         if self._late:
             rows = list(rows)
-            sketch, examples = self._measure(sketch, rows)
-        sort_by = self._arrangement.sort_by
-        order = np.arange(len(items))
+            ready = self._read_ahead.loaded(rows, self._load_late) if is_slow else rows
+            sketch, examples = self._measure(sketch, ready)
+        order = places = np.arange(len(items))
         if sort_by:
             order = np.argsort(-sketch.lengths(sort_by), kind="stable")
+            places = np.argsort(order)
         arrays = {
             name: allocate(*self._shape_and_dtype(field, len(items), sketch, examples.get(name)))
             for name, field in self._written.items()
         }
-        stacked = self._fill(sketch, rows, arrays, np.argsort(order).tolist())
+        left = {n: f for n, f in self._written.items() if not fill_text(f, items, order, arrays[n])}
+        if not is_slow and self._plain.fill(items, sketch.cuts, arrays, places, stopwatch):
+            left = {name: field for name, field in left.items() if name not in self._plain.fields}
+        writers = [writer_for(f, arrays[n], sketch.cuts[n], self.crop) for n, f in left.items()]
+        if is_slow and not self._late:
+            rows = self._read_ahead.loaded(rows, partial(self._load, writers))
+        stacked = self._fill(rows, writers, places.tolist()) if writers or self._stacked else {}
+        if not is_slow:
+            self._read_ahead.note(stopwatch.seconds["disk"] - disk_seconds, len(items))
 
         values: Values = {}
         for name, field in self.fields.items():
@@ -177,7 +200,9 @@ class Builder:
             nbytes += len(items) * frame * (width + 2 * field.padding.context)
         return Sketch(items, cuts, widths, nbytes, least)
 
-    def _measure(self, sketch: Sketch, rows: list[Item]) -> tuple[Sketch, dict[str, NDArray[Any]]]:
+    def _measure(
+        self, sketch: Sketch, rows: Iterable[Item]
+    ) -> tuple[Sketch, dict[str, NDArray[Any]]]:
         """The true lengths, and a row's values of the fields that have no known shape or type."""
         wholes = {name: cut.wholes.copy() for name, cut in sketch.cuts.items()}
         examples: dict[str, NDArray[Any]] = {}
@@ -203,18 +228,20 @@ class Builder:
         width = sketch.widths[field.name] + 2 * field.padding.context
         return field.shape(rows, inner, width), dtype
 
+    def _load_late(self, item: Item) -> None:
+        for field in self._late.values():
+            field.cut_from.load(item)
+
+    def _load(self, writers: list[Writer], item: Item) -> None:
+        for writer in writers:
+            writer.load(item)
+        for field in self._stacked.values():
+            field.track.load(item)
+
     def _fill(
-        self,
-        sketch: Sketch,
-        rows: Iterable[Item],
-        arrays: Mapping[str, NDArray[Any]],
-        places: list[int],
+        self, rows: Iterable[Item], writers: list[Writer], places: list[int]
     ) -> dict[str, list[NDArray[Any]]]:
         """Write the padded fields, and gather the stacked ones."""
-        writers = [
-            writer_for(field, arrays[name], sketch.cuts[name], self.crop)
-            for name, field in self._written.items()
-        ]
         stacked: dict[str, list[NDArray[Any]]] = {name: [] for name in self._stacked}
         with _blaming(lambda: item):
             for item in rows:
@@ -223,8 +250,6 @@ class Builder:
                 for name, field in self._stacked.items():
                     stacked[name].append(field.track.whole(item))
                 item.made.clear()
-        for writer in writers:
-            writer.finish()
         return stacked
 
 
@@ -241,6 +266,12 @@ def _blaming(current: Callable[[], Item]) -> Iterator[None]:
         if isinstance(error, FeederError):
             raise type(error)(f"Building the clip {id!r} failed: {error}") from error
         raise FeederError(f"Building the clip {id!r} failed: {error!r}") from error
+
+
+def _reads_audio(track: Track) -> bool:
+    if isinstance(track, Kept | Fitted):
+        return isinstance(track, Fitted) and _reads_audio(track.inputs[0])
+    return "audio" in track.own_uses or any(map(_reads_audio, track.inputs))
 
 
 def _warm(track: Track) -> None:

@@ -76,9 +76,9 @@ class PaddedField:
         self.pad = pad
         self.computed = track if by_audio and isinstance(track, FromSamples) else None
         self.cut_from = self.computed.samples if self.computed else track
-        # Whether the values can be computed straight into the batch.
+        # Whether the track's values can be made straight in the batch.
         self.is_direct = (
-            self.dtype == np.float32
+            self.dtype == track.dtype
             and not (form.time_first and track.inner_shape)
             and (padding.context, padding.length_multiple, padding.width_of) == (0, 1, None)
             and padding.width_scale == 1

@@ -52,6 +52,15 @@ class Clips(Protocol):
 
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio: ...
 
+    @property
+    def is_plain(self) -> Mask:
+        """The clips that `read_plain` takes."""
+
+    def read_plain(self, clips: Integers, starts: Integers, edges: Integers, out: Audio) -> bool:
+        """Clip i from its start on, into the int16 `out[edges[i]:edges[i + 1]]`; or else False."""
+
+    def joined_tokens(self, clips: Integers) -> Integers: ...
+
     def read_named(self, clip: int, column: str) -> tuple[Audio, int]:
         """The samples and the rate of the audio file that a column names."""
 

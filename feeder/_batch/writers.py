@@ -48,8 +48,14 @@ class Writer:
         if field.form.masks and item.is_drawn:
             field.form.masks.apply(row[..., context : context + length], item.generator(field.name))
 
-    def finish(self) -> None:
-        pass
+    def load(self, item: Item) -> None:
+        """Only the reading that `write` will need."""
+        field, row = self._field, item.row
+        context = 0 if field.computed else field.padding.context
+        start = self._starts[row] - context
+        stop = start + 2 * context + (self._spans if field.computed else self._lengths)[row]
+        is_part = self._is_cropped and start >= 0 and stop <= self._wholes[row]
+        field.cut_from.load(item, (start, stop) if is_part else None)
 
     def _audio(self, item: Item) -> Audio:
         if not self._is_cropped:
@@ -70,24 +76,7 @@ class _Direct(Writer):
     def write(self, item: Item, place: int) -> None:
         field = self._field
         assert field.computed is not None
-        field.computed.fill(field.cut_from.whole(item), self._rows[place], field.pad)
-
-
-class _Crops(Writer):
-    """Computes all rows in one call, since a crop is too little work to leave the GIL for."""
-
-    def __init__(
-        self, field: PaddedField, array: NDArray[Any], cuts: Cuts, crop: Crop | None
-    ) -> None:
-        super().__init__(field, array, cuts, crop)
-        self._clips: list[Any] = [None] * len(array)
-
-    def write(self, item: Item, place: int) -> None:
-        self._clips[place] = self._audio(item)
-
-    def finish(self) -> None:
-        assert self._field.computed is not None
-        self._field.computed.fill_rows(self._clips, self._rows, self._field.pad)
+        field.computed.fill(self._audio(item), self._rows[place], field.pad)
 
 
 class _Noise(Writer):
@@ -102,5 +91,5 @@ def writer_for(field: PaddedField, array: NDArray[Any], cuts: Cuts, crop: Crop |
     if field.is_noise:
         kind = _Noise
     elif field.computed and field.is_direct:
-        kind = _Crops if crop else _Direct
+        kind = _Direct
     return kind(field, array, cuts, crop)

@@ -14,6 +14,7 @@ from feeder._corpus import audio, identity
 from feeder._corpus.audio import Layout, Samples, Unreadable, pcm
 from feeder._corpus.columns import Arrays, Labels, Strings
 from feeder._corpus.entry import Skipped
+from feeder._corpus.plain_reading import PlainReader
 from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.stored.reading import ArrayFiles, StoredArray
 from feeder._corpus.stored.refs import AUDIO
@@ -98,6 +99,10 @@ class Index:
         return identity.source_hashes(
             self._arrays, self.arrays, root, self.folder.absolute().parent
         )
+
+    @cached_property
+    def plain(self) -> PlainReader | None:
+        return PlainReader(self._arrays) if self._has_files and len(self) else None
 
     def path(self, row: int) -> str:
         """The file that holds the clip's samples, or else the one that describes the clip."""

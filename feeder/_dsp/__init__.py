@@ -1,6 +1,6 @@
 """Arrays in, arrays out: resampling, waveforms and spectrograms."""
 
-from feeder._dsp.arrays import to_float
+from feeder._dsp.arrays import Packed, to_float
 from feeder._dsp.presets import PRESETS
 from feeder._dsp.resampling import Resampler, change_speed, resample, resampled_length
 from feeder._dsp.settings import MelSettings, SpectrumSettings
@@ -12,6 +12,7 @@ __all__ = [
     "PRESETS",
     "Energy",
     "MelSettings",
+    "Packed",
     "Resampler",
     "Spectrogram",
     "SpectrumSettings",

@@ -1,9 +1,9 @@
 """The arrays that this package takes, and the checks that native code relies on."""
 
-import itertools
-from collections.abc import Iterator, Sequence
-from operator import attrgetter
-from typing import Any
+from collections.abc import Iterator
+from itertools import pairwise
+from operator import le
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +14,6 @@ Ints = NDArray[np.int64]
 Bytes = NDArray[np.uint8]
 
 INT16_SCALE = 1 / 32768
-
-_JOINED_SAMPLES = 65_536  # copying a longer clip holds the GIL longer than a call of its own does
 
 _INT16 = np.dtype(np.int16)
 _FLOAT32 = np.dtype(np.float32)
@@ -35,22 +33,36 @@ def to_bytes(audio: Audio) -> tuple[Bytes, bool]:
     return np.ascontiguousarray(audio).view(_BYTE), is_int16
 
 
-def join_alike(clips: Sequence[Audio]) -> Iterator[tuple[slice, Audio]]:
-    """Each run of short clips of one length and type: which they are, and they end to end.
+class Packed(NamedTuple):
+    """Clips end to end, for one native call: a call for each would pass the GIL around."""
 
-    One native call then serves a batch of crops, where a call for each would pass the GIL around.
-    """
-    row = 0
-    for (shape, dtype), group in itertools.groupby(clips, attrgetter("shape", "dtype")):
-        alike = list(group)
-        _is_int16(alike[0])
-        if len(alike) > 1 and 0 < shape[0] <= _JOINED_SAMPLES:
-            # Unlike np.concatenate, this does not let go of the GIL for each piece.
-            joined = b"".join(map(np.ascontiguousarray, alike))  # type: ignore[arg-type]
-            yield slice(row, row + len(alike)), np.frombuffer(joined, dtype)
-        else:
-            yield from ((slice(i, i + 1), clip) for i, clip in enumerate(alike, row))
-        row += len(alike)
+    samples: Audio
+    edges: Ints  # clip i is samples[edges[i]:edges[i + 1]]
+    rows: Ints  # where in the batch each clip goes
+
+    @property
+    def lengths(self) -> Ints:
+        return self.edges[1:] - self.edges[:-1]
+
+    def clips(self) -> Iterator[tuple[Audio, int]]:
+        for (start, stop), row in zip(
+            pairwise(self.edges.tolist()), self.rows.tolist(), strict=True
+        ):
+            yield self.samples[start:stop], row
+
+    def spans(self, columns: Ints, out: Floats, inner: tuple[int, ...]) -> Ints:
+        """What native code takes: each clip's start, stop, columns and row. All are checked."""
+        spans = np.array([self.edges[:-1], self.edges[1:], columns, self.rows], np.int64)
+        starts, stops, columns, rows = spans.tolist()
+        check_row(out, (len(out), *inner), max(columns))
+        fits = min(starts + rows) >= 0 and stops[-1] <= len(self.samples) and max(rows) < len(out)
+        if not fits or not all(map(le, starts, stops)):
+            raise ValueError(f"edges={self.edges}, rows={rows}: must lie in the samples and in out")
+        return spans.T.ravel()
+
+
+def single_span(samples: int, columns: int) -> Ints:
+    return np.array((0, samples, columns, 0), np.int64)
 
 
 def check_row(out: Floats, leading: tuple[int, ...], columns: int) -> None:

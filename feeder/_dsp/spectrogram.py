@@ -1,12 +1,11 @@
 """Linear and mel spectrograms and frame energy, written straight into a batch row."""
 
-from collections.abc import Sequence
 from typing import overload
 
 import numpy as np
 
 from feeder._dsp import kernel
-from feeder._dsp.arrays import Audio, Floats, Ints, check_row, join_alike
+from feeder._dsp.arrays import Audio, Floats, Ints, Packed, check_row
 from feeder._dsp.kernel import tables
 from feeder._dsp.settings import MelSettings, SpectrumSettings
 from feeder._dsp.transforms import FusedTransform, make_transform
@@ -61,17 +60,15 @@ class Spectrogram(_Framed):
         check_row(out, (self.bins,), frames)
         self._transform.write(audio, frames, out, pad)
 
-    def write_rows(self, clips: Sequence[Audio], out: Floats, *, pad: float = 0.0) -> None:
-        """`write` for each clip and its row of `out`, in as few native calls as can be."""
-        check_row(out, (len(clips), self.bins), self.frames(max(map(len, clips), default=0)))
-        if not isinstance(self._transform, FusedTransform):
-            for clip, row in zip(clips, out, strict=True):
-                self.write(clip, row, pad=pad)
+    def write_rows(self, packed: Packed, out: Floats, *, pad: float = 0.0) -> None:
+        """`write` for each clip and its row of `out`; in one native call, where the kernel can."""
+        spans = packed.spans(self.frames(packed.lengths), out, (self.bins,))
+        if isinstance(self._transform, FusedTransform):
+            stacked = out.reshape(len(out) * self.bins, out.shape[2])
+            self._transform.write_spans(packed.samples, spans, self.bins, stacked, pad)
             return
-        for rows, audio in join_alike(clips):
-            count = rows.stop - rows.start
-            stacked = out[rows].reshape(count * self.bins, out.shape[2])
-            self._transform.write(audio, self.frames(len(audio) // count), stacked, pad, count)
+        for clip, row in packed.clips():
+            self.write(clip, out[row], pad=pad)
 
 
 class Energy(_Framed):

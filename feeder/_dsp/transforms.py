@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from feeder._dsp import filters, kernel
-from feeder._dsp.arrays import Audio, Floats, to_bytes, to_float
+from feeder._dsp.arrays import Audio, Floats, Ints, single_span, to_bytes, to_float
 from feeder._dsp.kernel import tables
 from feeder._dsp.settings import SpectrumSettings
 from feeder._dsp.waveform import preemphasise
@@ -39,11 +39,14 @@ class FusedTransform:
         self._tables = framing, fft, bands, reduction.levels
         self._scratch = _Scratch(framing, fft, bands)
 
-    def write(self, audio: Audio, frames: int, out: Floats, pad: float, clips: int = 1) -> None:
-        """Several `clips` of one length may lie end to end, with `out` [clips * bins, width]."""
+    def write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None:
+        self.write_spans(audio, single_span(len(audio), frames), len(out), out, pad)
+
+    def write_spans(self, audio: Audio, spans: Ints, bins: int, out: Floats, pad: float) -> None:
+        """`out` is [rows * bins, width]."""
         data, is_int16 = to_bytes(audio)
         kernel.load().write_spectrogram(
-            data, is_int16, clips, frames, out, pad, *self._tables, self._scratch.buffers
+            data, is_int16, spans, bins, out, pad, *self._tables, self._scratch.buffers
         )
 
 

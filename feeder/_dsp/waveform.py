@@ -1,26 +1,24 @@
 """Samples as floats: into a batch row, or pre-emphasised."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from feeder._dsp import kernel
-from feeder._dsp.arrays import Audio, Floats, check_row, join_alike, to_bytes
+from feeder._dsp.arrays import Audio, Floats, Packed, check_row, single_span, to_bytes
 
 
 def write_waveform(audio: Audio, out: Floats, pad: float = 0.0) -> None:
     """Write `audio` at full scale 1.0 to the start of the 1-D row `out`, and `pad` after it."""
     data, is_int16 = to_bytes(audio)
     check_row(out, (), len(audio))
-    kernel.load().write_waveform(data, is_int16, 1, out, pad)
+    kernel.load().write_waveform(
+        data, is_int16, single_span(len(audio), len(audio)), out[None], pad
+    )
 
 
-def write_waveforms(clips: Sequence[Audio], out: Floats, pad: float = 0.0) -> None:
-    """`write_waveform` for each clip and its row of `out`, in as few native calls as can be."""
-    check_row(out, (len(clips),), max(map(len, clips), default=0))
-    for rows, audio in join_alike(clips):
-        count = rows.stop - rows.start
-        kernel.load().write_waveform(*to_bytes(audio), count, out[rows].reshape(-1), pad)
+def write_waveforms(packed: Packed, out: Floats, pad: float = 0.0) -> None:
+    """`write_waveform` for each clip and its row of `out`, in one native call."""
+    spans = packed.spans(packed.lengths, out, ())
+    kernel.load().write_waveform(*to_bytes(packed.samples), spans, out, pad)
 
 
 def preemphasise(audio: Audio, coefficient: float) -> Floats:

@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.items import Audio, ClipArray, Integers, Use, Words
+from feeder._batch.items import Audio, ClipArray, Integers, Mask, Use, Words
 from feeder._corpus import Index, decode_audio, name_hashes
 from feeder._errors import DataError
 from feeder._stopwatch import Stopwatch
@@ -118,6 +118,26 @@ class StreamClips:
             # Network file systems fail now and then, and succeed at the next try.
             return source.index.read(row, start, stop, stopwatch)
 
+    @cached_property
+    def is_plain(self) -> Mask:
+        readers = ((len(source.index), source.index.plain) for source in self.sources)
+        return np.concatenate([r.can_read if r else np.zeros(n, bool) for n, r in readers])
+
+    def read_plain(self, clips: Integers, starts: Integers, edges: Integers, out: Audio) -> bool:
+        lengths = edges[1:] - edges[:-1]
+        for corpus, own in self._by_corpus(clips):
+            reader, rows = self.sources[corpus].index.plain, clips[own] - self._starts[corpus]
+            if not reader or not reader.read(rows, starts[own], lengths[own], out, edges[:-1][own]):
+                return False
+        return True
+
+    def joined_tokens(self, clips: Integers) -> Integers:
+        if len(self.sources) > 1:
+            return np.concatenate([self.tokens(clip) for clip in clips.tolist()])
+        column = self.sources[0].tokens
+        assert column is not None
+        return self._token_ids[0].take(column.joined(clips))
+
     def read_named(self, clip: int, column: str) -> tuple[Audio, int]:
         source, row = self.locate(clip)
         path = Path(source.index.origin(row)[0]).parent / self.cell(clip, column)
@@ -165,6 +185,12 @@ class StreamClips:
 
     def corpus_numbers(self, clips: Integers) -> Integers:
         return np.searchsorted(self._starts, clips, side="right") - 1
+
+    def _by_corpus(self, clips: Integers) -> list[tuple[int, slice | Mask]]:
+        if len(self.sources) == 1:
+            return [(0, slice(None))]
+        corpora = self.corpus_numbers(clips)
+        return [(corpus, corpora == corpus) for corpus in set(corpora.tolist())]
 
     def _corpus_of(self, clip: int) -> int:
         return bisect.bisect_right(self._starts, clip) - 1

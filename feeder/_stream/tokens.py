@@ -34,6 +34,14 @@ class TokenColumn:
     def of(self, row: int) -> NDArray[np.unsignedinteger]:
         return self.codes[self.offsets[row] : self.offsets[row + 1]]
 
+    def joined(self, rows: NDArray[np.int64]) -> NDArray[np.unsignedinteger]:
+        """The rows' codes, end to end."""
+        starts = self.offsets[rows]
+        counts = self.offsets[rows + 1] - starts
+        ends = counts.cumsum()
+        places: NDArray[np.int64] = np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
+        return self.codes[places]
+
     def rows_with(self, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """The clips that hold a marked entry of the vocabulary."""
         found = np.zeros(len(self.offsets) - 1, dtype=bool)

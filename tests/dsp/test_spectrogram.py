@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feeder._dsp import Energy, Spectrogram, SpectrumSettings, write_waveforms
+from feeder._dsp import Energy, Packed, Spectrogram, SpectrumSettings, write_waveforms
 from feeder._dsp.kernel.tables import supports
 from tests.dsp import reference
 from tests.dsp.helpers import (
@@ -204,21 +204,23 @@ def test_energy_is_the_root_of_the_summed_power(n_fft, samples):
         energy.write(audio, out[4:])
 
 
-def crops():
-    """Runs of like clips, broken by others that are shorter, empty, longer or of another type."""
-    lengths = [2048, 2048, 2048, 700, 0, 0, 2048, 2048, 70_000, 70_000]
+def packed_clips(dtype=np.int16):
+    """Clips of all sizes, and the same end to end, bound for the rows in reverse."""
+    lengths = [2048, 2047, 700, 0, 1, 70_000, 2048]
     clips = [noise(samples, seed) >> seed for seed, samples in enumerate(lengths)]
-    floats = [noise(4096, seed) / np.float32(32768) for seed in range(2)]
-    return [*clips[:8], *(clip[::2] for clip in floats), *clips[8:]]
+    clips = clips if dtype == np.int16 else [clip / np.float32(32768) for clip in clips]
+    rows = np.arange(len(clips))[::-1]
+    return clips[::-1], Packed(np.concatenate(clips), np.cumsum([0, *lengths]), rows)
 
 
+@pytest.mark.parametrize("dtype", [np.int16, np.float32])
 @pytest.mark.parametrize(
     "settings", [SpectrumSettings(), *map(mel_settings, ["hifigan", "whisper", "tacotron"])]
 )
-def test_rows_written_together_equal_rows_written_alone(settings):
-    spectrogram, clips = Spectrogram(settings), crops()
+def test_rows_written_together_equal_rows_written_alone(settings, dtype):
+    spectrogram, (clips, packed) = Spectrogram(settings), packed_clips(dtype)
     out, check_surroundings = guarded(len(clips), spectrogram.bins, spectrogram.frames(70_000))
-    spectrogram.write_rows(clips, out, pad=-3)
+    spectrogram.write_rows(packed, out, pad=-3)
     check_surroundings()
     for clip, row in zip(clips, out, strict=True):
         frames = spectrogram.frames(len(clip))
@@ -227,9 +229,9 @@ def test_rows_written_together_equal_rows_written_alone(settings):
 
 
 def test_waveforms_written_together():
-    clips = crops()
+    clips, packed = packed_clips()
     out, check_surroundings = guarded(len(clips), 70_000)
-    write_waveforms(clips, out, -3)
+    write_waveforms(packed, out, -3)
     check_surroundings()
     for clip, row in zip(clips, out, strict=True):
         np.testing.assert_array_equal(row[: len(clip)], reference.emphasised(clip, 0))
@@ -237,15 +239,19 @@ def test_waveforms_written_together():
 
 
 @pytest.mark.parametrize(
-    ("clips", "message"),
+    ("samples", "edges", "rows", "message"),
     [
-        ([noise(512)] * 3, "out="),
-        ([noise(512), noise(768)], "out="),
-        ([np.zeros(512)] * 2, "audio="),
-        ([np.zeros((512, 2), np.int16)] * 2, "audio="),
+        (noise(1280), [0, 512, 1280], [0, 1], "out="),
+        (noise(1024), [0, 512, 1024], [0, 2], "rows="),
+        (noise(1024), [0, 512, 1024], [-1, 1], "rows="),
+        (noise(1000), [0, 512, 1024], [0, 1], "edges="),
+        (noise(1024), [-1, 511, 512], [0, 1], "edges="),
+        (noise(1024), [1024, 1536, 1024], [0, 1], "edges="),
+        (np.zeros(1024), [0, 512, 1024], [0, 1], "audio="),
     ],
 )
-def test_unfit_batches_are_refused(clips, message):
+def test_unfit_batches_are_refused(samples, edges, rows, message):
+    clips = Packed(samples, np.array(edges), np.array(rows))
     with pytest.raises(ValueError, match=message):
         Spectrogram(SpectrumSettings()).write_rows(clips, np.empty((2, 513, 2), np.float32))
     with pytest.raises(ValueError, match=message):

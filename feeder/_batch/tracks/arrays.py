@@ -31,8 +31,17 @@ class CorpusArray(Track):
         return self._array.read(item.clip, 0, None, item.stopwatch)
 
     def part(self, item: Item, start: int, stop: int) -> NDArray[Any]:
-        item.stopwatch.lap("features")
-        return self._array.read(item.clip, start, stop, item.stopwatch)
+        values = item.made.get(key := (self, start, stop))
+        if values is None:
+            item.stopwatch.lap("features")
+            values = item.made[key] = self._array.read(item.clip, start, stop, item.stopwatch)
+        return values
+
+    def load(self, item: Item, span: tuple[int, int] | None = None) -> None:
+        if span:
+            self.part(item, *span)
+        else:
+            self.whole(item)
 
 
 class ArrayOrElse(Track):
@@ -52,6 +61,9 @@ class ArrayOrElse(Track):
 
     def part(self, item: Item, start: int, stop: int) -> NDArray[Any]:
         return self._of(item).part(item, start, stop)
+
+    def load(self, item: Item, span: tuple[int, int] | None = None) -> None:
+        self._of(item).load(item, span)
 
     def _of(self, item: Item) -> Track:
         return self.inputs[0 if self._has_array[item.clip] else 1]

@@ -1,13 +1,14 @@
 """What every track is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feeder._batch.items import Audio, Integers, Item, Items, Use
+from feeder._dsp import Packed
 
 LACKING = -1
 
@@ -54,6 +55,11 @@ class Track(ABC):
     def part(self, item: Item, start: int, stop: int) -> NDArray[Any]:
         return self.whole(item)[..., start:stop]
 
+    def load(self, item: Item, span: tuple[int, int] | None = None) -> None:
+        """Do only the reading that `part` of this span, or else `whole`, will need."""
+        for track in self.inputs:
+            track.load(item)
+
     def measure(self, item: Item) -> int:
         return int(self.whole(item).shape[-1])
 
@@ -91,9 +97,9 @@ class FromSamples(Track):
     def fill(self, audio: Audio, row: NDArray[np.float32], pad: float) -> None:
         """Write the values to the start of `row`, and `pad` after them."""
 
-    def fill_rows(self, clips: Sequence[Audio], rows: NDArray[np.float32], pad: float) -> None:
-        for audio, row in zip(clips, rows, strict=True):
-            self.fill(audio, row, pad)
+    def fill_rows(self, packed: Packed, rows: NDArray[np.float32], pad: float) -> None:
+        for audio, row in packed.clips():
+            self.fill(audio, rows[row], pad)
 
     def compute(self, audio: Audio) -> NDArray[np.float32]:
         values = np.empty((*self.inner_shape, self._frames_of(len(audio))), np.float32)

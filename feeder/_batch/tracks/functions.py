@@ -72,6 +72,9 @@ class FunctionOutput(Track):
             result = result[output]
         return as_array(result, reference)
 
+    def load(self, item: Item, span: tuple[int, int] | None = None) -> None:
+        """Nothing: it may want only a part of its inputs."""
+
     def version(self) -> str:
         return self._call.code.source_version
 

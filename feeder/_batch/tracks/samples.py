@@ -33,25 +33,43 @@ class Recording(Track):
         return np.where(table.has_audio[clips], lengths, LACKING)
 
     def make(self, item: Item) -> Audio:
-        if (key := (Recording, self.column)) not in item.made:
-            item.made[key] = self._read(item)
-        audio, rate = item.made[key]
+        audio, rate = self._recorded(item)
         if rate != self.sample_rate:
             item.stopwatch.lap("features")
             audio = resample(audio, rate, self.sample_rate, self._resampler)
             item.stopwatch.lap("decoding")
-        return audio  # type: ignore[no-any-return]
+        return audio
 
     def part(self, item: Item, start: int, stop: int) -> Audio:
         audio = item.made.get(key := (self, start, stop))
         if audio is None:
             table, clip = item.table, item.clip
-            if self.column or table.sample_rates[clip] != self.sample_rate or self in item.made:
+            if not self._reads_parts(item) or self in item.made:
                 # All of it is resampled, so that a crop has the samples that the clip has there.
                 return self.whole(item)[start:stop]
             item.stopwatch.lap("features")
             audio = item.made[key] = table.read(clip, start, stop, item.stopwatch)
         return audio
+
+    def load(self, item: Item, span: tuple[int, int] | None = None) -> None:
+        if span and self._reads_parts(item):
+            self.part(item, *span)
+        else:
+            self._recorded(item)
+
+    def measure(self, item: Item) -> int:
+        if self.column:
+            return super().measure(item)
+        frames, rate = item.table.frames.item(item.clip), item.table.sample_rates.item(item.clip)
+        return resampled_length(frames, rate, self.sample_rate, self._resampler)
+
+    def _reads_parts(self, item: Item) -> bool:
+        return not self.column and item.table.sample_rates.item(item.clip) == self.sample_rate
+
+    def _recorded(self, item: Item) -> tuple[Audio, int]:
+        if (key := (Recording, self.column)) not in item.made:
+            item.made[key] = self._read(item)
+        return item.made[key]  # type: ignore[no-any-return]
 
     def _read(self, item: Item) -> tuple[Audio, int]:
         table, clip = item.table, item.clip

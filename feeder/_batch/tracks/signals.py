@@ -1,7 +1,5 @@
 """Waveforms, spectrograms, energy and pitch."""
 
-from collections.abc import Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
@@ -9,6 +7,7 @@ from feeder._batch.items import Audio, Integers, Item
 from feeder._batch.tracks.base import FromSamples, Track
 from feeder._dsp import (
     Energy,
+    Packed,
     Spectrogram,
     SpectrumSettings,
     pitch,
@@ -26,11 +25,14 @@ class Waveform(FromSamples):
     def fill(self, audio: Audio, row: Row, pad: float) -> None:
         write_waveform(audio, row, pad=pad)
 
-    def fill_rows(self, clips: Sequence[Audio], rows: Row, pad: float) -> None:
-        write_waveforms(clips, rows, pad)
+    def fill_rows(self, packed: Packed, rows: Row, pad: float) -> None:
+        write_waveforms(packed, rows, pad)
 
     def part(self, item: Item, start: int, stop: int) -> Row:
         return self.compute(self.samples.part(item, start, stop))
+
+    def load(self, item: Item, span: tuple[int, int] | None = None) -> None:
+        self.samples.load(item, span)
 
     def warm(self) -> None:
         write_waveform(np.zeros(1, np.int16), np.empty(1, np.float32))
@@ -66,8 +68,8 @@ class Spectral(_Framed):
         self.settings = (type(settings).__name__, settings)
         self._spectrogram = transform
 
-    def fill_rows(self, clips: Sequence[Audio], rows: Row, pad: float) -> None:
-        self._spectrogram.write_rows(clips, rows, pad=pad)
+    def fill_rows(self, packed: Packed, rows: Row, pad: float) -> None:
+        self._spectrogram.write_rows(packed, rows, pad=pad)
 
 
 class FrameEnergy(_Framed):

@@ -1,9 +1,12 @@
 """Symbol ids, with marks and blanks."""
 
+from typing import Any
+
 import numpy as np
 from msgspec import Struct
+from numpy.typing import NDArray
 
-from feeder._batch.items import Integers, Item, Items
+from feeder._batch.items import Clips, Integers, Item, Items
 from feeder._batch.tracks.base import Track
 
 
@@ -36,6 +39,25 @@ class Tokens(Track):
         counts = self.inputs[0].lengths(items)
         marked = counts + len(self._start) + len(self._end)
         return np.where(counts > 0, 2 * marked + 1 if self._blanks else marked, counts)
+
+    @property
+    def is_text(self) -> bool:
+        return isinstance(self.inputs[0], TextIds)
+
+    def fill_all(self, table: Clips, clips: Integers, rows: NDArray[Any], pad: float) -> None:
+        """`make` for a whole batch, in a few steps of NumPy. Only where it `is_text`."""
+        counts = table.token_counts[clips][:, None]
+        rows[...] = pad
+        if self._blanks:
+            rows[np.arange(rows.shape[1]) <= 2 * (counts + len(self._start + self._end))] = 0
+            rows = rows[:, 1::2]
+        if self._start:
+            rows[:, 0] = self._start
+            rows = rows[:, 1:]
+        columns = np.arange(rows.shape[1])
+        rows[columns < counts] = table.joined_tokens(clips)
+        if self._end:
+            rows[columns == counts] = self._end
 
     def make(self, item: Item) -> Integers:
         ids = self.inputs[0].whole(item)

@@ -1,6 +1,6 @@
 """The kernel's entry points. Each is compiled once, for the types that it is annotated with."""
 
-from feeder._dsp.arrays import Bytes, Floats
+from feeder._dsp.arrays import Bytes, Floats, Ints
 from feeder._dsp.kernel import rows
 from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.fft import POINT, transform
@@ -25,8 +25,8 @@ from feeder._dsp.kernel.vectors import LANES
 def write_spectrogram(
     audio: Bytes,
     is_int16: bool,
-    clips: int,
-    frames: int,
+    spans: Ints,
+    bins: int,
     out: Rows,
     pad: float,
     framing: Framing,
@@ -35,12 +35,13 @@ def write_spectrogram(
     levels: Levels,
     buffers: Buffers,
 ) -> None:
-    """`audio` holds `clips` equally long clips end to end, and `out` their rows."""
-    size, bins, width = len(audio) // clips, len(out) // clips, out.shape[1]
+    """Four `spans` for each clip: its start and stop in `audio`, its frames, its row of `out`."""
+    size, width = sample_bytes(is_int16), out.shape[1]
     strip, grid, points, stage = buffers
-    hop_bytes = framing.hop * sample_bytes(is_int16)
-    for i in range(clips):
-        clip, row = audio[i * size : (i + 1) * size], out[i * bins : (i + 1) * bins]
+    hop_bytes = framing.hop * size
+    for i in range(0, len(spans), 4):
+        clip, frames = audio[spans[i] * size : spans[i + 1] * size], spans[i + 2]
+        row = out[spans[i + 3] * bins : (spans[i + 3] + 1) * bins]
         for first in range(0, frames, RUN_FRAMES):
             run = min(RUN_FRAMES, frames - first)
             fill_grid(clip, is_int16, first, run, framing, strip, grid)
@@ -58,13 +59,11 @@ def write_spectrogram(
         _finish(row, frames, pad, levels)
 
 
-def write_waveform(audio: Bytes, is_int16: bool, clips: int, out: Floats, pad: float) -> None:
-    """`audio` holds `clips` equally long clips end to end, and `out` their rows."""
-    samples, width = len(audio) // sample_bytes(is_int16) // clips, len(out) // clips
-    for i in range(clips):
-        row = out[i * width :]
-        convert(audio, is_int16, i * samples, row[:samples])
-        rows.fill(row, samples, width, pad)
+def write_waveform(audio: Bytes, is_int16: bool, spans: Ints, out: Rows, pad: float) -> None:
+    for i in range(0, len(spans), 4):
+        samples, row = spans[i + 2], out[spans[i + 3]]
+        convert(audio, is_int16, spans[i], row[:samples])
+        rows.fill(row, samples, len(row), pad)
 
 
 def write_emphasised(audio: Bytes, is_int16: bool, coefficient: float, out: Floats) -> None:

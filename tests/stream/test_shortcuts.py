@@ -1,0 +1,108 @@
+"""Batches read in one native call, or ahead on other threads, are those read row by row."""
+
+import os
+import sys
+import tarfile
+import threading
+import time
+
+import numpy as np
+import pytest
+import soundfile
+
+from feeder._batch import builder, shortcuts
+from feeder._corpus import Index
+from feeder._stopwatch import Stopwatch
+from tests.support.corpora import RATE, clip_id, make_corpus
+from tests.support.streams import epoch, jobs
+
+MARKED = {"kind": "tokens", "start": "<S>", "end": "<E>", "pad_value": "<E>", "pad_extra": 2}
+FIELDS = {
+    "tokens": {"kind": "tokens"},
+    "marked": MARKED,
+    "spread": MARKED | {"blanks": True, "channel_axis": True},
+    "mel": {"kind": "mel", "pad_value": -11},
+    "emphasised": {"kind": "mel", "preemphasis": 0.9},
+    "wav": {"kind": "waveform", "channel_axis": True},
+}
+
+
+def contents(batches):
+    return [(b.ids, {name: v.tobytes() for name, v in b.values.items()}) for b in batches]
+
+
+@pytest.fixture
+def reads(monkeypatch):
+    """The threads on which clips were read one by one."""
+    threads, read = [], Index.read
+
+    def noted(*arguments):
+        threads.append(threading.current_thread())
+        return read(*arguments)
+
+    monkeypatch.setattr(Index, "read", noted)
+    return threads
+
+
+@pytest.fixture
+def spans(corpus, tmp_path):
+    """Clips that do not start where their files do: in an archive, and by a manifest's times."""
+    with tarfile.open(tmp_path / "shard.tar", "w") as shard:
+        (tmp_path / "text").write_text("abc")
+        for number in range(3):
+            shard.add(corpus.parent / clip_id(number), f"{number}.wav")
+            shard.add(tmp_path / "text", f"{number}.txt")
+    row = f'{{"audio": "{corpus.parent / clip_id(0)}", "offset": 0.05, "text": "ab"}}\n'
+    (tmp_path / "spans.jsonl").write_text(row)
+    return {"a": corpus, "b": tmp_path / "shard.tar", "c": tmp_path / "spans.jsonl"}
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems read clip by clip")
+@pytest.mark.parametrize("settings", [{}, {"crop_samples": 2048}, {"sort_rows_by": "tokens"}])
+@pytest.mark.parametrize("several", [False, True])
+def test_shortcuts_change_no_value(make, spans, monkeypatch, reads, settings, several):
+    stream = make(spans if several else spans["a"], FIELDS, sampler="random", **settings)
+    monkeypatch.setattr(shortcuts, "_SAMPLES_AT_ONCE", 30_000)
+    monkeypatch.setattr(shortcuts, "_of_thread", threading.local())
+    monkeypatch.setattr("feeder._batch.read_ahead._SLOW", np.inf)
+    quick = contents(epoch(stream))
+    assert not reads
+    monkeypatch.setattr(builder, "fill_text", lambda *_: False)
+    monkeypatch.setattr(shortcuts.PlainAudio, "fill", lambda *_: False)
+    assert contents(epoch(stream)) == quick
+    assert len(reads) == len(stream.membership.clips)
+
+
+@pytest.mark.parametrize("change", ["touched", "rewritten", "deleted"])
+def test_a_file_that_changed_is_not_read_blindly(make, tmp_path, change):
+    stream = make(make_corpus(tmp_path / "corpus", 4), FIELDS)
+    before, path = contents(epoch(stream)), tmp_path / "corpus" / clip_id(1)
+    if change == "rewritten":
+        soundfile.write(path, soundfile.read(path, dtype="int16")[0], RATE // 2)
+    os.utime(path, ns=(0, 5))
+    if change == "deleted":
+        path.unlink()
+    assert (contents(epoch(stream)) == before) == (change == "touched")
+    assert list(stream.bad_clips.causes()) == ([] if change == "touched" else [clip_id(1)])
+
+
+@pytest.mark.parametrize(
+    "settings", [{}, {"crop_samples": 2048}, {"transforms": [{"kind": "trim"}]}]
+)
+def test_a_slow_disk_gets_a_batch_s_reads_at_once(make, corpus, monkeypatch, reads, settings):
+    # At another rate, so that the first batch is read through Python, which can be slowed.
+    stream = make(corpus, {"wav": {"kind": "waveform", "sample_rate": 16_000}}, **settings)
+    first, second, *_ = jobs(stream)
+    expected, read = contents([second.build(Stopwatch())]), Index.read
+
+    def slowly(*arguments):
+        time.sleep(0.005)
+        return read(*arguments)
+
+    monkeypatch.setattr(Index, "read", slowly)
+    first.build(Stopwatch())
+    together = threading.Barrier(4, timeout=60)
+    monkeypatch.setattr(Index, "read", lambda *a: (together.wait(), read(*a))[1])
+    reads.clear()
+    assert contents([second.build(Stopwatch())]) == expected
+    assert len(set(reads)) == len(reads) == 4
