@@ -9,10 +9,6 @@ from feeder._batch.clip import Clip
 from feeder._errors import DataError
 
 
-def listed_path(clip: Clip, generator: np.random.Generator) -> str:
-    return clip.id
-
-
 def cleaned_text(clip: Clip, generator: np.random.Generator) -> str:
     return "".join(clip.symbols("phonemes"))
 
