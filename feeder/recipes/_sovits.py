@@ -20,10 +20,13 @@ def slice_clip(clip: Clip, generator: np.random.Generator) -> dict[str, NDArray[
     spec, ssl, wav = clip["whole_spec"], clip["whole_ssl"], clip["whole_wav"]
     third = spec.shape[-1] // 3
     split = int(generator.integers(third, 2 * third, endpoint=True))
+    reference: slice
+    target: slice
+    samples: slice
     if generator.integers(2):
-        reference, target, samples = np.s_[split:], np.s_[:split], np.s_[: split * _HOP]
+        reference, target, samples = slice(split, None), slice(0, split), slice(0, split * _HOP)
     else:
-        reference, target, samples = np.s_[:split], np.s_[split:], np.s_[split * _HOP :]
+        reference, target, samples = slice(0, split), slice(split, None), slice(split * _HOP, None)
     return {
         "reference": spec[:, reference],
         "spec": spec[:, target],
