@@ -46,8 +46,10 @@ def show(
     served = open_stream(load_config(config), stream, progress_bar)
     address = Step(step, epoch, rank, world_size)
     preview = preview_ids(served, ids) if ids else preview_step(served, address)
+    heard = rows_shown(preview)
+    page = render(preview, heard)
     output.parent.mkdir(parents=True, exist_ok=True)
-    output.write_bytes(render(preview).encode())
+    output.write_bytes(page.encode())
 
     rows = preview.batch.ids
     say(f"Stream `{served.config.name}`, {preview.place}: {counted(len(rows), 'row')}")
@@ -55,6 +57,6 @@ def show(
         say(f"  {id}  {preview.cell(row, 'speaker')}  {preview.cell(row, 'text')}".rstrip())
     if len(rows) > _ROWS_LISTED:
         say(f"  ... and {len(rows) - _ROWS_LISTED:,} more")
-    shown = rows_shown(preview)
+    shown = len(heard)
     part = f", with the first {counted(shown, 'row')}" if shown < len(rows) else ""
     say(f"Wrote {output}{part}. Open it in a browser: {output.absolute().as_uri()}")

@@ -1,8 +1,10 @@
 """Arrays as what a browser shows and plays: PNG, SVG and WAV, made without a plotting library."""
 
 import base64
+import html
 import io
 import struct
+import unicodedata
 import wave
 import zlib
 
@@ -11,7 +13,7 @@ from numpy.typing import NDArray
 
 Floats = NDArray[np.float32]
 
-_MAX_COLUMNS = 1600
+_MAX_COLUMNS, _MAX_LINES = 1600, 1025
 _OUTLINE_COLUMNS = 800
 # From quiet to loud, ever lighter, so that the order survives grey print and colour blindness.
 _COLOURS = [(12, 12, 32), (62, 24, 104), (158, 46, 112), (240, 108, 66), (253, 244, 186)]
@@ -20,6 +22,7 @@ _COLOURS = [(12, 12, 32), (62, 24, 104), (158, 46, 112), (240, 108, 66), (253, 2
 def heat_map(values: Floats, low: float, high: float) -> str:
     """[bins, frames] as a data URL of a PNG, with the first bin at the bottom."""
     pooled = np.maximum.reduceat(values, _columns(values.shape[1], _MAX_COLUMNS), axis=1)
+    pooled = np.maximum.reduceat(pooled, _columns(len(pooled), _MAX_LINES))
     shades = np.interp(np.nan_to_num(pooled[::-1]), (low, max(high, low + 1e-6)), (0, 255))
     height, width = shades.shape
     lines = np.pad(shades.astype(np.uint8), ((0, 0), (1, 0)))  # each starts with "no filter"
@@ -43,6 +46,52 @@ def outline(samples: Floats) -> str:
     path = " ".join(f"{x},{y:.0f}" for x, y in points)
     box = f"0 -100 {max(len(columns) - 1, 1)} 200"
     return f'<svg viewBox="{box}" preserveAspectRatio="none"><polygon points="{path}"/></svg>'
+
+
+def curve(
+    values: Floats, durations: NDArray[np.int64] | None, low: float, high: float, kind: str
+) -> str:
+    """An SVG element with a point for each frame, or a level for each token's `durations`."""
+    if durations is None:
+        columns = _columns(len(values), _MAX_COLUMNS)
+        values, frames = values[columns], len(values)
+        starts = ends = columns + 0.5
+    else:
+        edges = np.cumsum([0, *durations], dtype=np.float64)
+        values, frames = values[durations > 0], int(edges[-1])
+        starts, ends = edges[:-1][durations > 0], edges[1:][durations > 0]
+    heights = np.interp(values, (low, max(high, low + 1e-6)), (97, 3))
+    path, command = "", "M"
+    for value, start, end, height in zip(values, starts, ends, heights, strict=True):
+        if kind == "pitch" and value == 0:  # unvoiced
+            command = "M"
+        else:
+            path += f"{command}{start:g},{height:.1f}H{end:g}"
+            command = "L"
+    return (
+        f'<svg class="{kind}" viewBox="0 0 {frames} 100" preserveAspectRatio="none">'
+        f'<path d="{path}"/></svg>'
+    )
+
+
+def boundaries(durations: NDArray[np.int64], symbols: list[str]) -> str:
+    """An SVG element with a box for each token that has frames, and its symbol at the foot."""
+    shares = 100 * durations / durations.sum()
+    tokens = zip(np.cumsum(shares) - shares, shares, durations, symbols, strict=True)
+    boxes = (
+        f'<rect x="{start:.3f}%" width="{share:.3f}%" height="100%">'
+        f"<title>{text(symbol)} ({frames})</title></rect>"
+        f'<text x="{start + share / 2:.3f}%" y="100%" dy="-6">{text(symbol)}</text>'
+        for start, share, frames, symbol in tokens
+        if frames
+    )
+    return f'<svg class="durations">{"".join(boxes)}</svg>'
+
+
+def text(value: object) -> str:
+    """What a corpus says stays text: markup is escaped, and control characters are spelt out."""
+    spelt = (repr(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in str(value))
+    return html.escape("".join(spelt))
 
 
 def sound(samples: Floats, sample_rate: int) -> str:

@@ -1,24 +1,20 @@
-"""Builds one batch as the daemon would, along with the audio that each row was made from."""
+"""Builds one batch as the daemon would, and takes it apart into rows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from feeder._batch.blueprint import Blueprint
-from feeder._batch.builder import Field
+from feeder._batch.builder import Arrangement, Builder
+from feeder._batch.fields import PaddedField
+from feeder._batch.items import Item
 from feeder._errors import SettingsError
 from feeder._stopwatch import Stopwatch
 from feeder._stream.catalog import Catalog, Display
-from feeder._stream.config import Config, StreamConfig
+from feeder._stream.config import Config
 from feeder._stream.stream import BuiltBatch, Job, Stream
 from feeder._wire.limits import MAX_BATCH_BYTES
-
-_PLAYBACK = "<playback>"
-_PLAYBACK_RATE = 24_000  # for a stream that has no audio field
 
 
 class Step(NamedTuple):
@@ -28,43 +24,58 @@ class Step(NamedTuple):
     world_size: int
 
 
-@dataclass(frozen=True)
 class Preview:
-    stream: Stream
-    place: str
-    """Which batch this is, in words."""
-    batch: BuiltBatch
+    def __init__(self, stream: Stream, place: str, batch: BuiltBatch) -> None:
+        """`place` says which batch this is, in words."""
+        assert batch.sketch is not None
+        assert batch.rows is not None
+        self.stream, self.place, self.batch = stream, place, batch
+        self.builder = stream.builder
+        self.specs = stream.config.blueprint.specs
+        self.items = batch.sketch.items
+        self._rows = batch.rows.tolist()
+        self.values = batch.values
+        """The fields before any `batch_function`, whose result could hold anything."""
+        if (settings := stream.config.blueprint.settings).batch_function:
+            plain = Arrangement(self.builder.crop, settings.sort_rows_by, None, None)
+            builder = Builder(self.builder.all_fields, plain)
+            self.values, _ = builder.build(batch.sketch, Stopwatch(), np.empty)
 
-    @property
-    def fields(self) -> dict[str, Field]:
-        """Those that a trainer gets."""
-        fields = self.stream.builder.fields
-        return {name: field for name, field in fields.items() if name != _PLAYBACK}
+    def item(self, row: int) -> Item:
+        """From which any track can be made again, with the chance that the row had."""
+        drawn = self._rows[row]
+        return Item(self.items, drawn, int(self.items.clips[drawn]), Stopwatch())
 
-    @property
-    def sample_rate(self) -> int:
-        return self.stream.builder.padded[_PLAYBACK].sample_rate or _PLAYBACK_RATE
-
-    def audio(self, row: int) -> NDArray[np.float32]:
-        return self.padded(_PLAYBACK)[row, : self.lengths(_PLAYBACK)[row]]
-
-    def padded(self, name: str) -> NDArray[Any]:
-        return np.asarray(self.batch.values[name])
+    def of_row(self, name: str, row: int) -> NDArray[Any]:
+        """A row of a field with time last, and with its context but no padding."""
+        field, values = self.builder.fields[name], self.values[name]
+        if not isinstance(field, PaddedField):
+            return np.asarray(values[row])
+        if isinstance(values, np.ndarray) and field.spreads_rows:
+            values = values.reshape(len(self._rows), -1, *values.shape[1:])
+        padded = field.time_last(np.asarray(values[row])[None])[0]
+        return np.asarray(padded[..., : self.lengths(name)[row] + 2 * field.padding.context])
 
     def lengths(self, name: str) -> NDArray[np.int64]:
-        return np.asarray(self.batch.values[f"{name}_lengths"])
+        return np.asarray(self.values[f"{name}_lengths"], np.int64)
+
+    def width(self, name: str) -> int:
+        """Of a padded field, with its context. For a ragged one, that of the longest row."""
+        field, values = self.builder.padded[name], self.values[name]
+        if isinstance(values, list):
+            return int(self.lengths(name).max()) + 2 * field.padding.context
+        is_swapped = field.form.time_first and values.ndim + field.spreads_rows > 2
+        return int(values.shape[-2 if is_swapped else -1])
 
     def cell(self, row: int, column: str) -> str:
-        clip = self.stream.table.find(self.batch.ids[row])
-        assert clip is not None
-        return self.stream.table.cell(clip, column)
+        return self.stream.table.cell(self.item(row).clip, column)
 
 
 def open_stream(config: Config, name: str | None, display: Display) -> Stream:
     """The named stream; by default `train`, or else the first."""
     name = name or ("train" if "train" in config.streams else next(iter(config.streams)))
-    streams = config.streams | {name: _with_playback(config.stream(name))}
-    return Catalog(replace(config, streams=streams), display, lenient=True).stream(name)
+    name = config.stream(name).name  # a slip is refused before any indexing
+    return Catalog(config, display, lenient=True).stream(name)
 
 
 def preview_step(stream: Stream, step: Step) -> Preview:
@@ -85,22 +96,11 @@ def preview_ids(stream: Stream, lists: Sequence[str]) -> Preview:
     return _build(stream, "chosen clips", stream.fetch(ids))
 
 
-def _with_playback(config: StreamConfig) -> StreamConfig:
-    """A waveform at the stream's own rate changes neither the plan nor where crops fall."""
-    blueprint = config.blueprint
-    rates = (field.sample_rate for field in blueprint.draft.padded.values() if field.sample_rate)
-    playback = {"kind": "waveform", "sample_rate": next(rates, _PLAYBACK_RATE)}
-    tables = {**blueprint.tables, _PLAYBACK: playback}
-    return replace(
-        config, blueprint=Blueprint(tables, blueprint.settings, blueprint.folder, config.place)
-    )
-
-
 def _build(stream: Stream, place: str, job: Job) -> Preview:
     if job.nbytes > MAX_BATCH_BYTES:
         raise SettingsError(
-            f"{stream.config.place}: this batch and its audio take {job.nbytes / 2**30:.1f} GiB, "
-            f"and the limit is {MAX_BATCH_BYTES // 2**30}. Lower the batch budget, or name a few "
-            "clips with --ids."
+            f"{stream.config.place}: this batch takes {job.nbytes / 2**30:.1f} GiB, and the limit "
+            f"is {MAX_BATCH_BYTES // 2**30}. Lower the batch budget, or name a few clips with "
+            "--ids."
         )
     return Preview(stream, place, job.build(Stopwatch()))

@@ -12,9 +12,14 @@ import numpy as np
 import pytest
 import soundfile
 
+from feeder._stopwatch import Stopwatch
+from feeder._stream.config import load_config
 from tests.review.sounds import RATE, make_list, noise, save
 from tests.support.batches import numpy_loader
-from tests.support.corpora import clip_id, write_config
+from tests.support.corpora import clip_id, make_corpus, write_config
+from tests.support.prepared import make_toucan
+from tests.support.streams import jobs, stream
+from tests.support.toucan_models import fill_store, make_recordings, square
 
 
 class Page(HTMLParser):
@@ -155,3 +160,129 @@ def test_bad_arguments(feeder, here, config, arguments, words):
 
 def test_a_corpus_is_no_config(feeder, corpus):
     assert feeder("show", corpus).failed_with("feeder init")
+
+
+def show(feeder, here, corpus, *arguments, **stream):
+    result = feeder("show", write_config(here, corpus, s={"batch_size": 3} | stream), *arguments)
+    assert result.code == 0, result.err
+    return Page(here / "batch.html")
+
+
+def pictures(page):
+    return [shades(png) for png in page.files("img")]
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"time_first": True},
+        {"channel_axis": True, "time_first": True, "pad_multiple": 64},
+        {"ragged": True},
+        {"ragged": True, "time_first": True},
+        {"dtype": "float64", "lengths_dtype": "int32"},
+    ],
+)
+def test_a_layout_changes_no_picture(feeder, here, corpus, layout):
+    plain = pictures(show(feeder, here, corpus, recipe="tts"))
+    laid_out = pictures(show(feeder, here, corpus, recipe="tts", fields={"mel": layout}))
+    assert len(plain) == 3
+    for ours, theirs in zip(laid_out, plain, strict=True):
+        np.testing.assert_array_equal(ours, theirs)
+
+
+def test_windows_context_noise_and_hidden_fields(feeder, here, corpus):
+    fields = {
+        "mel": {"kind": "mel", "hidden": True},
+        "wide": {"kind": "mel", "context": 2, "dtype": "bfloat16"},
+        "windows": {"kind": "windows", "count": 2, "frames": 8, "overlap": 0, "time_first": True},
+        "noise": {"kind": "noise", "width_of": "wide"},
+    }
+    page = show(feeder, here, corpus, "--ids", clip_id(0), fields=fields)
+    frames = soundfile.info(corpus.parent / clip_id(0)).frames // 256
+    wide, first, second = pictures(page)
+    assert (wide.shape, first.shape) == ((80, frames + 4), (80, 8))
+    middle = wide[:, 2 + (frames - 16) // 2 :][:, :16]
+    assert np.corrcoef(np.hstack([first, second]).ravel(), middle.ravel())[0, 1] > 0.99
+    assert "noise" in page.text
+    assert "mel" not in page.text
+
+
+@pytest.mark.parametrize("short_clips", ["keep", "pad", "reflect"])
+def test_the_audio_is_what_the_trainer_gets(feeder, here, corpus, short_clips):
+    settings = {"recipe": "mine.toml", "batch_size": 6, "sampler": "random"}
+    settings |= {"crop_samples": 12_800, "short_clips": short_clips, "sort_rows_by": "tokens"}
+    (here / "mine.toml").write_text(
+        'recipe = "vits"\ntransforms = [{ kind = "speed" }, { kind = "gain", db = [-9, 0] }]'
+    )
+    values = jobs(stream(corpus, here, **settings))[0].build(Stopwatch()).values
+    page = show(feeder, here, corpus, **settings)
+    for played, wav, length in zip(page.audio, values["wav"], values["wav_lengths"], strict=True):
+        np.testing.assert_allclose(played, wav[0, :length], rtol=0, atol=2**-15)
+
+
+def keep_a_sum(batch, generator):
+    assert set(batch) == {"tokens", "tokens_lengths", "mel", "mel_lengths", "speaker"}
+    return {"total": batch["mel"].sum(axis=(1, 2))}
+
+
+def test_a_batch_function_meets_nothing_new(feeder, here, corpus):
+    page = show(feeder, here, corpus, recipe="tts", batch_function=f"{__name__}:keep_a_sum")
+    assert "totalfloat32[3]" in page.text
+    assert len(pictures(page)) == len(page.audio) == 3
+
+
+def test_audio_that_no_field_reads_may_be_damaged(feeder, here, tmp_path):
+    corpus = make_corpus(tmp_path, 3)
+    fields = {"tokens": {"kind": "tokens"}}
+    show(feeder, here, corpus, fields=fields)
+    (tmp_path / clip_id(1)).write_bytes(b"")
+    page = show(feeder, here, corpus, fields=fields)
+    assert sorted(page.ids)[0] == clip_id(0)
+    assert len(page.audio) == 2
+    assert "cannot be played" in page.text
+
+
+def levels(page, role):
+    """(start, height, end) of each level or point in the first curve."""
+    path = re.search(rf'<svg class="{role}"[^>]*><path d="([^"]*)"', page.source)[1]
+    return np.array(re.findall(r"([\d.]+),([\d.]+)H([\d.]+)", path), float).T
+
+
+def test_token_values_without_audio(feeder, here, tmp_path):
+    path, clip = next(iter(make_toucan(tmp_path / "cache").items()))
+    settings = {"recipe": "toucan", "fields": {"language": False}, "order": [], "requires": []}
+    page = show(feeder, here, tmp_path / "cache", "--ids", path, **settings)
+    assert not page.audio
+    assert "s of audio" not in page.text
+    spoken = clip["durations"] > 0
+    for role in ("pitch", "energy"):
+        starts, heights, ends = levels(page, role)
+        assert (ends - starts).tolist() == clip["durations"][spoken].tolist()
+        assert np.corrcoef(heights, clip[role][spoken])[0, 1] < -0.999
+    assert [picture.shape for picture in pictures(page)] == [clip["text"].T.shape, (24, 24)]
+
+
+@pytest.mark.parametrize("hidden", [False, True])
+def test_durations_pitch_and_energy_lie_over_the_mel(feeder, here, tmp_path, hidden):
+    rising = np.concatenate([square(0.5), square(0.5, 250) / 3])
+    corpus = make_recordings(tmp_path, a=(rising, "a <", "eng"))
+    fields = {
+        "mel": {"preset": "toucan", "hidden": hidden},
+        "durations": {"kind": "durations", "zero": [" "], "score": "shifted"},
+        "pitch": {"kind": "pitch", "per": "durations"},
+        "energy": {"kind": "energy"},
+    }
+    fields["durations"]["aligner"] = "tests.support.toucan_models:align"
+    fill_store(load_config(write_config(here, corpus, s={"recipe": "tts", "fields": fields})))
+    page = show(feeder, here, corpus, recipe="tts", fields=fields)
+    (figure,) = re.findall("<figure>.*</figure>", page.source)
+    assert [picture.shape for picture in pictures(page)] == [(128, 63)]
+    assert re.findall("<text[^>]*>(.*?)</text>", figure) == ["a", "&lt;"]
+    boxes = [float(a["x"].rstrip("%")) for tag, a in page.elements if tag == "rect"]
+    assert boxes == pytest.approx([0, 100 * 32 / 63], abs=0.01)
+    starts, heights, ends = levels(page, "pitch")
+    assert (starts.tolist(), ends.tolist()) == ([0, 32], [32, 63])
+    assert (97 - heights[1]) / (97 - heights[0]) == pytest.approx(2, rel=0.05)
+    places, heights, _ = levels(page, "energy")
+    assert places.tolist() == [frame + 0.5 for frame in range(63)]
+    assert (97 - heights[10]) / (97 - heights[50]) == pytest.approx(3, rel=0.05)
