@@ -26,6 +26,7 @@ class BatchSettings(Struct, frozen=True, kw_only=True):
     crop_samples: Annotated[int, Meta(ge=1, le=2**31)] | None = None
     crop_frames: _Frames | Pair[_Frames] | None = None
     short_clips: ShortClips = "keep"
+    resample_crops: bool = False
     transforms: tuple[Any, ...] = ()
     sort_rows_by: str | None = None
     batch_function: str | None = None
@@ -80,14 +81,20 @@ class Blueprint:
         return (fields, self.settings.crop_samples, *extras)
 
     def builder(self, supply: Supply) -> Builder:
-        """For a client's items, it has no crop."""
+        """A client's items are not cropped, though they may be lengthened."""
         settings = self.settings
-        wiring = Wiring(self.specs, settings.transforms, self._tools, supply)
+        wiring = Wiring(
+            self.specs, settings.transforms, settings.resample_crops, self._tools, supply
+        )
         crops = settings.crops and (supply.has_corpora or supply.table is None)
         fields = {name: self._field(spec, wiring, crops) for name, spec in self.specs.items()}
         # Only its corpora can say where an array runs along the audio.
         is_timed = supply.table is not None or not self.has("array")
         crop = self._crop(fields) if crops and is_timed else None
+        is_audio = any(isinstance(f, PaddedField) and f.cropped for f in fields.values())
+        if settings.crops and not crops and is_audio and settings.short_clips == "pad":
+            crop = self._crop(fields)
+            crop.only_lengthens = True
         finish = None
         if name := settings.batch_function:
             folder = self._tools.folder

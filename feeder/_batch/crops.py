@@ -41,6 +41,7 @@ class Crop:
                 "crop."
             )
         self.short_clips = short_clips
+        self.only_lengthens = False
         self.sample_rate = next(iter(fields.values())).track.sample_rate or 1
         self.grid = math.lcm(*(self._hop(field.track).numerator for field in fields.values()))
         if samples and samples % self.grid:
@@ -61,6 +62,12 @@ class Crop:
     ) -> dict[str, tuple[Integers, Integers]]:
         """Each field's starts and lengths, given its whole lengths."""
         fewest, steps = self._steps
+        if self.only_lengthens:
+            return {
+                name: (np.zeros_like(wholes[name]), np.maximum(wholes[name], steps * stride))
+                for name, (stride, _) in self._fields.items()
+                if name in wholes
+            }
         if chance and fewest < steps:
             steps = fewest + chance.of_step("crop length") % (steps - fewest + 1)
         first, last = self._starts(wholes, steps)

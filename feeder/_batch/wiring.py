@@ -68,6 +68,7 @@ class Wiring:
         self,
         specs: Mapping[str, FieldSpec],
         transforms: tuple[Any, ...],
+        resample_crops: bool,
         tools: Tools,
         supply: Supply,
     ) -> None:
@@ -76,6 +77,7 @@ class Wiring:
         self.losses: dict[str, Kept] = {}
         self._specs = specs
         self._transforms = transforms
+        self._resample_crops = resample_crops
         self._tools = tools
         self._supply = supply
         self._made: dict[Hashable, Any] = {}
@@ -247,7 +249,9 @@ class Wiring:
             return samples.Resampled(source, rate, audio.resampler)
         steps = self._transforms if audio.transforms is None else audio.transforms
         if not steps:
-            return samples.Recording(rate, audio.resampler, audio.audio_column)
+            return samples.Recording(
+                rate, audio.resampler, audio.audio_column, self._resample_crops
+            )
         # Transforms run once, at the highest rate, so that fields of all rates hear the same.
         highest = max(other.sample_rate or 0 for other in self._specs.values())
         recording = samples.Recording(highest, audio.resampler, audio.audio_column)
@@ -291,6 +295,11 @@ class Wiring:
                 f"{spec.place} cannot be stored, since it is made from something random: an "
                 "augmentation or a function. Store that function too or give it `random = false`, "
                 "give the field `transforms` of its own, or remove `store`."
+            )
+        if isinstance(track, samples.Recording) and track.resamples_parts:
+            raise SettingsError(
+                f"{spec.place}: the store keeps whole clips, whose samples differ in their last "
+                "digit from a crop that is resampled alone. Set `resample_crops = false`."
             )
         table, store = self._supply.table, self._supply.store
         if table is None or store is None:

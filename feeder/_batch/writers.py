@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 from feeder._batch.crops import Crop, stretch
 from feeder._batch.fields import PaddedField
 from feeder._batch.items import Audio, Integers, Item
+from feeder._dsp import copy_frames
 
 
 class Cuts(NamedTuple):
@@ -43,7 +44,7 @@ class Writer:
             values = field.track.whole(item)[..., :length]
         end = lead + values.shape[-1]
         row[..., :lead] = field.pad
-        row[..., lead:end] = values
+        copy_frames(values, row, lead)
         row[..., end:] = field.pad
         if field.form.masks and item.is_drawn:
             field.form.masks.apply(row[..., context : context + length], item.generator(field.name))

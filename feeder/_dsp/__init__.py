@@ -1,6 +1,7 @@
 """Arrays in, arrays out: resampling, waveforms and spectrograms."""
 
 from feeder._dsp.arrays import Packed, to_float
+from feeder._dsp.copying import copy_frames
 from feeder._dsp.presets import PRESETS
 from feeder._dsp.resampling import Resampler, change_speed, resample, resampled_length
 from feeder._dsp.settings import MelSettings, SpectrumSettings
@@ -17,6 +18,7 @@ __all__ = [
     "Spectrogram",
     "SpectrumSettings",
     "change_speed",
+    "copy_frames",
     "preemphasise",
     "resample",
     "resampled_length",

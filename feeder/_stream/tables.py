@@ -66,7 +66,9 @@ def _read(source: str) -> object:
         try:
             return read_token_yaml(path)
         except DataError as error:
-            raise SettingsError(str(error)) from None
+            # Any other file is a list of lines, whatever its name.
+            if re.search(r"^.+: +\d+\s*$", read_text(path), re.MULTILINE):
+                raise SettingsError(str(error)) from None
     text = read_text(path)
     if path.suffix.lower() != ".json":
         # Lines are not stripped: a space is a symbol.

@@ -48,11 +48,25 @@ def test_crops_are_those_of_hifigan(tmp_path, peak):
         assert_hifigan_mels(wav, mel, mel_loss)
 
 
-@pytest.mark.parametrize(("suffix", "most"), [("wav", 2 * CROP + 512), ("flac", 1_000_000)])
+@pytest.mark.parametrize(("suffix", "most"), [("wav", 2 * CROP + 512), ("flac", 150_000)])
 def test_only_the_crop_is_read(tmp_path, suffix, most):
     write_clips(tmp_path, [120 * RATE] * 2, suffix)  # 5 MB each; FLAC is fetched with a margin
     stream = open_stream(tmp_path, "vocoder")
     assert 2 * CROP <= bytes_read(lambda: epoch(stream)) / 2 <= most
+
+
+@pytest.mark.parametrize("rate", [8000, 24_000, 48_000, 96_000])
+@pytest.mark.parametrize("resampler", ["soxr", "ffmpeg"])
+def test_only_the_crop_is_resampled(tmp_path, rate, resampler):
+    write_clips(tmp_path, [8 * rate, rate // 2 + 1, rate * 3 // 8], rate=rate)
+    fields = {name: {"resampler": resampler} for name in ("mel", "wav", "mel_loss")}
+    parts, whole = (
+        open_stream(tmp_path, "vocoder", fields=fields, resample_crops=option, repeat=5)
+        for option in (True, False)
+    )
+    (expected,), (batch,) = epoch(whole), epoch(parts)
+    np.testing.assert_allclose(batch.values["wav"], expected.values["wav"], atol=1e-6, rtol=0)
+    assert bytes_read(lambda: epoch(parts)) / 15 < 1.3 * 2 * CROP * rate / RATE
 
 
 def test_another_model_takes_its_presets_and_any_rate(tmp_path):

@@ -5,6 +5,7 @@ import pytest
 
 from feeder import SettingsError
 from feeder._stopwatch import Stopwatch
+from feeder._trainer.supplied import pack_items
 from tests.support.arrays import HOP, RATE, stored_mel
 from tests.support.streams import epoch, fetch, ids
 
@@ -86,6 +87,21 @@ def test_a_range_gives_each_step_one_length_on_all_ranks(make, arrays):
     ]
     assert all(len(each) == 1 for each in widths)
     assert set.union(*widths) == {5, 6, 7, 8}
+
+
+def test_a_crop_of_a_long_array_that_lies_band_after_band(make, tmp_path):
+    mel = np.asfortranarray(np.arange(3 * 9000, dtype=np.float32).reshape(9000, 3))
+    np.savez(tmp_path / "long.npz", mel=mel, sample_rate=RATE, hop_length=HOP)
+    for _, row in rows(make(tmp_path, {"mel": ARRAY}, crop_frames=7), 3):
+        np.testing.assert_array_equal(row["mel"].T, mel[int(row["mel"][0, 0]) // 3 :][:7])
+
+
+def test_infer_lengthens_clips_that_are_padded_and_cuts_none(make, corpus):
+    stream = make(corpus, {"wav": WAV}, crop_samples=4000, short_clips="pad")
+    items, files = pack_items({"audio": (np.ones(n), RATE)} for n in (3000, 5000))
+    values = stream.infer(items, files).build(Stopwatch()).values
+    assert values["wav_lengths"].tolist() == [4000, 5000]
+    assert values["wav"].sum(axis=1).tolist() == [3000, 5000]
 
 
 def test_a_field_can_stay_whole(make, arrays):

@@ -1,6 +1,8 @@
 """A clip's audio: as recorded, resampled and transformed."""
 
+import math
 from collections.abc import Sequence
+from fractions import Fraction
 
 import numpy as np
 
@@ -9,13 +11,22 @@ from feeder._batch.tracks.base import LACKING, Track
 from feeder._batch.transforms import Transform
 from feeder._dsp import Resampler, resample, resampled_length
 
+_FILTER_REACH = 256  # in samples of the lower rate
+
 
 class Recording(Track):
     """The clip's own audio, or that of the file which `column` names."""
 
     sample_rate: int
 
-    def __init__(self, sample_rate: int, resampler: Resampler, column: str | None) -> None:
+    def __init__(
+        self,
+        sample_rate: int,
+        resampler: Resampler,
+        column: str | None,
+        resamples_parts: bool = False,
+    ) -> None:
+        self.resamples_parts = resamples_parts
         self.sample_rate = sample_rate
         self.settings = (sample_rate, resampler, column)
         self.own_uses = ("audio", "columns") if column else ("audio",)
@@ -43,16 +54,19 @@ class Recording(Track):
     def part(self, item: Item, start: int, stop: int) -> Audio:
         audio = item.made.get(key := (self, start, stop))
         if audio is None:
-            table, clip = item.table, item.clip
-            if not self._reads_parts(item) or self in item.made:
-                # All of it is resampled, so that a crop has the samples that the clip has there.
+            rate = item.table.sample_rates.item(item.clip)
+            if self.column or not (rate == self.sample_rate or self.resamples_parts):
                 return self.whole(item)[start:stop]
             item.stopwatch.lap("features")
-            audio = item.made[key] = table.read(clip, start, stop, item.stopwatch)
+            if rate == self.sample_rate:
+                audio = item.table.read(item.clip, start, stop, item.stopwatch)
+            else:
+                audio = self._resampled_part(item, rate, start, stop)
+            item.made[key] = audio
         return audio
 
     def load(self, item: Item, span: tuple[int, int] | None = None) -> None:
-        if span and self._reads_parts(item):
+        if span:
             self.part(item, *span)
         else:
             self._recorded(item)
@@ -63,8 +77,16 @@ class Recording(Track):
         frames, rate = item.table.frames.item(item.clip), item.table.sample_rates.item(item.clip)
         return resampled_length(frames, rate, self.sample_rate, self._resampler)
 
-    def _reads_parts(self, item: Item) -> bool:
-        return not self.column and item.table.sample_rates.item(item.clip) == self.sample_rate
+    def _resampled_part(self, item: Item, rate: int, start: int, stop: int) -> Audio:
+        """From a sample that both rates share, so that the filter stands as for the whole clip."""
+        ratio = Fraction(rate, self.sample_rate)
+        margin = math.ceil(_FILTER_REACH * max(float(ratio), 1))
+        periods = max(math.floor(start * ratio) - margin, 0) // ratio.numerator
+        last = min(math.ceil(stop * ratio) + margin, item.table.frames.item(item.clip))
+        audio = item.table.read(item.clip, periods * ratio.numerator, last, item.stopwatch)
+        audio = resample(audio, rate, self.sample_rate, self._resampler)
+        item.stopwatch.lap("decoding")
+        return audio[start - periods * ratio.denominator :][: stop - start]
 
     def _recorded(self, item: Item) -> tuple[Audio, int]:
         if (key := (Recording, self.column)) not in item.made:

@@ -21,7 +21,7 @@ from feeder._errors import DataError
 from feeder._stopwatch import Stopwatch
 
 _INT16 = np.dtype("<i2")
-_FETCH_BYTES = 1 << 18
+_FETCH_BYTES, _LEAST_MARGIN = 1 << 18, 1 << 14
 
 
 def read(
@@ -113,8 +113,9 @@ def _fetch(extent: Extent, layout: Layout, start: int, frames: int) -> None:
     """Draw roughly the bytes needed into the page cache, so that the decoder need not wait."""
     first = extent.length * start // layout.frames if layout.codec != FFMPEG else 0
     last = extent.length * (start + frames) // layout.frames
-    for at in range(max(0, first - _FETCH_BYTES), last + _FETCH_BYTES, _FETCH_BYTES):
-        extent.read(at, _FETCH_BYTES)
+    margin = min(max((last - first) // 4, _LEAST_MARGIN), _FETCH_BYTES)
+    for at in range(max(0, first - margin), last + margin, _FETCH_BYTES):
+        extent.read(at, min(_FETCH_BYTES, last + margin - at))
 
 
 def _to_mono(samples: Samples, channel: int) -> Samples:

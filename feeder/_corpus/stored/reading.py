@@ -19,6 +19,7 @@ from feeder._errors import DataError
 from feeder._stopwatch import Stopwatch
 
 _STORED = [np.dtype("<u2" if dtype == BFLOAT16 else dtype) for dtype in DTYPES]
+_WORTH_SKIPPING_BYTES = 16_384
 _BFLOAT16 = DTYPES.index(BFLOAT16)
 
 
@@ -34,11 +35,15 @@ class ArrayFiles:
     def path(self, file: int) -> str:
         return self._folders[self._folder_codes[file]] + self._names[file]
 
-    def fetch(self, file: int, offset: int, size: int) -> NDArray[np.uint8]:
-        raw = np.empty(size, np.uint8)
+    def fetch(
+        self, file: int, offset: int, size: int, runs: int = 1, stride: int = 0
+    ) -> NDArray[np.uint8]:
+        """`runs` stretches of `size` bytes that lie `stride` apart, end to end."""
+        raw = np.empty(runs * size, np.uint8)
         descriptor = os.open(self.path(file), READ_ONLY)
         try:
-            read_into(descriptor, raw, offset)
+            for run in range(runs):
+                read_into(descriptor, raw[run * size : (run + 1) * size], offset + run * stride)
             # Afterwards, so that a write during the read is noticed too.
             status = os.fstat(descriptor)
         except Unreadable:
@@ -97,7 +102,11 @@ class StoredArray:
             if file == INLINE:
                 raw = self._inline[offset : offset + size]
             else:
-                span = (packed_at, packed_size) if encoding else (offset, size)
+                span: tuple[int, ...] = (packed_at, packed_size) if encoding else (offset, size)
+                run = (stop - start - 1) * step + dtype.itemsize
+                if not encoding and len(shape) == 2 and steps[0] - run > _WORTH_SKIPPING_BYTES:
+                    # Band after band, with most of each outside the crop.
+                    span, steps = (offset, run, shape[0], steps[0]), [run]
                 raw = self._files.fetch(file, *span)
                 if stopwatch:
                     stopwatch.lap("disk")

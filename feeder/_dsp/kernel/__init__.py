@@ -10,6 +10,7 @@ needs no shuffles. One compiled function serves every size and convention, steer
     butterflies.py  the small DFTs that the FFT is made of
     rows.py         magnitudes -> mel sums, logarithms and padding in the batch row
     polyphase.py    samples -> samples at another rate
+    transposing.py  frame after frame -> bin after bin
     vectors.py      the vector language that the inner loops are written in
     compiler.py     compiling and caching
 
@@ -27,6 +28,7 @@ class Programs(NamedTuple):
 
     write_spectrogram: Callable[..., None]
     write_waveform: Callable[..., None]
+    write_columns: Callable[..., None]
     write_emphasised: Callable[..., None]
     filter_periods: Callable[..., None]
     finish_rows: Callable[..., None]

@@ -19,6 +19,7 @@ from feeder._dsp.kernel.tables import (
     Polyphase,
     Rows,
 )
+from feeder._dsp.kernel.transposing import turn_tile
 from feeder._dsp.kernel.vectors import LANES
 
 
@@ -64,6 +65,19 @@ def write_waveform(audio: Bytes, is_int16: bool, spans: Ints, out: Rows, pad: fl
         samples, row = spans[i + 2], out[spans[i + 3]]
         convert(audio, is_int16, spans[i], row[:samples])
         rows.fill(row, samples, len(row), pad)
+
+
+def write_columns(values: Bytes, is_half: bool, frames: int, out: Rows, first: int) -> None:
+    """[frames, bins] into the columns of `out` from `first` on. Both sizes are `LANES` or more."""
+    bins, width = out.shape
+    for run in range(0, frames, RUN_FRAMES):
+        for bin_ in range(0, bins, LANES):
+            # The last tile of each axis overlaps the one before.
+            row = min(bin_, bins - LANES)
+            for frame in range(run, min(run + RUN_FRAMES, frames), LANES):
+                column = min(frame, frames - LANES)
+                target = out[row][first + column :]
+                turn_tile(values, is_half, column * bins + row, bins, target, width)
 
 
 def write_emphasised(audio: Bytes, is_int16: bool, coefficient: float, out: Floats) -> None:

@@ -9,6 +9,7 @@ from feeder._dsp.arrays import INT16_SCALE, Bytes, Floats
 from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.rows import fill
 from feeder._dsp.kernel.tables import Framing
+from feeder._dsp.kernel.transposing import transpose
 from feeder._dsp.kernel.vectors import (
     FLOAT32,
     INT16,
@@ -131,7 +132,7 @@ def _transpose_hops(
     for int16 in switch(is_int16, (False, True)):
         for row in loop(0, hop, LANES):
             tile = [_read(audio, int16, first + row + hop * lane) for lane in range(LANES)]
-            for i, vector in enumerate(_transpose(tile)):
+            for i, vector in enumerate(transpose(tile)):
                 (grid + row * pitch + pitch * i).store(vector)
 
 
@@ -139,19 +140,3 @@ def _read(audio: Array, int16: int, first: Int) -> Vector:
     if int16:
         return (audio.of(INT16) + first).load() * INT16_SCALE
     return (audio.of(FLOAT32) + first).load()
-
-
-def _transpose(tile: list[Vector]) -> list[Vector]:
-    """Swap the off-diagonal blocks of the tile, for blocks of each size in turn."""
-    block = LANES // 2
-    while block:
-        upper = [LANES + i - block if i & block else i for i in range(LANES)]
-        lower = [LANES + i if i & block else i + block for i in range(LANES)]
-        tile = [
-            tile[i - block].shuffle(row, lower)
-            if i & block
-            else row.shuffle(tile[i + block], upper)
-            for i, row in enumerate(tile)
-        ]
-        block //= 2
-    return tile

@@ -182,6 +182,22 @@ class Array:
     def load(self) -> Vector:
         return self._to_float(self._read(ir.VectorType(self.element, LANES)))
 
+    def load_halves(self) -> Vector:
+        """Float16 values, by their bits: not every processor has an instruction for it."""
+        builder = self.builder
+
+        def each(number: int) -> Any:
+            return _INT_VECTOR([number] * LANES)
+
+        bits = builder.sext(self._read(ir.VectorType(INT16, LANES)), _INT_VECTOR)
+        size = builder.shl(builder.and_(bits, each(0x7FFF)), each(13))
+        scaled = builder.fmul(builder.bitcast(size, _VECTOR), _vector(2.0**112))
+        is_finite = builder.icmp_signed("<", size, each(0x7C00 << 13))
+        finite, infinite = builder.bitcast(scaled, _INT_VECTOR), builder.or_(size, each(0x7F800000))
+        sign = builder.and_(bits, each(-(2**31)))
+        value = builder.or_(builder.select(is_finite, finite, infinite), sign)
+        return Vector(builder, builder.bitcast(value, _VECTOR))
+
     def store(self, vector: Vector) -> None:
         self.builder.store(vector.value, self._as(_VECTOR), align=1)
 
