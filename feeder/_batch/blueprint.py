@@ -83,10 +83,9 @@ class Blueprint:
     def builder(self, supply: Supply) -> Builder:
         """A client's items are not cropped, though they may be lengthened."""
         settings = self.settings
-        wiring = Wiring(
-            self.specs, settings.transforms, settings.resample_crops, self._tools, supply
-        )
         crops = settings.crops and (supply.has_corpora or supply.table is None)
+        resample_crops = crops and settings.resample_crops
+        wiring = Wiring(self.specs, settings.transforms, resample_crops, self._tools, supply)
         fields = {name: self._field(spec, wiring, crops) for name, spec in self.specs.items()}
         # Only its corpora can say where an array runs along the audio.
         is_timed = supply.table is not None or not self.has("array")

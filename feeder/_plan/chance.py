@@ -1,5 +1,6 @@
 """Our own randomness, from PCG64's raw output: a stream that NumPy promises not to change."""
 
+import functools
 import zlib
 
 import numpy as np
@@ -18,10 +19,15 @@ def permutation(count: int, seed: int, purpose: str, *key: int) -> NDArray[np.in
     return np.argsort(random_words(count, seed, purpose, *key), kind="stable")
 
 
+@functools.lru_cache(1024)
+def _key_word(seed: int, purpose: str, epoch: int) -> np.uint64:
+    return np.uint64(random_words(1, seed, purpose, epoch)[0])
+
+
 def keyed_words(numbers: NDArray[np.int64], seed: int, epoch: int, purpose: str) -> Words:
     """One random word for each number, whatever numbers stand beside it (SplitMix64)."""
     words: Words = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    words += random_words(1, seed, purpose, epoch)
+    words += _key_word(seed, purpose, epoch)
     words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     words ^= words >> np.uint64(31)

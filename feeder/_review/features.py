@@ -18,7 +18,8 @@ Moments = NDArray[np.float64]
 
 def audio_fields(stream: Stream) -> dict[str, Signal]:
     """The fields that are computed from the recordings."""
-    signals = {name: _signal(track) for name, track in stream.builder.tracks.items()}
+    builder = stream.builder
+    signals = {n: _signal(track) for n, track in builder.tracks.items() if n in builder.fields}
     return {name: signal for name, signal in signals.items() if signal}
 
 

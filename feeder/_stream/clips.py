@@ -79,6 +79,10 @@ class StreamClips:
         id = source.index.ids[row]
         return f"{source.name}:{id}" if len(self.sources) > 1 and self._taken[clip] else id
 
+    def ids(self, clips: Integers) -> list[str]:
+        name = self.id if len(self.sources) > 1 else self.sources[0].index.ids.__getitem__
+        return list(map(name, clips.tolist()))
+
     def find(self, id: str) -> int | None:
         order, hashes = self._by_hash
         prefixes = [f"{source.name}:" for source in self.sources]

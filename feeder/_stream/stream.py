@@ -228,6 +228,6 @@ def _build(
     repeated: NDArray[np.bool_] | None = None,
 ) -> BuiltBatch:
     values, rows = builder.build(sketch, stopwatch, allocate)
-    ids = [sketch.items.table.id(clip) for clip in sketch.items.clips[rows].tolist()]
+    ids = sketch.items.table.ids(sketch.items.clips[rows])
     repeated = np.zeros(len(ids), dtype=bool) if repeated is None else repeated[rows]
     return BuiltBatch(ids, values, repeated, order=builder.order, sketch=sketch, rows=rows)

@@ -71,6 +71,9 @@ class SuppliedClips:
     def id(self, clip: int) -> str:
         return self._items[clip].id
 
+    def ids(self, clips: Integers) -> list[str]:
+        return list(map(self.id, clips.tolist()))
+
     def tokens(self, clip: int) -> Integers:
         return self._tokens[clip]
 

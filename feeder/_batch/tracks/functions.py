@@ -61,7 +61,7 @@ class FunctionOutput(Track):
         if not self.inputs:
             return items.table.frames[items.clips] // self.hop_length + 1
         given = np.array([track.lengths(items) for track in self.inputs])
-        return np.where((given == LACKING).any(axis=0), LACKING, given[0])
+        return np.where((given == LACKING).any(axis=0), LACKING, np.maximum(given[0], 1))
 
     def make(self, item: Item) -> NDArray[Any]:
         result, output = self._call.result(item), self.settings.output
