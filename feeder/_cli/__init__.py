@@ -7,7 +7,7 @@ import sys
 
 import typer
 
-from feeder._cli import check, demo, init, keygen, recipes, serve, show, status
+from feeder._cli import check, demo, init, keygen, prepare, recipes, serve, show, status, store
 from feeder._cli.terminal import errors, log_to_terminal, plain
 from feeder._errors import FeederError
 
@@ -24,6 +24,8 @@ for command in (
     check.check,
     show.show,
     recipes.recipes,
+    prepare.prepare,
+    store.store,
     serve.serve,
     status.status,
     keygen.keygen,

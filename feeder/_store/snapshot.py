@@ -105,7 +105,7 @@ class Snapshot:
     def _damage(self, segment: int, offset: int, fault: str) -> DamagedEntry:
         return DamagedEntry(
             f"{self.folder / f'{segment}.data'} is damaged: the values at offset {offset} {fault}. "
-            "Run `feeder prepare` to make them again."
+            "Run `feeder prepare --verify` to make them again."
         )
 
     def _newest_table(self) -> Path | None:

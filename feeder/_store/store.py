@@ -1,6 +1,8 @@
 """A folder of collections, with its size and its pruning."""
 
+import hashlib
 import logging
+import os
 import re
 import threading
 from collections.abc import Mapping
@@ -8,6 +10,8 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+from feeder._corpus.storage import write_atomically
+from feeder._errors import DataError
 from feeder._store import files, pruning
 from feeder._store.collection import Collection
 from feeder._store.rows import FAILURE, Keys, as_keys
@@ -15,6 +19,7 @@ from feeder._store.snapshot import Snapshot
 
 log = logging.getLogger("feeder")
 _KEY = re.compile(r"[0-9a-f]+")
+_USERS = "users-v1"
 
 
 @dataclass(frozen=True)
@@ -24,6 +29,7 @@ class Usage:
     entries: int  # the failures among them
     failures: int
     bytes: int
+    used: int = 0  # the entries among the keys that were asked about
 
 
 class Store:
@@ -43,7 +49,7 @@ class Store:
                 self._collections[key] = Collection(self.folder / key, description)
             return self._collections[key]
 
-    def usage(self) -> list[Usage]:
+    def usage(self, used: Mapping[str, Keys] | None = None) -> list[Usage]:
         usages = []
         for folder in self._folders():
             _announcement = files.announce_reader(folder)
@@ -53,7 +59,8 @@ class Store:
             with suppress(OSError):
                 description = (folder / files.DESCRIPTION).read_text("utf-8", "replace")
             failures, size = int((kinds == FAILURE).sum()), pruning.size_of(folder)
-            usages.append(Usage(folder.name, description, len(kinds), failures, size))
+            in_use = len(snapshot.current(as_keys((used or {}).get(folder.name, []))))
+            usages.append(Usage(folder.name, description, len(kinds), failures, size, in_use))
         return usages
 
     def prune(self, keep: Mapping[str, Keys], *, dry_run: bool = False) -> int:
@@ -70,6 +77,22 @@ class Store:
             else:
                 freed += prune(folder, as_keys(keep.get(folder.name, [])))
         return freed
+
+    def note_user(self, user: Path) -> None:
+        """Record whose entries may be here, so that nobody prunes them unawares."""
+        with suppress(DataError, OSError):  # a read-only store can still be served from
+            if not (record := self._record_of(user)).exists():
+                write_atomically(record, os.fsencode(user))
+
+    def users(self) -> list[Path]:
+        records = self.folder.glob(f"{_USERS}/[0-9a-f]*")
+        return sorted(Path(os.fsdecode(record.read_bytes())) for record in records)
+
+    def forget_user(self, user: Path) -> None:
+        self._record_of(user).unlink(missing_ok=True)
+
+    def _record_of(self, user: Path) -> Path:
+        return self.folder / _USERS / hashlib.blake2b(os.fsencode(user), digest_size=8).hexdigest()
 
     def _folders(self) -> list[Path]:
         """Only what this code made: a folder of the user's may have such a name too."""

@@ -47,6 +47,7 @@ class Catalog:
 
     With `verify` it looks at every file. With `lenient`, a stream that cannot be served goes to
     `failures` and does not stop the others. When `preparing`, streams need no model's output yet.
+    `is_surveyed` says that another process has just looked at the files, for the store's sake.
     """
 
     def __init__(
@@ -57,9 +58,11 @@ class Catalog:
         verify: bool = False,
         lenient: bool = False,
         preparing: bool = False,
+        is_surveyed: bool = False,
     ) -> None:
         self.store = Store(config.store)
         self._preparing = preparing
+        self._is_surveyed = is_surveyed
         self.failures: dict[str, FeederError] = {}
         self.config = config
         self.latest: dict[str, Stream] = {}
@@ -73,6 +76,15 @@ class Catalog:
             if stream.blueprint.has("tokens")
         }
         self.survey(verify, lenient)
+        if any(stream.blueprint.uses_store for stream in config.streams.values()):
+            self.store.note_user(self.user)
+
+    @property
+    def user(self) -> Path:
+        """How the store knows these settings: by their file, or else by their folder."""
+        source = next(iter(self.config.streams.values())).source
+        file = self.config.folder / Path(source).name
+        return file if file.is_file() else self.config.folder
 
     def survey(self, verify: bool = False, lenient: bool = False) -> None:
         """Bring `latest` up to the corpora and the table files as they are now."""
@@ -81,6 +93,7 @@ class Catalog:
         used = dict.fromkeys(name for stream in streams for name in stream.settings.corpora)
         # The store must never answer for a file that was rewritten, so each of those is looked at.
         stored = {name for s in streams if s.blueprint.uses_store for name in s.settings.corpora}
+        stored = set() if self._is_surveyed else stored
         indexes = {name: self._index(name, verify or name in stored) for name in used}
         inherit(self._memory, {self.config.corpora[n].path: i.digest for n, i in indexes.items()})
         built = {}
@@ -99,6 +112,10 @@ class Catalog:
         if name in self.failures:
             raise self.failures[name]
         return self.latest[self.config.stream(name).name]
+
+    def afresh(self, name: str, *, preparing: bool) -> Stream:
+        """A stream of the corpora as surveyed, and of the store as it is now."""
+        return self._assemble(self.config.stream(name), self.indexes, preparing=preparing)
 
     def restore(self, edition: Edition) -> Stream:
         """The stream that a run began with, or a `MismatchError` that says what differs."""
@@ -160,7 +177,11 @@ class Catalog:
         return found
 
     def _assemble(
-        self, config: StreamConfig, indexes: Mapping[str, Index], snapshot: Snapshot | None = None
+        self,
+        config: StreamConfig,
+        indexes: Mapping[str, Index],
+        snapshot: Snapshot | None = None,
+        preparing: bool | None = None,
     ) -> Stream:
         function = config.settings.text_function
         tokenizer = self._tokenizers[function] if config.blueprint.has("tokens") else None
@@ -174,7 +195,8 @@ class Catalog:
         held_out = self.memory_file("held-out", self.config.split)
         sides = Sides(self.config.split, held_out, snapshot.held_out if snapshot else None)
         table = StreamClips(sources, symbols, speakers)
-        builder = config.blueprint.builder(Supply(table, self.store, self._preparing, True))
+        preparing = self._preparing if preparing is None else preparing
+        builder = config.blueprint.builder(Supply(table, self.store, preparing, True))
         bad_clips = self._bad_clips[config.name]
         return Stream(config, table, builder, vocabulary, sides, bad_clips)
 

@@ -1,6 +1,8 @@
 """What prepared model outputs decide: the clips that failed, and those that align badly."""
 
+import shlex
 from collections.abc import Iterator
+from pathlib import Path
 
 import numpy as np
 
@@ -27,12 +29,22 @@ def model_rules(builder: Builder, config: StreamConfig, wanted: Mask) -> Iterato
             raise NotPreparedError(
                 f"{config.place}: `{kept.name}` is not prepared for {missing:,} of its "
                 f"{np.count_nonzero(wanted):,} clips, with these files and settings. "
-                f"Run `feeder prepare {config.source}`."
+                f"{_remedy(config)}"
             )
     yield from map(_failed, models)
     for name, losses in builder.losses.items():
         if losses.is_closed:
             yield _outliers(name, losses, config.blueprint.specs[name][OutlierSettings], tried)
+
+
+def outlier_cause(name: str) -> str:
+    return f"with an outlying CTC loss in `{name}`"
+
+
+def _remedy(config: StreamConfig) -> str:
+    if Path(config.source).is_file():
+        return f"Run `feeder prepare {shlex.quote(config.source)}`."
+    return "Write the settings to a config file, and run `feeder prepare` on that."
 
 
 def _failed(kept: Kept) -> Rule:
@@ -44,7 +56,7 @@ def _outliers(name: str, kept: Kept, settings: OutlierSettings, among: Mask) -> 
     losses = kept.found.scalars()
     threshold = settings.threshold(losses[among])
     return (
-        f"with an outlying CTC loss in `{name}`",
-        losses > threshold,
+        outlier_cause(name),
+        ~np.isfinite(losses) | (losses > threshold),
         lambda clip: f"{losses[clip]:.3g}, above {threshold:.3g}; does the transcript match?",
     )

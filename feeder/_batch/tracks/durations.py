@@ -1,5 +1,6 @@
 """Each token's frames, and values averaged over them."""
 
+import threading
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -10,9 +11,10 @@ from numpy.typing import NDArray
 from feeder._batch import ctc_model
 from feeder._batch.items import Integers, Item, Items
 from feeder._batch.tracks.base import LACKING, FromSamples, Track
+from feeder._batch.tracks.functions import as_array
 from feeder._batch.user_code import UserCode, is_reference
 from feeder._dsp import alignment, prosody, resample, to_float
-from feeder._errors import DataError, SettingsError
+from feeder._errors import DataError, FeederError, SettingsError
 
 
 class DurationSettings(Struct, frozen=True, kw_only=True):
@@ -28,33 +30,41 @@ class OutlierSettings(Struct, frozen=True, kw_only=True):
     outlier_min_clips: Annotated[int, Meta(ge=1)] = 300
 
     def threshold(self, losses: NDArray[np.floating]) -> float:
+        losses = losses[np.isfinite(losses)].astype(np.float64)
         if len(losses) <= self.outlier_min_clips:
             return np.inf
-        losses = losses.astype(np.float64)
         return float(losses.mean() + self.outlier_deviations * losses.std(ddof=1))
-
-
-class _NamedModel:
-    def __init__(self, name: str) -> None:
-        self._model = ctc_model.CtcModel(name)
-
-    def __call__(self, audio: NDArray[np.float32], sample_rate: int, symbols: list[str]) -> object:
-        return self._model(resample(audio, sample_rate, self._model.sample_rate), symbols)
 
 
 class Aligner:
     """A Hugging Face CTC model, or a user's function that gives what such a model does."""
 
     def __init__(self, settings: DurationSettings, folder: Path) -> None:
-        name, arguments = settings.aligner, settings.arguments
-        self._model = None
-        if not is_reference(name):
-            self._model = str(folder / name) if (folder / name).is_dir() else name
-            name, arguments = f"{__name__}:_NamedModel", {"name": self._model}
-        self.code = UserCode(name, arguments, folder, "aligner")
+        name = settings.aligner
+        self.code = None
+        if is_reference(name):
+            self.code = UserCode(name, settings.arguments, folder, "aligner")
+        elif settings.arguments:
+            raise SettingsError(
+                f'`arguments` are for an aligner of your own, and "{name}" names a model. '
+                "Remove them."
+            )
+        self._name = str(folder / name) if not self.code and (folder / name).is_dir() else name
+        self._of_thread = threading.local()
 
     def version(self) -> str:
-        return ctc_model.model_identity(self._model) if self._model else self.code.source_version
+        return self.code.source_version if self.code else ctc_model.model_identity(self._name)
+
+    def __call__(self, audio: NDArray[np.float32], sample_rate: int, symbols: list[str]) -> Any:
+        if self.code:
+            return self.code.call(audio, sample_rate, symbols)
+        if not hasattr(self._of_thread, "model"):
+            self._of_thread.model = ctc_model.CtcModel(self._name)
+        model = self._of_thread.model
+        try:
+            return model(resample(audio, sample_rate, model.sample_rate), symbols)
+        except ValueError as error:
+            raise DataError(f"It cannot be aligned: {error}") from None
 
 
 class Alignment(Track):
@@ -86,31 +96,40 @@ class Alignment(Track):
 
     def _search(self, item: Item) -> tuple[Integers, float]:
         if (key := (self, "search")) not in item.made:
-            symbols = [item.table.symbols[id] for id in self.inputs[0].whole(item).tolist()]
-            logits, classes, blank = self._listen(item, symbols)
             try:
-                item.made[key] = alignment.align(
-                    logits,
-                    classes,
-                    blank=blank,
-                    frames=self._frames.measure(item),
-                    zero=np.array([symbol in self.settings.zero for symbol in symbols]),
-                    pauses=alignment.soundless(symbols),
-                    score=self.settings.score,
-                )
-            except ValueError as error:
-                raise DataError(f"It cannot be aligned: {error}") from None
+                item.made[key] = self._align(item)
+            except FeederError as error:
+                item.made[key] = error  # or the loss would run the model again, to the same end
+        if isinstance(item.made[key], FeederError):
+            raise item.made[key]
         return item.made[key]  # type: ignore[no-any-return]
+
+    def _align(self, item: Item) -> tuple[Integers, float]:
+        symbols = [item.table.symbols[id] for id in self.inputs[0].whole(item).tolist()]
+        logits, classes, blank = self._listen(item, symbols)
+        try:
+            return alignment.align(
+                logits,
+                classes,
+                blank=blank,
+                frames=self._frames.measure(item),
+                zero=np.array([symbol in self.settings.zero for symbol in symbols]),
+                pauses=alignment.soundless(symbols),
+                score=self.settings.score,
+            )
+        except ValueError as error:
+            raise DataError(f"It cannot be aligned: {error}") from None
 
     def _listen(self, item: Item, symbols: list[str]) -> tuple[NDArray[Any], Integers, int]:
         audio = np.array(to_float(self._frames.samples.whole(item)))
-        result: Any = self._aligner.code.call(audio, self._frames.sample_rate, symbols)
-        match result:
+        assert self._frames.sample_rate is not None
+        name = self.settings.aligner
+        match self._aligner(audio, self._frames.sample_rate, symbols):
             case (logits, classes, blank) if len(classes) == len(symbols):
-                return np.asarray(logits), np.asarray(classes, np.int64), int(blank)
+                return as_array(logits, name), as_array(classes, name).astype(np.int64), int(blank)
         raise SettingsError(
-            f"The aligner {self.settings.aligner} must return (logits, classes, blank), with one "
-            "class for each symbol."
+            f"The aligner {name} must return (logits, classes, blank), with one class for each "
+            "symbol."
         )
 
 

@@ -9,7 +9,8 @@ from numpy.typing import NDArray
 
 from feeder._batch.items import Clips, Integers, Item, Items, Mask
 from feeder._batch.tracks.base import Track
-from feeder._errors import DataError, FeederError
+from feeder._batch.tracks.samples import Recording
+from feeder._errors import DataError, FeederError, SettingsError
 from feeder._settings import digest
 from feeder._store.snapshot import DamagedEntry
 from feeder._store.store import Store
@@ -18,6 +19,8 @@ log = logging.getLogger("feeder")
 
 # Raise it when a correction changes the values that some settings give.
 _VALUES_VERSION = 1
+# Entries that came after `found` are slower to reach, so it is renewed once they add up.
+_CLIPS_PER_SLOW_FIND = 16
 
 
 class Kept(Track):
@@ -26,6 +29,11 @@ class Kept(Track):
     def __init__(
         self, name: str, track: Track, table: Clips, store: Store, is_model: bool, preparing: bool
     ) -> None:
+        if any(isinstance(source, Recording) and source.column for source in track.walk()):
+            raise SettingsError(
+                f"`{name}` cannot be stored: the index does not watch the files of an "
+                "`audio_column`, so the store could not tell when one changes. Remove `store`."
+            )
         self.name = name
         self.track = track
         self.inputs = (track,)
@@ -33,11 +41,13 @@ class Kept(Track):
         self.is_model = is_model
         self.key = digest(_VALUES_VERSION, _making(track))
         self.collection = store.collection(self.key, name)
+        self.collection.refresh()
         self.clip_keys = table.keys(track.uses)
         self.found = self.collection.find(self.clip_keys)
         self.is_closed = is_model and not preparing
         """Whether only what the store holds can be served."""
         self._can_write = True
+        self._slow_finds = 0
         self._preparing = preparing
         if self.is_closed and self.found.dtype is not None:
             self.dtype, self.inner_shape = self.found.dtype, self.found.inner_shape
@@ -63,34 +73,61 @@ class Kept(Track):
 
     def make(self, item: Item) -> NDArray[Any]:
         try:
-            if self.found.present[item.clip]:
-                return self.found.read(item.clip)
-        except DamagedEntry as error:
-            if self.is_closed:
-                raise DataError(f"{error} Run `feeder prepare --verify` to mend it.") from None
-        if self.is_closed:
-            raise DataError(f"Its `{self.name}` is not in the store. Run `feeder prepare`.")
-        key = self.clip_keys[item.clip]
-        try:
-            if isinstance(values := self.collection.get(key), np.ndarray):
+            if (values := self._look_up(item.clip)) is not None:
                 return values
         except DamagedEntry as error:
-            log.warning("%s It is being made again.", error)
+            if self.is_closed:
+                raise
+            if not self._preparing:
+                log.warning("%s Meanwhile `%s` is made again as it is needed.", error, self.name)
+        if self.is_closed:
+            raise DataError(f"Its `{self.name}` is not in the store. Run `feeder prepare`.")
         values = self.track.whole(item)
-        self._put(key, values)
+        if self._can_write:
+            self._put(item.clip, values)
         return values
+
+    def holds(self, clip: int) -> bool:
+        """Whether the store has a clip's values by now, and intact."""
+        try:
+            return self._look_up(clip) is not None
+        except DamagedEntry:
+            return False
+
+    def find_again(self) -> None:
+        """Bring `found` up to what has been flushed since, by any process."""
+        self.collection.refresh()
+        self.found = self.collection.find(self.clip_keys)
 
     def warm(self) -> None:
         if not self.is_closed:
             self.track.warm()
 
-    def _put(self, key: NDArray[np.uint64], values: NDArray[Any]) -> None:
+    def _look_up(self, clip: int) -> NDArray[Any] | None:
+        found = self.found
         try:
-            if self._can_write:
-                self.collection.put(key, values)
+            if found.present[clip]:
+                return found.read(clip)
+        except DamagedEntry:
+            if self.is_closed:
+                raise
+        if self.is_closed:
+            return None
+        values = self.collection.get(self.clip_keys[clip])
+        if not isinstance(values, np.ndarray):
+            return None
+        self._slow_finds += 1
+        if self._slow_finds * _CLIPS_PER_SLOW_FIND > len(self.clip_keys) and not self._preparing:
+            self._slow_finds = 0
+            self.find_again()
+        return values
+
+    def _put(self, clip: int, values: NDArray[Any]) -> None:
+        try:
+            self.collection.put(self.clip_keys[clip], values)
         except DataError as error:
             if self._preparing:
-                raise StoreError(str(error)) from None
+                raise StoreError(f"`{self.name}`: {error}") from None
             self._can_write = False
             log.warning("%s From now on `%s` is computed where it is missing.", error, self.name)
 

@@ -1,0 +1,122 @@
+import os
+import signal
+import sys
+import time
+from contextlib import redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Exit, Option
+
+from feeder._cli.table import say_table
+from feeder._cli.terminal import counted, errors, progress_bar, say
+
+if TYPE_CHECKING:
+    from feeder._stream.preparing.accounts import Accounts
+    from feeder._stream.preparing.job import Job
+    from feeder._stream.preparing.losses import Loss
+    from feeder._stream.preparing.making import Crew
+
+_EXAMPLES = 10
+
+
+def prepare(
+    config: Annotated[Path, Argument(help="The file of settings.")] = Path("config.toml"),
+    stream: Annotated[
+        list[str] | None, Option(metavar="NAME", help="Only this stream; may be repeated.")
+    ] = None,
+    verify: Annotated[
+        bool, Option("--verify", help="Read all that is stored, and make damaged entries again.")
+    ] = False,
+    worst: Annotated[
+        int, Option(min=0, metavar="N", help="List this many served clips that align worst.")
+    ] = 3,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")
+    ] = None,
+) -> None:
+    """Fill the store with the fields that are kept there: durations, and any with `store`."""
+    # The workers are the parallelism; BLAS would add a thread per core to each.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("OMP_NUM_THREADS", "1")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    from feeder._stream.catalog import Catalog
+    from feeder._stream.config import parse_config
+    from feeder._stream.preparing.job import Job
+    from feeder._stream.recipes import read_toml
+
+    began = time.monotonic()
+    values = read_toml(config)  # once, so that an edit cannot reach only some of Ray's workers
+    settings = parse_config(values, config.parent.resolve(), str(config))
+    try:
+        with redirect_stdout(sys.stderr):  # a user's function may print
+            catalog = Catalog(settings, progress_bar, lenient=True, preparing=True)
+            job = Job(catalog, stream or (), verify)
+            job.run(partial(_hire, ray, values), progress_bar)
+    except KeyboardInterrupt:
+        errors.print("Stopped. What was made is kept, and the next run goes on from there.")
+        raise Exit(130) from None
+    if not job.streams:
+        say("Nothing to prepare: no field is of kind `durations`, or has `store = true`.")
+        return
+    say(f"Prepared {settings.store} in {time.monotonic() - began:,.1f} s")
+    _say_accounts(job.accounts)
+    _say_losses(job, worst)
+
+
+def _hire(cluster: str | None, values: dict[str, object], job: "Job") -> "Crew":
+    if cluster:
+        from feeder._cluster.preparing import Actors
+
+        return Actors(cluster, values, job)
+    from feeder._stream.preparing.making import Threads
+
+    return Threads(job.streams, job.catalog.config.workers)
+
+
+def _say_accounts(accounts: "Accounts") -> None:
+    from feeder._stream.preparing.job import size
+
+    rows = [["Field", "Made", "Kept", "Failed", "Added", "Audio s/s per worker"]]
+    for each in accounts.features:
+        counts = (f"{count:,}" for count in (each.made, each.kept, len(each.failures)))
+        speed = f"{each.audio_made / each.seconds:,.1f}" if each.seconds else "-"
+        rows.append([each.name, *counts, size(each.nbytes), speed])
+    say_table(rows)
+    if accounts.reading_seconds:
+        say(f"Reading and decoding took the workers another {accounts.reading_seconds:,.1f} s.")
+    for each in accounts.features:
+        if failures := sorted(each.failures):
+            say("")
+            say(
+                f"`{each.name}` failed for {counted(len(failures), 'clip')}, to be tried next time:"
+            )
+            for id, cause in failures[:_EXAMPLES]:
+                say(f"  {id}  {cause}")
+            if len(failures) > _EXAMPLES:
+                say(f"  ... and {len(failures) - _EXAMPLES:,} more")
+
+
+def _say_losses(job: "Job", worst: int) -> None:
+    from feeder._stream.preparing.losses import rank_losses
+
+    sys.stdout.flush()
+    for stream in job.streams:
+        if not any(kept.is_model for kept in stream.builder.kept):
+            continue
+        # This also shows now, and not at serving, if the outputs leave the stream unusable.
+        name = stream.config.name
+        for ranking in rank_losses(job.catalog.afresh(name, preparing=False), worst):
+            say("")
+            say(f"Stream `{name}`, `{ranking.field}`: the median CTC loss is {ranking.median:.3f}")
+            _say_clips(f"{counted(len(ranking.outliers), 'outlier')}, left out:", ranking.outliers)
+            _say_clips("The worst of those served:", ranking.worst)
+
+
+def _say_clips(heading: str, clips: "list[Loss]") -> None:
+    if clips:
+        say(heading)
+    for id, loss, text in clips:
+        say(f"  {id}  {loss:.3f}  {text}".rstrip())

@@ -1,0 +1,149 @@
+"""Workers of `feeder prepare`, as Ray actors that write to the one store."""
+
+import logging
+import tempfile
+from collections import deque
+from collections.abc import Iterable, Iterator
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any
+
+from feeder._cluster.directory import _connect
+from feeder._errors import FeederError, SettingsError
+from feeder._stream.catalog import Catalog
+from feeder._stream.config import parse_config
+from feeder._stream.preparing.job import Job
+from feeder._stream.preparing.making import Outcome, Threads
+from feeder._stream.preparing.needs import Task, identity
+
+log = logging.getLogger("feeder")
+
+# Small actors fit beside a cluster's other jobs, and their threads wait less for the GIL.
+_DEFAULT_THREADS = 4
+_WAITING_NOTICE_SECONDS = 60
+_SHARED = "Every node needs the corpora, the config's folder and the store at the same paths."
+
+
+class Preparer:
+    """It has threads of its own, since Ray's forget their thread-local models between calls."""
+
+    def start(
+        self, values: dict[str, Any], folder: Path, names: list[str], marker: Path, threads: int
+    ) -> str:
+        if not marker.exists():
+            raise SettingsError(f"A Ray node does not share the store, {marker.parent}. {_SHARED}")
+        config = parse_config(values, folder, "The config on a Ray node")
+        catalog = Catalog(config, lenient=True, preparing=True, is_surveyed=True)
+        streams = [catalog.stream(name) for name in names]
+        self._threads = Threads(streams, threads)
+        return identity(streams)
+
+    def do(self, task: Task) -> list[Outcome]:
+        return self._threads.submit(task).result()
+
+    def close(self) -> None:
+        self._threads.close()
+
+
+class Actors:
+    most_clips = 64
+
+    def __init__(self, cluster: str, values: dict[str, Any], job: Job) -> None:
+        """`values` are the settings that the job's catalog was made from."""
+        config = job.catalog.config
+        server = {"cache": str(config.cache), "store": str(config.store)}
+        values = values | {"server": values.get("server", {}) | server}
+        self._identity = identity(job.streams)
+        self._ready: list[Any] = []
+        with ExitStack() as stack:
+            self._ray = _connect(cluster)
+            stack.callback(self._ray.shutdown)
+            config.store.mkdir(parents=True, exist_ok=True)
+            marker = Path(
+                stack.enter_context(tempfile.TemporaryDirectory(".ray", ".", config.store))
+            )
+            nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
+            shapes = actor_shapes(nodes, config.server.workers, job.runs_models)
+            names = [stream.config.name for stream in job.streams]
+            self._starting = {}
+            for threads, gpus in shapes:
+                actor = self._ray.remote(
+                    num_cpus=threads, num_gpus=gpus, max_concurrency=threads + 1
+                )(Preparer).remote()
+                started = actor.start.remote(values, config.folder, names, marker, threads)
+                self._starting[started] = (actor, threads)
+            self.workers = sum(threads for threads, _ in shapes)
+            self._stack = stack.pop_all()
+
+    def run(self, tasks: Iterable[Task]) -> Iterator[list[Outcome]]:
+        """Each actor joins in as it starts, and the tasks of one that dies go to the others."""
+        waiting = iter(tasks)
+        queue = deque([next(waiting)])
+        idle: deque[Any] = deque()  # an actor once for each free thread
+        running: dict[Any, tuple[Any, Task]] = {}
+        while queue or running:
+            while queue and idle:
+                actor, task = idle.popleft(), queue.popleft()
+                running[actor.do.remote(task)] = (actor, task)
+                queue.extend(filter(None, [next(waiting, None)]))
+            call = self._next_result([*running, *self._starting])
+            try:
+                result = self._get(call)
+            except self._ray.exceptions.RayActorError:
+                log.warning("A Ray worker has died; the others take over its work")
+                if self._starting.pop(call, None) is None:
+                    queue.append(running.pop(call)[1])
+                continue
+            if call in running:
+                idle.append(running.pop(call)[0])
+                yield result
+            elif result == self._identity:
+                actor, threads = self._starting.pop(call)
+                self._ready.append(actor)
+                idle.extend([actor] * threads)
+            else:
+                raise SettingsError(
+                    f"A Ray node sees other files, functions or models than this host. {_SHARED}"
+                )
+
+    def close(self) -> None:
+        with self._stack:
+            for call in [actor.close.remote() for actor in self._ready]:
+                with suppress(self._ray.exceptions.RayActorError):
+                    self._get(call)
+
+    def _next_result(self, calls: list[Any]) -> Any:
+        if not calls:
+            raise FeederError(
+                "All the Ray workers have died, perhaps for want of memory. What they made is "
+                "kept: see Ray's logs, and run the command again."
+            )
+        while not (done := self._ray.wait(calls, timeout=_WAITING_NOTICE_SECONDS)[0]):
+            if not self._ready:
+                log.info("Waiting for Ray to start a worker. Do other jobs hold its CPUs or GPUs?")
+        return done[0]
+
+    def _get(self, call: Any) -> Any:
+        try:
+            return self._ray.get(call)
+        except self._ray.exceptions.RayTaskError as error:
+            cause = error.cause
+            raise FeederError(
+                str(cause) if isinstance(cause, FeederError) else repr(cause)
+            ) from None
+
+
+def actor_shapes(
+    nodes: list[dict[str, float]], workers: int | None, runs_models: bool
+) -> list[tuple[int, int]]:
+    """The threads and GPUs of each actor. Models go to GPUs if there are any, one actor on each."""
+    sizes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
+    on_gpus = runs_models and any(cpus and gpus for cpus, gpus in sizes)
+    wanted = workers or _DEFAULT_THREADS
+    shapes = []
+    for cpus, gpus in sizes:
+        count = min(cpus, gpus) if on_gpus else -(-cpus // wanted)
+        shapes += [(min(wanted, (cpus + number) // count), int(on_gpus)) for number in range(count)]
+    if not shapes:
+        raise SettingsError("The Ray cluster has no CPUs to give. Add a node, and try again.")
+    return shapes

@@ -1,0 +1,107 @@
+"""What has been made of each feature, and how much is still to come."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from feeder._batch.items import Integers
+from feeder._errors import DataError
+from feeder._stream.preparing.making import Outcome
+from feeder._stream.preparing.needs import Need
+from feeder._stream.stream import Stream
+
+# A feature that has no value at all after so many failures is at fault itself. They must come
+# from several tasks, since bad clips often lie together.
+_HOPELESS_CLIPS, _HOPELESS_TASKS = 24, 8
+_ROW_BYTES = 64
+
+
+@dataclass
+class Account:
+    """One collection's, over all the streams that use it."""
+
+    name: str
+    is_loss: bool
+    clips: int = 0
+    to_make: int = 0
+    audio_to_make: float = 0  # in seconds, as are all such
+    made: int = 0
+    audio_made: float = 0
+    nbytes: int = 0
+    seconds: float = 0
+    failures: list[tuple[str, str]] = field(default_factory=list)  # id and cause
+    failed_tasks: int = 0
+    skipped: int = 0
+
+    @property
+    def kept(self) -> int:
+        """Made by an earlier run, or by one beside this."""
+        return self.clips - self.to_make + self.skipped
+
+    @property
+    def expected_bytes(self) -> float:
+        """Of all that this run makes, going by what it has made."""
+        return self.made and self.nbytes * self.audio_to_make / self.audio_made
+
+    @property
+    def has_nothing(self) -> bool:
+        return not (self.made or self.kept)
+
+
+class Accounts:
+    def __init__(self, needs: Sequence[Need]) -> None:
+        self._needs = {(need.stream.config.name, need.number): need for need in needs}
+        self._by_key: dict[str, Account] = {}
+        self.reading_seconds = 0.0
+        self.done = 0
+        self.total = sum(len(need.to_make) for need in needs)
+        for need in needs:
+            kept, stream = need.kept, need.stream
+            if kept.key not in self._by_key:
+                is_taken = any(account.name == kept.name for account in self.features)
+                name = f"{kept.name} ({stream.config.name})" if is_taken else kept.name
+                self._by_key[kept.key] = Account(name, kept in stream.builder.losses.values())
+            account = self._by_key[kept.key]
+            account.clips += len(need.clips)
+            account.to_make += len(need.to_make)
+            account.audio_to_make += _audio(need.stream, need.to_make)
+
+    @property
+    def features(self) -> list[Account]:
+        return [account for account in self._by_key.values() if not account.is_loss]
+
+    def add(self, outcomes: Sequence[Outcome]) -> None:
+        """Take in one task's outcomes. Raises DataError for a feature that fails on every clip."""
+        failed = set()
+        for order, nbytes, failure, seconds, reading_seconds in outcomes:
+            need = self._needs[order.stream, order.kept]
+            account = self._by_key[need.kept.key]
+            if failure is not None:
+                account.failures.append((need.stream.table.id(order.clip), failure))
+                failed.add(need.kept.key)
+            elif nbytes is None:
+                account.skipped += 1
+            else:
+                account.made += 1
+                account.nbytes += nbytes + _ROW_BYTES
+                account.audio_made += _audio(need.stream, np.array([order.clip]))
+                account.seconds += seconds
+                self.reading_seconds += reading_seconds
+        self.done += len(outcomes)
+        for key in failed:
+            self._by_key[key].failed_tasks += 1
+        for account in self.features:
+            count = len(account.failures)
+            is_plain = count >= _HOPELESS_CLIPS and account.failed_tasks >= _HOPELESS_TASKS
+            if count and account.has_nothing and (is_plain or count == account.clips):
+                id, cause = account.failures[0]
+                raise DataError(
+                    f"`{account.name}` failed for all {count:,} clips that were tried, so the "
+                    f"fault is hardly theirs. The first was {id!r}: {cause}"
+                )
+
+
+def _audio(stream: Stream, clips: Integers) -> float:
+    """A hair more than the truth, so that clips of unknown length weigh alike and not nothing."""
+    return float(stream.table.seconds(clips).sum()) + 1e-6 * len(clips)

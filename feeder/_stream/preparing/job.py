@@ -1,0 +1,91 @@
+"""One run of `feeder prepare`."""
+
+import logging
+import shutil
+from collections.abc import Callable, Sequence
+from contextlib import closing
+from pathlib import Path
+
+from feeder._errors import DataError, FeederError
+from feeder._stream.catalog import Catalog, Display
+from feeder._stream.preparing.accounts import Accounts
+from feeder._stream.preparing.making import Crew
+from feeder._stream.preparing.needs import find_needs, share_out
+from feeder._stream.stream import Stream
+
+log = logging.getLogger("feeder")
+
+# A model takes seconds for a clip, and progress is counted by the task.
+_MOST_CLIPS_WITH_MODELS = 4
+_SAMPLE_CLIPS = 8
+
+
+class Job:
+    """`catalog` must be `preparing`."""
+
+    def __init__(self, catalog: Catalog, names: Sequence[str] = (), verify: bool = False) -> None:
+        self.catalog = catalog
+        chosen = (catalog.stream(name) for name in dict.fromkeys(names or catalog.config.streams))
+        self.streams: list[Stream] = [stream for stream in chosen if stream.builder.kept]
+        self._needs = find_needs(self.streams, verify)
+        self.accounts = Accounts(self._needs)
+        self.runs_models = any(need.kept.is_model and len(need.to_make) for need in self._needs)
+
+    def run(self, hire: Callable[["Job"], Crew], display: Display) -> None:
+        accounts = self.accounts
+        if not accounts.total:
+            return
+        is_sized = False
+        with closing(hire(self)) as crew, display("Preparing") as progress:
+            most_clips = _MOST_CLIPS_WITH_MODELS if self.runs_models else crew.most_clips
+            for outcomes in crew.run(share_out(self._needs, crew.workers, most_clips)):
+                accounts.add(outcomes)
+                if progress:
+                    progress(accounts.done, accounts.total)
+                if not is_sized and self._has_sample():
+                    self._check_room()
+                    is_sized = True
+        self._check_stored()
+
+    def _has_sample(self) -> bool:
+        """Of every feature that has a good part of the work."""
+        features = self.accounts.features
+        most = max(account.to_make for account in features)
+        large = (account for account in features if 10 * account.to_make >= most)
+        return all(account.made >= min(_SAMPLE_CLIPS, account.to_make) for account in large)
+
+    def _check_room(self) -> None:
+        features, folder = self.accounts.features, self.catalog.store.folder
+        expected = sum(account.expected_bytes for account in features)
+        free = _free_bytes(folder)
+        log.info(
+            "This will add about %s to %s, where %s is free", size(expected), folder, size(free)
+        )
+        if expected - sum(account.nbytes for account in features) > free:
+            raise DataError(
+                f"The features need about {size(expected)}, and {folder} has {size(free)} free. "
+                "Make room (see `feeder store`), or set `store` under [server] to a larger disk."
+            )
+
+    def _check_stored(self) -> None:
+        lost = 0
+        for need in self._needs:
+            need.kept.find_again()
+            lost += int(need.kept.missing[need.to_make].sum())
+        if lost:
+            raise FeederError(
+                f"{lost:,} entries were made, but are not in {self.catalog.store.folder}: a worker "
+                "died, or the store was pruned meanwhile. Run the command again to make those."
+            )
+
+
+def size(nbytes: float) -> str:
+    for unit in ("kB", "MB", "GB", "TB"):  # noqa: B007
+        nbytes /= 1000
+        if nbytes < 999.95:
+            break
+    return f"{nbytes:,.1f} {unit}"
+
+
+def _free_bytes(folder: Path) -> int:
+    return shutil.disk_usage(next(p for p in (folder, *folder.parents) if p.exists())).free
