@@ -8,6 +8,8 @@ from feeder._corpus import CorpusSettings
 from feeder._dsp import MelSettings, SpectrumSettings
 from feeder._plan import PlanSettings, SplitSettings
 from feeder._stream.choice import ChoiceSettings
+from feeder._stream.config import parse_config
+from feeder._stream.recipes import RECIPES, tomllib
 from feeder._stream.settings import ServerSettings, StreamSettings
 from tests.support.processes import ROOT
 
@@ -40,3 +42,25 @@ def test_links_lead_somewhere():
             headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
             anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
             assert anchor in ("", *anchors), f"{page.name}: {path}#{anchor}"
+
+
+def examples(language):
+    for page in PAGES:
+        blocks = re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
+        yield from (pytest.param(b, id=f"{page.name}-{n}") for n, b in enumerate(blocks))
+
+
+@pytest.mark.parametrize("example", [*examples("toml")])
+def test_examples_of_settings_are_valid(example, tmp_path):
+    tables = tomllib.loads(example)
+    corpora = tables.get("corpora", {"main": {}})
+    streams = tables.get("streams", {"train": {}})
+    tables["corpora"] = {name: corpus | {"path": "."} for name, corpus in corpora.items()}
+    tables["streams"] = {name: {"recipe": "tts"} | stream for name, stream in streams.items()}
+    assert list(parse_config(tables, tmp_path, "example").streams) == list(streams)
+
+
+def test_every_recipe_has_a_row():
+    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "recipes.md").read_text("utf-8"), re.M)
+    listed = re.findall(r"`(.*?)`", "".join(rows))
+    assert {path.stem for path in RECIPES.glob("*.toml")} - set(listed) == set()
