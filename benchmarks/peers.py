@@ -1,146 +1,101 @@
-"""Each side of the throughput benchmark: WAV files -> padded HiFi-GAN mels, on two workers.
+"""One adapter for each loader, on two workers.
 
-A side is a context manager that yields an iterable. Each pass over it is an epoch of
-(ids, mels [B, 80, T], lengths), with every clip read and computed anew.
+An adapter is a context manager that takes a workload and a corpus, and yields an endless iterator
+of batches, with every clip read and computed anew. The peers never drain between epochs.
 """
 
+import collections
 import functools
 import itertools
+import os
+import random
+import tempfile
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks.support import RATE, serving
+from benchmarks.support import RATE, serving, status
+from benchmarks.transforms import TunedFields, UsualClips, read_tuned, unpack, usual_collate
+from benchmarks.workloads import FLOOR, HOP, LINEAR_OFFSET, MELS, N_FFT, PAD, Batch, resample
 
 WORKERS, BATCH_SIZE = 2, 32
-N_FFT, HOP, PAD = 1024, 256, 384
-FRAMES_AT_ONCE = 128
+READERS = 64  # for a slow disk
 
 
-@functools.cache
-def mel_bank():
-    import librosa
-
-    return librosa.filters.mel(sr=RATE, n_fft=N_FFT, n_mels=80, fmax=8000)
-
-
-class Epochs:
-    def __init__(self, epoch):
-        self._epoch = epoch
-
-    def __iter__(self):
-        return iter(self._epoch())
+def feeder_settings(work, corpus, workers=WORKERS):
+    return f"""
+        server.workers = {workers}
+        server.queue_mb = {work.queue_mb}
+        server.shared_memory = {str(work.shared_memory).lower()}
+        corpora.main.path = '{corpus.manifest}'
+        streams.train.recipe = "{work.recipe}"
+        streams.train.batch_size = {work.batch_size}
+    """
 
 
 @contextmanager
-def feeder(corpus, queue_mb=128):
+def feeder(work, corpus, workers=WORKERS, store=False, environment=None):
     from feeder import Loader
 
-    settings = f"""
-        server = {{ workers = {WORKERS}, queue_mb = {queue_mb} }}
-        corpora.main.path = '{corpus.manifest}'
-        streams.train = {{ recipe = "tts", batch_size = {BATCH_SIZE} }}
-    """
-    with serving(corpus.manifest.parent, settings) as daemon, Loader(daemon.address) as loader:
-        yield Epochs(lambda: ((b.ids, b["mel"], b["mel_lengths"]) for b in loader))
+    def batches():
+        nonlocal taken
+        for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
+            taken += 1
+            yield Batch(batch.ids, batch, batch[f"{work.fields[0]}_lengths"].numpy())
+
+    taken, settings = 0, feeder_settings(work, corpus, workers)
+    with tempfile.TemporaryDirectory() as empty:
+        if store:
+            settings += f"server.store = '{empty}'\nstreams.train.fields.mel.store = true"
+        with serving(corpus.manifest.parent, settings, environment) as daemon:
+            with Loader(daemon.address) as loader:
+                yield batches()
+            found = status(daemon.address)
+    built, lent = found["streams"][0]["batches_built"], found["batches_lent"]
+    assert built >= taken, f"only {built} of {taken} batches were built"
+    assert bool(lent) == work.shared_memory, f"{lent} batches went through shared memory"
 
 
-# As trainers write it
-
-
-class UsualClips:
-    def __init__(self, paths):
-        self.paths = paths
-        self.bank, self.window = torch.from_numpy(mel_bank()), torch.hann_window(N_FFT)
-
-    def __len__(self):
-        return len(self.paths)
-
-    def __getitem__(self, clip):
-        from scipy.io import wavfile
-
-        audio = torch.from_numpy(wavfile.read(self.paths[clip])[1].astype(np.float32)) / 32768
-        audio = torch.nn.functional.pad(audio[None], (PAD, PAD), mode="reflect")[0]
-        stft = torch.stft(audio, N_FFT, HOP, window=self.window, center=False, return_complex=True)
-        magnitude = torch.sqrt(torch.view_as_real(stft).pow(2).sum(-1) + 1e-9)
-        return self.paths[clip].name, torch.log(torch.clamp(self.bank @ magnitude, min=1e-5))
-
-
-def usual_collate(items):
-    lengths = torch.tensor([mel.shape[1] for _, mel in items])
-    mels = torch.zeros(len(items), 80, lengths.max())
-    for row, (_, mel) in enumerate(items):
-        mels[row, :, : mel.shape[1]] = mel
-    return [id for id, _ in items], mels, lengths
+def endless_batches(work, corpus, by_length=True):
+    chance, size = np.random.default_rng(), work.batch_size
+    while True:
+        order = chance.permutation(len(corpus.paths))
+        if by_length and not work.crop:
+            order = np.argsort(corpus.samples * chance.uniform(0.98, 1.02, len(order)))
+        batches = np.split(order, range(size, len(order), size))
+        yield from (batches[batch].tolist() for batch in chance.permutation(len(batches)))
 
 
 @contextmanager
-def usual_dataloader(corpus):
-    clips = UsualClips(corpus.paths)
-    yield DataLoader(clips, BATCH_SIZE, True, num_workers=WORKERS, collate_fn=usual_collate)
-
-
-# Tuned: what follows is shared by the tuned DataLoader, SPDL and Lhotse
-
-
-class TunedMel:
-    """The fastest of the mixes of NumPy, SciPy and torch that were tried.
-
-    It works in single precision, in blocks that stay in cache, on only the bins that the bank uses.
-    """
-
-    def __init__(self):
-        used = np.flatnonzero(mel_bank().any(axis=0))[-1] + 1
-        self.bank = torch.from_numpy(np.ascontiguousarray(mel_bank()[:, :used]))
-        window = torch.hann_window(N_FFT)
-        self.windows = {np.int16: window / 32768, np.float32: window}
-
-    def write(self, audio, out):
-        padded = np.concatenate([audio[PAD:0:-1], audio, audio[-2 : -PAD - 2 : -1]], dtype="f4")
-        frames = torch.from_numpy(padded).unfold(0, N_FFT, HOP)
-        mel = torch.from_numpy(out)[:, : len(frames)]
-        for start in range(0, len(frames), FRAMES_AT_ONCE):
-            block = slice(start, start + FRAMES_AT_ONCE)
-            spectrum = torch.fft.rfft(frames[block] * self.windows[audio.dtype.type]).numpy()
-            # Leaving out the 1e-9 under the root saves passes, and changes only near-silence.
-            magnitude = torch.from_numpy(np.abs(spectrum[:, : self.bank.shape[1]]))
-            mel[:, block] = self.bank @ magnitude.T
-        mel.clamp_(min=1e-5).log_()
+def usual_dataloader(work, corpus):
+    clips, sampler = UsualClips(work, corpus), endless_batches(work, corpus, by_length=False)
+    yield iter(
+        DataLoader(clips, batch_sampler=sampler, num_workers=WORKERS, collate_fn=usual_collate)
+    )
 
 
 class TunedBatches:
-    """Builds a whole batch in one call, from files read at a known offset."""
+    """Builds a whole batch in one call. With `readers`, that many threads read its clips."""
 
-    def __init__(self, corpus):
-        self.corpus, self.mel = corpus, TunedMel()
+    def __init__(self, work, corpus, readers=0):
+        self.paths, self.fields, self.readers = corpus.paths, TunedFields(work), readers
+        self._read = functools.partial(read_tuned, work, corpus)
 
     def __getitem__(self, clips):
-        lengths = self.corpus.samples[clips] // HOP
-        mels = self._allocate((len(clips), 80, int(lengths.max())))
-        for row, clip, length in zip(mels.numpy(), clips, lengths, strict=True):
-            self.mel.write(np.fromfile(self.corpus.paths[clip], np.int16, offset=44), row)
-            row[:, length:] = 0
-        return [self.corpus.paths[clip].name for clip in clips], mels, torch.from_numpy(lengths)
+        return self.fields(*self.read(clips))
 
-    def _allocate(self, shape):
-        if torch.utils.data.get_worker_info() is None:
-            return torch.empty(shape)
-        # Straight in shared memory, as torch's own collate function does.
-        storage = torch.UntypedStorage._new_shared(4 * int(np.prod(shape)))
-        return torch.empty(0).set_(storage).view(shape)
+    def read(self, clips):
+        each = _threads(os.getpid(), self.readers).map if self.readers else map
+        return [self.paths[clip].name for clip in clips], list(each(self._read, clips))
 
 
-def batches_by_length(corpus):
-    def epoch():
-        chance = np.random.default_rng()
-        order = np.argsort(corpus.samples * chance.uniform(0.98, 1.02, len(corpus.samples)))
-        batches = np.split(order, range(BATCH_SIZE, len(order), BATCH_SIZE))
-        return [batches[batch] for batch in chance.permutation(len(batches))]
-
-    return Epochs(epoch)
+@functools.cache
+def _threads(process, count):
+    return ThreadPoolExecutor(count)
 
 
 def tuned_workers(dataset, sampler, **options):
@@ -149,58 +104,127 @@ def tuned_workers(dataset, sampler, **options):
 
 
 @contextmanager
-def tuned_dataloader(corpus):
-    yield tuned_workers(TunedBatches(corpus), batches_by_length(corpus), collate_fn=tuple)
+def tuned_dataloader(work, corpus, readers=0):
+    batches, sampler = TunedBatches(work, corpus, readers), endless_batches(work, corpus)
+    yield itertools.starmap(unpack, tuned_workers(batches, sampler, collate_fn=tuple))
 
 
 @contextmanager
-def spdl(corpus):
+def spdl(work, corpus, readers=0):
     from spdl.pipeline import PipelineBuilder
 
-    sampler = batches_by_length(corpus)
-    steps = len(list(sampler))
-    # One endless pipeline, so that it never drains between epochs.
-    pipeline = (
-        PipelineBuilder()
-        .add_source(batch for _ in itertools.count() for batch in sampler)
-        .pipe(TunedBatches(corpus).__getitem__, concurrency=WORKERS, output_order="input")
-        .add_sink(4)
-        .build(num_threads=WORKERS)
-    )
+    def pipe(function, **options):
+        builder.pipe(function, concurrency=WORKERS, output_order="input", **options)
+
+    batches = TunedBatches(work, corpus, readers)
+    builder = PipelineBuilder().add_source(endless_batches(work, corpus))
+    if readers:  # in a stage of their own, so that reading overlaps computing
+        pipe(batches.read, executor=ThreadPoolExecutor(WORKERS))
+        pipe(lambda read: batches.fields(*read))
+    else:
+        pipe(batches.__getitem__)
+    pipeline = builder.add_sink(4).build(num_threads=WORKERS)
     with pipeline.auto_stop():
-        batches = iter(pipeline)
-        yield Epochs(lambda: itertools.islice(batches, steps))
+        yield itertools.starmap(unpack, pipeline)
 
 
 class LhotseBatches:
-    """Lhotse's cuts and audio loading, with the tuned mel in place of its slower extractors."""
+    """Lhotse's cuts and audio loading, with the tuned fields in place of its slower extractors."""
 
-    def __init__(self):
-        self.mel = TunedMel()
+    def __init__(self, work):
+        self.work, self.fields = work, TunedFields(work)
 
     def __getitem__(self, cuts):
-        lengths = [cut.num_samples // HOP for cut in cuts]
-        mels = np.zeros((len(cuts), 80, max(lengths)), np.float32)
-        for row, cut in zip(mels, cuts, strict=True):
-            self.mel.write(cut.load_audio()[0], row)
-        return [cut.id for cut in cuts], torch.from_numpy(mels), torch.tensor(lengths)
+        return self.fields([cut.id for cut in cuts], [self._load(cut) for cut in cuts])
+
+    def _load(self, cut):
+        if crop := self.work.crop:
+            start = random.randint(0, cut.num_samples - crop)
+            return cut.recording.load_audio(offset=start / RATE, duration=crop / RATE)[0]
+        audio = cut.load_audio()[0]
+        return audio if cut.sampling_rate == RATE else resample(audio, cut.sampling_rate)
 
 
 @contextmanager
-def lhotse(corpus):
+def lhotse(work, corpus):
     from lhotse import CutSet, Recording
-    from lhotse.dataset import DynamicBucketingSampler
+    from lhotse.dataset import DynamicBucketingSampler, SimpleCutSampler
+
+    def endless():
+        for epoch in itertools.count():
+            sampler.set_epoch(epoch)
+            yield from sampler
 
     cuts = CutSet([Recording.from_file(path, path.name).to_cut() for path in corpus.paths])
     warnings.filterwarnings("ignore", ".*eagerly read CutSet")  # lazy reading would be slower
-    sampler = DynamicBucketingSampler(cuts, max_cuts=BATCH_SIZE, num_buckets=8, shuffle=True)
-    yield tuned_workers(LhotseBatches(), sampler, collate_fn=tuple)
+    if work.crop:
+        sampler = SimpleCutSampler(cuts, max_cuts=work.batch_size, shuffle=True)
+    else:
+        sampler = DynamicBucketingSampler(
+            cuts, max_cuts=work.batch_size, num_buckets=8, shuffle=True
+        )
+    yield itertools.starmap(unpack, tuned_workers(LhotseBatches(work), endless(), collate_fn=tuple))
 
 
+@contextmanager
+def dali(work, corpus):
+    """DALI's operators, fed by the tuned reader: its own reads no part of a WAV and has no soxr."""
+    from nvidia.dali import Pipeline, fn, math, types
+
+    def source():
+        for clips in endless_batches(work, corpus):
+            ids, audio = reader.read(clips)
+            under_way.append((ids, np.array([len(clip) // HOP for clip in audio])))
+            yield audio
+
+    def batches():
+        while True:
+            outputs = [torch.from_dlpack(output.as_tensor()) for output in pipeline.run()]
+            ids, frames = under_way.popleft()
+            yield Batch(ids, dict(zip(work.fields, outputs, strict=True)), frames)
+
+    def make(field):
+        if field == "wav":
+            return audio
+        if field == "spec":
+            return math.sqrt(spectrum + LINEAR_OFFSET)
+        mel = fn.mel_filter_bank(spectrum, nfilter=80, sample_rate=RATE, freq_high=MELS[field])
+        return math.log(math.max(mel, FLOOR))
+
+    is_wav, under_way = work.suffix == "wav", collections.deque()
+    reader = TunedBatches(work, corpus, readers=0 if is_wav else WORKERS)
+    with Pipeline(work.batch_size, WORKERS, device_id=None, prefetch_queue_depth=4) as pipeline:
+        audio = fn.external_source(source())
+        if is_wav:
+            audio = fn.cast(audio, dtype=types.FLOAT) * (1 / 32768)
+        spectrum = fn.spectrogram(
+            fn.cat(audio[PAD:0:-1], audio, audio[-2 : -PAD - 2 : -1]),
+            window_length=N_FFT,
+            window_step=HOP,
+            window_fn=torch.hann_window(N_FFT).tolist(),
+            center_windows=False,
+            power=2 if "spec" in work.fields else 1,
+        )
+        pipeline.set_outputs(*(make(f) if work.crop else fn.pad(make(f)) for f in work.fields))
+    yield batches()
+
+
+# Each side's title, adapter, and the package that it needs.
+Side = collections.namedtuple("Side", "title open needs", defaults=["torch"])
 SIDES = {
-    "Feeder, daemon on TCP": feeder,
-    "DataLoader as usually written": usual_dataloader,
-    "DataLoader, tuned": tuned_dataloader,
-    "SPDL": spdl,
-    "Lhotse": lhotse,
+    "feeder": Side("Feeder", feeder),
+    "store": Side("Feeder, from the store", functools.partial(feeder, store=True)),
+    "usual": Side("DataLoader as usually written", usual_dataloader),
+    "tuned": Side("DataLoader, tuned", tuned_dataloader),
+    "spdl": Side("SPDL", spdl, "spdl"),
+    "lhotse": Side("Lhotse", lhotse, "lhotse"),
+    "dali": Side("DALI on the CPU", dali, "nvidia.dali"),
+    "tuned-readers": Side(
+        f"DataLoader, tuned, {READERS} reading threads",
+        functools.partial(tuned_dataloader, readers=READERS // WORKERS),
+    ),
+    "spdl-readers": Side(
+        f"SPDL, {READERS} reading threads", functools.partial(spdl, readers=READERS), "spdl"
+    ),
 }
+OURS = ("feeder", "store")

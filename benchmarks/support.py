@@ -14,6 +14,7 @@ from typing import NamedTuple
 import numpy as np
 import psutil
 import soundfile
+import soxr
 
 RATE = 22_050
 
@@ -24,35 +25,42 @@ class Corpus(NamedTuple):
     samples: np.ndarray
 
 
-def make_corpus(folder, count, recordings=None):
-    """Copies of the 22,050 Hz WAV files in `recordings`, or else noise of 1 to 10 s."""
+def make_corpus(folder, count, recordings=None, suffix="wav", rate=RATE):
+    """Copies of the mono WAV files in `recordings`, or else noise of 1 to 10 s."""
     chance = np.random.RandomState(0)
     originals = sorted(recordings.rglob("*.wav")) if recordings else []
-    paths = [folder / f"{number:05}.wav" for number in range(count)]
+    if recordings and not originals:
+        raise SystemExit(f"There are no WAV files in {recordings}.")
+    paths = [folder / f"{number:05}.{suffix}" for number in range(count)]
     for number, path in enumerate(paths):
-        if originals:
-            audio, rate = soundfile.read(originals[number % len(originals)], dtype="int16")
-            assert (rate, audio.ndim) == (RATE, 1), "the recordings must be mono, at 22,050 Hz"
-        else:
+        if not originals:
             seconds = chance.triangular(1, 9, 10)
-            audio = chance.randint(-4000, 4000, int(seconds * RATE), dtype=np.int16)
-        soundfile.write(path, audio, RATE)
+            audio = chance.randint(-4000, 4000, int(seconds * rate), dtype=np.int16)
+            soundfile.write(path, audio, rate)
+        elif number < len(originals):
+            audio, its_rate = soundfile.read(originals[number], dtype="int16")
+            audio = audio if its_rate == rate else soxr.resample(audio, its_rate, rate)
+            soundfile.write(path, audio, rate)
+        else:
+            shutil.copyfile(paths[number % len(originals)], path)
     text = "a sentence of about the length that a clip of read speech has, give or take a few words"
     (folder / "list.txt").write_text("".join(f"{path.name}|{text}\n" for path in paths))
+    np.save(folder / "samples.npy", [soundfile.info(path).frames for path in paths])
     return read_corpus(folder)
 
 
 def read_corpus(folder):
-    paths = sorted(folder.glob("*.wav"))
-    samples = np.array([(path.stat().st_size - 44) // 2 for path in paths])
-    return Corpus(folder / "list.txt", paths, samples)
+    manifest = folder / "list.txt"
+    paths = [folder / line.partition("|")[0] for line in manifest.read_text().splitlines()]
+    return Corpus(manifest, paths, np.load(folder / "samples.npy"))
 
 
 class Daemon:
-    def __init__(self, folder, settings, bind="tcp://127.0.0.1:*"):
+    def __init__(self, folder, settings, bind="tcp://127.0.0.1:*", environment=None):
         (folder / "config.toml").write_text(settings)
         command = [sys.executable, "-m", "feeder", "serve", folder / "config.toml", "--bind", bind]
-        environment = os.environ | {"FEEDER_CACHE": str(folder.parent / f"{folder.name}-cache")}
+        cache = {"FEEDER_CACHE": str(folder.parent / f"{folder.name}-cache")}
+        environment = os.environ | cache | (environment or {})
         self.process = psutil.Popen(command, stderr=subprocess.PIPE, text=True, env=environment)
         log = ""
         for line in self.process.stderr:
@@ -71,8 +79,8 @@ class Daemon:
 
 
 @contextlib.contextmanager
-def serving(folder, settings):
-    daemon = Daemon(folder, settings)
+def serving(folder, settings, environment=None):
+    daemon = Daemon(folder, settings, environment=environment)
     try:
         yield daemon
     finally:
@@ -103,3 +111,9 @@ def _over_tree(process, measure):
     for each in (process, *process.children(recursive=True)):
         with contextlib.suppress(psutil.Error):
             yield measure(each)
+
+
+def print_table(title, header, rows):
+    rule = "|---|" + "--:|" * (len(header) - 1)
+    first, *others = ("| " + " | ".join(row) + " |" for row in (header, *rows))
+    print(f"\n{title}\n", first, rule, *others, sep="\n", flush=True)

@@ -1,0 +1,55 @@
+"""Draws the results of `benchmarks.throughput --json`: Feeder's speed over the fastest peer's.
+
+python -m benchmarks.chart results.json [docs/throughput.svg]
+"""
+
+import argparse
+import json
+from html import escape
+from pathlib import Path
+
+WIDTH, LEFT, LONGEST, TOP, BAR, GAP = 680, 210, 300, 36, 17, 14
+# Each has a contrast of about 4:1 or more with both a white and a near-black page.
+OURS, GREY = "#2f7be0", "#767d87"
+
+
+def draw(results):
+    groups = [(result["title"], list(_bars(result["sides"]))) for result in results.values()]
+    scale = LONGEST / max(ratio for _, bars in groups for _, ratio, _ in bars)
+    title = "Speed over the fastest peer, on two workers"
+    parts, y = [f'<text x="0" y="16" font-weight="600" font-size="15">{title}</text>'], TOP
+    for name, bars in groups:
+        middle = y + len(bars) * BAR / 2 + 3
+        parts.append(f'<text x="{LEFT - 12}" y="{middle}" text-anchor="end">{escape(name)}</text>')
+        for label, ratio, colour in bars:
+            width = round(ratio * scale, 1)
+            parts.append(
+                f'<g fill="{colour}">'
+                f'<rect x="{LEFT}" y="{y}" width="{width}" height="{BAR - 3}" rx="2"/>'
+                f'<text x="{LEFT + width + 6:.1f}" y="{y + 11.5}">{escape(label)}</text></g>'
+            )
+            y += BAR
+        y += GAP
+    size = f'width="{WIDTH}" height="{y - GAP}" viewBox="0 0 {WIDTH} {y - GAP}"'
+    style = f'font-family="Helvetica, Arial, sans-serif" font-size="13" fill="{GREY}"'
+    head = f'<svg xmlns="http://www.w3.org/2000/svg" role="img" {size} {style}>'
+    return "\n".join([head, f"<title>{title}</title>", *parts, "</svg>\n"])
+
+
+def _bars(sides):
+    if not (peers := [side for side in sides.values() if side["is_peer"]]):
+        raise SystemExit("The results have no peer to compare with. Run more `--sides`.")
+    fastest = max(peers, key=lambda side: side["speed"])
+    for side in sides.values():
+        if not side["is_peer"]:
+            ratio = side["speed"] / fastest["speed"]
+            yield f"{ratio:.1f}\N{MULTIPLICATION SIGN} {side['title']}", ratio, OURS
+    yield fastest["title"], 1, GREY
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
+    parser.add_argument("results", type=Path)
+    parser.add_argument("chart", type=Path, nargs="?", default=Path("docs/throughput.svg"))
+    options = parser.parse_args()
+    options.chart.write_text(draw(json.loads(options.results.read_text())), encoding="utf-8")

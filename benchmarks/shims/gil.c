@@ -1,0 +1,42 @@
+// Splits the CPU time of Python's threads by whether they hold the GIL.
+//
+// CPython signals one condition variable whenever a thread takes the GIL, and another whenever it
+// drops it. A process's first signal is the first take, and in `_gil_runtime_state` the other
+// variable lies one mutex before it. The benchmark first proves this on known mixes.
+// counters[0..2] are the main thread's nanoseconds with the GIL, those on a core, and its holds;
+// counters[3..5] are the same for all other threads. The GIL's own mutex guards them.
+#include "counters.h"
+#include <pthread.h>
+
+static int (*real)(pthread_cond_t *);
+static char *taken, *dropped;
+static __thread int64_t taken_at, cpu_at_drop, *mine;
+
+static int64_t now(clockid_t clock) {
+    struct timespec time;
+    clock_gettime(clock, &time);
+    return time.tv_sec * 1000000000L + time.tv_nsec;
+}
+
+// A hold is timed by the wall clock, which needs no system call. The CPU time since the last drop
+// caps it, for a thread that lost its core meanwhile. So a busy machine errs on the high side.
+static void count_hold(void) {
+    int64_t held = now(CLOCK_MONOTONIC) - taken_at;
+    int64_t cpu = now(CLOCK_THREAD_CPUTIME_ID) - cpu_at_drop;
+    cpu_at_drop += cpu;
+    if (!mine) mine = counters + (syscall(SYS_gettid) == getpid() ? 0 : 3);
+    mine[0] += held < cpu ? held : cpu;
+    mine[1] += cpu;
+    mine[2] += 1;
+}
+
+int pthread_cond_signal(pthread_cond_t *condition) {
+    if (!real) {
+        real = dlsym(RTLD_NEXT, "pthread_cond_signal");
+        taken = (char *)condition;
+        dropped = taken - sizeof(pthread_mutex_t) - sizeof(pthread_cond_t);
+    }
+    if ((char *)condition == taken) taken_at = now(CLOCK_MONOTONIC);
+    if ((char *)condition == dropped) count_hold();
+    return real(condition);
+}

@@ -1,0 +1,153 @@
+"""How the peers read clips and make fields: as trainers write it, and tuned."""
+
+import math
+import os
+import random
+
+import numpy as np
+import soundfile
+import torch
+
+from benchmarks.workloads import (
+    FLOOR,
+    HOP,
+    LINEAR_OFFSET,
+    MEL_OFFSET,
+    MELS,
+    N_FFT,
+    PAD,
+    Batch,
+    mel_bank,
+    resample,
+)
+
+WAV_HEADER_BYTES = 44
+FRAMES_AT_ONCE = 128
+
+
+class UsualClips:
+    """One clip at a time, read whole, with one `torch.stft` for each field."""
+
+    def __init__(self, work, corpus):
+        self.work, self.paths, self.window = work, corpus.paths, torch.hann_window(N_FFT)
+        self.banks = {field: torch.from_numpy(mel_bank(field)).float() for field in MELS}
+
+    def __getitem__(self, clip):
+        audio = torch.from_numpy(self._read(self.paths[clip]))
+        if self.work.crop:
+            audio = audio[random.randint(0, len(audio) - self.work.crop) :][: self.work.crop]
+        fields = {field: self._make(field, audio) for field in self.work.fields}
+        return self.paths[clip].name, fields, len(audio) // HOP
+
+    def _read(self, path):
+        from scipy.io import wavfile
+
+        if self.work.suffix == "wav":
+            return wavfile.read(path)[1].astype(np.float32) / 32768
+        return resample(*soundfile.read(path, dtype="float32"))
+
+    def _make(self, field, audio):
+        if field == "wav":
+            return audio
+        audio = torch.nn.functional.pad(audio[None], (PAD, PAD), mode="reflect")[0]
+        stft = torch.stft(audio, N_FFT, HOP, window=self.window, center=False, return_complex=True)
+        power = torch.view_as_real(stft).pow(2).sum(-1)
+        if field == "spec":
+            return torch.sqrt(power + LINEAR_OFFSET)
+        return torch.log(torch.clamp(self.banks[field] @ torch.sqrt(power + MEL_OFFSET), min=FLOOR))
+
+
+def usual_collate(items):
+    ids, rows, frames = zip(*items, strict=True)
+    fields = {}
+    for field, first in rows[0].items():
+        width = max(row[field].shape[-1] for row in rows)
+        fields[field] = torch.zeros(len(rows), *first.shape[:-1], width)
+        for padded, row in zip(fields[field], rows, strict=True):
+            padded[..., : row[field].shape[-1]] = row[field]
+    return Batch(list(ids), fields, np.array(frames))
+
+
+def read_tuned(work, corpus, clip):
+    """Only the samples needed, as int16 where they are not resampled, and with no WAV parser."""
+    if work.suffix != "wav":
+        audio, rate = soundfile.read(corpus.paths[clip], dtype="int16")
+        return resample(np.multiply(audio, 1 / 32768, dtype="f4"), rate)
+    whole = int(corpus.samples[clip])
+    count = work.crop or whole
+    start = random.randint(0, whole - count)
+    file = os.open(corpus.paths[clip], os.O_RDONLY)
+    try:
+        return np.frombuffer(os.pread(file, 2 * count, WAV_HEADER_BYTES + 2 * start), np.int16)
+    finally:
+        os.close(file)
+
+
+class TunedFields:
+    """The fastest of the mixes of NumPy, SciPy and torch that were tried.
+
+    It works in single precision, in blocks that stay in cache, on only the bins that a bank uses.
+    Two mels share one transform, and crops are transformed as one batch. All fields go into one
+    flat tensor, since each tensor that leaves a worker process costs a file descriptor's journey.
+    """
+
+    def __init__(self, work):
+        self.work, self.window = work, torch.hann_window(N_FFT)
+        banks = {field: mel_bank(field) for field in work.fields if field in MELS}
+        used = {field: np.flatnonzero(bank.any(axis=0))[-1] + 1 for field, bank in banks.items()}
+        self.banks = {f: torch.from_numpy(banks[f][:, : used[f]].astype("f4")) for f in banks}
+        self.bins = max(used.values(), default=N_FFT // 2 + 1)
+
+    def __call__(self, ids, clips):
+        """The arguments of `unpack`."""
+        samples = np.array([len(clip) for clip in clips])
+        longest = int(samples.max())
+        rows = {"wav": (longest,), "spec": (self.bins, longest // HOP)}
+        shapes = {f: (len(clips), *rows.get(f, (80, longest // HOP))) for f in self.work.fields}
+        packed = ids, _allocate(sum(map(math.prod, shapes.values()))), shapes, samples // HOP
+        fields = unpack(*packed).fields
+        if self.work.crop:
+            self._write(np.stack(clips), fields)
+        else:
+            for row, clip in enumerate(clips):
+                self._write(clip, {field: values[row] for field, values in fields.items()})
+        return packed
+
+    def _write(self, audio, out):
+        samples = audio.shape[-1]
+        edges = audio[..., PAD:0:-1], audio, audio[..., -2 : -PAD - 2 : -1]
+        padded = np.concatenate(edges, axis=-1, dtype="f4")
+        if audio.dtype == np.int16:
+            padded *= np.float32(1 / 32768)
+        if "wav" in out:
+            out["wav"].numpy()[..., :samples] = padded[..., PAD:-PAD]
+        frames, count = torch.from_numpy(padded).unfold(-1, N_FFT, HOP), samples // HOP
+        for start in range(0, count, FRAMES_AT_ONCE):
+            block = slice(start, min(start + FRAMES_AT_ONCE, count))
+            spectrum = torch.fft.rfft(frames[..., block, :] * self.window).numpy()
+            # Mels leave out the 1e-9 under the root: it saves passes, and changes only silence.
+            magnitude = torch.from_numpy(np.abs(spectrum[..., : self.bins]))
+            for field, bank in self.banks.items():
+                out[field][..., block] = (magnitude[..., : bank.shape[1]] @ bank.T).mT
+            if "spec" in out:
+                values = magnitude.numpy()
+                np.square(values, out=values)
+                values += np.float32(LINEAR_OFFSET)
+                out["spec"].numpy()[:, block] = np.sqrt(values, out=values).T
+        for field in self.banks:
+            out[field][..., :count].clamp_(min=FLOOR).log_()
+        for field, values in out.items():
+            values.numpy()[..., samples if field == "wav" else count :] = 0
+
+
+def unpack(ids, flat, shapes, frames):
+    parts = flat.split([math.prod(shape) for shape in shapes.values()])
+    fields = {field: part.view(shapes[field]) for field, part in zip(shapes, parts, strict=True)}
+    return Batch(ids, fields, frames)
+
+
+def _allocate(size):
+    if torch.utils.data.get_worker_info() is None:
+        return torch.from_numpy(np.empty(size, "f4"))  # NumPy asks for huge pages
+    # Straight in shared memory, as torch's own collate function does.
+    return torch.empty(0).set_(torch.UntypedStorage._new_shared(4 * size))
