@@ -39,7 +39,9 @@ class Preparer:
         return identity(streams)
 
     def do(self, task: Task) -> list[Outcome]:
-        return self._threads.submit(task).result()
+        outcomes = self._threads.submit(task).result()
+        self._threads.flush()  # so that an actor's death loses only tasks that are given out again
+        return outcomes
 
     def close(self) -> None:
         self._threads.close()

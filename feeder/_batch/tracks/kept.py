@@ -87,6 +87,10 @@ class Kept(Track):
             self._put(item.clip, values)
         return values
 
+    def load(self, item: Item, span: tuple[int, int] | None = None) -> None:
+        if not self.holds(item.clip) and not self.is_closed:  # `holds` reads what is there
+            self.track.load(item)
+
     def holds(self, clip: int) -> bool:
         """Whether the store has a clip's values by now, and intact."""
         try:

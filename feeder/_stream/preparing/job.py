@@ -74,8 +74,8 @@ class Job:
             lost += int(need.kept.missing[need.to_make].sum())
         if lost:
             raise FeederError(
-                f"{lost:,} entries were made, but are not in {self.catalog.store.folder}: a worker "
-                "died, or the store was pruned meanwhile. Run the command again to make those."
+                f"{lost:,} entries were made, but are not in {self.catalog.store.folder}, which "
+                "must have been pruned meanwhile. Run the command again to make those."
             )
 
 

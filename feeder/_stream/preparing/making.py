@@ -66,12 +66,12 @@ class Threads:
     def close(self) -> None:
         self._stopping.set()
         try:
-            self._flush()  # first too, as a model may be slow to return and the user impatient
+            self.flush()  # first too, as a model may be slow to return and the user impatient
         finally:
             self._pool.shutdown(cancel_futures=True)
-            self._flush()
+            self.flush()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         """One collection's full disk must not cost the others their entries."""
         refusals = []
         for collection in self._collections:

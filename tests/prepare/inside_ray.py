@@ -1,0 +1,52 @@
+"""The Ray test's own process, run inside a network namespace: python inside_ray.py FOLDER TEMP"""
+
+import contextlib
+import re
+import shutil
+import sys
+
+import psutil
+
+from tests.support.corpora import clip_id
+from tests.support.models import Project, contents
+from tests.support.processes import Process
+from tests.support.streams import epoch
+
+folder, temp = sys.argv[1:]
+RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
+RAY += ["--node-ip-address", "127.0.0.1", "--port", "6379", "--num-cpus", "2", "--temp-dir", temp]
+RAY += ["--disable-usage-stats", "--include-dashboard=false", "--object-store-memory", "100000000"]
+
+
+def stop(ray):
+    for process in psutil.Process(ray.pid).children(recursive=True):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            process.kill()
+
+
+with Process(RAY, {"FEEDER_CACHE": f"{temp}/not-this-one"}) as ray, contextlib.ExitStack() as stack:
+    stack.callback(stop, ray)
+    project = Project(folder, 24)
+    project.set_text(2, "aqa")
+    train = project.fastspeech()
+    train["fields"] |= {"codes": project.function(), "mel": {"store": True}}
+    project.configure(workers=1, train=train)
+    project.prepare()
+    local = project.stream()
+    expected = contents(epoch(local))
+    shutil.rmtree(project.store)
+    project.calls()
+
+    ray.expect("Ray runtime started")
+    (project.folder / "fatal").write_text(clip_id(11))
+    with Process(project.command("--ray", "127.0.0.1:6379")) as run:
+        assert run.wait() == 0, run.log
+    assert "A Ray worker has died" in run.log, run.log
+    assert re.search(r"durations +\d+ +\d+ +1 ", run.log), run.log
+    loaders = [call.split()[1] for call in project.calls() if call.startswith("loaded")]
+    assert len(loaders) == len(set(loaders)) == 2, loaders
+    assert str(run.pid) not in loaders
+    assert project.stream().edition == local.edition
+    assert contents(epoch(project.stream())) == expected
+    assert not any(made for made, _, _ in project.prepare().values())
+print("passed")
