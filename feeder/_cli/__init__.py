@@ -7,7 +7,19 @@ import sys
 
 import typer
 
-from feeder._cli import check, demo, init, keygen, prepare, recipes, serve, show, status, store
+from feeder._cli import (
+    bench,
+    check,
+    demo,
+    init,
+    keygen,
+    prepare,
+    recipes,
+    serve,
+    show,
+    status,
+    store,
+)
 from feeder._cli.terminal import errors, log_to_terminal, plain
 from feeder._errors import FeederError
 
@@ -26,6 +38,7 @@ for command in (
     recipes.recipes,
     prepare.prepare,
     store.store,
+    bench.bench,
     serve.serve,
     status.status,
     keygen.keygen,
