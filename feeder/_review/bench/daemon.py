@@ -45,14 +45,17 @@ class TrialDaemon:
 def trial_daemon(
     config: Path, *, workers: int, shared_memory: bool, encrypted: bool
 ) -> Iterator[TrialDaemon]:
-    with tempfile.TemporaryDirectory(prefix="feeder-") as folder:
+    with contextlib.ExitStack() as stack:
+        folder = keys = None
         if encrypted:
+            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="feeder-"))
             make_keys(Path(folder), [DEFAULT_CLIENT])
+            keys = client_keys(Path(folder))
         changes = {
             "bind": "tcp://127.0.0.1:*",
             "workers": workers,
             "shared_memory": shared_memory,
-            "keys": folder if encrypted else None,
+            "keys": folder,
             "metrics": None,
         }
         context = multiprocessing.get_context("spawn")
@@ -68,7 +71,7 @@ def trial_daemon(
                 raise _ended(process) from None
             if isinstance(answer, Refusal):
                 raise error_of(answer)
-            yield TrialDaemon(answer, client_keys(Path(folder)) if encrypted else None, process)
+            yield TrialDaemon(answer, keys, process)
         finally:
             ours.close()
             process.join(_GRACE_SECONDS)
