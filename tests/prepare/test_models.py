@@ -119,7 +119,7 @@ def test_a_bad_clip_is_left_out_and_tried_again(project):
     ("name", "message", "most_calls"),
     [
         ("mistyped", r"Preparing `codes` stopped at the clip 'wavs.*audoi.*\.py:\d+", 4),
-        ("misshapen", r"`codes` failed for all \d+ clips that were tried.*broadcast", 48),
+        ("misshapen", r"`codes` fails for one clip after another.*broadcast", 48),
         ("wordy", r"`codes`: Cannot store an array of <U", 0),
     ],
 )
@@ -129,6 +129,17 @@ def test_a_fault_that_hits_every_clip_stops_early(tmp_path, name, message, most_
     with pytest.raises(FeederError, match=message):
         project.prepare()
     assert len(project.calls()) <= most_calls
+
+
+def test_a_fault_that_comes_later_stops_the_run_but_known_bad_clips_do_not(tmp_path):
+    project = Project(tmp_path, 1)
+    project.configure(workers=16, train={"codes": project.function()})
+    project.prepare()
+    make_corpus(project.corpus.parent, 100, first=1)
+    (project.folder / "refused").write_text(" ".join(map(clip_id, range(1, 101))))
+    with pytest.raises(DataError, match=r"fails for one clip after another.*not today"):
+        project.prepare()
+    assert project.prepare() == {"codes": (0, 1, 100)}
 
 
 def test_a_missing_model_is_named(project):

@@ -11,9 +11,10 @@ from feeder._stream.preparing.making import Outcome
 from feeder._stream.preparing.needs import Need
 from feeder._stream.stream import Stream
 
-# A feature that has no value at all after so many failures is at fault itself. They must come
-# from several tasks, since bad clips often lie together.
-_HOPELESS_CLIPS, _HOPELESS_TASKS = 24, 8
+# Failures count by the task, since bad clips often lie together. A feature that has worked before
+# gets more patience, but a disk that has gone must not cost a stream the rest of its clips.
+_TASKS_IF_NEVER_WORKED, _TASKS_IF_WORKED = 8, 64
+_FEWEST_CLIPS = 24
 _ROW_BYTES = 64
 
 
@@ -31,7 +32,7 @@ class Account:
     nbytes: int = 0
     seconds: float = 0
     failures: list[tuple[str, str]] = field(default_factory=list)  # id and cause
-    failed_tasks: int = 0
+    failed_tasks: int = 0  # since the last value was made
     skipped: int = 0
 
     @property
@@ -45,8 +46,16 @@ class Account:
         return self.made and self.nbytes * self.audio_to_make / self.audio_made
 
     @property
-    def has_nothing(self) -> bool:
-        return not (self.made or self.kept)
+    def has_worked(self) -> bool:
+        return bool(self.made or self.kept)
+
+    @property
+    def is_hopeless(self) -> bool:
+        if self.has_worked:
+            return self.failed_tasks >= _TASKS_IF_WORKED
+        count = len(self.failures)
+        is_plain = count >= _FEWEST_CLIPS and self.failed_tasks >= _TASKS_IF_NEVER_WORKED
+        return is_plain or 0 < count == self.clips
 
 
 class Accounts:
@@ -79,11 +88,14 @@ class Accounts:
             account = self._by_key[need.kept.key]
             if failure is not None:
                 account.failures.append((need.stream.table.id(order.clip), failure))
-                failed.add(need.kept.key)
+                # A run that tries only the known bad clips again is no bad sign.
+                if not (account.has_worked and need.kept.found.failed[order.clip]):
+                    failed.add(need.kept.key)
             elif nbytes is None:
                 account.skipped += 1
             else:
                 account.made += 1
+                account.failed_tasks = 0
                 account.nbytes += nbytes + _ROW_BYTES
                 account.audio_made += _audio(need.stream, np.array([order.clip]))
                 account.seconds += seconds
@@ -92,13 +104,11 @@ class Accounts:
         for key in failed:
             self._by_key[key].failed_tasks += 1
         for account in self.features:
-            count = len(account.failures)
-            is_plain = count >= _HOPELESS_CLIPS and account.failed_tasks >= _HOPELESS_TASKS
-            if count and account.has_nothing and (is_plain or count == account.clips):
-                id, cause = account.failures[0]
+            if account.is_hopeless:
+                id, cause = account.failures[-1]
                 raise DataError(
-                    f"`{account.name}` failed for all {count:,} clips that were tried, so the "
-                    f"fault is hardly theirs. The first was {id!r}: {cause}"
+                    f"`{account.name}` fails for one clip after another, so the fault is hardly "
+                    f"theirs. The last of {len(account.failures):,} was {id!r}: {cause}"
                 )
 
 
