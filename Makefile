@@ -9,7 +9,7 @@ demo: .venv/.with-torch
 	$(BIN)/feeder demo
 
 test: lint
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.with-dev
 	$(BIN)/ruff check .
