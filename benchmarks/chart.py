@@ -8,24 +8,26 @@ import json
 from html import escape
 from pathlib import Path
 
-WIDTH, LEFT, LONGEST, TOP, BAR, GAP = 680, 210, 300, 36, 17, 14
+WIDTH, LEFT, LONGEST, TOP, BAR, GAP = 730, 225, 300, 36, 17, 14
+BREAK_AT = 8  # a longer bar is drawn broken, or it would dwarf the others
 # Each has a contrast of about 4:1 or more with both a white and a near-black page.
 OURS, GREY = "#2f7be0", "#767d87"
 
 
 def draw(results):
     groups = [(result["title"], list(_bars(result["sides"]))) for result in results.values()]
-    scale = LONGEST / max(ratio for _, bars in groups for _, ratio, _ in bars)
+    scale = LONGEST / min(max(ratio for _, bars in groups for _, ratio, _ in bars), BREAK_AT)
     title = "Speed over the fastest peer, on two workers"
     parts, y = [f'<text x="0" y="16" font-weight="600" font-size="15">{title}</text>'], TOP
     for name, bars in groups:
         middle = y + len(bars) * BAR / 2 + 3
         parts.append(f'<text x="{LEFT - 12}" y="{middle}" text-anchor="end">{escape(name)}</text>')
         for label, ratio, colour in bars:
-            width = round(ratio * scale, 1)
+            width = round(min(ratio, BREAK_AT) * scale, 1)
+            gaps = f' stroke-dasharray="{width - 32} 4 4 4 20"' if ratio > BREAK_AT else ""
             parts.append(
                 f'<g fill="{colour}">'
-                f'<rect x="{LEFT}" y="{y}" width="{width}" height="{BAR - 3}" rx="2"/>'
+                f'<path d="M{LEFT} {y + 7}h{width}" stroke="{colour}" stroke-width="14"{gaps}/>'
                 f'<text x="{LEFT + width + 6:.1f}" y="{y + 11.5}">{escape(label)}</text></g>'
             )
             y += BAR

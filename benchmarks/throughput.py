@@ -41,7 +41,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_corpus_options(parser)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=USUAL_SIDES)
-    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--seconds", type=float, default=1, help="of each turn, at least")
     parser.add_argument("--json", type=Path, help="where to write the results")
     options = parser.parse_args()

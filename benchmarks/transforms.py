@@ -22,7 +22,7 @@ from benchmarks.workloads import (
 )
 
 WAV_HEADER_BYTES = 44
-FRAMES_AT_ONCE = 128
+FRAMES_AT_ONCE, MELS_AT_ONCE, BINS = 256, 20, N_FFT // 2 + 1
 
 
 class UsualClips:
@@ -93,10 +93,8 @@ class TunedFields:
 
     def __init__(self, work):
         self.work, self.window = work, torch.hann_window(N_FFT)
-        banks = {field: mel_bank(field) for field in work.fields if field in MELS}
-        used = {field: np.flatnonzero(bank.any(axis=0))[-1] + 1 for field, bank in banks.items()}
-        self.banks = {f: torch.from_numpy(banks[f][:, : used[f]].astype("f4")) for f in banks}
-        self.bins = max(used.values(), default=N_FFT // 2 + 1)
+        self.bands = {field: list(_bands(field)) for field in work.fields if field in MELS}
+        self.bins = max((bands[-1][1].stop for bands in self.bands.values()), default=BINS)
 
     def __call__(self, ids, clips):
         """The arguments of `unpack`."""
@@ -127,17 +125,27 @@ class TunedFields:
             spectrum = torch.fft.rfft(frames[..., block, :] * self.window).numpy()
             # Mels leave out the 1e-9 under the root: it saves passes, and changes only silence.
             magnitude = torch.from_numpy(np.abs(spectrum[..., : self.bins]))
-            for field, bank in self.banks.items():
-                out[field][..., block] = (magnitude[..., : bank.shape[1]] @ bank.T).mT
+            for field, bands in self.bands.items():
+                for mels, bins, weights in bands:
+                    out[field][..., mels, block] = (magnitude[..., bins] @ weights).mT
             if "spec" in out:
                 values = magnitude.numpy()
                 np.square(values, out=values)
                 values += np.float32(LINEAR_OFFSET)
                 out["spec"].numpy()[:, block] = np.sqrt(values, out=values).T
-        for field in self.banks:
+        for field in self.bands:
             out[field][..., :count].clamp_(min=FLOOR).log_()
         for field, values in out.items():
             values.numpy()[..., samples if field == "wav" else count :] = 0
+
+
+def _bands(field):
+    """The mel bank in a few pieces, each without the bins that it gives no weight."""
+    for first in range(0, 80, MELS_AT_ONCE):
+        bank = mel_bank(field)[mels := slice(first, first + MELS_AT_ONCE)]
+        used = np.flatnonzero(bank.any(axis=0)).tolist()
+        bins = slice(used[0], used[-1] + 1)
+        yield mels, bins, torch.from_numpy(bank[:, bins].T.astype("f4", order="C"))
 
 
 def unpack(ids, flat, shapes, frames):
