@@ -20,10 +20,10 @@ import torch
 
 from benchmarks.peers import SIDES, feeder, feeder_settings
 from benchmarks.shims import shim
-from benchmarks.support import print_table
+from benchmarks.support import RATE, print_table
 from benchmarks.throughput import print_sides
 from benchmarks.turns import installed, skip_prefetched, started, time_batches, wait_until_idle
-from benchmarks.workloads import WORKLOADS, add_corpus_options, corpora
+from benchmarks.workloads import HOP, WORKLOADS, add_corpus_options, corpora
 
 STEP_OVER_INTERVAL = 1.5
 OPEN_DELAY_NS = 20_000_000
@@ -68,7 +68,7 @@ def workers(works, options):
 
     def served(count):
         wait_until_idle()
-        return time_batches((one, two)[count - 1], options.seconds)["batches"]
+        return time_batches((one, two)[count - 1], options.seconds)["speed"]
 
     rows = []
     for _, work, corpus in works:
@@ -78,11 +78,11 @@ def workers(works, options):
             through_daemon = two_over_one(served)
         rows.append([work.title, through_daemon, two_over_one(_bare(work, corpus, options))])
     header = ["Work", "Through the daemon", "Bare threads"]
-    print_table("Two workers over one, and one's batches a second:", header, rows)
+    print_table("Two workers over one, and one's audio s/s:", header, rows)
 
 
 def _bare(work, corpus, options):
-    """A function from a number of threads to batches a second, with no daemon and no trainer."""
+    """A function from a number of threads to audio s/s, with no daemon and no trainer."""
     from feeder._daemon.arena import Carver
     from feeder._stopwatch import Stopwatch
     from feeder._stream.catalog import Catalog
@@ -97,12 +97,13 @@ def _bare(work, corpus, options):
     blocks = np.ones((2, largest + 4096), np.uint8)
 
     def build(thread):
-        count, began = 0, time.perf_counter()
+        count, frames, began = 0, 0, time.perf_counter()
         while (elapsed := time.perf_counter() - began) < options.seconds:
             step = (count + thread * plan.steps // 2) % plan.steps
-            stream.job(epoch, plan, step, 0).build(Stopwatch(), Carver(blocks[thread]))
+            batch = stream.job(epoch, plan, step, 0).build(Stopwatch(), Carver(blocks[thread]))
+            frames += int(batch.values[f"{work.fields[0]}_lengths"].sum())
             count += 1
-        return count / elapsed
+        return frames * HOP / RATE / elapsed
 
     def speed(count):
         with ThreadPoolExecutor(count) as threads:
