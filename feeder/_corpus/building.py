@@ -20,6 +20,8 @@ from feeder._errors import DataError
 
 # Stated ends are often rounded up, or were measured by another decoder.
 MAX_OVERSHOOT_SECONDS = 0.5
+# Windows that are not centred, and frames of context, stay well within this.
+MAX_FRAMES_OUT_OF_STEP = 16
 
 
 def build(
@@ -30,6 +32,8 @@ def build(
     triage.drop_faulty_audio()
     triage.drop_odd_arrays()
     has_audio = triage.settle_audio()
+    if has_audio:
+        triage.drop_arrays_out_of_step()
     triage.drop_empty_texts()
     starts, frames = triage.place_spans()
     if not listing.facts.repeats_audio:
@@ -126,6 +130,18 @@ class _Triage:
         if len(rates) == 1:
             listing.facts.timing[AUDIO] = Timing(rates.item(), 1)
         return True
+
+    def drop_arrays_out_of_step(self) -> None:
+        """A crop would pair such frames with the wrong samples. If most differ, it is by design."""
+        listing, probes = self._listing, self._probes
+        seconds = probes.frames / np.maximum(probes.sample_rates, 1)
+        for name, (rate, hop) in listing.facts.timing.items():
+            if column := listing.arrays.columns.get(name):
+                lengths, due = lengths_of(column, len(listing)), seconds * rate / hop
+                odd = self._kept((lengths >= 0) & (abs(lengths - due) > MAX_FRAMES_OUT_OF_STEP))
+                for row in odd if 2 * len(odd) < len(self._kept(lengths >= 0)) else ():
+                    counts = f"{lengths[row]:,} frames, not about {due[row]:,.0f}"
+                    self._drop(row, f"its array `{name}` does not last as its audio does: {counts}")
 
     def drop_empty_texts(self) -> None:
         if len(self._listing.texts.data):

@@ -25,6 +25,7 @@ from feeder._corpus.lengths import forget_lengths
 from feeder._corpus.listing import gather
 from feeder._corpus.parallel import Progress
 from feeder._corpus.probing import probe_files
+from feeder._corpus.pruning import prune
 from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.storage import load_arrays, locked, save_arrays, write_atomically
 
@@ -142,4 +143,6 @@ def _renew(
     for path in outdated:
         with suppress(OSError):
             path.unlink()
+    if source.settings.optional:
+        prune([file for each in home.iterdir() for file in _revisions(each)[-1:]])
     return index

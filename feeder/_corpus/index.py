@@ -81,6 +81,11 @@ class Index:
         """Each clip's length, computed anew at each use."""
         return self.frames / self.sample_rates
 
+    @property
+    def is_nominal(self) -> bool:
+        """Whether nothing states a rate, so that seconds only stand for a number of frames."""
+        return not self.has_audio and not any(each.sample_rate for each in self.arrays.values())
+
     @cached_property
     def skipped(self) -> Sequence[Skipped]:
         """What was left out, in the corpus's order."""

@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._corpus import CorpusSettings, watch
+from feeder._corpus import CorpusSettings, open_snapshot, pruning, watch
 from feeder._corpus.formats import arrays as arrays_format
 from feeder._errors import DataError, SettingsError
 from feeder._settings import parse
@@ -260,6 +260,36 @@ def test_an_optional_corpus_may_be_empty(tmp_path, index_of):
     assert (again.digest, len(again.skipped)) == (empty.digest, 1)
     (tmp_path / "a.npz").unlink()
     assert len(index_of(tmp_path, optional=True, format="arrays", start_sample=4)) == 0
+
+
+@pytest.mark.parametrize(("optional", "replaces"), [(True, True), (True, False), (False, True)])
+def test_only_outdated_snapshots_of_an_optional_corpus_are_removed(
+    tmp_path, cache, index_of, monkeypatch, optional, replaces
+):
+    monkeypatch.setattr(pruning, "KEPT_SNAPSHOTS", 2)
+    digests = []
+    for epoch in range(6):
+        write(tmp_path, **{"a" if replaces else f"a{epoch}": clip(10 + epoch)})
+        index = index_of(tmp_path, optional=optional, verify=True)
+        for file in index.folder.iterdir():  # file times may be coarse
+            os.utime(file, (epoch, epoch))
+        digests.append(index.digest)
+    settings = CorpusSettings(path=str(tmp_path), optional=optional)
+    kept = [digest for digest in digests if open_snapshot(settings, cache, digest)]
+    assert kept == (digests[-2:] if optional and replaces else digests)
+
+
+def test_a_mel_that_is_out_of_step_with_its_audio_is_left_out(tmp_path, index_of):
+    write(tmp_path, a=clip(40), b=clip(41), c=clip(42) | {"audio": clip(9)["audio"]})
+    assert "42 frames, not about 9" in causes(index_of(tmp_path))["c.npz"]
+    write(tmp_path, b=clip(41) | {"audio": clip(9)["audio"]})
+    assert len(index_of(tmp_path, verify=True)) == 3
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.uint16])
+def test_audio_of_unknown_full_scale_is_left_out(tmp_path, index_of, dtype):
+    write(tmp_path, a=clip(10), b=clip(10) | {"audio": np.full(10 * HOP, 9000, dtype)})
+    assert "no known full scale" in causes(index_of(tmp_path))["b.npz"]
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])

@@ -155,6 +155,32 @@ def test_listed_paths_cannot_leave_the_folder(tmp_path, index_of):
         assert part in cause
 
 
+def test_links_in_the_folder_are_followed(tmp_path, index_of):
+    stored = make_patterns(tmp_path / "disk", "multispeaker", 3)
+    (tmp_path / "view").mkdir()
+    for child in (tmp_path / "disk").iterdir():
+        (tmp_path / "view" / child.name).symlink_to(child)
+    assert_holds(index_of(tmp_path / "view"), stored)
+
+
+def test_tokens_that_are_no_integers_are_not_rounded(tmp_path, index_of):
+    (name, pattern), _ = make_patterns(tmp_path, "tacotron", 2).items()
+    change(tmp_path / name, Token=pattern["Token"] + 0.5)
+    assert causes(index_of(tmp_path)) == ["its tokens are not of integers"]
+
+
+def test_strings_that_are_no_unicode_are_reported(tmp_path, index_of):
+    (name, pattern), _ = make_patterns(tmp_path, "singing", 2).items()
+    change(tmp_path / name, Text=["\ud800"] * len(pattern["Text"]), Note=["\ud800"])
+    assert "are not symbols and integers" in causes(index_of(tmp_path))[0]
+    change(tmp_path / "METADATA.PICKLE", Token_Index_Dict={"\ud800": 0})
+    with pytest.raises(DataError, match=r"holds '\\ud800', which is no Unicode"):
+        index_of(tmp_path)
+    change(tmp_path / "METADATA.PICKLE", **{"\ud800": 1})
+    with pytest.raises(DataError, match="is not the index"):
+        index_of(tmp_path)
+
+
 def test_a_bad_index_is_refused(tmp_path, index_of):
     make_patterns(tmp_path, "tacotron", 1)
     change(tmp_path / "METADATA.PICKLE", Token_Index_Dict={"A": 0, "B": 2})
@@ -171,8 +197,22 @@ def test_another_tools_metadata_does_not_take_over_a_corpus(tmp_path, index_of):
     assert len(index_of(tmp_path)) == 3
 
 
+def test_an_empty_token_table_is_refused(tmp_path):
+    (tmp_path / "Token.yaml").touch()
+    with pytest.raises(DataError, match="holds no tokens"):
+        read_token_yaml(tmp_path / "Token.yaml")
+
+
 def test_token_tables_are_read_as_yaml_writes_them(tmp_path):
-    lines = ["' ': 2", "'''': 3", "<S>: 0", '"\\u3131_": 1', "':': 4", '"\\xE9": 5', "ㅏ: 6"]
+    lines = [
+        "' ': 2",
+        "'''': 3",
+        "<S>: 0  # start",
+        '"\\u3131_": 1',
+        "':': 4",
+        '"\\xE9": 5',
+        "ㅏ: 6",
+    ]
     (file := tmp_path / "Token.yaml").write_text("\n".join(lines), "utf-8")
     assert read_token_yaml(file) == ["<S>", "ㄱ_", " ", "'", ":", "é", "ㅏ"]
     file.write_text("A: 0\n- B\n")

@@ -2,18 +2,24 @@
 
 from feeder._corpus.formats import (
     arrays,
+    conversion_list,
     delimited,
     detection,
     folder,
+    glow_list,
     kaldi,
     lhotse,
     librispeech,
     libritts,
     ljspeech,
+    manifests,
     nemo,
-    prepared,
-    shards,
+    patterns,
+    scores,
+    sovits,
+    tfrecord,
     timit,
+    toucan,
     vctk,
     webdataset,
 )
@@ -23,9 +29,17 @@ from feeder._errors import SettingsError
 __all__ = ["FORMATS", "Source", "choose_format"]
 
 # In the order of detection: the particular before the general.
+_PREPARED = (
+    patterns.FORMAT,
+    toucan.FORMAT,
+    tfrecord.FORMAT,
+    scores.FORMAT,
+    conversion_list.FORMAT,
+    arrays.FORMAT,
+)
 FORMATS = (
-    *prepared.FORMATS,
-    *shards.FORMATS,
+    *_PREPARED,
+    sovits.FORMAT,
     kaldi.FORMAT,
     webdataset.FORMAT,
     librispeech.FORMAT,
@@ -36,7 +50,7 @@ FORMATS = (
     nemo.FORMAT,
     ljspeech.FORMAT,
     delimited.FORMAT,
-    arrays.FORMAT,
+    glow_list.FORMAT,
     folder.FORMAT,
 )
 
@@ -63,7 +77,21 @@ def choose_format(source: Source) -> Format:
 
 
 def _detect(source: Source) -> Format:
-    return next(each for each in FORMATS if each.recognises(source))
+    """A corpus of recordings stays one when what was prepared from it is saved into it."""
+    ruled_out = _PREPARED if _has_recordings(source) else ()
+    return next(each for each in FORMATS if each not in ruled_out and each.recognises(source))
+
+
+def _has_recordings(source: Source) -> bool:
+    settings = source.settings
+    if not source.path.is_dir():
+        is_described = bool(settings.columns or settings.audio_root)
+        return manifests.is_manifest(source.path, settings.encoding, is_described)
+    return (
+        any(each.recognises(source) for each in (sovits.FORMAT, kaldi.FORMAT, webdataset.FORMAT))
+        or source.manifest is not None
+        or any(each.audio for each in source.folders())
+    )
 
 
 def _detect_in_folder(source: Source) -> Format:

@@ -17,17 +17,13 @@ _SUFFIXES = (".npy", ".npz")
 _SOLE_NAMES = {1: "values", 2: MEL}
 """For the array of an `.npy` file, by its number of axes."""
 _SLACK_FRAMES = 2
+_UNSCALED = ("b1", "i8", "u2", "u4", "u8")
+"""No audio format uses these, so their full scale would be a guess."""
 
 
 def recognises(source: Source) -> bool:
-    if not source.path.is_dir():
-        return False
-    has_arrays = False
-    for folder in source.folders():
-        if folder.audio:
-            return False
-        has_arrays = has_arrays or any(map(_is_array_name, folder.files))
-    return has_arrays
+    folders = source.folders() if source.path.is_dir() else ()
+    return any(_is_array_name(name) for folder in folders for name in folder.files)
 
 
 def read(source: Source) -> Entries:
@@ -73,6 +69,8 @@ def _clip(path: str, id: str, found: Contents | Skipped) -> tuple[Entry, int | N
         rate, hop = (_count(columns, name) for name in Timing._fields)
     except Unreadable as error:
         return Skipped(path, 0, str(error))
+    if rate and AUDIO in found.arrays and found.arrays[AUDIO].dtype[1:] in _UNSCALED:
+        return Skipped(path, 0, f"`{AUDIO}` has no known full scale; save it as float32 or int16")
     entry = Entry(
         file=path,
         id=id,

@@ -49,7 +49,7 @@ def read(source: Source) -> Entries:
         try:
             arrays = _arrays(patterns[values["pattern"]], values, timing.hop_length)
         except ValueError as error:
-            yield Skipped(str(source.path), line, f"{values['pattern']}: {error}")
+            yield Skipped(str(source.path), line, f"{error}: {values['pattern']}")
             continue
         extras = {
             name: str(values[name]) for name in ("source_label", "target_label", "speaker_id")

@@ -75,8 +75,20 @@ def _further_down(folders: Iterator[Folder]) -> Path | None:
     return manifest
 
 
+def is_manifest(path: Path, encoding: str | None, is_described: bool) -> bool:
+    """Whether a file is text that lists clips, by its looks or since its settings say so."""
+    opening = glimpse(path, encoding)
+    is_text = bool(opening) and "\0" not in opening
+    return is_text and (is_described or _LISTS_CLIPS.search(opening) is not None)
+
+
 def _lists_clips(path: Path, encoding: str | None) -> bool:
+    return _LISTS_CLIPS.search(glimpse(path, encoding)) is not None
+
+
+def glimpse(path: Path, encoding: str | None) -> str:
+    """How a text file begins; nothing of any other."""
     try:
-        return _LISTS_CLIPS.search(read_opening(path, encoding)) is not None
+        return read_opening(path, encoding) if path.is_file() else ""
     except DataError:
-        return False
+        return ""

@@ -49,6 +49,8 @@ def load_pattern(path: str) -> Pattern:
     if AUDIO in arrays and arrays[AUDIO].dtype[1] != "f":
         raise Unreadable("its audio is not of floats")
     if "tokens" in arrays:
+        if arrays["tokens"].dtype[1] not in "iu":
+            raise Unreadable("its tokens are not of integers")
         arrays["tokens"] = ArrayRef.inline(peek(arrays["tokens"]))
     text, score = _score(stored) if "Note" in stored else (_label(stored, "Text"), {})
     return Pattern(

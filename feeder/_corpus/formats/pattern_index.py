@@ -15,7 +15,10 @@ from feeder._corpus.text import read_lines
 from feeder._errors import DataError
 
 _CONVERSION_HOP = 256
-_YAML_ENTRY = re.compile(r"""(?:'((?:[^']|'')*)'|("(?:[^"\\]|\\.)*")|([^'"].*?)) *: +(\d{1,9})""")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_YAML_ENTRY = re.compile(
+    r"""(?:'((?:[^']|'')*)'|("(?:[^"\\]|\\.)*")|([^'"].*?)) *: +(\d{1,9})(?: +#.*)?"""
+)
 
 _Size = Annotated[int, Meta(gt=0, le=1 << 20)]
 _Amount = Annotated[float, Meta(ge=0, le=1 << 20)]
@@ -154,6 +157,10 @@ def in_id_order(table: dict[str, int], file: Path) -> list[str]:
         raise DataError(
             f"The token table in {file} must use each id from 0 to {len(table) - 1} once."
         )
+    if broken := next(filter(_SURROGATE.search, table), None):
+        raise DataError(
+            f"The token table in {file} holds {broken!a}, which is no Unicode. Mend it."
+        )
     return sorted(table, key=table.__getitem__)
 
 
@@ -172,4 +179,6 @@ def read_token_yaml(file: Path) -> list[str]:
         except ValueError:
             raise DataError(f"{file}, line {number} is not like `'A': 4`. Correct it.") from None
         table[bare if single is None else single.replace("''", "'")] = int(position)
+    if not table:
+        raise DataError(f"{file} holds no tokens. Copy it again.")
     return in_id_order(table, file)

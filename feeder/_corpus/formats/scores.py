@@ -7,10 +7,10 @@ import numpy as np
 
 from feeder._corpus.entry import Entries, Entry, Skipped
 from feeder._corpus.formats.hangul import SYMBOLS, split_score
+from feeder._corpus.formats.manifests import glimpse, text_files
 from feeder._corpus.formats.source import Format, Source
 from feeder._corpus.formats.tabbed import Columns, read_rows, whole_number
 from feeder._corpus.stored.refs import ArrayRef
-from feeder._corpus.text import read_opening
 from feeder._errors import DataError
 
 _SUFFIXES = (".txt", ".tsv")
@@ -19,17 +19,10 @@ _COLUMNS: Columns = {"duration": whole_number, "syllable": str, "note": whole_nu
 
 
 def recognises(source: Source) -> bool:
-    file: Path | None = source.path
+    files = [source.path]
     if source.path.is_dir():
-        top = next(source.folders())
-        file = next((top.path / name for name in top.files if _is_score(name)), None)
-    try:
-        if not file or not _HEADER.match(read_opening(file, source.settings.encoding)):
-            return False
-    except DataError:
-        return False
-    # With recordings beside them, the scores are not the corpus.
-    return file == source.path or not any(folder.audio for folder in source.folders())
+        files = [file for file in text_files(next(source.folders())) if _is_score(file.name)]
+    return any(_HEADER.match(glimpse(file, source.settings.encoding)) for file in files)
 
 
 def read(source: Source) -> Entries:

@@ -41,11 +41,11 @@ def read(source: Source) -> Entries:
     names = []
     for name, (line, phones) in sorted(lines.items()):
         if not phones:
-            yield Skipped(str(text), line, f"{name} has no phones")
+            yield Skipped(str(text), line, f"no phones: {name}")
         elif _key(name) not in wavs:
-            yield Skipped(str(text), line, f"{name} has no audio in {_AUDIO}")
+            yield Skipped(str(text), line, f"no audio in {_AUDIO}: {name}")
         elif _key(f"{name}.pt") not in features:
-            yield Skipped(str(text), line, f"{name} has no SSL features in {_SSL}")
+            yield Skipped(str(text), line, f"no SSL features in {_SSL}: {name}")
         else:
             names.append(name)
 

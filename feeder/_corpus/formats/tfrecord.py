@@ -25,12 +25,7 @@ _CHANNELS = 80
 def recognises(source: Source) -> bool:
     if not source.path.is_dir():
         return is_shard(source.path.name)
-    # Shards may lie beside the audio or the list that they were made from.
-    return (
-        any(map(is_shard, next(source.folders()).files))
-        and not any(folder.audio for folder in source.folders())
-        and source.manifest is None
-    )
+    return any(map(is_shard, next(source.folders()).files))
 
 
 def read(source: Source) -> Entries:

@@ -26,8 +26,7 @@ _Arrays = dict[str, ArrayRef]
 def recognises(source: Source) -> bool:
     if not source.path.is_dir():
         return source.path.suffix.lower() == ".pt"
-    # A corpus of recordings stays one when a cache is saved into it.
-    return _cache_in(source.path) is not None and not any(f.audio for f in source.folders())
+    return _cache_in(source.path) is not None
 
 
 def read(source: Source) -> Entries:

@@ -14,13 +14,13 @@ from msgspec.structs import replace
 
 from feeder._corpus.audio import Unreadable
 from feeder._corpus.stored.refs import DTYPES, MAX_ARRAY_BYTES, ArrayRef, Packed
+from feeder._corpus.stored.zips import member_start
 from feeder._corpus.text import MAX_LINE_CHARACTERS
 
 _MAGIC = b"\x93NUMPY"
 _MAX_HEADER_BYTES = 1 << 16
 _MAX_MEMBERS = 256
 _MAX_SCALAR_BYTES = 4 * MAX_LINE_CHARACTERS
-_LOCAL_HEADER = struct.Struct("<26xHH")
 # NumPy's own parser compiles the header as Python, which is slow and raises errors of any kind.
 _DTYPE = re.compile(rb"'descr': *'([<>|][A-Za-z]\d{0,9})'")
 _ORDER = re.compile(rb"'fortran_order': *(True|False)")
@@ -68,8 +68,8 @@ def _take_members(contents: Contents, file: BinaryIO, path: str, size: int) -> N
         try:
             if member.compress_type not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
                 raise Unreadable("compressed in a way that NumPy never uses")
-            file.seek(at)
-            start = at + _LOCAL_HEADER.size + sum(_LOCAL_HEADER.unpack(file.read(30)))
+            if (start := member_start(file, at)) is None:
+                raise Unreadable("damaged: not where the zip directory says")
             if member.compress_type == zipfile.ZIP_STORED:
                 place = ArrayRef(path, "", (), start)
             else:

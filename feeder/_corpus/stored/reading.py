@@ -14,11 +14,11 @@ from feeder._corpus.audio.files import READ_ONLY, read_into
 from feeder._corpus.audio.layout import Unreadable, changed
 from feeder._corpus.columns import Arrays, Strings
 from feeder._corpus.stored.gathering import ENCODINGS, INLINE, PLACE
-from feeder._corpus.stored.refs import BFLOAT16, DTYPES
+from feeder._corpus.stored.refs import BFLOAT16, DTYPES, stored_dtype, widen_bfloat16
 from feeder._errors import DataError
 from feeder._stopwatch import Stopwatch
 
-_STORED = [np.dtype("<u2" if dtype == BFLOAT16 else dtype) for dtype in DTYPES]
+_STORED = list(map(stored_dtype, DTYPES))
 _WORTH_SKIPPING_BYTES = 16_384
 _BFLOAT16 = DTYPES.index(BFLOAT16)
 
@@ -34,6 +34,14 @@ class ArrayFiles:
 
     def path(self, file: int) -> str:
         return self._folders[self._folder_codes[file]] + self._names[file]
+
+    def is_replaced(self, file: int) -> bool:
+        """Whether the file has been removed or written again."""
+        try:
+            status = os.stat(self.path(file))  # noqa: PTH116
+        except FileNotFoundError:
+            return True
+        return [status.st_size, status.st_mtime_ns] != list(self._stamps[2 * file : 2 * file + 2])
 
     def fetch(
         self, file: int, offset: int, size: int, runs: int = 1, stride: int = 0
@@ -122,7 +130,7 @@ class StoredArray:
             ) from error
         values: NDArray[Any] = np.ndarray(shape, dtype, raw, 0, (*steps[: len(shape) - 1], step))
         if code == _BFLOAT16:
-            return (values.astype(np.uint32) << 16).view(np.float32)
+            return widen_bfloat16(values)
         return values if dtype.isnative else values.astype(dtype.newbyteorder("="))
 
     def place(self, row: int) -> str:

@@ -106,6 +106,14 @@ class Facts:
     """Whether clips share audio by design, as texts in a list for inference share a voice."""
 
 
+def stored_dtype(dtype: str) -> "np.dtype[Any]":
+    return np.dtype("<u2" if dtype == BFLOAT16 else dtype)
+
+
+def widen_bfloat16(bits: NDArray[Any]) -> NDArray[np.float32]:
+    return np.asarray(bits.astype(np.uint32) << np.uint32(16)).view(np.float32)
+
+
 def served_dtype(dtype: str) -> "np.dtype[Any]":
     """NumPy has no bfloat16, and torch takes only the machine's own byte order."""
     return np.dtype(np.float32) if dtype == BFLOAT16 else np.dtype(dtype).newbyteorder("=")

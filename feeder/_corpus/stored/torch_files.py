@@ -4,7 +4,6 @@ Such a file is a zip archive without compression: a pickle, and a member for eac
 """
 
 import os
-import struct
 import zipfile
 import zlib
 from dataclasses import dataclass
@@ -16,9 +15,8 @@ from feeder._corpus.stored.opcodes import Blob, Damage, Maker
 from feeder._corpus.stored.pickles import Unloadable, damaged, opened, run_pickle
 from feeder._corpus.stored.refs import BFLOAT16, ArrayRef
 from feeder._corpus.stored.views import checked_sizes, view_of
+from feeder._corpus.stored.zips import ZIP_MAGIC, member_start
 
-_LOCAL_HEADER = struct.Struct("<4s22xHH")
-_ZIP_MAGIC = b"PK\x03\x04"
 _OLD_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _BLOCK_BYTES = 1 << 20
 _DTYPES = {
@@ -90,7 +88,7 @@ class _Archive:
         if _OLD_MAGIC in head:
             cause = "it is in the format of torch 1.5 and earlier; load it and save it again"
             raise Unloadable(self._path, cause)
-        if not head.startswith(_ZIP_MAGIC):
+        if not head.startswith(ZIP_MAGIC):
             raise damaged(self._path, 0, "not a file that torch.save wrote")
         try:
             with zipfile.ZipFile(self._file) as archive:
@@ -110,12 +108,9 @@ class _Archive:
         if name not in self._members:
             raise Damage(f"the archive has no {name!r}")
         at, size, checksum = self._members[name]
-        if 0 <= at <= self._size - _LOCAL_HEADER.size:
-            header = self._read(at, _LOCAL_HEADER.size).ljust(_LOCAL_HEADER.size)
-            magic, *lengths = _LOCAL_HEADER.unpack(header)
-            offset = at + _LOCAL_HEADER.size + sum(lengths)
-            if magic == _ZIP_MAGIC and offset + size <= self._size:
-                return Blob(offset, size, size, checksum)
+        offset = member_start(self._file, at)
+        if offset is not None and offset + size <= self._size:
+            return Blob(offset, size, size, checksum)
         raise damaged(self._path, at, f"{name!r} is not where the zip directory says")
 
     def _read(self, at: int, count: int) -> bytes:

@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from feeder._corpus.stored.opcodes import Blob, Damage
-from feeder._corpus.stored.refs import BFLOAT16, ArrayRef, Packed
+from feeder._corpus.stored.refs import BFLOAT16, ArrayRef, Packed, stored_dtype, widen_bfloat16
 from feeder._errors import DataError
 
 _MAX_AXES = 8
@@ -53,14 +53,12 @@ def squeezed(ref: ArrayRef, axis: int) -> ArrayRef:
 
 def peek(ref: ArrayRef) -> NDArray[Any]:
     """The values of a decoded array, for the few that indexing must look at."""
-    dtype = np.dtype("<u2" if ref.dtype == BFLOAT16 else ref.dtype)
+    dtype = stored_dtype(ref.dtype)
     if 0 in ref.shape:
         values = np.empty(ref.shape, dtype)
     else:
         values = np.ndarray(ref.shape, dtype, _span(ref), strides=ref.steps)
-    if ref.dtype == BFLOAT16:
-        return np.asarray(values.astype(np.uint32) << np.uint32(16)).view(np.float32)
-    return values
+    return widen_bfloat16(values) if ref.dtype == BFLOAT16 else values
 
 
 def _span(ref: ArrayRef) -> bytes:
