@@ -6,9 +6,9 @@ from pathlib import Path
 
 from feeder._cli.terminal import counted, duration
 from feeder._corpus import Skipped
-from feeder._review.bare import passed_over_note
+from feeder._review.bare import NOMINAL_NOTE, passed_over_note
 from feeder._review.findings import Finding
-from feeder._review.report import Report, StreamFailure, StreamReport, general_cause
+from feeder._review.report import ArrayReport, Report, StreamFailure, StreamReport, general_cause
 
 _BAR_COLUMNS = 40
 
@@ -55,19 +55,33 @@ def _overview(report: Report) -> Iterator[str]:
         yield f'Corpus `{name}`: {path}, read as "{corpus.format}": {size}'
         if corpus.passed_over:
             yield f"  {passed_over_note(corpus.passed_over)}"
+        for key, array in corpus.arrays.items():
+            yield f"  Array `{key}`: {_array(array, corpus.clips)}"
+        if not corpus.has_audio:
+            yield f"  {NOMINAL_NOTE if corpus.nominal_lengths else 'It has no audio.'}"
     yield ""
     yield f"Usable:    {counted(report.clips, 'clip')}, {duration(report.hours * 3600)}"
     if not report.clips:
         return
     speakers = f"{len(report.speakers):,}: {_shares(report.speakers)}"
     yield f"Speakers:  {speakers if report.speakers else 'none named'}"
-    yield f"Rates:     {_shares({f'{rate} Hz': n for rate, n in report.sample_rates.items()})}"
+    rates = _shares({f"{rate} Hz": clips for rate, clips in report.sample_rates.items()})
+    yield f"Rates:     {rates or 'none stated'}"
     yield "Lengths:"
     tallest = max(bar.clips for bar in report.lengths)
     for bar in report.lengths:
         marks = "#" * -(-bar.clips * _BAR_COLUMNS // tallest)
         lengths = f"{bar.from_seconds:g} to {bar.to_seconds:g} s"
         yield f"  {lengths:>16} {bar.clips:>9,}  {marks}".rstrip()
+
+
+def _array(array: ArrayReport, clips: int) -> str:
+    lengths = " to ".join(map(str, sorted({array.min_length, array.max_length})))
+    words = f"{array.dtype} [{', '.join([*map(str, array.inner_shape), lengths])}]"
+    if array.sample_rate:
+        hop = "" if array.hop_length == 1 else f", hop {array.hop_length}"
+        words += f"{hop} at {array.sample_rate} Hz"
+    return words if array.clips == clips else f"{words}, in only {counted(array.clips, 'clip')}"
 
 
 def _stream(name: str, stream: StreamReport, world_size: int) -> Iterator[str]:

@@ -14,6 +14,8 @@ from feeder._stream.config import default_cache, usable_cores
 _SETTING = re.compile(r"`(format|columns|encoding|audio_root)`|(format|columns) = ")
 _CONFIG_TABLE = re.compile(rb"(?m)^\s*\[(corpora|streams)[.\]]")
 
+NOMINAL_NOTE = "It states no timing, so its seconds are nominal: 100 frames count as one."
+
 
 def expanded(path: Path) -> Path:
     """Unlike `Path.expanduser`, takes `~data` for a plain name where there is no such user."""

@@ -64,8 +64,8 @@ def _clipping(hearing: Hearing) -> Iterator[Finding]:
 
 def _text_length(corpus: Corpus) -> Iterator[Finding]:
     index, seconds = corpus.index, corpus.seconds
-    if not index.has_audio and not any(array.sample_rate for array in index.arrays.values()):
-        return  # its durations are only nominal
+    if index.is_nominal:
+        return
     characters = np.fromiter(map(len, index.texts), np.int64, len(index))
     judged = corpus.served & (characters > 0)
     for language in np.unique(index.languages.codes[judged]):

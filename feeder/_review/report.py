@@ -9,6 +9,7 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from feeder._corpus import StoredArray
 from feeder._errors import FeederError
 from feeder._review.deep import Hearing
 from feeder._review.features import audio_fields, mean_and_std
@@ -20,6 +21,16 @@ _HISTOGRAM_BARS = 12
 _BAR_SECONDS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300, 600, 1800, 3600, 7200, 14400)
 
 
+class ArrayReport(Struct):
+    clips: int
+    dtype: str
+    inner_shape: tuple[int, ...]
+    min_length: int
+    max_length: int
+    sample_rate: int | None
+    hop_length: int | None
+
+
 class CorpusReport(Struct):
     path: str
     format: str
@@ -27,6 +38,9 @@ class CorpusReport(Struct):
     hours: float
     manifest: str | None
     passed_over: list[str]
+    has_audio: bool
+    nominal_lengths: bool
+    arrays: dict[str, ArrayReport]
 
 
 class LengthBar(Struct):
@@ -96,7 +110,9 @@ class Report(Struct):
 def make_report(survey: Survey, world_size: int, hearings: dict[str, Hearing] | None) -> Report:
     corpora = list(survey.corpora.values())
     seconds = np.concatenate([corpus.seconds[corpus.served] for corpus in corpora])
-    rates = np.concatenate([corpus.index.sample_rates[corpus.served] for corpus in corpora])
+    rates = np.concatenate(
+        [each.index.sample_rates[each.served & (not each.index.is_nominal)] for each in corpora]
+    )
     streams = {
         name: StreamFailure(use) if isinstance(use, str) else _stream(use, world_size, hearings)
         for name, use in survey.streams.items()
@@ -131,13 +147,34 @@ def items(survey: Survey) -> Iterator[Item]:
 def general_cause(cause: str) -> str:
     """A cause without what is particular to one clip, so that like causes count together."""
     general = re.sub(r" \(.*", "", cause.partition(": ")[0])
-    return re.sub(r'"[^"]*"|(?<= )-?\d[\d.,]*\b', "...", general)
+    return re.sub(r'"[^"]*"|(?<= )-?\d[\d.,]*\b(?!-[a-z])', "...", general)
 
 
 def _corpus(corpus: Corpus) -> CorpusReport:
-    index, hours = corpus.index, _hours(corpus.seconds.sum())
+    index = corpus.index
     return CorpusReport(
-        corpus.path, index.format, len(index), hours, index.manifest, index.passed_over
+        path=corpus.path,
+        format=index.format,
+        clips=len(index),
+        hours=_hours(corpus.seconds.sum()),
+        manifest=index.manifest,
+        passed_over=index.passed_over,
+        has_audio=index.has_audio,
+        nominal_lengths=index.is_nominal,
+        arrays={name: _array(array) for name, array in index.arrays.items()},
+    )
+
+
+def _array(array: StoredArray) -> ArrayReport:
+    lengths = array.lengths[array.lengths >= 0]
+    return ArrayReport(
+        clips=len(lengths),
+        dtype=array.dtype.name,
+        inner_shape=array.inner_shape,
+        min_length=int(lengths.min()),
+        max_length=int(lengths.max()),
+        sample_rate=array.sample_rate,
+        hop_length=array.hop_length,
     )
 
 

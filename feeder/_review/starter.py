@@ -10,7 +10,7 @@ from tempfile import TemporaryDirectory
 
 from feeder._corpus import CorpusSettings, Index
 from feeder._errors import DataError, SettingsError
-from feeder._review.bare import corpus_name, open_corpus, passed_over_note, pin_corpus
+from feeder._review.bare import NOMINAL_NOTE, corpus_name, open_corpus, passed_over_note, pin_corpus
 from feeder._review.draft import MAX_SECONDS, SPEAKERS, SYMBOLS, Draft, too_long
 from feeder._review.segments import MANIFEST, cut_at_silences
 from feeder._stream.catalog import Catalog, Display
@@ -49,6 +49,8 @@ def start_project(
     index = given = open_corpus(settings, display)
     if index.passed_over:
         notes.append(passed_over_note(index.passed_over))
+    if index.is_nominal:
+        notes.append(NOMINAL_NOTE)
     if segment and (index.arrays or not index.has_audio):
         raise DataError(
             f"--segment cuts audio files, but {settings.path} holds stored arrays. Leave it out."

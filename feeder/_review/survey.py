@@ -14,6 +14,7 @@ from feeder._stream.catalog import Catalog, Display
 from feeder._stream.clips import StreamClips
 from feeder._stream.config import Config, usable_cores
 from feeder._stream.membership import LeftOut, NoClipsError
+from feeder._stream.model_rules import NotPreparedError
 from feeder._stream.stream import Stream
 
 Mask = NDArray[np.bool_]
@@ -92,6 +93,9 @@ def survey_config(config: Config, display: Display) -> Survey:
             streams[name] = str(failure)
             if isinstance(failure, NoClipsError):
                 _note_refusals(corpora, name, failure.table, failure.left_out)
+            elif isinstance(failure, NotPreparedError):
+                # The time to check a corpus is before the hours that preparing takes.
+                _note_use(corpora, catalog.afresh(name, preparing=True))
         else:
             streams[name] = _note_use(corpora, catalog.stream(name))
     return Survey(corpora, config.workers, streams)

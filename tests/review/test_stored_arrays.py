@@ -14,7 +14,8 @@ def mels(tmp_path):
     chance = np.random.default_rng(0)
     for number in range(12):
         mel = chance.normal(size=(20 + number, 3)).astype(np.float32)
-        np.savez(folder / f"{number:02}", mel=mel, pitch=mel[:, 0], text="a" * 90, speaker="bo")
+        text = "a" * (90 + number)
+        np.savez(folder / f"{number:02}", mel=mel, pitch=mel[:, 0], text=text, speaker="bo")
     return folder
 
 
@@ -30,6 +31,20 @@ def test_deep_reads_every_array(feeder, mels):
     assert (spoilt["kind"], spoilt["id"]) == ("unreadable", "spoilt")
     assert "`mel` holds NaN or infinity, first in frame 7" in spoilt["cause"]
     assert (copy["id"], copy["cause"]) == ("copy", "the same arrays as '03' of `mels`")
+
+
+def test_check_lists_the_arrays_and_makes_up_no_rate(feeder, mels):
+    text, report = feeder("check", mels).out, feeder("check", mels, "--json").json
+    assert "Array `mel`: float32 [3, 20 to 31]\n" in text
+    assert ("nominal" in text, "Hz" in text, report["sample_rates"]) == (True, False, {})
+
+    members = dict(np.load(mels / "03.npz")) | {"codes": np.arange(4, dtype=np.int16)}
+    np.savez(mels / "03", **members, sample_rate=8000, hop_length=80)
+    text, report = feeder("check", mels).out, feeder("check", mels, "--json").json
+    assert "Array `mel`: float32 [3, 20 to 31], hop 80 at 8000 Hz\n" in text
+    assert "Array `codes`: int16 [4], in only 1 clip\n" in text
+    assert ("nominal" in text, report["sample_rates"]) == (False, {"8000": 12})
+    assert report["corpora"]["mels"]["arrays"]["mel"]["inner_shape"] == [3]
 
 
 def test_init_serves_the_arrays(feeder, here, mels):
