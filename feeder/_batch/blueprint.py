@@ -4,20 +4,21 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
-import numpy as np
 from msgspec import Meta, Struct
 from msgspec.structs import replace
 
+from feeder._batch import checks
 from feeder._batch.builder import Arrangement, Builder, Field
 from feeder._batch.crops import Crop, ShortClips
 from feeder._batch.fields import Form, PaddedField, Padding, StackedField
 from feeder._batch.specs import FieldSpec, Fitting, FromArray, FromField, read_specs
+from feeder._batch.tools import Tools
 from feeder._batch.tracks.tokens import TokenSettings
 from feeder._batch.user_code import UserCode
 from feeder._batch.values import Column, ColumnSettings, Position, Speaker
-from feeder._batch.wiring import Supply, Tools, Wiring
+from feeder._batch.wiring import Supply, Wiring
 from feeder._errors import SettingsError
-from feeder._settings import Pair, is_default, suggest
+from feeder._settings import Pair, is_default
 
 _Frames = Annotated[int, Meta(ge=1, le=2**24)]
 
@@ -51,7 +52,12 @@ class Blueprint:
         self.place = place
         self.specs = read_specs(tables, place, folder)
         self._tools = Tools(folder)
-        self._check_names()
+        checks.check_names(
+            self.specs,
+            place,
+            settings.sort_rows_by,
+            None if settings.batch_function else settings.order,
+        )
         self.draft = self.builder(Supply())
         """Cannot build, but shows what the settings alone decide."""
 
@@ -87,6 +93,9 @@ class Blueprint:
         resample_crops = crops and settings.resample_crops
         wiring = Wiring(self.specs, settings.transforms, resample_crops, self._tools, supply)
         fields = {name: self._field(spec, wiring, crops) for name, spec in self.specs.items()}
+        for field in fields.values():
+            if isinstance(field, PaddedField):
+                checks.check_dtype(field, supply.table, self.specs[field.name].place)
         # Only its corpora can say where an array runs along the audio.
         is_timed = supply.table is not None or not self.has("array")
         crop = self._crop(fields) if crops and is_timed else None
@@ -119,14 +128,11 @@ class Blueprint:
             return StackedField(spec.name, track, form)
         pad = padding.pad_value
         pad = wiring.symbol_id(spec, pad) if isinstance(pad, str) else pad
-        field = PaddedField(spec.name, track, padding, form, pad, self._is_by_audio(spec, crops))
-        if field.dtype is not None and field.dtype.kind in "iu":
-            limits = np.iinfo(field.dtype)
-            if not max(limits.min, -(2**53)) <= pad <= min(limits.max, 2**53) or pad % 1:
-                raise SettingsError(
-                    f"{spec.place}: `pad_value` must be a whole number that fits {field.dtype}."
-                )
-        return field
+        # A hidden field that sets a width must be as long as it would be in the batch.
+        served = (other for other in self.specs.values() if not other[Form].hidden)
+        is_seen = any(spec.name in (other.name, other[Padding].width_of) for other in served)
+        by_audio, joins_crop = self._is_by_audio(spec, crops), is_seen and form.crop != "none"
+        return PaddedField(spec.name, track, padding, form, pad, by_audio, joins_crop)
 
     def _is_guessed(self, spec: FieldSpec) -> bool:
         if spec.kind == "function":
@@ -159,28 +165,8 @@ class Blueprint:
         settings = self.settings
         padded = (field for field in fields.values() if isinstance(field, PaddedField))
         cropped = {field.name: field.cropped for field in padded if field.cropped}
+        checks.check_one_speed(cropped, self.place)
         frames = settings.crop_frames
         frames = (frames, frames) if isinstance(frames, int) else frames
         steps = (min(frames), max(frames)) if frames else None
         return Crop(cropped, settings.crop_samples, steps, settings.short_clips, self.place)
-
-    def _check_names(self) -> None:
-        padded = [n for n, s in self.specs.items() if Padding in s and s[Form].padded]
-        served = [name for name, spec in self.specs.items() if not spec[Form].hidden]
-        sized = [name for name in padded if self.specs[name].kind != "noise"]
-        names = [(self.place, "sort_rows_by", self.settings.sort_rows_by, sized)]
-        for spec in self.specs.values():
-            width_of = spec[Padding].width_of
-            if spec.kind == "noise" and width_of is None:
-                raise SettingsError(f"{spec.place}: noise needs `width_of`. Name a field there.")
-            names.append((spec.place, "width_of", width_of, sized))
-        if not self.settings.batch_function:
-            known = [*served, *(f"{name}_lengths" for name in padded if name in served)]
-            listed = (name for name in self.settings.order or () if isinstance(name, str))
-            names += [(self.place, "order", name, known) for name in listed]
-        for place, setting, name, known in names:
-            if name and name not in known:
-                raise SettingsError(
-                    f"{place}: `{setting}` names `{name}`, which is no field that it can use. "
-                    f"{suggest(name, known)}"
-                )

@@ -1,8 +1,6 @@
-"""Fixes a batch's shapes from the index where it can, then fills the batch."""
+"""Fills a batch, by the quickest way that its fields and clips allow."""
 
-import math
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -10,31 +8,25 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._batch.blame import blaming
 from feeder._batch.crops import Crop
 from feeder._batch.fields import PaddedField, StackedField
 from feeder._batch.finishing import Values, finish, rows_of, stack
 from feeder._batch.items import Clips, Integers, Item, Items, Mask
 from feeder._batch.read_ahead import ReadAhead
 from feeder._batch.shortcuts import PlainAudio, fill_text
+from feeder._batch.sizing import Sizer, Sketch
 from feeder._batch.tracks.arrays import Fitted
 from feeder._batch.tracks.base import LACKING, Track
 from feeder._batch.tracks.kept import Kept
 from feeder._batch.user_code import UserCode
 from feeder._batch.values import ValueField
-from feeder._batch.writers import Cuts, Writer, writer_for
+from feeder._batch.writers import Writer, writer_for
 from feeder._corpus.audio import bulk
-from feeder._errors import DataError, FeederError
 from feeder._stopwatch import Stopwatch
 
 Field = PaddedField | StackedField | ValueField
 Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
-
-
-class UnreadableClipError(DataError):
-    def __init__(self, row: int, id: str, cause: str) -> None:
-        super().__init__(f"Cannot read the clip {id!r}: {cause}")
-        self.row = row
-        self.cause = cause
 
 
 @dataclass(frozen=True)
@@ -45,20 +37,6 @@ class Arrangement:
     sort_by: str | None
     function: UserCode | None
     order: tuple[str | bool, ...] | None
-
-
-@dataclass(frozen=True)
-class Sketch:
-    """A batch's rows and widths before anything is read; estimates, where lengths are not known."""
-
-    items: Items
-    cuts: dict[str, Cuts]
-    widths: dict[str, int]  # less the context
-    nbytes: int
-    least_widths: Mapping[str, int]
-
-    def lengths(self, name: str) -> Integers:
-        return self.cuts[name].lengths
 
 
 class Builder:
@@ -85,13 +63,7 @@ class Builder:
         self._arrangement = arrangement
         self._written = {name: f for name, f in self.padded.items() if name in self.fields}
         self._stacked = {n: f for n, f in self.fields.items() if isinstance(f, StackedField)}
-        wanted = {arrangement.sort_by, *(f.padding.width_of for f in self._written.values())}
-        self._laid_out = {n: f for n, f in self.padded.items() if n in wanted or n in self.fields}
-        self._late = {
-            name: field
-            for name, field in self._laid_out.items()
-            if not field.track.is_sized or None in (field.dtype, field.track.inner_shape)
-        }
+        self._sizer = Sizer(self.padded, self.fields, arrangement.crop, arrangement.sort_by)
         # Where another field reads the audio too, a shortcut would have it read twice.
         self._plain = PlainAudio(self._written)
         others = (n for n in (*self._written, *self._stacked) if n not in self._plain.fields)
@@ -102,11 +74,12 @@ class Builder:
     def only(self, wanted: Callable[[Field], bool]) -> "Builder":
         """A builder of some of the fields, less those that take their width from another."""
         fields = {name: field for name, field in self.all_fields.items() if wanted(field)}
-        fields = {
-            name: field
-            for name, field in fields.items()
-            if not isinstance(field, PaddedField) or field.padding.width_of in (None, *fields)
-        }
+        while stranded := [
+            name
+            for name, field in self.padded.items()
+            if name in fields and field.padding.width_of not in (None, *fields)
+        ]:
+            del fields[stranded[0]]
         sort_by = self._arrangement.sort_by if self._arrangement.sort_by in fields else None
         return Builder(fields, replace(self._arrangement, sort_by=sort_by))
 
@@ -128,36 +101,33 @@ class Builder:
             bulk.load()
 
     def sketch(self, items: Items, at_least: Sketch | None = None) -> Sketch:
-        wholes = {name: field.cut_from.lengths(items) for name, field in self._laid_out.items()}
-        # An estimate is no width to keep to.
-        least = at_least.widths if at_least and not self._late else {}
-        return self._lay_out(items, wholes, least)
+        return self._sizer.sketch(items, at_least)
 
     def build(
         self, sketch: Sketch, stopwatch: Stopwatch, allocate: Allocator
     ) -> tuple[Values, Integers]:
         """The batch, and for each of its rows the item that it holds."""
-        items, sort_by = sketch.items, self._arrangement.sort_by
+        items, sizer, sort_by = sketch.items, self._sizer, self._arrangement.sort_by
         disk_seconds, is_slow = stopwatch.seconds["disk"], self._read_ahead.is_on
         rows: Iterable[Item] = items.each(stopwatch)
         examples: dict[str, NDArray[Any]] = {}
-        if self._late:
+        if sizer.late:
             rows = list(rows)
-            ready = self._read_ahead.loaded(rows, self._load_late) if is_slow else rows
-            sketch, examples = self._measure(sketch, ready)
+            ready = self._read_ahead.loaded(rows, sizer.load) if is_slow else rows
+            sketch, examples = sizer.measure(sketch, ready)
         order = places = np.arange(len(items))
         if sort_by:
             order = np.argsort(-sketch.lengths(sort_by), kind="stable")
             places = np.argsort(order)
         arrays = {
-            name: allocate(*self._shape_and_dtype(field, len(items), sketch, examples.get(name)))
+            name: allocate(*sizer.shape_and_dtype(field, len(items), sketch, examples.get(name)))
             for name, field in self._written.items()
         }
         left = {n: f for n, f in self._written.items() if not fill_text(f, items, order, arrays[n])}
         if not is_slow and self._plain.fill(items, sketch.cuts, arrays, places, stopwatch):
             left = {name: field for name, field in left.items() if name not in self._plain.fields}
         writers = [writer_for(f, arrays[n], sketch.cuts[n], self.crop) for n, f in left.items()]
-        if is_slow and not self._late:
+        if is_slow and not sizer.late:
             rows = self._read_ahead.loaded(rows, partial(self._load, writers))
         stacked = self._fill(rows, writers, places.tolist()) if writers or self._stacked else {}
         if not is_slow:
@@ -171,66 +141,11 @@ class Builder:
                 values[name] = rows_of(stack(field, stacked[name], items), order)
             else:
                 lengths = sketch.lengths(name)[order]
-                values[name] = field.served(arrays[name], lengths)
-                values[f"{name}_lengths"] = lengths.astype(field.form.lengths_dtype, copy=False)
+                values[name], values[f"{name}_lengths"] = field.served(arrays[name], lengths)
         if self._arrangement.function:
             values = finish(self._arrangement.function, values, items)
         stopwatch.lap("features")
         return values, order
-
-    def _lay_out(
-        self, items: Items, wholes: Mapping[str, Integers], least: Mapping[str, int]
-    ) -> Sketch:
-        crops = self.crop.cut(wholes, items.chance) if self.crop else {}
-        zeros = np.zeros(len(items), np.int64)
-        cuts, widths = {}, {}
-        for name, field in self._laid_out.items():
-            starts, spans = crops.get(name) or (zeros, wholes[name])
-            cuts[name] = Cuts(wholes[name], starts, spans, field.lengths(spans))
-        longest = {name: int(cut.lengths.max()) for name, cut in cuts.items()}
-        nbytes = 8 * len(items) * len(self.fields)
-        for name, field in self._written.items():
-            width = field.padding.width(longest[field.padding.width_of or name])
-            width = widths[name] = max(width, least.get(name, 0))
-            if field.is_noise:
-                cuts[name] = cuts[name]._replace(lengths=zeros + width)
-            elif longest[name] > width:
-                cuts[name] = cuts[name]._replace(lengths=np.minimum(cuts[name].lengths, width))
-            frame = math.prod(field.guessed_inner_shape) * getattr(field.dtype, "itemsize", 4)
-            nbytes += len(items) * frame * (width + 2 * field.padding.context)
-        return Sketch(items, cuts, widths, nbytes, least)
-
-    def _measure(
-        self, sketch: Sketch, rows: Iterable[Item]
-    ) -> tuple[Sketch, dict[str, NDArray[Any]]]:
-        """The true lengths, and a row's values of the fields that have no known shape or type."""
-        wholes = {name: cut.wholes.copy() for name, cut in sketch.cuts.items()}
-        examples: dict[str, NDArray[Any]] = {}
-        for item in rows:
-            with _blaming(lambda item=item: item):  # type: ignore[misc]
-                for name, field in self._late.items():
-                    if None in (field.dtype, field.track.inner_shape):
-                        values = field.track.whole(item)
-                        field.check_like(values, examples.setdefault(name, values))
-                    wholes[name][item.row] = field.cut_from.measure(item)
-                    if not field.lengths(wholes[name][item.row : item.row + 1]).all():
-                        raise DataError(f"It is too short for one frame of `{name}`.")
-        return self._lay_out(sketch.items, wholes, sketch.least_widths), examples
-
-    def _shape_and_dtype(
-        self, field: PaddedField, rows: int, sketch: Sketch, example: NDArray[Any] | None
-    ) -> tuple[tuple[int, ...], np.dtype[Any]]:
-        inner, dtype = field.track.inner_shape, field.dtype
-        if example is not None:
-            inner, dtype = example.shape[:-1], example.dtype if dtype is None else dtype
-        assert inner is not None
-        assert dtype is not None
-        width = sketch.widths[field.name] + 2 * field.padding.context
-        return field.shape(rows, inner, width), dtype
-
-    def _load_late(self, item: Item) -> None:
-        for field in self._late.values():
-            field.cut_from.load(item)
 
     def _load(self, writers: list[Writer], item: Item) -> None:
         for writer in writers:
@@ -243,7 +158,7 @@ class Builder:
     ) -> dict[str, list[NDArray[Any]]]:
         """Write the padded fields, and gather the stacked ones."""
         stacked: dict[str, list[NDArray[Any]]] = {name: [] for name in self._stacked}
-        with _blaming(lambda: item):
+        with blaming(lambda: item):
             for item in rows:
                 for writer in writers:
                     writer.write(item, places[item.row])
@@ -251,21 +166,6 @@ class Builder:
                     stacked[name].append(field.track.whole(item))
                 item.made.clear()
         return stacked
-
-
-@contextmanager
-def _blaming(current: Callable[[], Item]) -> Iterator[None]:
-    """Names the clip in an error."""
-    try:
-        yield
-    except Exception as error:
-        item = current()
-        id = item.table.id(item.clip)
-        if isinstance(error, DataError):
-            raise UnreadableClipError(item.row, id, str(error)) from None
-        if isinstance(error, FeederError):
-            raise type(error)(f"Building the clip {id!r} failed: {error}") from error
-        raise FeederError(f"Building the clip {id!r} failed: {error!r}") from error
 
 
 def _reads_audio(track: Track) -> bool:

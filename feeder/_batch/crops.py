@@ -49,7 +49,9 @@ class Crop:
                 f"{place}: `crop_samples = {samples}` is not a whole number of frames. "
                 f"Use a multiple of the hop length, {self.grid}."
             )
-        self._steps = frames or ((samples or 0) // self.grid,) * 2
+        self._steps = (
+            self._in_steps(frames, fields, place) if frames else ((samples or 0) // self.grid,) * 2
+        )
         self.samples = self._steps[1] * self.grid
         # Each field's positions for one step of the grid, and its context.
         self._fields = {
@@ -96,6 +98,20 @@ class Crop:
         first, last = self._starts(wholes, self._steps[1])
         return last < first
 
+    def _in_steps(
+        self, frames: tuple[int, int], fields: Mapping[str, Cropped], place: str
+    ) -> tuple[int, int]:
+        """From frames of the first field that has any. Another rate or hop widens the grid."""
+        name = min(fields, key=lambda name: fields[name].track.hop_length == 1)
+        per_step = int(self.grid / self._hop(fields[name].track))
+        fewest, most = -(-frames[0] // per_step), frames[1] // per_step
+        if fewest > most:
+            raise SettingsError(
+                f"{place}: the fields share a frame boundary only every {per_step} frames of "
+                f"`{name}`. Make `crop_frames` a multiple of that."
+            )
+        return fewest, most
+
     def _starts(self, wholes: Mapping[str, Integers], steps: int) -> tuple[int, Integers]:
         """The first and the last step at which all fields have room, with their context."""
         first = max(-(-context // stride) for stride, context in self._fields.values())
@@ -107,15 +123,26 @@ class Crop:
 
 
 def stretch(
-    track: Track, item: Item, start: int, stop: int, length: int, fill: float | None
+    track: Track,
+    item: Item,
+    start: int,
+    stop: int,
+    length: int,
+    fill: float | None,
+    dtype: np.dtype[Any] | None = None,
 ) -> NDArray[Any]:
-    """[start, stop) of a track of this `length`: past its ends `fill`, or its mirror image."""
+    """[start, stop) of a track of this `length`: past its ends `fill`, or its mirror image.
+
+    `dtype` is for a `fill` that the track's own type may not hold.
+    """
     if start >= 0 and stop <= length:
         return track.part(item, start, stop)
     whole = track.whole(item)
     if fill is None:
         return whole[..., reflected(np.arange(start, stop), length)]
-    values = np.full((*whole.shape[:-1], stop - start), fill, whole.dtype)
+    values = np.full(
+        (*whole.shape[:-1], stop - start), fill, whole.dtype if dtype is None else dtype
+    )
     first, last = max(start, 0), min(stop, length)
     values[..., first - start : last - start] = whole[..., first:last]
     return values

@@ -12,12 +12,11 @@ from feeder._batch.masks import Masks
 from feeder._batch.tracks.base import FromSamples, Noise, Track
 from feeder._batch.tracks.windows import Windows
 from feeder._errors import SettingsError
+from feeder._wire.arrays import dtype_named
+from feeder._wire.messages import DtypeName
 
 _Size = Annotated[int, Meta(ge=1, le=2**24)]
 _Count = Annotated[int, Meta(ge=0, le=2**24)]
-DtypeName = Literal[
-    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
-]
 
 
 class Padding(Struct, frozen=True, kw_only=True):
@@ -49,20 +48,18 @@ class Form(Struct, frozen=True, kw_only=True):
     masks: Masks | None = None
 
 
-def dtype_named(name: Any) -> np.dtype[Any]:
-    if name == "bfloat16":
-        import ml_dtypes
-
-        name = ml_dtypes.bfloat16
-    dtype: np.dtype[Any] = np.dtype(name)
-    return dtype
-
-
 class PaddedField:
     """A track, padded along its last axis and served with `<name>_lengths`."""
 
     def __init__(
-        self, name: str, track: Track, padding: Padding, form: Form, pad: float, by_audio: bool
+        self,
+        name: str,
+        track: Track,
+        padding: Padding,
+        form: Form,
+        pad: float,
+        by_audio: bool,
+        joins_crop: bool,
     ) -> None:
         """With `by_audio`, the values are computed from a crop of the samples."""
         self.name = name
@@ -74,6 +71,7 @@ class PaddedField:
         self.dtype = dtype_named(form.dtype) if form.dtype else track.dtype
         self.sample_rate, self.hop_length = track.sample_rate, track.hop_length
         self.pad = pad
+        self._joins_crop = joins_crop
         self.computed = track if by_audio and isinstance(track, FromSamples) else None
         self.cut_from = self.computed.samples if self.computed else track
         # Whether the track's values can be made straight in the batch.
@@ -87,7 +85,7 @@ class PaddedField:
 
     @property
     def cropped(self) -> Cropped | None:
-        if self.sample_rate is None or self.form.crop == "none" or self.form.hidden:
+        if self.sample_rate is None or not self._joins_crop:
             return None
         return Cropped(self.track, self.cut_from, self.padding.context)
 
@@ -98,43 +96,53 @@ class PaddedField:
 
     def shape(self, rows: Any, inner: tuple[int, ...], width: Any) -> tuple[Any, ...]:
         """The shape that a trainer gets, before any rows are spread."""
+        outer, inner = (rows, *inner[: self.spreads_rows]), inner[self.spreads_rows :]
         *leading, time = (1, *inner, width) if self.form.channel_axis else (*inner, width)
         if self.form.time_first and leading:
-            return (rows, *leading[:-1], time, leading[-1])
-        return (rows, *leading, time)
+            return (*outer, *leading[:-1], time, leading[-1])
+        return (*outer, *leading, time)
 
     def time_last(self, array: NDArray[Any]) -> NDArray[Any]:
         """A view of a batch's array as [rows, *inner, width]."""
-        if self.form.time_first and array.ndim > 2:
+        if self.form.time_first and array.ndim > 2 + self.spreads_rows:
             array = array.swapaxes(-1, -2)
-        return array[:, 0] if self.form.channel_axis else array
+        return array.squeeze(1 + self.spreads_rows) if self.form.channel_axis else array
 
-    def served(self, array: NDArray[Any], lengths: Integers) -> NDArray[Any] | list[NDArray[Any]]:
+    def served(
+        self, array: NDArray[Any], lengths: Integers
+    ) -> tuple[NDArray[Any] | list[NDArray[Any]], NDArray[Any]]:
+        """The values and the lengths as a trainer gets them."""
         if self.spreads_rows:
-            return array.reshape(-1, *array.shape[2:])
+            lengths = lengths.repeat(array.shape[1])
+            array = array.reshape(len(lengths), *array.shape[2:])
+        lengths = lengths.astype(self.form.lengths_dtype, copy=False)
         if not self.form.ragged:
-            return array
-        ends = lengths + 2 * self.padding.context
-        rows = zip(array, ends.tolist(), strict=True)
+            return array, lengths
+        rows = zip(array, (lengths + 2 * self.padding.context).tolist(), strict=True)
         if self.form.time_first and array.ndim > 2:
-            return [row[..., :end, :] for row, end in rows]
-        return [row[..., :end] for row, end in rows]
+            return [row[..., :end, :] for row, end in rows], lengths
+        return [row[..., :end] for row, end in rows], lengths
 
-    @property
-    def guessed_inner_shape(self) -> tuple[int, ...]:
-        """What a function gives is taken to be like its first input."""
-        shapes = (track.inner_shape for track in self.track.walk())
-        return next((shape for shape in shapes if shape is not None), ())
+    def check_pad(self, dtype: np.dtype[Any], place: str) -> None:
+        if dtype.kind in "iu":
+            limits, pad = np.iinfo(dtype), self.pad
+            if not max(limits.min, -(2**53)) <= pad <= min(limits.max, 2**53) or pad % 1:
+                raise SettingsError(
+                    f"{place}: `pad_value` must be a whole number that fits {dtype}."
+                )
 
     def check_like(self, values: NDArray[Any], first: NDArray[Any]) -> None:
         if not values.ndim or values.dtype.kind == "U":
             raise SettingsError(
                 f"`{self.name}` is one number or string, with no axis to pad. Set `padded = false`."
             )
-        if values.shape[:-1] != first.shape[:-1] or values.dtype.kind != first.dtype.kind:
+        # Without a `dtype` the first row's is the batch's, and another's values might not fit it.
+        is_retyped = self.dtype is None and values.dtype != first.dtype
+        if values.shape[:-1] != first.shape[:-1] or is_retyped:
             raise SettingsError(
                 f"`{self.name}` is {values.dtype} {list(values.shape)}, and for an earlier clip "
-                f"{first.dtype} {list(first.shape)}. Only the last axis may differ: put time there."
+                f"{first.dtype} {list(first.shape)}. Only the last axis may differ: put time "
+                "there, and return one type or set `dtype`."
             )
 
 

@@ -1,15 +1,16 @@
 """The last steps of a batch: stacking, ordering its rows, and a user's function over it all."""
 
 from collections.abc import Mapping
-from typing import Any, get_args
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.fields import DtypeName, StackedField
+from feeder._batch.fields import StackedField
 from feeder._batch.items import Integers, Items
 from feeder._batch.user_code import UserCode
 from feeder._errors import SettingsError
+from feeder._wire.arrays import DTYPE_NAMES
 
 Value = NDArray[Any] | list[str] | list[NDArray[Any]]
 Values = dict[str, Value]
@@ -29,8 +30,10 @@ def stack(field: StackedField, rows: list[NDArray[Any]], items: Items) -> NDArra
                 f"of one shape; the clip {items.table.id(clip)!r} gives {row.dtype} "
                 f"{list(row.shape)}, and the first {rows[0].dtype} {list(rows[0].shape)}."
             )
-    stacked = np.stack(rows)
-    return stacked if field.dtype is None else stacked.astype(field.dtype, copy=False)
+    stacked = np.stack(rows)[:, None] if field.form.channel_axis else np.stack(rows)
+    if field.form.time_first and stacked.ndim > 2:
+        stacked = stacked.swapaxes(-1, -2)
+    return np.ascontiguousarray(stacked, field.dtype)
 
 
 def finish(code: UserCode, values: Values, items: Items) -> Values:
@@ -50,11 +53,7 @@ def finish(code: UserCode, values: Values, items: Items) -> Values:
 
 def _can_be_sent(value: object) -> bool:
     def is_array(each: object) -> bool:
-        return (
-            isinstance(each, np.ndarray)
-            and each.ndim > 0
-            and each.dtype.name in get_args(DtypeName)
-        )
+        return isinstance(each, np.ndarray) and each.ndim > 0 and each.dtype.name in DTYPE_NAMES
 
     if isinstance(value, list):
         return all(isinstance(each, str) for each in value) or all(map(is_array, value))

@@ -6,15 +6,14 @@ from typing import Annotated, Any, ClassVar, Literal
 import numpy as np
 from msgspec import Meta, Struct
 from numpy.random import Generator
-from numpy.typing import NDArray
 
 from feeder._batch.items import Audio, Item
 from feeder._batch.user_code import UserCode
 from feeder._dsp import change_speed, preemphasise, to_float, trim_bounds
+from feeder._dsp.arrays import Floats
 from feeder._errors import DataError, SettingsError
 from feeder._settings import Pair, Table, only
 
-Floats = NDArray[np.float32]
 _Size = Annotated[int, Meta(ge=1, le=2**20)]
 _Decibels = Annotated[float, Meta(ge=-200, le=200)]
 _Factor = Annotated[float, Meta(ge=0.25, le=4)]
@@ -113,6 +112,7 @@ class Transform:
         self._common, self._step = table.read(Common), table.read(block)
         self.identity = (self._common, self._step)
         self.keeps_length = block.keeps_length
+        self.changes_speed = block is Speed
         self.code = None
         if isinstance(step := self._step, Function):
             self.code = UserCode(step.function, step.arguments, folder, "function")

@@ -98,7 +98,13 @@ class UserCode:
         except FeederError:
             raise
         except Exception as error:
-            frame = traceback.extract_tb(error.__traceback__)[-1]
-            raise FeederError(
-                f"{self.reference} raised {error!r} at {frame.filename}:{frame.lineno}."
-            ) from error
+            frames = traceback.extract_tb(error.__traceback__)[1:]
+            if not frames and isinstance(error, TypeError):
+                raise SettingsError(
+                    f"Cannot call {self.reference}: {error}. It is given {len(values)} values, "
+                    "the last a generator, and then any `arguments` by name."
+                ) from error
+            # The user's own line says more than one deep in a library.
+            own = [frame for frame in frames if frame.filename == frames[0].filename]
+            where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
+            raise FeederError(f"{self.reference} raised {error!r}{where}.") from error

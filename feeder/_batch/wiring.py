@@ -2,13 +2,12 @@
 
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
-import numpy as np
 from msgspec.structs import asdict
 
 from feeder._batch.items import Clips
+from feeder._batch.recordings import Recordings
 from feeder._batch.specs import (
     AudioSettings,
     FieldSpec,
@@ -19,11 +18,11 @@ from feeder._batch.specs import (
     Timing,
     WaveformSettings,
 )
+from feeder._batch.tools import Tools
 from feeder._batch.tracks import arrays, durations, functions, samples, signals, tokens
 from feeder._batch.tracks.base import Blank, Noise, Track
 from feeder._batch.tracks.kept import Kept
 from feeder._batch.tracks.windows import Windows, WindowSettings
-from feeder._batch.transforms import Transform
 from feeder._batch.user_code import UserCode
 from feeder._dsp import SpectrumSettings
 from feeder._dsp.pitch import PitchSettings
@@ -32,24 +31,6 @@ from feeder._settings import digest, suggest
 from feeder._store.store import Store
 
 T = TypeVar("T")
-
-
-class Tools:
-    """A stream's own code and models, which are loaded once however often it is wired."""
-
-    def __init__(self, folder: Path) -> None:
-        self.folder = folder
-        self._made: dict[str, Any] = {}
-
-    def get(self, make: Callable[[], T], *key: object) -> T:
-        if (name := digest(*key)) not in self._made:
-            self._made[name] = make()
-        return self._made[name]  # type: ignore[no-any-return]
-
-    @property
-    def code(self) -> list[UserCode]:
-        found = (getattr(tool, "code", tool) for tool in self._made.values())
-        return [code for code in found if isinstance(code, UserCode)]
 
 
 @dataclass(frozen=True)
@@ -76,8 +57,7 @@ class Wiring:
         # For each field of durations, its clips' CTC losses.
         self.losses: dict[str, Kept] = {}
         self._specs = specs
-        self._transforms = transforms
-        self._resample_crops = resample_crops
+        self._recordings = Recordings(specs, transforms, resample_crops, tools)
         self._tools = tools
         self._supply = supply
         self._made: dict[Hashable, Any] = {}
@@ -133,13 +113,8 @@ class Wiring:
             raise SettingsError(
                 f"{spec.place}: its corpora hold no array `{name}`. {suggest(name, table.arrays)}"
             )
-        array = table.arrays[name]
         given = {key: value for key, value in asdict(spec[Timing]).items() if value}
-        arrays.check_made_with(name, array, given, spec.place)
-        timing = arrays.stated_timing(name, array, spec.place) | given
-        return arrays.CorpusArray(
-            name, array, (timing.get("sample_rate"), timing.get("hop_length", 1))
-        )
+        return arrays.with_timing(name, table.arrays[name], given, spec.place)
 
     def _function(self, spec: FieldSpec) -> Track:
         settings = spec[functions.FunctionSettings]
@@ -147,9 +122,8 @@ class Wiring:
         code = self._tools.get(lambda: UserCode(*key, self._tools.folder, "function"), *key)
         inputs = {name: self._input(spec, "inputs", name) for name in settings.inputs}
         per_draw = settings.random and not spec.is_stored
-        call = self._once(
-            (code, settings.inputs, per_draw), lambda: functions.Call(code, inputs, per_draw)
-        )
+        name = digest(*key, settings.inputs)
+        call = self._once((name, per_draw), lambda: functions.Call(name, code, inputs, per_draw))
         return self._keep(spec, functions.FunctionOutput(call, settings), is_model=True)
 
     def _windows(self, spec: FieldSpec) -> Track:
@@ -241,51 +215,24 @@ class Wiring:
         return digest(spec.sample_rate, spec[FromField], spec[AudioSettings])
 
     def _make_samples(self, spec: FieldSpec) -> Track:
-        audio, rate = spec[AudioSettings], spec.sample_rate
+        name, rate = spec[FromField].of, spec.sample_rate
         assert rate is not None
-        if name := spec[FromField].of:
-            source = self._input(spec, "of", name, kinds=("waveform", "array", "function"))
-            source = source.samples if isinstance(source, signals.Waveform) else source
-            return samples.Resampled(source, rate, audio.resampler)
-        steps = self._transforms if audio.transforms is None else audio.transforms
-        if not steps:
-            return samples.Recording(
-                rate, audio.resampler, audio.audio_column, self._resample_crops
+        if not name:
+            return self._recordings.heard_by(spec, rate)
+        source = self._input(spec, "of", name, kinds=("waveform", "array", "function"))
+        if source.inner_shape:
+            raise SettingsError(
+                f"{spec.place}: `of` must name samples, and `{name}` has frames of shape "
+                f"{list(source.inner_shape)}. To serve it in this field's place, use `array`."
             )
-        # Transforms run once, at the highest rate, so that fields of all rates hear the same.
-        highest = max(other.sample_rate or 0 for other in self._specs.values())
-        recording = samples.Recording(highest, audio.resampler, audio.audio_column)
-        transforms = [self._transform(spec, place, step) for place, step in enumerate(steps)]
-        track = self._once(
-            digest(audio.audio_column, steps), lambda: samples.Transformed(recording, transforms)
-        )
-        return track if rate == highest else samples.Resampled(track, rate, audio.resampler)
-
-    def _transform(self, spec: FieldSpec, number: int, values: object) -> Transform:
-        owner = spec.place if spec[AudioSettings].transforms else spec.stream_place
-        place = f"{owner}, transform {number + 1}"
-        return self._tools.get(
-            lambda: Transform(values, self._tools.folder, place), "transform", values
-        )
+        source = source.samples if isinstance(source, signals.Waveform) else source
+        return samples.Resampled(source, rate, spec[AudioSettings].resampler)
 
     def _or_array(self, spec: FieldSpec, computed: Track, settings: Mapping[str, Any]) -> Track:
         name, table = spec[FromArray].array, self._supply.table
         if name is None or table is None or name not in table.arrays:
             return computed
-        array = table.arrays[name]
-        arrays.check_made_with(name, array, settings, spec.place)
-        if array.inner_shape != computed.inner_shape:
-            raise SettingsError(
-                f"{spec.place}: the corpus's `{name}` has frames of shape "
-                f"{list(array.inner_shape)}, and the field {list(computed.inner_shape or ())}. "
-                "Give the field the corpus's settings."
-            )
-        stored = arrays.CorpusArray(name, array, (computed.sample_rate, computed.hop_length))
-        has_array = array.lengths >= 0
-        if np.all(has_array):
-            stored.dtype = computed.dtype
-            return stored
-        return arrays.ArrayOrElse(stored, computed, has_array)
+        return arrays.in_place_of(computed, name, table.arrays[name], settings, spec.place)
 
     def _keep(self, spec: FieldSpec, track: Track, is_model: bool = False, part: str = "") -> Track:
         if not spec.is_stored:

@@ -47,7 +47,8 @@ class Writer:
         copy_frames(values, row, lead)
         row[..., end:] = field.pad
         if field.form.masks and item.is_drawn:
-            field.form.masks.apply(row[..., context : context + length], item.generator(field.name))
+            generator = item.generator(f"masks of {field.name}")
+            field.form.masks.apply(row[..., context : context + length], generator)
 
     def load(self, item: Item) -> None:
         """Only the reading that `write` will need."""
@@ -65,9 +66,10 @@ class Writer:
         return self._stretch(item, start, start + self._spans[item.row], 0)
 
     def _stretch(self, item: Item, start: int, stop: int, fill: float) -> NDArray[Any]:
-        whole = self._wholes[item.row]
+        field, whole = self._field, self._wholes[item.row]
+        dtype = None if field.computed else self._rows.dtype
         return stretch(
-            self._field.cut_from, item, start, stop, whole, None if self._mirrors else fill
+            field.cut_from, item, start, stop, whole, None if self._mirrors else fill, dtype
         )
 
 

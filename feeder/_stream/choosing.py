@@ -6,6 +6,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
+from feeder._batch.items import Mask
 from feeder._corpus import Strings
 from feeder._errors import SettingsError
 from feeder._plan import keyed_words, occurrences
@@ -13,8 +14,6 @@ from feeder._settings import suggest
 from feeder._stream.clips import BUILT_IN_COLUMNS, Source, StreamClips
 from feeder._stream.config import StreamConfig
 from feeder._stream.exclusion import excluded_clips
-
-Mask = NDArray[np.bool_]
 
 
 class Choice:

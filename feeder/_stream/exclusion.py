@@ -4,13 +4,11 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
+from feeder._batch.items import Mask
 from feeder._corpus import name_hashes, read_text, write_atomically
 from feeder._errors import DataError, SettingsError
 from feeder._stream.clips import Source
-
-Mask = NDArray[np.bool_]
 
 
 def excluded_clips(file: str, sources: Sequence[Source], place: str) -> tuple[Mask, list[str]]:

@@ -5,8 +5,10 @@ import threading
 
 import numpy as np
 
-from feeder._batch.builder import Builder, Sketch, UnreadableClipError
+from feeder._batch.blame import UnreadableClipError
+from feeder._batch.builder import Builder
 from feeder._batch.items import Integers, Items
+from feeder._batch.sizing import Sketch
 from feeder._errors import DataError
 from feeder._stream.clips import StreamClips
 

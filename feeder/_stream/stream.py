@@ -8,10 +8,12 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.builder import Allocator, Builder, Sketch, UnreadableClipError
+from feeder._batch.blame import UnreadableClipError
+from feeder._batch.builder import Allocator, Builder
 from feeder._batch.description import describe
 from feeder._batch.finishing import Values
 from feeder._batch.items import Chance, Integers, Items
+from feeder._batch.sizing import Sketch
 from feeder._batch.wiring import Supply
 from feeder._corpus import Skipped
 from feeder._errors import DataError, SettingsError

@@ -60,6 +60,7 @@ def test_a_read_that_fails_once_is_tried_again(manifest, monkeypatch):
             raise failures.pop()
         return read(*arguments)
 
+    monkeypatch.setattr(index.plain, "read", lambda *_: False)  # it fails the native read too
     monkeypatch.setattr(index, "read", flaky)
     assert not jobs(built)[0].build(Stopwatch()).repeated.any()
     assert not failures

@@ -85,7 +85,7 @@ class Fitted(Track):
         return np.where(own > 0, wanted, own)
 
     def make(self, item: Item) -> NDArray[Any]:
-        values, wanted = self.inputs[0].whole(item), self.inputs[1].measure(item)
+        values, wanted = self.inputs[0].series(item), self.inputs[1].measure(item)
         length = values.shape[-1]
         if abs(length - wanted) > MAX_REPAIR or not length:
             raise DataError(
@@ -99,7 +99,33 @@ class Fitted(Track):
         return np.concatenate([frames, *[frames[-1:]] * (wanted - length)]).T
 
 
-def check_made_with(name: str, array: ClipArray, wanted: Mapping[str, Any], place: str) -> None:
+def with_timing(name: str, array: ClipArray, given: Mapping[str, int], place: str) -> Track:
+    """At the `sample_rate` and `hop_length` that the field gives, or its corpora agree on."""
+    timing = dict(given)
+    for facts in array.made_with.values():
+        timing = {k: int(facts[k]) for k in ("sample_rate", "hop_length") if k in facts} | timing
+    _check_made_with(name, array, timing, place)
+    return CorpusArray(name, array, (timing.get("sample_rate"), timing.get("hop_length", 1)))
+
+
+def in_place_of(
+    computed: Track, name: str, array: ClipArray, settings: Mapping[str, Any], place: str
+) -> Track:
+    _check_made_with(name, array, settings, place)
+    if array.inner_shape != computed.inner_shape:
+        raise SettingsError(
+            f"{place}: the corpus's `{name}` has frames of shape {list(array.inner_shape)}, and "
+            f"the field {list(computed.inner_shape or ())}. Give the field the corpus's settings."
+        )
+    stored = CorpusArray(name, array, (computed.sample_rate, computed.hop_length))
+    has_array = array.lengths >= 0
+    if np.all(has_array):
+        stored.dtype = computed.dtype
+        return stored
+    return ArrayOrElse(stored, computed, has_array)
+
+
+def _check_made_with(name: str, array: ClipArray, wanted: Mapping[str, Any], place: str) -> None:
     for corpus, facts in array.made_with.items():
         differing = [key for key in facts if wanted.get(key) not in (None, facts[key])]
         if differing:
@@ -111,12 +137,3 @@ def check_made_with(name: str, array: ClipArray, wanted: Mapping[str, Any], plac
                 f"{place}: the corpus `{corpus}` holds `{name}` made with {theirs}, and the field "
                 f"has {ours}. Give the field the corpus's settings, or prepare the corpus again."
             )
-
-
-def stated_timing(name: str, array: ClipArray, place: str) -> dict[str, int]:
-    """The `sample_rate` and `hop_length` that the corpora state, and agree on."""
-    timing: dict[str, int] = {}
-    for facts in array.made_with.values():
-        timing = {k: int(facts[k]) for k in ("sample_rate", "hop_length") if k in facts} | timing
-    check_made_with(name, array, timing, place)
-    return timing

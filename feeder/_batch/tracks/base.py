@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 
 from feeder._batch.items import Audio, Integers, Item, Items, Use
 from feeder._dsp import Packed
+from feeder._errors import SettingsError
 
 LACKING = -1
 
@@ -52,6 +53,16 @@ class Track(ABC):
             values = item.made[self] = self.make(item)
         return values
 
+    def series(self, item: Item) -> NDArray[Any]:
+        """`whole`, for those that need a time axis, which a function may not give."""
+        values = self.whole(item)
+        if not values.ndim:
+            raise SettingsError(
+                f"`of` and `length_of` need values along time, and a function gave only {values}. "
+                "Return an array with time on its last axis."
+            )
+        return values
+
     def part(self, item: Item, start: int, stop: int) -> NDArray[Any]:
         return self.whole(item)[..., start:stop]
 
@@ -61,7 +72,7 @@ class Track(ABC):
             track.load(item)
 
     def measure(self, item: Item) -> int:
-        return int(self.whole(item).shape[-1])
+        return int(self.series(item).shape[-1])
 
     def version(self) -> str:
         """Of the code or the model that makes the values, for the store."""

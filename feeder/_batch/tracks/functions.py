@@ -27,14 +27,18 @@ class FunctionSettings(Struct, frozen=True, kw_only=True):
 class Call:
     """Made once for a row, however many fields take an `output` of it."""
 
-    def __init__(self, code: UserCode, inputs: Mapping[str, Track], per_draw: bool) -> None:
+    def __init__(
+        self, name: str, code: UserCode, inputs: Mapping[str, Track], per_draw: bool
+    ) -> None:
+        """Calls of different names get unrelated generators."""
+        self._name = name
         self.code = code
         self.inputs = inputs
         self.per_draw = per_draw
 
     def result(self, item: Item) -> object:
         if self not in item.made:
-            generator = item.generator(self.code.reference, self.per_draw)
+            generator = item.generator(self._name, self.per_draw)
             item.made[self] = self.code.call(Clip(item, self.inputs, self.per_draw), generator)
         return item.made[self]
 

@@ -10,6 +10,7 @@ from feeder._batch.items import Audio, Integers, Item, Items
 from feeder._batch.tracks.base import LACKING, Track
 from feeder._batch.transforms import Transform
 from feeder._dsp import Resampler, resample, resampled_length
+from feeder._errors import SettingsError
 
 _FILTER_REACH = 256  # in samples of the lower rate
 
@@ -118,6 +119,11 @@ class Resampled(Track):
 
     def make(self, item: Item) -> Audio:
         audio = self.inputs[0].whole(item)
+        if audio.ndim != 1 or not (audio.dtype.kind == "f" or audio.dtype == np.int16):
+            raise SettingsError(
+                f"The field that `of` names is {audio.dtype} {list(audio.shape)}. It must be "
+                "samples in one dimension, as floats or int16."
+            )
         audio = audio if audio.dtype == np.int16 else np.ascontiguousarray(audio, np.float32)
         return resample(audio, self._from, self.sample_rate, self._resampler)
 
@@ -130,6 +136,8 @@ class Transformed(Track):
         self.sample_rate = recording.sample_rate
         self.settings = tuple(transform.identity for transform in transforms)
         self.is_random = any(transform.is_random for transform in transforms)
+        # With their places, since a transform's chance depends on that.
+        self.speeds = [(n, t.identity) for n, t in enumerate(transforms) if t.changes_speed]
         self._transforms = transforms
 
     @property

@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from feeder._batch.crops import reflected
 from feeder._batch.items import Integers, Item, Items
 from feeder._batch.tracks.base import Track
+from feeder._errors import DataError
 
 
 class WindowSettings(Struct, frozen=True, kw_only=True):
@@ -44,8 +45,10 @@ class Windows(Track):
         return np.where(given > 0, self.settings.frames, given)
 
     def make(self, item: Item) -> NDArray[Any]:
-        values, settings = self.inputs[0].whole(item), self.settings
+        values, settings = self.inputs[0].series(item), self.settings
         length = values.shape[-1]
+        if not length:
+            raise DataError(f"It is too short for one frame of `{self._name}`.")
         spare = length - int(self._places[-1, -1]) - 1
         if spare < 0 and settings.short_clips == "repeat":
             windows = np.zeros((settings.count, *values.shape[:-1], settings.frames), values.dtype)
