@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 Audio = NDArray[np.int16] | NDArray[np.float32]
 Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
+Shorts = NDArray[np.int16]
 Bytes = NDArray[np.uint8]
 
 INT16_SCALE = 1 / 32768

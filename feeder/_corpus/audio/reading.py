@@ -4,13 +4,14 @@ import os
 
 import numpy as np
 
-from feeder._corpus.audio import containers, ffmpeg, mp3, pcm, sndfile, wav
+from feeder._corpus.audio import containers, ffmpeg, flac, mp3, pcm, sndfile, wav
 from feeder._corpus.audio.files import READ_ONLY, Extent, read_into, spilled
 from feeder._corpus.audio.layout import (
     BARE_MP3,
     DECODED,
     FFMPEG,
     MAX_SAMPLES_PER_READ,
+    SOUNDFILE,
     Layout,
     Samples,
     Unreadable,
@@ -91,6 +92,9 @@ def _check_header(extent: Extent, layout: Layout) -> None:
 def _decode(
     extent: Extent, layout: Layout, start: int, frames: int, stopwatch: Stopwatch | None
 ) -> Samples:
+    is_whole = layout.codec == SOUNDFILE and frames == layout.frames
+    if is_whole and (samples := flac.decode(extent, layout, stopwatch)) is not None:
+        return samples
     if stopwatch:
         _fetch(extent, layout, start, frames)
         stopwatch.lap("disk")

@@ -13,7 +13,7 @@ from numba import types
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import register_jitable
 
-from feeder._dsp.arrays import Bytes, Floats, Ints
+from feeder._dsp.arrays import Bytes, Floats, Ints, Shorts
 from feeder._dsp.kernel.tables import Rows
 from feeder._errors import SettingsError
 
@@ -29,6 +29,7 @@ _NATIVE_TYPES = {
     int: types.int64,
     float: types.float32,
     Bytes: types.uint8[::1],
+    Shorts: types.int16[::1],
     Ints: types.int64[::1],
     Floats: types.float32[::1],
     Rows: types.float32[:, ::1],

@@ -1,0 +1,105 @@
+"""The decoder of whole FLAC files, against libsndfile."""
+
+import io
+import os
+
+import av
+import numpy as np
+import pytest
+import soundfile
+
+from feeder._corpus.audio import flac, probe
+from feeder._corpus.audio.files import Extent
+
+RATE = 16_000
+
+
+def signals():
+    chance, time = np.random.RandomState(0), np.arange(9001)
+    tones = sum(np.sin(time * step) for step in chance.uniform(0.01, 2, 14)) * 2000
+    clicks = np.zeros(len(time))
+    clicks[::700] = 32767
+    return {
+        "tones": tones + chance.normal(0, 3, len(time)),
+        "silence": np.full(300, -7),
+        "full scale noise": chance.randint(-32768, 32768, len(time)),
+        "loud noise": chance.normal(0, 3000, len(time)),
+        "wasted bits": tones // 8 * 8,
+        "clicks": clicks + chance.randint(-1, 2, len(time)),
+        "ramp": time * 3,
+        "one sample": [5],
+    }
+
+
+def by_libsndfile(samples, rate=RATE, subtype="PCM_16"):
+    file = io.BytesIO()
+    soundfile.write(file, samples, rate, subtype, format="FLAC")
+    return file.getvalue()
+
+
+def by_ffmpeg(samples, **options):
+    file = io.BytesIO()
+    with av.open(file, "w", format="flac") as container:
+        stream = container.add_stream("flac", rate=RATE, layout="mono", options=options)
+        frame = av.AudioFrame.from_ndarray(samples[None], format="s16", layout="mono")
+        frame.sample_rate = RATE
+        container.mux([*stream.encode(frame), *stream.encode(None)])
+    return file.getvalue()
+
+
+ENCODERS = {
+    "libsndfile": by_libsndfile,
+    "odd rate": lambda samples: by_libsndfile(samples, 11_027),
+    "fixed": lambda samples: by_ffmpeg(samples, compression_level="0"),
+    "order 12": lambda samples: by_ffmpeg(samples, compression_level="8"),
+    "order 32": lambda samples: by_ffmpeg(samples, compression_level="12"),
+    "small blocks": lambda samples: by_ffmpeg(samples, frame_size="37"),
+}
+
+
+def decode(path, layout=None):
+    descriptor, size = os.open(path, os.O_RDONLY), path.stat().st_size
+    try:
+        extent = Extent(str(path), descriptor, size, 0, size)
+        return flac.decode(extent, layout or probe(str(path)), None)
+    finally:
+        os.close(descriptor)
+
+
+@pytest.mark.parametrize("encoder", ENCODERS)
+def test_it_gives_the_very_samples(tmp_path, encoder):
+    for name, signal in signals().items():
+        samples = np.asarray(signal).astype(np.int16)
+        (path := tmp_path / "clip.flac").write_bytes(ENCODERS[encoder](samples))
+        np.testing.assert_array_equal(decode(path), samples[:, None], name, strict=True)
+
+
+@pytest.mark.parametrize(("channels", "subtype"), [(2, "PCM_16"), (1, "PCM_24"), (1, "PCM_S8")])
+def test_other_kinds_are_left_to_libsndfile(tmp_path, channels, subtype):
+    data = by_libsndfile(np.full((99, channels), 0.25), subtype=subtype)
+    (path := tmp_path / "clip.flac").write_bytes(data)
+    assert decode(path) is None
+
+
+@pytest.mark.parametrize("encoder", ["libsndfile", "order 32", "small blocks"])
+def test_damage_gives_no_samples_or_the_right_ones(tmp_path, encoder):
+    samples = np.concatenate([np.asarray(each)[:150] for each in signals().values()]).astype("i2")
+    (path := tmp_path / "clip.flac").write_bytes(sound := ENCODERS[encoder](samples))
+    layout, chance, refused = probe(str(path)), np.random.RandomState(1), 0
+    frames_from = sound.index(b"\xff\xf8", 42)
+    for _ in range(400):
+        data, at = bytearray(sound), chance.randint(frames_from, len(sound))
+        match chance.randint(4):
+            case 0:
+                data[at] ^= 1 << chance.randint(8)
+            case 1:
+                del data[at:]
+            case 2:
+                data[at:] = bytes([chance.choice([0, 255])]) * (len(data) - at)
+            case 3:
+                data[at : at + 9] = chance.bytes(9)
+        path.write_bytes(data)
+        found = decode(path, layout)
+        refused += found is None
+        assert found is None or (found[:, 0] == samples).all()
+    assert refused > 380
