@@ -4,6 +4,7 @@ import asyncio
 import logging
 import time
 from collections.abc import Hashable
+from dataclasses import dataclass, field
 from functools import partial
 
 from msgspec.structs import replace
@@ -12,6 +13,7 @@ from feeder._daemon.lender import Lender
 from feeder._daemon.parcel import Parcel
 from feeder._daemon.roster import Roster
 from feeder._daemon.router import Router
+from feeder._daemon.scheduler import Claim
 from feeder._daemon.shelf import Shelf
 from feeder._daemon.workshop import Workshop
 from feeder._errors import DaemonError, FeederError
@@ -27,6 +29,19 @@ log = logging.getLogger("feeder")
 _SMALL_REQUEST_BYTES = 4096
 
 
+@dataclass(eq=False)
+class _Matter:
+    """An open request. It has a task only while it waits for an edition, a plan or a size."""
+
+    client: bytes
+    id: int
+    size: int
+    began: float = field(default_factory=time.monotonic)
+    task: asyncio.Task[None] | None = None
+    claim: Claim | None = None
+    is_leaving: bool = False
+
+
 class Desk:
     def __init__(self, router: Router, shelf: Shelf, workshop: Workshop, lender: Lender) -> None:
         self._lender = lender
@@ -34,8 +49,7 @@ class Desk:
         self._shelf = shelf
         self._workshop = workshop
         self._roster = Roster()
-        self._open: dict[bytes, dict[asyncio.Task[None], int]] = {}  # to request ids
-        self._sending: set[asyncio.Task[object] | None] = set()
+        self._open: dict[bytes, set[_Matter]] = {}
         self._open_bytes = 0
         self._began = time.monotonic()
         self._batches_sent = self._batches_lent = 0
@@ -88,56 +102,50 @@ class Desk:
         )
 
     def _accept(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
-        tasks = self._open.get(client, {})
+        matters = self._open.get(client, set())
         size = sum(map(len, frames))
-        if len(tasks) >= MAX_OPEN_REQUESTS:
+        if len(matters) >= MAX_OPEN_REQUESTS:
             excess = f"A client may have {MAX_OPEN_REQUESTS} requests open. Lower `prefetch`."
-        elif not tasks and len(self._open) >= MAX_CLIENTS:
+        elif not matters and len(self._open) >= MAX_CLIENTS:
             excess = f"The daemon serves {MAX_CLIENTS:,} clients at once. Add a replica."
         elif size > _SMALL_REQUEST_BYTES and self._open_bytes + size > MAX_OPEN_BYTES:
             excess = f"The daemon holds {MAX_OPEN_BYTES >> 20} MB of requests already. Ask later."
         else:
-            task = asyncio.create_task(self._answer_or_refuse(client, request, frames[1:]))
-            self._open.setdefault(client, tasks)[task] = request.id
+            matter = _Matter(client, request.id, size)
+            self._open.setdefault(client, matters).add(matter)
             self._open_bytes += size
-            task.add_done_callback(partial(self._close, client, size))
+            self._begin(matter, request, frames[1:])
             return
         self._router.reply(client, refusal(request.id, DaemonError(excess)))
 
-    def _close(self, client: bytes, size: int, task: asyncio.Task[None]) -> None:
-        self._sending.discard(task)
-        self._open_bytes -= size
-        del self._open[client][task]
-        if not self._open[client]:
-            del self._open[client]
-
-    def _withdraw(self, client: bytes, only: int | None = None) -> None:
-        for task, id in self._open.get(client, {}).items():
-            # A batch that is on its way keeps its room until it has left.
-            if only in (id, None) and task not in self._sending:
-                task.cancel()
-
-    def _forget(self, client: bytes) -> None:
-        self._withdraw(client)
-        self._roster.forget(client)
+    def _begin(self, matter: _Matter, request: wire.Request, files: list[Frame]) -> None:
+        if isinstance(request, wire.Want):
+            self._roster.note(matter.client, request)
+            if at_hand := self._shelf.at_hand(request.epoch):
+                try:
+                    self._order_step(matter, request, *at_hand)
+                except Exception as error:
+                    self._refuse(matter, error)
+                return
+        matter.task = asyncio.create_task(self._answer_or_refuse(matter, request, files))
 
     async def _answer_or_refuse(
-        self, client: bytes, request: wire.Request, files: list[Frame]
+        self, matter: _Matter, request: wire.Request, files: list[Frame]
     ) -> None:
         try:
-            reply = await self._answer(client, request, files)
-        except FeederError as error:
-            reply = refusal(request.id, error)
+            if reply := await self._answer(matter, request, files):
+                self._router.reply(matter.client, reply)
+                self._finish(matter)
         except Exception as error:
-            log.exception("A request failed")
-            reply = refusal(request.id, DaemonError(f"The daemon failed: {error!r}. See its log."))
-        if reply:
-            self._router.reply(client, reply)
+            self._refuse(matter, error)
+        finally:
+            matter.task = None
 
     async def _answer(
-        self, client: bytes, request: wire.Request, files: list[Frame]
+        self, matter: _Matter, request: wire.Request, files: list[Frame]
     ) -> wire.Reply | None:
-        shelf, began = self._shelf, time.monotonic()
+        """None where a batch has been ordered."""
+        shelf = self._shelf
         match request:
             case wire.Open(edition=None):
                 return _opened(request, shelf.catalog.stream(request.stream))
@@ -149,50 +157,106 @@ class Desk:
                 stream = await shelf.stream(request.epoch.edition)
                 plan = await shelf.plan(stream, request.epoch)
                 return await shelf.on_planner(partial(_measured, request, stream, plan))
-            case wire.Want(epoch=epoch, step=step, rank=rank):
-                self._roster.note(client, request)
-                stream = await shelf.stream(epoch.edition)
-                job = stream.job(epoch, await shelf.plan(stream, epoch), step, rank)
-                await self._deliver(client, request.id, stream, (epoch, step, rank), job, began)
+            case wire.Want():
+                stream = await shelf.stream(request.epoch.edition)
+                self._order_step(matter, request, stream, await shelf.plan(stream, request.epoch))
             case wire.Fetch():
                 stream = await shelf.stream(request.edition)
-                job = await shelf.aside(partial(stream.fetch, request.ids))
-                await self._deliver(client, request.id, stream, object(), job, began)
+                self._order(matter, stream, await shelf.aside(partial(stream.fetch, request.ids)))
             case wire.Infer():
                 stream = await shelf.stream(request.edition)
                 job = await shelf.aside(partial(stream.infer, request.items, files))
-                await self._deliver(client, request.id, stream, object(), job, began)
+                self._order(matter, stream, job)
         return None
 
-    async def _deliver(
-        self, client: bytes, id: int, stream: Stream, key: Hashable, job: Job, began: float
-    ) -> None:
-        planning = time.monotonic() - began
-        order = self._workshop.order(client, id, stream.config.name, key, job)
-        async with order as (parcel, seconds):
-            seconds["planning"] = planning
-            self._sending.add(asyncio.current_task())
-            if left := self._send(client, replace(parcel.header, id=id, seconds=seconds), parcel):
-                self._batches_sent += 1
-                await left
-            else:
-                self._forget(client)
+    def _order_step(self, matter: _Matter, want: wire.Want, stream: Stream, plan: Plan) -> None:
+        job = stream.job(want.epoch, plan, want.step, want.rank)
+        capacity = self._workshop.scheduler.capacity
+        keep = self._roster.is_worth_keeping(matter.client, job.nbytes, capacity)
+        self._order(matter, stream, job, (want.epoch, want.step, want.rank), keep)
 
-    def _send(
-        self, client: bytes, header: wire.Built, parcel: Parcel
-    ) -> asyncio.Future[None] | None:
-        """The future is done when the batch has left. None where the client is gone."""
+    def _order(
+        self, matter: _Matter, stream: Stream, job: Job, key: Hashable = None, keep: bool = False
+    ) -> None:
+        deliver = partial(self._deliver, matter, time.monotonic() - matter.began)
+        matter.claim = self._workshop.order(
+            matter.client, matter.id, stream.config.name, key or object(), job, keep, deliver
+        )
+        self._workshop.advance()
+
+    def _deliver(
+        self,
+        matter: _Matter,
+        planning: float,
+        batch: Parcel | BaseException,
+        seconds: dict[str, float],
+    ) -> None:
+        if isinstance(batch, BaseException):
+            self._refuse(matter, batch)
+            return
+        seconds["planning"] = planning
+        matter.is_leaving = True
+        try:
+            is_sent = self._send(matter, batch, seconds)
+        except Exception as error:
+            self._refuse(matter, error)
+            return
+        self._batches_sent += is_sent
+        if not is_sent:
+            self._forget(matter.client)
+
+    def _send(self, matter: _Matter, parcel: Parcel, seconds: dict[str, float]) -> bool:
+        """False where the client is gone. The matter is finished when the batch has left."""
+        client, on_left = matter.client, partial(self._finish, matter)
+        header = replace(parcel.header, id=matter.id, seconds=seconds)
         lifeline = self._lender.lifelines.get(client)
         if not lifeline or not any(parcel.places):
-            return self._router.send_batch(client, encode(header), parcel.frames)
-        number, returned = lifeline.lend(parcel)
-        loan = wire.Loan(number, parcel.places)
+            return self._router.send_batch(client, encode(header), parcel.frames, on_left)
+        loan = wire.Loan(lifeline.lend(parcel, on_left), parcel.places)
         rest = [frame for frame, place in zip(parcel.frames, loan.places, strict=True) if not place]
-        if not self._router.reply(client, replace(header, loan=loan), rest):
-            lifeline.end_loan(number)
-            return None
-        self._batches_lent += 1
-        return returned
+        is_lent = False
+        try:
+            is_lent = self._router.reply(client, replace(header, loan=loan), rest)
+        finally:
+            if not is_lent:
+                lifeline.end_loan(loan.number)
+        self._batches_lent += is_lent
+        return is_lent
+
+    def _refuse(self, matter: _Matter, error: BaseException) -> None:
+        if not isinstance(error, FeederError):
+            log.error("A request failed", exc_info=error)
+            error = DaemonError(f"The daemon failed: {error!r}. See its log.")
+        self._router.reply(matter.client, refusal(matter.id, error))
+        self._finish(matter)
+
+    def _finish(self, matter: _Matter) -> None:
+        self._close(matter)
+        self._workshop.advance()
+
+    def _close(self, matter: _Matter) -> None:
+        if matter not in (matters := self._open.get(matter.client, set())):
+            return
+        matters.remove(matter)
+        if not matters:
+            del self._open[matter.client]
+        self._open_bytes -= matter.size
+        if matter.claim:
+            self._workshop.release(matter.claim)
+
+    def _withdraw(self, client: bytes, only: int | None = None) -> None:
+        for matter in list(self._open.get(client, ())):
+            # A batch that is on its way keeps its room until it has left.
+            if only in (matter.id, None) and not matter.is_leaving:
+                if matter.task:
+                    matter.task.cancel()
+                self._close(matter)
+        # Later, so that a trainer's other orders are withdrawn before any is begun.
+        asyncio.get_running_loop().call_soon(self._workshop.advance)
+
+    def _forget(self, client: bytes) -> None:
+        self._withdraw(client)
+        self._roster.forget(client)
 
 
 def _opened(request: wire.Message, stream: Stream) -> wire.Opened:

@@ -13,6 +13,7 @@ import secrets
 import socket
 import sys
 from collections import OrderedDict
+from collections.abc import Callable
 from typing import Any
 
 from feeder._daemon.shared_memory import SharedMemory
@@ -66,17 +67,18 @@ class Lifeline(asyncio.Protocol):
         self._client: bytes | None = None
         self._unread = b""
         self._numbers = itertools.count(READY + 1)
-        self._loans: dict[int, tuple[object, asyncio.Future[None]]] = {}
+        self._loans: dict[int, tuple[object, Callable[[], None]]] = {}
 
-    def lend(self, block: object) -> tuple[int, asyncio.Future[None]]:
-        """Keeps `block` alive. Gives the loan's number, and a future that is done at its end."""
-        number, returned = next(self._numbers), asyncio.get_running_loop().create_future()
-        self._loans[number] = block, returned
-        return number, returned
+    def lend(self, block: object, on_end: Callable[[], None]) -> int:
+        """Keeps `block` alive until the loan ends. Gives the loan's number."""
+        number = next(self._numbers)
+        self._loans[number] = block, on_end
+        return number
 
     def end_loan(self, number: int) -> None:
-        if (loan := self._loans.pop(number, None)) and not loan[1].done():
-            loan[1].set_result(None)
+        if number in self._loans:
+            on_end = self._loans.pop(number)[1]
+            on_end()
 
     def hang_up(self) -> None:
         # First, so that a trainer that is still copying cannot return its loan, and drops the copy.

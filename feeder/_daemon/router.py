@@ -29,6 +29,7 @@ _READABLE, _LAST, _MORE = int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.DONTWAIT |
 
 class Router:
     def __init__(self, address: str, keys: Path | None, insecure: bool) -> None:
+        self._is_closed = False
         self._context = zmq.Context()
         self._socket = socket = self._context.socket(zmq.ROUTER)
         self._cleanup = contextlib.ExitStack()
@@ -64,42 +65,48 @@ class Router:
         return self._send([client, encode(message), *arrays])
 
     def send_batch(
-        self, client: bytes, header: bytes, arrays: Sequence[NDArray[Any]]
-    ) -> asyncio.Future[None] | None:
-        """Send without copying. The future is done when the arrays have left the process."""
-        left = self._loop.create_future()
-        # ZeroMQ frees a message's frames in order, so the last one speaks for all.
-        last = arrays[-1].view()
-        weakref.finalize(last, self._mark_done, left).atexit = False
-        frame = zmq.Frame(last, copy=False)
-        return left if self._send([client, header, *arrays[:-1], frame]) else None
+        self,
+        client: bytes,
+        header: bytes,
+        arrays: Sequence[NDArray[Any]],
+        on_left: Callable[[], None],
+    ) -> bool:
+        """Send without copying. `on_left` is called when the arrays have left, or were dropped."""
+        # ZeroMQ frees a message's frames in order, so the last large one speaks for all.
+        large = (place for place, array in enumerate(arrays) if array.nbytes >= zmq.COPY_THRESHOLD)
+        place = max(large, default=len(arrays) - 1)
+        watched = arrays[place].view()
+        weakref.finalize(watched, self._call_on_loop, on_left).atexit = False
+        frame = zmq.Frame(watched, copy=False)
+        return self._send([client, header, *arrays[:place], frame, *arrays[place + 1 :]])
 
     def close(self) -> None:
+        self._is_closed = True
         self._cleanup.close()
 
-    def _mark_done(self, future: asyncio.Future[None]) -> None:
-        def mark() -> None:
-            if not future.done():
-                future.set_result(None)
-
+    def _call_on_loop(self, callback: Callable[[], None]) -> None:
         with contextlib.suppress(RuntimeError):  # the loop has closed
-            self._loop.call_soon_threadsafe(mark)
+            self._loop.call_soon_threadsafe(callback)
 
     def _send(self, frames: list[Any]) -> bool:
         try:
-            for frame in frames[:-1]:
-                self._socket.send(frame, _MORE, copy=False)
-            self._socket.send(frames[-1], _LAST, copy=False)
+            for number, frame in enumerate(frames, 1):
+                flags = _MORE if number < len(frames) else _LAST
+                self._socket.send(frame, flags, copy=isinstance(frame, bytes))
         except zmq.ZMQError:
             return False
         finally:
             # The socket's descriptor is edge-triggered, and sending can swallow an edge.
-            self._loop.call_soon(self._receive)
+            if self._is_readable():
+                self._loop.call_soon(self._receive)
         return True
+
+    def _is_readable(self) -> bool:
+        return not self._is_closed and bool(int(self._socket.get(zmq.EVENTS)) & _READABLE)
 
     def _receive(self) -> None:
         for _ in range(_MESSAGES_PER_TURN):
-            if self._socket.closed or not int(self._socket.get(zmq.EVENTS)) & _READABLE:
+            if not self._is_readable():
                 return
             client, frames = self._read_message()
             try:

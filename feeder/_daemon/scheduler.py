@@ -1,7 +1,8 @@
 """Decides what to build and send next. A state machine, without sockets, threads or a clock.
 
 A trainer's request is a claim on a batch. A batch's bytes are reserved from the start of its build
-until the last claim on it is released; then it is kept for others until its room is needed.
+until the last claim on it is released; then, if a claim said so, it is kept for others until its
+room is needed.
 
 - Trainers take turns, and each gets its earliest request first.
 - A trainer that has nothing under way goes before those that only work ahead, and they may hold
@@ -31,6 +32,7 @@ class Entry:
     nbytes: int
     claims: list["Claim"] = field(default_factory=list)
     result: Any = None
+    keep: bool = False
 
 
 @dataclass(eq=False)
@@ -39,6 +41,7 @@ class Claim:
     order: int
     key: Hashable
     nbytes: int
+    keep: bool
     entry: Entry | None = None
     sent_at: float | None = None
     # Why it was last passed over while a worker was free: "queue" or "network".
@@ -90,8 +93,10 @@ class Scheduler:
         self._kept: OrderedDict[Hashable, Entry] = OrderedDict()
         self._sendable: list[Claim] = []
 
-    def ask(self, client: Hashable, order: int, key: Hashable, nbytes: int) -> Claim:
-        claim = Claim(client, order, key, nbytes)
+    def ask(
+        self, client: Hashable, order: int, key: Hashable, nbytes: int, keep: bool = True
+    ) -> Claim:
+        claim = Claim(client, order, key, nbytes, keep and self._keep_sent)
         self._enqueue(claim)
         return claim
 
@@ -142,7 +147,8 @@ class Scheduler:
         return True
 
     def _enqueue(self, claim: Claim) -> None:
-        client = self._clients.setdefault(claim.client, _Client())
+        if (client := self._clients.get(claim.client)) is None:
+            client = self._clients[claim.client] = _Client()
         bisect.insort(client.waiting, claim, key=lambda claim: claim.order)
 
     def _next_shared(self) -> Claim | None:
@@ -156,6 +162,8 @@ class Scheduler:
         if not self.idle_workers:
             return None
         asking = [client for client in self._clients.values() if client.waiting]
+        if not asking:
+            return None
         for client in asking:
             if not client.under_way:
                 # Nothing overtakes it, or a large batch could wait for ever.
@@ -164,7 +172,7 @@ class Scheduler:
                 for other in asking:
                     other.waiting[0].held_by = "queue"
                 return None
-        share = self.capacity / max(len(self._clients), 1)
+        share = self.capacity / len(self._clients)
         for client in asking:
             claim = client.waiting[0]
             held = sum(other.nbytes for other in client.under_way)
@@ -177,13 +185,14 @@ class Scheduler:
         return None
 
     def _has_room(self, claim: Claim, now: float) -> bool:
-        def fits() -> bool:
-            is_within = self.reserved + claim.nbytes <= self.capacity
-            return not self.reserved or (is_within and self._clear_gap(claim.nbytes))
+        if self._fits(claim.nbytes):
+            return True
+        self._write_off_stalled(now)
+        return self._fits(claim.nbytes)
 
-        if not fits():
-            self._write_off_stalled(now)
-        return fits()
+    def _fits(self, nbytes: int) -> bool:
+        is_within = self.reserved + nbytes <= self.capacity
+        return not self.reserved or (is_within and self._clear_gap(nbytes))
 
     def _clear_gap(self, nbytes: int) -> bool:
         """False where a gap is worth waiting for, which it is not behind a stalled trainer."""
@@ -218,6 +227,7 @@ class Scheduler:
         self.reserved += entry.nbytes * (is_new or was_kept)
         self._evict()
         entry.claims.append(claim)
+        entry.keep |= claim.keep
         claim.entry = entry
         if entry.result is not None:
             self._sendable.append(claim)
@@ -234,12 +244,16 @@ class Scheduler:
         if entry.claims or entry.result is None:
             return
         self.reserved -= entry.nbytes
-        if self._entries.get(entry.key) is entry:
+        if self._entries.get(entry.key) is not entry:
+            return
+        if entry.keep:
             self._kept[entry.key] = entry
             self.kept_bytes += entry.nbytes
             self._evict()
+        else:
+            del self._entries[entry.key]
 
     def _evict(self) -> None:
-        room = self.capacity - self.reserved if self._keep_sent else 0
+        room = self.capacity - self.reserved
         while self._kept and (self.kept_bytes > room or len(self._kept) > MAX_KEPT):
             self.drop_oldest()

@@ -32,10 +32,15 @@ class Shelf:
         self._plans: _Recent[Plan] = _Recent(self._planners)
         self._served = dict(catalog.latest)
 
+    def at_hand(self, epoch: Epoch) -> tuple[Stream, Plan] | None:
+        """The epoch's stream and plan, unless one has to be waited for."""
+        stream = self._current(epoch.edition) or self._editions.find(epoch.edition)
+        plan = self._plans.find(epoch)
+        return None if stream is None or plan is None else (stream, plan)
+
     async def stream(self, edition: Edition) -> Stream:
-        for streams in (self.catalog.latest, self._served):
-            if (stream := streams.get(edition.stream)) and stream.edition == edition:
-                return stream
+        if stream := self._current(edition):
+            return stream
         stream = await self._editions.get(edition, partial(self.catalog.restore, edition))
         self._editions.trim(_OLD_EDITIONS)
         return stream
@@ -62,6 +67,12 @@ class Shelf:
         for threads in (self._indexer, self._planners, self._guests):
             threads.shutdown(wait=False, cancel_futures=True)
 
+    def _current(self, edition: Edition) -> Stream | None:
+        for streams in (self.catalog.latest, self._served):
+            if (stream := streams.get(edition.stream)) and stream.edition == edition:
+                return stream
+        return None
+
 
 class _Recent(Generic[T]):
     """Results by key. Those who ask at once share one computation; a failure is not kept."""
@@ -70,6 +81,11 @@ class _Recent(Generic[T]):
         self._threads = threads
         self._results: OrderedDict[Hashable, T] = OrderedDict()
         self._running: dict[Hashable, tuple[asyncio.Future[T], set[object]]] = {}
+
+    def find(self, key: Hashable) -> T | None:
+        if (result := self._results.get(key)) is not None:
+            self._results.move_to_end(key)
+        return result
 
     async def get(self, key: Hashable, make: Callable[[], T]) -> T:
         if key not in self._results:

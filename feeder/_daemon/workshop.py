@@ -1,17 +1,18 @@
 """The worker threads, run by the scheduler from the event loop."""
 
 import asyncio
+import contextlib
 import logging
+import queue
+import threading
 import time
 from collections import Counter
-from collections.abc import AsyncIterator, Hashable
-from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import asynccontextmanager
-from dataclasses import dataclass, field
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
 
 from feeder._daemon.arena import ALIGNMENT, Arena
 from feeder._daemon.parcel import Parcel, pack
-from feeder._daemon.scheduler import Build, Claim, Scheduler
+from feeder._daemon.scheduler import Build, Claim, Entry, Scheduler
 from feeder._daemon.shared_memory import SharedMemory
 from feeder._errors import SettingsError
 from feeder._stopwatch import Stopwatch
@@ -25,7 +26,11 @@ _MEGABYTE = 2**20
 _SLACK_BYTES = 16 * ALIGNMENT  # for aligning a batch's arrays
 
 
-@dataclass(frozen=True)
+# Is given the batch, and the seconds that it took by cause.
+Receiver = Callable[[Parcel | BaseException, dict[str, float]], None]
+
+
+@dataclass
 class _Outcome:
     batch: Parcel | BaseException
     stages: dict[str, float]
@@ -35,11 +40,21 @@ class _Outcome:
 class _Order:
     stream: str
     job: Job
-    outcome: asyncio.Future[_Outcome]
-    asked_at: float = field(default_factory=time.monotonic)
+    receive: Receiver
+    asked_at: float
+
+
+@dataclass
+class _Task:
+    entry: Entry
+    stream: str
+    job: Job
+    block: Bytes | None
 
 
 class Workshop:
+    """It works by callbacks, which cost each batch fewer turns of the loop than tasks do."""
+
     def __init__(
         self, workers: int, capacity: int, keep_sent: bool, shared: SharedMemory | None
     ) -> None:
@@ -49,63 +64,83 @@ class Workshop:
         self.stage_seconds = Stopwatch().seconds
         self.batches_built: Counter[str] = Counter()
         self._loop = asyncio.get_running_loop()
-        self._threads = ThreadPoolExecutor(workers, "feeder-worker")
+        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._orders: dict[Claim, _Order] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._oversized: set[str] = set()
+        self._is_advancing = self._is_closed = False
+        self._threads = 0
 
-    @asynccontextmanager
-    async def order(
-        self, client: bytes, id: int, stream: str, key: Hashable, job: Job
-    ) -> AsyncIterator[tuple[Parcel, dict[str, float]]]:
-        """The batch, and the seconds that it took by cause. Its room is held inside the block."""
+    def order(
+        self, client: bytes, id: int, stream: str, key: Hashable, job: Job, keep: bool, to: Receiver
+    ) -> Claim:
+        """The batch's room is held until `release`. Follow either with `advance`."""
         self._check_size(stream, job.nbytes)
-        claim = self.scheduler.ask(client, id, key, job.nbytes + _SLACK_BYTES)
-        order = self._orders[claim] = _Order(stream, job, self._loop.create_future())
+        claim = self.scheduler.ask(client, id, key, job.nbytes + _SLACK_BYTES, keep)
+        self._orders[claim] = _Order(stream, job, to, time.monotonic())
+        return claim
+
+    def release(self, claim: Claim) -> None:
+        del self._orders[claim]
+        self.scheduler.release(claim)
+
+    def advance(self) -> None:
+        """Start and hand out what can be."""
+        if self._is_advancing or self._is_closed:  # a receiver may have called
+            return
+        self._is_advancing = True
         try:
-            self._advance()
-            outcome = await order.outcome
-            if isinstance(outcome.batch, BaseException):
-                raise outcome.batch
-            yield outcome.batch, _by_cause(time.monotonic() - order.asked_at, outcome, claim)
+            while self._do_next():
+                pass
         finally:
-            del self._orders[claim]
-            self.scheduler.release(claim)
-            # Later, so that a departing trainer's other orders are withdrawn before any is begun.
-            self._loop.call_soon(self._advance)
-
-    def close(self) -> None:
-        self._threads.shutdown(wait=False, cancel_futures=True)
-
-    def _advance(self) -> None:
-        while action := self.scheduler.next(self._loop.time()):
-            order = self._orders[action.claim]
-            if isinstance(action, Build):
-                self._start(action, order)
-            elif not order.outcome.done():
-                order.outcome.set_result(action.result)
+            self._is_advancing = False
         if self._timer:
             self._timer.cancel()
         deadline = self.scheduler.deadline
-        self._timer = None if deadline is None else self._loop.call_at(deadline, self._advance)
+        self._timer = None if deadline is None else self._loop.call_at(deadline, self.advance)
 
-    def _start(self, build: Build, order: _Order) -> None:
-        def finish(outcome: _Outcome) -> None:
-            for stage, seconds in outcome.stages.items():
-                self.stage_seconds[stage] += seconds
-            self.batches_built[order.stream] += 1
-            shareable = isinstance(outcome.batch, Parcel) and outcome.batch.is_shareable
-            self.scheduler.finish(build.entry, outcome, shareable)
-            self._advance()
+    def close(self) -> None:
+        self._is_closed = True
+        for _ in range(self._threads):
+            self._tasks.put(None)
 
-        def hand_back(future: Future[_Outcome]) -> None:
-            if not future.cancelled() and not self._loop.is_closed():
-                self._loop.call_soon_threadsafe(finish, future.result())
+    def _do_next(self) -> bool:
+        if (action := self.scheduler.next(self._loop.time())) is None:
+            return False
+        order = self._orders[action.claim]
+        if isinstance(action, Build):
+            self._start(action.entry, order)
+        else:
+            seconds = _by_cause(time.monotonic() - order.asked_at, action.result, action.claim)
+            order.receive(action.result.batch, seconds)
+        return True
 
-        block = self._arena.take(build.entry.nbytes)
+    def _start(self, entry: Entry, order: _Order) -> None:
+        block = self._arena.take(entry.nbytes)
         while block is None and self.scheduler.drop_oldest():
-            block = self._arena.take(build.entry.nbytes)
-        self._threads.submit(_run, order.job, self._arena, block).add_done_callback(hand_back)
+            block = self._arena.take(entry.nbytes)
+        self._tasks.put(_Task(entry, order.stream, order.job, block))
+        if self._threads < self.workers - self.scheduler.idle_workers:
+            threading.Thread(target=self._work, name=f"feeder-worker_{self._threads}").start()
+            self._threads += 1
+
+    def _work(self) -> None:
+        while task := self._tasks.get():
+            # In a list that the loop empties, so that no view of the block lingers on this thread.
+            done = [(task.entry, task.stream, _run(task.job, self._arena, task.block))]
+            del task
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._finish, done)
+
+    def _finish(self, done: list[tuple[Entry, str, _Outcome]]) -> None:
+        entry, stream, outcome = done.pop()
+        for stage, seconds in outcome.stages.items():
+            self.stage_seconds[stage] += seconds
+        self.batches_built[stream] += 1
+        shareable = isinstance(outcome.batch, Parcel) and outcome.batch.is_shareable
+        self.scheduler.finish(entry, outcome, shareable)
+        del entry, outcome  # a batch that nobody waits for frees its block for the next
+        self.advance()
 
     def _check_size(self, stream: str, nbytes: int) -> None:
         if nbytes > MAX_BATCH_BYTES:
@@ -127,7 +162,7 @@ def _run(job: Job, arena: Arena, block: Bytes | None) -> _Outcome:
     stopwatch = Stopwatch()
     try:
         return _Outcome(pack(job.build(stopwatch, carver), carver), stopwatch.seconds)
-    except Exception as error:
+    except BaseException as error:  # a user's function may call sys.exit
         return _Outcome(error, stopwatch.seconds)
 
 

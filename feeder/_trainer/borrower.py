@@ -9,8 +9,6 @@ import sys
 import weakref
 from collections.abc import Sequence
 
-import zmq
-
 from feeder._errors import DaemonError
 from feeder._wire.codec import Frame
 from feeder._wire.lifeline import NUMBER, READY, peer_is_own_user, socket_address
@@ -43,9 +41,10 @@ class Borrower:
         except OSError as error:
             self._do_without(error)
 
-    def watch(self, poller: zmq.Poller) -> None:
-        if self._lifeline and self._memory is None:
-            poller.register(self._lifeline.fileno(), zmq.POLLIN)
+    @property
+    def awaited(self) -> int | None:
+        """The descriptor that turns readable when `advance` has something to do."""
+        return self._lifeline.fileno() if self._lifeline and self._memory is None else None
 
     def advance(self) -> None:
         """Map the memory, if its descriptor has come."""

@@ -1,6 +1,5 @@
 """The background thread that receives, and the trainer's way to wait for it."""
 
-import concurrent.futures
 import contextlib
 import itertools
 import math
@@ -8,7 +7,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 import zmq
 from msgspec.structs import replace
@@ -16,6 +15,7 @@ from msgspec.structs import replace
 from feeder._errors import DaemonError, FeederError
 from feeder._keys import Keys
 from feeder._trainer.dispatch import Answer, Call, Dispatcher, Unpack
+from feeder._trainer.link import READABLE
 from feeder._wire import messages as wire
 from feeder._wire.codec import Frame, check_request_size, encode
 
@@ -60,34 +60,41 @@ class Connection:
 
     def wait(self, call: Call, patient: bool = False) -> Answer:
         """With `patient`, the timeout runs only while no daemon is there: indexing takes long."""
-        deadline = time.monotonic() + self._timeout
         try:
-            while not call.answer.done():
-                if self._failure:
-                    raise self._failure
-                self._check()
-                if patient and self._dispatcher.is_answered:
-                    deadline = time.monotonic() + self._timeout
-                if (left := deadline - time.monotonic()) <= 0:
-                    raise self._timed_out()
-                # In slices, because Windows delivers Ctrl-C only between waits.
-                with contextlib.suppress(concurrent.futures.TimeoutError):
-                    call.answer.exception(min(left, 0.5))
-        finally:
+            outcome = self._outcome_of(call, patient)
+        except BaseException:
             self.cancel(call)
-        return call.answer.result()
+            raise
+        if isinstance(outcome, Exception):
+            raise outcome
+        return outcome
 
     def daemons(self) -> list[str]:
         return self._dispatcher.daemons
 
     def cancel(self, call: Call) -> None:
-        if not call.answer.done():
+        if call.outcome.empty():
             self._post(call.id)
 
     def close(self) -> None:
         self._post(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
+
+    def _outcome_of(self, call: Call, patient: bool) -> Answer | Exception:
+        deadline = time.monotonic() + self._timeout
+        while call.outcome.empty():
+            if self._failure:
+                raise self._failure
+            self._check()
+            if patient and self._dispatcher.is_answered:
+                deadline = time.monotonic() + self._timeout
+            if (left := deadline - time.monotonic()) <= 0:
+                raise self._timed_out()
+            # In slices, because Windows delivers Ctrl-C only between waits.
+            with contextlib.suppress(queue.Empty):
+                return call.outcome.get(timeout=min(left, 0.5))
+        return call.outcome.get()
 
     def _timed_out(self) -> DaemonError:
         tried = self._dispatcher.describe()
@@ -112,21 +119,24 @@ class Connection:
     def _run(self) -> None:
         with self._bell, self._clapper, contextlib.closing(self._dispatcher):
             try:
+                stirred: Container[object] = ()
                 while self._read_inbox():
-                    self._turn()
+                    stirred = self._turn(stirred)
                 self._failure = DaemonError("The Loader is closed. Make a new one.")
             except Exception as error:
                 failure = DaemonError(f"The Loader's receiving thread failed: {error!r}")
                 failure.__cause__ = error
                 self._failure = failure
 
-    def _turn(self) -> None:
-        poller = zmq.Poller()
-        poller.register(self._bell.fileno(), zmq.POLLIN)
-        due = self._dispatcher.advance(poller)
-        wait = None if due is None else math.ceil(max(due - time.monotonic(), 0) * 1000)
-        if self._bell.fileno() in dict(poller.poll(wait)):
+    def _turn(self, stirred: Container[object]) -> Container[object]:
+        """Returns the sockets and descriptors that ended its wait."""
+        watches, due = self._dispatcher.advance(stirred)
+        wait = -1 if due is None else math.ceil(max(due - time.monotonic(), 0) * 1000)
+        bell = self._bell.fileno()
+        stirred = dict(zmq.zmq_poll([(bell, READABLE), *watches], wait))
+        if bell in stirred:
             self._bell.recv(4096)
+        return stirred
 
     def _read_inbox(self) -> bool:
         while not self._inbox.empty():

@@ -1,6 +1,7 @@
 """Arrays -> what the trainer asked for: NumPy arrays, or tensors on a device."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from numpy.typing import NDArray
@@ -59,8 +60,14 @@ def make_copier(device: Any) -> Copier:
     buffers = Buffers()
 
     def copy(arrays: Sequence[NDArray[Any]]) -> Callable[[], list[Any]]:
-        own = buffers.own(arrays)
-        # MPS is not safe to use from two threads, so other devices are reached from the trainer's.
-        return lambda: own if device is None else [as_tensor(array).to(device) for array in own]
+        return partial(_hand_over, buffers.own(arrays), device)
 
     return copy
+
+
+def _hand_over(arrays: list[NDArray[Any]], device: Any) -> list[Any]:
+    if device is None:
+        return arrays
+    tensors = list(map(as_tensor, arrays))
+    # MPS is not safe to use from two threads, so other devices are reached from the trainer's.
+    return tensors if device.type == "cpu" else [tensor.to(device) for tensor in tensors]

@@ -3,17 +3,17 @@
 import hashlib
 import logging
 import time
-from collections.abc import Callable, Sequence
-from concurrent.futures import Future
+from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
 from functools import partial
+from queue import SimpleQueue
 from typing import Any
 
 import zmq
 
 from feeder._errors import DaemonError, FeederError, MismatchError
 from feeder._keys import Keys
-from feeder._trainer.link import Link
+from feeder._trainer.link import Link, Watch
 from feeder._wire import messages as wire
 from feeder._wire.address import Edition
 from feeder._wire.codec import Frame, decode_reply, encode, error_of
@@ -26,7 +26,7 @@ _GOODBYE_MS = 200
 _OVERDUE_SECONDS, _AVOID_SECONDS = 5.0, 60.0
 
 
-@dataclass(frozen=True)
+@dataclass
 class Answer:
     value: Any
     seconds: dict[str, float]  # the request's journey, by cause
@@ -45,7 +45,7 @@ class Call:
     unpack: Unpack
     batch: bytes = b""  # names the batch that a `want` is for, the same for every job
     patience: float = _OVERDUE_SECONDS
-    answer: Future[Answer] = field(default_factory=Future)
+    outcome: SimpleQueue[Answer | Exception] = field(default_factory=SimpleQueue)  # it gets one
     made_at: float = field(default_factory=time.monotonic)
     link: Link | None = None
     sent_at: float = 0.0
@@ -64,6 +64,7 @@ class Dispatcher:
         self._links: dict[str, Link] = {}
         self._unpacking_seconds = 0.0
         self._outage_is_logged = False
+        self._links_may_differ = True
 
     @property
     def is_answered(self) -> bool:
@@ -83,10 +84,9 @@ class Dispatcher:
         return "; ".join(link.describe() for link in list(self._links.values()))
 
     def add(self, call: Call) -> None:
-        links = self._serving()
         # The trainer has been told why it is barred, and may have mended that.
-        if not self._calls and all(link.barred for link in links):
-            for link in links:
+        if not self._calls and all(link.barred for link in self._serving()):
+            for link in self._serving():
                 link.try_again()
         self._calls[call.id] = call
 
@@ -94,18 +94,22 @@ class Dispatcher:
         if call := self._calls.pop(id, None):
             self._take_back(call)
 
-    def advance(self, poller: zmq.Poller) -> float | None:
-        """Do what is due. Returns when to come again, unless `poller` finds something sooner."""
+    def advance(self, stirred: Container[object]) -> tuple[list[Watch], float | None]:
+        """Do what is due, given which watches have fired. Returns the next, and a time to wake."""
         for link in list(self._links.values()):
-            self._tend(link)
-        self._update_links()
+            due = link.deadline(bool(self._calls))
+            if link.has_news(stirred) or (due is not None and due <= time.monotonic()):
+                self._tend(link)
+        if self._links_may_differ:
+            self._update_links()
         self._take_back_overdue()
         self._route()
-        deadlines = [self._log_outage()]
+        watches, soonest = [], self._log_outage()
         for link in self._links.values():
-            link.watch(poller)
-            deadlines.append(link.deadline(bool(self._calls)))
-        return min((when for when in deadlines if when is not None), default=None)
+            watches += link.watches()
+            if (due := link.deadline(bool(self._calls))) is not None:
+                soonest = due if soonest is None else min(soonest, due)
+        return watches, soonest
 
     def close(self) -> None:
         for link in self._links.values():
@@ -133,6 +137,7 @@ class Dispatcher:
             reply = wire.Refusal(kind="daemon", message=str(error))
         if isinstance(reply, wire.Welcome):
             link.welcome(reply)
+            self._links_may_differ = True
         elif isinstance(reply, wire.Refusal) and not reply.id:
             link.barred = DaemonError(f"{link.address}: {reply.message}")
             link.is_ready = False
@@ -166,7 +171,7 @@ class Dispatcher:
             return  # the copy may be torn, so the call is made again
         del self._calls[call.id]
         if failure:
-            call.answer.set_exception(failure)
+            call.outcome.put(failure)
             return
         now = time.monotonic()
         self._unpacking_seconds += now - began
@@ -177,23 +182,23 @@ class Dispatcher:
         seconds["network"] = seconds.get("network", 0) + away - seconds["copy"]
         if call.sent_at - call.made_at > _QUIET_SECONDS:
             seconds["outage"] = call.sent_at - call.made_at
-        call.answer.set_result(Answer(value, seconds))
+        call.outcome.put(Answer(value, seconds))
 
     def _route(self) -> None:
-        links = self._serving()
         for call in [call for call in self._calls.values() if call.link is None]:
+            links = self._serving()
             errors = [
                 link.barred or link.mismatches.get(call.edition) or call.refusals.get(link)
                 for link in links
             ]
             willing = [link for link, error in zip(links, errors, strict=True) if not error]
             if ready := [link for link in willing if link.is_ready]:
-                self._send(call, min(ready, key=partial(_preference, call)))
+                self._send(call, _choose(call, ready))
             elif call.refusals or (links and not willing):
                 # Daemons that are away are waited for only where those here are the wrong ones.
                 error = next(error for error in (*call.refusals.values(), *errors) if error)
                 del self._calls[call.id]
-                call.answer.set_exception(error)
+                call.outcome.put(error)
                 for link in links:
                     link.mismatches.pop(call.edition, None)
 
@@ -204,7 +209,7 @@ class Dispatcher:
             call.link, call.sent_at, call.unpacking_before = link, now, self._unpacking_seconds
 
     def _take_back_overdue(self) -> None:
-        if sum(link.is_ready for link in self._serving()) < 2:
+        if len(self._links) < 2 or sum(link.is_ready for link in self._serving()) < 2:
             return
         now = time.monotonic()
         for call in self._calls.values():
@@ -230,6 +235,7 @@ class Dispatcher:
 
     def _update_links(self) -> None:
         """Keep a link to each address given, and to each replica that those list."""
+        self._links_may_differ = False
         given = [self._links[address] for address in self._addresses if address in self._links]
         wanted = [*self._addresses, *(address for link in given for address in link.replicas or ())]
         for address in set(self._links).difference(wanted):
@@ -256,6 +262,10 @@ class Dispatcher:
 
 def _loan_of(reply: wire.Reply) -> wire.Loan | None:
     return reply.loan if isinstance(reply, wire.Built) else None
+
+
+def _choose(call: Call, links: list[Link]) -> Link:
+    return links[0] if len(links) == 1 else min(links, key=partial(_preference, call))
 
 
 def _preference(call: Call, link: Link) -> tuple[bool, int, bytes]:

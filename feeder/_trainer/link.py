@@ -1,6 +1,7 @@
 """One socket to one daemon, and what is known about that daemon."""
 
 import uuid
+from collections.abc import Container
 
 import zmq
 from zmq.utils.monitor import recv_monitor_message
@@ -27,6 +28,12 @@ _EVENTS = (
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
+# As plain numbers: arithmetic on pyzmq's flags costs more than sending a frame does.
+READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
+_LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+
+# A socket or a descriptor, and the events to wait for.
+Watch = tuple[zmq.Socket[bytes] | int, int]
 
 
 class Link:
@@ -58,17 +65,23 @@ class Link:
     def describe(self) -> str:
         return f"{self.address} ({self.barred or self._state})"
 
-    def watch(self, poller: zmq.Poller) -> None:
-        poller.register(self.monitor, zmq.POLLIN)
-        self.borrower.watch(poller)
+    def watches(self) -> list[Watch]:
         # The socket turns writable when it has connected.
-        poller.register(self.socket, zmq.POLLIN if self._greeted else zmq.POLLIN | zmq.POLLOUT)
+        events = READABLE if self._greeted else READABLE | _WRITABLE
+        watches: list[Watch] = [(self.socket, events), (self.monitor, READABLE)]
+        if (descriptor := self.borrower.awaited) is not None:
+            watches.append((descriptor, READABLE))
+        return watches
+
+    def has_news(self, stirred: Container[object]) -> bool:
+        return self.socket in stirred or self.monitor in stirred or self.borrower.awaited in stirred
 
     def send(self, frames: list[Frame], now: float) -> bool:
         if not self.requests and self._pinged_at is None:
             self._heard_at = now  # silence counts only while an answer is due
         try:
-            self.socket.send_multipart(frames, zmq.DONTWAIT, copy=len(frames) == 1)
+            for number, frame in enumerate(frames, 1):
+                self.socket.send(frame, _MORE if number < len(frames) else _LAST, copy=number == 1)
         except zmq.Again:
             return False
         return True
@@ -78,9 +91,11 @@ class Link:
         if self.borrower.is_broken:
             return None
         try:
-            frames = self.socket.recv_multipart(zmq.DONTWAIT, copy=False)
+            frames = [self.socket.recv(_LAST, copy=False)]
         except zmq.Again:
             return None
+        while frames[-1].more:
+            frames.append(self.socket.recv(copy=False))
         # A ping waits behind a batch on a slow link, which must not be taken for a dead one.
         self._patience = max(PATIENCE_SECONDS, 3 * (now - self._heard_at), 0.95 * self._patience)
         self._heard_at, self._pinged_at = now, None
@@ -163,7 +178,7 @@ class Link:
 
     def _has_dropped(self) -> bool:
         events: set[int] = set()
-        while int(self.monitor.get(zmq.EVENTS)) & int(zmq.POLLIN):
+        while int(self.monitor.get(zmq.EVENTS)) & READABLE:
             events.add(recv_monitor_message(self.monitor)["event"])
         failures = events - {zmq.EVENT_DISCONNECTED}
         if failures and (reason := self._explain(failures)):

@@ -20,7 +20,7 @@ from feeder._trainer.memory import Buffers
 from tests.support.batches import numpy_loader, run, summary, unbroken
 from tests.support.corpora import STREAMS, write_config
 from tests.support.processes import PATIENCE, Process, patched_daemon
-from tests.support.wire import RawClient, await_status, status
+from tests.support.wire import RawClient, Relay, await_status, status
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="shared memory needs Linux")
 LARGE = {"stream": "vits", "batch_size": 30}
@@ -257,3 +257,39 @@ def test_a_trainers_buffer_is_reused_only_when_its_last_view_is_gone():
     assert (view.tobytes(), second[:4].tobytes()) == (b"\1" * 8, b"\2" * 8)
     del view
     assert receive(3).ctypes.data == address
+
+
+def test_the_slots_of_failed_builds_come_back_without_a_garbage_collection(tmp_path, corpus):
+    config = write_config(tmp_path, corpus, server={"queue_mb": 16}, **STREAMS)
+    patch = """
+import gc
+gc.disable()
+build, faults = Builder.build, [SystemExit, *[ValueError] * 7]
+def fail_at_first(*arguments):
+    if faults:
+        raise faults.pop()
+    return build(*arguments)
+Builder.build = fail_at_first
+"""
+    with patched_daemon(config, patch) as served, raw_borrower(served.address) as (client, _, _):
+        epoch = client.epoch("vits", layout={"world_size": 1, "batch_size": 30})
+        *failed, built = (client.ask("want", epoch=epoch, step=0, rank=0) for _ in range(9))
+    assert {reply["type"] for reply in failed} == {"refusal"}
+    assert built["loan"]
+
+
+def test_reconnecting_leaves_no_descriptor_or_mapping_behind(small, expected):
+    def held():
+        files = [os.path.realpath(file) for file in Path("/proc/self/fd").iterdir()]
+        names = Path("/proc/net/unix").read_text().count(f"@feeder-{name}")
+        return mappings(), sum("memfd:feeder" in file for file in files), names
+
+    with RawClient(small.address) as client:
+        name = client.ask("hello", borrow=True)["offer"]["socket"]
+    before = held()
+    with Relay(small.address) as relay, numpy_loader(relay.address, **LARGE) as loader:
+        for _ in range(4):
+            loader.set_epoch(0)
+            relay.cut()
+            assert run(loader, 4) == expected
+    await_status(small.address, lambda s: held() == before and not s["queue_reserved_bytes"])
