@@ -4,7 +4,6 @@ import copy
 import functools
 import hashlib
 import importlib
-import threading
 import weakref
 from collections.abc import Sequence
 from pathlib import Path
@@ -13,6 +12,7 @@ from typing import Any
 import numpy as np
 
 from feeder._batch.ctc_vocabulary import find_classes
+from feeder._batch.user_code import loading
 from feeder._dsp.arrays import Audio, Floats, Ints, to_float
 from feeder._errors import SettingsError
 
@@ -20,7 +20,6 @@ _SHORTEST_SECONDS = 0.05  # The models' convolutions fail on less than 25 to 35 
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model")
 _WORD_PIECE = "\u2581"
 
-_loading = threading.Lock()  # transformers changes torch's globals while it loads
 _loaded: "weakref.WeakValueDictionary[str, _Checkpoint]" = weakref.WeakValueDictionary()
 
 
@@ -31,7 +30,7 @@ class CtcModel:
     """
 
     def __init__(self, name: str) -> None:
-        with _loading:
+        with loading:
             identity = model_identity(name)
             self._checkpoint = _loaded[identity] = _loaded.get(identity) or _Checkpoint(name)
         # Some layers keep state between calls, so only the weights can be shared.

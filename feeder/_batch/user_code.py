@@ -15,6 +15,9 @@ from typing import Any
 
 from feeder._errors import FeederError, SettingsError
 
+# Libraries such as transformers import lazily and change globals as they load a model.
+loading = threading.RLock()
+
 
 def is_reference(text: str) -> bool:
     return re.fullmatch(r"[\w.]{2,}:[\w.]+", text) is not None
@@ -75,6 +78,9 @@ class UserCode:
 
     @cached_property
     def source_version(self) -> str:
+        if self.reference.startswith("feeder."):
+            # A new release must not make stored values stale by rewording its recipes' code.
+            return f"{self.reference} {self.stated_version}"
         return version_of(self.reference, self.target)
 
     @property
@@ -87,7 +93,8 @@ class UserCode:
             return partial(self.target, **self._arguments)
         if not hasattr(self._of_thread, "instance"):
             try:
-                self._of_thread.instance = self.target(**self._arguments)
+                with loading:
+                    self._of_thread.instance = self.target(**self._arguments)
             except Exception as error:
                 raise SettingsError(f"Cannot set up {self.reference}: {error!r}") from error
         return self._of_thread.instance

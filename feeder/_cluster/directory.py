@@ -31,7 +31,7 @@ def run_on_ray(
     keys = Path(config.server.keys) if config.server.keys else None
     with contextlib.ExitStack() as stack:
         router = stack.enter_context(contextlib.closing(Router(config.server.bind, keys, insecure)))
-        ray = _connect(cluster)
+        ray = connect(cluster)
         stack.callback(ray.shutdown)
         # Indexed here first, so that a fault in the settings shows once and at once.
         for stream in Catalog(config, display).latest.values():
@@ -39,7 +39,7 @@ def run_on_ray(
         run_loop(_Directory(ray, router, file, config, count, insecure).run())
 
 
-def _connect(cluster: str) -> Any:
+def connect(cluster: str) -> Any:
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray

@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from feeder._cluster.directory import _connect
+from feeder._cluster.directory import connect
 from feeder._errors import FeederError, SettingsError
 from feeder._stream.catalog import Catalog
 from feeder._stream.config import parse_config
@@ -58,7 +58,7 @@ class Actors:
         self._identity = identity(job.streams)
         self._ready: list[Any] = []
         with ExitStack() as stack:
-            self._ray = _connect(cluster)
+            self._ray = connect(cluster)
             stack.callback(self._ray.shutdown)
             config.store.mkdir(parents=True, exist_ok=True)
             marker = Path(

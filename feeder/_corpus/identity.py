@@ -43,7 +43,6 @@ def source_hashes(arrays: Arrays, names: Iterable[str], root: Path, home: Path) 
             np.where(places["file"] == INLINE, 0, places["offset"]),
         )
         hashes = np.where(lengths[:, None] < 0, hashes, with_array)
-    hashes.flags.writeable = False
     return hashes
 
 

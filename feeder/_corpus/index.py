@@ -14,6 +14,7 @@ from feeder._corpus import audio, identity
 from feeder._corpus.audio import Layout, Samples, Unreadable, pcm
 from feeder._corpus.columns import Arrays, Labels, Strings
 from feeder._corpus.entry import Skipped
+from feeder._corpus.marks import content_marks
 from feeder._corpus.plain_reading import PlainReader
 from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.stored.reading import ArrayFiles, StoredArray
@@ -101,9 +102,13 @@ class Index:
         """
         root = Path(self._settings.audio_root or self._settings.path).absolute()
         root = root.parent if root.is_file() else root
-        return identity.source_hashes(
-            self._arrays, self.arrays, root, self.folder.absolute().parent
-        )
+        home = self.folder.absolute().parent
+        hashes = identity.source_hashes(self._arrays, self.arrays, root, home)
+        return hashes ^ content_marks(home, hashes[:, 0], self._extent)[:, None]
+
+    def _extent(self, row: int) -> tuple[str, int, int]:
+        layout = self.layout(row)
+        return self.path(row), *((layout.offset, layout.length) if self._has_files else (0, 0))
 
     @cached_property
     def plain(self) -> PlainReader | None:

@@ -67,7 +67,7 @@ class Found:
         if (dtype := self.dtype) is None:
             return np.zeros(len(self.present))
         if dtype.itemsize > INLINE_BYTES:
-            return self._spread(np.array([self.read(i) for i in self.present.nonzero()[0]]))
+            return self._spread(np.array([*map(self.read, self.present.nonzero()[0].tolist())]))
         return self._spread(self._column("offset").view(dtype)[:: INLINE_BYTES // dtype.itemsize])
 
     def damaged(self) -> NDArray[np.bool_]:

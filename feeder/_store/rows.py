@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feeder._errors import DataError
+from feeder._wire.arrays import dtype_named
 
 Keys = NDArray[np.uint64]
 Rows = NDArray[np.void]
@@ -67,11 +68,7 @@ def failure_entry(key: Keys, message: str) -> Entry:
 
 @cache
 def dtype_of(kind: int) -> np.dtype[Any]:
-    if kind != _BFLOAT16:
-        return np.dtype(_TYPES[kind])
-    import ml_dtypes  # slow to import, and seldom needed
-
-    return np.dtype(ml_dtypes.bfloat16)
+    return dtype_named("bfloat16" if kind == _BFLOAT16 else _TYPES[kind])
 
 
 def as_keys(keys: ArrayLike) -> Keys:
@@ -84,7 +81,8 @@ def as_keys(keys: ArrayLike) -> Keys:
 def sizes_of(rows: Rows) -> NDArray[np.int64]:
     """The bytes that each entry's values take."""
     sizes: NDArray[np.int64] = rows["shape"].prod(axis=1, dtype=np.int64)
-    return sizes * _ITEM_SIZES[rows["kind"]]
+    sizes *= _ITEM_SIZES[rows["kind"]]
+    return sizes
 
 
 def seals_of(rows: Rows) -> NDArray[np.uint64]:

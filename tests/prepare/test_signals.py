@@ -10,11 +10,13 @@ from feeder import SettingsError
 from feeder._batch.items import Items
 from feeder._stopwatch import Stopwatch
 from feeder._store.store import Store
+from feeder._stream.catalog import Catalog
 from feeder._stream.clips import StreamClips
+from feeder._stream.config import load_config
 from tests.support.batches import unbroken
 from tests.support.corpora import RATE, clip_id
 from tests.support.models import contents
-from tests.support.streams import epoch, fetch
+from tests.support.streams import catalog, epoch, fetch
 
 
 def signals(store):
@@ -53,6 +55,44 @@ def test_stored_values_and_the_fingerprint_are_those_without_a_store(
         track.load(item)  # as for a slow disk
     assert stored.edition == plain.edition
     assert project.prepare() == dict.fromkeys(signals(True), (0, 12, 0))
+
+
+def test_corpora_that_differ_only_in_content_share_no_entry(tmp_path):
+    fields = {"wav": {"kind": "waveform", "sample_rate": RATE, "store": True}}
+    for name, level in {"clean": 0.25, "noisy": 0.5}.items():
+        (tmp_path / name).mkdir()
+        soundfile.write(tmp_path / name / "a.wav", np.full(4000, level), RATE)
+        os.utime(tmp_path / name / "a.wav", (1, 1))
+        tables = {"server": {"store": str(tmp_path / "store")}, "train": {"fields": fields}}
+        stream = catalog(tmp_path / name, **tables).latest["train"]
+        assert (fetch(stream, "a.wav")["wav"] == level).all()
+        flush(stream)
+
+
+def test_keys_of_format_1_stay_as_they_are(project):
+    """Any change here makes every store that users have prepared look empty."""
+    for path in project.corpus.parent.rglob("*.wav"):
+        os.utime(path, (1, 1))
+    trimmed = {"kind": "mel", "store": True, "transforms": [{"kind": "trim"}]}
+    stream = project.fastspeech()
+    stream["fields"] |= signals(True) | {"trimmed": trimmed, "codes": project.function()}
+    symbols = project.folder / "symbols.txt"
+    symbols.write_text("\n".join("abcdefgh"))
+    project.configure(train=stream | {"symbols": str(symbols)})
+    kept = Catalog(load_config(project.config), preparing=True).latest["train"].builder.kept
+    assert {each.name: each.key for each in kept if not each.is_model} == {
+        "mel": "af8bdf9299bc81fa7f9da585",
+        "pitch": "58afbc855b2720b032a22107",
+        "energy": "541fcc9e49af2d8d2084c53b",
+        "spec": "7a46d1bff6041ba66b36c73d",
+        "wav": "5c7e1a56a57af395667def23",
+        "trimmed": "93ea4b8919f4dd20f7fc8969",
+    }
+    assert {f"{each.clip_keys[0, 0]:x} {each.clip_keys[0, 1]:x}" for each in kept} == {
+        "5b980cd9515ce469 bba8a77712c36214",
+        "d89f4a38c3608e46 bba8a77712c36214",
+        "5b980cd9515ce469 9432fcaaaf72cbc6",
+    }
 
 
 def test_a_clip_is_read_once_for_all_streams_and_shared_features_are_made_once(

@@ -132,8 +132,11 @@ class Kept(Track):
         except DataError as error:
             if self._preparing:
                 raise StoreError(f"`{self.name}`: {error}") from None
-            self._can_write = False
-            log.warning("%s From now on `%s` is computed where it is missing.", error, self.name)
+            could_write, self._can_write = self._can_write, False
+            if could_write:
+                log.warning(
+                    "%s From now on `%s` is computed where it is missing.", error, self.name
+                )
 
 
 class StoreError(FeederError):
