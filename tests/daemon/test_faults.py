@@ -9,7 +9,7 @@ from feeder import DaemonError, DataError, MismatchError
 from tests.support.batches import numpy_loader, run, summary, unbroken
 from tests.support.corpora import STREAMS, clip_id, make_corpus, write_config
 from tests.support.logs import when_logged
-from tests.support.processes import Process, free_address, patched_daemon
+from tests.support.processes import Daemon, Process, free_address, patched_daemon
 from tests.support.wire import RawClient, Relay, await_status, status
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
@@ -20,6 +20,19 @@ LARGE = {"stream": "vits", "batch_size": 30}
 @pytest.fixture(scope="module")
 def expected(daemon):
     return unbroken(daemon.address, "crops", epochs=3)
+
+
+@pytest.fixture(scope="module")
+def expected_large(daemon):
+    return unbroken(daemon.address, epochs=4, **LARGE)
+
+
+@pytest.fixture(scope="module")
+def cramped(tmp_path_factory, corpus):
+    """A daemon with room for a few large batches."""
+    folder = tmp_path_factory.mktemp("cramped")
+    with Daemon(write_config(folder, corpus, server={"queue_mb": 20}, **STREAMS)) as served:
+        yield served
 
 
 def run_with(loader, events, epochs=3):
@@ -94,9 +107,10 @@ def test_a_broken_connection_is_made_again(daemon, expected, fault, transport):
 
 @posix
 def test_replicas_share_the_work_and_any_may_die_freeze_or_return(
-    config, start, expected, transport
+    tmp_path, corpus, config, start, expected
 ):
-    a, b, c = (start(config, bind=free_address()) for _ in range(3))
+    unshared = write_config(tmp_path, corpus, server={"shared_memory": False}, **STREAMS)
+    a, b, c = (start(each, bind=free_address()) for each in (unshared, config, config))
     with numpy_loader([a.address, b.address, c.address], "crops", prefetch=6) as loader:
         assert run(loader, 3) == expected
         assert all(status(each.address)["batches_sent"] for each in (a, b, c))
@@ -122,12 +136,12 @@ def test_the_replica_with_the_fewest_open_requests_gets_the_next(
 @posix
 @pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP", "pause"])
 def test_a_trainer_that_dies_or_pauses_holds_up_no_other_and_leaks_nothing(
-    tmp_path, corpus, daemon, start, fault, transport
+    cramped, expected_large, fault, transport
 ):
-    server = {"queue_mb": 20, "shared_memory": transport == "memory"}
-    served = start(write_config(tmp_path, corpus, server=server, **STREAMS))
+    served, lent = cramped, status(cramped.address)["batches_lent"]
     script = f"""
-import os, signal, threading, feeder
+import os, signal, threading, feeder._trainer.link
+feeder._trainer.link.IS_POSSIBLE = {transport == "memory"}
 loader = feeder.Loader({served.address!r}, output="numpy", prefetch=64, seed=9, **{LARGE})
 next(iter(loader))
 print("got one")
@@ -137,13 +151,11 @@ threading.Event().wait()
 """
     with Process([sys.executable, "-c", script]) as trainer:
         trainer.expect("got one")
-        assert unbroken(served.address, epochs=4, **LARGE) == unbroken(
-            daemon.address, epochs=4, **LARGE
-        )
+        assert unbroken(served.address, epochs=4, **LARGE) == expected_large
         if fault == "SIGSTOP":  # what waits for it is given up only when another needs the room
             trainer.popen.send_signal(signal.SIGCONT)
         found = await_status(served.address, lambda status: status["queue_reserved_bytes"] == 0)
-    assert bool(found["batches_lent"]) == (transport == "memory")
+    assert (found["batches_lent"] > lent) == (transport == "memory")
 
 
 def test_a_trainer_that_takes_nothing_cannot_fill_the_queue(tmp_path, corpus, daemon, start):
@@ -158,11 +170,11 @@ def test_a_trainer_that_takes_nothing_cannot_fill_the_queue(tmp_path, corpus, da
     await_status(served.address, lambda status: status["queue_reserved_bytes"] == 0)
 
 
-def test_a_batch_larger_than_the_queue_is_served_and_remarked_once(tmp_path, corpus, daemon, start):
+def test_a_batch_larger_than_the_queue_is_served_and_remarked_once(
+    tmp_path, corpus, expected_large, start
+):
     served = start(write_config(tmp_path, corpus, server={"queue_mb": 0.5}, **STREAMS))
-    assert unbroken(served.address, epochs=2, **LARGE) == unbroken(
-        daemon.address, epochs=2, **LARGE
-    )
+    assert unbroken(served.address, epochs=2, **LARGE) == expected_large[:4]
     assert len(served.expect("more than queue_mb = 0.5")) == 1
 
 
