@@ -22,16 +22,19 @@ Place = tuple[str, int, int]
 _FILE = "marks-1.arrays"
 _SPOTS, _SPOT_BYTES = 3, 512
 _READERS = 16
+_SPOT_CHECKS = 16
 _UNREAD = 0
 
 
 def content_marks(home: Path, versions: Words, place_of: Callable[[int], Place]) -> Words:
     """`versions` name the clips' files as they are now. `home` keeps the marks of one corpus."""
     marks = _remembered(home, versions)
-    rows = np.flatnonzero(marks == _UNREAD).tolist()
+    is_swapped = _is_swapped(marks, place_of)
+    rows = np.flatnonzero((marks == _UNREAD) | is_swapped).tolist()
     if rows:
         found = in_parallel(lambda row: _mark(*place_of(row)), rows, _READERS, None)
-        marks[rows] = np.fromiter(found, np.uint64, len(rows))
+        read = np.fromiter(found, np.uint64, len(rows))
+        marks[rows] = np.where(read == _UNREAD, marks[rows], read)
         with locked(home):
             # Earlier versions stay, since a run may be on a snapshot whose files are gone.
             old = load_arrays(home / _FILE) or {"versions": versions[:0], "marks": marks[:0]}
@@ -40,6 +43,17 @@ def content_marks(home: Path, versions: Words, place_of: Callable[[int], Place])
                 home / _FILE, {"versions": known, "marks": np.append(marks, old["marks"])[first]}
             )
     return marks
+
+
+def _is_swapped(marks: Words, place_of: Callable[[int], Place]) -> bool:
+    """Whether such a copy has taken the corpus's place, going by a few of its clips."""
+    known = np.flatnonzero(marks != _UNREAD)
+    for row in known[:: len(known) // _SPOT_CHECKS + 1].tolist():
+        path, offset, length = place_of(row)
+        # Without a length it may be a list of clips, whose growth changes none of them.
+        if length and _mark(path, offset, length) not in (_UNREAD, marks.item(row)):
+            return True
+    return False
 
 
 def _remembered(home: Path, versions: Words) -> Words:

@@ -48,6 +48,10 @@ class Found:
         rank = self._shared(self._column("rank"), "number of axes")
         return tuple(self._shared(self._column("shape")[:, :-1], "inner shape")[3 - rank :])
 
+    @property
+    def has_axes(self) -> bool:
+        return bool(self._column("rank").any())
+
     def read(self, index: int) -> NDArray[Any]:
         """A read-only view of an array. Raises DamagedEntry if its values have changed."""
         if not self.present[index]:
@@ -62,7 +66,7 @@ class Found:
 
     def scalars(self) -> NDArray[Any]:
         """The value of every entry, or 0. The arrays must have no axes."""
-        if self._column("rank").any():
+        if self.has_axes:
             raise DataError(f"{self._snapshot.folder} holds arrays where single numbers are due.")
         if (dtype := self.dtype) is None:
             return np.zeros(len(self.present))

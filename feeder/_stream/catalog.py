@@ -13,9 +13,11 @@ from feeder._corpus import Index, Progress, open_index, open_snapshot
 from feeder._errors import DataError, FeederError, MismatchError
 from feeder._settings import digest
 from feeder._store.store import Store
-from feeder._stream.clips import Source, StreamClips
+from feeder._stream.clips import Source
 from feeder._stream.config import Config, StreamConfig
+from feeder._stream.keyed_clips import KeyedClips
 from feeder._stream.memory import inherit, memory_folder, remember
+from feeder._stream.model_rules import NotPreparedError
 from feeder._stream.sides import Sides
 from feeder._stream.stand_ins import BadClips
 from feeder._stream.stream import Stream, Vocabulary
@@ -132,7 +134,14 @@ class Catalog:
             found = self._find_snapshots(config, edition.snapshot)
         try:
             stream = self._assemble(config, self.indexes | found, edition.snapshot)
-        except FeederError:
+        except FeederError as error:
+            is_older = any(index is not self.indexes[name] for name, index in found.items())
+            if isinstance(error, NotPreparedError) and is_older:
+                raise MismatchError(
+                    f"The run began on an earlier state of its corpora, in which {error.lack}. "
+                    "Serve the run's own settings. If the store was pruned or replaced, put the "
+                    "corpora back as they were and run `feeder prepare`."
+                ) from None
             # The run's tables or data do not suit these settings at all.
             stream = self.latest[edition.stream]
         if stream.edition == edition:
@@ -194,7 +203,7 @@ class Catalog:
 
         held_out = self.memory_file("held-out", self.config.split)
         sides = Sides(self.config.split, held_out, snapshot.held_out if snapshot else None)
-        table = StreamClips(sources, symbols, speakers)
+        table = KeyedClips(sources, symbols, speakers, self.indexes if snapshot else indexes)
         preparing = self._preparing if preparing is None else preparing
         builder = config.blueprint.builder(Supply(table, self.store, preparing, True))
         bad_clips = self._bad_clips[config.name]

@@ -18,6 +18,8 @@ from feeder._stream.field_rules import Rule
 class NotPreparedError(DataError):
     """A stream needs a model's output that the store does not hold."""
 
+    lack = ""  # the cause, without place or remedy
+
 
 def model_rules(builder: Builder, config: StreamConfig, wanted: Mask) -> Iterator[Rule]:
     """`wanted` are the clips that all other rules let through."""
@@ -26,11 +28,13 @@ def model_rules(builder: Builder, config: StreamConfig, wanted: Mask) -> Iterato
     tried = wanted & ~np.any([kept.found.failed for kept in models], axis=0)
     for kept in models:
         if missing := np.count_nonzero(kept.missing & tried):
-            raise NotPreparedError(
-                f"{config.place}: `{kept.name}` is not prepared for {missing:,} of its "
-                f"{np.count_nonzero(wanted):,} clips, with these files and settings. "
-                f"{_remedy(config)}"
+            clips = np.count_nonzero(wanted)
+            lack = f"`{kept.name}` is not prepared for {missing:,} of its {clips:,} clips"
+            error = NotPreparedError(
+                f"{config.place}: {lack}, with these files and settings. {_remedy(config)}"
             )
+            error.lack = lack
+            raise error
     yield from map(_failed, models)
     for name, losses in builder.losses.items():
         if losses.is_closed:

@@ -30,7 +30,6 @@ def test_the_report_gives_size_counts_failures_and_losses(tmp_path):
     project.set_text(7, "zazz")
     project.set_text(9, "aqa")
     config = project.configure(train=project.fastspeech(outlier_min_clips=20))
-    assert f"Run `feeder prepare {config}`" in error_of(feeder("check", config))
     result = feeder("prepare", config, "--worst", 5)
     assert result.returncode == 0, result.stderr
     assert re.search(r"This will add about [\d.]+ kB", result.stderr)

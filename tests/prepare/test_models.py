@@ -131,6 +131,28 @@ def test_a_fault_that_hits_every_clip_stops_early(tmp_path, name, message, most_
     assert len(project.calls()) <= most_calls
 
 
+def test_time_on_the_wrong_axis_stops_the_run_early(tmp_path):
+    project = Project(tmp_path, 80)
+    with (project.folder / f"{project.module}.py").open("a") as module:
+        module.write("def by_time(clip, _): note(clip.id); return clip.audio(100)[:, None]\n")
+    project.configure(train={"codes": project.function("by_time")})
+    with pytest.raises(FeederError, match=r"`codes`.* float32 \[\d+, 1\].*put time there"):
+        project.prepare()
+    assert len(project.calls()) <= 20
+
+
+def test_a_single_number_is_served_unpadded_and_else_says_so(project):
+    with (project.folder / f"{project.module}.py").open("a") as module:
+        module.write("def letters(clip, _): return len(clip.text)\n")
+    project.set_text(0, "abc")
+    project.configure(train={"count": project.function("letters")})
+    project.prepare()
+    with pytest.raises(SettingsError, match="Set `padded = false`"):
+        epoch(project.stream())
+    project.configure(train={"count": project.function("letters", padded=False)})
+    assert fetch(project.stream(), clip_id(0))["count"].tolist() == [3]
+
+
 def test_a_fault_that_comes_later_stops_the_run_but_known_bad_clips_do_not(tmp_path):
     project = Project(tmp_path, 1)
     project.configure(workers=16, train={"codes": project.function()})

@@ -2,7 +2,8 @@
 
 import hashlib
 import logging
-from typing import Any
+from collections.abc import Sequence
+from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
@@ -10,6 +11,7 @@ from numpy.typing import NDArray
 from feeder._batch.items import Clips, Integers, Item, Items, Mask
 from feeder._batch.tracks.base import Track
 from feeder._batch.tracks.samples import Recording
+from feeder._batch.tracks.tokens import Tokens
 from feeder._errors import DataError, FeederError, SettingsError
 from feeder._settings import digest
 from feeder._store.snapshot import DamagedEntry
@@ -23,6 +25,14 @@ _VALUES_VERSION = 1
 _CLIPS_PER_SLOW_FIND = 16
 
 
+@runtime_checkable
+class Watched(Protocol):
+    """What the store needs of a table of clips, beside its keys."""
+
+    def is_as_keyed(self, clip: int) -> bool:
+        """Whether the clip's files are still those that its key stands for."""
+
+
 class Kept(Track):
     """Missing signal features are made as they are needed, and a model's only when `preparing`."""
 
@@ -34,12 +44,14 @@ class Kept(Track):
                 f"`{name}` cannot be stored: the index does not watch the files of an "
                 "`audio_column`, so the store could not tell when one changes. Remove `store`."
             )
+        assert isinstance(table, Watched)
+        self._is_as_keyed = table.is_as_keyed
         self.name = name
         self.track = track
         self.inputs = (track,)
         self._take_after(track)
         self.is_model = is_model
-        self.key = digest(_VALUES_VERSION, _making(track))
+        self.key = digest(_VALUES_VERSION, _making(track), *_spelling(track, table))
         self.collection = store.collection(self.key, name)
         self.collection.refresh()
         self.clip_keys = table.keys(track.uses)
@@ -47,10 +59,13 @@ class Kept(Track):
         self.is_closed = is_model and not preparing
         """Whether only what the store holds can be served."""
         self._can_write = True
+        self._first: NDArray[Any] | None = None
         self._slow_finds = 0
         self._preparing = preparing
         if self.is_closed and self.found.dtype is not None:
-            self.dtype, self.inner_shape = self.found.dtype, self.found.inner_shape
+            self.dtype, inner_shape = self.found.dtype, self.found.inner_shape
+            # A single number must not pass for a series of one.
+            self.inner_shape = inner_shape if self.found.has_axes else None
 
     @property
     def is_sized(self) -> bool:
@@ -83,7 +98,13 @@ class Kept(Track):
         if self.is_closed:
             raise DataError(f"Its `{self.name}` is not in the store. Run `feeder prepare`.")
         values = self.track.whole(item)
-        if self._can_write:
+        if self.is_model:
+            self._check_alike(values)
+        # After the reading, or a file's new samples could be kept under its old key.
+        if not self._is_as_keyed(item.clip):
+            if self._preparing:
+                raise DataError("Its file has changed since this run began.")
+        elif self._can_write:
             self._put(item.clip, values)
         return values
 
@@ -126,6 +147,18 @@ class Kept(Track):
             self.find_again()
         return values
 
+    def _check_alike(self, values: NDArray[Any]) -> None:
+        """Now, and not when hours of outputs turn out to be of no use."""
+        first = self._first = values if self._first is None else self._first
+        forms = {(each.dtype.name, each.ndim, each.shape[:-1]) for each in (first, values)}
+        # Strings differ in type by their length, and the store has its own words for them.
+        if len(forms) > 1 and values.dtype.kind != "U":
+            raise SettingsError(
+                f"It is {values.dtype} {list(values.shape)}, and for an earlier clip "
+                f"{first.dtype} {list(first.shape)}. Only the last axis may differ: put time "
+                "there, and return one type."
+            )
+
     def _put(self, clip: int, values: NDArray[Any]) -> None:
         try:
             self.collection.put(self.clip_keys[clip], values)
@@ -147,4 +180,11 @@ def _making(track: Track) -> tuple[object, ...]:
     """All that shapes a track's values. Whether its inputs are kept does not."""
     if isinstance(track, Kept):
         return _making(track.track)
-    return (type(track).__name__, track.settings, track.version(), *map(_making, track.inputs))
+    own = (type(track).__name__, track.settings, track.sample_rate, track.version())
+    return (*own, *map(_making, track.inputs))
+
+
+def _spelling(track: Track, table: Clips) -> Sequence[str]:
+    """A text's symbols are in its clip's key, but ids from an array mean what the table says."""
+    has_ids = any(isinstance(each, Tokens) and not each.is_text for each in track.walk())
+    return table.symbols if has_ids else ()
