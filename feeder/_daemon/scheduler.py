@@ -7,6 +7,7 @@ room is needed.
 - Trainers take turns, and each gets its earliest request first.
 - A trainer that has nothing under way goes before those that only work ahead, and they may hold
   no more than an equal share of the queue.
+- While builds are quick, each worker has its next one lined up, so that it never waits for it.
 - A batch waits for its room to be free in one piece.
 - A batch larger than the whole queue runs when nothing else is reserved.
 - A trainer that does not take what was sent gets no more, and when room is short, the bytes that
@@ -14,12 +15,14 @@ room is needed.
 """
 
 import bisect
+import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any
 
 STALL_SECONDS = 2.0
+QUICK_SECONDS = 0.004
 MAX_SENDING = 2
 MAX_KEPT = 4096  # each costs a little beyond its bytes
 
@@ -81,17 +84,23 @@ class Scheduler:
         has_gap: Callable[[int], bool] = lambda _: True,
     ) -> None:
         self.capacity = capacity
-        self.idle_workers = workers
+        self.workers = workers
+        self.building = 0  # those that are lined up included
         self.reserved = 0
         self.kept_bytes = 0
         # When `next` may have something to do though nothing else happens.
         self.deadline: float | None = None
+        self._are_builds_quick = False
         self._keep_sent = keep_sent
         self._has_gap = has_gap
         self._clients: OrderedDict[Hashable, _Client] = OrderedDict()
         self._entries: dict[Hashable, Entry] = {}
         self._kept: OrderedDict[Hashable, Entry] = OrderedDict()
         self._sendable: list[Claim] = []
+
+    @property
+    def idle_workers(self) -> int:
+        return max(self.workers - self.building, 0)
 
     def ask(
         self, client: Hashable, order: int, key: Hashable, nbytes: int, keep: bool = True
@@ -100,9 +109,12 @@ class Scheduler:
         self._enqueue(claim)
         return claim
 
-    def finish(self, entry: Entry, result: object, shareable: bool = True) -> None:
+    def finish(
+        self, entry: Entry, result: object, shareable: bool = True, seconds: float = math.inf
+    ) -> None:
         """A build has ended. A result that is not shareable goes to one claim only."""
-        self.idle_workers += 1
+        self.building -= 1
+        self._are_builds_quick = seconds < QUICK_SECONDS
         entry.result = result
         if not shareable:
             del self._entries[entry.key]
@@ -159,7 +171,7 @@ class Scheduler:
         return None
 
     def _next_to_build(self, now: float) -> Claim | None:
-        if not self.idle_workers:
+        if self.building >= self.workers * (2 if self._are_builds_quick else 1):
             return None
         asking = [client for client in self._clients.values() if client.waiting]
         if not asking:
@@ -170,19 +182,23 @@ class Scheduler:
                 if self._has_room(client.waiting[0], now):
                     return client.waiting[0]
                 for other in asking:
-                    other.waiting[0].held_by = "queue"
+                    self._pass_over(other.waiting[0], "queue")
                 return None
         share = self.capacity / len(self._clients)
         for client in asking:
             claim = client.waiting[0]
             held = sum(other.nbytes for other in client.under_way)
             if client.is_backed_up:
-                claim.held_by = "network"
+                self._pass_over(claim, "network")
             elif held + claim.nbytes > share or not self._has_room(claim, now):
-                claim.held_by = "queue"
+                self._pass_over(claim, "queue")
             else:
                 return claim
         return None
+
+    def _pass_over(self, claim: Claim, cause: str) -> None:
+        if self.idle_workers:
+            claim.held_by = cause
 
     def _has_room(self, claim: Claim, now: float) -> bool:
         if self._fits(claim.nbytes):
@@ -221,7 +237,7 @@ class Scheduler:
         is_new = entry is None
         if entry is None:
             entry = self._entries[claim.key] = Entry(claim.key, claim.nbytes)
-            self.idle_workers -= 1
+            self.building += 1
         was_kept = self._kept.pop(claim.key, None) is not None
         self.kept_bytes -= entry.nbytes * was_kept
         self.reserved += entry.nbytes * (is_new or was_kept)

@@ -138,7 +138,7 @@ class Workshop:
             self.stage_seconds[stage] += seconds
         self.batches_built[stream] += 1
         shareable = isinstance(outcome.batch, Parcel) and outcome.batch.is_shareable
-        self.scheduler.finish(entry, outcome, shareable)
+        self.scheduler.finish(entry, outcome, shareable, sum(outcome.stages.values()))
         del entry, outcome  # a batch that nobody waits for frees its block for the next
         self.advance()
 

@@ -26,11 +26,11 @@ def test_a_lone_job_keeps_only_its_first_batches_until_a_second_comes(tmp_path, 
         built = take(leader, 0)[1]
         again, built_again, _ = take(follower, 2)
         assert again == first[:2]
-        assert built_again <= built + 2  # only the leader's last orders, if they came late
+        assert built_again <= built + 4  # only the leader's last orders, if they came late
 
         take(follower, 43)
         ahead, built, kept = take(leader, 30)
         assert kept > 1 / 4
         behind, built_again, _ = take(follower, 30)
         assert behind == ahead
-        assert built_again <= built + 2
+        assert built_again <= built + 4

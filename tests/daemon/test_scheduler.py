@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from feeder._daemon.scheduler import STALL_SECONDS, Build, Scheduler, Send
+from feeder._daemon.scheduler import QUICK_SECONDS, STALL_SECONDS, Build, Scheduler, Send
 
 
 def drain(scheduler, now=0.0):
@@ -39,6 +39,15 @@ def test_working_ahead_gives_way_to_a_trainer_s_earliest():
         scheduler.release(claim)
         assert started(scheduler) == expected
     assert late.held_by == "queue"
+
+
+@pytest.mark.parametrize(("seconds", "expected"), [(0.5, ["c", "d", "e"]), (2, ["c"])])
+def test_workers_have_a_build_lined_up_only_while_builds_are_quick(seconds, expected):
+    scheduler = Scheduler(capacity=1000, workers=2)
+    first, *_ = ask(scheduler, "trainer", *"abcdefg")
+    assert started(scheduler) == ["a", "b"]
+    scheduler.finish(first.entry, "built", seconds=seconds * QUICK_SECONDS)
+    assert (started(scheduler), scheduler.idle_workers) == (expected, 0)
 
 
 def test_an_oversized_batch_runs_alone():
