@@ -57,7 +57,8 @@ def cost(folder, trainers):
 
 
 def speed(folder, keys):
-    settings = SETTINGS + ("server.keys = 'keys'" if keys else "")
+    settings = SETTINGS + "server.shared_memory = false\n"
+    settings += "server.keys = 'keys'" if keys else ""
     with (
         serving(folder, settings) as daemon,
         Loader(daemon.address, output="numpy", keys=keys) as loader,

@@ -7,18 +7,17 @@ from feeder._corpus.listing import Listing
 from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.stored.gathering import Column
 from feeder._corpus.stored.refs import AUDIO, MEL, Timing
+from feeder._dsp.arrays import Ints
 from feeder._errors import SettingsError
-
-Integers = NDArray[np.int64]
 
 
 def cut(
     listing: Listing,
     settings: CorpusSettings,
-    frames: Integers,
-    rates: Integers,
+    frames: Ints,
+    rates: Ints,
     keep: NDArray[np.bool_],
-) -> Integers:
+) -> Ints:
     """Narrows the listing's timed arrays. Gives each row's new length: 0 if any part is empty."""
     _refuse_untimed(listing, settings)
     start, stop = settings.start_sample, settings.stop_sample

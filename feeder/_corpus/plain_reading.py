@@ -7,8 +7,7 @@ from numpy.typing import NDArray
 
 from feeder._corpus.audio import bulk, pcm
 from feeder._corpus.columns import Arrays
-
-Integers = NDArray[np.int64]
+from feeder._dsp.arrays import Ints
 
 _LAYOUT = np.dtype(
     [("codec", "S3"), ("sample_rate", "<u4"), ("channels", "u1")]
@@ -37,11 +36,11 @@ class PlainReader:
 
     def read(
         self,
-        rows: Integers,
-        starts: Integers,
-        lengths: Integers,
+        rows: Ints,
+        starts: Ints,
+        lengths: Ints,
         out: NDArray[np.int16],
-        at: Integers,
+        at: Ints,
     ) -> bool:
         """Each row's samples go to its place `at` in `out`. False where some file is amiss."""
         if (at < 0).any() or (lengths < 0).any() or (at + lengths).max() > len(out):

@@ -1,4 +1,4 @@
-"""What `feeder init`, `check` and `show` find out and write. Nothing here prints.
+"""What `feeder init`, `check`, `show` and `bench` find out and write. Nothing here prints.
 
 init:   `starter` writes what `draft` chooses; `segments` cuts long recordings at `silences`.
 check:  `survey` says what is served, `deep` decodes it, `findings` judges it, `report` sums it up.

@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
+from feeder._batch.items import Mask
 from feeder._corpus import Index
 from feeder._errors import DataError
 from feeder._review.features import Moments, Signal, audio_fields, moments
 from feeder._review.listening import SILENCE_DB, array_pieces, in_parallel, levels, pieces
-from feeder._review.survey import Corpus, Mask, Survey, Use
+from feeder._review.survey import Corpus, Survey, Use
 from feeder._stream.catalog import Display
 
 FULL_SCALE = 0.99

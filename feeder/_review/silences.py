@@ -6,6 +6,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._batch.items import Mask
 from feeder._review.listening import FRAME_SECONDS, SILENCE_DB, Floats
 
 MAX_SPAN_SECONDS = 15
@@ -15,8 +16,6 @@ _SHORTEST_CUT = round(2 / FRAME_SECONDS)  # what a cut inside running speech lea
 _LONG_PAUSE = round(1 / FRAME_SECONDS)  # always ends a span
 _MARGIN = round(0.16 / FRAME_SECONDS)  # kept around sound, for weak consonants and decay
 _CLICK = round(0.1 / FRAME_SECONDS)  # a span needs more sound than this
-
-Mask = NDArray[np.bool_]
 
 
 class Span(NamedTuple):

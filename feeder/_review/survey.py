@@ -7,7 +7,7 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.items import Integers
+from feeder._batch.items import Integers, Mask
 from feeder._corpus import CorpusSettings, Index, Skipped
 from feeder._review.bare import corpus_name, open_corpus
 from feeder._stream.catalog import Catalog, Display
@@ -16,8 +16,6 @@ from feeder._stream.config import Config, usable_cores
 from feeder._stream.membership import LeftOut, NoClipsError
 from feeder._stream.model_rules import NotPreparedError
 from feeder._stream.stream import Stream
-
-Mask = NDArray[np.bool_]
 
 
 @dataclass(eq=False)

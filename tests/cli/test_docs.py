@@ -11,9 +11,9 @@ from feeder._stream.choice import ChoiceSettings
 from feeder._stream.config import parse_config
 from feeder._stream.recipes import RECIPES, tomllib
 from feeder._stream.settings import ServerSettings, StreamSettings
+from tests.support.docs import PAGES, blocks
 from tests.support.processes import ROOT
 
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 FIELD_BLOCKS = {block for blocks in specs.BLOCKS.values() for block in blocks}
 PROSODY_BLOCKS = {*specs.BLOCKS["pitch"], *specs.BLOCKS["durations"]} - {*specs.BLOCKS["mel"]}
 BLOCKS = {
@@ -44,13 +44,9 @@ def test_links_lead_somewhere():
             assert anchor in ("", *anchors), f"{page.name}: {path}#{anchor}"
 
 
-def examples(language):
-    for page in PAGES:
-        blocks = re.findall(rf"^```{language}\n(.*?)^```", page.read_text("utf-8"), re.S | re.M)
-        yield from (pytest.param(b, id=f"{page.name}-{n}") for n, b in enumerate(blocks))
-
-
-@pytest.mark.parametrize("example", [*examples("toml")])
+@pytest.mark.parametrize(
+    "example", [pytest.param(b, id=page.name) for page in PAGES for b in blocks(page, "toml")]
+)
 def test_examples_of_settings_are_valid(example, tmp_path):
     tables = tomllib.loads(example)
     corpora = tables.get("corpora", {"main": {}})
