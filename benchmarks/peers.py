@@ -52,7 +52,8 @@ def feeder(work, corpus, workers=WORKERS, store=False, environment=None):
         if store:
             settings += f"server.store = '{empty}'\nstreams.train.fields.mel.store = true"
         with serving(corpus.manifest.parent, settings, environment) as daemon:
-            with Loader(daemon.address) as loader:
+            # As many batches in flight as the tuned DataLoader has, where they are small.
+            with Loader(daemon.address, prefetch=8 if work.crop else 4) as loader:
                 yield batches()
             found = status(daemon.address)
     built, lent = found["streams"][0]["batches_built"], found["batches_lent"]

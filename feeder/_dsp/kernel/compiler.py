@@ -10,6 +10,7 @@ from typing import Any, TypeVar, cast, get_type_hints
 import llvmlite
 import numba
 from numba import types
+from numba.core.caching import FunctionCache
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import register_jitable
 
@@ -42,6 +43,13 @@ CPU_FEATURES: str = (
 _dispatchers: list[Any] = []  # they own the machine code
 
 
+class _LeanCache(FunctionCache):  # type: ignore[misc]
+    """Numba's own first sets up its whole compiler, 50 MB that finished code has no use for."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        return getattr(self, "_load_overload", super().load_overload)(sig, target_context)
+
+
 def native(function: _Function) -> _Function:
     """Let programs call this function, which Numba compiles along with them."""
     return cast(_Function, register_jitable(**_OPTIONS)(function))
@@ -68,7 +76,9 @@ def compile_program(function: Callable[..., None]) -> Callable[..., None]:
 
 
 def _compile(function: Callable[..., None], *, cache: bool) -> Callable[..., None]:
-    dispatcher = numba.njit(nogil=True, cache=cache, **_OPTIONS)(function)
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    if cache:
+        dispatcher._cache = _LeanCache(function)
     _dispatchers.append(dispatcher)
     return cast(Callable[..., None], dispatcher.compile(_annotated_types(function)))
 
