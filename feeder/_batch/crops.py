@@ -1,5 +1,6 @@
 """One stretch of time, cut from fields of any rate and hop."""
 
+import functools
 import math
 from collections.abc import Mapping
 from fractions import Fraction
@@ -53,10 +54,16 @@ class Crop:
             self._in_steps(frames, fields, place) if frames else ((samples or 0) // self.grid,) * 2
         )
         self.samples = self._steps[1] * self.grid
-        # Each field's positions for one step of the grid, and its context.
-        self._fields = {
-            name: (int(self.grid / self._hop(field.cut_from)), field.context)
+        # Fields that are cut from one track are worked out once, under the first one's name.
+        firsts: dict[tuple[Track, int], str] = {}
+        self._like = {
+            name: firsts.setdefault((field.cut_from, field.context), name)
             for name, field in fields.items()
+        }
+        # Its positions for one step of the grid, and its context.
+        self._fields = {
+            name: (int(self.grid / self._hop(track)), context)
+            for (track, context), name in firsts.items()
         }
 
     def cut(
@@ -66,28 +73,26 @@ class Crop:
         fewest, steps = self._steps
         if self.only_lengthens:
             return {
-                name: (np.zeros_like(wholes[name]), np.maximum(wholes[name], steps * stride))
-                for name, (stride, _) in self._fields.items()
+                name: (0 * wholes[name], np.maximum(wholes[name], steps * self._fields[like][0]))
+                for name, like in self._like.items()
                 if name in wholes
             }
         if chance and fewest < steps:
             steps = fewest + chance.of_step("crop length") % (steps - fewest + 1)
         first, last = self._starts(wholes, steps)
-        start = np.full_like(last, first)
-        if chance:
-            choices = np.maximum(last - first, 0).astype(np.uint64) + np.uint64(1)
-            start += (chance.of_rows("crop") % choices).astype(np.int64)
-        if (is_short := last < first).any():
+        choices = np.maximum(last + (1 - first), 1).view(np.uint64)
+        start = first + ((chance.of_rows("crop") % choices).view(np.int64) if chance else 0 * last)
+        if min(last.tolist()) < first:
             centred = (first + last + 1) // 2
             placed = centred if self.short_clips == "reflect" else np.maximum(centred, 0)
-            start = np.where(is_short, placed, start)
+            start = np.where(last < first, placed, start)
         cuts = {}
         for name, (stride, _) in self._fields.items():
-            lengths = np.full_like(start, steps * stride)
+            lengths = 0 * start + steps * stride
             if self.short_clips == "keep":
                 lengths = np.minimum(lengths, wholes[name] - start * stride)
             cuts[name] = (start * stride, lengths)
-        return cuts
+        return {name: cuts[like] for name, like in self._like.items()}
 
     def seconds(self, whole: NDArray[np.float64]) -> NDArray[np.float64]:
         """The most that each clip adds to a batch."""
@@ -116,7 +121,7 @@ class Crop:
         """The first and the last step at which all fields have room, with their context."""
         first = max(-(-context // stride) for stride, context in self._fields.values())
         ends = [(wholes[n] - context) // stride for n, (stride, context) in self._fields.items()]
-        return first, np.minimum.reduce(ends) - steps
+        return first, functools.reduce(np.minimum, ends) - steps
 
     def _hop(self, track: Track) -> Fraction:
         return Fraction(track.hop_length * self.sample_rate, track.sample_rate or 1)

@@ -1,7 +1,9 @@
 """Filling whole fields with no Python for each row, since that is what holds the GIL."""
 
 import threading
+from bisect import bisect
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -57,18 +59,20 @@ class PlainAudio:
         name, first = next(iter(self.fields.items()))
         table, clips, (wholes, starts, spans, _) = items.table, items.clips, cuts[name]
         is_plain = table.is_plain[clips] & (table.sample_rates[clips] == first.sample_rate)
-        is_inside = (starts >= 0) & (starts + spans <= wholes) & (spans <= _SAMPLES_AT_ONCE)
-        if not (is_plain & is_inside).all():
+        is_inside = (starts >= 0) & (starts + spans <= wholes)
+        sizes = spans.tolist()
+        if not all((is_plain & is_inside).tolist()) or max(sizes) > _SAMPLES_AT_ONCE:
             return False
         if not hasattr(_of_thread, "samples"):
             _of_thread.samples = np.empty(_SAMPLES_AT_ONCE, np.int16)
         samples = _of_thread.samples
         targets = [(f.computed, f.time_last(arrays[n]), f.pad) for n, f in self.fields.items()]
-        ends = np.concatenate([[0], spans.cumsum()])
+        # In Python: NumPy's own would let go of the GIL, which costs more than so few rows do.
+        ends = list(accumulate(sizes, initial=0))
         begin = 0
         while begin < len(clips):
-            end = int(ends.searchsorted(ends[begin] + _SAMPLES_AT_ONCE, side="right")) - 1
-            edges = ends[begin : end + 1] - ends[begin]
+            end = bisect(ends, ends[begin] + _SAMPLES_AT_ONCE) - 1
+            edges = np.array(ends[begin : end + 1], np.int64) - ends[begin]
             stopwatch.lap("features")
             is_read = table.read_plain(clips[begin:end], starts[begin:end], edges, samples)
             stopwatch.lap("disk")

@@ -47,6 +47,7 @@ class Sizer:
         ]
         wanted = {sort_by, *served, *(f.padding.width_of for f in self._written.values())}
         self._laid_out = {name: field for name, field in padded.items() if name in wanted}
+        self._sources = {field.cut_from for field in self._laid_out.values()}
         # The fields whose rows must be made before the batch can be laid out.
         self.late = {
             name: field
@@ -55,7 +56,8 @@ class Sizer:
         }
 
     def sketch(self, items: Items, at_least: Sketch | None) -> Sketch:
-        wholes = {name: field.cut_from.lengths(items) for name, field in self._laid_out.items()}
+        lengths = {track: track.lengths(items) for track in self._sources}
+        wholes = {name: lengths[field.cut_from] for name, field in self._laid_out.items()}
         # An estimate is no width to keep to.
         least = at_least.widths if at_least and not self.late else {}
         return self._lay_out(items, wholes, least)
@@ -103,7 +105,7 @@ class Sizer:
         for name, field in self._laid_out.items():
             starts, spans = crops.get(name) or (zeros, wholes[name])
             cuts[name] = Cuts(wholes[name], starts, spans, field.lengths(spans))
-        longest = {name: int(cut.lengths.max()) for name, cut in cuts.items()}
+        longest = {name: max(cut.lengths.tolist()) for name, cut in cuts.items()}
         nbytes = 8 * len(items) * self._served
         for name, field in self._written.items():
             width = field.padding.width(longest[field.padding.width_of or name])

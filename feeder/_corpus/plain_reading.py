@@ -10,14 +10,14 @@ from feeder._corpus.columns import Arrays
 from feeder._dsp.arrays import Ints
 
 _LAYOUT = np.dtype(
-    [("codec", "S3"), ("sample_rate", "<u4"), ("channels", "u1")]
-    + [(name, "<i8") for name in ("frames", "header", "offset", "length", "size", "modified")]
+    [("codec", "S3"), ("sample_rate", "<u4"), ("channels", "u1"), ("numbers", "<i8", 6)]
 )
 
 
 class PlainReader:
     def __init__(self, arrays: Arrays) -> None:
         self._layouts = np.asarray(arrays["layouts"]).reshape(-1).view(_LAYOUT)
+        self._numbers = self._layouts["numbers"]  # those of `Layout` from `frames` on
         self._folders = np.asarray(arrays["folders.codes"])
         self._starts = np.asarray(arrays["starts"])
         self._paths = bulk.Paths(
@@ -43,10 +43,10 @@ class PlainReader:
         at: Ints,
     ) -> bool:
         """Each row's samples go to its place `at` in `out`. False where some file is amiss."""
-        if (at < 0).any() or (lengths < 0).any() or (at + lengths).max() > len(out):
+        if min(at.tolist() + lengths.tolist()) < 0 or max((at + lengths).tolist()) > len(out):
             raise ValueError(f"at={at}, lengths={lengths}: must lie in {len(out)} samples")
-        layouts = self._layouts[rows]
-        offsets = layouts["offset"] + layouts["header"] + 2 * (self._starts[rows] + starts)
-        columns = self._folders[rows], rows, layouts["size"], layouts["modified"]
+        _, header, offset, _, size, modified = self._numbers[rows].T
+        offsets = offset + header + 2 * (self._starts[rows] + starts)
+        columns = self._folders[rows], rows, size, modified
         orders = np.array([*columns, offsets, 2 * lengths, 2 * at], np.int64)
         return bulk.read_all(self._paths, orders, out.view(np.uint8))

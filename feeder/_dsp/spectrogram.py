@@ -33,7 +33,8 @@ class _Framed:
     def frames(self, samples: int | Ints) -> int | Ints:
         """How many frames a clip of this many samples has. An empty clip has none."""
         frames = (samples + self._extra_samples) // self.settings.hop_length
-        frames -= frames % self.settings.frame_multiple
+        if self.settings.frame_multiple > 1:
+            frames -= frames % self.settings.frame_multiple
         return frames * ((frames > 0) & (samples > 0))
 
     def warm(self) -> None:

@@ -8,6 +8,12 @@ from numpy.typing import NDArray
 
 Words = NDArray[np.uint64]
 
+_GAMMA, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
+_ROUNDS = (
+    (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)),
+    (np.uint64(27), np.uint64(0x94D049BB133111EB)),
+)
+
 
 def random_words(count: int, seed: int, purpose: str, *key: int) -> Words:
     """`count` random words. Each part of `key` must be under 2**32."""
@@ -26,9 +32,8 @@ def _key_word(seed: int, purpose: str, epoch: int) -> np.uint64:
 
 def keyed_words(numbers: NDArray[np.int64], seed: int, epoch: int, purpose: str) -> Words:
     """One random word for each number, whatever numbers stand beside it (SplitMix64)."""
-    words: Words = numbers.astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
-    words += _key_word(seed, purpose, epoch)
-    words = (words ^ (words >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    words = (words ^ (words >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    words ^= words >> np.uint64(31)
+    words: Words = numbers.astype(np.uint64) * _GAMMA + _key_word(seed, purpose, epoch)
+    for shift, factor in _ROUNDS:
+        words = (words ^ (words >> shift)) * factor
+    words ^= words >> _LAST_SHIFT
     return words

@@ -47,7 +47,8 @@ class _LeanCache(FunctionCache):  # type: ignore[misc]
     """Numba's own first sets up its whole compiler, 50 MB that finished code has no use for."""
 
     def load_overload(self, sig: Any, target_context: Any) -> Any:
-        return getattr(self, "_load_overload", super().load_overload)(sig, target_context)
+        load: Any = getattr(self, "_load_overload", super().load_overload)
+        return load(sig, target_context)
 
 
 def native(function: _Function) -> _Function:
