@@ -18,7 +18,9 @@ def make(tmp_path):
     def make(corpus, fields, code="", **settings):
         (tmp_path / "mine.py").write_text(f"import numpy as np\nimport feeder\n{code}")
         train = {"fields": fields, "batch_size": 4} | settings
-        return catalog(corpus, tmp_path, train=train).latest["train"]
+        # A cache of its own, since marks would join the symbols that other tests rely on.
+        server = {"cache": str(tmp_path / ".cache")}
+        return catalog(corpus, tmp_path, server=server, train=train).latest["train"]
 
     path = list(sys.path)
     yield make
