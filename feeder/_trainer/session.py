@@ -36,6 +36,7 @@ class Session:
         reuse_large_blocks()
         self._pid = os.getpid()
         self._device = device
+        self._is_on_host = device is None or device.type == "cpu"
         self._ahead: dict[Address, Call] = {}
         self._daemon = None
         if source.settings is None:
@@ -60,15 +61,18 @@ class Session:
     ) -> tuple[Batch, dict[str, float]]:
         """The batch at `address` and its journey's seconds; afterwards just `ahead` is on order."""
         wanted = [address, *ahead]
-        self._withdraw(set(self._ahead).difference(wanted))
-        self._put_on_order(wanted[:-1], report)
+        if list(self._ahead) != wanted[:-1]:  # which they are from one step to the next
+            self._withdraw(set(self._ahead).difference(wanted))
+            self._put_on_order(wanted[:-1], report)
         try:
             answer = self._connection.wait(self._ahead.pop(address))
         except FeederError:
             self._withdraw(list(self._ahead))  # they may have failed too, for a cause that passes
             raise
+        batch = answer.value()
+        # Last, since it wakes the receiving thread, which then wants the GIL.
         self._put_on_order(wanted[-1:], report)
-        return answer.value(), answer.seconds
+        return batch, answer.seconds
 
     def close(self) -> None:
         if self._is_ours:
@@ -100,7 +104,7 @@ class Session:
         place: tuple[int | None, int | None] = None, None
         if isinstance(request, wire.Want):
             place = request.epoch.number, request.epoch.steps_before + request.step
-        unpack = partial(_unpack, self._copier, *place)
+        unpack = partial(_unpack, self._copier, self._is_on_host, *place)
         return self._connection.call(request, wire.Built, files, unpack)
 
 
@@ -135,7 +139,12 @@ class Sessions:
 
 
 def _unpack(
-    copier: Copier, epoch: int | None, step: int | None, built: wire.Built, frames: list[Frame]
+    copier: Copier,
+    is_on_host: bool,
+    epoch: int | None,
+    step: int | None,
+    built: wire.Built,
+    frames: list[Frame],
 ) -> Callable[[], Batch]:
     """Start a reply on its way to the device. The trainer's thread calls the result."""
     hand_over = copier(decode_arrays(built, frames))
@@ -144,4 +153,7 @@ def _unpack(
         fields, repeated = assemble(built, hand_over())
         return Batch(fields, Origin(built.ids, epoch, step, repeated, built.order))
 
-    return finish
+    if not is_on_host:
+        return finish
+    batch = finish()  # here, where the trainer does not wait for it
+    return lambda: batch

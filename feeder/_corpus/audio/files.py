@@ -39,6 +39,9 @@ class Extent:
             self._head = data
         return data
 
+    def read_all_into(self, array: Samples) -> None:
+        read_into(self._descriptor, array, self._offset)
+
     def as_file(self) -> AbstractContextManager[str]:
         """The path of a file that holds just these bytes."""
         return nullcontext(self._path) if self._is_whole else spilled(self.read(0, self.length))

@@ -35,7 +35,9 @@ def decode(extent: Extent, layout: Layout, stopwatch: Stopwatch | None) -> Sampl
     stated = (layout.sample_rate << 44 | 15 << 36 | layout.frames).to_bytes(8, "big")
     if head[:4] != b"fLaC" or head[_STREAM_INFO] != stated:
         return None
-    data = np.frombuffer(extent.read(0, extent.length) + bytes(SLACK_BYTES), np.uint8)
+    data = np.empty(extent.length + SLACK_BYTES, np.uint8)
+    data[extent.length :] = 0
+    extent.read_all_into(data[: extent.length])
     if stopwatch:
         stopwatch.lap("disk")
     if not hasattr(_of_thread, "block"):
