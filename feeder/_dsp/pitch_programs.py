@@ -5,6 +5,8 @@ Column 0 of a frame's candidates is "unvoiced". The thresholds and costs are Pra
 
 import math
 
+import numpy as np
+
 from feeder._dsp.arrays import Bytes, Floats, Ints
 from feeder._dsp.kernel.tables import Rows
 
@@ -72,7 +74,7 @@ def find_candidates(
                 continue
             height = here + slope * shift / 2
             # More than 1 comes from a change of level within the window, not from periodicity.
-            height = min(height, 1 / height) - _OCTAVE_BONUS * math.log2(fmax / frequency)
+            height = min(height, 1 / height) - _OCTAVE_BONUS * np.log2(fmax / frequency)
             weakest = 1
             for column in range(2, len(found)):
                 if strength[column] < strength[weakest]:
@@ -94,7 +96,7 @@ def choose_path(hertz: Rows, strengths: Rows, weight: float, origins: Bytes, out
                 if strengths[t - 1, origin] == _ABSENT:
                     continue
                 if column and origin:
-                    octaves = abs(math.log2(hertz[t, column] / hertz[t - 1, origin]))
+                    octaves = abs(np.log2(hertz[t, column] / hertz[t - 1, origin]))
                     cost = _OCTAVE_JUMP_COST * octaves
                 else:
                     cost = _VOICING_CHANGE_COST if column or origin else 0.0
