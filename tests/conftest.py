@@ -1,3 +1,4 @@
+import logging
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -26,6 +27,16 @@ def _isolated(tmp_path_factory):
         for name in ("RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
             patch.delenv(name, raising=False)
         yield
+
+
+@pytest.fixture(autouse=True)
+def _logging_restored():
+    """A command that runs in this process takes over the log, which later tests listen to."""
+    log = logging.getLogger("feeder")
+    handlers, propagate, level = list(log.handlers), log.propagate, log.level
+    yield
+    log.handlers, log.propagate = handlers, propagate
+    log.setLevel(level)
 
 
 @pytest.fixture(scope="session")

@@ -57,12 +57,17 @@ def make_copier(device: Any) -> Copier:
         import torch
 
         return CudaCopier(torch, device)
-    buffers = Buffers()
+    return PlainCopier(device)
 
-    def copy(arrays: Sequence[NDArray[Any]]) -> Callable[[], list[Any]]:
-        return partial(_hand_over, buffers.own(arrays), device)
 
-    return copy
+class PlainCopier:
+    def __init__(self, device: Any) -> None:
+        self.stays_on_host = device is None or device.type == "cpu"
+        self._device = device
+        self._buffers = Buffers()
+
+    def __call__(self, arrays: Sequence[NDArray[Any]]) -> Callable[[], list[Any]]:
+        return partial(_hand_over, self._buffers.own(arrays), self._device)
 
 
 def _hand_over(arrays: list[NDArray[Any]], device: Any) -> list[Any]:

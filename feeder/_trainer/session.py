@@ -11,7 +11,7 @@ from feeder._errors import DaemonError, FeederError
 from feeder._keys import Keys
 from feeder._trainer.batch import Batch, Origin
 from feeder._trainer.connection import Connection
-from feeder._trainer.devices import Copier, make_copier
+from feeder._trainer.devices import Copier, PlainCopier, make_copier
 from feeder._trainer.dispatch import Call
 from feeder._trainer.memory import reuse_large_blocks
 from feeder._trainer.private import PrivateDaemon
@@ -36,7 +36,6 @@ class Session:
         reuse_large_blocks()
         self._pid = os.getpid()
         self._device = device
-        self._is_on_host = device is None or device.type == "cpu"
         self._ahead: dict[Address, Call] = {}
         self._daemon = None
         if source.settings is None:
@@ -104,7 +103,7 @@ class Session:
         place: tuple[int | None, int | None] = None, None
         if isinstance(request, wire.Want):
             place = request.epoch.number, request.epoch.steps_before + request.step
-        unpack = partial(_unpack, self._copier, self._is_on_host, *place)
+        unpack = partial(_unpack, self._copier, *place)
         return self._connection.call(request, wire.Built, files, unpack)
 
 
@@ -140,7 +139,6 @@ class Sessions:
 
 def _unpack(
     copier: Copier,
-    is_on_host: bool,
     epoch: int | None,
     step: int | None,
     built: wire.Built,
@@ -153,7 +151,7 @@ def _unpack(
         fields, repeated = assemble(built, hand_over())
         return Batch(fields, Origin(built.ids, epoch, step, repeated, built.order))
 
-    if not is_on_host:
+    if not (isinstance(copier, PlainCopier) and copier.stays_on_host):
         return finish
     batch = finish()  # here, where the trainer does not wait for it
     return lambda: batch

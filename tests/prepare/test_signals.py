@@ -181,7 +181,6 @@ def test_a_store_that_cannot_be_written_only_slows_the_serving(project, monkeypa
     expected = contents(epoch(project.stream()))
     project.store.write_text("Even root can put no folder in a file.")
     monkeypatch.setattr("feeder._store.collection.FLUSH_BYTES", 1)
-    monkeypatch.setattr("feeder._batch.tracks.kept.log.propagate", True)
     project.configure(train={"mel": {"store": True}})
     assert contents(epoch(project.stream())) == expected
     assert caplog.text.count("`mel` is computed where it is missing") == 1
