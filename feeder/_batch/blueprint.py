@@ -46,9 +46,7 @@ class Blueprint:
     def __init__(
         self, tables: Mapping[str, object], settings: BatchSettings, folder: Path, place: str
     ) -> None:
-        self.tables = tables
         self.settings = settings
-        self.folder = folder
         self.place = place
         self.specs = read_specs(tables, place, folder)
         self._tools = Tools(folder)

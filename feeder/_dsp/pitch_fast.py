@@ -7,7 +7,6 @@ float32, on blocks of frames. Its long calls all release the GIL.
 
 import functools
 import math
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -17,6 +16,7 @@ from numpy.typing import NDArray
 from feeder._dsp import pitch_programs
 from feeder._dsp.arrays import Floats
 from feeder._dsp.resampling import resample
+from feeder._once import once
 
 VERSION = 1  # Raise it when values change, so that stored pitch is made again.
 
@@ -35,17 +35,9 @@ class _Programs(NamedTuple):
     choose_path: Callable[..., None]
 
 
-_loading = threading.Lock()
-
-
+@once
 def load() -> _Programs:
     """Compile the inner loops or read them from the cache. Numba is not imported until now."""
-    with _loading:
-        return _compile()
-
-
-@functools.cache
-def _compile() -> _Programs:
     from feeder._dsp.kernel.compiler import compile_program
 
     return _Programs(*(compile_program(getattr(pitch_programs, n)) for n in _Programs._fields))

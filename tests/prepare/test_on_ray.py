@@ -1,26 +1,11 @@
-"""Ray probes its surroundings as it starts, so it runs where there is only a loopback."""
-
-import secrets
-import sys
-import tempfile
-
 import pytest
 
 from feeder._cluster.preparing import actor_shapes
-from tests.support.hosts import hosts
-from tests.support.processes import ROOT, Process
-
-RAY = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_AUTH_MODE": "token"}
-RAY["RAY_AUTH_TOKEN"] = secrets.token_hex(32)
+from tests.support.ray_cluster import assert_passes_with_ray
 
 
 def test_ray_makes_the_same_store_though_a_worker_dies(tmp_path):
-    # Ray's socket paths must be short.
-    with hosts(1) as ((inside, _),), tempfile.TemporaryDirectory(prefix="ray") as temp:
-        command = [*inside, sys.executable, "-m", "tests.prepare.inside_ray", tmp_path, temp]
-        with Process(command, RAY, cwd=ROOT) as test:
-            assert test.wait(patience=240) == 0, test.log
-            test.expect("passed")
+    assert_passes_with_ray("tests.prepare.inside_ray", tmp_path)
 
 
 @pytest.mark.parametrize(

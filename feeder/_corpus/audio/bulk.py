@@ -5,20 +5,17 @@ caller reads clip by clip, and so learns the cause.
 """
 
 import ctypes
-import functools
 import sys
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from feeder._dsp.arrays import Bytes, Ints
+from feeder._once import once
 
 MAX_PATH_BYTES = 4096
 STATUS_WORDS = 32  # of Linux's struct statx
-
-_loading = threading.Lock()
 
 
 class Paths(NamedTuple):
@@ -43,14 +40,8 @@ def read_all(paths: Paths, orders: Ints, out: Bytes) -> bool:
     return bool(status[-1])
 
 
-@functools.cache
+@once
 def load() -> Callable[..., None] | None:
-    with _loading:
-        return _compile()
-
-
-@functools.cache
-def _compile() -> Callable[..., None] | None:
     is_fit = sys.platform == "linux" and sys.byteorder == "little" and sys.maxsize > 2**32
     if (
         not is_fit

@@ -13,6 +13,7 @@ import numpy as np
 from feeder._corpus.audio.files import Extent
 from feeder._corpus.audio.layout import Layout, Samples
 from feeder._dsp.arrays import Ints
+from feeder._once import once
 from feeder._stopwatch import Stopwatch
 
 MAX_ORDER = 32
@@ -22,7 +23,6 @@ SLACK_BYTES = 64  # zeros after the stream, which a read of bits may touch befor
 _MAX_BYTES = 2**26
 _STREAM_INFO = slice(18, 26)
 
-_loading = threading.Lock()
 _of_thread = threading.local()
 
 
@@ -48,14 +48,8 @@ def decode(extent: Extent, layout: Layout, stopwatch: Stopwatch | None) -> Sampl
     return samples if is_decoded[0] else None
 
 
-@functools.cache
+@once
 def _program() -> Callable[..., None]:
-    with _loading:
-        return _compile()
-
-
-@functools.cache
-def _compile() -> Callable[..., None]:
     from feeder._corpus.audio import flac_program
     from feeder._dsp.kernel.compiler import compile_program
 

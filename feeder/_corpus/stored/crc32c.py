@@ -1,29 +1,25 @@
 """CRC-32C (Castagnoli), which Python lacks. Compiled, since a whole corpus passes through it."""
 
-import functools
-import threading
 from collections.abc import Callable
 
 import numpy as np
 
 from feeder._dsp.arrays import Bytes, Ints
+from feeder._once import once
 
 _POLYNOMIAL = 0x82F63B78
 _ALL_ONES = 0xFFFFFFFF
 _STEP = 16  # bytes at a time, each with a table of its own, so that the look-ups overlap
 
-_loading = threading.Lock()
-
 
 def crc32c(data: bytes) -> int:
-    with _loading:
-        update, tables = _load()
+    update, tables = _load()
     state = np.array([_ALL_ONES], np.int64)
     update(state, np.frombuffer(data, np.uint8), tables)
     return int(state[0]) ^ _ALL_ONES
 
 
-@functools.cache
+@once
 def _load() -> tuple[Callable[..., None], Ints]:
     """Table k holds what each byte adds to the remainder when k more bytes follow it."""
     from feeder._dsp.kernel.compiler import compile_program  # imports Numba, which is slow

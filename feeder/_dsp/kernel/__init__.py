@@ -17,10 +17,10 @@ needs no shuffles. One compiled function serves every size and convention, steer
 Native code checks no bounds: callers pass only what `arrays.py` has checked.
 """
 
-import functools
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
+
+from feeder._once import once
 
 
 class Programs(NamedTuple):
@@ -34,18 +34,9 @@ class Programs(NamedTuple):
     finish_rows: Callable[..., None]
 
 
-_loading = threading.Lock()
-
-
-@functools.cache
+@once
 def load() -> Programs:
     """Compile the kernel or read it from the cache. Numba is not imported until now."""
-    with _loading:  # threads that arrive together all miss functools.cache
-        return _compile()
-
-
-@functools.cache
-def _compile() -> Programs:
     from feeder._dsp.kernel import compiler, programs
 
     return Programs(*(compiler.compile_program(getattr(programs, n)) for n in Programs._fields))
