@@ -6,10 +6,9 @@ from typing import Any
 
 import numpy as np
 
-from feeder._dsp import kernel
 from feeder._dsp.arrays import Audio, Floats, Ints
 from feeder._dsp.filters import Doubles
-from feeder._dsp.kernel import tables
+from feeder._dsp.kernel import periodic
 from feeder._dsp.waveform import write_waveform
 
 _FILTER_SIZE = 32
@@ -36,7 +35,7 @@ def resample(audio: Audio, from_rate: int, to_rate: int) -> Floats:
     """Resample a clip that is not empty. One shorter than the filter bounces at its ends."""
     table, before, after = _plan(from_rate, to_rate)
     samples, count = len(audio), int(length(len(audio), from_rate, to_rate))
-    periods = -(-count // (table.outputs * tables.PERIODS_AT_ONCE)) * tables.PERIODS_AT_ONCE
+    periods = -(-count // (table.outputs * periodic.PERIODS_AT_ONCE)) * periodic.PERIODS_AT_ONCE
     stop = before + samples
     reach = max(periods * table.inputs + table.span, stop + len(after))
     padded = np.empty(reach, np.float32)
@@ -50,7 +49,7 @@ def resample(audio: Audio, from_rate: int, to_rate: int) -> Floats:
         padded[:before] = np.pad(clip, (before, 0), "reflect")[:before]
         padded[stop : stop + len(after)] = np.pad(clip, (0, len(after)), "symmetric")[samples:]
     out = np.empty(periods * table.outputs, np.float32)
-    kernel.load().filter_periods(padded, table, out)
+    periodic.program()(padded, table, out)
     return out[:count]
 
 
@@ -63,7 +62,7 @@ def _taps(from_rate: int | Ints, to_rate: int | Ints) -> Any:
 
 
 @functools.lru_cache(maxsize=16)
-def _plan(from_rate: int, to_rate: int) -> tuple[tables.Polyphase, int, Ints]:
+def _plan(from_rate: int, to_rate: int) -> tuple[periodic.Polyphase, int, Ints]:
     """The filter, how far it reaches before the clip, and the samples mirrored after it."""
     common = math.gcd(from_rate, to_rate)
     inputs, outputs = from_rate // common, to_rate // common
@@ -80,5 +79,5 @@ def _plan(from_rate: int, to_rate: int) -> tuple[tables.Polyphase, int, Ints]:
         blend: Doubles = bank[phase] + (bank[phase + 1] - bank[phase]) * (rest / outputs)
         return blend
 
-    table = tables.polyphase(inputs, outputs, taps, weights)
+    table = periodic.polyphase(inputs, outputs, taps, weights)
     return table, taps // 2 - 1, -1 - np.arange(taps // 2)

@@ -9,6 +9,7 @@ needs no shuffles. One compiled function serves every size and convention, steer
     fft.py          samples -> magnitudes
     butterflies.py  the small DFTs that the FFT is made of
     rows.py         magnitudes -> mel sums, logarithms and padding in the batch row
+    periodic.py     a resampling filter -> its table, and the call that applies it
     polyphase.py    samples -> samples at another rate
     transposing.py  frame after frame -> bin after bin
     vectors.py      the vector language that the inner loops are written in
@@ -30,7 +31,6 @@ class Programs(NamedTuple):
     write_waveform: Callable[..., None]
     write_columns: Callable[..., None]
     write_emphasised: Callable[..., None]
-    filter_periods: Callable[..., None]
     finish_rows: Callable[..., None]
 
 

@@ -3,8 +3,21 @@
 Each lane computes one output, so an input sample is broadcast and the weights are the vector.
 """
 
-from feeder._dsp.kernel.tables import MAX_LANES, PERIODS_AT_ONCE
+from feeder._dsp.arrays import Floats
+from feeder._dsp.kernel.periodic import PERIODS_AT_ONCE, Polyphase
+from feeder._dsp.kernel.tables import MAX_LANES
 from feeder._dsp.kernel.vectors import LANES, Array, Int, Variable, loop, vector_code, when
+
+
+def filter_periods(samples: Floats, table: Polyphase, out: Floats) -> None:
+    """`out` holds a multiple of `PERIODS_AT_ONCE` periods, and `samples` as many plus a span."""
+    inputs, outputs, span, weights = table
+    for period in range(0, len(out) // outputs, PERIODS_AT_ONCE):
+        for first in range(0, outputs, MAX_LANES):
+            source = samples[period * inputs + first * inputs // outputs :]
+            target = out[period * outputs + first :]
+            own = weights[first * span :]
+            filter_group(source, inputs, own, span, target, outputs, outputs - first)
 
 
 @vector_code

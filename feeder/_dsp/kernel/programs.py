@@ -4,11 +4,8 @@ from feeder._dsp.arrays import Bytes, Floats, Ints
 from feeder._dsp.kernel import rows
 from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.fft import POINT, transform
-from feeder._dsp.kernel.polyphase import filter_group
 from feeder._dsp.kernel.samples import convert, emphasise, fill_grid, sample_bytes
 from feeder._dsp.kernel.tables import (
-    MAX_LANES,
-    PERIODS_AT_ONCE,
     RUN_FRAMES,
     STAGE_PITCH,
     Bands,
@@ -16,7 +13,6 @@ from feeder._dsp.kernel.tables import (
     Fft,
     Framing,
     Levels,
-    Polyphase,
     Rows,
 )
 from feeder._dsp.kernel.transposing import turn_tile
@@ -82,17 +78,6 @@ def write_columns(values: Bytes, is_half: bool, frames: int, out: Rows, first: i
 
 def write_emphasised(audio: Bytes, is_int16: bool, coefficient: float, out: Floats) -> None:
     emphasise(audio, is_int16, coefficient, out)
-
-
-def filter_periods(samples: Floats, table: Polyphase, out: Floats) -> None:
-    """`out` holds a multiple of `PERIODS_AT_ONCE` periods, and `samples` as many plus a span."""
-    inputs, outputs, span, weights = table
-    for period in range(0, len(out) // outputs, PERIODS_AT_ONCE):
-        for first in range(0, outputs, MAX_LANES):
-            source = samples[period * inputs + first * inputs // outputs :]
-            target = out[period * outputs + first :]
-            own = weights[first * span :]
-            filter_group(source, inputs, own, span, target, outputs, outputs - first)
 
 
 def finish_rows(out: Rows, frames: int, pad: float, levels: Levels) -> None:

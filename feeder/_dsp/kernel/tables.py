@@ -1,7 +1,6 @@
 """Settings -> the tables that steer the kernel. They are the same for every vector width."""
 
 import math
-from collections.abc import Callable
 from typing import Annotated, NamedTuple
 
 import numpy as np
@@ -17,8 +16,6 @@ MAX_LANES = 16
 RUN_FRAMES = 128  # frames laid out at a time: few enough to stay in the level 2 cache
 STAGE_PITCH = RUN_FRAMES + MAX_LANES  # an odd number of cache lines, as in the grid
 BANDS_AT_ONCE = 8  # independent sums hide the latency of addition
-PERIODS_AT_ONCE = 8  # likewise
-_PERIOD_OUTPUTS = 128  # short periods are joined, to leave few lanes idle
 
 # The butterflies that the kernel has for each kind of FFT pass, best first.
 FIRST_RADICES = (16, 10, 8, 5, 4, 3, 2, 1)
@@ -79,15 +76,6 @@ class Levels(NamedTuple):
     biases: Floats
     lowest: float
     highest: float
-
-
-class Polyphase(NamedTuple):
-    """One period of a resampling filter, in groups of `MAX_LANES` outputs. See polyphase.py."""
-
-    inputs: int
-    outputs: int
-    span: int  # how many inputs a group reads
-    weights: Floats  # [groups, span, MAX_LANES]
 
 
 class Reduction(NamedTuple):
@@ -205,22 +193,6 @@ def _levels(settings: MelSettings) -> Levels:
         lowest=lowest,
         highest=highest,
     )
-
-
-def polyphase(
-    inputs: int, outputs: int, taps: int, weights: Callable[[int], filters.Doubles]
-) -> Polyphase:
-    """The filter whose output j is `weights(j)` times the samples from j * inputs // outputs on."""
-    repeats = max(_PERIOD_OUTPUTS // outputs, 1)
-    inputs, outputs = inputs * repeats, outputs * repeats
-    span = taps + (MAX_LANES - 1) * inputs // outputs + 1
-    table = _aligned_zeros(-(-outputs // MAX_LANES) * span * MAX_LANES)
-    groups = table.reshape(-1, span, MAX_LANES)
-    for output in range(outputs):
-        group, lane = divmod(output, MAX_LANES)
-        start = output * inputs // outputs - (output - lane) * inputs // outputs
-        groups[group, start : start + taps, lane] = weights(output)
-    return Polyphase(inputs, outputs, span, table)
 
 
 def buffers(framing: Framing, fft: Fft, bands: Bands) -> Buffers:
