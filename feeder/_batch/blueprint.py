@@ -96,11 +96,9 @@ class Blueprint:
                 checks.check_dtype(field, supply.table, self.specs[field.name].place)
         # Only its corpora can say where an array runs along the audio.
         is_timed = supply.table is not None or not self.has("array")
-        crop = self._crop(fields) if crops and is_timed else None
         is_audio = any(isinstance(f, PaddedField) and f.cropped for f in fields.values())
-        if settings.crops and not crops and is_audio and settings.short_clips == "pad":
-            crop = self._crop(fields)
-            crop.only_lengthens = True
+        lengthens = settings.crops and not crops and is_audio and settings.short_clips == "pad"
+        crop = self._crop(fields, lengthens) if lengthens or (crops and is_timed) else None
         finish = None
         if name := settings.batch_function:
             folder = self._tools.folder
@@ -159,7 +157,7 @@ class Blueprint:
             )
         return mode != "frames" and not needs_frames
 
-    def _crop(self, fields: Mapping[str, Field]) -> Crop:
+    def _crop(self, fields: Mapping[str, Field], only_lengthens: bool) -> Crop:
         settings = self.settings
         padded = (field for field in fields.values() if isinstance(field, PaddedField))
         cropped = {field.name: field.cropped for field in padded if field.cropped}
@@ -167,4 +165,6 @@ class Blueprint:
         frames = settings.crop_frames
         frames = (frames, frames) if isinstance(frames, int) else frames
         steps = (min(frames), max(frames)) if frames else None
-        return Crop(cropped, settings.crop_samples, steps, settings.short_clips, self.place)
+        return Crop(
+            cropped, settings.crop_samples, steps, settings.short_clips, self.place, only_lengthens
+        )

@@ -14,8 +14,9 @@ from feeder._batch.fields import PaddedField, StackedField
 from feeder._batch.finishing import Values, finish, rows_of, stack
 from feeder._batch.items import Clips, Integers, Item, Items, Mask
 from feeder._batch.read_ahead import ReadAhead
-from feeder._batch.shortcuts import PlainAudio, fill_text
-from feeder._batch.sizing import Sizer, Sketch
+from feeder._batch.shortcuts import PlainAudio, PlainText
+from feeder._batch.sizing import Sizer
+from feeder._batch.sketch import Sketch
 from feeder._batch.tracks.arrays import Fitted
 from feeder._batch.tracks.base import LACKING, Track
 from feeder._batch.tracks.kept import Kept
@@ -64,6 +65,7 @@ class Builder:
         self._written = {name: f for name, f in self.padded.items() if name in self.fields}
         self._stacked = {n: f for n, f in self.fields.items() if isinstance(f, StackedField)}
         self._sizer = Sizer(self.padded, self.fields, arrangement.crop, arrangement.sort_by)
+        self._text = PlainText(self._written)
         # Where another field reads the audio too, a shortcut would have it read twice.
         self._plain = PlainAudio(self._written)
         others = (n for n in (*self._written, *self._stacked) if n not in self._plain.fields)
@@ -101,13 +103,17 @@ class Builder:
             bulk.load()
 
     def sketch(self, items: Items, at_least: Sketch | None = None) -> Sketch:
-        return self._sizer.sketch(items, at_least)
+        return self._sizer.sketches(items, [0, len(items)], at_least)[0]
+
+    def sketches(self, items: Items, edges: list[int]) -> list[Sketch]:
+        """Of the batches that `edges` cut the items into."""
+        return self._sizer.sketches(items, edges)
 
     def build(
         self, sketch: Sketch, stopwatch: Stopwatch, allocate: Allocator
     ) -> tuple[Values, Integers]:
         """The batch, and for each of its rows the item that it holds."""
-        items, sizer, sort_by = sketch.items, self._sizer, self._arrangement.sort_by
+        items, sizer = sketch.items, self._sizer
         disk_seconds, is_slow = stopwatch.seconds["disk"], self._read_ahead.is_on
         rows: Iterable[Item] = items.each(stopwatch)
         examples: dict[str, NDArray[Any]] = {}
@@ -115,21 +121,19 @@ class Builder:
             rows = list(rows)
             ready = self._read_ahead.loaded(rows, sizer.load) if is_slow else rows
             sketch, examples = sizer.measure(sketch, ready)
-        order = places = np.arange(len(items))
-        if sort_by:
-            order = np.argsort(-sketch.lengths(sort_by), kind="stable")
-            places = np.argsort(order)
+        order = sketch.sheet.order[sketch.rows]
         arrays = {
             name: allocate(*sizer.shape_and_dtype(field, len(items), sketch, examples.get(name)))
             for name, field in self._written.items()
         }
-        left = {n: f for n, f in self._written.items() if not fill_text(f, items, order, arrays[n])}
-        if not is_slow and self._plain.fill(items, sketch.cuts, arrays, places, stopwatch):
-            left = {name: field for name, field in left.items() if name not in self._plain.fields}
-        writers = [writer_for(f, arrays[n], sketch.cuts[n], self.crop) for n, f in left.items()]
+        filled = self._text.fill(items, order, arrays)
+        if not is_slow:
+            filled += self._plain.fill(sketch, arrays, stopwatch)
+        left = (field for name, field in self._written.items() if name not in filled)
+        writers = [writer_for(f, arrays[f.name], sketch.cuts(f.name), self.crop) for f in left]
         if is_slow and not sizer.late:
             rows = self._read_ahead.loaded(rows, partial(self._load, writers))
-        stacked = self._fill(rows, writers, places.tolist()) if writers or self._stacked else {}
+        stacked = self._fill(rows, writers, sketch) if writers or self._stacked else {}
         if not is_slow:
             self._read_ahead.note(stopwatch.seconds["disk"] - disk_seconds, len(items))
 
@@ -154,10 +158,11 @@ class Builder:
             field.track.load(item)
 
     def _fill(
-        self, rows: Iterable[Item], writers: list[Writer], places: list[int]
+        self, rows: Iterable[Item], writers: list[Writer], sketch: Sketch
     ) -> dict[str, list[NDArray[Any]]]:
         """Write the padded fields, and gather the stacked ones."""
         stacked: dict[str, list[NDArray[Any]]] = {name: [] for name in self._stacked}
+        places = sketch.sheet.places[sketch.rows].tolist()
         with blaming(lambda: item):
             for item in rows:
                 for writer in writers:

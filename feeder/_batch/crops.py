@@ -34,6 +34,7 @@ class Crop:
         frames: tuple[int, int] | None,
         short_clips: ShortClips,
         place: str,
+        only_lengthens: bool,
     ) -> None:
         if not fields:
             raise SettingsError(
@@ -42,7 +43,7 @@ class Crop:
                 "crop."
             )
         self.short_clips = short_clips
-        self.only_lengthens = False
+        self._only_lengthens = only_lengthens
         self.sample_rate = next(iter(fields.values())).track.sample_rate or 1
         self.grid = math.lcm(*(self._hop(field.track).numerator for field in fields.values()))
         if samples and samples % self.grid:
@@ -70,19 +71,20 @@ class Crop:
         self, wholes: Mapping[str, Integers], chance: Chance | None
     ) -> dict[str, tuple[Integers, Integers]]:
         """Each field's starts and lengths, given its whole lengths."""
-        fewest, steps = self._steps
-        if self.only_lengthens:
+        fewest, most = self._steps
+        if self._only_lengthens:
             return {
-                name: (0 * wholes[name], np.maximum(wholes[name], steps * self._fields[like][0]))
+                name: (0 * wholes[name], np.maximum(wholes[name], most * self._fields[like][0]))
                 for name, like in self._like.items()
                 if name in wholes
             }
-        if chance and fewest < steps:
-            steps = fewest + chance.of_step("crop length") % (steps - fewest + 1)
+        steps: int | Integers = most
+        if chance and fewest < most:
+            steps = fewest + (chance.of_steps("crop length") % (most - fewest + 1)).view(np.int64)
         first, last = self._starts(wholes, steps)
         choices = np.maximum(last + (1 - first), 1).view(np.uint64)
         start = first + ((chance.of_rows("crop") % choices).view(np.int64) if chance else 0 * last)
-        if min(last.tolist()) < first:
+        if last.min() < first:
             centred = (first + last + 1) // 2
             placed = centred if self.short_clips == "reflect" else np.maximum(centred, 0)
             start = np.where(last < first, placed, start)
@@ -117,7 +119,9 @@ class Crop:
             )
         return fewest, most
 
-    def _starts(self, wholes: Mapping[str, Integers], steps: int) -> tuple[int, Integers]:
+    def _starts(
+        self, wholes: Mapping[str, Integers], steps: int | Integers
+    ) -> tuple[int, Integers]:
         """The first and the last step at which all fields have room, with their context."""
         first = max(-(-context // stride) for stride, context in self._fields.values())
         ends = [(wholes[n] - context) // stride for n, (stride, context) in self._fields.items()]

@@ -28,10 +28,13 @@ class Padding(Struct, frozen=True, kw_only=True):
     length_multiple: _Size = 1
     context: _Count = 0
 
-    def width(self, longest: int) -> int:
+    def width(self, longest: Integers) -> Integers:
         """Less the context."""
         width = longest + self.pad_extra
-        return round((width + -width % self.pad_multiple) * self.width_scale)
+        width += -width % self.pad_multiple
+        return (
+            width if self.width_scale == 1 else np.rint(width * self.width_scale).astype(np.int64)
+        )
 
 
 class Form(Struct, frozen=True, kw_only=True):

@@ -1,13 +1,14 @@
 """The rows of one batch as fields see them, wherever their bytes come from."""
 
 import zlib
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, Protocol
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._corpus.audio.bulk import Extents
+from feeder._plan import keyed_words
 from feeder._stopwatch import Stopwatch
 
 Integers = NDArray[np.int64]
@@ -52,14 +53,12 @@ class Clips(Protocol):
 
     def cell(self, clip: int, column: str) -> str: ...
 
+    def cells(self, clips: Integers, column: str) -> list[str]: ...
+
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio: ...
 
-    @property
-    def is_plain(self) -> Mask:
-        """The clips that `read_plain` takes."""
-
-    def read_plain(self, clips: Integers, starts: Integers, edges: Integers, out: Audio) -> bool:
-        """Clip i from its start on, into the int16 `out[edges[i]:edges[i + 1]]`; or else False."""
+    def extents(self, clips: Integers) -> Extents | None:
+        """Where the clips lie in their files; None where none of them is plain 16-bit mono."""
 
     def joined_tokens(self, clips: Integers) -> Integers: ...
 
@@ -70,12 +69,23 @@ class Clips(Protocol):
         """128 bits for each clip, as [clips, 2], that change when any of `uses` does."""
 
 
-@dataclass(frozen=True)
-class Chance:
-    """A planned batch's randomness, by purpose."""
+class Chance(NamedTuple):
+    """The randomness of planned rows, by purpose."""
 
-    of_rows: Callable[[str], Words]
-    of_step: Callable[[str], int]  # the same on every rank
+    seed: int
+    epoch: int
+    draws: Integers
+    steps: Integers
+
+    def of_rows(self, purpose: str) -> Words:
+        return keyed_words(self.draws, self.seed, self.epoch, purpose)
+
+    def of_steps(self, purpose: str) -> Words:
+        """For each row, a word that its whole step has, on every rank."""
+        return keyed_words(self.steps, self.seed, self.epoch, purpose)
+
+    def part(self, rows: slice) -> "Chance":
+        return Chance(self.seed, self.epoch, self.draws[rows], self.steps[rows])
 
 
 class Items:
@@ -89,6 +99,9 @@ class Items:
 
     def __len__(self) -> int:
         return len(self.clips)
+
+    def part(self, rows: slice) -> "Items":
+        return Items(self.table, self.clips[rows], self.chance and self.chance.part(rows))
 
     def replacing(self, row: int, clip: int) -> "Items":
         clips = self.clips.copy()

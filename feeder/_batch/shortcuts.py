@@ -2,19 +2,22 @@
 
 import threading
 from bisect import bisect
-from collections.abc import Mapping
-from itertools import accumulate
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feeder._batch.fields import PaddedField
 from feeder._batch.items import Integers, Items
+from feeder._batch.sketch import Sheet, Sketch
+from feeder._batch.tracks.base import FromSamples
 from feeder._batch.tracks.samples import Recording
+from feeder._batch.tracks.signals import Spectral
 from feeder._batch.tracks.tokens import Tokens
-from feeder._batch.writers import Cuts
+from feeder._corpus.audio import bulk
 from feeder._dsp import Packed
+from feeder._dsp.arrays import Table
 from feeder._stopwatch import Stopwatch
 
 # Audio is read and used this much at a time, so that it stays in the processor's cache.
@@ -22,14 +25,32 @@ _SAMPLES_AT_ONCE = 2**21
 
 _of_thread = threading.local()
 
+Arrays = Mapping[str, NDArray[Any]]
 
-def fill_text(field: PaddedField, items: Items, order: Integers, array: NDArray[Any]) -> bool:
-    """Whether the field was one of plain tokens, and is now filled."""
-    track = field.track
-    if not (field.is_direct and isinstance(track, Tokens) and track.is_text):
-        return False
-    track.fill_all(items.table, items.clips[order], field.time_last(array), field.pad)
-    return True
+
+class PlainText:
+    """The fields of the index's own tokens."""
+
+    def __init__(self, fields: Mapping[str, PaddedField]) -> None:
+        self._fields = {
+            name: (field, field.track)
+            for name, field in fields.items()
+            if field.is_direct and isinstance(field.track, Tokens) and field.track.is_text
+        }
+
+    def fill(self, items: Items, order: Integers, arrays: Arrays) -> list[str]:
+        """Gives the fields that it has filled."""
+        for name, (field, track) in self._fields.items():
+            rows = field.time_last(arrays[name])
+            track.fill_all(items.table, items.clips[order], rows, field.pad)
+        return list(self._fields)
+
+
+class _Load(NamedTuple):
+    """Some of a batch's clips: how to read them, and where they then are."""
+
+    reads: bulk.Reads
+    spans: Table
 
 
 class PlainAudio:
@@ -44,43 +65,73 @@ class PlainAudio:
                 first = first or (source, bool(field.cropped))
                 if first == (source, bool(field.cropped)) and not source.column:
                     self.fields[name] = field
+        self._passes = list(_passes(list(self.fields.values())))
 
-    def fill(
-        self,
-        items: Items,
-        cuts: Mapping[str, Cuts],
-        arrays: Mapping[str, NDArray[Any]],
-        places: Integers,
-        stopwatch: Stopwatch,
-    ) -> bool:
-        """Whether these clips allowed it. If not, the fields are still to be filled."""
-        if not self.fields:
-            return False
-        name, first = next(iter(self.fields.items()))
-        table, clips, (wholes, starts, spans, _) = items.table, items.clips, cuts[name]
-        is_plain = table.is_plain[clips] & (table.sample_rates[clips] == first.sample_rate)
-        is_inside = (starts >= 0) & (starts + spans <= wholes)
-        sizes = spans.tolist()
-        if not all((is_plain & is_inside).tolist()) or max(sizes) > _SAMPLES_AT_ONCE:
-            return False
+    def fill(self, sketch: Sketch, arrays: Arrays, stopwatch: Stopwatch) -> list[str]:
+        """Gives the fields that it has filled: all, or none where the clips do not allow it."""
+        sheet = sketch.sheet
+        if self.fields and self not in sheet.made:
+            sheet.made[self] = self._plan(sheet)
+        if not self.fields or not (loads := sheet.made[self].get(sketch.number)):
+            return []
         if not hasattr(_of_thread, "samples"):
             _of_thread.samples = np.empty(_SAMPLES_AT_ONCE, np.int16)
-        samples = _of_thread.samples
-        targets = [(f.computed, f.time_last(arrays[n]), f.pad) for n, f in self.fields.items()]
-        # In Python: NumPy's own would let go of the GIL, which costs more than so few rows do.
-        ends = list(accumulate(sizes, initial=0))
-        begin = 0
-        while begin < len(clips):
-            end = bisect(ends, ends[begin] + _SAMPLES_AT_ONCE) - 1
-            edges = np.array(ends[begin : end + 1], np.int64) - ends[begin]
+        passes = [
+            (write, [(field.time_last(arrays[field.name]), field.pad) for field in fields])
+            for write, fields in self._passes
+        ]
+        for reads, spans in loads:
             stopwatch.lap("features")
-            is_read = table.read_plain(clips[begin:end], starts[begin:end], edges, samples)
+            is_read = bulk.read_all(reads, _of_thread.samples)
             stopwatch.lap("disk")
             if not is_read:
-                return False
-            packed = Packed(samples, edges, places[begin:end])
-            for track, rows, pad in targets:
-                assert track is not None
-                track.fill_rows(packed, rows, pad)
-            begin = end
-        return True
+                return []
+            packed = Packed(_of_thread.samples, spans)
+            for write, outputs in passes:
+                write(packed, *outputs)
+        return list(self.fields)
+
+    def _plan(self, sheet: Sheet) -> dict[int, list[_Load]]:
+        """The loads of each batch whose clips are all plain, and hold all of their cuts."""
+        name, first = next(iter(self.fields.items()))
+        table, clips = sheet.items.table, sheet.items.clips
+        wholes, starts, sizes, _ = sheet.cuts[name]
+        fits = (table.sample_rates[clips] == first.sample_rate) & (sizes <= _SAMPLES_AT_ONCE)
+        fits &= (starts >= 0) & (starts + sizes <= wholes)
+        if not fits.any() or not (extents := table.extents(clips)):
+            return {}
+        is_plain = np.logical_and.reduceat(fits & extents.is_plain, sheet.edges[:-1])
+        ends = [0, *sizes.cumsum().tolist()]
+        at = np.array(ends[:-1])
+        parts = {
+            number: list(_parts(ends, *sheet.edges[number : number + 2]))
+            for number in np.flatnonzero(is_plain).tolist()
+        }
+        for rows in (rows for own in parts.values() for rows in own):
+            at[rows] -= ends[rows.start]
+        reads = extents.reads(starts, sizes, at)
+        spans = np.stack([at, at + sizes, sheet.places], axis=1)
+        return {n: [_Load(reads.part(r), spans[r]) for r in own] for n, own in parts.items()}
+
+
+def _parts(ends: list[int], begin: int, stop: int) -> Iterator[slice]:
+    """The rows from `begin` to `stop`, as many at a time as can be held."""
+    while begin < stop:
+        end = bisect(ends, ends[begin] + _SAMPLES_AT_ONCE, begin, stop + 1) - 1
+        yield slice(begin, end)
+        begin = end
+
+
+def _passes(fields: list[PaddedField]) -> Iterator[tuple[Callable[..., None], list[PaddedField]]]:
+    """Each way through the samples, and the fields that it writes: two, if they share an FFT."""
+    while fields:
+        field = fields.pop(0)
+        track = field.track
+        assert isinstance(track, FromSamples)
+        for other in fields:
+            if isinstance(track, Spectral) and (both := track.paired_with(other.track)):
+                fields.remove(other)
+                yield both, [field, other]
+                break
+        else:
+            yield track.fill_rows, [field]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,22 +12,8 @@ from feeder._batch.blame import blaming
 from feeder._batch.crops import Crop
 from feeder._batch.fields import PaddedField, StackedField
 from feeder._batch.items import Integers, Item, Items
-from feeder._batch.writers import Cuts
+from feeder._batch.sketch import Cuts, Sheet, Sketch
 from feeder._errors import DataError
-
-
-@dataclass(frozen=True)
-class Sketch:
-    """A batch's rows and widths before anything is read; estimates, where lengths are not known."""
-
-    items: Items
-    cuts: dict[str, Cuts]
-    widths: dict[str, int]  # less the context
-    nbytes: int
-    least_widths: Mapping[str, int]
-
-    def lengths(self, name: str) -> Integers:
-        return self.cuts[name].lengths
 
 
 class Sizer:
@@ -39,6 +25,7 @@ class Sizer:
         sort_by: str | None,
     ) -> None:
         self._crop = crop
+        self._sort_by = sort_by
         self._served = len(served)
         self._written = {name: field for name, field in padded.items() if name in served}
         # A function's guessed length is that of its input, which says nothing of an embedding.
@@ -55,12 +42,14 @@ class Sizer:
             if not field.track.is_sized or None in (field.dtype, field.track.inner_shape)
         }
 
-    def sketch(self, items: Items, at_least: Sketch | None) -> Sketch:
+    def sketches(
+        self, items: Items, edges: list[int], at_least: Sketch | None = None
+    ) -> list[Sketch]:
         lengths = {track: track.lengths(items) for track in self._sources}
         wholes = {name: lengths[field.cut_from] for name, field in self._laid_out.items()}
         # An estimate is no width to keep to.
         least = at_least.widths if at_least and not self.late else {}
-        return self._lay_out(items, wholes, least)
+        return self._lay_out(items, edges, wholes, least)
 
     def load(self, item: Item) -> None:
         """Only the reading that `measure` will need."""
@@ -71,7 +60,7 @@ class Sizer:
         self, sketch: Sketch, rows: Iterable[Item]
     ) -> tuple[Sketch, dict[str, NDArray[Any]]]:
         """The true lengths, and a row's values of the fields that have no known shape or type."""
-        wholes = {name: cut.wholes.copy() for name, cut in sketch.cuts.items()}
+        wholes = {name: sketch.cuts(name).wholes.copy() for name in self._laid_out}
         examples: dict[str, NDArray[Any]] = {}
         for item in rows:
             with blaming(lambda item=item: item):  # type: ignore[misc]
@@ -82,7 +71,8 @@ class Sizer:
                     wholes[name][item.row] = field.cut_from.measure(item)
                     if not field.lengths(wholes[name][item.row : item.row + 1]).all():
                         raise DataError(f"It is too short for one frame of `{name}`.")
-        return self._lay_out(sketch.items, wholes, sketch.least_widths), examples
+        edges = [0, len(sketch.items)]
+        return self._lay_out(sketch.items, edges, wholes, sketch.least_widths)[0], examples
 
     def shape_and_dtype(
         self, field: PaddedField, rows: int, sketch: Sketch, example: NDArray[Any] | None
@@ -97,29 +87,48 @@ class Sizer:
         return field.shape(rows, inner, width), dtype
 
     def _lay_out(
-        self, items: Items, wholes: Mapping[str, Integers], least: Mapping[str, int]
-    ) -> Sketch:
+        self,
+        items: Items,
+        edges: list[int],
+        wholes: Mapping[str, Integers],
+        least: Mapping[str, int],
+    ) -> list[Sketch]:
+        firsts, sizes = np.array(edges[:-1]), np.diff(edges)
         crops = self._crop.cut(wholes, items.chance) if self._crop else {}
         zeros = np.zeros(len(items), np.int64)
         cuts, widths = {}, {}
         for name, field in self._laid_out.items():
             starts, spans = crops.get(name) or (zeros, wholes[name])
             cuts[name] = Cuts(wholes[name], starts, spans, field.lengths(spans))
-        longest = {name: max(cut.lengths.tolist()) for name, cut in cuts.items()}
-        nbytes = 8 * len(items) * self._served
+        longest = {name: np.maximum.reduceat(cut.lengths, firsts) for name, cut in cuts.items()}
+        nbytes = 8 * sizes * self._served
         for name, field in self._written.items():
             width = field.padding.width(longest[field.padding.width_of or name])
-            width = widths[name] = max(width, least.get(name, 0))
-            if field.is_noise:
-                cuts[name] = cuts[name]._replace(lengths=zeros + width)
-            elif longest[name] > width:
-                cuts[name] = cuts[name]._replace(lengths=np.minimum(cuts[name].lengths, width))
+            width = np.maximum(width, least.get(name, 0))
+            widths[name], most = width.tolist(), width.repeat(sizes)
+            lengths = most if field.is_noise else np.minimum(cuts[name].lengths, most)
+            cuts[name] = cuts[name]._replace(lengths=lengths)
             copies = 2 if field.form.ragged else 1  # its rows are joined for sending
-            frames = len(items) * (width + 2 * field.padding.context)
-            nbytes += copies * frames * _frame_bytes(field)
+            # As floats, since absurd settings must be refused for their size, and not overflow.
+            frames = sizes * (width + 2.0 * field.padding.context)
+            nbytes = nbytes + copies * frames * _frame_bytes(field)
         for stacked in self._stacked:
-            nbytes += _frame_bytes(stacked) * int(stacked.track.lengths(items).sum())
-        return Sketch(items, cuts, widths, nbytes, least)
+            frames = np.add.reduceat(stacked.track.lengths(items), firsts)
+            nbytes = nbytes + _frame_bytes(stacked) * frames
+        sheet = Sheet(items, edges, cuts, *self._sort(cuts, firsts.repeat(sizes)))
+        sketches = []
+        for number, (ends, size) in enumerate(zip(pairwise(edges), nbytes.tolist(), strict=True)):
+            rows, own = slice(*ends), {name: width[number] for name, width in widths.items()}
+            sketches.append(Sketch(sheet, number, rows, items.part(rows), own, least, int(size)))
+        return sketches
+
+    def _sort(self, cuts: Mapping[str, Cuts], firsts: Integers) -> tuple[Integers, Integers]:
+        """A sheet's `order` and `places`, given where each item's batch starts."""
+        order = places = np.arange(len(firsts))
+        if self._sort_by:
+            order = np.lexsort((-cuts[self._sort_by].lengths, firsts))
+            places = np.argsort(order)
+        return order - firsts, places - firsts
 
 
 def _frame_bytes(field: PaddedField | StackedField) -> int:

@@ -70,7 +70,7 @@ class Column(ValueField):
         return value
 
     def values(self, items: Items) -> NDArray[Any] | list[str]:
-        cells = [items.table.cell(clip, self.column) for clip in items.clips.tolist()]
+        cells = items.table.cells(items.clips, self.column)
         if self.dtype is None:
             return cells
         try:

@@ -1,23 +1,15 @@
 """Filling one padded field of one batch, whose array arrives uninitialised."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feeder._batch.crops import Crop, stretch
 from feeder._batch.fields import PaddedField
-from feeder._batch.items import Audio, Integers, Item
+from feeder._batch.items import Audio, Item
+from feeder._batch.sketch import Cuts
 from feeder._dsp import copy_frames
-
-
-class Cuts(NamedTuple):
-    """What each item takes of a field. All but `lengths` count positions of its `cut_from`."""
-
-    wholes: Integers
-    starts: Integers
-    spans: Integers
-    lengths: Integers
 
 
 class Writer:

@@ -64,6 +64,10 @@ class Strings(Sequence[str]):
             return [self[each] for each in range(len(self))[row]]
         return str(self._bytes[self._starts[row] : self._stops[row]], "utf-8", _ERRORS)
 
+    def take(self, rows: NDArray[np.integer]) -> list[str]:
+        data, starts, stops = self._bytes, self._starts, self._stops
+        return [str(data[starts[row] : stops[row]], "utf-8", _ERRORS) for row in rows.tolist()]
+
     def __iter__(self) -> Iterator[str]:
         for start, stop in pairwise(self.offsets.data):
             yield str(self._bytes[start:stop], "utf-8", _ERRORS)

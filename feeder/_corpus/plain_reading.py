@@ -1,12 +1,10 @@
-"""Reading many clips of an index at once, where they are plain 16-bit mono."""
-
-from functools import cached_property
+"""Where an index's clips lie, for reading many at once."""
 
 import numpy as np
-from numpy.typing import NDArray
 
-from feeder._corpus.audio import bulk, pcm
-from feeder._corpus.columns import Arrays
+from feeder._corpus.audio import pcm
+from feeder._corpus.audio.bulk import Extents
+from feeder._corpus.columns import Arrays, Strings
 from feeder._dsp.arrays import Ints
 
 _LAYOUT = np.dtype(
@@ -17,36 +15,18 @@ _LAYOUT = np.dtype(
 class PlainReader:
     def __init__(self, arrays: Arrays) -> None:
         self._layouts = np.asarray(arrays["layouts"]).reshape(-1).view(_LAYOUT)
-        self._numbers = self._layouts["numbers"]  # those of `Layout` from `frames` on
-        self._folders = np.asarray(arrays["folders.codes"])
+        self._folder_codes = np.asarray(arrays["folders.codes"])
         self._starts = np.asarray(arrays["starts"])
-        self._paths = bulk.Paths(
-            *(
-                np.asarray(arrays[f"{n}.{p}"])
-                for n in ("folders", "names")
-                for p in ("data", "offsets")
-            )
-        )
+        self._folders = Strings.from_arrays(arrays, "folders")
+        self._names = Strings.from_arrays(arrays, "names")
 
-    @cached_property
-    def can_read(self) -> NDArray[np.bool_]:
-        is_plain: NDArray[np.bool_] = self._layouts["codec"] == pcm.INT16
-        is_plain &= self._layouts["channels"] == 1
-        return is_plain
-
-    def read(
-        self,
-        rows: Ints,
-        starts: Ints,
-        lengths: Ints,
-        out: NDArray[np.int16],
-        at: Ints,
-    ) -> bool:
-        """Each row's samples go to its place `at` in `out`. False where some file is amiss."""
-        if min(at.tolist() + lengths.tolist()) < 0 or max((at + lengths).tolist()) > len(out):
-            raise ValueError(f"at={at}, lengths={lengths}: must lie in {len(out)} samples")
-        _, header, offset, _, size, modified = self._numbers[rows].T
-        offsets = offset + header + 2 * (self._starts[rows] + starts)
-        columns = self._folders[rows], rows, size, modified
-        orders = np.array([*columns, offsets, 2 * lengths, 2 * at], np.int64)
-        return bulk.read_all(self._paths, orders, out.view(np.uint8))
+    def extents(self, rows: Ints) -> Extents | None:
+        """None where no clip is plain 16-bit mono."""
+        layouts = self._layouts[rows]
+        is_plain = (layouts["codec"] == pcm.INT16) & (layouts["channels"] == 1)
+        if not is_plain.any():
+            return None
+        _, header, offset, _, size, modified = layouts["numbers"].T  # `Layout` from `frames` on
+        numbers = np.stack([size, modified, offset + header + 2 * self._starts[rows]], axis=1)
+        folders, names = self._folders.take(self._folder_codes[rows]), self._names.take(rows)
+        return Extents(list(map(str.__add__, folders, names)), numbers, is_plain)

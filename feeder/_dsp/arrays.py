@@ -1,9 +1,7 @@
 """The arrays that this package takes, and the checks that native code relies on."""
 
-from collections.abc import Iterator
-from itertools import pairwise
-from operator import le
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -13,6 +11,9 @@ Floats = NDArray[np.float32]
 Ints = NDArray[np.int64]
 Shorts = NDArray[np.int16]
 Bytes = NDArray[np.uint8]
+Table = Annotated[Ints, "2-D"]
+Rows = Annotated[Floats, "2-D"]
+Stack = Annotated[Floats, "3-D"]
 
 INT16_SCALE = 1 / 32768
 
@@ -35,35 +36,23 @@ def to_bytes(audio: Audio) -> tuple[Bytes, bool]:
 
 
 class Packed(NamedTuple):
-    """Clips end to end, for one native call: a call for each would pass the GIL around."""
+    """Clips in one array, for one native call: a call for each would pass the GIL around."""
 
     samples: Audio
-    edges: Ints  # clip i is samples[edges[i]:edges[i + 1]]
-    rows: Ints  # where in the batch each clip goes
-
-    @property
-    def lengths(self) -> Ints:
-        return self.edges[1:] - self.edges[:-1]
+    spans: Table  # for each clip: its start and stop in `samples`, and its row in the batch
 
     def clips(self) -> Iterator[tuple[Audio, int]]:
-        for (start, stop), row in zip(
-            pairwise(self.edges.tolist()), self.rows.tolist(), strict=True
-        ):
-            yield self.samples[start:stop], row
+        return ((self.samples[start:stop], row) for start, stop, row in self.spans.tolist())
 
-    def spans(self, columns: Ints, out: Floats, inner: tuple[int, ...]) -> Ints:
-        """What native code takes: each clip's start, stop, columns and row. All are checked."""
-        spans = np.array([self.edges[:-1], self.edges[1:], columns, self.rows], np.int64)
-        starts, stops, columns, rows = spans.tolist()
-        check_row(out, (len(out), *inner), max(columns))
-        fits = min(starts + rows) >= 0 and stops[-1] <= len(self.samples) and max(rows) < len(out)
-        if not fits or not all(map(le, starts, stops)):
-            raise ValueError(f"edges={self.edges}, rows={rows}: must lie in the samples and in out")
-        return spans.T.ravel()
+    def write_with(self, program: Callable[..., bool], *arguments: object) -> None:
+        """Run a program that takes these clips first, and returns whether they fit its output."""
+        spans = np.ascontiguousarray(self.spans, np.int64).reshape(-1, 3)
+        if not program(*to_bytes(self.samples), spans, *arguments):
+            raise ValueError(f"spans={spans.tolist()}: must lie in the samples and fit in out")
 
 
-def single_span(samples: int, columns: int) -> Ints:
-    return np.array((0, samples, columns, 0), np.int64)
+def alone(audio: Audio) -> Packed:
+    return Packed(audio, np.array([(0, audio.size, 0)]))
 
 
 def check_row(out: Floats, leading: tuple[int, ...], columns: int) -> None:

@@ -7,8 +7,7 @@ import math
 
 import numpy as np
 
-from feeder._dsp.arrays import Bytes, Floats, Ints
-from feeder._dsp.kernel.tables import Rows
+from feeder._dsp.arrays import Bytes, Floats, Ints, Rows
 
 _SILENCE = 0.03  # of the clip's peak
 _VOICING = 0.45  # the autocorrelation above which a loud frame is rather voiced

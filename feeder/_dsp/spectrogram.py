@@ -1,11 +1,9 @@
 """Linear and mel spectrograms and frame energy, written straight into a batch row."""
 
-from typing import overload
-
 import numpy as np
 
 from feeder._dsp import kernel
-from feeder._dsp.arrays import Audio, Floats, Ints, Packed, check_row
+from feeder._dsp.arrays import Audio, Floats, Packed, check_row
 from feeder._dsp.kernel import tables
 from feeder._dsp.settings import MelSettings, SpectrumSettings
 from feeder._dsp.transforms import FusedTransform, make_transform
@@ -18,24 +16,13 @@ class _Framed:
 
     def __init__(self, settings: SpectrumSettings, reduction: tables.Reduction) -> None:
         self.settings = settings
-        # What the ends add to a clip, less what the first frame takes beyond one hop.
-        self._extra_samples = (
-            (2 * settings.silence_samples + settings.edge_samples + settings.end_samples)
-            - (settings.n_fft - settings.hop_length)
-            - (settings.hop_length if settings.drop_last_frame else 0)
-        )
+        self._reduction = reduction
+        self._framing = tables.framing(settings)
         self._transform = make_transform(settings, reduction)
 
-    @overload
-    def frames(self, samples: int) -> int: ...
-    @overload
-    def frames(self, samples: Ints) -> Ints: ...
-    def frames(self, samples: int | Ints) -> int | Ints:
-        """How many frames a clip of this many samples has. An empty clip has none."""
-        frames = (samples + self._extra_samples) // self.settings.hop_length
-        if self.settings.frame_multiple > 1:
-            frames -= frames % self.settings.frame_multiple
-        return frames * ((frames > 0) & (samples > 0))
+    def frames(self, samples: tables.Count) -> tables.Count:
+        """How many frames a clip of this many samples has."""
+        return tables.count_frames(samples, self._framing)
 
     def warm(self) -> None:
         """Compile the kernel or load it from its cache now, rather than in the first `write`."""
@@ -63,13 +50,25 @@ class Spectrogram(_Framed):
 
     def write_rows(self, packed: Packed, out: Floats, *, pad: float = 0.0) -> None:
         """`write` for each clip and its row of `out`; in one native call, where the kernel can."""
-        spans = packed.spans(self.frames(packed.lengths), out, (self.bins,))
         if isinstance(self._transform, FusedTransform):
-            stacked = out.reshape(len(out) * self.bins, out.shape[2])
-            self._transform.write_spans(packed.samples, spans, self.bins, stacked, pad)
+            self._transform.write_rows(packed, (out, pad))
             return
         for clip, row in packed.clips():
             self.write(clip, out[row], pad=pad)
+
+    def paired_with(self, other: "Spectrogram") -> FusedTransform | None:
+        """What writes the rows of both from one FFT, if they differ only in what follows it."""
+        is_alike = (
+            isinstance(self._transform, FusedTransform)
+            and self._reduction.squared == other._reduction.squared
+            and all(
+                getattr(self.settings, name) == getattr(other.settings, name)
+                for name in SpectrumSettings.__struct_fields__
+            )
+        )
+        return (
+            FusedTransform(self.settings, self._reduction, other._reduction) if is_alike else None
+        )
 
 
 class Energy(_Framed):

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
 from feeder._dsp import filters, kernel
-from feeder._dsp.arrays import Audio, Floats, Ints, single_span, to_bytes, to_float
+from feeder._dsp.arrays import Audio, Floats, Packed, alone, check_row, to_float
 from feeder._dsp.kernel import tables
 from feeder._dsp.settings import SpectrumSettings
 from feeder._dsp.waveform import preemphasise
@@ -30,31 +30,34 @@ def make_transform(settings: SpectrumSettings, reduction: tables.Reduction) -> T
 
 
 class FusedTransform:
-    """From samples to the finished row in one native call."""
+    """From samples to finished rows in one native call. Two reductions share each frame's FFT."""
 
-    def __init__(self, settings: SpectrumSettings, reduction: tables.Reduction) -> None:
+    def __init__(self, settings: SpectrumSettings, *reductions: tables.Reduction) -> None:
         framing = tables.framing(settings)
-        fft = tables.fft(settings, framing, reduction)
-        bands = tables.bands(reduction.bank)
-        self._tables = framing, fft, bands, reduction.levels
-        self._scratch = _Scratch(framing, fft, bands)
+        fft = tables.fft(settings, framing, reductions)
+        self._tables = framing, fft
+        self._reductions = [(tables.bands(r.bank), r.levels) for r in reductions]
+        self._bins = [fft.bins if r.bank is None else len(r.bank) for r in reductions]
+        self._scratch = _Scratch(framing, fft, any(r.bank is None for r in reductions))
 
     def write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None:
-        self.write_spans(audio, single_span(len(audio), frames), len(out), out, pad)
+        self.write_rows(alone(audio), (out[None], pad))
 
-    def write_spans(self, audio: Audio, spans: Ints, bins: int, out: Floats, pad: float) -> None:
-        """`out` is [rows * bins, width]."""
-        data, is_int16 = to_bytes(audio)
-        kernel.load().write_spectrogram(
-            data, is_int16, spans, bins, out, pad, *self._tables, self._scratch.buffers
-        )
+    def write_rows(self, packed: Packed, *outputs: tuple[Floats, float]) -> None:
+        """For each reduction, an array of [rows, bins, width] and what to pad it with."""
+        targets = []
+        for (out, pad), bins, reduction in zip(outputs, self._bins, self._reductions, strict=True):
+            check_row(out, (len(out), bins), 0)
+            targets.append((out, pad, *reduction))
+        program, buffers = kernel.load().write_spectrograms, self._scratch.buffers
+        packed.write_with(program, *self._tables, buffers, targets[0], targets[-1], len(targets))
 
 
 class _Scratch(threading.local):
     """Each thread's own buffers, made on its first use."""
 
-    def __init__(self, framing: tables.Framing, fft: tables.Fft, bands: tables.Bands) -> None:
-        self.buffers = tables.buffers(framing, fft, bands)
+    def __init__(self, framing: tables.Framing, fft: tables.Fft, is_linear: bool) -> None:
+        self.buffers = tables.buffers(framing, fft, is_linear)
 
 
 class ScipyTransform:

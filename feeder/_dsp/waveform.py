@@ -3,22 +3,19 @@
 import numpy as np
 
 from feeder._dsp import kernel
-from feeder._dsp.arrays import Audio, Floats, Packed, check_row, single_span, to_bytes
+from feeder._dsp.arrays import Audio, Floats, Packed, alone, check_row, to_bytes
 
 
 def write_waveform(audio: Audio, out: Floats, pad: float = 0.0) -> None:
     """Write `audio` at full scale 1.0 to the start of the 1-D row `out`, and `pad` after it."""
-    data, is_int16 = to_bytes(audio)
     check_row(out, (), len(audio))
-    kernel.load().write_waveform(
-        data, is_int16, single_span(len(audio), len(audio)), out[None], pad
-    )
+    write_waveforms(alone(audio), out[None], pad)
 
 
 def write_waveforms(packed: Packed, out: Floats, pad: float = 0.0) -> None:
     """`write_waveform` for each clip and its row of `out`, in one native call."""
-    spans = packed.spans(packed.lengths, out, ())
-    kernel.load().write_waveform(*to_bytes(packed.samples), spans, out, pad)
+    check_row(out, out.shape[:1], 0)
+    packed.write_with(kernel.load().write_waveforms, out, pad)
 
 
 def preemphasise(audio: Audio, coefficient: float) -> Floats:

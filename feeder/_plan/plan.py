@@ -51,21 +51,29 @@ class Plan:
         return columns * self.line.clips.nbytes + self.edges.nbytes + self.places.nbytes
 
     def rows(self, step: int, rank: int) -> Rows:
-        batch = self.places[step] * self.world_size + rank
-        slots = self._slots(*self.edges[batch : batch + 2])
-        return Rows(self.line.clips[slots], self.line.numbers[slots], slots >= self.filler_from)
+        return self.rows_of(np.array([step]), rank)[0]
+
+    def rows_of(self, steps: Integers, rank: int) -> tuple[Rows, Integers]:
+        """The rows of several steps end to end, and how many each step has."""
+        batches = self.places[steps] * self.world_size + rank
+        starts = self.edges[batches]
+        sizes = self.edges[batches + 1] - starts
+        slots = np.arange(sizes.sum()) + (starts + sizes - sizes.cumsum()).repeat(sizes)
+        slots = slots if self.slots is None else self.slots[slots]
+        rows = Rows(self.line.clips[slots], self.line.numbers[slots], slots >= self.filler_from)
+        return rows, sizes
 
     def draws_before(self, step: int) -> Integers:
         """The draws that some rank has had once `step` steps are done."""
         done = np.zeros(self.steps, dtype=bool)
         done[self.places[:step]] = True
         had: NDArray[np.bool_] = np.repeat(done, np.diff(self.edges[:: self.world_size]))
-        slots = self._slots(0, len(self.line))[had]
+        slots = self._all_slots()[had]
         return self.line.numbers[slots[slots < self.filler_from]]
 
     def shapes(self, seconds: Seconds) -> tuple[Integers, Seconds]:
         """The rows and the longest clip of every batch, each as [steps, world_size]."""
-        clips = self.line.clips[self._slots(0, len(self.line))]
+        clips = self.line.clips[self._all_slots()]
         longest = np.maximum.reduceat(seconds[clips], self.edges[:-1])
         batches = self.places[:, None] * self.world_size + np.arange(self.world_size)
         return np.diff(self.edges)[batches], longest[batches]
@@ -79,5 +87,5 @@ class Plan:
         found = (int(np.lexsort((padded, size))[-1]) for size in (padded, longest, rows))
         return [divmod(batch, self.world_size) for batch in dict.fromkeys(found)]
 
-    def _slots(self, start: int, end: int) -> Integers:
-        return np.arange(start, end) if self.slots is None else self.slots[start:end]
+    def _all_slots(self) -> Integers:
+        return np.arange(len(self.line)) if self.slots is None else self.slots

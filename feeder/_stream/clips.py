@@ -10,8 +10,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.items import Audio, ClipArray, Integers, Mask, Use, Words
+from feeder._batch.items import Audio, ClipArray, Integers, Use, Words
 from feeder._corpus import Index, decode_audio, name_hashes
+from feeder._corpus.audio.bulk import Extents
 from feeder._errors import DataError
 from feeder._stopwatch import Stopwatch
 from feeder._stream.joined_array import JoinedArray
@@ -80,8 +81,9 @@ class StreamClips:
         return f"{source.name}:{id}" if len(self.sources) > 1 and self._taken[clip] else id
 
     def ids(self, clips: Integers) -> list[str]:
-        name = self.id if len(self.sources) > 1 else self.sources[0].index.ids.__getitem__
-        return list(map(name, clips.tolist()))
+        if len(self.sources) == 1:
+            return self.sources[0].index.ids.take(clips)
+        return list(map(self.id, clips.tolist()))
 
     def find(self, id: str) -> int | None:
         order, hashes = self._by_hash
@@ -114,6 +116,11 @@ class StreamClips:
                 return index.languages.name_of(row)
         return index.extras[column][row]
 
+    def cells(self, clips: Integers, column: str) -> list[str]:
+        if column == "id" and len(self.sources) == 1:
+            return self.ids(clips)
+        return [self.cell(clip, column) for clip in clips.tolist()]
+
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio:
         source, row = self.locate(clip)
         try:
@@ -122,18 +129,15 @@ class StreamClips:
             # Network file systems fail now and then, and succeed at the next try.
             return source.index.read(row, start, stop, stopwatch)
 
-    @cached_property
-    def is_plain(self) -> Mask:
-        readers = ((len(source.index), source.index.plain) for source in self.sources)
-        return np.concatenate([r.can_read if r else np.zeros(n, bool) for n, r in readers])
-
-    def read_plain(self, clips: Integers, starts: Integers, edges: Integers, out: Audio) -> bool:
-        lengths = edges[1:] - edges[:-1]
-        for corpus, own in self._by_corpus(clips):
-            reader, rows = self.sources[corpus].index.plain, clips[own] - self._starts[corpus]
-            if not reader or not reader.read(rows, starts[own], lengths[own], out, edges[:-1][own]):
-                return False
-        return True
+    def extents(self, clips: Integers) -> Extents | None:
+        paths, corpora = np.full(len(clips), "", object), self.corpus_numbers(clips)
+        numbers, is_plain = np.zeros((len(clips), 3), np.int64), np.zeros(len(clips), bool)
+        for corpus in set(corpora.tolist()):
+            own, reader = corpora == corpus, self.sources[corpus].index.plain
+            if found := reader and reader.extents(clips[own] - self._starts[corpus]):
+                paths[own] = np.array(found.paths, object)
+                numbers[own], is_plain[own] = found.numbers, found.is_plain
+        return Extents(paths.tolist(), numbers, is_plain) if is_plain.any() else None
 
     def joined_tokens(self, clips: Integers) -> Integers:
         if len(self.sources) > 1:
@@ -189,12 +193,6 @@ class StreamClips:
 
     def corpus_numbers(self, clips: Integers) -> Integers:
         return np.searchsorted(self._starts, clips, side="right") - 1
-
-    def _by_corpus(self, clips: Integers) -> list[tuple[int, slice | Mask]]:
-        if len(self.sources) == 1:
-            return [(0, slice(None))]
-        corpora = self.corpus_numbers(clips)
-        return [(corpus, corpora == corpus) for corpus in set(corpora.tolist())]
 
     def _corpus_of(self, clip: int) -> int:
         return bisect.bisect_right(self._starts, clip) - 1

@@ -8,7 +8,7 @@ import numpy as np
 from feeder._batch.blame import UnreadableClipError
 from feeder._batch.builder import Builder
 from feeder._batch.items import Integers, Items
-from feeder._batch.sizing import Sketch
+from feeder._batch.sketch import Sketch
 from feeder._errors import DataError
 from feeder._stream.clips import StreamClips
 
@@ -67,7 +67,7 @@ class StandIns:
         self._failed: list[int] = []
         self.tries = np.zeros(len(planned.items), dtype=np.int64)
 
-    def replace(self, sketch: Sketch, error: UnreadableClipError, chance: int) -> Sketch:
+    def replace(self, sketch: Sketch, error: UnreadableClipError) -> Sketch:
         row, clip = error.row, int(sketch.items.clips[error.row])
         self._failed.append(clip)
         self.tries[row] += 1
@@ -79,7 +79,8 @@ class StandIns:
                 f"{error} It is one of {bad} unreadable clips, too many to stand in for. Is the "
                 "corpus's disk still there? `feeder check` looks at every file."
             )
-        items = sketch.items.replacing(row, int(choices[chance % len(choices)]))
+        choice = choices[sketch.items.word(row, "stand-in") % len(choices)]
+        items = sketch.items.replacing(row, int(choice))
         return self._builder.sketch(items, at_least=self._planned)
 
     def _like(self, clip: int) -> Integers:

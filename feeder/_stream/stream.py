@@ -1,23 +1,23 @@
 """One edition of a stream: address -> batch."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feeder._batch.blame import UnreadableClipError
 from feeder._batch.builder import Allocator, Builder
 from feeder._batch.description import describe
 from feeder._batch.finishing import Values
-from feeder._batch.items import Chance, Integers, Items
-from feeder._batch.sizing import Sketch
+from feeder._batch.items import Chance, Integers, Items, Mask
+from feeder._batch.sketch import Sketch
 from feeder._batch.wiring import Supply
 from feeder._corpus import Skipped
 from feeder._errors import DataError, SettingsError
-from feeder._plan import Plan, SplitSettings, keyed_words
+from feeder._plan import Plan, SplitSettings
 from feeder._settings import digest
 from feeder._stopwatch import Stopwatch
 from feeder._stream.clips import StreamClips
@@ -33,11 +33,10 @@ from feeder._wire.codec import Frame
 from feeder._wire.messages import InferItem
 
 
-@dataclass(frozen=True)
-class BuiltBatch:
+class BuiltBatch(NamedTuple):
     ids: list[str]
     values: Values
-    repeated: NDArray[np.bool_]
+    repeated: Mask
     has_stand_ins: bool = False
     order: tuple[str | bool, ...] | None = None
     # What it was built from, and the item of that in each row.
@@ -120,19 +119,24 @@ class Stream:
         return self._sampling.plan(epoch)
 
     def job(self, epoch: Epoch, plan: Plan, step: int, rank: int) -> Job:
+        return self.jobs(epoch, plan, step, rank, 1)[0]
+
+    def jobs(self, epoch: Epoch, plan: Plan, step: int, rank: int, count: int) -> list[Job]:
+        """Of `count` steps from `step` on, or of as many as are left."""
         if step >= plan.steps or rank >= plan.world_size:
             raise SettingsError(
                 f"There is no step {step} for rank {rank}: the epoch has {plan.steps} steps on "
                 f"{plan.world_size} ranks, counted from 0."
             )
-        rows = plan.rows(step, rank)
-        key = (epoch.seed, self._sampling.shuffle_number(epoch))
-        chance = Chance(
-            of_rows=partial(keyed_words, rows.draws, *key),
-            of_step=lambda purpose: int(keyed_words(np.array([step]), *key, purpose)[0]),
-        )
-        sketch = self.builder.sketch(Items(self.table, self._members[rows.clips], chance))
-        return Job(sketch.nbytes, partial(self._build_or_replace, sketch, rows.filler, chance))
+        steps = np.arange(step, min(step + count, plan.steps))
+        rows, sizes = plan.rows_of(steps, rank)
+        shuffle = self._sampling.shuffle_number(epoch)
+        chance = Chance(epoch.seed, shuffle, rows.draws, steps.repeat(sizes))
+        items = Items(self.table, self._members[rows.clips], chance)
+        return [
+            Job(sketch.nbytes, partial(self._build_or_replace, sketch, rows.filler[sketch.rows]))
+            for sketch in self.builder.sketches(items, [0, *accumulate(sizes.tolist())])
+        ]
 
     def fetch(self, ids: Sequence[str]) -> Job:
         """The named clips; cropped at their start where the stream crops."""
@@ -154,31 +158,25 @@ class Stream:
         return _plain_job(builder, Items(table, np.arange(len(items))))
 
     def _build_or_replace(
-        self,
-        sketch: Sketch,
-        filler: NDArray[np.bool_],
-        chance: Chance,
-        stopwatch: Stopwatch,
-        allocate: Allocator,
+        self, sketch: Sketch, repeated: Mask, stopwatch: Stopwatch, allocate: Allocator
     ) -> BuiltBatch:
-        same_speaker = bool(self.config.plan.utterances)
-        stand_ins = StandIns(
-            self.table, self._members, self.builder, self.bad_clips, sketch, same_speaker
-        )
+        stand_ins = None
         while True:
             try:
-                batch = _build(
-                    self.builder, sketch, stopwatch, allocate, filler | (stand_ins.tries > 0)
-                )
+                batch = _build(self.builder, sketch, repeated, stopwatch, allocate)
                 break
             except UnreadableClipError as error:
                 if self.config.settings.unreadable == "raise":
                     self.bad_clips.add(self.table.id(sketch.items.clips[error.row]), error.cause)
                     raise
-                word = int(chance.of_rows("stand-in")[error.row])
-                sketch = stand_ins.replace(sketch, error, word)
+                same_speaker = bool(self.config.plan.utterances)
+                stand_ins = stand_ins or StandIns(
+                    self.table, self._members, self.builder, self.bad_clips, sketch, same_speaker
+                )
+                sketch = stand_ins.replace(sketch, error)
+                repeated = repeated | (stand_ins.tries > 0)
         self.bad_clips.were_read(batch.ids)
-        return replace(batch, has_stand_ins=True) if stand_ins.tries.any() else batch
+        return batch._replace(has_stand_ins=True) if stand_ins else batch
 
     def _find(self, id: str) -> int:
         clip = self.table.find(id)
@@ -219,17 +217,12 @@ class Stream:
 
 def _plain_job(builder: Builder, items: Items) -> Job:
     sketch = builder.sketch(items)
-    return Job(sketch.nbytes, partial(_build, builder, sketch))
+    return Job(sketch.nbytes, partial(_build, builder, sketch, np.zeros(len(items), bool)))
 
 
 def _build(
-    builder: Builder,
-    sketch: Sketch,
-    stopwatch: Stopwatch,
-    allocate: Allocator,
-    repeated: NDArray[np.bool_] | None = None,
+    builder: Builder, sketch: Sketch, repeated: Mask, stopwatch: Stopwatch, allocate: Allocator
 ) -> BuiltBatch:
     values, rows = builder.build(sketch, stopwatch, allocate)
     ids = sketch.items.table.ids(sketch.items.clips[rows])
-    repeated = np.zeros(len(ids), dtype=bool) if repeated is None else repeated[rows]
-    return BuiltBatch(ids, values, repeated, order=builder.order, sketch=sketch, rows=rows)
+    return BuiltBatch(ids, values, repeated[rows], False, builder.order, sketch, rows)

@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 import numpy as np
 
 from feeder._batch.builder import Field
-from feeder._batch.items import Audio, ClipArray, Integers, Mask, Use, Words
+from feeder._batch.items import Audio, ClipArray, Integers, Use, Words
 from feeder._batch.tracks.samples import Recording
 from feeder._batch.values import Column, Speaker, ValueField
 from feeder._corpus import decode_audio
@@ -82,15 +82,14 @@ class SuppliedClips:
         cells = {"id": item.id, "text": item.text, "speaker": item.speaker}
         return (cells | {"language": self._language})[column] or ""
 
+    def cells(self, clips: Integers, column: str) -> list[str]:
+        return [self.cell(clip, column) for clip in clips.tolist()]
+
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio:
         return self._decode(clip)[0][start:stop]
 
-    @property
-    def is_plain(self) -> Mask:
-        return np.zeros(len(self._items), dtype=bool)
-
-    def read_plain(self, clips: Integers, starts: Integers, edges: Integers, out: Audio) -> bool:
-        return False
+    def extents(self, clips: Integers) -> None:
+        return None
 
     def joined_tokens(self, clips: Integers) -> Integers:
         return np.concatenate([self._tokens[clip] for clip in clips.tolist()])

@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feeder._dsp import Energy, Packed, Spectrogram, SpectrumSettings, write_waveforms
+from feeder._dsp import Energy, MelSettings, Packed, Spectrogram, SpectrumSettings, write_waveforms
 from feeder._dsp.kernel.tables import supports
 from tests.dsp import reference
 from tests.dsp.helpers import (
@@ -209,8 +209,8 @@ def packed_clips(dtype=np.int16):
     lengths = [2048, 2047, 700, 0, 1, 70_000, 2048]
     clips = [noise(samples, seed) >> seed for seed, samples in enumerate(lengths)]
     clips = clips if dtype == np.int16 else [clip / np.float32(32768) for clip in clips]
-    rows = np.arange(len(clips))[::-1]
-    return clips[::-1], Packed(np.concatenate(clips), np.cumsum([0, *lengths]), rows)
+    edges, rows = np.cumsum([0, *lengths]), np.arange(len(clips))[::-1]
+    return clips[::-1], Packed(np.concatenate(clips), np.stack([edges[:-1], edges[1:], rows], 1))
 
 
 @pytest.mark.parametrize("dtype", [np.int16, np.float32])
@@ -228,6 +228,34 @@ def test_rows_written_together_equal_rows_written_alone(settings, dtype):
         assert (row[:, frames:] == -3).all()
 
 
+@pytest.mark.parametrize(
+    "pair",
+    [
+        (mel_settings("hifigan"), mel_settings("hifigan-loss")),
+        (MelSettings(n_mels=20, fmax=900), MelSettings(n_mels=100, dynamic_range=3)),
+        (SpectrumSettings(), MelSettings(fmax=4000)),
+        (MelSettings(), SpectrumSettings()),
+    ],
+)
+def test_sharing_an_fft_changes_no_bit(pair):
+    spectrograms, (clips, packed) = [*map(Spectrogram, pair)], packed_clips()
+    guards = [guarded(len(clips), s.bins, 280 + 9 * n) for n, s in enumerate(spectrograms)]
+    outputs = [(out, -n) for n, (out, _) in enumerate(guards)]
+    Spectrogram.paired_with(*spectrograms).write_rows(packed, *outputs)
+    for spectrogram, (out, pad), (_, check) in zip(spectrograms, outputs, guards, strict=True):
+        check()
+        spectrogram.write_rows(packed, expected := np.empty_like(out), pad=pad)
+        np.testing.assert_array_equal(out, expected)
+
+
+@pytest.mark.parametrize(
+    "change", [{"power": 2}, {"power_offset": 1e-9}, {"win_length": 800}, {"preemphasis": 0.9}]
+)
+def test_spectrograms_that_differ_before_the_mel_bank_share_nothing(change):
+    plain, changed = Spectrogram(MelSettings()), Spectrogram(MelSettings(**change))
+    assert plain.paired_with(changed) is changed.paired_with(plain) is None
+
+
 def test_waveforms_written_together():
     clips, packed = packed_clips()
     out, check_surroundings = guarded(len(clips), 70_000)
@@ -239,19 +267,19 @@ def test_waveforms_written_together():
 
 
 @pytest.mark.parametrize(
-    ("samples", "edges", "rows", "message"),
+    ("samples", "span", "message"),
     [
-        (noise(1280), [0, 512, 1280], [0, 1], "out="),
-        (noise(1024), [0, 512, 1024], [0, 2], "rows="),
-        (noise(1024), [0, 512, 1024], [-1, 1], "rows="),
-        (noise(1000), [0, 512, 1024], [0, 1], "edges="),
-        (noise(1024), [-1, 511, 512], [0, 1], "edges="),
-        (noise(1024), [1024, 1536, 1024], [0, 1], "edges="),
-        (np.zeros(1024), [0, 512, 1024], [0, 1], "audio="),
+        (noise(1280), [512, 1280, 1], "spans="),
+        (noise(1024), [512, 1024, 2], "spans="),
+        (noise(1024), [512, 1024, -1], "spans="),
+        (noise(1000), [512, 1024, 1], "spans="),
+        (noise(1024), [-1, 511, 1], "spans="),
+        (noise(1024), [1024, 512, 1], "spans="),
+        (np.zeros(1024), [512, 1024, 1], "audio="),
     ],
 )
-def test_unfit_batches_are_refused(samples, edges, rows, message):
-    clips = Packed(samples, np.array(edges), np.array(rows))
+def test_unfit_batches_are_refused(samples, span, message):
+    clips = Packed(samples, np.array([[0, 512, 0], span]))
     with pytest.raises(ValueError, match=message):
         Spectrogram(SpectrumSettings()).write_rows(clips, np.empty((2, 513, 2), np.float32))
     with pytest.raises(ValueError, match=message):

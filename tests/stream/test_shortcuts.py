@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._batch import builder, shortcuts
+from feeder._batch import shortcuts
 from feeder._corpus import Index
 from feeder._stopwatch import Stopwatch
 from tests.support.corpora import RATE, clip_id, make_corpus
@@ -22,6 +22,7 @@ FIELDS = {
     "marked": MARKED,
     "spread": MARKED | {"blanks": True, "channel_axis": True},
     "mel": {"kind": "mel", "pad_value": -11},
+    "spec": {"kind": "spectrogram", "power_offset": 1e-9},
     "emphasised": {"kind": "mel", "preemphasis": 0.9},
     "wav": {"kind": "waveform", "channel_axis": True},
 }
@@ -67,8 +68,8 @@ def test_shortcuts_change_no_value(make, spans, monkeypatch, reads, settings, se
     monkeypatch.setattr("feeder._batch.read_ahead._SLOW", np.inf)
     quick = contents(epoch(stream))
     assert not reads
-    monkeypatch.setattr(builder, "fill_text", lambda *_: False)
-    monkeypatch.setattr(shortcuts.PlainAudio, "fill", lambda *_: False)
+    for shortcut in (shortcuts.PlainText, shortcuts.PlainAudio):
+        monkeypatch.setattr(shortcut, "fill", lambda *_: [])
     assert contents(epoch(stream)) == quick
     assert len(reads) == len(stream.membership.clips)
 

@@ -86,7 +86,8 @@ class Model:
         steps = self.settings.get("crop_frames")
         if isinstance(steps, list):
             fewest, most = steps
-            steps = fewest + chance.of_step("crop length") % (most - fewest + 1) if chance else most
+            word = chance and int(chance.of_steps("crop length")[0])
+            steps = fewest + word % (most - fewest + 1) if chance else most
         words = chance.of_rows("crop").tolist() if chance else [0] * len(clips)
         rows = [self._row(clip, steps, word) for clip, word in zip(clips, words, strict=True)]
         widths = {}

@@ -5,6 +5,7 @@ from pathlib import Path
 from feeder._stopwatch import Stopwatch
 from feeder._stream.catalog import Catalog
 from feeder._stream.config import parse_config
+from feeder._stream.forecast import Forecast
 from tests.support.corpora import settings
 
 
@@ -19,8 +20,8 @@ def stream(corpus, folder=Path(), **train):
 
 def jobs(stream, number=0):
     epoch = stream.epoch(number)
-    plan = stream.plan(epoch)
-    return [stream.job(epoch, plan, step, 0) for step in range(plan.steps)]
+    plan, forecast = stream.plan(epoch), Forecast()
+    return [forecast.job(stream, epoch, plan, step, 0) for step in range(plan.steps)]
 
 
 def epoch(stream, number=0):

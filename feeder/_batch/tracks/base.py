@@ -13,6 +13,9 @@ from feeder._errors import SettingsError
 
 LACKING = -1
 
+# A batch's array with time last, and what to pad it with.
+Output = tuple[NDArray[np.float32], float]
+
 
 class Track(ABC):
     """One array for each clip, with time (or tokens) on its last axis. Threads share a track."""
@@ -108,7 +111,8 @@ class FromSamples(Track):
     def fill(self, audio: Audio, row: NDArray[np.float32], pad: float) -> None:
         """Write the values to the start of `row`, and `pad` after them."""
 
-    def fill_rows(self, packed: Packed, rows: NDArray[np.float32], pad: float) -> None:
+    def fill_rows(self, packed: Packed, output: Output) -> None:
+        rows, pad = output
         for audio, row in packed.clips():
             self.fill(audio, rows[row], pad)
 

@@ -1,10 +1,12 @@
 """Waveforms, spectrograms, energy and pitch."""
 
+from collections.abc import Callable
+
 import numpy as np
 from numpy.typing import NDArray
 
 from feeder._batch.items import Audio, Integers, Item
-from feeder._batch.tracks.base import FromSamples, Track
+from feeder._batch.tracks.base import FromSamples, Output, Track
 from feeder._dsp import (
     Energy,
     Packed,
@@ -25,8 +27,8 @@ class Waveform(FromSamples):
     def fill(self, audio: Audio, row: Row, pad: float) -> None:
         write_waveform(audio, row, pad=pad)
 
-    def fill_rows(self, packed: Packed, rows: Row, pad: float) -> None:
-        write_waveforms(packed, rows, pad)
+    def fill_rows(self, packed: Packed, output: Output) -> None:
+        write_waveforms(packed, *output)
 
     def part(self, item: Item, start: int, stop: int) -> Row:
         return self.compute(self.samples.part(item, start, stop))
@@ -68,8 +70,13 @@ class Spectral(_Framed):
         self.settings = (type(settings).__name__, settings)
         self._spectrogram = transform
 
-    def fill_rows(self, packed: Packed, rows: Row, pad: float) -> None:
-        self._spectrogram.write_rows(packed, rows, pad=pad)
+    def fill_rows(self, packed: Packed, output: Output) -> None:
+        self._spectrogram.write_rows(packed, output[0], pad=output[1])
+
+    def paired_with(self, other: Track) -> Callable[[Packed, Output, Output], None] | None:
+        """`fill_rows` for both from one FFT, where they can share it."""
+        pair = isinstance(other, Spectral) and self._spectrogram.paired_with(other._spectrogram)
+        return pair.write_rows if pair else None
 
 
 class FrameEnergy(_Framed):

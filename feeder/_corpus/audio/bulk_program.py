@@ -1,11 +1,10 @@
-"""The native side of bulk.py. It calls the C library, and checks no bounds but the path's."""
+"""The native side of bulk.py. It calls the C library."""
 
 import os
 
 from numba import types
 
-from feeder._corpus.audio.bulk import Paths
-from feeder._dsp.arrays import Bytes, Ints
+from feeder._dsp.arrays import Bytes, Ints, Shorts, Table
 
 _INT, _LONG = types.int32, types.int64
 _open = types.ExternalFunction("open", _INT(_LONG, _INT))
@@ -19,31 +18,22 @@ _AT_EMPTY_PATH, _STATX_MTIME_AND_SIZE = 0x1000, 0x240
 _SIZE, _SECONDS, _NANOSECONDS = 5, 14, 15
 
 
-def read_all(paths: Paths, orders: Ints, path: Bytes, status: Ints, out: Bytes) -> None:
-    """Sets the last of `status` if all went well."""
-    for i in range(0, len(orders), 7):
-        folder = paths.folders[paths.folder_edges[orders[i]] : paths.folder_edges[orders[i] + 1]]
-        name = paths.names[paths.name_edges[orders[i + 1]] : paths.name_edges[orders[i + 1] + 1]]
-        end = len(folder) + len(name)
-        if end >= len(path):
-            return
-        for at in range(len(folder)):
-            path[at] = folder[at]
-        for at in range(len(name)):
-            path[len(folder) + at] = name[at]
-        path[end] = 0
-        file = _open(path.ctypes.data, _FLAGS)
+def read_all(paths: Bytes, orders: Table, status: Ints, out: Shorts) -> bool:
+    empty = paths.ctypes.data + len(paths) - 1
+    for i in range(len(orders)):
+        path, size, modified, offset, count, at = orders[i]
+        if not 0 <= at <= at + count <= len(out):
+            return False
+        file = _open(paths.ctypes.data + path, _FLAGS)
         if file < 0:
-            return
-        empty, count = path.ctypes.data + end, orders[i + 5]
+            return False
         is_read = (
             _statx(file, empty, _AT_EMPTY_PATH, _STATX_MTIME_AND_SIZE, status.ctypes.data) == 0
-            and status[_SIZE] == orders[i + 2]
-            and status[_SECONDS] * 1_000_000_000 + (status[_NANOSECONDS] & 0xFFFFFFFF)
-            == orders[i + 3]
-            and _pread(file, out.ctypes.data + orders[i + 6], count, orders[i + 4]) == count
+            and status[_SIZE] == size
+            and status[_SECONDS] * 1_000_000_000 + (status[_NANOSECONDS] & 0xFFFFFFFF) == modified
+            and _pread(file, out.ctypes.data + 2 * at, 2 * count, offset) == 2 * count
         )
         _close(file)
         if not is_read:
-            return
-    status[len(status) - 1] = 1
+            return False
+    return True

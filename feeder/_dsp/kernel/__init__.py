@@ -15,7 +15,7 @@ needs no shuffles. One compiled function serves every size and convention, steer
     vectors.py      the vector language that the inner loops are written in
     compiler.py     compiling and caching
 
-Native code checks no bounds: callers pass only what `arrays.py` has checked.
+Native code checks only the spans of clips: callers pass arrays that `arrays.py` has checked.
 """
 
 from collections.abc import Callable
@@ -27,8 +27,8 @@ from feeder._once import once
 class Programs(NamedTuple):
     """The functions of programs.py, compiled."""
 
-    write_spectrogram: Callable[..., None]
-    write_waveform: Callable[..., None]
+    write_spectrograms: Callable[..., bool]
+    write_waveforms: Callable[..., bool]
     write_columns: Callable[..., None]
     write_emphasised: Callable[..., None]
     finish_rows: Callable[..., None]

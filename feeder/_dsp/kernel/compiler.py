@@ -14,11 +14,11 @@ from numba.core.caching import FunctionCache
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import register_jitable
 
-from feeder._dsp.arrays import Bytes, Floats, Ints, Shorts
-from feeder._dsp.kernel.tables import Rows
+from feeder._dsp.arrays import Bytes, Floats, Ints, Rows, Shorts, Stack, Table
 from feeder._errors import SettingsError
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
 
 _log = logging.getLogger(__name__)
 
@@ -33,7 +33,9 @@ _NATIVE_TYPES = {
     Shorts: types.int16[::1],
     Ints: types.int64[::1],
     Floats: types.float32[::1],
+    Table: types.int64[:, ::1],
     Rows: types.float32[:, ::1],
+    Stack: types.float32[:, :, ::1],
 }
 
 CPU_FEATURES: str = (
@@ -56,7 +58,7 @@ def native(function: _Function) -> _Function:
     return cast(_Function, register_jitable(**_OPTIONS)(function))
 
 
-def compile_program(function: Callable[..., None]) -> Callable[..., None]:
+def compile_program(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Compile `function` for the types that it is annotated with.
 
     The result skips Numba's dispatch on argument types. That makes calls cheaper, and no argument,
@@ -76,12 +78,12 @@ def compile_program(function: Callable[..., None]) -> Callable[..., None]:
         return _compile(function, cache=False)
 
 
-def _compile(function: Callable[..., None], *, cache: bool) -> Callable[..., None]:
+def _compile(function: Callable[..., _Result], *, cache: bool) -> Callable[..., _Result]:
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     if cache:
         dispatcher._cache = _LeanCache(function)
     _dispatchers.append(dispatcher)
-    return cast(Callable[..., None], dispatcher.compile(_annotated_types(function)))
+    return cast(Callable[..., _Result], dispatcher.compile(_annotated_types(function)))
 
 
 def _annotated_types(owner: Any) -> tuple[Any, ...]:

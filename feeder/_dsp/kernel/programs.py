@@ -1,6 +1,6 @@
 """The kernel's entry points. Each is compiled once, for the types that it is annotated with."""
 
-from feeder._dsp.arrays import Bytes, Floats, Ints
+from feeder._dsp.arrays import Bytes, Floats, Ints, Rows, Table
 from feeder._dsp.kernel import rows
 from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.fft import POINT, transform
@@ -8,59 +8,53 @@ from feeder._dsp.kernel.samples import convert, emphasise, fill_grid, sample_byt
 from feeder._dsp.kernel.tables import (
     RUN_FRAMES,
     STAGE_PITCH,
-    Bands,
     Buffers,
     Fft,
     Framing,
     Levels,
-    Rows,
+    Target,
+    count_frames,
 )
 from feeder._dsp.kernel.transposing import turn_tile
 from feeder._dsp.kernel.vectors import LANES
 
+_count_frames = native(count_frames)
 
-def write_spectrogram(
+
+def write_spectrograms(
     audio: Bytes,
     is_int16: bool,
-    spans: Ints,
-    bins: int,
-    out: Rows,
-    pad: float,
+    spans: Table,
     framing: Framing,
     fft: Fft,
-    bands: Bands,
-    levels: Levels,
     buffers: Buffers,
-) -> None:
-    """Four `spans` for each clip: its start and stop in `audio`, its frames, its row of `out`."""
-    size, width = sample_bytes(is_int16), out.shape[1]
-    strip, grid, points, stage = buffers
-    hop_bytes = framing.hop * size
-    for i in range(0, len(spans), 4):
-        clip, frames = audio[spans[i] * size : spans[i + 1] * size], spans[i + 2]
-        row = out[spans[i + 3] * bins : (spans[i + 3] + 1) * bins]
-        for first in range(0, frames, RUN_FRAMES):
-            run = min(RUN_FRAMES, frames - first)
-            fill_grid(clip, is_int16, first, run, framing, strip, grid)
-            for column in range(0, run, LANES):
-                frame = first + column
-                target, stride = (points, POINT) if bands.groups else (stage[column:], STAGE_PITCH)
-                upcoming = clip[(frame + RUN_FRAMES) * hop_bytes :][: LANES * hop_bytes]
-                transform(grid[column:], fft, points, target, stride, upcoming)
-                if bands.groups:
-                    rows.write_bands(
-                        points, bands.groups, bands.layout, bands.weights, row, width, frame
-                    )
-            if not bands.groups:
-                rows.write_bins(stage, bins, run, row, width, first)
-        _finish(row, frames, pad, levels)
+    first: Target,
+    last: Target,
+    count: int,
+) -> bool:
+    """One spectrogram of each clip, or with a `count` of 2, two from the same transform."""
+    size, targets = sample_bytes(is_int16), (first, last)
+    for i in range(len(spans)):
+        clip, row = audio[spans[i, 0] * size : spans[i, 1] * size], spans[i, 2]
+        frames = _count_frames(len(clip) // size, framing)
+        for target in targets:
+            if not _fits(spans[i], len(audio) // size, frames, target.out.shape):
+                return False
+        _write_clip(clip, is_int16, frames, framing, fft, buffers, targets, count, row)
+        for n in range(count):
+            _finish(targets[n].out[row], frames, targets[n].pad, targets[n].levels)
+    return True
 
 
-def write_waveform(audio: Bytes, is_int16: bool, spans: Ints, out: Rows, pad: float) -> None:
-    for i in range(0, len(spans), 4):
-        samples, row = spans[i + 2], out[spans[i + 3]]
-        convert(audio, is_int16, spans[i], row[:samples])
+def write_waveforms(audio: Bytes, is_int16: bool, spans: Table, out: Rows, pad: float) -> bool:
+    for i in range(len(spans)):
+        samples = spans[i, 1] - spans[i, 0]
+        if not _fits(spans[i], len(audio) // sample_bytes(is_int16), samples, out.shape):
+            return False
+        row = out[spans[i, 2]]
+        convert(audio, is_int16, spans[i, 0], row[:samples])
         rows.fill(row, samples, len(row), pad)
+    return True
 
 
 def write_columns(values: Bytes, is_half: bool, frames: int, out: Rows, first: int) -> None:
@@ -82,6 +76,44 @@ def write_emphasised(audio: Bytes, is_int16: bool, coefficient: float, out: Floa
 
 def finish_rows(out: Rows, frames: int, pad: float, levels: Levels) -> None:
     _finish(out, frames, pad, levels)
+
+
+@native
+def _fits(span: Ints, samples: int, columns: int, shape: tuple[int, ...]) -> bool:
+    return bool(
+        0 <= span[0] <= span[1] <= samples and 0 <= span[2] < shape[0] and columns <= shape[-1]
+    )
+
+
+@native
+def _write_clip(
+    clip: Bytes,
+    is_int16: bool,
+    frames: int,
+    framing: Framing,
+    fft: Fft,
+    buffers: Buffers,
+    targets: tuple[Target, Target],
+    count: int,
+    row: int,
+) -> None:
+    strip, grid, points, stage = buffers
+    hop_bytes = framing.hop * sample_bytes(is_int16)
+    for first in range(0, frames, RUN_FRAMES):
+        run = min(RUN_FRAMES, frames - first)
+        fill_grid(clip, is_int16, first, run, framing, strip, grid)
+        for column in range(0, run, LANES):
+            frame = first + column
+            bins, stride = (stage[column:], STAGE_PITCH) if len(stage) else (points, POINT)
+            upcoming = clip[(frame + RUN_FRAMES) * hop_bytes :][: LANES * hop_bytes]
+            transform(grid[column:], fft, points, bins, stride, upcoming)
+            for n in range(count):
+                out, (groups, layout, weights) = targets[n].out[row], targets[n].bands
+                rows.write_bands(bins, stride, groups, layout, weights, out, out.shape[1], frame)
+        for n in range(count):
+            if not targets[n].bands.groups:
+                out = targets[n].out[row]
+                rows.write_bins(stage, out.shape[0], run, out, out.shape[1], first)
 
 
 @native

@@ -2,7 +2,6 @@
 
 import math
 
-from feeder._dsp.kernel.fft import POINT
 from feeder._dsp.kernel.tables import BANDS_AT_ONCE, STAGE_PITCH
 from feeder._dsp.kernel.vectors import LANES, Array, Int, Variable, Vector, loop, vector_code
 
@@ -22,19 +21,26 @@ def write_bins(stage: Array, bins: Int, frames: Int, out: Array, width: Int, col
 
 @vector_code
 def write_bands(
-    points: Array, groups: Int, layout: Array, weights: Array, out: Array, width: Int, column: Int
+    bins: Array,
+    stride: Int,
+    groups: Int,
+    layout: Array,
+    weights: Array,
+    out: Array,
+    width: Int,
+    column: Int,
 ) -> None:
     """Write each mel band's weighted sum to its row, as far as the row reaches."""
     for group in loop(0, groups):
         entry = layout + group * (2 + 2 * BANDS_AT_ONCE)
         rows = [entry.integer(2 + 2 * band) for band in range(BANDS_AT_ONCE)]
-        firsts = [points + entry.integer(3 + 2 * band) * POINT for band in range(BANDS_AT_ONCE)]
+        firsts = [bins + entry.integer(3 + 2 * band) * stride for band in range(BANDS_AT_ONCE)]
         sums = [Variable(out.builder) for _ in rows]
         own_weights = weights + entry.integer(1)
         for i in loop(0, entry.integer(0)):
             for band, (first, total) in enumerate(zip(firsts, sums, strict=True)):
                 weight = own_weights.broadcast(i * BANDS_AT_ONCE + band)
-                total.set(total.get() + (first + i * POINT).load() * weight)
+                total.set(total.get() + (first + i * stride).load() * weight)
         for row, total in zip(rows, sums, strict=True):
             target = out + column + row * width
             target.store_first(width - column, total.get())

@@ -1,16 +1,17 @@
 """Settings -> the tables that steer the kernel. They are the same for every vector width."""
 
 import math
-from typing import Annotated, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple, TypeVar
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feeder._dsp import filters
-from feeder._dsp.arrays import Floats, Ints
+from feeder._dsp.arrays import Floats, Ints, Stack
 from feeder._dsp.settings import MelSettings, SpectrumSettings
 
-Rows = Annotated[Floats, "2-D"]
+Count = TypeVar("Count", int, Ints)
 
 MAX_LANES = 16
 RUN_FRAMES = 128  # frames laid out at a time: few enough to stay in the level 2 cache
@@ -35,6 +36,8 @@ class Framing(NamedTuple):
     edge: int  # samples made up before the clip
     end: int  # and after it
     reflect: bool
+    extra: int  # what the ends add to a clip, less what the first frame takes beyond one hop
+    multiple: int  # of frames
 
 
 class Fft(NamedTuple):
@@ -76,6 +79,15 @@ class Levels(NamedTuple):
     biases: Floats
     lowest: float
     highest: float
+
+
+class Target(NamedTuple):
+    """One spectrogram of a batch."""
+
+    out: Stack  # [rows, bins, width]
+    pad: float
+    bands: Bands
+    levels: Levels
 
 
 class Reduction(NamedTuple):
@@ -124,10 +136,22 @@ def framing(settings: SpectrumSettings) -> Framing:
         edge=settings.edge_samples,
         end=settings.end_samples,
         reflect=settings.pad_mode == "reflect",
+        extra=(2 * settings.silence_samples + settings.edge_samples + settings.end_samples)
+        - (settings.n_fft - settings.hop_length)
+        - (settings.hop_length if settings.drop_last_frame else 0),
+        multiple=settings.frame_multiple,
     )
 
 
-def fft(settings: SpectrumSettings, framing: Framing, reduction: Reduction) -> Fft:
+def count_frames(samples: Count, framing: Framing) -> Count:
+    """For NumPy and for the kernel alike. An empty clip has none."""
+    frames = (samples + framing.extra) // framing.hop
+    frames -= frames % framing.multiple
+    return frames * ((frames > 0) & (samples > 0))
+
+
+def fft(settings: SpectrumSettings, framing: Framing, reductions: Sequence[Reduction]) -> Fft:
+    """The reductions must agree on `squared`."""
     points = settings.n_fft // 2
     first, *middle, last = radices = _radices(points)
     # Reading the points in digit-reversed order lets every pass work in place.
@@ -155,10 +179,10 @@ def fft(settings: SpectrumSettings, framing: Framing, reduction: Reduction) -> F
         middle_radices=_ints(middle),
         middle_twiddles=_floats(np.concatenate(middle_twiddles).view(np.float64)),
         last_twiddles=_floats(last_twiddles.view(np.float64)),
-        bins=points + 1 if reduction.bank is None else _bins_needed(reduction.bank),
+        bins=max(points + 1 if r.bank is None else _bins_needed(r.bank) for r in reductions),
         power_offset=settings.power_offset,
         power_floor=settings.power_floor,
-        squared=reduction.squared,
+        squared=reductions[0].squared,
     )
 
 
@@ -195,13 +219,13 @@ def _levels(settings: MelSettings) -> Levels:
     )
 
 
-def buffers(framing: Framing, fft: Fft, bands: Bands) -> Buffers:
+def buffers(framing: Framing, fft: Fft, is_linear: bool) -> Buffers:
     # The grid is made of whole square tiles, so both it and the strip have a margin.
     return Buffers(
         strip=_aligned_zeros((framing.hop + 1) * MAX_LANES),
         grid=_aligned_zeros((framing.hop + MAX_LANES) * framing.pitch),
         points=_aligned_zeros((fft.points + 1) * 2 * MAX_LANES),
-        stage=_aligned_zeros(0 if bands.groups else fft.bins * STAGE_PITCH),
+        stage=_aligned_zeros(fft.bins * STAGE_PITCH if is_linear else 0),
     )
 
 
