@@ -10,10 +10,10 @@ from feeder._batch.items import Mask
 from feeder._corpus import Strings
 from feeder._errors import SettingsError
 from feeder._plan import keyed_words, occurrences
-from feeder._settings import suggest
-from feeder._stream.clips import BUILT_IN_COLUMNS, Source, StreamClips
+from feeder._stream.clips import Source, StreamClips
 from feeder._stream.config import StreamConfig
 from feeder._stream.exclusion import excluded_clips
+from feeder._stream.field_rules import check_column
 
 
 class Choice:
@@ -58,7 +58,9 @@ class Choice:
         return keyed_words(hashes, self._config.settings.seed, 0, f"subset by {by}")
 
     def _keep_values(self, column: str, values: list[str]) -> None:
-        found = np.concatenate([self._look_up(s, column, values) for s in self._table.sources])
+        check_column(self._table, column, f"{self._config.place}, `where`")
+        sources = (source for source in self._table.sources if len(source.index))
+        found = np.concatenate([_look_up(source, column, values) for source in sources])
         self._pass_over(f"with another `{column}` than `where` names", found < 0)
         self.identity += (("where", column, values),)
         if missing := [values[place] for place in np.setdiff1d(np.arange(len(values)), found)]:
@@ -68,19 +70,6 @@ class Choice:
                 f"`where`: no clip's `{column}` is {' or '.join(map(repr, missing[:5]))}. "
                 f"It has values such as {', '.join(seen[:5])}"
             )
-
-    def _look_up(self, source: Source, column: str, values: list[str]) -> NDArray[np.intp]:
-        index = source.index
-        if column == "speaker":
-            return _places(Strings.of(source.speaker_names), values)[index.speakers.codes]
-        if column == "language":
-            return _places(index.languages.names, values)[index.languages.codes]
-        if column not in (known := [*BUILT_IN_COLUMNS, *index.extras]):
-            raise SettingsError(
-                f"{self._config.place}: `where` names the column `{column}`, which the corpus "
-                f"`{source.name}` lacks. {suggest(column, known)}"
-            )
-        return _places({"id": index.ids, "text": index.texts, **index.extras}[column], values)
 
     def _exclude(self, file: str) -> None:
         listed, warnings = excluded_clips(file, self._table.sources, self._config.place)
@@ -93,6 +82,15 @@ class Choice:
     def _pass_over(self, cause: str, clips: Mask) -> None:
         self.passed_over[cause] = clips & self.chosen
         self.chosen &= ~clips
+
+
+def _look_up(source: Source, column: str, values: list[str]) -> NDArray[np.intp]:
+    index = source.index
+    if column == "speaker":
+        return _places(Strings.of(source.speaker_names), values)[index.speakers.codes]
+    if column == "language":
+        return _places(index.languages.names, values)[index.languages.codes]
+    return _places({"id": index.ids, "text": index.texts, **index.extras}[column], values)
 
 
 def _places(cells: Strings, values: list[str]) -> NDArray[np.intp]:
@@ -108,9 +106,8 @@ def _places(cells: Strings, values: list[str]) -> NDArray[np.intp]:
         if not size:
             places[rows] = wanted[b""]
         elif len(rows):
-            texts = sliding_window_view(cells.data, size)[cells.offsets[rows]].view(f"S{size}")[
-                :, 0
-            ]
+            windows = sliding_window_view(cells.data, size)[cells.offsets[rows]]
+            texts = windows.view(f"S{size}")[:, 0]
             names = np.array(list(wanted), dtype=f"S{size}")
             nearest = names.searchsorted(texts).clip(max=len(names) - 1)
             own = np.array(list(wanted.values()))[nearest]

@@ -34,7 +34,8 @@ def excluded_clips(file: str, sources: Sequence[Source], place: str) -> tuple[Ma
     ]
     if not strays:
         return clips | more, []
-    (number, id), example = strays[0], sources[0].index.ids[0]
+    number, id = strays[0]
+    example = next(source.index.ids[0] for source in sources if len(source.index))
     others = f", nor do {len(strays) - 1:,} more lines" if len(strays) > 1 else ""
     warning = f"{file}:{number}: {id!r} names no clip{others}. Ids look like {example!r}"
     return clips | more, [warning]

@@ -39,7 +39,7 @@ def field_rules(table: StreamClips, builder: Builder, place: str) -> Iterator[Ru
         )
     for track in tracks:
         if isinstance(track, Recording) and track.column:
-            _check_column(table, track.column, place)
+            check_column(table, track.column, place)
 
     for name, field in fields.items():
         if name in builder.tracks:
@@ -53,7 +53,7 @@ def field_rules(table: StreamClips, builder: Builder, place: str) -> Iterator[Ru
         everything = Items(table, np.arange(len(table)))
         wholes = {name: f.cut_from.lengths(everything) for name, f in builder.padded.items()}
         is_known = _is_known(table, *(f.track for f in builder.padded.values() if f.cropped))
-        yield "shorter than the crop", builder.crop.too_short(wholes) & is_known, _seconds(table)
+        yield "shorter than the crop", builder.crop.too_short(wholes) & is_known, in_seconds(table)
 
 
 def _is_known(table: StreamClips, *tracks: Track) -> Mask:
@@ -71,7 +71,7 @@ def _source(track: Track, name: str) -> str:
     return " or ".join(dict.fromkeys(arrays + audio))
 
 
-def _seconds(table: StreamClips) -> Callable[[int], str]:
+def in_seconds(table: StreamClips) -> Callable[[int], str]:
     return lambda clip: f"{table.frames[clip] / table.sample_rates[clip]:.3g} s"
 
 
@@ -80,7 +80,7 @@ def _length_rules(
 ) -> Iterator[Rule]:
     name, form = field.name, field.form
     empty = lengths < field.padding.length_multiple
-    yield f"too short for one frame of `{name}`", empty & is_known, _seconds(table)
+    yield f"too short for one frame of `{name}`", empty & is_known, in_seconds(table)
 
     def length(clip: int) -> str:
         return f"{lengths[clip]:,}"
@@ -91,7 +91,8 @@ def _length_rules(
         yield f"over the max_length of `{name}`", (lengths > form.max_length) & is_known, length
 
 
-def _check_column(table: StreamClips, column: str, place: str) -> None:
+def check_column(table: StreamClips, column: str, place: str) -> None:
+    """An empty corpus cannot tell which columns it will have."""
     for source in table.sources:
         if len(source.index) and column not in (known := [*BUILT_IN_COLUMNS, *source.index.extras]):
             raise SettingsError(
@@ -101,7 +102,7 @@ def _check_column(table: StreamClips, column: str, place: str) -> None:
 
 
 def _column_rule(table: StreamClips, field: Column, place: str) -> Rule:
-    _check_column(table, field.column, place)
+    check_column(table, field.column, place)
     refused = np.zeros(len(table), dtype=bool)
     if field.dtype is not None:
         refused[:] = [

@@ -14,7 +14,7 @@ from feeder._stream.buckets import sampler_lengths
 from feeder._stream.choosing import Choice
 from feeder._stream.clips import StreamClips
 from feeder._stream.config import StreamConfig
-from feeder._stream.field_rules import Rule, field_rules
+from feeder._stream.field_rules import Rule, field_rules, in_seconds
 from feeder._stream.model_rules import model_rules
 from feeder._stream.sides import Dev, Sides
 
@@ -69,6 +69,9 @@ class NoClipsError(DataError):
 def decide_membership(
     table: StreamClips, builder: Builder, config: StreamConfig, sides: Sides
 ) -> Membership:
+    if not len(table):
+        cause = "its corpora are all empty. Add clips, or a corpus that is not `optional`"
+        raise NoClipsError(f"{config.place} has no clips to serve: {cause}.", table, [])
     choice = Choice(table, config)
     usable = choice.chosen.copy()
     rules = []
@@ -124,12 +127,7 @@ def decide_membership(
 
 
 def _rules(table: StreamClips, builder: Builder, config: StreamConfig) -> Iterator[Rule]:
-    settings = config.settings
-    seconds = table.seconds()
-
-    def length(clip: int) -> str:
-        return f"{seconds[clip]:.3g} s"
-
+    settings, seconds, length = config.settings, table.seconds(), in_seconds(table)
     if settings.min_seconds:
         yield "shorter than min_seconds", seconds < settings.min_seconds, length
     if settings.max_seconds:

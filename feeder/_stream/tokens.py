@@ -104,7 +104,7 @@ class Tokenizer:
 
     def _tokenise(self, index: Index, progress: Progress | None) -> dict[str, NDArray[Any]]:
         vocabulary = _Numbering()
-        codes: list[NDArray[Any]] = []
+        codes: list[NDArray[Any]] = [np.empty(0, np.uint8)]  # an optional corpus may be empty
         clips: list[Sequence[str]]
         counts: list[int] = []
         for rows in _chunks(len(index)):
