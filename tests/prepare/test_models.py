@@ -95,6 +95,13 @@ def test_an_infinite_loss_does_not_hide_the_other_outliers():
     assert OutlierSettings(outlier_min_clips=2).threshold(losses) == 2 + 3.5
 
 
+def test_an_output_that_is_not_finite_is_never_stored(project):
+    project.configure(train={"codes": project.function("overflowing")})
+    assert project.prepare() == {"codes": (11, 0, 1)}
+    (clip,) = project.stream().left_out()
+    assert "returned NaN or infinity" in clip.cause
+
+
 def test_a_bad_clip_is_left_out_and_tried_again(project):
     project.set_text(2, "aqa")
     (project.folder / "refused").write_text(clip_id(5))

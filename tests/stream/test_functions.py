@@ -91,6 +91,15 @@ def f(clip, generator):
     assert batch.ids.count(batch.ids[batch.repeated.argmax()]) == 2
 
 
+@pytest.mark.parametrize("value", ["np.nan", "-np.inf"])
+def test_a_result_that_is_not_finite_brings_a_stand_in(make, arrays, value):
+    code = f"def f(clip, generator):\n    return [1.0, {value} if clip.id == 'c1' else 2.0]"
+    stream = make(arrays, {"made": function()}, code)
+    (batch,) = epoch(stream)
+    assert (batch.values["made"].tolist(), batch.repeated.sum()) == ([[1, 2]] * 4, 1)
+    assert "mine:f returned NaN or infinity" in stream.bad_clips.causes()["c1"]
+
+
 def test_infer_fills_what_the_items_allow(make, arrays):
     code = "def f(clip, generator):\n    return clip['tokens'][::-1]"
     fields = {"mel": MEL, "tokens": {"kind": "tokens"}, "made": function(inputs=["tokens"])}

@@ -60,6 +60,9 @@ def misshapen(clip, generator):
     note(clip.id)
     return np.ones(3) + np.ones(4)
 
+def overflowing(clip, generator):
+    return np.float16([np.inf if "3" in clip.id else 1])
+
 def wordy(clip, generator):
     return clip.text
 '''

@@ -11,7 +11,7 @@ from feeder._batch.clip import Clip
 from feeder._batch.items import Integers, Item, Items
 from feeder._batch.tracks.base import LACKING, Track
 from feeder._batch.user_code import UserCode
-from feeder._errors import SettingsError
+from feeder._errors import DataError, SettingsError
 
 
 class FunctionSettings(Struct, frozen=True, kw_only=True):
@@ -74,7 +74,13 @@ class FunctionOutput(Track):
             if not isinstance(result, Mapping) or output not in result:
                 raise SettingsError(f"{reference} must return a dict that has {output!r}.")
             result = result[output]
-        return as_array(result, reference)
+        values = as_array(result, reference)
+        if values.dtype.kind == "f" and not np.isfinite(values).all():
+            raise DataError(
+                f"{reference} returned NaN or infinity, which would spoil a model's weights. "
+                "Where that only marks a gap, such as an unvoiced frame, return a finite number."
+            )
+        return values
 
     def load(self, item: Item, span: tuple[int, int] | None = None) -> None:
         """Nothing: it may want only a part of its inputs."""
