@@ -100,15 +100,19 @@ class Catalog:
         inherit(self._memory, {self.config.corpora[n].path: i.digest for n, i in indexes.items()})
         built = {}
         # Dev streams come first, since one may claim a clip that training must then do without.
-        for stream in sorted(streams, key=lambda stream: stream.settings.split != "dev"):
+        for config in sorted(streams, key=lambda config: config.settings.split != "dev"):
             try:
-                built[stream.name] = self._assemble(stream, indexes)
+                built[config.name] = self._assemble(config, indexes)
             except FeederError as error:
                 if not lenient:
                     raise
-                self.failures[stream.name] = error
+                self.failures[config.name] = error
         self.indexes = indexes
         self.latest = {name: built[name] for name in self.config.streams if name in built}
+        # A clip that has left its corpus is never read again, and would count as bad for ever.
+        for stream in built.values():
+            bad = stream.bad_clips
+            bad.were_read([id for id in bad.causes() if stream.table.find(id) is None])
 
     def stream(self, name: str) -> Stream:
         if name in self.failures:

@@ -1,11 +1,13 @@
 """Corpora that a trainer fills and rewrites."""
 
+import shutil
+
 import pytest
 
 from feeder import DataError
 from feeder._stream.catalog import Catalog
 from feeder._stream.config import parse_config
-from tests.support.corpora import make_corpus, settings
+from tests.support.corpora import clip_id, make_corpus, settings
 from tests.support.streams import epoch
 
 
@@ -45,3 +47,14 @@ def test_an_empty_corpus_suits_any_rule(with_made, train):
 def test_a_stream_of_only_empty_corpora_says_so(with_made, train):
     with pytest.raises(DataError, match="its corpora are all empty"):
         with_made(corpora=["made"], **train)
+
+
+def test_removed_clips_stop_counting_as_bad_at_a_refresh(with_made, tmp_path):
+    for name in ("gone.wav", "stays.wav"):
+        shutil.copy(tmp_path / "real" / clip_id(0), tmp_path / "made" / name)
+    catalog = with_made(recipe="vocoder-whole")
+    (tmp_path / "made/gone.wav").unlink()
+    epoch(catalog.latest["train"])
+    assert list(catalog.latest["train"].bad_clips.causes()) == ["gone.wav"]
+    catalog.survey(verify=True)
+    assert not catalog.latest["train"].bad_clips.causes()
