@@ -13,6 +13,8 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
+from numpy.random import Generator
+
 from feeder._errors import FeederError, SettingsError
 
 # Libraries such as transformers import lazily and change globals as they load a model.
@@ -107,9 +109,10 @@ class UserCode:
         except Exception as error:
             frames = traceback.extract_tb(error.__traceback__)[1:]
             if not frames and isinstance(error, TypeError):
+                last = ", the last a generator" if isinstance(values[-1], Generator) else ""
                 raise SettingsError(
-                    f"Cannot call {self.reference}: {error}. It is given {len(values)} values, "
-                    "the last a generator, and then any `arguments` by name."
+                    f"Cannot call {self.reference}: {error}. It is given {len(values)} values"
+                    f"{last}, and then any `arguments` by name."
                 ) from error
             # The user's own line says more than one deep in a library.
             own = [frame for frame in frames if frame.filename == frames[0].filename]

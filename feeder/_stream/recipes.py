@@ -58,7 +58,7 @@ def with_recipe(
     if not isinstance(name, str):
         return dict(values)
     if name.lower().endswith(".toml"):
-        path = (folder / name).resolve()
+        path = Path(absolute(folder, name)).resolve()
     elif name in (known := built_in_recipes()):
         path = known[name]
     else:

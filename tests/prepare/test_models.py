@@ -102,6 +102,12 @@ def test_an_output_that_is_not_finite_is_never_stored(project):
     assert "returned NaN or infinity" in clip.cause
 
 
+def test_an_aligner_of_the_wrong_signature_is_told_what_it_gets(project):
+    project.configure(train=project.fastspeech(aligner=f"{project.module}:wordy"))
+    with pytest.raises(FeederError, match="It is given 3 values, and then any `arguments`"):
+        project.prepare()
+
+
 def test_a_bad_clip_is_left_out_and_tried_again(project):
     project.set_text(2, "aqa")
     (project.folder / "refused").write_text(clip_id(5))

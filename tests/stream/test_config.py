@@ -80,3 +80,9 @@ def test_a_broken_config_file(tmp_path, text, message):
     (tmp_path / "config.toml").write_text(text, encoding="utf-8")
     with pytest.raises(SettingsError, match=message):
         load_config(tmp_path / "config.toml")
+
+
+def test_a_recipe_s_path_is_read_like_any_other(tmp_path, corpus):
+    (tmp_path / "recipes").mkdir()
+    (tmp_path / "recipes/mine.toml").write_text('recipe = "vits"')
+    assert "spec" in stream(corpus, tmp_path, recipe="recipes\\mine.toml").info()["fields"]
