@@ -21,7 +21,7 @@ from feeder._corpus.examining import Examiner
 from feeder._corpus.formats import Source, choose_format
 from feeder._corpus.formats.detection import unread_text_files
 from feeder._corpus.index import Index
-from feeder._corpus.lengths import forget_lengths
+from feeder._corpus.length_columns import forget_lengths
 from feeder._corpus.listing import gather
 from feeder._corpus.parallel import Progress
 from feeder._corpus.probing import probe_files
@@ -118,10 +118,10 @@ def _renew(
     probes = probe_files(listing, source.watch, earlier, workers, progress)
     if chosen.has_manifest and not source.settings.columns:
         forget_lengths(listing, probes, source.settings.speaker)
-    seeks_text = source.path.is_dir() and not chosen.has_manifest and not len(listing.texts.data)
     arrays, notes = building.build(listing, probes, source.settings)
     digest = notes["digest"]
-    seeks_text = seeks_text and not notes["arrays"]
+    is_bare = not (chosen.has_manifest or len(listing.texts.data) or notes["arrays"])
+    seeks_text = is_bare and source.path.is_dir()
     notes |= {
         "format": chosen.name,
         "manifest": str(source.manifest) if chosen.has_manifest else None,

@@ -127,6 +127,18 @@ class LabelsBuilder:
         return Labels(ranks[np.frombuffer(self._codes, np.int32)], Strings.of(names))
 
 
+class Paths:
+    """A column of paths, as `split_paths` stores it."""
+
+    def __init__(self, arrays: Arrays, prefix: str = "") -> None:
+        self.folders = Labels.from_arrays(arrays, f"{prefix}folders")
+        self.names = Strings.from_arrays(arrays, f"{prefix}names")
+        self._codes = self.folders.codes.data
+
+    def __getitem__(self, row: int) -> str:
+        return self.folders.names[self._codes[row]] + self.names[row]
+
+
 def split_paths(paths: Strings, prefix: str = "") -> Arrays:
     """Folders are long and few, so each is stored once."""
     folders, names = LabelsBuilder(), StringsBuilder()

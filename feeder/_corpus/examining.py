@@ -81,7 +81,7 @@ class Examiner:
         faults = 0
         results = in_parallel(examine_one, paths, self._workers, self._progress)
         for done, (path, found) in enumerate(zip(paths, results, strict=True), 1):
-            self._watch.add(path.rpartition(os.sep)[0] or os.sep)
+            self._watch.add_folder_of(path)
             # Mending a file, or finishing its copy, leaves the time of its folder as it was.
             if isinstance(found, Skipped) and (faults := faults + 1) <= MAX_WATCHED_FAULTS:
                 self._watch.add(path)

@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._corpus.columns import Arrays, Labels, Strings, name_hashes
+from feeder._corpus.columns import Arrays, Paths, Strings, name_hashes
 from feeder._corpus.stored.gathering import INLINE, PLACE_FIELDS
+from feeder._plan.chance import scrambled
 
 Hashes = NDArray[np.uint64]
 """[rows, 2]."""
@@ -48,10 +49,9 @@ def source_hashes(arrays: Arrays, names: Iterable[str], root: Path, home: Path) 
 
 def _path_hashes(arrays: Arrays, prefix: str, root: Path, home: Path) -> Hashes:
     """Folders count too: namesakes in two of them may well share a size and a time."""
-    folders = Labels.from_arrays(arrays, f"{prefix}folders")
-    relative = Strings.of(_relative(folder, root, home) for folder in folders.names)
-    names = _hashes(Strings.from_arrays(arrays, f"{prefix}names"))
-    return _mixed(names, *_hashes(relative)[folders.codes].T)
+    paths = Paths(arrays, prefix)
+    relative = Strings.of(_relative(folder, root, home) for folder in paths.folders.names)
+    return _mixed(_hashes(paths.names), *_hashes(relative)[paths.folders.codes].T)
 
 
 def _relative(folder: str, root: Path, home: Path) -> str:
@@ -73,13 +73,6 @@ def _mixed(hashes: Hashes, *columns: NDArray[Any]) -> Hashes:
     """Each step is a bijection of the 128 bits, so one changed number always changes them."""
     left, right = hashes.T
     for column in columns:
-        left = _scrambled(left ^ column.astype(np.uint64)) + right
-        right = _scrambled(right ^ left)
+        left = scrambled(left ^ column.astype(np.uint64)) + right
+        right = scrambled(right ^ left)
     return np.column_stack((left, right))
-
-
-def _scrambled(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """SplitMix64's last step."""
-    values = (values ^ (values >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    values = (values ^ (values >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return values ^ (values >> np.uint64(31))

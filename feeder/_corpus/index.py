@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from feeder._corpus import audio, identity
 from feeder._corpus.audio import Layout, Samples, Unreadable, pcm
-from feeder._corpus.columns import Arrays, Labels, Strings
+from feeder._corpus.columns import Arrays, Labels, Paths, Strings
 from feeder._corpus.entry import Skipped
 from feeder._corpus.marks import content_marks
 from feeder._corpus.plain_reading import PlainReader
@@ -65,10 +65,8 @@ class Index:
         self._settings = settings
         self._has_files = bool(arrays["layouts"][:1, 0].any())
         self._manifests = Labels.from_arrays(arrays, "manifests")
-        self._folders = Strings.from_arrays(arrays, "folders")
-        self._names = Strings.from_arrays(arrays, "names")
+        self._paths = Paths(arrays)
         # Memory views give plain integers, and give them fast.
-        self._folder_codes = arrays["folders.codes"].data
         self._frames = self.frames.data
         self._starts = arrays["starts"].data
         self._channels = arrays["channels"].data
@@ -116,7 +114,7 @@ class Index:
 
     def path(self, row: int) -> str:
         """The file that holds the clip's samples, or else the one that describes the clip."""
-        return self._folders[self._folder_codes[row]] + self._names[row]
+        return self._paths[row]
 
     def origin(self, row: int) -> tuple[str, int]:
         """The file and line that list the clip; without a manifest, its own path and 0."""

@@ -78,7 +78,7 @@ def gather(entries: Entries, source: Source) -> Listing:
             continue
         arrays.append(rows, entry.arrays)
         path = locate(entry.audio) if entry.audio else entry.file
-        source.watch.add(path.rpartition(os.sep)[0] or os.sep)
+        source.watch.add_folder_of(path)
         manifests.append(entry.file if entry.line else "")
         paths.append(path)
         ids.append(entry.id or entry.audio)

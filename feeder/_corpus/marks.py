@@ -9,13 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
-from numpy.typing import NDArray
 
 from feeder._corpus.audio.files import READ_ONLY
 from feeder._corpus.parallel import in_parallel
 from feeder._corpus.storage import load_arrays, locked, save_arrays
+from feeder._plan.chance import Words
 
-Words = NDArray[np.uint64]
 # A file, and the offset and the length of a clip's bytes in it; a length of 0 means all of it.
 Place = tuple[str, int, int]
 

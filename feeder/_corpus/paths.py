@@ -16,7 +16,7 @@ from urllib.parse import unquote
 from feeder._corpus.audio import is_audio_name
 from feeder._corpus.entry import Entry
 from feeder._corpus.formats import Source
-from feeder._corpus.formats.tree import folded
+from feeder._corpus.formats.tree import clip_name, folded
 from feeder._errors import DataError
 
 _AUDIO_FOLDERS = ("", "wavs", "wav", "clips", "audio")
@@ -169,7 +169,7 @@ class Speller:
         if not name:
             return path
         folder, children = self._folders.get(listed_folder) or self._list(listed_folder)
-        kin = children.get(_stem(name), [])
+        kin = children.get(clip_name(name), [])
         matches = (
             [child for child in kin if child == name]
             or [child for child in kin if folded(child) in (folded(name), f"{folded(name)}.wav")]
@@ -182,10 +182,6 @@ class Speller:
         children: dict[str, list[str]] = {}
         with suppress(OSError, ValueError):
             for name in os.listdir(folder):
-                children.setdefault(_stem(name), []).append(name)
+                children.setdefault(clip_name(name), []).append(name)
         self._folders[listed] = folder, children
         return folder, children
-
-
-def _stem(name: str) -> str:
-    return folded(name.rpartition(".")[0] if is_audio_name(name) else name)

@@ -100,7 +100,7 @@ class _Prober:
         path = self._speller.find(listed)
         if path and path != listed:
             self.respelt[row] = path
-            self._watch.add(path.rpartition(os.sep)[0])
+            self._watch.add_folder_of(path)
         # Mending a file, or finishing its copy, leaves the time of its folder as it was.
         elif path and len(self.faults) < MAX_WATCHED_FAULTS:
             self._watch.add(path)

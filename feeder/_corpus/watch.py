@@ -34,6 +34,9 @@ class Watch:
                 stamp.append(_content(path))
             self.stamps[path] = stamp
 
+    def add_folder_of(self, path: str) -> None:
+        self.add(path.rpartition(os.sep)[0] or os.sep)
+
 
 def unchanged(stamps: Stamps) -> bool:
     return all(

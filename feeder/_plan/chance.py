@@ -32,7 +32,11 @@ def _key_word(seed: int, purpose: str, epoch: int) -> np.uint64:
 
 def keyed_words(numbers: NDArray[np.int64], seed: int, epoch: int, purpose: str) -> Words:
     """One random word for each number, whatever numbers stand beside it (SplitMix64)."""
-    words: Words = numbers.astype(np.uint64) * _GAMMA + _key_word(seed, purpose, epoch)
+    return scrambled(numbers.astype(np.uint64) * _GAMMA + _key_word(seed, purpose, epoch))
+
+
+def scrambled(words: Words) -> Words:
+    """SplitMix64's last step, a bijection. The store's keys depend on it too."""
     for shift, factor in _ROUNDS:
         words = (words ^ (words >> shift)) * factor
     words ^= words >> _LAST_SHIFT

@@ -7,14 +7,13 @@ from pathlib import Path
 
 import msgspec
 
-from feeder._corpus.audio import is_audio_name
 from feeder._corpus.entry import Entry
 from feeder._corpus.formats import manifests
 from feeder._corpus.formats.folder import with_sidecars
 from feeder._corpus.formats.guessing import is_prose
 from feeder._corpus.formats.schema import role_of
 from feeder._corpus.formats.source import Format, Source
-from feeder._corpus.formats.tree import Folder, folded, stem, walk
+from feeder._corpus.formats.tree import Folder, clip_name, folded, walk
 from feeder._corpus.watch import Watch
 from feeder._errors import DataError, FeederError
 
@@ -101,5 +100,4 @@ def _clips(source: Source) -> set[str]:
 
 
 def _clip(entry: Entry) -> str:
-    name = entry.audio.replace("\\", "/").rpartition("/")[2]
-    return folded(stem(name) if is_audio_name(name) else name)
+    return clip_name(entry.audio.replace("\\", "/").rpartition("/")[2])

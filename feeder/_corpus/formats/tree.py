@@ -103,6 +103,11 @@ def folded(name: str) -> str:
     return unicodedata.normalize("NFC", name).casefold()
 
 
+def clip_name(name: str) -> str:
+    """The same for a file in any letter case, Unicode form or audio format."""
+    return folded(stem(name) if is_audio_name(name) else name)
+
+
 def one_line(text: str) -> str:
     text = text.strip()
     return " ".join(filter(None, map(str.strip, text.splitlines()))) if "\n" in text else text

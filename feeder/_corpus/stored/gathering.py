@@ -131,21 +131,12 @@ class _ColumnBuilder:
             self._inline += bytes(-len(self._inline) % ref.itemsize)
             offset, checksum = offset + len(self._inline), zlib.crc32(ref.data)
             self._inline += ref.data
-        packed = ref.packed
-        *inner_steps, step = ref.steps
-        self._places += PLACE.pack(
-            file,
-            _DTYPE_CODES[ref.dtype],
-            *(
-                (ENCODINGS.index(packed.encoding), packed.offset, packed.size)
-                if packed
-                else [0] * 3
-            ),
-            offset,
-            step,
-            *inner_steps,
-            *[0] * (MAX_INNER_AXES - len(inner_steps)),
-        )
+        packed = (0, 0, 0)
+        if ref.packed:
+            packed = ENCODINGS.index(ref.packed.encoding), ref.packed.offset, ref.packed.size
+        *inner, step = ref.steps
+        inner += [0] * (MAX_INNER_AXES - len(inner))
+        self._places += PLACE.pack(file, _DTYPE_CODES[ref.dtype], *packed, offset, step, *inner)
         shape_code = self._shapes.setdefault(tuple(ref.shape[:-1]), len(self._shapes))
         self._integers.extend((row, ref.shape[-1], checksum, shape_code))
 

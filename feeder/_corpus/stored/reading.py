@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from feeder._corpus.audio.files import READ_ONLY, read_into
 from feeder._corpus.audio.layout import Unreadable, changed
-from feeder._corpus.columns import Arrays, Strings
+from feeder._corpus.columns import Arrays, Paths
 from feeder._corpus.stored.gathering import ENCODINGS, INLINE, PLACE
 from feeder._corpus.stored.refs import BFLOAT16, DTYPES, stored_dtype, widen_bfloat16
 from feeder._errors import DataError
@@ -27,18 +27,13 @@ class ArrayFiles:
     """The files that hold an index's arrays, as they were when it was made."""
 
     def __init__(self, arrays: Arrays) -> None:
-        self._folders = Strings.from_arrays(arrays, "array_files.folders")
-        self._folder_codes = arrays["array_files.folders.codes"].data
-        self._names = Strings.from_arrays(arrays, "array_files.names")
+        self.paths = Paths(arrays, "array_files.")
         self._stamps = arrays["array_files.stamps"].reshape(-1).data
-
-    def path(self, file: int) -> str:
-        return self._folders[self._folder_codes[file]] + self._names[file]
 
     def is_replaced(self, file: int) -> bool:
         """Whether the file has been removed or written again."""
         try:
-            status = os.stat(self.path(file))  # noqa: PTH116
+            status = os.stat(self.paths[file])  # noqa: PTH116
         except FileNotFoundError:
             return True
         return [status.st_size, status.st_mtime_ns] != list(self._stamps[2 * file : 2 * file + 2])
@@ -48,7 +43,7 @@ class ArrayFiles:
     ) -> NDArray[np.uint8]:
         """`runs` stretches of `size` bytes that lie `stride` apart, end to end."""
         raw = np.empty(runs * size, np.uint8)
-        descriptor = os.open(self.path(file), READ_ONLY)
+        descriptor = os.open(self.paths[file], READ_ONLY)
         try:
             for run in range(runs):
                 read_into(descriptor, raw[run * size : (run + 1) * size], offset + run * stride)
@@ -105,13 +100,13 @@ class StoredArray:
         )
         dtype = _STORED[code]
         offset += start * step
-        size = sum(map(mul, self._last_indices, steps)) + (stop - start - 1) * step + dtype.itemsize
+        run = (stop - start - 1) * step + dtype.itemsize
+        size = sum(map(mul, self._last_indices, steps)) + run
         try:
             if file == INLINE:
                 raw = self._inline[offset : offset + size]
             else:
                 span: tuple[int, ...] = (packed_at, packed_size) if encoding else (offset, size)
-                run = (stop - start - 1) * step + dtype.itemsize
                 if not encoding and len(shape) == 2 and steps[0] - run > _WORTH_SKIPPING_BYTES:
                     # Band after band, with most of each outside the crop.
                     span, steps = (offset, run, shape[0], steps[0]), [run]
@@ -125,7 +120,7 @@ class StoredArray:
         except (Unreadable, OSError) as error:
             cause = error.strerror if isinstance(error, OSError) else error
             raise DataError(
-                f"Cannot read `{self.name}` from {self._files.path(file)}, at offset "
+                f"Cannot read `{self.name}` from {self._files.paths[file]}, at offset "
                 f"{packed_at if encoding else offset:,}: {cause}."
             ) from error
         values: NDArray[Any] = np.ndarray(shape, dtype, raw, 0, (*steps[: len(shape) - 1], step))
@@ -140,7 +135,7 @@ class StoredArray:
         )
         if file == INLINE:
             return "the index"
-        return f"{self._files.path(file)}, at offset {packed_at if encoding else offset:,}"
+        return f"{self._files.paths[file]}, at offset {packed_at if encoding else offset:,}"
 
 
 def _decode(raw: NDArray[np.uint8], encoding: int, offset: int, size: int) -> NDArray[np.uint8]:

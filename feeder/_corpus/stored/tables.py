@@ -22,10 +22,8 @@ def odd_shapes(gathered: Gathered, keep: NDArray[np.bool_]) -> Iterator[tuple[in
                     ", ".join(map(str, (*column.inner_shapes[code], "T")))
                     for code in (column.shape_codes[at], usual)
                 )
-                yield (
-                    column.rows.item(at),
-                    f"its array `{name}` is [{own}], but most are [{others}]",
-                )
+                cause = f"its array `{name}` is [{own}], but most are [{others}]"
+                yield column.rows.item(at), cause
 
 
 def lengths_of(column: Column, rows: int) -> NDArray[np.int64]:
