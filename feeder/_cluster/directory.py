@@ -3,10 +3,10 @@
 import asyncio
 import contextlib
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
+from feeder._cluster.joining import connect, node_resources, with_server
 from feeder._cluster.replica import Replica
 from feeder._daemon.binding import is_local
 from feeder._daemon.lifecycle import run_loop
@@ -37,22 +37,6 @@ def run_on_ray(
         for stream in Catalog(config, display).latest.values():
             log_summary(stream)
         run_loop(_Directory(ray, router, file, config, count, insecure).run())
-
-
-def connect(cluster: str) -> Any:
-    os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
-    try:
-        import ray
-    except ImportError:
-        raise SettingsError("--ray needs Ray. Install Feeder with its `ray` extra.") from None
-    try:
-        ray.init(cluster, logging_level=logging.ERROR)
-    except Exception as error:
-        raise DaemonError(
-            f"Cannot join the Ray cluster at {cluster}: {error} Start one with `ray start --head`, "
-            "and give its address or `auto`."
-        ) from None
-    return ray
 
 
 class _Directory:
@@ -108,14 +92,12 @@ class _Directory:
             host, port = metrics_address(self._config.server.metrics)
             server["metrics"] = f"{host}:{port and port + number}"
         actor = self._ray.remote(num_cpus=self._workers, scheduling_strategy="SPREAD")(Replica)
-        values = self._values | {"server": self._values.get("server", {}) | server}
+        values = with_server(self._values, **server)
         return actor.remote(values, self._config.folder, self._is_public, self._insecure)
 
     def _workers_each(self) -> int:
         """As set, or else the most with which all the replicas fit the cluster as it is."""
-        cores = [
-            int(node["Resources"].get("CPU", 0)) for node in self._ray.nodes() if node["Alive"]
-        ]
+        cores = [int(node.get("CPU", 0)) for node in node_resources(self._ray)]
         if len(cores) > 1 and not self._is_public:
             raise SettingsError(
                 f"The Ray cluster has {len(cores)} nodes, and {self._router.address} reaches only "

@@ -8,13 +8,13 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from feeder._cluster.directory import connect
+from feeder._cluster.joining import connect, node_resources, with_server
 from feeder._errors import FeederError, SettingsError
 from feeder._stream.catalog import Catalog
 from feeder._stream.config import parse_config
 from feeder._stream.preparing.job import Job
 from feeder._stream.preparing.making import Outcome, Threads
-from feeder._stream.preparing.needs import Task, identity
+from feeder._stream.preparing.needs import Task, keys_digest
 
 log = logging.getLogger("feeder")
 
@@ -36,7 +36,7 @@ class Preparer:
         catalog = Catalog(config, lenient=True, preparing=True, is_surveyed=True)
         streams = [catalog.stream(name) for name in names]
         self._threads = Threads(streams, threads)
-        return identity(streams)
+        return keys_digest(streams)
 
     def do(self, task: Task) -> list[Outcome]:
         outcomes = self._threads.submit(task).result()
@@ -53,9 +53,8 @@ class Actors:
     def __init__(self, cluster: str, values: dict[str, Any], job: Job) -> None:
         """`values` are the settings that the job's catalog was made from."""
         config = job.catalog.config
-        server = {"cache": str(config.cache), "store": str(config.store)}
-        values = values | {"server": values.get("server", {}) | server}
-        self._identity = identity(job.streams)
+        values = with_server(values, cache=str(config.cache), store=str(config.store))
+        self._keys_digest = keys_digest(job.streams)
         self._ready: list[Any] = []
         with ExitStack() as stack:
             self._ray = connect(cluster)
@@ -64,8 +63,7 @@ class Actors:
             marker = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(".ray", ".", config.store))
             )
-            nodes = [node["Resources"] for node in self._ray.nodes() if node["Alive"]]
-            shapes = actor_shapes(nodes, config.server.workers, job.runs_models)
+            shapes = actor_shapes(node_resources(self._ray), config.server.workers, job.runs_models)
             names = [stream.config.name for stream in job.streams]
             self._starting = {}
             for threads, gpus in shapes:
@@ -99,7 +97,7 @@ class Actors:
             if call in running:
                 idle.append(running.pop(call)[0])
                 yield result
-            elif result == self._identity:
+            elif result == self._keys_digest:
                 actor, threads = self._starting.pop(call)
                 self._ready.append(actor)
                 idle.extend([actor] * threads)

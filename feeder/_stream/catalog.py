@@ -6,8 +6,6 @@ from contextlib import AbstractContextManager, nullcontext
 from itertools import chain
 from pathlib import Path
 
-import msgspec
-
 from feeder._batch.wiring import Supply
 from feeder._corpus import Index, Progress, open_index, open_snapshot
 from feeder._errors import DataError, FeederError, MismatchError
@@ -150,16 +148,7 @@ class Catalog:
             stream = self.latest[edition.stream]
         if stream.edition == edition:
             return stream
-        ours, theirs = map(
-            msgspec.structs.asdict, (stream.edition.fingerprint, edition.fingerprint)
-        )
-        parts = [part for part in _PARTS if ours[part] != theirs[part]] or ["data"]
-        warning = _RENUMBERED if "tables" in parts else ""
-        raise MismatchError(
-            f"The run and the daemon's stream `{edition.stream}` differ in "
-            f"{' and '.join(_PARTS[part] for part in parts)}. Serve the run's own corpus and "
-            f"settings, with the cache folder that holds its snapshot.{warning}"
-        )
+        raise _mismatch(stream.edition, edition)
 
     def memory_file(self, what: str, *key: object) -> Path:
         """Where the cache keeps what these corpora must remember from run to run."""
@@ -209,7 +198,7 @@ class Catalog:
         sides = Sides(self.config.split, held_out, snapshot.held_out if snapshot else None)
         table = KeyedClips(sources, symbols, speakers, self.indexes if snapshot else indexes)
         preparing = self._preparing if preparing is None else preparing
-        builder = config.blueprint.builder(Supply(table, self.store, preparing, True))
+        builder = config.blueprint.builder(Supply(table, self.store, preparing, has_corpora=True))
         bad_clips = self._bad_clips[config.name]
         return Stream(config, table, builder, vocabulary, sides, bad_clips)
 
@@ -253,3 +242,13 @@ class Catalog:
             if source := getattr(stream.settings, setting):
                 return load_table(source, self.config.folder, setting)
         return None
+
+
+def _mismatch(ours: Edition, theirs: Edition) -> MismatchError:
+    parts = [p for p in _PARTS if getattr(ours.fingerprint, p) != getattr(theirs.fingerprint, p)]
+    warning = _RENUMBERED if "tables" in parts else ""
+    return MismatchError(
+        f"The run and the daemon's stream `{theirs.stream}` differ in "
+        f"{' and '.join(_PARTS[part] for part in parts or ['data'])}. Serve the run's own corpus "
+        f"and settings, with the cache folder that holds its snapshot.{warning}"
+    )

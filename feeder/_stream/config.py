@@ -15,10 +15,9 @@ from feeder._corpus import CorpusSettings
 from feeder._errors import SettingsError
 from feeder._plan import PlanSettings, SplitSettings
 from feeder._settings import Table, parse, suggest
-from feeder._stream.choice import ChoiceSettings
 from feeder._stream.demo import DEMO_PATH, demo_corpus
 from feeder._stream.recipes import absolute, read_toml, with_recipe
-from feeder._stream.settings import Sections, ServerSettings, StreamSettings
+from feeder._stream.settings import ChoiceSettings, Sections, ServerSettings, StreamSettings
 
 
 class StreamConfig(Struct, frozen=True):

@@ -8,6 +8,9 @@ from feeder._wire.address import BatchSeconds, BatchSize, Layout, Seed
 
 DEFAULT_BATCH_SIZE = 32
 
+_Values = str | int | Annotated[tuple[str | int, ...], Meta(min_length=1)]
+_Limit = Annotated[int, Meta(ge=1, le=2**31)]
+
 
 class Sections(Struct, frozen=True, kw_only=True):
     server: dict[str, Any] = {}
@@ -57,3 +60,19 @@ class StreamSettings(Struct, frozen=True, kw_only=True):
     def layout(self, world_size: int = 1) -> Layout:
         rows = None if self.batch_seconds else self.batch_size or DEFAULT_BATCH_SIZE
         return Layout(world_size, rows, self.batch_seconds)
+
+
+class ChoiceSettings(Struct, frozen=True, kw_only=True):
+    """By these a stream takes only some of its corpora's clips."""
+
+    exclude: str | None = None
+    where: dict[str, _Values] | None = None
+    max_speakers: _Limit | None = None
+    max_per_speaker: _Limit | None = None
+
+    def wanted(self) -> dict[str, list[str]]:
+        """`where` in one spelling: by column, the sorted values as a manifest has them."""
+        return {
+            column: sorted(set(map(str, values if isinstance(values, tuple) else [values])))
+            for column, values in sorted((self.where or {}).items())
+        }

@@ -7,10 +7,9 @@ from feeder._batch.blueprint import BatchSettings
 from feeder._corpus import CorpusSettings
 from feeder._dsp import MelSettings, SpectrumSettings
 from feeder._plan import PlanSettings, SplitSettings
-from feeder._stream.choice import ChoiceSettings
 from feeder._stream.config import parse_config
 from feeder._stream.recipes import RECIPES, tomllib
-from feeder._stream.settings import ServerSettings, StreamSettings
+from feeder._stream.settings import ChoiceSettings, ServerSettings, StreamSettings
 from tests.support.docs import PAGES, blocks
 from tests.support.processes import ROOT
 

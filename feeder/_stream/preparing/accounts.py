@@ -7,6 +7,7 @@ import numpy as np
 
 from feeder._batch.items import Integers
 from feeder._errors import DataError
+from feeder._store.rows import ROW
 from feeder._stream.preparing.making import Outcome
 from feeder._stream.preparing.needs import Need
 from feeder._stream.stream import Stream
@@ -15,7 +16,6 @@ from feeder._stream.stream import Stream
 # gets more patience, but a disk that has gone must not cost a stream the rest of its clips.
 _TASKS_IF_NEVER_WORKED, _TASKS_IF_WORKED = 8, 64
 _FEWEST_CLIPS = 24
-_ROW_BYTES = 64
 
 
 @dataclass
@@ -96,7 +96,7 @@ class Accounts:
             else:
                 account.made += 1
                 account.failed_tasks = 0
-                account.nbytes += nbytes + _ROW_BYTES
+                account.nbytes += nbytes + ROW.itemsize
                 account.audio_made += _audio(need.stream, np.array([order.clip]))
                 account.seconds += seconds
                 self.reading_seconds += reading_seconds

@@ -10,7 +10,7 @@ from feeder._errors import DataError, FeederError
 from feeder._stream.catalog import Catalog, Display
 from feeder._stream.preparing.accounts import Accounts
 from feeder._stream.preparing.making import Crew
-from feeder._stream.preparing.needs import find_needs, share_out
+from feeder._stream.preparing.needs import cut_into_tasks, find_needs
 from feeder._stream.stream import Stream
 
 log = logging.getLogger("feeder")
@@ -38,7 +38,7 @@ class Job:
         is_sized = False
         with closing(hire(self)) as crew, display("Preparing") as progress:
             most_clips = _MOST_CLIPS_WITH_MODELS if self.runs_models else crew.most_clips
-            for outcomes in crew.run(share_out(self._needs, crew.workers, most_clips)):
+            for outcomes in crew.run(cut_into_tasks(self._needs, crew.workers, most_clips)):
                 accounts.add(outcomes)
                 if progress:
                     progress(accounts.done, accounts.total)

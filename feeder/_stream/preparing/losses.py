@@ -6,6 +6,8 @@ from typing import NamedTuple
 import numpy as np
 
 from feeder._batch.items import Integers
+from feeder._dsp.arrays import Floats
+from feeder._stream.clips import StreamClips
 from feeder._stream.model_rules import outlier_cause
 from feeder._stream.stream import Stream
 
@@ -30,11 +32,13 @@ def rank_losses(stream: Stream, count: int) -> Iterator[Ranking]:
     for name, kept in stream.builder.losses.items():
         losses = kept.found.scalars()
 
-        def ranked(clips: Integers, most: int | None, losses: np.ndarray = losses) -> list[Loss]:
-            return [
-                Loss(table.id(clip), float(losses[clip]), table.cell(clip, "text"))
-                for clip in clips[np.argsort(-losses[clips], kind="stable")[:most]].tolist()
-            ]
+        outliers = _ranked(table, losses, left_out.get(outlier_cause(name), members[:0]), None)
+        worst = _ranked(table, losses, members, count)
+        yield Ranking(name, float(np.median(losses[members])), outliers, worst)
 
-        outliers = ranked(left_out.get(outlier_cause(name), members[:0]), None)
-        yield Ranking(name, float(np.median(losses[members])), outliers, ranked(members, count))
+
+def _ranked(table: StreamClips, losses: Floats, clips: Integers, most: int | None) -> list[Loss]:
+    return [
+        Loss(table.id(clip), float(losses[clip]), table.cell(clip, "text"))
+        for clip in clips[np.argsort(-losses[clips], kind="stable")[:most]].tolist()
+    ]

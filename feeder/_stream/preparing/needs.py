@@ -59,7 +59,7 @@ def find_needs(streams: Sequence[Stream], verify: bool) -> list[Need]:
     return needs
 
 
-def share_out(needs: Sequence[Need], workers: int, most_clips: int) -> Iterator[Task]:
+def cut_into_tasks(needs: Sequence[Need], workers: int, most_clips: int) -> Iterator[Task]:
     """In a new random order each time, so that runs side by side seldom take the same task.
 
     It also makes the first tasks a fair sample, of sizes and of failures.
@@ -81,7 +81,7 @@ def share_out(needs: Sequence[Need], workers: int, most_clips: int) -> Iterator[
         yield [task[place] for place in sorted(task)]
 
 
-def identity(streams: Sequence[Stream]) -> str:
+def keys_digest(streams: Sequence[Stream]) -> str:
     """Equal in two processes only if an order means the same entry to both."""
     hasher = hashlib.blake2b()
     for kept in (kept for stream in streams for kept in stream.builder.kept):
