@@ -26,7 +26,8 @@ class Clip:
 
     @property
     def id(self) -> str:
-        return self._item.table.id(self._item.clip)
+        """Without a corpus's prefix where the result may be stored, as streams share that."""
+        return self._item.table.id(self._item.clip) if self._per_draw else self.column("id")
 
     @property
     def text(self) -> str:

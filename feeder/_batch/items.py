@@ -140,5 +140,6 @@ class Item:
         """Seeded by the stream's seed, the epoch and the draw; or else by the clip's id."""
         if per_draw and self.is_drawn:
             return np.random.default_rng(self._items.word(self.row, purpose))
-        names = (purpose, self.table.id(self.clip))
+        # Not `table.id`: its prefix depends on the stream's other corpora, and store keys do not.
+        names = (purpose, self.table.cell(self.clip, "id"))
         return np.random.default_rng([zlib.crc32(name.encode()) for name in names])

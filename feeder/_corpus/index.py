@@ -1,6 +1,7 @@
 """A snapshot of a corpus, as columns mapped from the cache."""
 
 import json
+import os
 import struct
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -33,6 +34,7 @@ class Index:
         self.folder = folder
         """Where columns derived from this snapshot may be kept."""
         self.notes = json.loads(arrays["notes"].tobytes())
+        self.is_optional = settings.optional
         self.format: str = self.notes["format"]
         self.manifest: str | None = self.notes["manifest"]
         """The file that lists the clips, in formats that have one."""
@@ -115,6 +117,16 @@ class Index:
     def path(self, row: int) -> str:
         """The file that holds the clip's samples, or else the one that describes the clip."""
         return self._paths[row]
+
+    def is_replaced(self, row: int) -> bool:
+        """Whether the clip's audio file, or without one an array's, is gone or written again."""
+        if not (layout := self.layout(row)).size:
+            return any(array.is_replaced(row) for array in self.arrays.values())
+        try:
+            status = os.stat(self.path(row))  # noqa: PTH116
+        except OSError:
+            return True
+        return (status.st_size, status.st_mtime_ns) != (layout.size, layout.modified)
 
     def origin(self, row: int) -> tuple[str, int]:
         """The file and line that list the clip; without a manifest, its own path and 0."""

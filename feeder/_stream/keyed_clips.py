@@ -1,6 +1,5 @@
 """A stream's clips for the store, whose keys must tell of the files as they are now."""
 
-import os
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 
@@ -39,14 +38,8 @@ class KeyedClips(StreamClips):
         index, rows = source.index, self._rows_now.get(source.name)
         if rows is not None and rows[row] >= 0:
             index, row = self._latest[source.name], rows.item(row)
-        layout = index.layout(row)
-        if not layout.size:
-            return True  # It has only arrays, whose reader looks for itself.
-        try:
-            status = os.stat(index.path(row))  # noqa: PTH116
-        except OSError:
-            return False
-        return (status.st_size, status.st_mtime_ns) == (layout.size, layout.modified)
+        # The reader of arrays looks for itself.
+        return not (index.layout(row).size and index.is_replaced(row))
 
     @cached_property
     def _rows_now(self) -> dict[str, Integers]:

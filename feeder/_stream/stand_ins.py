@@ -32,11 +32,15 @@ class BadClips:
         with self._lock:
             return dict(self._causes)
 
-    def add(self, id: str, cause: str) -> int:
+    def add(self, table: StreamClips, clip: int, cause: str) -> int:
+        id, (source, row) = table.id(clip), table.locate(clip)
+        # A trainer rewrites such a corpus under batches that its `refresh()` is about to drop.
+        is_expected = source.index.is_optional and source.index.is_replaced(row)
+        level = logging.DEBUG if is_expected else logging.WARNING
         with self._lock:
             if id not in self._causes and len(self._causes) <= _BAD_CEILING:
                 self._causes[id] = cause
-                log.warning("Stream `%s` cannot read the clip %r: %s", self._stream, id, cause)
+                log.log(level, "Stream `%s` cannot read the clip %r: %s", self._stream, id, cause)
             return len(self._causes)
 
     def were_read(self, ids: list[str]) -> None:
@@ -71,7 +75,7 @@ class StandIns:
         row, clip = error.row, int(sketch.items.clips[error.row])
         self._failed.append(clip)
         self.tries[row] += 1
-        bad = self._bad.add(self._table.id(clip), error.cause)
+        bad = self._bad.add(self._table, clip, error.cause)
         allowed = np.clip(len(self._members) * _BAD_SHARE, _BAD_FLOOR, _BAD_CEILING)
         choices = self._like(int(self._planned.items.clips[row]))
         if bad > allowed or self.tries[row] > _TRIES_PER_ROW or not len(choices):

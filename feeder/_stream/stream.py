@@ -167,7 +167,7 @@ class Stream:
                 break
             except UnreadableClipError as error:
                 if self.config.settings.unreadable == "raise":
-                    self.bad_clips.add(self.table.id(sketch.items.clips[error.row]), error.cause)
+                    self.bad_clips.add(self.table, int(sketch.items.clips[error.row]), error.cause)
                     raise
                 same_speaker = bool(self.config.plan.utterances)
                 stand_ins = stand_ins or StandIns(

@@ -158,3 +158,10 @@ def test_a_faulty_function_is_named(make, arrays, body, settings, error, message
     code = f"def f(clip, generator):\n    return {body}"
     with pytest.raises(error, match=message):
         fetch(make(arrays, {"mel": MEL, "made": function(**settings)}, code), "c0", "c1")
+
+
+def test_what_may_be_stored_is_alike_whichever_corpus_comes_first(make, arrays):
+    code = "def f(clip, generator):\n    return [generator.random(), len(clip.id)]"
+    fields, corpora = {"made": function(random=False)}, {"a": arrays, "b": arrays}
+    alone = fetch(make(corpora, fields, code, corpora=["b"]), "c1")
+    assert fetch(make(corpora, fields, code), "b:c1")["made"].tolist() == alone["made"].tolist()

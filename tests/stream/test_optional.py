@@ -2,6 +2,7 @@
 
 import shutil
 
+import numpy as np
 import pytest
 
 from feeder import DataError
@@ -58,3 +59,17 @@ def test_removed_clips_stop_counting_as_bad_at_a_refresh(with_made, tmp_path):
     assert list(catalog.latest["train"].bad_clips.causes()) == ["gone.wav"]
     catalog.survey(verify=True)
     assert not catalog.latest["train"].bad_clips.causes()
+
+
+def test_rewriting_it_is_no_cause_for_a_warning(with_made, tmp_path, caplog):
+    def write(name, samples):
+        np.savez(tmp_path / "made" / name, audio=np.zeros(samples, np.int16), sample_rate=22050)
+
+    write("rewritten", 9000)
+    write("stays", 9000)
+    stream = with_made(recipe="vocoder-whole").latest["train"]
+    write("rewritten", 9999)
+    (tmp_path / "real" / clip_id(0)).unlink()
+    assert sum(batch.repeated.sum() for batch in epoch(stream)) == 2
+    (warning,) = (record for record in caplog.records if record.levelname == "WARNING")
+    assert clip_id(0) in warning.getMessage()

@@ -74,6 +74,18 @@ def test_shortcuts_change_no_value(make, spans, monkeypatch, reads, settings, se
     assert len(reads) == len(stream.membership.clips)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems read clip by clip")
+def test_only_the_batch_of_an_unusual_file_is_read_clip_by_clip(make, tmp_path, monkeypatch, reads):
+    manifest, path = make_corpus(tmp_path / "corpus", 16), tmp_path / "corpus" / clip_id(5)
+    soundfile.write(path, soundfile.read(path)[0], RATE, "PCM_24")
+    monkeypatch.setattr("feeder._batch.read_ahead._SLOW", np.inf)
+    stream = make(manifest, FIELDS, sampler="random", batch_size=4)
+    quick = contents(epoch(stream))
+    assert len(reads) == 4
+    monkeypatch.setattr(shortcuts.PlainAudio, "fill", lambda *_: [])
+    assert contents(epoch(stream)) == quick
+
+
 @pytest.mark.parametrize("change", ["touched", "rewritten", "deleted"])
 def test_a_file_that_changed_is_not_read_blindly(make, tmp_path, change):
     stream = make(make_corpus(tmp_path / "corpus", 4), FIELDS)

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 from feeder import DataError
+from feeder._corpus.audio import bulk
 from feeder._stopwatch import Stopwatch
 from tests.support.corpora import clip_id, make_corpus
 from tests.support.streams import epoch, fetch, ids, jobs, stream
@@ -60,7 +61,7 @@ def test_a_read_that_fails_once_is_tried_again(manifest, monkeypatch):
             raise failures.pop()
         return read(*arguments)
 
-    monkeypatch.setattr(index.plain, "read", lambda *_: False)  # it fails the native read too
+    monkeypatch.setattr(bulk, "read_all", lambda *_: False)  # it fails the native read too
     monkeypatch.setattr(index, "read", flaky)
     assert not jobs(built)[0].build(Stopwatch()).repeated.any()
     assert not failures

@@ -3,6 +3,7 @@
 import os
 import zlib
 from collections.abc import Mapping
+from contextlib import suppress
 from operator import mul
 from types import MappingProxyType
 from typing import Any
@@ -127,6 +128,12 @@ class StoredArray:
         if code == _BFLOAT16:
             return widen_bfloat16(values)
         return values if dtype.isnative else values.astype(dtype.newbyteorder("="))
+
+    def is_replaced(self, row: int) -> bool:
+        file = PLACE.unpack_from(self._places, int(row) * PLACE.size)[0]
+        with suppress(OSError):
+            return file != INLINE and self._files.is_replaced(file)
+        return False
 
     def place(self, row: int) -> str:
         """Where a clip's array lies, for messages."""
