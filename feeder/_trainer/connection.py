@@ -30,6 +30,8 @@ class Connection:
         timeout: float,
         check: Callable[[], None] = lambda: None,
     ) -> None:
+        self.chore: Callable[[], float] = lambda: math.inf
+        """Done by the background thread whenever it wakes. It gives a time to be done again."""
         self._timeout = timeout
         self._check = check
         self._dispatcher = Dispatcher(addresses, keys)
@@ -61,7 +63,7 @@ class Connection:
     def wait(self, call: Call, patient: bool = False) -> Answer:
         """With `patient`, the timeout runs only while no daemon is there: indexing takes long."""
         try:
-            outcome = self._outcome_of(call, patient)
+            outcome = call.outcome.get() if call.is_answered else self._outcome_of(call, patient)
         except BaseException:
             self.cancel(call)
             raise
@@ -73,8 +75,12 @@ class Connection:
         return self._dispatcher.daemons
 
     def cancel(self, call: Call) -> None:
-        if call.outcome.empty():
+        if not call.is_answered:
             self._post(call.id)
+
+    def wake(self) -> None:
+        with contextlib.suppress(OSError):  # it is ringing already, or the thread has ended
+            self._clapper.send(b"\0")
 
     def close(self) -> None:
         self._post(None)
@@ -83,7 +89,7 @@ class Connection:
 
     def _outcome_of(self, call: Call, patient: bool) -> Answer | Exception:
         deadline = time.monotonic() + self._timeout
-        while call.outcome.empty():
+        while not call.is_answered:
             if self._failure:
                 raise self._failure
             self._check()
@@ -113,25 +119,27 @@ class Connection:
     def _post(self, item: Call | int | None) -> None:
         """A call to make, the id of one to cancel, or None to stop."""
         self._inbox.put(item)
-        with contextlib.suppress(OSError):  # it is ringing already, or the thread has ended
-            self._clapper.send(b"\0")
+        if item is None or threading.get_ident() != self._thread.ident:
+            self.wake()
 
     def _run(self) -> None:
         with self._bell, self._clapper, contextlib.closing(self._dispatcher):
             try:
-                stirred: Container[object] = ()
+                again = math.inf
                 while self._read_inbox():
-                    stirred = self._turn(stirred)
+                    self._dispatcher.receive(self._wait(again))
+                    again = self.chore()
                 self._failure = DaemonError("The Loader is closed. Make a new one.")
             except Exception as error:
                 failure = DaemonError(f"The Loader's receiving thread failed: {error!r}")
                 failure.__cause__ = error
                 self._failure = failure
 
-    def _turn(self, stirred: Container[object]) -> Container[object]:
-        """Returns the sockets and descriptors that ended its wait."""
-        watches, due = self._dispatcher.advance(stirred)
-        wait = -1 if due is None else math.ceil(max(due - time.monotonic(), 0) * 1000)
+    def _wait(self, until: float) -> Container[object]:
+        """Send what can be sent. Returns the sockets and descriptors that then ended the wait."""
+        watches, due = self._dispatcher.send()
+        due = min(due, until)
+        wait = -1 if due == math.inf else math.ceil(max(due - time.monotonic(), 0) * 1000)
         bell = self._bell.fileno()
         stirred = dict(zmq.zmq_poll([(bell, READABLE), *watches], wait))
         if bell in stirred:

@@ -2,6 +2,7 @@
 
 import hashlib
 import logging
+import math
 import time
 from collections.abc import Callable, Container, Sequence
 from dataclasses import dataclass, field
@@ -51,6 +52,7 @@ class Call:
     sent_at: float = 0.0
     unpacking_before: float = 0.0
     refusals: dict[Link, FeederError] = field(default_factory=dict)
+    is_answered: bool = False
 
 
 class Dispatcher:
@@ -94,12 +96,15 @@ class Dispatcher:
         if call := self._calls.pop(id, None):
             self._take_back(call)
 
-    def advance(self, stirred: Container[object]) -> tuple[list[Watch], float | None]:
-        """Do what is due, given which watches have fired. Returns the next, and a time to wake."""
+    def receive(self, stirred: Container[object]) -> None:
+        """Do what is due, given which watches have fired."""
         for link in list(self._links.values()):
             due = link.deadline(bool(self._calls))
             if link.has_news(stirred) or (due is not None and due <= time.monotonic()):
                 self._tend(link)
+
+    def send(self) -> tuple[list[Watch], float]:
+        """Give each call a daemon. Returns what to watch, and a time to wake."""
         if self._links_may_differ:
             self._update_links()
         self._take_back_overdue()
@@ -108,7 +113,7 @@ class Dispatcher:
         for link in self._links.values():
             watches += link.watches()
             if (due := link.deadline(bool(self._calls))) is not None:
-                soonest = due if soonest is None else min(soonest, due)
+                soonest = min(soonest, due)
         return watches, soonest
 
     def close(self) -> None:
@@ -169,9 +174,8 @@ class Dispatcher:
             failure = error
         if loan and not link.borrower.give_back(loan.number):
             return  # the copy may be torn, so the call is made again
-        del self._calls[call.id]
         if failure:
-            call.outcome.put(failure)
+            self._answer(call, failure)
             return
         now = time.monotonic()
         self._unpacking_seconds += now - began
@@ -182,7 +186,12 @@ class Dispatcher:
         seconds["network"] = seconds.get("network", 0) + away - seconds["copy"]
         if call.sent_at - call.made_at > _QUIET_SECONDS:
             seconds["outage"] = call.sent_at - call.made_at
-        call.outcome.put(Answer(value, seconds))
+        self._answer(call, Answer(value, seconds))
+
+    def _answer(self, call: Call, outcome: Answer | Exception) -> None:
+        del self._calls[call.id]
+        call.is_answered = True
+        call.outcome.put(outcome)
 
     def _route(self) -> None:
         for call in [call for call in self._calls.values() if call.link is None]:
@@ -197,8 +206,7 @@ class Dispatcher:
             elif call.refusals or (links and not willing):
                 # Daemons that are away are waited for only where those here are the wrong ones.
                 error = next(error for error in (*call.refusals.values(), *errors) if error)
-                del self._calls[call.id]
-                call.outcome.put(error)
+                self._answer(call, error)
                 for link in links:
                     link.mismatches.pop(call.edition, None)
 
@@ -245,7 +253,7 @@ class Dispatcher:
             if address not in self._links:
                 self._links[address] = Link(self._context, address, self._keys)
 
-    def _log_outage(self) -> float | None:
+    def _log_outage(self) -> float:
         """Returns when to look again."""
         since = min((call.made_at for call in self._calls.values() if not call.link), default=None)
         if since is None:
@@ -257,7 +265,7 @@ class Dispatcher:
                 return since + _QUIET_SECONDS
             log.warning("Waiting for a daemon: %s", self.describe())
             self._outage_is_logged = True
-        return None
+        return math.inf
 
 
 def _loan_of(reply: wire.Reply) -> wire.Loan | None:

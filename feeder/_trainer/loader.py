@@ -1,12 +1,12 @@
 """The trainer's end of Feeder."""
 
 import copy
-import itertools
 import logging
 import math
 import os
 import time
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,9 +17,10 @@ from feeder._keys import client_keys
 from feeder._trainer.arguments import OnMismatch, Output, check_arguments
 from feeder._trainer.batch import Batch
 from feeder._trainer.devices import choose_device
+from feeder._trainer.orders import Address
 from feeder._trainer.position import Position
 from feeder._trainer.run import Run
-from feeder._trainer.session import Address, Sessions
+from feeder._trainer.session import Session, Sessions
 from feeder._trainer.source import SourceArgument, parse_source
 from feeder._trainer.supplied import pack_items
 from feeder._trainer.waiting import Waiting
@@ -82,11 +83,12 @@ class Loader:
             on_mismatch=on_mismatch,
         )
         secret = None if keys is None else client_keys(Path(keys))
+        self._waiting = Waiting()
+        where = parse_source(source), secret, timeout or math.inf, choose_device(device, output)
         self._sessions = Sessions(
-            parse_source(source), secret, timeout or math.inf, choose_device(device, output)
+            partial(Session, *where, self._arguments.prefetch, self._waiting.report)
         )
         self._run = Run(self._arguments, self._sessions.current)
-        self._waiting = Waiting()
 
     def __enter__(self) -> "Loader":
         return self
@@ -111,10 +113,10 @@ class Loader:
             if first >= steps:
                 cursor.advance(loop, epoch, first, steps)
             for step in range(first, steps):
-                batch = self._take(Address(epoch, step, rank))
+                # In a list, so that its memory does not outlast the trainer's use of it.
+                held = [self._take(Address(epoch, step, rank), amid_loop=step > first)]
                 cursor.advance(loop, epoch, step + 1, steps)
-                yield batch
-                del batch  # or its memory would outlast the trainer's use of it
+                yield held.pop()
 
     @property
     def info(self) -> dict[str, Any]:
@@ -155,6 +157,7 @@ class Loader:
     def refresh(self) -> None:
         """From the next epoch on, use the corpus as it is now. Call it on every rank."""
         self._run.refresh()
+        self._sessions.current().orders.forget_plan()
 
     def fetch(self, ids: Iterable[str]) -> Any:
         """One batch of the named clips, in that order."""
@@ -190,11 +193,11 @@ class Loader:
         """Stop the thread and any private daemon. `state_dict` and `stats` still work."""
         self._sessions.close()
 
-    def _take(self, address: Address) -> Any:
-        asked, session = time.perf_counter(), self._sessions.current()
-        ahead = itertools.islice(self._run.after(address), self._arguments.prefetch)
-        batch, journey = session.take(address, ahead, self._waiting.report(session.name))
-        self._waiting.add(asked, time.perf_counter(), journey)
+    def _take(self, address: Address, amid_loop: bool) -> Any:
+        asked = time.perf_counter()
+        answer = self._sessions.current(amid_loop).orders.take(address, self._run.after)
+        batch = answer.value()
+        self._waiting.add(asked, time.perf_counter(), answer.seconds)
         return self._present(batch)
 
     def _ask(self, request: wire.Request, *files: bytes) -> Any:

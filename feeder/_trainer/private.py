@@ -28,7 +28,7 @@ class PrivateDaemon:
         """`settings` is a config file, or its values with paths that start from `folder`."""
         self.address = ""
         self._ranks_on_host = ranks_on_host()
-        self._has_failed = False
+        self.has_failed = False  # and has been reported
         order = {"settings": settings, "folder": str(folder), "ranks_on_host": self._ranks_on_host}
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
         self._process = process = subprocess.Popen(
@@ -59,13 +59,13 @@ class PrivateDaemon:
         self.address = answer
 
     @property
-    def is_usable(self) -> bool:
-        """False once its end has been reported, or a launcher has changed its share of the host."""
-        return not self._has_failed and self._ranks_on_host == ranks_on_host()
+    def has_wrong_share(self) -> bool:
+        """Whether a launcher has changed the number of ranks that it shares the host with."""
+        return self._ranks_on_host != ranks_on_host()
 
     def check(self) -> None:
         if (status := self._process.poll()) is not None:
-            self._has_failed = True
+            self.has_failed = True
             raise self._ended(status)
 
     def close(self) -> None:

@@ -10,9 +10,10 @@ from msgspec.structs import replace
 from feeder._errors import MismatchError
 from feeder._trainer.arguments import Arguments
 from feeder._trainer.cursor import Cursor
+from feeder._trainer.orders import Address
 from feeder._trainer.placement import Agreements, Placement, find_placement
 from feeder._trainer.position import Position
-from feeder._trainer.session import Address, Session
+from feeder._trainer.session import Session
 from feeder._wire import messages as wire
 from feeder._wire.address import Edition, Epoch, Layout
 

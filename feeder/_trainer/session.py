@@ -3,50 +3,57 @@
 import os
 import socket
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeVar, cast
+from typing import Any, TypeVar, cast
 
-from feeder._errors import DaemonError, FeederError
+from feeder._errors import DaemonError
 from feeder._keys import Keys
 from feeder._trainer.batch import Batch, Origin
 from feeder._trainer.connection import Connection
 from feeder._trainer.devices import Copier, PlainCopier, make_copier
 from feeder._trainer.dispatch import Call
 from feeder._trainer.memory import reuse_large_blocks
+from feeder._trainer.orders import Address, Orders
 from feeder._trainer.private import PrivateDaemon
 from feeder._trainer.source import Source
 from feeder._wire import messages as wire
-from feeder._wire.address import Epoch
 from feeder._wire.arrays import assemble, decode_arrays
 from feeder._wire.codec import Frame
 
 R = TypeVar("R", bound=wire.Message)
 
 
-class Address(NamedTuple):
-    epoch: Epoch
-    step: int
-    rank: int
-
-
 class Session:
-    def __init__(self, source: Source, keys: Keys | None, timeout: float, device: Any) -> None:
-        self.name = f"{socket.gethostname()[:200]}:{os.getpid()}"
+    def __init__(
+        self,
+        source: Source,
+        keys: Keys | None,
+        timeout: float,
+        device: Any,
+        prefetch: int,
+        report: Callable[[str], wire.Report],
+    ) -> None:
+        self._name = f"{socket.gethostname()[:200]}:{os.getpid()}"
         reuse_large_blocks()
         self._pid = os.getpid()
         self._device = device
-        self._ahead: dict[Address, Call] = {}
+        self._report = report
         self._daemon = None
         if source.settings is None:
             self._connection = Connection(source.addresses, keys, timeout)
         else:
             self._daemon = PrivateDaemon(source.settings, source.folder)
             self._connection = Connection([self._daemon.address], None, timeout, self._daemon.check)
+        self.orders = Orders(self._connection, self._want, prefetch)
 
     @property
     def is_usable(self) -> bool:
-        return self._is_ours and (not self._daemon or self._daemon.is_usable)
+        return self._is_ours and not (self._daemon and self._daemon.has_failed)
+
+    @property
+    def has_wrong_share(self) -> bool:
+        return self._daemon is not None and self._daemon.has_wrong_share
 
     def ask(self, request: wire.Request, reply_type: type[R]) -> R:
         call = self._connection.call(request, reply_type)
@@ -55,28 +62,10 @@ class Session:
     def ask_for_batch(self, request: wire.Request, files: Sequence[Frame] = ()) -> Batch:
         return cast(Batch, self._connection.wait(self._order(request, files)).value())
 
-    def take(
-        self, address: Address, ahead: Iterable[Address], report: wire.Report
-    ) -> tuple[Batch, dict[str, float]]:
-        """The batch at `address` and its journey's seconds; afterwards just `ahead` is on order."""
-        wanted = [address, *ahead]
-        if list(self._ahead) != wanted[:-1]:  # which they are from one step to the next
-            self._withdraw(set(self._ahead).difference(wanted))
-            self._put_on_order(wanted[:-1], report)
-        try:
-            answer = self._connection.wait(self._ahead.pop(address))
-        except FeederError:
-            self._withdraw(list(self._ahead))  # they may have failed too, for a cause that passes
-            raise
-        batch = answer.value()
-        # Last, since it wakes the receiving thread, which then wants the GIL.
-        self._put_on_order(wanted[-1:], report)
-        return batch, answer.seconds
-
     def close(self) -> None:
         if self._is_ours:
             self._connection.close()
-            self._ahead.clear()
+            self.orders.withdraw()
             if self._daemon:
                 self._daemon.close()
 
@@ -85,19 +74,12 @@ class Session:
         """False in a forked child, where the thread is gone and the sockets are the parent's."""
         return self._pid == os.getpid()
 
-    def _withdraw(self, addresses: Iterable[Address]) -> None:
-        for address in addresses:
-            self._connection.cancel(self._ahead.pop(address))
-
     @cached_property
     def _copier(self) -> Copier:
         return make_copier(self._device)
 
-    def _put_on_order(self, addresses: list[Address], report: wire.Report) -> None:
-        for address in addresses:
-            if address not in self._ahead:
-                want = wire.Want(*address, report)
-                self._ahead[address] = self._order(want)
+    def _want(self, address: Address) -> Call:
+        return self._order(wire.Want(*address, self._report(self._name)))
 
     def _order(self, request: wire.Request, files: Sequence[Frame] = ()) -> Call:
         place: tuple[int | None, int | None] = None, None
@@ -110,22 +92,24 @@ class Session:
 class Sessions:
     """Starts a session on first use, and another after a fork or a private daemon's end."""
 
-    def __init__(self, source: Source, keys: Keys | None, timeout: float, device: Any) -> None:
-        self._start = partial(Session, source, keys, timeout, device)
+    def __init__(self, start: Callable[[], Session]) -> None:
+        self._start = start
         self._session: Session | None = None
         self._is_closed = False
 
     def __getstate__(self) -> dict[str, Any]:
         return self.__dict__ | {"_session": None}
 
-    def current(self) -> Session:
+    def current(self, amid_loop: bool = False) -> Session:
+        """Amid a loop it skips the slow look at the launcher, which has spoken by then."""
         if self._is_closed:
             raise DaemonError("The Loader is closed. Make a new one.")
-        if self._session is None or not self._session.is_usable:
+        session = self._session
+        if not (session and session.is_usable) or (not amid_loop and session.has_wrong_share):
             self._end()
-            self._session = self._start()
-            weakref.finalize(self, self._session.close)
-        return self._session
+            session = self._session = self._start()
+            weakref.finalize(self, session.close)
+        return session
 
     def close(self) -> None:
         self._is_closed = True

@@ -9,6 +9,8 @@ from feeder._wire.verdict import verdict
 
 # The verdict is about the last hundred batches or so.
 _FADE = 0.99
+# A report may lag by this time, or by this share of the batches.
+_FRESH_SECONDS, _FRESH_SHARE = 0.25, 0.1
 
 
 class _Tally:
@@ -26,35 +28,37 @@ class _Tally:
 
     @property
     def share(self) -> float:
-        return sum(self.waited.values()) / self.seconds if self.seconds else 0.0
+        return sum(self.waited.copy().values()) / self.seconds if self.seconds else 0.0
 
     @property
     def cause(self) -> str | None:
-        return max(self.waited, key=self.waited.__getitem__, default=None)
+        waited = self.waited.copy()
+        return max(waited, key=waited.__getitem__, default=None)
 
 
 class Waiting:
     def __init__(self) -> None:
         self._startup: float | None = None
         self._handed_out = 0.0
+        self._uncounted: list[tuple[float, float, Mapping[str, float]]] = []
         self._total = _Tally()
         self._recent = _Tally()
 
     def add(self, asked: float, handed_out: float, causes: Mapping[str, float]) -> None:
         """One batch: when the trainer asked for it and got it, and its journey by cause."""
-        worked, waited = max(asked - self._handed_out, 0), handed_out - asked
-        self._handed_out = handed_out
-        if self._startup is None:
-            self._startup = waited
-        else:
-            self._total.add(worked, waited, causes, fade=1)
-            self._recent.add(worked, waited, causes, _FADE)
+        self._uncounted.append((asked, handed_out, causes))
+        # Counting is several times cheaper in one go, where the trainer's step leaves caches cold.
+        is_stale = handed_out > self._handed_out + _FRESH_SECONDS
+        if is_stale or len(self._uncounted) > self._total.batches * _FRESH_SHARE:
+            self._count()
 
     def report(self, trainer: str) -> Report:
+        """Any thread may ask."""
         recent = self._recent
         return Report(trainer, recent.batches / (recent.seconds or 1), recent.share, recent.cause)
 
     def stats(self) -> dict[str, Any]:
+        self._count()
         return {
             "batches": round(self._total.batches) + (self._startup is not None),
             "startup_seconds": self._startup or 0.0,
@@ -63,3 +67,14 @@ class Waiting:
             "waited_on": dict(self._total.waited),
             "verdict": verdict(self._recent.share, self._recent.cause),
         }
+
+    def _count(self) -> None:
+        uncounted, self._uncounted = self._uncounted, []
+        for asked, handed_out, causes in uncounted:
+            worked, waited = max(asked - self._handed_out, 0), handed_out - asked
+            self._handed_out = handed_out
+            if self._startup is None:
+                self._startup = waited
+            else:
+                self._total.add(worked, waited, causes, fade=1)
+                self._recent.add(worked, waited, causes, _FADE)
