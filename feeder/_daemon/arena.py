@@ -5,6 +5,7 @@ fault the large ones in page by page.
 """
 
 import bisect
+import ctypes
 import math
 import weakref
 from collections import deque
@@ -15,6 +16,7 @@ from numpy.typing import NDArray
 
 from feeder._daemon.shared_memory import SharedMemory
 from feeder._errors import SettingsError
+from feeder._wire.arrays import Bytes
 from feeder._wire.messages import Place
 
 ALIGNMENT = 64
@@ -35,7 +37,7 @@ class Arena:
         self._collect()
         return any(start + _aligned(nbytes) <= end for start, end in self._gaps)
 
-    def take(self, nbytes: int) -> NDArray[np.uint8] | None:
+    def take(self, nbytes: int) -> Bytes | None:
         """None where no gap is large enough."""
         self._collect()
         for place, (start, gap_end) in enumerate(self._gaps):
@@ -47,7 +49,7 @@ class Arena:
                 return block
         return None
 
-    def carver(self, block: NDArray[np.uint8] | None) -> "Carver":
+    def carver(self, block: Bytes | None) -> "Carver":
         """For the thread that will write the block, since getting its pages may take long."""
         if block is None:
             return Carver(None)
@@ -73,29 +75,37 @@ class Arena:
 class Carver:
     """Cuts one batch's arrays from a block; or allocates them, where it has none or is used up."""
 
-    def __init__(self, block: NDArray[np.uint8] | None, arena_address: int = 0) -> None:
-        self._block = self._rest = block
+    def __init__(self, block: Bytes | None, arena_address: int = 0) -> None:
+        self._block = block
         self._arena_address = arena_address
+        self._used = 0
 
     def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
-        nbytes = math.prod(shape) * dtype.itemsize
-        if self._rest is None or len(self._rest) < nbytes:
+        start = self._reserve(math.prod(shape) * dtype.itemsize)
+        if start is None:
             return np.empty(shape, dtype)
-        piece, self._rest = self._rest[:nbytes], self._rest[_aligned(nbytes) :]
-        return piece.view(dtype).reshape(shape)
+        return np.ndarray(shape, dtype, self._block, start)
 
-    def take_in(self, frame: NDArray[np.uint8]) -> tuple[NDArray[np.uint8], Place | None]:
+    def take_in(self, frame: Bytes) -> tuple[Bytes, Place | None]:
         """The frame and its place in the arena. One from elsewhere moves in, if there is room."""
-        if self._block is None or self._rest is None:
+        block, size = self._block, len(frame)
+        if block is None:
             return frame, None
-        if not len(frame):
+        if not size:
             return frame, (0, 0)
-        if not np.may_share_memory(frame, self._block):
-            if len(self._rest) < len(frame):
+        if frame.base is not block or not frame.flags.writeable:
+            if (start := self._reserve(size)) is None:
                 return frame, None
-            outside, frame = frame, self(frame.shape, frame.dtype)
-            frame[:] = outside
-        return frame, (_address(frame) - self._arena_address, len(frame))
+            outside, frame = frame, block[start : start + size]
+            frame[...] = outside
+        return frame, (_address(frame) - self._arena_address, size)
+
+    def _reserve(self, nbytes: int) -> int | None:
+        start = self._used
+        if self._block is None or start + nbytes > len(self._block):
+            return None
+        self._used += _aligned(nbytes)
+        return start
 
 
 def _private_memory(capacity: int) -> memoryview:
@@ -108,9 +118,8 @@ def _private_memory(capacity: int) -> memoryview:
     return memory[-_address(memory) % ALIGNMENT :].data
 
 
-def _address(array: NDArray[np.uint8]) -> int:
-    address: int = array.__array_interface__["data"][0]
-    return address
+def _address(array: Bytes) -> int:
+    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # NumPy's own ways are slower
 
 
 def _aligned(nbytes: int) -> int:

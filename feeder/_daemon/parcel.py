@@ -1,6 +1,6 @@
 """A built batch, packed once on its worker for all who will be sent it."""
 
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from feeder._daemon.arena import Carver
 from feeder._stream.stream import BuiltBatch
@@ -8,8 +8,7 @@ from feeder._wire.arrays import Bytes, encode_batch
 from feeder._wire.messages import Built, Place
 
 
-@dataclass(frozen=True)
-class Parcel:
+class Parcel(NamedTuple):
     header: Built  # without `id`, `seconds` and `loan`
     frames: list[Bytes]
     places: list[Place | None]  # of each frame in the arena

@@ -19,7 +19,7 @@ import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 STALL_SECONDS = 2.0
 QUICK_SECONDS = 0.004
@@ -51,14 +51,12 @@ class Claim:
     held_by: str | None = None
 
 
-@dataclass(frozen=True)
-class Build:
+class Build(NamedTuple):
     claim: Claim
     entry: Entry
 
 
-@dataclass(frozen=True)
-class Send:
+class Send(NamedTuple):
     claim: Claim
     result: Any
 

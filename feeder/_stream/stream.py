@@ -44,7 +44,7 @@ class BuiltBatch(NamedTuple):
     rows: Integers | None = None
 
 
-@dataclass(frozen=True)
+@dataclass
 class Job:
     """A batch that is sized but not built yet."""
 

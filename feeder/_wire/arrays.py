@@ -4,7 +4,7 @@ import importlib
 import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any, cast, get_args
 
 import numpy as np
@@ -17,6 +17,8 @@ from feeder._wire.messages import Array, Built, DtypeName, Order, Ragged
 
 Values = Mapping[str, NDArray[Any] | list[NDArray[Any]] | list[str]]
 Bytes = NDArray[np.uint8]
+
+_BYTE = np.dtype(np.uint8)
 
 DTYPE_NAMES: tuple[DtypeName, ...] = get_args(DtypeName)
 
@@ -43,14 +45,14 @@ def encode_batch(
     for name, value in values.items():
         spec = None
         if not isinstance(value, list):
-            spec = Array(_check(name, [value]), list(value.shape))
+            spec = Array(_check(name, value.dtype, value.ndim), list(value.shape))
             frames.append(_as_bytes(value))
         elif all(isinstance(row, str) for row in value):
             strings[name] = cast(list[str], value)
         else:
             rows = [np.asarray(row) for row in value]
-            ragged[name] = Ragged(_check(name, rows), [list(row.shape) for row in rows])
-            frame = allocate((sum(row.nbytes for row in rows),), np.dtype(np.uint8))
+            ragged[name] = Ragged(_check_rows(name, rows), [list(row.shape) for row in rows])
+            frame = allocate((sum(row.nbytes for row in rows),), _BYTE)
             frames.append(np.concatenate([_as_bytes(row) for row in rows], out=frame))
         fields.append((name, spec))
     built = Built(ids=ids, fields=fields, strings=strings, seconds={}, ragged=ragged, order=order)
@@ -87,34 +89,41 @@ def assemble(built: Built, arrays: Sequence[Any]) -> tuple[dict[str, Any], Any]:
     return fields, next(rest)
 
 
-def _check(field: str, arrays: Sequence[NDArray[Any]]) -> DtypeName:
-    """The one dtype of a field's arrays, if the wire can carry them."""
-    names = sorted({_name_of(array.dtype) for array in arrays})
-    if len(names) > 1 or names[0] not in DTYPE_NAMES:
+@lru_cache(1024)  # NumPy works out a type's name anew each time, in Python
+def _check(field: str, dtype: np.dtype[Any], axes: int) -> DtypeName:
+    """The name of the type, if the wire can carry such an array."""
+    if dtype.name not in DTYPE_NAMES:
+        raise _unfit_types(field, [dtype.name])
+    if not 1 <= axes <= limits.MAX_AXES:
         raise DataError(
-            f"The field `{field}` holds {' and '.join(names)}, which a batch cannot carry. "
-            f"Give all its rows one of: {', '.join(DTYPE_NAMES)}."
+            f"The field `{field}` holds an array of {axes} axes, which a batch cannot "
+            f"carry. Give it from 1 to {limits.MAX_AXES}."
         )
-    for array in arrays:
-        if not 1 <= array.ndim <= limits.MAX_AXES:
-            raise DataError(
-                f"The field `{field}` holds an array of {array.ndim} axes, which a batch cannot "
-                f"carry. Give it from 1 to {limits.MAX_AXES}."
-            )
+    return dtype.name
+
+
+def _check_rows(field: str, rows: Sequence[NDArray[Any]]) -> DtypeName:
+    names = sorted({_check(field, row.dtype, row.ndim) for row in rows})
+    if len(names) > 1:
+        raise _unfit_types(field, names)
     return names[0]
 
 
+def _unfit_types(field: str, names: Sequence[str]) -> DataError:
+    return DataError(
+        f"The field `{field}` holds {' and '.join(names)}, which a batch cannot carry. "
+        f"Give all its rows one of: {', '.join(DTYPE_NAMES)}."
+    )
+
+
 @cache
-def _name_of(dtype: np.dtype[Any]) -> str:
-    return dtype.name  # which NumPy works out anew each time, in Python
-
-
 def _little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative and np.little_endian else dtype.newbyteorder("<")
 
 
 def _as_bytes(array: NDArray[Any]) -> Bytes:
-    return np.ascontiguousarray(array, _little_endian(array.dtype)).reshape(-1).view(np.uint8)
+    array = np.ascontiguousarray(array, _little_endian(array.dtype))
+    return array.ravel().view(_BYTE)
 
 
 def _count(shape: list[int]) -> int:
@@ -128,8 +137,8 @@ def _decode_array(spec: Array, frame: Frame) -> NDArray[Any]:
     dtype = dtype_named(spec.dtype)
     if _count(spec.shape) * dtype.itemsize != len(frame):
         raise DaemonError(f"Malformed reply: {len(frame)} bytes for {spec.dtype} {spec.shape}.")
-    array = np.frombuffer(frame, _little_endian(dtype)).reshape(spec.shape)
-    return array.astype(dtype, copy=False)
+    array: NDArray[Any] = np.ndarray(spec.shape, _little_endian(dtype), frame)
+    return array if np.little_endian else array.astype(dtype)
 
 
 def _split(flat: Any, shapes: list[list[int]]) -> list[Any]:
