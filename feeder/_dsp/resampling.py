@@ -3,10 +3,7 @@
 from fractions import Fraction
 from typing import Literal, get_args, overload
 
-import numpy as np
-import soxr
-
-from feeder._dsp import swresample
+from feeder._dsp import soxr_hq, swresample
 from feeder._dsp.arrays import Audio, Floats, Ints, to_float
 
 Resampler = Literal["soxr", "ffmpeg"]
@@ -54,13 +51,8 @@ def resample(audio: Audio, from_rate: int, to_rate: int, method: Resampler = "so
         return to_float(audio)
     if method == "ffmpeg":
         return swresample.resample(audio, from_rate, to_rate)
-    samples = to_float(audio)
-    length = resampled_length(len(samples), from_rate, to_rate)
-    resampled: Floats = soxr.resample(samples, from_rate, to_rate, quality="HQ")
-    if len(resampled) >= length:
-        return resampled[:length]
-    # soxr rounds its length to the nearest sample; librosa makes up the difference with zeros too.
-    return np.concatenate([resampled, np.zeros(length - len(resampled), np.float32)])
+    length = resampled_length(audio.size, from_rate, to_rate)
+    return soxr_hq.resample(audio, from_rate, to_rate, length)
 
 
 def change_speed(audio: Audio, factor: float) -> Floats:

@@ -9,7 +9,6 @@ import numpy as np
 from feeder._dsp.arrays import Audio, Floats, Ints
 from feeder._dsp.filters import Doubles
 from feeder._dsp.kernel import periodic
-from feeder._dsp.waveform import write_waveform
 
 _FILTER_SIZE = 32
 _CUTOFF = 0.97
@@ -33,24 +32,8 @@ def length(samples: int | Ints, from_rate: int | Ints, to_rate: int | Ints) -> I
 
 def resample(audio: Audio, from_rate: int, to_rate: int) -> Floats:
     """Resample a clip that is not empty. One shorter than the filter bounces at its ends."""
-    table, before, after = _plan(from_rate, to_rate)
-    samples, count = len(audio), int(length(len(audio), from_rate, to_rate))
-    periods = -(-count // (table.outputs * periodic.PERIODS_AT_ONCE)) * periodic.PERIODS_AT_ONCE
-    stop = before + samples
-    reach = max(periods * table.inputs + table.span, stop + len(after))
-    padded = np.empty(reach, np.float32)
-    write_waveform(audio, padded[before:])
-    # The first sample is not repeated in its mirror image, but the last one is.
-    clip = padded[before:stop]
-    if samples > len(after):
-        padded[:before] = clip[before:0:-1]
-        padded[stop : stop + len(after)] = clip[after]
-    else:
-        padded[:before] = np.pad(clip, (before, 0), "reflect")[:before]
-        padded[stop : stop + len(after)] = np.pad(clip, (0, len(after)), "symmetric")[samples:]
-    out = np.empty(periods * table.outputs, np.float32)
-    periodic.program()(padded, table, out)
-    return out[:count]
+    count = int(length(len(audio), from_rate, to_rate))
+    return periodic.apply(_filter(from_rate, to_rate), audio, count)
 
 
 def _bandwidth(from_rate: int | Ints, to_rate: int | Ints) -> Any:
@@ -62,8 +45,7 @@ def _taps(from_rate: int | Ints, to_rate: int | Ints) -> Any:
 
 
 @functools.lru_cache(maxsize=16)
-def _plan(from_rate: int, to_rate: int) -> tuple[periodic.Polyphase, int, Ints]:
-    """The filter, how far it reaches before the clip, and the samples mirrored after it."""
+def _filter(from_rate: int, to_rate: int) -> periodic.Filter:
     common = math.gcd(from_rate, to_rate)
     inputs, outputs = from_rate // common, to_rate // common
     taps, phases = int(_taps(from_rate, to_rate)), min(outputs, _MAX_PHASES)
@@ -79,5 +61,4 @@ def _plan(from_rate: int, to_rate: int) -> tuple[periodic.Polyphase, int, Ints]:
         blend: Doubles = bank[phase] + (bank[phase + 1] - bank[phase]) * (rest / outputs)
         return blend
 
-    table = periodic.polyphase(inputs, outputs, taps, weights)
-    return table, taps // 2 - 1, -1 - np.arange(taps // 2)
+    return periodic.lay_out(inputs, outputs, weights, before=taps // 2 - 1, mirrored=taps // 2)

@@ -18,7 +18,8 @@ ROOT = Path(__file__).parents[2]
 
 CHECK_VALUES = """
 from dataclasses import replace
-from feeder._dsp import SpectrumSettings, resample
+import soxr
+from feeder._dsp import SpectrumSettings, resample, soxr_hq
 from tests.dsp import reference
 from tests.dsp.helpers import *
 
@@ -32,6 +33,9 @@ for n_fft in (30, 96, 1024):
     assert_same_spectrum(actual, reference.spectrum(audio, recipe))
 tone = resample(np.sin(np.arange(4000) / 40).astype(np.float32), 32000, 24000, "ffmpeg")
 assert_close(tone[50:-50], np.sin(np.arange(3000) / 30)[50:-50], 1e-4)
+audio = fading(44_100) / 8
+assert soxr_hq._filter(44100, 24000)
+assert_close(resample(audio, 44100, 24000), soxr.resample(audio, 44100, 24000), 1e-6)
 """
 
 # The smallest program stands for all where only the cache matters, since it compiles soonest.

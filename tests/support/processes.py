@@ -100,7 +100,7 @@ class Daemon(Process):
 def patched_daemon(config, patch):
     """A daemon in which `patch` has slowed or stopped something."""
     script = f"""
-import os, sys, threading, time, soxr
+import os, sys, threading, time
 from feeder._batch.builder import Builder
 from feeder._cli import main
 from feeder._daemon import desk

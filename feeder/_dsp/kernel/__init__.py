@@ -9,8 +9,8 @@ needs no shuffles. One compiled function serves every size and convention, steer
     fft.py          samples -> magnitudes
     butterflies.py  the small DFTs that the FFT is made of
     rows.py         magnitudes -> mel sums, logarithms and padding in the batch row
-    periodic.py     a resampling filter -> its table, and the call that applies it
-    polyphase.py    samples -> samples at another rate
+    polyphase.py    samples -> samples at another rate, by a short filter from periodic.py
+    overlap_save.py the same by a long filter from blocks.py
     transposing.py  frame after frame -> bin after bin
     vectors.py      the vector language that the inner loops are written in
     compiler.py     compiling and caching

@@ -3,42 +3,57 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from feeder._dsp import filters
-from feeder._dsp.arrays import Floats
-from feeder._dsp.kernel.tables import MAX_LANES, _aligned_zeros
+import numpy as np
+
+from feeder._dsp.arrays import Audio, Floats, to_bytes
+from feeder._dsp.filters import Doubles
+from feeder._dsp.kernel.tables import _aligned_zeros
 from feeder._once import once
 
-PERIODS_AT_ONCE = 8  # independent sums hide the latency of addition
-_PERIOD_OUTPUTS = 128  # short periods are joined, to leave few lanes idle
+GROUP = 16  # outputs that share their loads of samples
+MAX_PERIODS = 8  # computed side by side; a multiple of the number for every vector width
+_LEAST_OUTPUTS = 96  # of a period: shorter ones are joined, to leave few lanes idle
 
 
-class Polyphase(NamedTuple):
-    """One period of a resampling filter, in groups of `MAX_LANES` outputs. See polyphase.py."""
+class Filter(NamedTuple):
+    """One period of a filter, in groups of `GROUP` outputs."""
 
     inputs: int
     outputs: int
-    span: int  # how many inputs a group reads
-    weights: Floats  # [groups, span, MAX_LANES]
+    before: int  # how many samples before a clip its first output reads
+    mirrored: int  # how many samples after a clip mirror it
+    span: int  # how many samples a group reads
+    weights: Floats  # [groups, span, GROUP]
 
 
-def polyphase(
-    inputs: int, outputs: int, taps: int, weights: Callable[[int], filters.Doubles]
-) -> Polyphase:
-    """The filter whose output j is `weights(j)` times the samples from j * inputs // outputs on."""
-    repeats = max(_PERIOD_OUTPUTS // outputs, 1)
-    inputs, outputs = inputs * repeats, outputs * repeats
-    span = taps + (MAX_LANES - 1) * inputs // outputs + 1
-    table = _aligned_zeros(-(-outputs // MAX_LANES) * span * MAX_LANES)
-    groups = table.reshape(-1, span, MAX_LANES)
+def lay_out(
+    inputs: int, outputs: int, weights: Callable[[int], Doubles], *, before: int, mirrored: int
+) -> Filter:
+    """Output j is `weights(j)` times the samples from `j * inputs // outputs - before` on."""
+    fewest = -(-_LEAST_OUTPUTS // outputs)
+    repeats = min(range(fewest, 2 * fewest), key=lambda n: -n * outputs % GROUP / n)
+    inputs, outputs, taps = inputs * repeats, outputs * repeats, len(weights(0))
+    span = taps + -(-(GROUP - 1) * inputs // outputs)
+    table = _aligned_zeros(-(-outputs // GROUP) * span * GROUP)
+    groups = table.reshape(-1, span, GROUP)
     for output in range(outputs):
-        group, lane = divmod(output, MAX_LANES)
+        group, lane = divmod(output, GROUP)
         start = output * inputs // outputs - (output - lane) * inputs // outputs
         groups[group, start : start + taps, lane] = weights(output)
-    return Polyphase(inputs, outputs, span, table)
+    return Filter(inputs, outputs, before, mirrored, span, table)
+
+
+def apply(table: Filter, audio: Audio, count: int) -> Floats:
+    """The first `count` outputs for a clip that is not empty, in one native call."""
+    data, is_int16 = to_bytes(audio)
+    strip = np.empty(MAX_PERIODS * table.inputs + table.span, np.float32)
+    out = np.empty(count + MAX_PERIODS * table.outputs, np.float32)
+    _program()(data, is_int16, table, count, strip, out)
+    return out[:count]
 
 
 @once
-def program() -> Callable[..., None]:
+def _program() -> Callable[..., None]:
     from feeder._dsp.kernel import compiler, polyphase
 
-    return compiler.compile_program(polyphase.filter_periods)
+    return compiler.compile_program(polyphase.filter_clip)
