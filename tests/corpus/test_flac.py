@@ -2,6 +2,7 @@
 
 import io
 import os
+from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -27,6 +28,8 @@ def signals():
         "wasted bits": tones // 8 * 8,
         "clicks": clicks + chance.randint(-1, 2, len(time)),
         "ramp": time * 3,
+        "frames of every kind": np.repeat(chance.choice([0, 1, 8, 300, 8000], 50), 3000)
+        * chance.randint(-4, 4, 150_000),
         "one sample": [5],
     }
 
@@ -54,6 +57,7 @@ ENCODERS = {
     "order 12": lambda samples: by_ffmpeg(samples, compression_level="8"),
     "order 32": lambda samples: by_ffmpeg(samples, compression_level="12"),
     "small blocks": lambda samples: by_ffmpeg(samples, frame_size="37"),
+    "large blocks": lambda samples: by_ffmpeg(samples, frame_size="65535"),
 }
 
 
@@ -103,3 +107,45 @@ def test_damage_gives_no_samples_or_the_right_ones(tmp_path, encoder):
         refused += found is None
         assert found is None or (found[:, 0] == samples).all()
     assert refused > 380
+
+
+def crc_by_bits(data, polynomial, bits):
+    crc = 0
+    for byte in data:
+        crc ^= byte << bits - 8
+        for _ in range(8):
+            crc = crc << 1 ^ (crc >> bits - 1) * (polynomial | 1 << bits)
+    return crc.to_bytes(bits // 8, "big")
+
+
+def one_step(first, residual, k):
+    """A stream of two samples whose checksums hold: `first`, and `first` plus `residual`."""
+    zeros, rest = divmod(2 * residual, 2**k)
+    bits = f"0{9:06b}0{first:016b}01{0:04b}{k:05b}{'0' * zeros}1{rest:0{k}b}"
+    bits += "0" * (-len(bits) % 8)
+    frame = b"\xff\xf8\x60\x08\x00\x01"
+    frame += crc_by_bits(frame, 0x07, 8) + int(bits, 2).to_bytes(len(bits) // 8, "big")
+    sound = by_libsndfile(np.zeros(2, np.int16))
+    return sound[: sound.index(b"\xff\xf8", 42)] + frame + crc_by_bits(frame, 0x8005, 16)
+
+
+@pytest.mark.parametrize(
+    ("residual", "k", "expected"),
+    [(767, 2, [32000, 32767]), (768, 2, None), (2**16, 14, None), (2**31, 30, None)],
+)
+def test_samples_beyond_16_bits_are_refused(tmp_path, residual, k, expected):
+    (path := tmp_path / "clip.flac").write_bytes(one_step(32000, 0, 1))
+    layout = probe(str(path))
+    path.write_bytes(one_step(32000, residual, k))
+    found = decode(path, layout)
+    assert (found if found is None else found[:, 0].tolist()) == expected
+
+
+def test_frames_larger_than_the_stream_says_are_left_to_libsndfile(tmp_path):
+    data = bytearray(by_libsndfile(np.arange(9000, dtype=np.int16)))
+    (path := tmp_path / "clip.flac").write_bytes(data)
+    layout = probe(str(path))
+    data[8:12] = (16).to_bytes(2, "big") * 2
+    path.write_bytes(data)
+    with ThreadPoolExecutor(1) as fresh:  # a thread keeps room for the largest that it has met
+        assert fresh.submit(decode, path, layout).result() is None

@@ -2,57 +2,84 @@
 
 Positions count bits. Each step returns the next one, or `_BAD`. No step starts past `end`, and none
 reads more than `SLACK_BYTES` before it checks that again.
+
+Each sample is predicted from those before it, but frames are independent. So the residuals of
+`LANES` frames are read one frame after another, and then all are predicted at once.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from llvmlite import ir
 from numba import types
 from numba.extending import intrinsic
+from numpy.typing import NDArray
 
-from feeder._corpus.audio.flac import MAX_ORDER, SLACK_BYTES
-from feeder._dsp.arrays import Bytes, Ints, Shorts
+from feeder._corpus.audio.flac import SLACK_BYTES
+from feeder._dsp.arrays import Bytes, Floats, Ints, Shorts
+from feeder._dsp.kernel import crc
 from feeder._dsp.kernel.compiler import native
+from feeder._dsp.kernel.tables import _aligned_zeros
+from feeder._dsp.kernel.transposing import turn_tile
+from feeder._dsp.kernel.vectors import LANES, Array, Int, loop, switch, vector_code
+
+_Int32s = NDArray[np.int32]
 
 _BAD = 2**62
 _WORD = ir.IntType(64)
 _SURE_BITS = 57  # of a word that is loaded at any bit
 _SAMPLE_BITS = 16
+_MAX_ORDER = 32
+_RUN = 256  # samples of each frame that are predicted at a time, within the level 1 cache
+# The rows of `Work.frames` that follow the weights.
+_SHIFT, _ORDER, _SIZE, _WASTED = range(_MAX_ORDER, _MAX_ORDER + 4)
 _FIXED_WEIGHTS = np.array(
     [[0, 0, 0, 0], [1, 0, 0, 0], [2, -1, 0, 0], [3, -3, 1, 0], [4, -6, 4, -1]]
 )
 
 
-def decode_stream(
-    data: Bytes, crcs: Ints, block: Ints, weights: Ints, out: Shorts, is_decoded: Ints
-) -> None:
-    end = 8 * (len(data) - SLACK_BYTES)
+class Work(NamedTuple):
+    """One thread's working memory, which native code views as int32."""
+
+    rows: Floats  # [LANES, pitch]: each frame's residuals, and then its samples
+    columns: Floats  # [_MAX_ORDER + _RUN, LANES]: a run of them, after the samples that precede it
+    frames: Floats  # [_WASTED + 1, LANES]: what each frame says of itself
+
+
+def work(largest_frame: int) -> Work:
+    pitch = (-(-largest_frame // 16) | 1) * 16  # an odd number of cache lines, to use all sets
+    return Work(*(_aligned_zeros(LANES * n) for n in (pitch, _MAX_ORDER + _RUN, _WASTED + 1)))
+
+
+def decode_stream(data: Bytes, crcs: Ints, work: Work, out: Shorts, is_decoded: Ints) -> None:
+    rows, frames = work.rows.view(np.int32), work.frames.view(np.int32)
+    end, pitch = 8 * (len(data) - SLACK_BYTES), len(rows) // LANES
     at, is_last = 32, 0
     while not is_last and at < end:  # metadata
         is_last = _bits(data, at, 1)
         at += 32 + 8 * _bits(data, at + 8, 24)
-    done = 0
-    while done < len(out):
-        first = at
-        if at >= end:
-            return
-        at, size = _frame_header(data, at)
-        if at >= end or size > len(out) - done:
-            return
-        at, wasted = _subframe(data, at, end, block, size, weights)
-        at = (at + 7) // 8 * 8 + 16
-        if at > end or _crc(data[first // 8 : at // 8], crcs):
-            return
-        samples, target, beyond = block[MAX_ORDER:], out[done:], 0
-        for i in range(size):
-            sample = samples[i] << wasted
-            beyond |= (sample + 32768) >> _SAMPLE_BITS
-            target[i] = sample
-        if beyond:
-            return
-        done += size
+    while len(out):
+        count, left = 0, len(out)
+        while count < LANES and left:
+            first = at
+            if at >= end:
+                return
+            at, size = _frame_header(data, at)
+            if at >= end or size > min(left, pitch):
+                return
+            at = _subframe(data, at, end, rows[count * pitch :][:size], frames[count::LANES])
+            at = (at + 7) // 8 * 8 + 16
+            # A frame that ends in its own checksum leaves no remainder.
+            if at > end or crc.update(0, data[first // 8 : at // 8], crcs):
+                return
+            count, left = count + 1, left - size
+        _predict(rows, work.columns.view(np.int32), frames, count)
+        for lane in range(count):
+            size, wasted = frames[_SIZE * LANES + lane], frames[_WASTED * LANES + lane]
+            if not _narrow(rows[lane * pitch :], wasted, out[:size]):
+                return
+            out = out[size:]
     is_decoded[0] = 1
 
 
@@ -74,44 +101,37 @@ def _frame_header(data: Bytes, at: int) -> tuple[int, int]:
 
 
 @native
-def _subframe(
-    data: Bytes, at: int, end: int, block: Ints, size: int, weights: Ints
-) -> tuple[int, int]:
-    """Samples into `block` from `MAX_ORDER` on. Also returns the zero bits that they all lack."""
+def _subframe(data: Bytes, at: int, end: int, samples: _Int32s, frame: _Int32s) -> int:
+    """Fill `samples` with all that is stored, and `frame` with how to predict the rest."""
     kind, has_wasted = _bits(data, at, 7), _bits(data, at + 7, 1)
-    wasted = has_wasted * (_leading_zeros(_word(data, at + 8)) + 1)
-    at, width, samples = at + 8 + wasted, _SAMPLE_BITS - wasted, block[MAX_ORDER:]
+    wasted = has_wasted * (_leading_zeros(_word(data, at + 8)) + 1)  # zero bits that all lack
+    at, width, size = at + 8 + wasted, _SAMPLE_BITS - wasted, len(samples)
     is_fixed, is_linear = 8 <= kind <= 12, 32 <= kind < 64
-    order = kind - 8 if is_fixed else kind - 31 if is_linear else size if kind else 1
+    order = kind - 8 if is_fixed else kind - 31 if is_linear else 0
     if width < 1 or order > size or not (is_fixed or is_linear or kind <= 1):
-        return _BAD, 0
-    at = _plain(data, at, end, width, samples[:order])
+        return _BAD
+    for i in range(_MAX_ORDER):
+        frame[i] = _FIXED_WEIGHTS[order, i] if is_fixed and i < order else 0
+    frame[_SHIFT], frame[_ORDER], frame[_SIZE], frame[_WASTED] = 0, order, size, wasted
     if kind <= 1:
-        for i in range(order, size):
+        stored = size if kind else 1
+        at = _plain(data, at, end, width, samples[:stored])
+        for i in range(stored, size):
             samples[i] = samples[0]
-        return at, wasted
+        return at
+    at = _plain(data, at, end, width, samples[:order])
     if at >= end:
-        return _BAD, 0
-    shift = 0
-    for i in range(MAX_ORDER):
-        weights[i] = _FIXED_WEIGHTS[order, i] if is_fixed and i < order else 0
+        return _BAD
     if is_linear:
-        precision, shift = _bits(data, at, 4) + 1, _bits(data, at + 4, 5)
-        if precision == 16 or shift >= 16:
-            return _BAD, 0
-        at = _plain(data, at + 9, end, precision, weights[:order])
-    at = _residuals(data, at, end, samples[:size], order)
-    if order <= 8:
-        _predict_8(block, order, size, weights, shift)
-    elif order <= 12:
-        _predict_12(block, order, size, weights, shift)
-    else:
-        _predict_32(block, order, size, weights, shift)
-    return at, wasted
+        precision, frame[_SHIFT] = _bits(data, at, 4) + 1, _bits(data, at + 4, 5)
+        if precision == 16 or frame[_SHIFT] >= 16:
+            return _BAD
+        at = _plain(data, at + 9, end, precision, frame[:order])
+    return _residuals(data, at, end, samples, order)
 
 
 @native
-def _residuals(data: Bytes, at: int, end: int, samples: Ints, order: int) -> int:
+def _residuals(data: Bytes, at: int, end: int, samples: _Int32s, order: int) -> int:
     if at >= end:
         return _BAD
     method, levels = _bits(data, at, 2), _bits(data, at + 2, 4)
@@ -132,7 +152,7 @@ def _residuals(data: Bytes, at: int, end: int, samples: Ints, order: int) -> int
 
 
 @native
-def _plain(data: Bytes, at: int, end: int, width: int, out: Ints) -> int:
+def _plain(data: Bytes, at: int, end: int, width: int, out: _Int32s) -> int:
     if at + width * len(out) > end:
         return _BAD
     for i in range(len(out)):
@@ -141,75 +161,111 @@ def _plain(data: Bytes, at: int, end: int, width: int, out: Ints) -> int:
 
 
 @native
-def _rice(data: Bytes, at: int, end: int, k: int, out: Ints) -> int:
+def _rice(data: Bytes, at: int, end: int, k: int, out: _Int32s) -> int:
     i = 0
     while i < len(out):
         if at >= end:
             return _BAD
-        word = _word(data, at)
-        # Three codes from one load, which is what each would otherwise wait for.
-        a, first = _rice_code(word, k)
-        b, second = _rice_code(word << (first & 63), k)
-        c, third = _rice_code(word << ((first + second) & 63), k)
-        if first + second + third <= _SURE_BITS and i + 3 <= len(out):
+        word = _word(data, at) | _top(_word(data, at + 32), 32)
+        while i + 3 <= len(out) and at < end:
+            # Three codes at a time, topped up from a load that does not wait for them.
+            following = _word(data, at + 64)
+            a, first, word = _rice_code(word, k)
+            b, second, word = _rice_code(word, k)
+            c, third, word = _rice_code(word, k)
+            used = first + second + third
+            if used > _SURE_BITS:
+                break
             out[np.uint64(i)], out[np.uint64(i + 1)], out[np.uint64(i + 2)] = a, b, c
-            at, i = at + first + second + third, i + 3
-            continue
-        start = at
-        while _leading_zeros(_word(data, at)) >= _SURE_BITS:
-            at += _SURE_BITS
-            if at >= end:
+            at, i, word = at + used, i + 3, word | _top(following, used)
+        if i < len(out):
+            start = at
+            while _leading_zeros(_word(data, at)) >= _SURE_BITS:
+                at += _SURE_BITS
+                if at >= end:
+                    return _BAD
+            at += _leading_zeros(_word(data, at))
+            if (at - start) << k >= 2**32:  # the format forbids it, and it would not fit
                 return _BAD
-        at += _leading_zeros(_word(data, at))
-        out[i] = _unfold(((at - start - 1) << k) + _bits(data, at, k + 1))
-        at, i = at + k + 1, i + 1
+            out[i] = ((at - start) << k) + _bits(data, at, k + 1)
+            at, i = at + k + 1, i + 1
+    # The bit that ends the zeros was read with the remainder. Signs alternate: 0, -1, 1, -2.
+    for i in range(len(out)):
+        folded = np.uint32(out[i] - (1 << k))
+        out[i] = (folded >> 1) ^ -(folded & 1)
     return at
 
 
 @native
-def _rice_code(word: int, k: int) -> tuple[int, int]:
-    """The value and the length of the code at the top of `word`, if it lies whole in it."""
+def _rice_code(word: int, k: int) -> tuple[int, int, int]:
+    """The code at the top of `word` if it lies whole in it, its length, and the bits after it."""
     zeros = _leading_zeros(word)
-    length = zeros + k + 1
-    # The bit that ends the zeros is read with the remainder, and counts as one of them.
-    low: Any = np.int64(np.uint64(word) >> np.uint64(-length & 63))
-    return _unfold(((zeros - 1) << k) + low), length
+    length = zeros + (k + 1)
+    return (zeros << k) + _top(word, length), length, word << (length & 63)
 
 
 @native
-def _unfold(value: int) -> int:
-    return (value >> 1) ^ -(value & 1)
+def _predict(rows: _Int32s, columns: _Int32s, frames: _Int32s, count: int) -> None:
+    """Turn the residuals of `count` frames into samples. Other lanes work on what is left there."""
+    size = order = 0
+    for lane in range(count):
+        size = max(size, frames[_SIZE * LANES + lane])
+        order = max(order, frames[_ORDER * LANES + lane])
+    taps = 8 if order <= 8 else 12 if order <= 12 else _MAX_ORDER
+    run, pitch = columns[_MAX_ORDER * LANES :], len(rows) // LANES
+    for first in range(0, size, _RUN):
+        length = min(_RUN, size - first)
+        for i in range(0, length, LANES):
+            turn_tile(rows, False, first + i, pitch, run[i * LANES :], LANES)
+        _predict_run(run, first, length, frames, taps)
+        for i in range(0, length, LANES):
+            turn_tile(run, False, i * LANES, LANES, rows[first + i :], pitch)
+        for i in range(_MAX_ORDER * LANES):
+            columns[i] = columns[_RUN * LANES + i]
 
 
-def _predictor(taps: int) -> Callable[[Ints, int, int, Ints, int], None]:
-    """With a fixed number of taps the inner loop unrolls. Those past the order weigh nothing."""
+@vector_code
+def _predict_run(run: Array, first: Int, length: Int, frames: Array, any_taps: Int) -> None:
+    """A sum that wraps at 32 bits moves its sample by 2**17 or more, so `_narrow` refuses it."""
+    builder, vector = run.builder, ir.VectorType(run.element, LANES)
 
-    def predict(block: Ints, order: int, size: int, weights: Ints, shift: int) -> None:
-        last = block[MAX_ORDER + order - 1]
-        for i in range(MAX_ORDER + order, MAX_ORDER + size):
-            total = 0
-            for tap in range(taps - 1, 0, -1):
-                total += weights[tap] * block[np.uint64(i - 1 - tap)]
-            last = block[np.uint64(i)] + ((total + weights[0] * last) >> shift)
-            block[np.uint64(i)] = last
+    def row(array: Array, index: Int | int) -> Any:
+        return (array + index * LANES).of(vector).pointer
 
-    return native(predict)
+    def load(array: Array, index: Int | int) -> Any:
+        return builder.load(row(array, index), align=4)
 
-
-_predict_8, _predict_12, _predict_32 = map(_predictor, (8, 12, MAX_ORDER))
+    for taps in switch(any_taps, (8, 12, _MAX_ORDER)):
+        weights = [load(frames, tap) for tap in range(taps)]  # those past the order are zero
+        shift, order = load(frames, _SHIFT), load(frames, _ORDER)
+        for i in loop(0, length):
+            total = vector(None)
+            for tap in reversed(range(taps)):
+                total = builder.add(total, builder.mul(weights[tap], load(run, i - 1 - tap)))
+            place = builder.insert_element(
+                vector(None), builder.trunc((first + i).value, run.element), run.element(0)
+            )
+            is_stored = builder.icmp_signed(
+                "<", builder.shuffle_vector(place, place, vector(None)), order
+            )
+            guess = builder.select(is_stored, vector(None), builder.ashr(total, shift))
+            builder.store(builder.add(load(run, i), guess), row(run, i), align=4)
 
 
 @native
-def _crc(frame: Bytes, tables: Ints) -> int:
-    """Zero for a frame that ends in its own checksum."""
-    crc, words = 0, len(frame) // 8
-    for i in range(words):
-        word, crc = _word(frame, 64 * i) ^ (crc << 48), 0
-        for byte in range(8):
-            crc ^= tables[256 * byte + ((word >> 8 * byte) & 255)]
-    for i in range(8 * words, len(frame)):
-        crc = (crc << 8 & 0xFFFF) ^ tables[(crc >> 8) ^ frame[i]]
-    return crc
+def _narrow(samples: _Int32s, wasted: int, out: Shorts) -> bool:
+    """False unless all of them fit."""
+    half, beyond = 1 << (_SAMPLE_BITS - 1 - wasted), np.uint32(0)
+    for i in range(len(out)):
+        beyond = np.uint32(beyond | np.uint32(samples[i] + half))
+        out[i] = samples[i] << wasted
+    return bool(beyond < 2 * half)
+
+
+@native
+def _top(word: int, count: int) -> int:
+    """The first 1 to 63 bits."""
+    return np.int64(np.uint64(word) >> np.uint64(-count & 63))  # type: ignore[return-value]
 
 
 @native

@@ -12,6 +12,7 @@ needs no shuffles. One compiled function serves every size and convention, steer
     polyphase.py    samples -> samples at another rate, by a short filter from periodic.py
     overlap_save.py the same by a long filter from blocks.py
     transposing.py  frame after frame -> bin after bin
+    crc.py          checksums, for the readers of FLAC and TFRecord
     vectors.py      the vector language that the inner loops are written in
     compiler.py     compiling and caching
 

@@ -49,7 +49,7 @@ class Filter(NamedTuple):
 
 def supports(size: int) -> bool:
     """Whether an FFT of this size can be made of `RADICES`."""
-    return math.prod(RADICES) ** size.bit_length() % size == 0
+    return pow(math.prod(RADICES), size.bit_length(), size) == 0
 
 
 def shape(inputs: int, outputs: int, reach: int) -> Shape:
