@@ -201,7 +201,8 @@ def _rice_code(word: int, k: int) -> tuple[int, int, int]:
     """The code at the top of `word` if it lies whole in it, its length, and the bits after it."""
     zeros = _leading_zeros(word)
     length = zeros + (k + 1)
-    return (zeros << k) + _top(word, length), length, word << (length & 63)
+    rest = word << (k + 1 & 63) << (zeros & 63)  # the first shift need not wait for the count
+    return (zeros << k) + _top(word, length), length, rest
 
 
 @native
