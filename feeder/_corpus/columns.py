@@ -64,6 +64,10 @@ class Strings(Sequence[str]):
             return [self[each] for each in range(len(self))[row]]
         return str(self._bytes[self._starts[row] : self._stops[row]], "utf-8", _ERRORS)
 
+    def take(self, rows: NDArray[np.integer]) -> list[str]:
+        data, starts, stops = self._bytes, self._starts, self._stops
+        return [str(data[starts[row] : stops[row]], "utf-8", _ERRORS) for row in rows.tolist()]
+
     def __iter__(self) -> Iterator[str]:
         for start, stop in pairwise(self.offsets.data):
             yield str(self._bytes[start:stop], "utf-8", _ERRORS)
@@ -125,6 +129,18 @@ class LabelsBuilder:
         names = sorted(self._code_of)
         ranks = np.argsort([self._code_of[name] for name in names]).astype(np.int32)
         return Labels(ranks[np.frombuffer(self._codes, np.int32)], Strings.of(names))
+
+
+class Paths:
+    """A column of paths, as `split_paths` stores it."""
+
+    def __init__(self, arrays: Arrays, prefix: str = "") -> None:
+        self.folders = Labels.from_arrays(arrays, f"{prefix}folders")
+        self.names = Strings.from_arrays(arrays, f"{prefix}names")
+        self._codes = self.folders.codes.data
+
+    def __getitem__(self, row: int) -> str:
+        return self.folders.names[self._codes[row]] + self.names[row]
 
 
 def split_paths(paths: Strings, prefix: str = "") -> Arrays:

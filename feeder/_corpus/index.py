@@ -1,6 +1,7 @@
 """A snapshot of a corpus, as columns mapped from the cache."""
 
 import json
+import os
 import struct
 from collections.abc import Mapping, Sequence
 from functools import cached_property
@@ -12,7 +13,7 @@ from numpy.typing import NDArray
 
 from feeder._corpus import audio, identity
 from feeder._corpus.audio import Layout, Samples, Unreadable, pcm
-from feeder._corpus.columns import Arrays, Labels, Strings
+from feeder._corpus.columns import Arrays, Labels, Paths, Strings
 from feeder._corpus.entry import Skipped
 from feeder._corpus.marks import content_marks
 from feeder._corpus.plain_reading import PlainReader
@@ -33,6 +34,7 @@ class Index:
         self.folder = folder
         """Where columns derived from this snapshot may be kept."""
         self.notes = json.loads(arrays["notes"].tobytes())
+        self.is_optional = settings.optional
         self.format: str = self.notes["format"]
         self.manifest: str | None = self.notes["manifest"]
         """The file that lists the clips, in formats that have one."""
@@ -65,10 +67,8 @@ class Index:
         self._settings = settings
         self._has_files = bool(arrays["layouts"][:1, 0].any())
         self._manifests = Labels.from_arrays(arrays, "manifests")
-        self._folders = Strings.from_arrays(arrays, "folders")
-        self._names = Strings.from_arrays(arrays, "names")
+        self._paths = Paths(arrays)
         # Memory views give plain integers, and give them fast.
-        self._folder_codes = arrays["folders.codes"].data
         self._frames = self.frames.data
         self._starts = arrays["starts"].data
         self._channels = arrays["channels"].data
@@ -116,7 +116,17 @@ class Index:
 
     def path(self, row: int) -> str:
         """The file that holds the clip's samples, or else the one that describes the clip."""
-        return self._folders[self._folder_codes[row]] + self._names[row]
+        return self._paths[row]
+
+    def is_replaced(self, row: int) -> bool:
+        """Whether the clip's audio file, or without one an array's, is gone or written again."""
+        if not (layout := self.layout(row)).size:
+            return any(array.is_replaced(row) for array in self.arrays.values())
+        try:
+            status = os.stat(self.path(row))  # noqa: PTH116
+        except OSError:
+            return True
+        return (status.st_size, status.st_mtime_ns) != (layout.size, layout.modified)
 
     def origin(self, row: int) -> tuple[str, int]:
         """The file and line that list the clip; without a manifest, its own path and 0."""
