@@ -10,6 +10,8 @@ from feeder._batch.tracks.samples import Recording, Resampled, Transformed
 from feeder._batch.transforms import Transform
 from feeder._settings import digest
 
+_SEE_SAMPLES = ("waveform", "pitch", "durations")
+
 
 class Recordings:
     def __init__(
@@ -21,6 +23,8 @@ class Recordings:
     ) -> None:
         # Transforms run once, at the highest rate, so that fields of all rates hear the same.
         self._highest = max((spec.sample_rate or 0 for spec in specs.values()), default=0)
+        # Spectra round as much as the quick resampler does, but samples are soxr's to the bit.
+        self._is_exact = any(spec.kind in _SEE_SAMPLES for spec in specs.values())
         self._transforms = transforms
         self._resample_crops = resample_crops
         self._tools = tools
@@ -30,7 +34,9 @@ class Recordings:
         audio = spec[AudioSettings]
         steps = self._transforms if audio.transforms is None else audio.transforms
         if not steps:
-            return Recording(rate, audio.resampler, audio.audio_column, self._resample_crops)
+            return Recording(
+                rate, audio.resampler, audio.audio_column, self._resample_crops, self._is_exact
+            )
         recording = Recording(self._highest, audio.resampler, audio.audio_column)
         transforms = [self._transform(spec, place, step) for place, step in enumerate(steps)]
         key = digest(audio.audio_column, steps)

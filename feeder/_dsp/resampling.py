@@ -39,10 +39,13 @@ def resampled_length(
     return -(-samples * to_rate // from_rate)
 
 
-def resample(audio: Audio, from_rate: int, to_rate: int, method: Resampler = "soxr") -> Floats:
+def resample(
+    audio: Audio, from_rate: int, to_rate: int, method: Resampler = "soxr", exact: bool = True
+) -> Floats:
     """Resample with soxr's HQ filter or with ffmpeg's default one.
 
-    Float32 that needs no change is returned without a copy.
+    Unless `exact`, the result may differ from soxr's in its rounding, and comes several times as
+    fast. Float32 that needs no change is returned without a copy.
     """
     _check_method(method)
     if from_rate <= 0 or to_rate <= 0:
@@ -52,7 +55,7 @@ def resample(audio: Audio, from_rate: int, to_rate: int, method: Resampler = "so
     if method == "ffmpeg":
         return swresample.resample(audio, from_rate, to_rate)
     length = resampled_length(audio.size, from_rate, to_rate)
-    return soxr_hq.resample(audio, from_rate, to_rate, length)
+    return (soxr_hq.by_soxr if exact else soxr_hq.by_kernel)(audio, from_rate, to_rate, length)
 
 
 def change_speed(audio: Audio, factor: float) -> Floats:

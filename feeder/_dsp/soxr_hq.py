@@ -1,4 +1,4 @@
-"""The HQ filter of soxr, run by our own kernel where the rates are in a simple ratio.
+"""The HQ filter of soxr, run by soxr or by our own kernel, where the rates are in a simple ratio.
 
 There soxr's stages add up to one linear filter. We measure it with impulses, so soxr stays the
 authority, and results differ from its own by about 1e-6 of full scale.
@@ -32,14 +32,18 @@ _TOLERANCE = 2e-6  # for noise at full scale
 _measuring = threading.Lock()
 
 
-def resample(audio: Audio, from_rate: int, to_rate: int, length: int) -> Floats:
+def by_soxr(audio: Audio, from_rate: int, to_rate: int, length: int) -> Floats:
     """`length` is rounded up, soxr's to the nearest. Like librosa, we make that up with a zero."""
-    table = _filter(from_rate, to_rate)
-    if table is None:
-        out = _soxr(to_float(audio), from_rate, to_rate)
-        if len(out) >= length:
-            return out[:length]
-        return np.concatenate([out, np.zeros(length - len(out), np.float32)])
+    out = _soxr(to_float(audio), from_rate, to_rate)
+    if len(out) >= length:
+        return out[:length]
+    return np.concatenate([out, np.zeros(length - len(out), np.float32)])
+
+
+def by_kernel(audio: Audio, from_rate: int, to_rate: int, length: int) -> Floats:
+    """The same but for rounding. Unusual ratios are left to soxr."""
+    if (table := _filter(from_rate, to_rate)) is None:
+        return by_soxr(audio, from_rate, to_rate, length)
     out = blocks.apply(table, audio, length)
     if int(len(audio) / (from_rate / to_rate) + 0.5) < length:
         out[-1] = 0

@@ -18,7 +18,7 @@ from tests.support.wire import Relay, await_status, status, status_command
 # Each slows one library call in a daemon, far beyond what a busy host adds to the others.
 SLOWED = {
     "disk": "os.open = slowed(os.open, when=lambda path, *_: str(path).endswith('.wav'))",
-    "decoding": "from feeder._dsp import soxr_hq; soxr_hq.resample = slowed(soxr_hq.resample)",
+    "decoding": "from feeder._dsp import soxr_hq; soxr_hq.by_kernel = slowed(soxr_hq.by_kernel)",
     "features": "Spectrogram.write = slowed(Spectrogram.write)",
 }
 

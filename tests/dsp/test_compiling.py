@@ -35,7 +35,7 @@ tone = resample(np.sin(np.arange(4000) / 40).astype(np.float32), 32000, 24000, "
 assert_close(tone[50:-50], np.sin(np.arange(3000) / 30)[50:-50], 1e-4)
 audio = fading(44_100) / 8
 assert soxr_hq._filter(44100, 24000)
-assert_close(resample(audio, 44100, 24000), soxr.resample(audio, 44100, 24000), 1e-6)
+assert_close(resample(audio, 44100, 24000, exact=False), soxr.resample(audio, 44100, 24000), 1e-6)
 """
 
 # The smallest program stands for all where only the cache matters, since it compiles soonest.

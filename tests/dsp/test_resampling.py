@@ -38,12 +38,11 @@ def test_a_tone_keeps_its_pitch_and_level(to_rate):
     assert_close(result[500:-500], tone(to_rate)[500:-500], 1e-4)
 
 
-@pytest.mark.parametrize(("to_rate", "tolerance"), [(24000, 1e-6), (24001, 0)])
-def test_matches_librosa_even_unaligned(to_rate, tolerance):
+def test_matches_librosa_even_unaligned():
     audio = (noise(10_001) / 32768).astype(np.float32)
     unaligned = np.frombuffer(b"?" + audio.tobytes(), np.float32, offset=1)
-    expected = librosa.resample(audio, orig_sr=22050, target_sr=to_rate, res_type="soxr_hq")
-    assert_close(resample(unaligned, 22050, to_rate), expected, tolerance)
+    expected = librosa.resample(audio, orig_sr=22050, target_sr=24000, res_type="soxr_hq")
+    np.testing.assert_array_equal(resample(unaligned, 22050, 24000), expected)
 
 
 def test_a_rate_must_be_positive():

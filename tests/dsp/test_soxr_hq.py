@@ -3,12 +3,13 @@
 import itertools
 import math
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import pytest
 import soxr
 
-from feeder._dsp import change_speed, resample, resampled_length, soxr_hq
+from feeder._dsp import resampled_length, resampling, soxr_hq
 from feeder._dsp.kernel import blocks
 from tests.dsp.helpers import assert_close, guarded, noise
 
@@ -16,6 +17,8 @@ RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)
 SPEEDS = [(9, 10), (11, 10), (19, 20), (21, 20)]
 PAIRS = [*itertools.permutations(RATES, 2), *SPEEDS]
 ROUNDING = 1.5e-6
+
+resample = partial(resampling.resample, exact=False)
 
 
 def loud(samples):
@@ -96,8 +99,8 @@ def test_other_rates_are_left_to_soxr(rates):
 
 
 def test_speeds_from_a_range_are_not_measured(unmeasured):
-    for factor in np.arange(901, 950) / 1000:
-        change_speed(loud(100), factor)
+    for thousandths in range(901, 950):
+        resample(loud(100), thousandths, 1000)
     assert soxr_hq._measure.cache_info().currsize < 5
 
 

@@ -26,7 +26,10 @@ class Recording(Track):
         resampler: Resampler,
         column: str | None,
         resamples_parts: bool = False,
+        is_exact: bool = True,
     ) -> None:
+        """`is_exact` asks for the resampler's own rounding."""
+        self._is_exact = is_exact
         self.resamples_parts = resamples_parts
         self.sample_rate = sample_rate
         self.settings = (sample_rate, resampler, column)
@@ -48,7 +51,7 @@ class Recording(Track):
         audio, rate = self._recorded(item)
         if rate != self.sample_rate:
             item.stopwatch.lap("features")
-            audio = resample(audio, rate, self.sample_rate, self._resampler)
+            audio = resample(audio, rate, self.sample_rate, self._resampler, self._is_exact)
             item.stopwatch.lap("decoding")
         return audio
 
@@ -85,7 +88,7 @@ class Recording(Track):
         periods = max(math.floor(start * ratio) - margin, 0) // ratio.numerator
         last = min(math.ceil(stop * ratio) + margin, item.table.frames.item(item.clip))
         audio = item.table.read(item.clip, periods * ratio.numerator, last, item.stopwatch)
-        audio = resample(audio, rate, self.sample_rate, self._resampler)
+        audio = resample(audio, rate, self.sample_rate, self._resampler, self._is_exact)
         item.stopwatch.lap("decoding")
         return audio[start - periods * ratio.denominator :][: stop - start]
 

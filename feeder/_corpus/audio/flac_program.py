@@ -20,7 +20,7 @@ from feeder._corpus.audio.flac import SLACK_BYTES
 from feeder._dsp.arrays import Bytes, Floats, Ints, Shorts
 from feeder._dsp.kernel import crc
 from feeder._dsp.kernel.compiler import native
-from feeder._dsp.kernel.tables import _aligned_zeros
+from feeder._dsp.kernel.tables import aligned_zeros
 from feeder._dsp.kernel.transposing import turn_tile
 from feeder._dsp.kernel.vectors import LANES, Array, Int, loop, switch, vector_code
 
@@ -49,7 +49,7 @@ class Work(NamedTuple):
 
 def work(largest_frame: int) -> Work:
     pitch = (-(-largest_frame // 16) | 1) * 16  # an odd number of cache lines, to use all sets
-    return Work(*(_aligned_zeros(LANES * n) for n in (pitch, _MAX_ORDER + _RUN, _WASTED + 1)))
+    return Work(*(aligned_zeros(LANES * n) for n in (pitch, _MAX_ORDER + _RUN, _WASTED + 1)))
 
 
 def decode_stream(data: Bytes, crcs: Ints, work: Work, out: Shorts, is_decoded: Ints) -> None:

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from feeder._dsp.arrays import Audio, Floats, Ints, to_bytes
 from feeder._dsp.filters import Doubles
-from feeder._dsp.kernel.tables import MAX_LANES, _aligned_zeros
+from feeder._dsp.kernel.tables import MAX_LANES, aligned_zeros
 from feeder._once import once
 
 # The large primes are for speeds of 0.95 and 1.1. Other large butterflies gain nothing.
@@ -101,7 +101,7 @@ def apply(table: Filter, audio: Audio, count: int) -> Floats:
     data, is_int16 = to_bytes(audio)
     size, scratch = scratch_size(table.shape), getattr(_of_thread, "scratch", ())
     if len(scratch) < size:
-        scratch = _of_thread.scratch = _aligned_zeros(size)
+        scratch = _of_thread.scratch = aligned_zeros(size)
     out = np.empty(count, np.float32)
     _program()(data, is_int16, table, scratch, out)
     return out

@@ -7,7 +7,7 @@ import numpy as np
 
 from feeder._dsp.arrays import Audio, Floats, to_bytes
 from feeder._dsp.filters import Doubles
-from feeder._dsp.kernel.tables import _aligned_zeros
+from feeder._dsp.kernel.tables import aligned_zeros
 from feeder._once import once
 
 GROUP = 16  # outputs that share their loads of samples
@@ -34,7 +34,7 @@ def lay_out(
     repeats = min(range(fewest, 2 * fewest), key=lambda n: -n * outputs % GROUP / n)
     inputs, outputs, taps = inputs * repeats, outputs * repeats, len(weights(0))
     span = taps + -(-(GROUP - 1) * inputs // outputs)
-    table = _aligned_zeros(-(-outputs // GROUP) * span * GROUP)
+    table = aligned_zeros(-(-outputs // GROUP) * span * GROUP)
     groups = table.reshape(-1, span, GROUP)
     for output in range(outputs):
         group, lane = divmod(output, GROUP)

@@ -222,10 +222,10 @@ def _levels(settings: MelSettings) -> Levels:
 def buffers(framing: Framing, fft: Fft, is_linear: bool) -> Buffers:
     # The grid is made of whole square tiles, so both it and the strip have a margin.
     return Buffers(
-        strip=_aligned_zeros((framing.hop + 1) * MAX_LANES),
-        grid=_aligned_zeros((framing.hop + MAX_LANES) * framing.pitch),
-        points=_aligned_zeros((fft.points + 1) * 2 * MAX_LANES),
-        stage=_aligned_zeros(fft.bins * STAGE_PITCH if is_linear else 0),
+        strip=aligned_zeros((framing.hop + 1) * MAX_LANES),
+        grid=aligned_zeros((framing.hop + MAX_LANES) * framing.pitch),
+        points=aligned_zeros((fft.points + 1) * 2 * MAX_LANES),
+        stage=aligned_zeros(fft.bins * STAGE_PITCH if is_linear else 0),
     )
 
 
@@ -263,7 +263,7 @@ def _ints(values: ArrayLike) -> Ints:
     return np.array(values, np.int64).ravel()
 
 
-def _aligned_zeros(size: int) -> Floats:
+def aligned_zeros(size: int) -> Floats:
     """Floats that start on a cache line, so that no vector straddles two."""
     memory = np.zeros(size + MAX_LANES, np.float32)
     start = -memory.ctypes.data // memory.itemsize % MAX_LANES
