@@ -44,6 +44,12 @@ class Draft:
     has_dev: bool = True
     recipe: str | None = None
     """One that suits the corpus's format. It then decides the fields and the batch size."""
+    dev_recipe: str | None = None
+    """One that picks the clips which the corpus itself holds out, so that nothing is split."""
+
+    @property
+    def splits(self) -> bool:
+        return self.has_dev and not self.dev_recipe
 
     @property
     def has_text(self) -> bool:
@@ -62,17 +68,19 @@ class Draft:
         parts = [_HEADER, self._corpus_table()]
         if with_tables:
             parts.insert(1, _TABLES if self.has_text else _SPEAKER_TABLE)
-        if self.has_dev:
-            parts += [
-                self._split_table(),
-                *(self._stream(s, with_tables) for s in ("train", "dev")),
-            ]
-        else:
-            parts += [self._stream("train", with_tables), _NO_DEV]
+        if self.splits:
+            parts.append(self._split_table())
+        parts.append(self._stream("train", with_tables))
+        parts.append(self._stream("dev", with_tables) if self.has_dev else _NO_DEV)
         return "\n".join(parts)
 
     def notes(self) -> Iterator[str]:
-        if self.recipe:
+        if self.dev_recipe:
+            yield (
+                f'The streams use the recipes "{self.recipe}" and "{self.dev_recipe}", which keep '
+                "the corpus's own split."
+            )
+        elif self.recipe:
             yield f'The streams use the recipe "{self.recipe}", which suits this format.'
         elif self.is_prepared:
             names = ", ".join(self._common_arrays()) or "none"
@@ -103,10 +111,13 @@ class Draft:
     def _stream(self, name: str, with_tables: bool) -> str:
         """Only the train stream is explained."""
         settings: list[tuple[str, object, str]] = [("corpora", [self.name], "")]
-        if self.has_dev:
+        recipe = (name == "dev" and self.dev_recipe) or self.recipe
+        if self.splits:
             settings.append(("split", name, ""))
-        if self.is_prepared:
-            settings += self._prepared_settings()
+        if recipe:
+            settings.append(("recipe", recipe, "`feeder recipes` lists the others"))
+        elif self.is_prepared:
+            settings += self._array_settings()
         else:
             settings += self._text_settings() if self.has_text else self._audio_settings()
         if with_tables and self.has_text:
@@ -114,7 +125,7 @@ class Draft:
         if with_tables:
             settings.append(("speakers", SPEAKERS, ""))
         remark = "rows x longest clip, for each rank; raise it to fill the GPU"
-        if not self.recipe or not _has_budget(self.recipe):
+        if not recipe or not _has_budget(recipe):
             settings.append(("batch_seconds", self._batch_seconds(), remark))
         if name == "train":
             lines = [_setting(*each) for each in (*settings, ("seed", 1, ""))]
@@ -142,10 +153,7 @@ class Draft:
         if self.crops:
             yield "crop_samples", _CROP_SAMPLES, "a random window of each clip, new in each epoch"
 
-    def _prepared_settings(self) -> Iterator[tuple[str, object, str]]:
-        if self.recipe:
-            yield "recipe", self.recipe, "`feeder recipes` lists the others"
-            return
+    def _array_settings(self) -> Iterator[tuple[str, object, str]]:
         for name in self._common_arrays():
             array = self.index.arrays[name]
             shape = ", ".join(map(str, ("B", *array.inner_shape, "T")))

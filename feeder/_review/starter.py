@@ -3,7 +3,7 @@
 import os
 import shutil
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -20,6 +20,8 @@ from feeder._stream.stream import Vocabulary
 from feeder._stream.tables import table_text
 
 CONFIG = "config.toml"
+# For formats that hold clips out themselves: the train stream's recipe, and the dev stream's.
+_DEV_RECIPES = {"waveglow": "waveglow-eval"}
 
 
 @dataclass(frozen=True)
@@ -97,12 +99,13 @@ class _Rehearsal(Catalog):
 
 
 def _settle(draft: Draft, folder: Path, display: Display) -> tuple[Draft, Vocabulary]:
-    """The draft, without its dev split if that cannot be served."""
-    try:
-        return draft, _rehearse(draft, folder, display)
-    except DataError:
-        draft = replace(draft, has_dev=False)
-        return draft, _rehearse(draft, folder, display)
+    """The draft with the best dev stream that can be served: the corpus's own, a split, or none."""
+    own = _DEV_RECIPES.get(draft.recipe or "")
+    for choice in [replace(draft, dev_recipe=own), draft] if own else [draft]:
+        with suppress(DataError):
+            return choice, _rehearse(choice, folder, display)
+    draft = replace(draft, has_dev=False)
+    return draft, _rehearse(draft, folder, display)
 
 
 def _rehearse(draft: Draft, folder: Path, display: Display) -> Vocabulary:

@@ -6,6 +6,7 @@ import pytest
 from feeder._corpus import formats
 from feeder._corpus.formats import arrays
 from tests.support.batches import numpy_loader, real_ids
+from tests.support.tfrecords import clip, write_shards
 
 
 @pytest.fixture
@@ -67,3 +68,16 @@ def test_init_takes_the_recipe_of_the_format_if_it_can(feeder, here, mels, monke
     assert (result.code, "needs more" in result.out) == (0, not fits), result.err
     config = (here / "config.toml").read_text()
     assert ('recipe = "own.toml"' in config, "batch_seconds" in config) == (fits, not fits)
+
+
+@pytest.mark.parametrize("held_out", [2, 0])
+def test_init_takes_dev_from_the_eval_shards_if_there_are_any(feeder, here, tmp_path, held_out):
+    write_shards(tmp_path / "shards", [[clip(seed, 65 + seed) for seed in range(6)]])
+    if held_out:
+        write_shards(tmp_path / "shards", [[clip(8, 71), clip(9, 20)]], mode="eval")
+    assert feeder("init", tmp_path / "shards").code == 0
+    streams = feeder("check", "--deep", "--strict", "--json").json["streams"]
+    assert streams["train"]["clips"] + streams["dev"]["clips"] == 6 + held_out
+    with numpy_loader(here / "config.toml", "dev") as loader:
+        shards = {id.partition("_0")[0] for id in real_ids(loader)}
+    assert shards == {"ljs_eval" if held_out else "ljs_train"}
