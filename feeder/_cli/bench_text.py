@@ -3,8 +3,7 @@
 import textwrap
 from collections.abc import Callable, Iterator
 
-from feeder._cli.table import say_table
-from feeder._cli.terminal import counted, duration, say
+from feeder._cli.terminal import counted, duration, say, say_table
 from feeder._review.bench.figures import Measurement, Trial
 from feeder._review.bench.sizing import Sizing, Supply
 

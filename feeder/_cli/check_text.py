@@ -4,7 +4,7 @@ import unicodedata
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from feeder._cli.terminal import counted, duration
+from feeder._cli.terminal import counted, duration, examples
 from feeder._corpus import Skipped
 from feeder._review.bare import NOMINAL_NOTE, passed_over_note
 from feeder._review.findings import Finding
@@ -13,9 +13,7 @@ from feeder._review.report import ArrayReport, Report, StreamFailure, StreamRepo
 _BAR_COLUMNS = 40
 
 
-def describe(
-    report: Report, skipped: list[Skipped], not_chosen: dict[str, dict[str, int]], most: int | None
-) -> Iterator[str]:
+def describe(report: Report, skipped: list[Skipped], most: int | None) -> Iterator[str]:
     """`most` limits each list of examples."""
     yield from _overview(report)
     if report.similar_speakers:
@@ -44,8 +42,9 @@ def describe(
             yield f"Stream `{name}` cannot be served"
         else:
             yield from _stream(name, stream, report.world_size)
-        for cause, count in not_chosen.get(name, {}).items():
+        for cause, count in report.not_chosen.get(name, {}).items():
             yield f"  Not asked for: {counted(count, 'clip')} {cause}"
+    yield from (f"Warning: {warning}" for warning in report.warnings)
 
 
 def _overview(report: Report) -> Iterator[str]:
@@ -116,10 +115,8 @@ def _grouped(entries: Iterable[tuple[str, str]], most: int | None) -> Iterator[s
         yield from _examples(lines, most, "    ")
 
 
-def _examples(lines: list[str], most: int | None, indent: str) -> Iterator[str]:
-    yield from (indent + line for line in lines[:most])
-    if most and len(lines) > most:
-        yield f"{indent}... and {len(lines) - most:,} more; --items lists them all"
+def _examples(lines: list[str], most: int | None, indent: str) -> list[str]:
+    return examples(lines, most, indent, "; --items lists them all")
 
 
 def _shares(clips: dict[str, int]) -> str:

@@ -3,7 +3,7 @@ import runpy
 from contextlib import closing
 from pathlib import Path
 
-from feeder._cli.terminal import output
+from feeder._cli.terminal import say
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -14,9 +14,9 @@ def demo() -> None:
 
     # A wheel carries copies of the examples that a checkout has at its top.
     examples = _PACKAGE / "_examples" if (_PACKAGE / "_examples").is_dir() else _PACKAGE.parent
-    output.print("Starting a daemon on a generated corpus. The first start compiles its kernel.")
+    say("Starting a daemon on a generated corpus. The first start compiles its kernel.")
     with closing(PrivateDaemon(str(examples / "config.toml"), examples)) as daemon:
-        output.print(f"The daemon listens on {daemon.address}")
+        say(f"The daemon listens on {daemon.address}")
         if importlib.util.find_spec("torch"):
             runpy.run_path(str(examples / "client.py"))["main"]([daemon.address])
         else:
@@ -26,8 +26,8 @@ def demo() -> None:
 def _stream_arrays(address: str) -> None:
     from feeder._trainer.loader import Loader
 
-    output.print("PyTorch is not installed, so this streams NumPy batches and trains nothing.")
+    say("PyTorch is not installed, so this streams NumPy batches and trains nothing.")
     with Loader(address, output="numpy") as loader:
         for batch in loader:
-            output.print(repr(batch))
-    output.print("Run `pip install torch` to see a model train.")
+            say(repr(batch))
+    say("Run `pip install torch` to see a model train.")

@@ -3,6 +3,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from feeder._cli.configs import is_config
 from feeder._cli.options import AudioRoot, Columns, Encoding, Format
 from feeder._cli.terminal import counted, duration, progress_bar, say
 from feeder._errors import SettingsError
@@ -19,7 +20,7 @@ def init(
     audio_root: AudioRoot = None,
 ) -> None:
     """Write config.toml and the symbol and speaker tables for a corpus, in the current folder."""
-    from feeder._review.bare import corpus_settings, expanded, is_config
+    from feeder._review.bare import corpus_settings, expanded
     from feeder._review.starter import start_project
 
     if is_config(path):
@@ -32,9 +33,10 @@ def init(
 
     index = started.index
     seconds = float(index.seconds.sum())
+    named = sum(map(bool, index.speakers.names))
     say(
         f'Read {index.manifest or path} as "{index.format}": {counted(len(index), "clip")}, '
-        f"{duration(seconds)}, {counted(len(index.speakers.names), 'speaker')}."
+        f"{duration(seconds)}, {counted(named, 'speaker') if named else 'no speaker names'}."
     )
     if index.skipped:
         clips = counted(len(index.skipped), "more clip")
@@ -44,5 +46,6 @@ def init(
     say(f"Wrote {', '.join(file.name for file in started.files)}.")
     say("")
     say("Next:")
-    say("  feeder check config.toml    # what is served, and what is left out")
-    say('  feeder serve config.toml    # then, in the trainer: Loader(address, "train")')
+    say("  feeder check                      # what is served, and what is left out")
+    say("  feeder show                       # a batch to look at and listen to")
+    say('  Loader("config.toml", "train")    # in your trainer, after `from feeder import Loader`')

@@ -3,7 +3,7 @@ from typing import Annotated
 
 from typer import Argument
 
-from feeder._cli.terminal import output
+from feeder._cli.terminal import say
 from feeder._keys import DEFAULT_CLIENT, make_keys
 
 
@@ -16,7 +16,8 @@ def keygen(
     """Make the keys that encrypt batches and admit trainers."""
     clients = clients or [DEFAULT_CLIENT]
     for path in make_keys(folder, clients):
-        output.print(f"Wrote {path}")
-    output.print(f'\nFor the daemon, under [server]:  keys = "{folder.absolute().as_posix()}"')
+        say(f"Wrote {path}")
+    say("")
+    say(f'For the daemon, under [server]:  keys = "{folder.absolute().as_posix()}"')
     secret = (folder / f"{clients[0]}.secret").absolute().as_posix()
-    output.print(f'For a trainer:  Loader(address, keys="{secret}")')
+    say(f'For a trainer:  Loader(address, keys="{secret}")')

@@ -1,12 +1,19 @@
-"""Options that several commands take."""
+"""Arguments and options that several commands take."""
 
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from feeder._wire.limits import MAX_WORLD_SIZE
 
+CONFIG = Path("config.toml")
+
+ConfigFile = Annotated[Path, Argument(help="The file of settings.")]
+Stream = Annotated[
+    str | None, Option(metavar="NAME", help="`train` by default, or else the first.")
+]
+AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Format = Annotated[
     str | None, Option(metavar="NAME", help="The corpus's format, where detection is wrong.")
 ]

@@ -1,16 +1,22 @@
-import os
 import signal
 import sys
 import time
-from contextlib import redirect_stdout
 from functools import partial
-from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Exit, Option
+from typer import Exit, Option
 
-from feeder._cli.table import say_table
-from feeder._cli.terminal import counted, errors, progress_bar, say
+from feeder._cli.configs import open_config, read_config
+from feeder._cli.options import CONFIG, ConfigFile
+from feeder._cli.terminal import (
+    counted,
+    errors,
+    progress_bar,
+    say,
+    say_examples,
+    say_table,
+    working,
+)
 
 if TYPE_CHECKING:
     from feeder._stream.preparing.accounts import Accounts
@@ -18,11 +24,9 @@ if TYPE_CHECKING:
     from feeder._stream.preparing.losses import Loss
     from feeder._stream.preparing.making import Crew
 
-_EXAMPLES = 10
-
 
 def prepare(
-    config: Annotated[Path, Argument(help="The file of settings.")] = Path("config.toml"),
+    config: ConfigFile = CONFIG,
     stream: Annotated[
         list[str] | None, Option(metavar="NAME", help="Only this stream; may be repeated.")
     ] = None,
@@ -37,21 +41,16 @@ def prepare(
     ] = None,
 ) -> None:
     """Fill the store with the fields that are kept there: durations, and any with `store`."""
-    # The workers are the parallelism; BLAS would add a thread per core to each.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     from feeder._stream.catalog import Catalog
-    from feeder._stream.config import parse_config
     from feeder._stream.preparing.job import Job
-    from feeder._stream.recipes import read_toml
 
     began = time.monotonic()
-    values = read_toml(config)  # once, so that an edit cannot reach only some of Ray's workers
-    settings = parse_config(values, config.parent.resolve(), str(config))
+    values = read_config(config)  # once, so that an edit cannot reach only some of Ray's workers
+    settings = open_config(config, values)
     try:
-        with redirect_stdout(sys.stderr):  # a user's function may print
+        with working():
             catalog = Catalog(settings, progress_bar, lenient=True, preparing=True)
             job = Job(catalog, stream or (), verify)
             job.run(partial(_hire, ray, values), progress_bar)
@@ -93,10 +92,7 @@ def _say_accounts(accounts: "Accounts") -> None:
             say(
                 f"`{each.name}` failed for {counted(len(failures), 'clip')}, to be tried next time:"
             )
-            for id, cause in failures[:_EXAMPLES]:
-                say(f"  {id}  {cause}")
-            if len(failures) > _EXAMPLES:
-                say(f"  ... and {len(failures) - _EXAMPLES:,} more")
+            say_examples([f"{id}  {cause}" for id, cause in failures])
 
 
 def _say_losses(job: "Job", worst: int) -> None:

@@ -1,15 +1,15 @@
-import os
-from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
+from feeder._cli.configs import open_config
+from feeder._cli.options import CONFIG, ConfigFile
 from feeder._cli.terminal import progress_bar
 from feeder._errors import SettingsError
 
 
 def serve(
-    config: Annotated[Path, Argument(help="The file of settings.")] = Path("config.toml"),
+    config: ConfigFile = CONFIG,
     bind: Annotated[
         str | None, Option(metavar="ADDRESS", help="Listen here, not where the settings say.")
     ] = None,
@@ -22,9 +22,6 @@ def serve(
     replicas: Annotated[int, Option(min=1, help="How many daemons to run on Ray.")] = 1,
 ) -> None:
     """Index the corpora, then serve the streams until Ctrl-C or SIGTERM."""
-    # The workers are the parallelism; BLAS would add a thread per core to each.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    os.environ.setdefault("OMP_NUM_THREADS", "1")
     if replicas > 1 and not ray:
         raise SettingsError("--replicas needs --ray. Without Ray, run `feeder serve` on each host.")
 
@@ -32,9 +29,8 @@ def serve(
 
     with stopped_by_signals():
         from feeder._daemon.daemon import run_daemon
-        from feeder._stream.config import load_config
 
-        settings = load_config(config)
+        settings = open_config(config)
         settings = settings.with_server(bind=bind or settings.server.bind)
         if ray:
             from feeder._cluster.directory import run_on_ray

@@ -1,20 +1,17 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Option
 
-from feeder._cli.options import WorldSize
-from feeder._cli.terminal import counted, progress_bar, say
+from feeder._cli.configs import open_config
+from feeder._cli.options import CONFIG, ConfigFile, Stream, WorldSize
+from feeder._cli.terminal import counted, progress_bar, say, say_examples
 from feeder._errors import SettingsError
-
-_ROWS_LISTED = 10
 
 
 def show(
-    config: Annotated[Path, Argument(help="The file of settings.")] = Path("config.toml"),
-    stream: Annotated[
-        str | None, Option(metavar="NAME", help="`train` by default, or else the first.")
-    ] = None,
+    config: ConfigFile = CONFIG,
+    stream: Stream = None,
     step: Annotated[int, Option(min=0, help="The step, counted from 0.")] = 0,
     epoch: Annotated[int, Option(min=0, max=2**32 - 1, help="The epoch, counted from 0.")] = 0,
     rank: Annotated[int, Option(min=0, help="Whose batch of that step.")] = 0,
@@ -25,10 +22,8 @@ def show(
     output: Annotated[Path, Option(help="The page to write.")] = Path("batch.html"),
 ) -> None:
     """Write an HTML page of one real batch: its features and padding, text, and audio to play."""
-    from feeder._review.bare import is_config
     from feeder._review.page import render, rows_shown
     from feeder._review.preview import Step, open_stream, preview_ids, preview_step
-    from feeder._stream.config import load_config
 
     if ids and (step or epoch or rank or world_size > 1):
         raise SettingsError(
@@ -40,10 +35,8 @@ def show(
     # The page replaces an earlier one, but a slip must not cost a config or a manifest.
     if output.suffix.lower() not in (".html", ".htm"):
         raise SettingsError(f"--output {output} is not a page. Give a name that ends in .html.")
-    if config.exists() and not is_config(config):
-        raise SettingsError(f"{config} is not a config. `feeder init` writes one for a corpus.")
 
-    served = open_stream(load_config(config), stream, progress_bar)
+    served = open_stream(open_config(config), stream, progress_bar)
     address = Step(step, epoch, rank, world_size)
     preview = preview_ids(served, ids) if ids else preview_step(served, address)
     heard = rows_shown(preview)
@@ -53,10 +46,10 @@ def show(
 
     rows = preview.batch.ids
     say(f"Stream `{served.config.name}`, {preview.place}: {counted(len(rows), 'row')}")
-    for row, id in enumerate(rows[:_ROWS_LISTED]):
-        say(f"  {id}  {preview.cell(row, 'speaker')}  {preview.cell(row, 'text')}".rstrip())
-    if len(rows) > _ROWS_LISTED:
-        say(f"  ... and {len(rows) - _ROWS_LISTED:,} more")
+    cells = (
+        (id, preview.cell(row, "speaker"), preview.cell(row, "text")) for row, id in enumerate(rows)
+    )
+    say_examples(["  ".join(each).rstrip() for each in cells])
     shown = len(heard)
     part = f", with the first {counted(shown, 'row')}" if shown < len(rows) else ""
     say(f"Wrote {output}{part}. Open it in a browser: {output.absolute().as_uri()}")

@@ -1,13 +1,12 @@
-import sys
 from collections import defaultdict
-from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from feeder._cli.table import say_table
-from feeder._cli.terminal import progress_bar, say
+from feeder._cli.configs import open_config
+from feeder._cli.options import CONFIG
+from feeder._cli.terminal import progress_bar, say, say_table, working
 from feeder._errors import SettingsError
 
 if TYPE_CHECKING:
@@ -33,7 +32,7 @@ def store(
 
     if force and not prune:
         raise SettingsError("--force is for --prune. Add that, or leave it out.")
-    catalogs = _open(configs or [Path("config.toml")])
+    catalogs = _open(configs or [CONFIG])
     shared, used = catalogs[0].store, _used_keys(catalogs)
     # Settings without a file are known by their folder, and taken for part of the project there.
     ours = {path for catalog in catalogs for path in (catalog.user, catalog.config.folder)}
@@ -57,16 +56,15 @@ def store(
 
 def _open(files: list[Path]) -> "list[Catalog]":
     from feeder._stream.catalog import Catalog
-    from feeder._stream.config import load_config
 
-    configs = [load_config(file) for file in files]
+    configs = [open_config(file) for file in files]
     for file, config in zip(files, configs, strict=True):
         if config.store.resolve() != configs[0].store.resolve():
             raise SettingsError(
                 f"{files[0]} has its store in {configs[0].store}, and {file} in {config.store}. "
                 "Run the command once for each store."
             )
-    with redirect_stdout(sys.stderr):  # a user's function may print
+    with working():
         return [Catalog(config, progress_bar, preparing=True) for config in configs]
 
 

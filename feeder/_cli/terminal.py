@@ -1,13 +1,19 @@
 """Printing, logging and progress bars. What comes from a corpus or the wire stays plain text."""
 
+import json
 import logging
 import re
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, redirect_stdout
 
+import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
+
+from feeder._errors import FeederError
+
+EXAMPLES = 10
 
 output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
 errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
@@ -25,6 +31,45 @@ def say(line: str) -> None:
     line = plain(line).replace("\n", "\\n")
     encoding = output.encoding
     sys.stdout.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
+
+
+def say_table(rows: Sequence[Sequence[str]]) -> None:
+    """The first column goes to the left, and the others to the right."""
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for name, *figures in rows:
+        say("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
+
+
+def say_examples(lines: Sequence[str]) -> None:
+    for line in examples(lines, EXAMPLES):
+        say(line)
+
+
+def say_json(result: object) -> None:
+    # ASCII, which every console and pipe carries unharmed.
+    sys.stdout.write(json.dumps(msgspec.to_builtins(result)) + "\n")
+    sys.stdout.flush()
+
+
+@contextmanager
+def working(as_json: bool = False) -> Iterator[None]:
+    """Keeps stdout for the report, though a user's function may print; a script gets the error."""
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    except (FeederError, OSError) as error:
+        if as_json:
+            say_json({"error": str(error)})
+        raise
+
+
+def examples(
+    lines: Sequence[str], most: int | None, indent: str = "  ", hint: str = ""
+) -> list[str]:
+    shown = list(lines[:most])
+    if more := len(lines) - len(shown):
+        shown.append(f"... and {more:,} more{hint}")
+    return [indent + line for line in shown]
 
 
 def counted(count: int, noun: str) -> str:

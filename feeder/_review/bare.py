@@ -12,7 +12,6 @@ from feeder._stream.catalog import Display
 from feeder._stream.config import default_cache, usable_cores
 
 _SETTING = re.compile(r"`(format|columns|encoding|audio_root)`|(format|columns) = ")
-_CONFIG_TABLE = re.compile(rb"(?m)^\s*\[(corpora|streams)[.\]]")
 
 NOMINAL_NOTE = "It states no timing, so its seconds are nominal: 100 frames count as one."
 
@@ -20,13 +19,6 @@ NOMINAL_NOTE = "It states no timing, so its seconds are nominal: 100 frames coun
 def expanded(path: Path) -> Path:
     """Unlike `Path.expanduser`, takes `~data` for a plain name where there is no such user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
-
-
-def is_config(path: Path) -> bool:
-    if not path.is_file():
-        return path.suffix.lower() == ".toml"
-    with path.open("rb") as file:
-        return ".toml" in path.name.lower() or bool(_CONFIG_TABLE.search(file.read(1 << 16)))
 
 
 def corpus_settings(

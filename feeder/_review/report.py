@@ -105,6 +105,8 @@ class Report(Struct):
     world_size: int
     streams: dict[str, StreamReport | StreamFailure]
     findings: list[Finding] | None
+    not_chosen: dict[str, dict[str, int]]
+    warnings: list[str]
 
 
 def make_report(survey: Survey, world_size: int, hearings: dict[str, Hearing] | None) -> Report:
@@ -117,8 +119,9 @@ def make_report(survey: Survey, world_size: int, hearings: dict[str, Hearing] | 
         name: StreamFailure(use) if isinstance(use, str) else _stream(use, world_size, hearings)
         for name, use in survey.streams.items()
     }
-    causes = Counter(general_cause(clip.cause) for each in corpora for clip in each.skipped())
+    causes = Counter(general_cause(clip.cause) for clip in survey.skipped)
     speakers = sum(map(_speakers, corpora), Counter[str]())
+    memberships = {name: use.stream.membership for name, use in survey.uses.items()}
     return Report(
         error=_error(streams, hearings),
         corpora={each.name: _corpus(each) for each in corpora},
@@ -133,6 +136,12 @@ def make_report(survey: Survey, world_size: int, hearings: dict[str, Hearing] | 
         world_size=world_size,
         streams=streams,
         findings=find_all(survey, hearings) if hearings else None,
+        not_chosen={
+            name: {cause: len(clips) for cause, clips in membership.not_chosen.items()}
+            for name, membership in memberships.items()
+            if membership.not_chosen
+        },
+        warnings=list(dict.fromkeys(w for each in memberships.values() for w in each.warnings)),
     )
 
 

@@ -68,6 +68,10 @@ class Survey:
     def uses(self) -> dict[str, Use]:
         return {name: use for name, use in self.streams.items() if isinstance(use, Use)}
 
+    @cached_property
+    def skipped(self) -> list[Skipped]:
+        return [clip for corpus in self.corpora.values() for clip in corpus.skipped()]
+
     def clips(self) -> Iterator[tuple[Corpus, int]]:
         """What is served, in manifest order."""
         return ((corpus, row) for corpus in self.corpora.values() for row in corpus.served_rows())

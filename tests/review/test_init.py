@@ -30,7 +30,7 @@ def served(feeder):
 def test_from_a_folder_to_batches(feeder, here, corpus):
     result = feeder("init", corpus.parent)
     assert "60 clips" in result.out
-    assert "feeder serve config.toml" in result.out
+    assert 'Loader("config.toml", "train")' in result.out
     assert table(here, "symbols") == ["<pad>", *"abcdefgh"]
     assert table(here, "speakers") == ["ann", "bob", "cy"]
     ids = {}

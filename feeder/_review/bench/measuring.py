@@ -9,13 +9,14 @@ from feeder._review.bench.figures import MEGABYTE, Measurement, Trial
 from feeder._review.bench.trial import run_trial
 from feeder._review.preview import open_stream
 from feeder._stream.catalog import Display
-from feeder._stream.config import load_config, usable_cores
+from feeder._stream.config import Config, usable_cores
 
 
-def measure(path: Path, name: str | None, seconds: float, display: Display) -> Measurement:
+def measure(
+    config: Config, path: Path, name: str | None, seconds: float, display: Display
+) -> Measurement:
     """One worker, then all of them; and again by the socket, if those went through memory."""
     load = os.getloadavg()[0] / (os.cpu_count() or 1) if hasattr(os, "getloadavg") else None
-    config = load_config(path)
     stream = open_stream(config, name, display)
     members = stream.membership.clips
     stored = {kept.name: 1 - float(kept.missing[members].mean()) for kept in stream.builder.kept}

@@ -1,0 +1,42 @@
+"""The config that a command is given."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from feeder._errors import SettingsError
+
+if TYPE_CHECKING:
+    from feeder._stream.config import Config
+
+_TABLE = re.compile(rb"(?m)^\s*\[(corpora|streams)[.\]]")
+
+
+def is_config(path: Path) -> bool:
+    """As against a corpus, by its name or its first lines."""
+    if not path.is_file():
+        return path.suffix.lower() == ".toml"
+    with path.open("rb") as file:
+        return ".toml" in path.name.lower() or bool(_TABLE.search(file.read(1 << 16)))
+
+
+def read_config(path: Path) -> dict[str, Any]:
+    """Points to `feeder init` where there is no config yet, or a corpus in its place."""
+    from feeder._stream.recipes import read_toml
+
+    remedy = "`feeder init CORPUS` writes a config for your data."
+    if not path.exists():
+        raise SettingsError(f"There is no file {path}. {remedy}")
+    try:
+        return read_toml(path)
+    except SettingsError:
+        if is_config(path):
+            raise
+        raise SettingsError(f"{path} is not a config. {remedy}") from None
+
+
+def open_config(path: Path, values: dict[str, Any] | None = None) -> "Config":
+    """`values` are the file's, where it has been read already."""
+    from feeder._stream.config import parse_config
+
+    return parse_config(values or read_config(path), path.parent.resolve(), str(path))
