@@ -1,19 +1,25 @@
 """For training with Lightning."""
 
-import importlib
 import sys
+from importlib import import_module
+from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from feeder._trainer.loader import Loader
 
+
+def _package() -> str:
+    """Lightning ships under two names, whose classes do not mix. The one in use goes first."""
+    new, old = "lightning.pytorch", "pytorch_lightning"
+    if loaded := [name for name in (new, old) if name in sys.modules]:
+        return loaded[0]
+    return old if find_spec(old) and not find_spec("lightning") else new
+
+
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 else:
-    # Lightning ships under two names, whose classes do not mix.
-    _older = "pytorch_lightning" in sys.modules and "lightning.pytorch" not in sys.modules
-    Callback = importlib.import_module(
-        "pytorch_lightning" if _older else "lightning.pytorch"
-    ).Callback
+    Callback = import_module(_package()).Callback
 
 __all__ = ["ElasticResume"]
 

@@ -1,10 +1,12 @@
+from types import SimpleNamespace
+
 import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from feeder import Batch, Loader
-from feeder.lightning import ElasticResume
+from feeder.lightning import ElasticResume, _package
 from tests.support.batches import real_ids
 from tests.support.corpora import clip_id
 
@@ -100,3 +102,17 @@ def test_a_loader_inside_a_dict_resumes_too(tmp_path, daemon):
     first = fit(daemon.address, 6, [saving], **options).seen[:3]
     resumed = fit(daemon.address, 15, [ElasticResume()], tmp_path / "step=3.ckpt", **options).seen
     assert sorted(real_ids(batch["speech"] for _, _, batch in first + resumed)) == EVERY_ID
+
+
+@pytest.mark.parametrize(
+    ("loaded", "installed", "expected"),
+    [
+        ([], ["lightning", "pytorch_lightning"], "lightning.pytorch"),
+        ([], ["pytorch_lightning"], "pytorch_lightning"),
+        (["pytorch_lightning"], ["lightning", "pytorch_lightning"], "pytorch_lightning"),
+    ],
+)
+def test_the_callback_is_of_the_package_in_use(monkeypatch, loaded, installed, expected):
+    monkeypatch.setattr("feeder.lightning.sys", SimpleNamespace(modules=loaded))
+    monkeypatch.setattr("feeder.lightning.find_spec", installed.__contains__)
+    assert _package() == expected
