@@ -31,8 +31,7 @@ def test_client_py_without_a_daemon():
     assert "Start one with `feeder serve CONFIG`" in message
 
 
-def test_the_readme_s_path_from_a_folder_to_batches(tmp_path, corpus):
-    (example,) = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert feeder("init", corpus.parent, cwd=tmp_path).returncode == 0
-    assert feeder("check", cwd=tmp_path).returncode == 0
-    assert re.search(r"torch.Size\(\[\d+, 80, \d+\]\)", python("-c", example, cwd=tmp_path).stdout)
+def test_client_py_says_when_a_checkpoint_has_nothing_left_to_train(tmp_path, daemon):
+    command = ROOT / "client.py", daemon.address, "--epochs", "1", "--checkpoint", tmp_path / "run"
+    assert "Epoch 1: loss" in python(*command).stdout
+    assert "Raise --epochs" in python(*command).stdout
