@@ -1,0 +1,190 @@
+"""Each section of recipes.md: its config and its code, on inputs of that trainer's shape."""
+
+import itertools
+import shutil
+from pathlib import Path
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import feeder
+from feeder._stream.recipes import tomllib
+from tests.support import toucan_models
+from tests.support.batches import numpy_loader
+from tests.support.corpora import make_corpus
+from tests.support.docs import section
+from tests.support.pattern_streams import write_tone
+from tests.support.prepared import SOVITS_SYMBOLS, make_patterns, make_sovits, make_toucan
+from tests.support.processes import Daemon
+from tests.support.processes import feeder as command
+from tests.support.tfrecords import clip, write_shards
+
+
+@pytest.fixture(autouse=True)
+def _in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def write(name, text):
+    Path(name).parent.mkdir(parents=True, exist_ok=True)
+    Path(name).write_text(text, encoding="utf-8")
+
+
+def configure(heading, number=0):
+    write("config.toml", text := section("recipes.md", heading, "toml")[number])
+    return tomllib.loads(text)
+
+
+def serve(heading, number=0, skip=()):
+    """The first batch of each stream in the section's config."""
+    batches = {}
+    names = [name for name in configure(heading, number)["streams"] if name not in skip]
+    with Daemon("config.toml") as daemon:
+        for name in names:
+            with numpy_loader(daemon.address, name) as loader:
+                batches[name] = next(iter(loader))
+    return batches
+
+
+def sizes(batches):
+    return {name: len(batch.as_tuple()) for name, batch in batches.items()}
+
+
+def run(heading, **names):
+    """Runs the section's code among the trainer's own `names`, and returns them all."""
+    (code,) = section("recipes.md", heading, "python")
+    names |= {"feeder": feeder, "itertools": itertools, "np": np}
+    exec(code.replace('f"cuda:{rank}"', '"cpu"'), names)
+    return names
+
+
+def test_gpt_sovits():
+    make_sovits("logs/my-voice")
+    write("text/symbols2.py", f"symbols = {SOVITS_SYMBOLS}")
+    configure("GPT-SoVITS")
+    hps = SimpleNamespace(train=SimpleNamespace(batch_size=2))
+    with run("GPT-SoVITS", hps=hps, rank=1, n_gpus=2)["train_loader"] as loader:
+        loader.batch_sampler.set_epoch(1)
+        ssl, *rest = next(iter(loader))
+    assert (ssl.shape[1], len(rest)) == (768, 7)
+
+
+def test_f5():
+    rows = (line.split("|") for line in make_corpus(Path(), 6).read_text().splitlines())
+    write("metadata.csv", "audio_file|text\n" + "".join(f"{a}|{text}\n" for a, _, text in rows))
+    write("data/my-voice_pinyin/vocab.txt", "\n".join(" abcdefgh"))
+    write("f5_text.py", *section("recipes.md", "F5-TTS", "python"))
+    write("f5_tts/model/utils.py", "convert_char_to_pinyin = lambda texts: [*map(list, texts)]")
+    assert sizes(serve("F5-TTS")) == {"train": 4}
+
+
+def test_matcha():
+    make_corpus(Path("data/filelists"), 6, speakers="01").rename("data/filelists/train.txt")
+    write("matcha/text/symbols.py", "symbols = list('_abcdefgh')")
+    write("matcha/text/cleaners.py", "def english_cleaners2(text): return text.lower()")
+    assert sizes(serve("Matcha-TTS")) == {"train": 8}
+
+
+def test_whisper():
+    make_corpus(Path("LJSpeech-1.1"), 2)
+    assert serve("Whisper")["train"]["mel"].shape == (2, 80, 3000)
+
+
+def test_tacotron():
+    heading = "Tacotron (multi_speaker_tts)"
+    make_patterns("Patterns", "tacotron", frames=(50, 90))
+    assert sizes(serve(heading, skip=["inference"])) == {"train": 6, "pre": 6}
+    paths = [write_tone(Path("voice.wav"), 16_000, 200, 1)]
+    names = run(heading, placeholder_Dict=dict(enumerate("abcdef")), texts=["Go on."], paths=paths)
+    with names["loader"], names["inference"]:
+        assert (names["feed"]["a"], names["batch"].as_tuple()[0]) == (True, False)
+
+
+def test_glow_tts():
+    for part in ("Train", "Eval"):
+        make_patterns(f"Patterns/{part}", "multispeaker", frames=(50, 90))
+        Path(f"Patterns/{part}/Token.yaml").replace("Patterns/Token.yaml")
+    write_tone(Path("a.wav"), 24_000, 200, 1)
+    write("Inference_Text.txt", "one\tA cab.\t1.0\t0\ta.wav\ta.wav\ta.wav\n")
+    assert sizes(serve("Glow_TTS")) == {"train": 7, "dev": 7, "prosody": 3, "inference": 11}
+
+
+def test_ge2e():
+    for part in ("Train", "Eval"):
+        make_patterns(f"Patterns/{part}", "speaker-2021", 40, speakers=2)
+    batches = serve("GE2E (Speaker_Embedding_Torch)")
+    assert sizes(batches) == {"train": 1, "dev": 1, "check": 2, "inference": 2}
+
+
+def test_tacosinger():
+    for part in ("Train", "Eval"):
+        make_patterns(f"Patterns/{part}", "singing")
+    write("Inference_for_Training/a.txt", "Duration\tText\tNote\n10\t<X>\t0\n20\t달\t60\n")
+    assert sizes(serve("TacoSinger")) == {"train": 6, "dev": 6, "inference": 8}
+
+
+def test_hifi_gan():
+    make_corpus(Path("LJSpeech-1.1"), 20)
+    assert sizes(serve("HiFi-GAN")) == {"train": 4, "dev": 4}
+    names = run("HiFi-GAN")
+    with names["train_loader"]:
+        assert (names["x"].shape[1:], names["y"].shape[1:]) == ((80, 32), (8192,))
+
+
+def test_parallel_wavegan():
+    make_patterns("Pattern/Train", "vocoder")
+    write_tone(Path("a.wav"), 16_000, 200, 1)
+    write("Inference_Wav_for_Training.txt", "Label\tPath\none\ta.wav\n")
+    Path("Mels").mkdir()
+    np.save("Mels/a.npy", np.zeros((20, 80), np.float32))
+    batches = serve("Parallel WaveGAN")
+    assert sizes(batches) == {"train": 3, "dev": 5, "inference": 3}
+
+
+def test_waveglow():
+    for mode in ("train", "eval"):
+        write_shards(Path("tfr_dir"), [[clip(0, 70), clip(1, 71)]], mode=mode)
+    assert sizes(serve("WaveGlow")) == {"train": 2, "eval": 2}
+    features, labels = next(run("WaveGlow")["batches"]())
+    assert (features["wav"].shape, features["mel"].shape) == ((6, 16384, 1), (6, 64, 80))
+    assert labels == {}
+
+
+def test_singing_conversion():
+    heading = "Singing conversion (PVCGAN)"
+    song, *_ = songs = make_patterns("Pattern", "conversion", 3, frames=(710, 760))
+    write("Inference_for_Training.txt", f"from\tPattern/{song}\tto\t1\t5\t45\n")
+    Path("made").mkdir()
+    assert sizes(serve(heading)) == {"train": 6, "dev": 6, "accumulation": 7, "inference": 7}
+
+    def back_translate(mels, pitches, singers, noises):
+        return singers.flip(0), mels[:, :, 2:-2].mT
+
+    with (
+        feeder.Loader("config.toml") as train,
+        feeder.Loader("config.toml", "accumulation") as accumulation,
+    ):
+        assert train.info["clips"] == len(songs)
+        run(heading, train=train, accumulation=accumulation, back_translate=back_translate)
+        assert train.info["clips"] == 2 * len(songs)
+
+
+def test_toucan_from_its_cache():
+    make_toucan("Corpora/English")
+    assert sizes(serve("IMS-Toucan")) == {"train": 10}
+
+
+def test_toucan_from_recordings():
+    (data := Path("data")).mkdir()
+    toucan_models.make_recordings(data, a=(toucan_models.square(2), "ab ba", "eng"))
+    write("data/paths-and-transcripts.txt", "a.wav|ab ba\n")
+    shutil.copy(toucan_models.__file__, "mine.py")
+    with Path("mine.py").open("a") as file:
+        file.write(
+            "Voice, Encoder, Decoder, Embedder, Aligner = voice, encode, decode, embed, align"
+        )
+    configure("IMS-Toucan", 1)
+    prepared = command("prepare")
+    assert prepared.returncode == 0, prepared.stderr
+    assert sizes(serve("IMS-Toucan", 1)) == {"train": 10}
