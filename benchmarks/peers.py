@@ -38,23 +38,30 @@ def feeder_settings(work, corpus, workers=WORKERS):
 
 
 @contextmanager
-def feeder(work, corpus, workers=WORKERS, store=False, environment=None):
+def feeder(work, corpus, **options):
+    with feeder_loader(work, corpus, **options) as batches:
+        yield as_batches(work, batches)
+
+
+def as_batches(work, batches):
+    lengths = f"{work.fields[0]}_lengths"
+    return (Batch(batch.ids, batch, batch[lengths].numpy()) for batch in batches)
+
+
+@contextmanager
+def feeder_loader(work, corpus, workers=WORKERS, store=False, environment=None):
+    """Gives what a trainer gets, epoch after epoch."""
     from feeder import Loader
 
-    def batches():
-        nonlocal taken
-        for batch in itertools.chain.from_iterable(itertools.repeat(loader)):
-            taken += 1
-            yield Batch(batch.ids, batch, batch[f"{work.fields[0]}_lengths"].numpy())
-
-    taken, settings = 0, feeder_settings(work, corpus, workers)
+    settings = feeder_settings(work, corpus, workers)
     with tempfile.TemporaryDirectory() as empty:
         if store:
             settings += f"server.store = '{empty}'\nstreams.train.fields.mel.store = true"
         with serving(corpus.manifest.parent, settings, environment) as daemon:
             # As many batches in flight as the tuned DataLoader has, where they are small.
             with Loader(daemon.address, prefetch=8 if work.crop else 4) as loader:
-                yield batches()
+                yield itertools.chain.from_iterable(itertools.repeat(loader))
+                taken = loader.stats()["batches"]
             found = status(daemon.address)
     built, lent = found["streams"][0]["batches_built"], found["batches_lent"]
     assert built >= taken, f"only {built} of {taken} batches were built"

@@ -18,7 +18,7 @@ import numpy as np
 import psutil
 import torch
 
-from benchmarks.peers import SIDES, feeder, feeder_settings
+from benchmarks.peers import SIDES, as_batches, feeder, feeder_loader, feeder_settings
 from benchmarks.shims import shim
 from benchmarks.support import RATE, print_table
 from benchmarks.throughput import print_sides
@@ -87,6 +87,7 @@ def _bare(work, corpus, options):
     from feeder._stopwatch import Stopwatch
     from feeder._stream.catalog import Catalog
     from feeder._stream.config import load_config
+    from feeder._stream.forecast import Forecast
 
     folder = corpus.manifest.parent
     cache = f"server.cache = '{folder}-cache'"
@@ -97,10 +98,11 @@ def _bare(work, corpus, options):
     blocks = np.ones((2, largest + 4096), np.uint8)
 
     def build(thread):
-        count, frames, began = 0, 0, time.perf_counter()
+        count, frames, ahead, began = 0, 0, Forecast(), time.perf_counter()
         while (elapsed := time.perf_counter() - began) < options.seconds:
             step = (count + thread * plan.steps // 2) % plan.steps
-            batch = stream.job(epoch, plan, step, 0).build(Stopwatch(), Carver(blocks[thread]))
+            job = ahead.job(stream, epoch, plan, step, 0)
+            batch = job.build(Stopwatch(), Carver(blocks[thread]))
             frames += int(batch.values[f"{work.fields[0]}_lengths"].sum())
             count += 1
         return frames * HOP / RATE / elapsed
@@ -143,9 +145,9 @@ def waiting(works, options):
     """The trainer sleeps through its step, as one does that waits for a GPU."""
     rows = []
     for _, work, corpus in works:
-        with feeder(work, corpus) as batches:
-            _warm(batches)
-            interval = 1 / time_batches(batches, 2 * options.seconds)["batches"]
+        with feeder_loader(work, corpus) as batches:
+            _warm(timed := as_batches(work, batches))
+            interval = 1 / time_batches(timed, 2 * options.seconds)["batches"]
             wait_until_idle()
             waits, began = [], time.perf_counter()
             while (asked := time.perf_counter()) - began < options.seconds * options.rounds:
