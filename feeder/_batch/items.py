@@ -58,7 +58,7 @@ class Clips(Protocol):
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio: ...
 
     def extents(self, clips: Integers) -> Extents | None:
-        """Where the clips lie in their files; None where none of them is plain 16-bit mono."""
+        """Where the clips lie in their files; None where they have none."""
 
     def joined_tokens(self, clips: Integers) -> Integers: ...
 

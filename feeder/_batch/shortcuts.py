@@ -49,7 +49,7 @@ class PlainText:
 class _Load(NamedTuple):
     """Some of a batch's clips: how to read them, and where they then are."""
 
-    reads: bulk.Reads
+    orders: Table
     spans: Table
 
 
@@ -80,9 +80,9 @@ class PlainAudio:
             (write, [(field.time_last(arrays[field.name]), field.pad) for field in fields])
             for write, fields in self._passes
         ]
-        for reads, spans in loads:
+        for orders, spans in loads:
             stopwatch.lap("features")
-            is_read = bulk.read_all(reads, _of_thread.samples)
+            is_read = bulk.read_all(orders, _of_thread.samples)
             stopwatch.lap("disk")
             if not is_read:
                 return []
@@ -98,9 +98,10 @@ class PlainAudio:
         wholes, starts, sizes, _ = sheet.cuts[name]
         fits = (table.sample_rates[clips] == first.sample_rate) & (sizes <= _SAMPLES_AT_ONCE)
         fits &= (starts >= 0) & (starts + sizes <= wholes)
-        if not fits.any() or not (extents := table.extents(clips)):
+        if not fits.any() or (extents := table.extents(clips)) is None:
             return {}
-        is_plain = np.logical_and.reduceat(fits & extents.is_plain, sheet.edges[:-1])
+        fits &= extents[:, bulk.OFFSET] != bulk.NOT_PLAIN
+        is_plain = np.logical_and.reduceat(fits, sheet.edges[:-1])
         ends = [0, *sizes.cumsum().tolist()]
         at = np.array(ends[:-1])
         parts = {
@@ -109,9 +110,9 @@ class PlainAudio:
         }
         for rows in (rows for own in parts.values() for rows in own):
             at[rows] -= ends[rows.start]
-        reads = extents.reads(starts, sizes, at)
+        orders = bulk.orders(extents, starts, sizes, at)
         spans = np.stack([at, at + sizes, sheet.places], axis=1)
-        return {n: [_Load(reads.part(r), spans[r]) for r in own] for n, own in parts.items()}
+        return {n: [_Load(orders[r], spans[r]) for r in own] for n, own in parts.items()}
 
 
 def _parts(ends: list[int], begin: int, stop: int) -> Iterator[slice]:

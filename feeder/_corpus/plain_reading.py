@@ -3,7 +3,7 @@
 import numpy as np
 
 from feeder._corpus.audio import pcm
-from feeder._corpus.audio.bulk import Extents
+from feeder._corpus.audio.bulk import NOT_PLAIN, Extents
 from feeder._corpus.columns import Arrays, Strings
 from feeder._dsp.arrays import Ints
 
@@ -20,13 +20,16 @@ class PlainReader:
         self._folders = Strings.from_arrays(arrays, "folders")
         self._names = Strings.from_arrays(arrays, "names")
 
-    def extents(self, rows: Ints) -> Extents | None:
-        """None where no clip is plain 16-bit mono."""
+    def extents(self, rows: Ints) -> Extents:
         layouts = self._layouts[rows]
         is_plain = (layouts["codec"] == pcm.INT16) & (layouts["channels"] == 1)
-        if not is_plain.any():
-            return None
         _, header, offset, _, size, modified = layouts["numbers"].T  # `Layout` from `frames` on
-        numbers = np.stack([size, modified, offset + header + 2 * self._starts[rows]], axis=1)
-        folders, names = self._folders.take(self._folder_codes[rows]), self._names.take(rows)
-        return Extents(list(map(str.__add__, folders, names)), numbers, is_plain)
+        first = np.where(is_plain, offset + header + 2 * self._starts[rows], NOT_PLAIN)
+        path = *_in_memory(self._folders, self._folder_codes[rows]), *_in_memory(self._names, rows)
+        return np.stack([*path, size, modified, first], axis=1)
+
+
+def _in_memory(column: Strings, rows: Ints) -> tuple[Ints, Ints]:
+    """The address and the length of each row's bytes."""
+    starts = column.offsets[rows]
+    return column.data.ctypes.data + starts, column.offsets[1:][rows] - starts

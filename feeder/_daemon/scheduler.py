@@ -7,7 +7,8 @@ room is needed.
 - Trainers take turns, and each gets its earliest request first.
 - A trainer that has nothing under way goes before those that only work ahead, and they may hold
   no more than an equal share of the queue.
-- While builds are quick, each worker has its next one lined up, so that it never waits for it.
+- While builds are quick, handing over takes as long as building. So several times as many are
+  lined up for each worker, and may be on their way to each trainer.
 - A batch waits for its room to be free in one piece.
 - A batch larger than the whole queue runs when nothing else is reserved.
 - A trainer that does not take what was sent gets no more, and when room is short, the bytes that
@@ -22,7 +23,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 STALL_SECONDS = 2.0
-QUICK_SECONDS = 0.004
+QUICK_SECONDS, QUICK_DEPTH = 0.004, 4
 MAX_SENDING = 2
 MAX_KEPT = 4096  # each costs a little beyond its bytes
 
@@ -65,10 +66,7 @@ class Send(NamedTuple):
 class _Client:
     waiting: list[Claim] = field(default_factory=list)
     under_way: list[Claim] = field(default_factory=list)
-
-    @property
-    def is_backed_up(self) -> bool:
-        return sum(claim.sent_at is not None for claim in self.under_way) >= MAX_SENDING
+    sending: int = 0  # of those under way
 
 
 class Scheduler:
@@ -88,7 +86,7 @@ class Scheduler:
         self.kept_bytes = 0
         # When `next` may have something to do though nothing else happens.
         self.deadline: float | None = None
-        self._are_builds_quick = False
+        self._depth = 1
         self._keep_sent = keep_sent
         self._has_gap = has_gap
         self._clients: OrderedDict[Hashable, _Client] = OrderedDict()
@@ -112,7 +110,7 @@ class Scheduler:
     ) -> None:
         """A build has ended. A result that is not shareable goes to one claim only."""
         self.building -= 1
-        self._are_builds_quick = seconds < QUICK_SECONDS
+        self._depth = QUICK_DEPTH if seconds < QUICK_SECONDS else 1
         entry.result = result
         if not shareable:
             del self._entries[entry.key]
@@ -127,6 +125,7 @@ class Scheduler:
         """The claim's batch has left the process, or is no longer wanted."""
         client = self._clients[claim.client]
         (client.waiting if claim in client.waiting else client.under_way).remove(claim)
+        client.sending -= claim.sent_at is not None
         if claim in self._sendable:
             self._sendable.remove(claim)
         self._detach(claim)
@@ -144,6 +143,7 @@ class Scheduler:
                 return build
         claim = self._sendable.pop(0)
         claim.sent_at = now
+        self._clients[claim.client].sending += 1
         assert claim.entry is not None
         return Send(claim, claim.entry.result)
 
@@ -163,13 +163,13 @@ class Scheduler:
 
     def _next_shared(self) -> Claim | None:
         for client in self._clients.values():
-            if client.waiting and client.waiting[0].key in self._entries:  # noqa: SIM102
-                if not client.is_backed_up:
-                    return client.waiting[0]
+            is_open = client.waiting and client.sending < MAX_SENDING
+            if is_open and client.waiting[0].key in self._entries:
+                return client.waiting[0]
         return None
 
     def _next_to_build(self, now: float) -> Claim | None:
-        if self.building >= self.workers * (2 if self._are_builds_quick else 1):
+        if self.building >= self.workers * self._depth:
             return None
         asking = [client for client in self._clients.values() if client.waiting]
         if not asking:
@@ -186,7 +186,7 @@ class Scheduler:
         for client in asking:
             claim = client.waiting[0]
             held = sum(other.nbytes for other in client.under_way)
-            if client.is_backed_up:
+            if client.sending >= MAX_SENDING * self._depth:
                 self._pass_over(claim, "network")
             elif held + claim.nbytes > share or not self._has_room(claim, now):
                 self._pass_over(claim, "queue")

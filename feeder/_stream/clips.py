@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from feeder._batch.items import Audio, ClipArray, Integers, Use, Words
 from feeder._corpus import Index, decode_audio, name_hashes
-from feeder._corpus.audio.bulk import Extents
+from feeder._corpus.audio.bulk import EXTENT_COLUMNS, NOT_PLAIN, Extents
 from feeder._errors import DataError
 from feeder._stopwatch import Stopwatch
 from feeder._stream.joined_array import JoinedArray
@@ -129,15 +129,16 @@ class StreamClips:
             # Network file systems fail now and then, and succeed at the next try.
             return source.index.read(row, start, stop, stopwatch)
 
-    def extents(self, clips: Integers) -> Extents | None:
-        paths, corpora = np.full(len(clips), "", object), self.corpus_numbers(clips)
-        numbers, is_plain = np.zeros((len(clips), 3), np.int64), np.zeros(len(clips), bool)
+    def extents(self, clips: Integers) -> Extents:
+        extents, corpora = (
+            np.full((len(clips), EXTENT_COLUMNS), NOT_PLAIN, np.int64),
+            self.corpus_numbers(clips),
+        )
         for corpus in set(corpora.tolist()):
-            own, reader = corpora == corpus, self.sources[corpus].index.plain
-            if found := reader and reader.extents(clips[own] - self._starts[corpus]):
-                paths[own] = np.array(found.paths, object)
-                numbers[own], is_plain[own] = found.numbers, found.is_plain
-        return Extents(paths.tolist(), numbers, is_plain) if is_plain.any() else None
+            if reader := self.sources[corpus].index.plain:
+                own = corpora == corpus
+                extents[own] = reader.extents(clips[own] - self._starts[corpus])
+        return extents
 
     def joined_tokens(self, clips: Integers) -> Integers:
         if len(self.sources) > 1:

@@ -19,12 +19,11 @@ class _Tally:
         self.seconds = 0.0
         self.waited: defaultdict[str, float] = defaultdict(float)
 
-    def add(self, worked: float, waited: float, causes: Mapping[str, float], fade: float) -> None:
-        self.batches = self.batches * fade + 1
-        self.seconds = self.seconds * fade + worked + waited
-        total = sum(causes.values()) or 1.0
-        for cause in {*causes, *self.waited}:
-            self.waited[cause] = self.waited[cause] * fade + waited * causes.get(cause, 0) / total
+    def add(self, other: "_Tally", fade: float) -> None:
+        self.batches = self.batches * fade + other.batches
+        self.seconds = self.seconds * fade + other.seconds
+        for cause in {*other.waited, *self.waited}:
+            self.waited[cause] = self.waited[cause] * fade + other.waited[cause]
 
     @property
     def share(self) -> float:
@@ -69,12 +68,17 @@ class Waiting:
         }
 
     def _count(self) -> None:
-        uncounted, self._uncounted = self._uncounted, []
+        uncounted, self._uncounted, new = self._uncounted, [], _Tally()
         for asked, handed_out, causes in uncounted:
             worked, waited = max(asked - self._handed_out, 0), handed_out - asked
             self._handed_out = handed_out
             if self._startup is None:
                 self._startup = waited
-            else:
-                self._total.add(worked, waited, causes, fade=1)
-                self._recent.add(worked, waited, causes, _FADE)
+                continue
+            new.batches += 1
+            new.seconds += worked + waited
+            scale = waited / (sum(causes.values()) or 1.0)
+            for cause, seconds in causes.items():
+                new.waited[cause] += scale * seconds
+        self._total.add(new, fade=1)
+        self._recent.add(new, _FADE**new.batches)

@@ -47,7 +47,7 @@ def encode_batch(
         if not isinstance(value, list):
             spec = Array(_check(name, value.dtype, value.ndim), list(value.shape))
             frames.append(_as_bytes(value))
-        elif all(isinstance(row, str) for row in value):
+        elif not value or isinstance(value[0], str):
             strings[name] = cast(list[str], value)
         else:
             rows = [np.asarray(row) for row in value]

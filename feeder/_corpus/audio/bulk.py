@@ -5,54 +5,44 @@ caller reads clip by clip, and so learns the cause.
 """
 
 import ctypes
-import os
 import sys
 from collections.abc import Callable
-from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from feeder._dsp.arrays import Bytes, Ints, Shorts, Table
+from feeder._dsp.arrays import Ints, Shorts, Table
 from feeder._once import once
 
+_MAX_PATH_BYTES = 4096
 _STATUS_WORDS = 32  # of Linux's struct statx
 
-
-class Reads(NamedTuple):
-    paths: Bytes  # each ends in a zero
-    # For each read: its path's start, the file's size and time, offset, samples, place in `out`.
-    orders: Table
-
-    def part(self, rows: slice) -> "Reads":
-        return Reads(self.paths, self.orders[rows])
+# For each clip: the address and the length of its folder's name, and of its file's, which the index
+# holds; the file's size and time; and the offset of its first sample, or NOT_PLAIN.
+Extents = Table
+EXTENT_COLUMNS, OFFSET, NOT_PLAIN = 7, 6, -1
 
 
-class Extents(NamedTuple):
-    """Where some clips lie."""
-
-    paths: list[str]
-    numbers: Table  # for each clip: its file's size and time, and its first sample's offset
-    is_plain: NDArray[np.bool_]  # of the others, the rest means nothing
-
-    def reads(self, starts: Ints, counts: Ints, at: Ints) -> Reads:
-        """Of so many samples from each clip's start on, to its place `at`."""
-        paths = np.frombuffer(os.fsencode("\0".join(["", *self.paths, ""])), np.uint8)
-        size, modified, offset = self.numbers.T
-        columns = np.flatnonzero(paths == 0)[:-1] + 1, size, modified, offset + 2 * starts
-        return Reads(paths, np.stack([*columns, counts, at], axis=1, dtype=np.int64))
+def orders(extents: Extents, starts: Ints, counts: Ints, at: Ints) -> Table:
+    """To read so many samples from each clip's start on, to its place `at`."""
+    columns = extents[:, :OFFSET], extents[:, OFFSET] + 2 * starts, counts, at
+    return np.ascontiguousarray(np.column_stack(columns), np.int64)
 
 
-def read_all(reads: Reads, out: Shorts) -> bool:
-    """Whether every read was made in full."""
+def read_all(orders: Table, out: Shorts) -> bool:
+    """Whether every order was met. The indexes that they are from must still be open."""
     program = load()
-    return program is not None and program(*reads, np.empty(_STATUS_WORDS, np.int64), out)
+    path, status = np.empty(_MAX_PATH_BYTES, np.uint8), np.empty(_STATUS_WORDS, np.int64)
+    return program is not None and program(orders, path, status, out)
 
 
 @once
 def load() -> Callable[..., bool] | None:
     is_fit = sys.platform == "linux" and sys.byteorder == "little" and sys.maxsize > 2**32
-    if not is_fit or not hasattr(ctypes.CDLL(None), "statx"):
+    if (
+        not is_fit
+        or sys.getfilesystemencoding() != "utf-8"
+        or not hasattr(ctypes.CDLL(None), "statx")
+    ):
         return None
     from feeder._corpus.audio import bulk_program
     from feeder._dsp.kernel.compiler import compile_program

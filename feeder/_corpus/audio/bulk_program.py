@@ -7,6 +7,7 @@ from numba import types
 from feeder._dsp.arrays import Bytes, Ints, Shorts, Table
 
 _INT, _LONG = types.int32, types.int64
+_copy = types.ExternalFunction("bcopy", types.void(_LONG, _LONG, _LONG))
 _open = types.ExternalFunction("open", _INT(_LONG, _INT))
 _statx = types.ExternalFunction("statx", _INT(_INT, _LONG, _INT, _INT, _LONG))
 _pread = types.ExternalFunction("pread", _LONG(_INT, _LONG, _LONG, _LONG))
@@ -18,13 +19,16 @@ _AT_EMPTY_PATH, _STATX_MTIME_AND_SIZE = 0x1000, 0x240
 _SIZE, _SECONDS, _NANOSECONDS = 5, 14, 15
 
 
-def read_all(paths: Bytes, orders: Table, status: Ints, out: Shorts) -> bool:
-    empty = paths.ctypes.data + len(paths) - 1
+def read_all(orders: Table, path: Bytes, status: Ints, out: Shorts) -> bool:
     for i in range(len(orders)):
-        path, size, modified, offset, count, at = orders[i]
-        if not 0 <= at <= at + count <= len(out):
+        folder, folder_bytes, name, name_bytes, size, modified, offset, count, at = orders[i]
+        end = folder_bytes + name_bytes
+        if end >= len(path) or not 0 <= at <= at + count <= len(out):
             return False
-        file = _open(paths.ctypes.data + path, _FLAGS)
+        _copy(folder, path.ctypes.data, folder_bytes)
+        _copy(name, path.ctypes.data + folder_bytes, name_bytes)
+        path[end] = 0
+        file, empty = _open(path.ctypes.data, _FLAGS), path.ctypes.data + end
         if file < 0:
             return False
         is_read = (
