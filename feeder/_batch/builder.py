@@ -67,10 +67,10 @@ class Builder:
         self._sizer = Sizer(self.padded, self.fields, arrangement.crop, arrangement.sort_by)
         self._text = PlainText(self._written)
         # Where another field reads the audio too, a shortcut would have it read twice.
-        self._plain = PlainAudio(self._written)
+        self._plain = PlainAudio(self._written, crops=self.crop is not None)
         others = (n for n in (*self._written, *self._stacked) if n not in self._plain.fields)
         if any(_reads_audio(self.tracks[name]) for name in others):
-            self._plain = PlainAudio({})
+            self._plain = PlainAudio({}, crops=False)
         self._read_ahead = ReadAhead()
 
     def only(self, wanted: Callable[[Field], bool]) -> "Builder":

@@ -1,29 +1,19 @@
-"""Filling whole fields with no Python for each row, since that is what holds the GIL."""
+"""Filling whole fields with little or no Python for each row, since that is what holds the GIL."""
 
-import threading
-from bisect import bisect
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
 from feeder._batch.fields import PaddedField
 from feeder._batch.items import Integers, Items
-from feeder._batch.sketch import Sheet, Sketch
+from feeder._batch.loads import LoadError, plan_loads
+from feeder._batch.sketch import Sketch
 from feeder._batch.tracks.base import FromSamples
 from feeder._batch.tracks.samples import Recording
 from feeder._batch.tracks.signals import Spectral
 from feeder._batch.tracks.tokens import Tokens
-from feeder._corpus.audio import bulk
-from feeder._dsp import Packed
-from feeder._dsp.arrays import Table
 from feeder._stopwatch import Stopwatch
-
-# Audio is read and used this much at a time, so that it stays in the processor's cache.
-_SAMPLES_AT_ONCE = 2**21
-
-_of_thread = threading.local()
 
 Arrays = Mapping[str, NDArray[Any]]
 
@@ -46,81 +36,44 @@ class PlainText:
         return list(self._fields)
 
 
-class _Load(NamedTuple):
-    """Some of a batch's clips: how to read them, and where they then are."""
-
-    orders: Table
-    spans: Table
-
-
 class PlainAudio:
     """The fields that are computed straight from the recordings, all at one rate and one cut."""
 
-    def __init__(self, fields: Mapping[str, PaddedField]) -> None:
+    def __init__(self, fields: Mapping[str, PaddedField], crops: bool) -> None:
         self.fields: dict[str, PaddedField] = {}
-        first = None
+        self._heard: tuple[Recording, bool] | None = None  # and whether it is cropped
         for name, field in fields.items():
             source = field.cut_from
             if field.computed and field.is_direct and isinstance(source, Recording):
-                first = first or (source, bool(field.cropped))
-                if first == (source, bool(field.cropped)) and not source.column:
+                heard = source, crops and bool(field.cropped)
+                if not source.column and self._heard in (None, heard):
+                    self._heard = heard
                     self.fields[name] = field
         self._passes = list(_passes(list(self.fields.values())))
 
     def fill(self, sketch: Sketch, arrays: Arrays, stopwatch: Stopwatch) -> list[str]:
         """Gives the fields that it has filled: all, or none where the clips do not allow it."""
-        sheet = sketch.sheet
-        if self.fields and self not in sheet.made:
-            sheet.made[self] = self._plan(sheet)
-        if not self.fields or not (loads := sheet.made[self].get(sketch.number)):
+        if not self._heard:
             return []
-        if not hasattr(_of_thread, "samples"):
-            _of_thread.samples = np.empty(_SAMPLES_AT_ONCE, np.int16)
+        sheet, names, (source, is_cropped) = sketch.sheet, list(self.fields), self._heard
+        if self not in sheet.made:
+            sheet.made[self] = plan_loads(
+                sheet, sheet.cuts[names[0]], source.sample_rate, is_cropped
+            )
+        if not (loads := sheet.made[self].get(sketch.number)):
+            return []
         passes = [
             (write, [(field.time_last(arrays[field.name]), field.pad) for field in fields])
             for write, fields in self._passes
         ]
-        for orders, spans in loads:
-            stopwatch.lap("features")
-            is_read = bulk.read_all(orders, _of_thread.samples)
-            stopwatch.lap("disk")
-            if not is_read:
-                return []
-            packed = Packed(_of_thread.samples, spans)
-            for write, outputs in passes:
-                write(packed, *outputs)
-        return list(self.fields)
-
-    def _plan(self, sheet: Sheet) -> dict[int, list[_Load]]:
-        """The loads of each batch whose clips are all plain, and hold all of their cuts."""
-        name, first = next(iter(self.fields.items()))
-        table, clips = sheet.items.table, sheet.items.clips
-        wholes, starts, sizes, _ = sheet.cuts[name]
-        fits = (table.sample_rates[clips] == first.sample_rate) & (sizes <= _SAMPLES_AT_ONCE)
-        fits &= (starts >= 0) & (starts + sizes <= wholes)
-        if not fits.any() or (extents := table.extents(clips)) is None:
-            return {}
-        fits &= extents[:, bulk.OFFSET] != bulk.NOT_PLAIN
-        is_plain = np.logical_and.reduceat(fits, sheet.edges[:-1])
-        ends = [0, *sizes.cumsum().tolist()]
-        at = np.array(ends[:-1])
-        parts = {
-            number: list(_parts(ends, *sheet.edges[number : number + 2]))
-            for number in np.flatnonzero(is_plain).tolist()
-        }
-        for rows in (rows for own in parts.values() for rows in own):
-            at[rows] -= ends[rows.start]
-        orders = bulk.orders(extents, starts, sizes, at)
-        spans = np.stack([at, at + sizes, sheet.places], axis=1)
-        return {n: [_Load(orders[r], spans[r]) for r in own] for n, own in parts.items()}
-
-
-def _parts(ends: list[int], begin: int, stop: int) -> Iterator[slice]:
-    """The rows from `begin` to `stop`, as many at a time as can be held."""
-    while begin < stop:
-        end = bisect(ends, ends[begin] + _SAMPLES_AT_ONCE, begin, stop + 1) - 1
-        yield slice(begin, end)
-        begin = end
+        try:
+            for load in loads:
+                for packed in load.read(source, stopwatch):
+                    for write, outputs in passes:
+                        write(packed, *outputs)
+        except LoadError:
+            return []
+        return names
 
 
 def _passes(fields: list[PaddedField]) -> Iterator[tuple[Callable[..., None], list[PaddedField]]]:

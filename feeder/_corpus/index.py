@@ -15,8 +15,8 @@ from feeder._corpus import audio, identity
 from feeder._corpus.audio import Layout, Samples, Unreadable, pcm
 from feeder._corpus.columns import Arrays, Labels, Paths, Strings
 from feeder._corpus.entry import Skipped
+from feeder._corpus.locating import Locator
 from feeder._corpus.marks import content_marks
-from feeder._corpus.plain_reading import PlainReader
 from feeder._corpus.settings import CorpusSettings
 from feeder._corpus.stored.reading import ArrayFiles, StoredArray
 from feeder._corpus.stored.refs import AUDIO
@@ -111,8 +111,8 @@ class Index:
         return self.path(row), *((layout.offset, layout.length) if self._has_files else (0, 0))
 
     @cached_property
-    def plain(self) -> PlainReader | None:
-        return PlainReader(self._arrays) if self._has_files and len(self) else None
+    def locator(self) -> Locator | None:
+        return Locator(self._arrays) if self._has_files and len(self) else None
 
     def path(self, row: int) -> str:
         """The file that holds the clip's samples, or else the one that describes the clip."""

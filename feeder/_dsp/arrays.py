@@ -51,8 +51,8 @@ class Packed(NamedTuple):
             raise ValueError(f"spans={spans.tolist()}: must lie in the samples and fit in out")
 
 
-def alone(audio: Audio) -> Packed:
-    return Packed(audio, np.array([(0, audio.size, 0)]))
+def alone(audio: Audio, row: int = 0) -> Packed:
+    return Packed(audio, np.array([(0, audio.size, row)]))
 
 
 def check_row(out: Floats, leading: tuple[int, ...], columns: int) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from feeder._batch.items import Audio, ClipArray, Integers, Use, Words
 from feeder._corpus import Index, decode_audio, name_hashes
-from feeder._corpus.audio.bulk import EXTENT_COLUMNS, NOT_PLAIN, Extents
+from feeder._corpus.audio.bulk import EXTENT, OTHER, Extents
 from feeder._errors import DataError
 from feeder._stopwatch import Stopwatch
 from feeder._stream.joined_array import JoinedArray
@@ -130,14 +130,12 @@ class StreamClips:
             return source.index.read(row, start, stop, stopwatch)
 
     def extents(self, clips: Integers) -> Extents:
-        extents, corpora = (
-            np.full((len(clips), EXTENT_COLUMNS), NOT_PLAIN, np.int64),
-            self.corpus_numbers(clips),
-        )
+        extents, corpora = np.zeros(len(clips), EXTENT), self.corpus_numbers(clips)
+        extents["coded_bytes"] = OTHER
         for corpus in set(corpora.tolist()):
-            if reader := self.sources[corpus].index.plain:
+            if locator := self.sources[corpus].index.locator:
                 own = corpora == corpus
-                extents[own] = reader.extents(clips[own] - self._starts[corpus])
+                extents[own] = locator.extents(clips[own] - self._starts[corpus])
         return extents
 
     def joined_tokens(self, clips: Integers) -> Integers:

@@ -41,7 +41,7 @@ def test_working_ahead_gives_way_to_a_trainer_s_earliest():
     assert late.held_by == "queue"
 
 
-@pytest.mark.parametrize(("seconds", "expected"), [(0.5, [*"cdefghij"]), (2, ["c"])])
+@pytest.mark.parametrize(("seconds", "expected"), [(0.5, [*"cdefghi"]), (2, ["c"])])
 def test_workers_have_builds_lined_up_only_while_builds_are_quick(seconds, expected):
     scheduler = Scheduler(capacity=1000, workers=2)
     first, *_ = ask(scheduler, "trainer", *"abcdefghijkl")

@@ -17,9 +17,10 @@ from tests.support.wire import Relay, await_status, status, status_command
 
 # Each slows one library call in a daemon, far beyond what a busy host adds to the others.
 SLOWED = {
-    "disk": "os.open = slowed(os.open, when=lambda path, *_: str(path).endswith('.wav'))",
+    "disk": "os.open = slowed(os.open, when=lambda path, *_: str(path).endswith('.wav'))\n"
+    "from feeder._corpus.audio import bulk; bulk.read_all = slowed(bulk.read_all, 0.08)",
     "decoding": "from feeder._dsp import soxr_hq; soxr_hq.by_kernel = slowed(soxr_hq.by_kernel)",
-    "features": "Spectrogram.write = slowed(Spectrogram.write)",
+    "features": "from feeder._dsp import Packed; Packed.write_with = slowed(Packed.write_with)",
 }
 
 

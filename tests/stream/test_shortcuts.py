@@ -10,8 +10,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._batch import shortcuts
+from feeder._batch import loads, shortcuts
 from feeder._corpus import Index
+from feeder._corpus.audio import bulk
 from feeder._stopwatch import Stopwatch
 from tests.support.corpora import RATE, clip_id, make_corpus
 from tests.support.streams import epoch, jobs
@@ -63,8 +64,8 @@ def spans(corpus, tmp_path):
 @pytest.mark.parametrize("several", [False, True])
 def test_shortcuts_change_no_value(make, spans, monkeypatch, reads, settings, several):
     stream = make(spans if several else spans["a"], FIELDS, sampler="random", **settings)
-    monkeypatch.setattr(shortcuts, "_SAMPLES_AT_ONCE", 30_000)
-    monkeypatch.setattr(shortcuts, "_of_thread", threading.local())
+    monkeypatch.setattr(loads, "_BYTES_AT_ONCE", 60_000)
+    monkeypatch.setattr(loads, "_of_thread", threading.local())
     monkeypatch.setattr("feeder._batch.read_ahead._SLOW", np.inf)
     quick = contents(epoch(stream))
     assert not reads
@@ -86,6 +87,29 @@ def test_only_the_batch_of_an_unusual_file_is_read_clip_by_clip(make, tmp_path, 
     assert contents(epoch(stream)) == quick
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems read clip by clip")
+@pytest.mark.parametrize("fields", [FIELDS, {"mel": FIELDS["mel"]}])
+@pytest.mark.parametrize(("odd_one", "by_python"), [("PCM_16", 0), ("PCM_24", 4)])
+def test_flac_and_other_rates_are_read_in_bulk_too(
+    make, tmp_path, monkeypatch, reads, fields, odd_one, by_python
+):
+    chance, names = np.random.default_rng(0), []
+    for number in range(12):
+        names.append(f"{number}.{'wav' if number % 3 == 1 else 'flac'}")
+        samples = chance.integers(-9000, 9000, 3001 + 700 * number, np.int16)
+        rate, subtype = (RATE, 16_000)[number % 2], odd_one if number == 5 else "PCM_16"
+        soundfile.write(tmp_path / names[-1], samples, rate, subtype)
+    (tmp_path / "list.txt").write_text("".join(f"{name}|ann|abc\n" for name in names))
+    monkeypatch.setattr(loads, "_BYTES_AT_ONCE", 40_000)
+    monkeypatch.setattr(loads, "_of_thread", threading.local())
+    monkeypatch.setattr("feeder._batch.read_ahead._SLOW", np.inf)
+    stream = make(tmp_path / "list.txt", fields, sampler="random", sort_rows_by="mel")
+    quick = contents(epoch(stream))
+    assert len(reads) == by_python
+    monkeypatch.setattr(shortcuts.PlainAudio, "fill", lambda *_: [])
+    assert contents(epoch(stream)) == quick
+
+
 @pytest.mark.parametrize("change", ["touched", "rewritten", "deleted"])
 def test_a_file_that_changed_is_not_read_blindly(make, tmp_path, change):
     stream = make(make_corpus(tmp_path / "corpus", 4), FIELDS)
@@ -103,8 +127,8 @@ def test_a_file_that_changed_is_not_read_blindly(make, tmp_path, change):
     "settings", [{}, {"crop_samples": 2048}, {"transforms": [{"kind": "trim"}]}]
 )
 def test_a_slow_disk_gets_a_batch_s_reads_at_once(make, corpus, monkeypatch, reads, settings):
-    # At another rate, so that the first batch is read through Python, which can be slowed.
-    stream = make(corpus, {"wav": {"kind": "waveform", "sample_rate": 16_000}}, **settings)
+    monkeypatch.setattr(bulk, "read_all", lambda *_: False)  # only Python's reads can be slowed
+    stream = make(corpus, {"wav": FIELDS["wav"] | {"sample_rate": RATE}}, **settings)
     first, second, *_ = jobs(stream)
     expected, read = contents([second.build(Stopwatch())]), Index.read
 

@@ -11,6 +11,7 @@ from feeder._batch.tracks.base import LACKING, Track
 from feeder._batch.transforms import Transform
 from feeder._dsp import Resampler, resample, resampled_length
 from feeder._errors import SettingsError
+from feeder._stopwatch import Stopwatch
 
 _FILTER_REACH = 256  # in samples of the lower rate
 
@@ -48,11 +49,14 @@ class Recording(Track):
         return np.where(table.has_audio[clips], lengths, LACKING)
 
     def make(self, item: Item) -> Audio:
-        audio, rate = self._recorded(item)
+        return self.converted(*self._recorded(item), item.stopwatch)
+
+    def converted(self, audio: Audio, rate: int, stopwatch: Stopwatch) -> Audio:
+        """Samples at this track's rate."""
         if rate != self.sample_rate:
-            item.stopwatch.lap("features")
+            stopwatch.lap("features")
             audio = resample(audio, rate, self.sample_rate, self._resampler, self._is_exact)
-            item.stopwatch.lap("decoding")
+            stopwatch.lap("decoding")
         return audio
 
     def part(self, item: Item, start: int, stop: int) -> Audio:
@@ -88,8 +92,7 @@ class Recording(Track):
         periods = max(math.floor(start * ratio) - margin, 0) // ratio.numerator
         last = min(math.ceil(stop * ratio) + margin, item.table.frames.item(item.clip))
         audio = item.table.read(item.clip, periods * ratio.numerator, last, item.stopwatch)
-        audio = resample(audio, rate, self.sample_rate, self._resampler, self._is_exact)
-        item.stopwatch.lap("decoding")
+        audio = self.converted(audio, rate, item.stopwatch)
         return audio[start - periods * ratio.denominator :][: stop - start]
 
     def _recorded(self, item: Item) -> tuple[Audio, int]:

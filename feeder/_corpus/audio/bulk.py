@@ -1,4 +1,4 @@
-"""Plain samples from many files in one native call, which is several times cheaper for the GIL.
+"""Bytes from many files in one native call, which is several times cheaper for the GIL.
 
 It handles only what is in order: Linux, and files that have not changed. For anything else the
 caller reads clip by clip, and so learns the cause.
@@ -9,26 +9,30 @@ import sys
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
-from feeder._dsp.arrays import Ints, Shorts, Table
+from feeder._dsp.arrays import Bytes, Ints, Table
 from feeder._once import once
 
 _MAX_PATH_BYTES = 4096
 _STATUS_WORDS = 32  # of Linux's struct statx
 
-# For each clip: the address and the length of its folder's name, and of its file's, which the index
-# holds; the file's size and time; and the offset of its first sample, or NOT_PLAIN.
-Extents = Table
-EXTENT_COLUMNS, OFFSET, NOT_PLAIN = 7, 6, -1
+# Where clips lie. `file` is the address and the length of a folder's name and of a file's, which
+# the index holds, and then the file's size and time.
+EXTENT = np.dtype([("file", np.int64, 6), ("offset", np.int64), ("coded_bytes", np.int64)])
+Extents = NDArray[np.void]
+# `coded_bytes` of bare 16-bit mono samples, and of a clip that cannot be read in bulk. For any
+# other it is the length of what may be 16-bit mono FLAC.
+PLAIN, OTHER = 0, -1
 
 
-def orders(extents: Extents, starts: Ints, counts: Ints, at: Ints) -> Table:
-    """To read so many samples from each clip's start on, to its place `at`."""
-    columns = extents[:, :OFFSET], extents[:, OFFSET] + 2 * starts, counts, at
+def orders(extents: Extents, skips: Ints, counts: Ints, at: Ints) -> Table:
+    """To read so many bytes of each clip, past the first `skips`, to its place `at`."""
+    columns = extents["file"], extents["offset"] + skips, counts, at
     return np.ascontiguousarray(np.column_stack(columns), np.int64)
 
 
-def read_all(orders: Table, out: Shorts) -> bool:
+def read_all(orders: Table, out: Bytes) -> bool:
     """Whether every order was met. The indexes that they are from must still be open."""
     program = load()
     path, status = np.empty(_MAX_PATH_BYTES, np.uint8), np.empty(_STATUS_WORDS, np.int64)

@@ -4,7 +4,7 @@ import os
 
 from numba import types
 
-from feeder._dsp.arrays import Bytes, Ints, Shorts, Table
+from feeder._dsp.arrays import Bytes, Ints, Table
 
 _INT, _LONG = types.int32, types.int64
 _copy = types.ExternalFunction("bcopy", types.void(_LONG, _LONG, _LONG))
@@ -19,7 +19,7 @@ _AT_EMPTY_PATH, _STATX_MTIME_AND_SIZE = 0x1000, 0x240
 _SIZE, _SECONDS, _NANOSECONDS = 5, 14, 15
 
 
-def read_all(orders: Table, path: Bytes, status: Ints, out: Shorts) -> bool:
+def read_all(orders: Table, path: Bytes, status: Ints, out: Bytes) -> bool:
     for i in range(len(orders)):
         folder, folder_bytes, name, name_bytes, size, modified, offset, count, at = orders[i]
         end = folder_bytes + name_bytes
@@ -35,7 +35,7 @@ def read_all(orders: Table, path: Bytes, status: Ints, out: Shorts) -> bool:
             _statx(file, empty, _AT_EMPTY_PATH, _STATX_MTIME_AND_SIZE, status.ctypes.data) == 0
             and status[_SIZE] == size
             and status[_SECONDS] * 1_000_000_000 + (status[_NANOSECONDS] & 0xFFFFFFFF) == modified
-            and _pread(file, out.ctypes.data + 2 * at, 2 * count, offset) == 2 * count
+            and _pread(file, out.ctypes.data + at, count, offset) == count
         )
         _close(file)
         if not is_read:

@@ -30,17 +30,23 @@ def decode(extent: Extent, layout: Layout, stopwatch: Stopwatch | None) -> Sampl
         return None
     # All of it is needed whatever it holds, and a look at the head first would be two more calls.
     data = np.empty(extent.length + SLACK_BYTES, np.uint8)
-    data[extent.length :] = 0
     extent.read_all_into(data[: extent.length])
     if stopwatch:
         stopwatch.lap("disk")
+    samples = decode_bytes(data, layout.sample_rate, layout.frames)
+    return None if samples is None else samples[:, None]
+
+
+def decode_bytes(data: Bytes, sample_rate: int, frames: int) -> Shorts | None:
+    """`data` is a file and `SLACK_BYTES` more. None unless it holds just such samples."""
+    data[-SLACK_BYTES:] = 0
     # Rate, channels less one, bits less one, and the number of samples.
-    stated = (layout.sample_rate << 44 | 15 << 36 | layout.frames).to_bytes(8, "big")
+    stated = (sample_rate << 44 | 15 << 36 | frames).to_bytes(8, "big")
     head = data[: _STREAM_INFO.stop].tobytes()
     if head[:4] != b"fLaC" or head[_STREAM_INFO] != stated:
         return None
-    samples = np.empty((layout.frames, 1), np.int16)
-    return samples if _decoder()(data, samples.reshape(-1)) else None
+    samples = np.empty(frames, np.int16)
+    return samples if _decoder()(data, samples) else None
 
 
 @once

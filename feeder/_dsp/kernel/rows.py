@@ -5,7 +5,7 @@ import math
 from feeder._dsp.kernel.tables import BANDS_AT_ONCE, STAGE_PITCH
 from feeder._dsp.kernel.vectors import LANES, Array, Int, Variable, Vector, loop, vector_code
 
-_LOGS_AT_ONCE = 4  # each is a long chain of steps that wait for one another
+_LOGS_AT_ONCE = (4, 2)  # each is a long chain of steps that wait for one another
 _ROWS_AHEAD = 6
 
 
@@ -82,13 +82,15 @@ def take_log(
             (_ln((sums + offset).at_least(floor)) * gain + bias).at_least(lowest).at_most(highest)
         )
 
-    step = _LOGS_AT_ONCE * LANES
-    whole = frames // step * step
-    for i in loop(0, whole, step):
-        places = [row + i + j for j in range(0, step, LANES)]
-        for place, result in [(place, level(place.load())) for place in places]:
-            place.store(result)
-    for i in loop(whole, frames, LANES):
+    done = frames * 0
+    for count in _LOGS_AT_ONCE:
+        step = count * LANES
+        start, done = done, frames // step * step
+        for i in loop(start, done, step):
+            places = [row + i + j for j in range(0, step, LANES)]
+            for place, result in [(place, level(place.load())) for place in places]:
+                place.store(result)
+    for i in loop(done, frames, LANES):
         (row + i).store_first(frames - i, level((row + i).load_first(frames - i)))
 
 
