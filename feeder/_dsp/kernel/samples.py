@@ -89,7 +89,12 @@ def _reflect(audio: Bytes, is_int16: bool, first: int, framing: Framing, strip: 
     last = samples + 2 * framing.silence - 1
     period = max(2 * last, 1)
     for start, stop in ((-framing.edge, 0), (last + 1, last + 1 + framing.end)):
-        for position in range(max(start, origin), min(stop, origin + len(strip))):
+        low, high = max(start, origin), min(stop, origin + len(strip))
+        if not framing.silence and max(framing.edge, framing.end) <= last:  # as nearly always
+            mirror = 2 * last if start > 0 else 0
+            _convert_backwards(audio, is_int16, mirror - low, strip, low - origin, high - low)
+            continue
+        for position in range(low, high):
             phase = abs(position)
             if phase >= period:  # the clip is shorter than the edge, so the reflection bounces
                 phase %= period
@@ -106,12 +111,18 @@ def _convert_vectors(audio: Array, is_int16: Int, first: Int, target: Array, cou
 
 
 @vector_code
+def _convert_backwards(
+    audio: Array, is_int16: Int, first: Int, target: Array, start: Int, count: Int
+) -> None:
+    for int16 in switch(is_int16, (False, True)):
+        for i in loop(0, count):
+            (target + start + i).store_one(_read_one(audio, int16, first - i))
+
+
+@vector_code
 def _convert_one(audio: Array, is_int16: Int, source: Int, target: Array, index: Int) -> None:
     for int16 in switch(is_int16, (False, True)):
-        if int16:
-            (target + index).store_one((audio.of(INT16) + source).broadcast() * INT16_SCALE)
-        else:
-            (target + index).store_one((audio.of(FLOAT32) + source).broadcast())
+        (target + index).store_one(_read_one(audio, int16, source))
 
 
 @vector_code
@@ -140,3 +151,9 @@ def _read(audio: Array, int16: int, first: Int) -> Vector:
     if int16:
         return (audio.of(INT16) + first).load() * INT16_SCALE
     return (audio.of(FLOAT32) + first).load()
+
+
+def _read_one(audio: Array, int16: int, place: Int) -> Vector:
+    if int16:
+        return (audio.of(INT16) + place).broadcast() * INT16_SCALE
+    return (audio.of(FLOAT32) + place).broadcast()
