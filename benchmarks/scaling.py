@@ -143,19 +143,23 @@ def gil(works, options):
 
 def waiting(works, options):
     """The trainer sleeps through its step, as one does that waits for a GPU."""
+
+    def train(batches, interval):
+        waits, began = [], time.perf_counter()
+        while (asked := time.perf_counter()) - began < options.seconds * options.rounds:
+            batch = next(batches)
+            waits.append(time.perf_counter() - asked)
+            time.sleep(STEP_OVER_INTERVAL * interval)
+            del batch
+        return waits, asked - began
+
     rows = []
     for _, work, corpus in works:
         with feeder_loader(work, corpus) as batches:
             _warm(timed := as_batches(work, batches))
             interval = 1 / time_batches(timed, 2 * options.seconds)["batches"]
-            wait_until_idle()
-            waits, began = [], time.perf_counter()
-            while (asked := time.perf_counter()) - began < options.seconds * options.rounds:
-                batch = next(batches)
-                waits.append(time.perf_counter() - asked)
-                time.sleep(STEP_OVER_INTERVAL * interval)
-                del batch
-        elapsed = asked - began
+            train(batches, interval)  # in which both sides fault in the memory for a full stock
+            waits, elapsed = train(batches, interval)
         times = interval, (elapsed - sum(waits)) / len(waits), statistics.median(waits)
         share = f"{sum(waits) / elapsed:.2%}"
         rows.append([work.title, *(f"{each * 1e3:.3f}" for each in times), share])

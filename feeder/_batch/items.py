@@ -1,7 +1,7 @@
 """The rows of one batch as fields see them, wherever their bytes come from."""
 
 import zlib
-from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
@@ -61,12 +61,6 @@ class Clips(Protocol):
         """Where the clips lie in their files; None where they have none."""
 
     def joined_tokens(self, clips: Integers) -> Integers: ...
-
-    def read_named(self, clip: int, column: str) -> tuple[Audio, int]:
-        """The samples and the rate of the audio file that a column names."""
-
-    def keys(self, uses: Collection[Use]) -> Words:
-        """128 bits for each clip, as [clips, 2], that change when any of `uses` does."""
 
 
 class Chance(NamedTuple):

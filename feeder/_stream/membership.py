@@ -30,7 +30,10 @@ class LeftOut:
     def report(self, table: StreamClips) -> Iterator[Skipped]:
         for clip in self.clips.tolist():
             source, row = table.locate(clip)
-            yield Skipped(*source.index.origin(row), f"{self.cause}: {self.detail(clip)}")
+            (file, line), id = source.index.origin(row), source.index.ids[row]
+            # A shard holds many clips, and has no lines.
+            which = "" if line or id in file.replace("\\", "/") else f" (the clip {id!r})"
+            yield Skipped(file, line, f"{self.cause}: {self.detail(clip)}{which}")
 
 
 @dataclass(frozen=True)

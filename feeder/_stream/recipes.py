@@ -20,6 +20,7 @@ else:
 RECIPES = Path(__file__).parents[1] / "recipes"
 # Setting one of a pair puts aside the recipe's other.
 _ALTERNATIVES = (("batch_size", "batch_seconds"), ("crop_samples", "crop_frames"))
+_CORPUS_HINT = "If it lists a corpus, `feeder init` writes a config file for it."
 
 
 def read_toml(path: Path) -> dict[str, Any]:
@@ -31,7 +32,8 @@ def read_toml(path: Path) -> dict[str, Any]:
     except FeederError as error:
         raise SettingsError(str(error)) from None
     except tomllib.TOMLDecodeError as error:
-        raise SettingsError(f"{path} is not valid TOML: {error}. {_toml_hint(text)}") from None
+        hint = _toml_hint(text) if path.suffix == ".toml" else _CORPUS_HINT
+        raise SettingsError(f"{path} is not valid TOML: {error}. {hint}") from None
 
 
 def absolute(folder: Path, path: str) -> str:

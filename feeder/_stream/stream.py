@@ -125,8 +125,8 @@ class Stream:
         """Of `count` steps from `step` on, or of as many as are left."""
         if step >= plan.steps or rank >= plan.world_size:
             raise SettingsError(
-                f"There is no step {step} for rank {rank}: the epoch has {plan.steps} steps on "
-                f"{plan.world_size} ranks, counted from 0."
+                f"There is no step {step} for rank {rank}: the epoch has {plan.steps} steps, and "
+                f"the world size is {plan.world_size}. Both count from 0."
             )
         steps = np.arange(step, min(step + count, plan.steps))
         rows, sizes = plan.rows_of(steps, rank)

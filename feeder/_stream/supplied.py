@@ -1,11 +1,11 @@
 """The clips that a client sends to `infer`: text, and audio as the bytes of a file."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from feeder._batch.builder import Field
-from feeder._batch.items import Audio, ClipArray, Integers, Use, Words
+from feeder._batch.items import Audio, ClipArray, Integers
 from feeder._batch.tracks.samples import Recording
 from feeder._batch.values import Column, Speaker, ValueField
 from feeder._corpus import decode_audio
@@ -93,12 +93,6 @@ class SuppliedClips:
 
     def joined_tokens(self, clips: Integers) -> Integers:
         return np.concatenate([self._tokens[clip] for clip in clips.tolist()])
-
-    def read_named(self, clip: int, column: str) -> tuple[Audio, int]:
-        raise DataError("A client's items name no files.")
-
-    def keys(self, uses: Collection[Use]) -> Words:
-        raise DataError("A client's items are not stored.")
 
     def _decode(self, clip: int) -> tuple[Audio, int]:
         item = self._items[clip]

@@ -17,7 +17,7 @@ _ADVICE = {
 
 def verdict(waiting: float, cause: str | None) -> str:
     """`waiting` is the share of its time that the trainer waits, mostly on `cause`."""
-    if waiting < NOTABLE_WAITING:
+    if round(waiting, 3) < NOTABLE_WAITING:
         return f"The trainer is not held up by data: it waits {waiting:.1%} of its time."
     what, advice = _ADVICE.get(cause or "", ("the daemon", "See `feeder status`."))
     return f"The trainer waits {waiting:.0%} of its time, mostly on {what}. {advice}"

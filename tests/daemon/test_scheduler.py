@@ -50,6 +50,19 @@ def test_workers_have_builds_lined_up_only_while_builds_are_quick(seconds, expec
     assert (started(scheduler), scheduler.idle_workers) == (expected, 0)
 
 
+@pytest.mark.parametrize(("seconds", "most"), [(0.5, 8), (2, 2)])
+def test_more_quick_batches_may_be_on_their_way_to_a_trainer(seconds, most):
+    scheduler, sent = Scheduler(capacity=1000, workers=1), []
+    for order in range(12):
+        claim = scheduler.ask("trainer", order, order, 10)
+        if started(scheduler):
+            scheduler.finish(claim.entry, "built", seconds=seconds * QUICK_SECONDS)
+            sent += [action.claim for action in drain(scheduler)]
+    assert len(sent) == most
+    scheduler.release(sent[0])
+    assert started(scheduler)[0] == most
+
+
 def test_an_oversized_batch_runs_alone():
     scheduler = Scheduler(capacity=30, workers=9)
     (small,) = ask(scheduler, "a", "small")

@@ -1,6 +1,5 @@
 """The default aligner, on a tiny random model and on a real one."""
 
-import json
 import shutil
 import sys
 from concurrent.futures import ThreadPoolExecutor
@@ -14,6 +13,7 @@ from feeder._batch.ctc_vocabulary import find_classes
 from feeder._dsp import resample
 from feeder._dsp.alignment import align, ctc_loss, soundless
 from feeder._errors import SettingsError
+from tests.support.ctc import make_ctc_model
 
 REAL = "facebook/wav2vec2-base-960h"
 TINY_CLASSES = ["A", "B", "|", "<unk>", "<pad>"]
@@ -29,21 +29,7 @@ def transformers():
 
 @pytest.fixture
 def tiny(transformers, tmp_path):
-    folder = tmp_path / "model"
-    config = transformers.Wav2Vec2Config(
-        vocab_size=len(TINY_CLASSES),
-        pad_token_id=4,
-        hidden_size=16,
-        num_hidden_layers=1,
-        num_attention_heads=2,
-        intermediate_size=16,
-        conv_dim=[8] * 7,
-    )
-    transformers.Wav2Vec2ForCTC(config).save_pretrained(folder)
-    transformers.Wav2Vec2FeatureExtractor(sampling_rate=8000).save_pretrained(folder)
-    (folder / "vocab.json").write_text(json.dumps({c: i for i, c in enumerate(TINY_CLASSES)}))
-    transformers.Wav2Vec2CTCTokenizer(str(folder / "vocab.json")).save_pretrained(folder)
-    return folder
+    return make_ctc_model(tmp_path / "model", TINY_CLASSES, sample_rate=8000)
 
 
 def spelled(symbols, vocabulary):

@@ -1,4 +1,5 @@
 import json
+import re
 from collections import Counter
 
 import numpy as np
@@ -54,7 +55,8 @@ def test_training_is_endless_aligned_crops_of_the_train_shards(tmp_path, compres
     paths = write_shards(tmp_path, [clips, []], compression=compression)
     write_shards(tmp_path, [[clip(9, 9, channels=8)]], mode="eval", compression=compression)
     stream = open_stream(tmp_path, "waveglow", crop_frames=4, fields={"mel": {"n_mels": 8}})
-    assert next(stream.left_out()).cause.startswith("shorter than the crop")
+    cause = next(stream.left_out()).cause
+    assert re.fullmatch(r"shorter than the crop: .* \(the clip '.*:\d+'\)", cause)
 
     batches = [batch for number in range(4) for batch in epoch(stream, number)]
     assert {tuple(each.shape for each in as_tuple(batch)) for batch in batches} == {

@@ -2,13 +2,13 @@
 
 import hashlib
 import logging
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.items import Clips, Integers, Item, Items, Mask
+from feeder._batch.items import Clips, Integers, Item, Items, Mask, Use, Words
 from feeder._batch.tracks.base import Track
 from feeder._batch.tracks.samples import Recording
 from feeder._batch.tracks.tokens import Tokens
@@ -26,8 +26,11 @@ _CLIPS_PER_SLOW_FIND = 16
 
 
 @runtime_checkable
-class Watched(Protocol):
-    """What the store needs of a table of clips, beside its keys."""
+class Keyed(Protocol):
+    """What the store needs of a table of clips."""
+
+    def keys(self, uses: Collection[Use]) -> Words:
+        """128 bits for each clip, as [clips, 2], that change when any of `uses` does."""
 
     def is_as_keyed(self, clip: int) -> bool:
         """Whether the clip's files are still those that its key stands for."""
@@ -44,7 +47,7 @@ class Kept(Track):
                 f"`{name}` cannot be stored: the index does not watch the files of an "
                 "`audio_column`, so the store could not tell when one changes. Remove `store`."
             )
-        assert isinstance(table, Watched)
+        assert isinstance(table, Keyed)
         self._is_as_keyed = table.is_as_keyed
         self.name = name
         self.track = track

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from fractions import Fraction
+from typing import Protocol, runtime_checkable
 
 import numpy as np
 
@@ -14,6 +15,12 @@ from feeder._errors import SettingsError
 from feeder._stopwatch import Stopwatch
 
 _FILTER_REACH = 256  # in samples of the lower rate
+
+
+@runtime_checkable
+class _NamesFiles(Protocol):
+    def read_named(self, clip: int, column: str) -> tuple[Audio, int]:
+        """The samples and the rate of the audio file that a column names."""
 
 
 class Recording(Track):
@@ -104,6 +111,7 @@ class Recording(Track):
         table, clip = item.table, item.clip
         item.stopwatch.lap("features")
         if self.column:
+            assert isinstance(table, _NamesFiles)
             return table.read_named(clip, self.column)
         return table.read(clip, 0, None, item.stopwatch), int(table.sample_rates[clip])
 
