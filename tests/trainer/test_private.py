@@ -100,6 +100,8 @@ def test_it_falls_back_to_tcp_where_no_socket_file_fits(tmp_path, config, daemon
 
 
 def test_its_errors_and_its_death_reach_the_trainer(config, corpus):
+    with pytest.raises(SettingsError, match="If it lists a corpus, `feeder init`"):
+        unbroken(corpus)
     with pytest.raises(SettingsError, match="unknown setting `recipie`"):
         unbroken(settings(corpus, train={"recipie": "tts"}))
     with numpy_loader(config, timeout=None) as loader:

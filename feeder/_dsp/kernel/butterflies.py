@@ -8,13 +8,28 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from feeder._dsp.kernel.vectors import Vector
+from feeder._dsp.kernel.vectors import LANES, Array, Int, Vector
+
+POINT = 2 * LANES  # the floats in a point: a vector of real parts, then one of imaginary parts
 
 
 @dataclass(frozen=True)
 class Complex:
     re: Vector
     im: Vector
+
+    @classmethod
+    def load(cls, point: Array) -> Complex:
+        return cls(point.load(), (point + LANES).load())
+
+    @classmethod
+    def broadcast(cls, table: Array, index: Int | int) -> Complex:
+        """One of a table's pairs of floats, in every lane."""
+        return cls(table.broadcast(index * 2), table.broadcast(index * 2 + 1))
+
+    def store(self, point: Array) -> None:
+        point.store(self.re)
+        (point + LANES).store(self.im)
 
     def __add__(self, other: Complex) -> Complex:
         return Complex(self.re + other.re, self.im + other.im)

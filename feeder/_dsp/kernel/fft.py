@@ -12,12 +12,10 @@ from collections.abc import Iterator
 from functools import partial
 
 from feeder._dsp.arrays import Bytes, Floats
-from feeder._dsp.kernel.butterflies import Complex, dft
+from feeder._dsp.kernel.butterflies import POINT, Complex, dft
 from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.tables import FIRST_RADICES, LAST_RADICES, MIDDLE_RADICES, Fft
-from feeder._dsp.kernel.vectors import LANES, Array, Int, Vector, loop, switch, vector_code, when
-
-POINT = 2 * LANES  # the floats in a point: a vector of real parts, then one of imaginary parts
+from feeder._dsp.kernel.vectors import Array, Int, Vector, loop, switch, vector_code, when
 
 
 @native
@@ -69,7 +67,7 @@ def _first_pass(
     for radix in switch(first_radix, FIRST_RADICES):
         for start in loop(0, size, radix):
             for j, point in dft(partial(read, start), radix):
-                _store(points + start * POINT + j * POINT, point)
+                point.store(points + start * POINT + j * POINT)
 
 
 @vector_code
@@ -80,7 +78,7 @@ def _middle_pass(points: Array, size: Int, middle_radix: Int, span: Int, twiddle
             for k in loop(0, span):
                 slots = _spaced(points, start + k, span, radix)
                 for j, point in _butterfly(slots, twiddles + k * (2 * (radix - 1))):
-                    _store(slots[j], point)
+                    point.store(slots[j])
 
 
 @vector_code
@@ -121,7 +119,7 @@ def _last_pass(
             for i, b in _butterfly(_spaced(points, wrapped, span, radix), falling_twiddles):
                 j = radix - 1 - i
                 even = rising[j] + b.conjugate()
-                odd = (rising[j] - b.conjugate()) * _factor(unpacking, j)
+                odd = (rising[j] - b.conjugate()) * Complex.broadcast(unpacking, j)
                 write(k + span * j, even + odd)
                 write(mirror + span * i, even - odd)
 
@@ -133,16 +131,7 @@ def _spaced(points: Array, first: Int, span: Int, count: int) -> list[Array]:
 
 def _butterfly(slots: list[Array], twiddles: Array) -> Iterator[tuple[int, Complex]]:
     def read(j: int) -> Complex:
-        point = Complex(slots[j].load(), (slots[j] + LANES).load())
-        return point * _factor(twiddles, j - 1) if j else point
+        point = Complex.load(slots[j])
+        return point * Complex.broadcast(twiddles, j - 1) if j else point
 
     return dft(read, len(slots))
-
-
-def _factor(table: Array, index: int) -> Complex:
-    return Complex(table.broadcast(2 * index), table.broadcast(2 * index + 1))
-
-
-def _store(slot: Array, point: Complex) -> None:
-    slot.store(point.re)
-    (slot + LANES).store(point.im)

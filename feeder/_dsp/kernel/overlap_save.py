@@ -9,25 +9,23 @@ from functools import partial
 
 from feeder._dsp.arrays import Bytes, Floats
 from feeder._dsp.kernel.blocks import RADICES, Filter, Passes
-from feeder._dsp.kernel.butterflies import Complex, dft
+from feeder._dsp.kernel.butterflies import POINT, Complex, dft
 from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.polyphase import fill_strip
 from feeder._dsp.kernel.transposing import transpose
 from feeder._dsp.kernel.vectors import LANES, Array, Int, Variable, loop, switch, vector_code, when
 
-_POINT = 2 * LANES  # a vector of real parts, then one of imaginary parts: a float for each block
-
 
 def filter_clip(audio: Bytes, is_int16: bool, table: Filter, scratch: Floats, out: Floats) -> None:
     inputs, outputs, input_hop, output_hop, before = table.shape
-    spectrum, points = scratch[: inputs * _POINT], scratch[inputs * _POINT :]
-    strip = points[: (_POINT - 1) * input_hop + inputs]  # used up before `points` is filled
-    for block in range(0, -(-len(out) // output_hop), _POINT):
+    spectrum, points = scratch[: inputs * POINT], scratch[inputs * POINT :]
+    strip = points[: (POINT - 1) * input_hop + inputs]  # used up before `points` is filled
+    for block in range(0, -(-len(out) // output_hop), POINT):
         fill_strip(audio, is_int16, block * input_hop - before, strip)
         for row in range(0, inputs, LANES):
             # The last tile overlaps the one before.
             first = min(row, inputs - LANES)
-            _read_tiles(strip[first:], input_hop, spectrum[first * _POINT :])
+            _read_tiles(strip[first:], input_hop, spectrum[first * POINT :])
         _transform(spectrum, inputs, table.forward)
         _weigh(spectrum, table.sources, table.gains, points, outputs)
         _transform(points, outputs, table.back)
@@ -54,22 +52,22 @@ def _transform(points: Floats, size: int, passes: Passes) -> None:
 @vector_code
 def _pass(points: Array, size: Int, any_radix: Int, span: Int, twiddles: Array) -> None:
     def read(first: Array, j: int) -> Complex:
-        return _load(first + span * (j * _POINT))
+        return Complex.load(first + span * (j * POINT))
 
     for radix in switch(any_radix, RADICES):
         for start in loop(0, size, span * radix):
             for k in loop(0, span):
-                first, factors = points + (start + k) * _POINT, twiddles + k * (2 * radix - 2)
+                first, factors = points + (start + k) * POINT, twiddles + k * (2 * radix - 2)
                 for j, point in dft(partial(read, first), radix):
-                    turned = point * _broadcast(factors + 2 * (j - 1)) if j else point
-                    _store(first + span * (j * _POINT), turned)
+                    turned = point * Complex.broadcast(factors, j - 1) if j else point
+                    turned.store(first + span * (j * POINT))
 
 
 @vector_code
 def _weigh(spectrum: Array, sources: Array, gains: Array, points: Array, count: Int) -> None:
     for i in loop(0, count):
-        point = _load(spectrum + sources.integer(i) * _POINT)
-        _store(points + i * _POINT, point * _broadcast(gains + i * 2))
+        point = Complex.load(spectrum + sources.integer(i) * POINT)
+        (point * Complex.broadcast(gains, i)).store(points + i * POINT)
 
 
 @vector_code
@@ -78,14 +76,14 @@ def _read_tiles(strip: Array, hop: Int, points: Array) -> None:
     for part in range(2):
         tile = [(strip + hop * (2 * lane + part)).load() for lane in range(LANES)]
         for i, vector in enumerate(transpose(tile)):
-            (points + i * _POINT + part * LANES).store(vector)
+            (points + i * POINT + part * LANES).store(vector)
 
 
 @vector_code
 def _write_tiles(points: Array, places: Array, out: Array, hop: Int, room: Int) -> None:
     """Turn `LANES` points into as many samples of each block, within the first `room` of `out`."""
     for part in range(2):
-        tile = [(points + places.integer(i) * _POINT + part * LANES).load() for i in range(LANES)]
+        tile = [(points + places.integer(i) * POINT + part * LANES).load() for i in range(LANES)]
         for lane, vector in enumerate(transpose(tile)):
             first = hop * (2 * lane + part)
             with when(first < room):
@@ -102,16 +100,3 @@ def _add_opening(
             weight = (weights + i * pitch + first).load_first(left)
             total.set(total.get() + samples.broadcast(i) * weight)
         (out + first).store_first(left, (out + first).load_first(left) + total.get())
-
-
-def _load(point: Array) -> Complex:
-    return Complex(point.load(), (point + LANES).load())
-
-
-def _store(point: Array, value: Complex) -> None:
-    point.store(value.re)
-    (point + LANES).store(value.im)
-
-
-def _broadcast(pair: Array) -> Complex:
-    return Complex(pair.broadcast(0), pair.broadcast(1))

@@ -2,8 +2,9 @@
 
 from feeder._dsp.arrays import Bytes, Floats, Ints, Rows, Table
 from feeder._dsp.kernel import rows
+from feeder._dsp.kernel.butterflies import POINT
 from feeder._dsp.kernel.compiler import native
-from feeder._dsp.kernel.fft import POINT, transform
+from feeder._dsp.kernel.fft import transform
 from feeder._dsp.kernel.samples import convert, emphasise, fill_grid, sample_bytes
 from feeder._dsp.kernel.tables import (
     RUN_FRAMES,
