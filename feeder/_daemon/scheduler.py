@@ -7,8 +7,8 @@ room is needed.
 - Trainers take turns, and each gets its earliest request first.
 - A trainer that has nothing under way goes before those that only work ahead, and they may hold
   no more than an equal share of the queue.
-- While builds are quick, handing over takes as long as building. So several times as many are
-  lined up for each worker, and may be on their way to each trainer.
+- While all that is asked for is quick to build, handing over takes as long as building. So several
+  times as many are lined up for each worker, and may be on their way to each trainer.
 - A batch waits for its room to be free in one piece.
 - A batch larger than the whole queue runs when nothing else is reserved.
 - A trainer that does not take what was sent gets no more, and when room is short, the bytes that
@@ -16,14 +16,13 @@ room is needed.
 """
 
 import bisect
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 STALL_SECONDS = 2.0
-QUICK_SECONDS, QUICK_DEPTH = 0.004, 4
+QUICK_DEPTH = 4
 MAX_SENDING = 2
 MAX_KEPT = 4096  # each costs a little beyond its bytes
 
@@ -46,6 +45,7 @@ class Claim:
     key: Hashable
     nbytes: int
     keep: bool
+    is_quick: bool
     entry: Entry | None = None
     sent_at: float | None = None
     # Why it was last passed over while a worker was free: "queue" or "network".
@@ -86,7 +86,6 @@ class Scheduler:
         self.kept_bytes = 0
         # When `next` may have something to do though nothing else happens.
         self.deadline: float | None = None
-        self._depth = 1
         self._keep_sent = keep_sent
         self._has_gap = has_gap
         self._clients: OrderedDict[Hashable, _Client] = OrderedDict()
@@ -99,18 +98,21 @@ class Scheduler:
         return max(self.workers - self.building, 0)
 
     def ask(
-        self, client: Hashable, order: int, key: Hashable, nbytes: int, keep: bool = True
+        self,
+        client: Hashable,
+        order: int,
+        key: Hashable,
+        nbytes: int,
+        keep: bool = True,
+        is_quick: bool = False,
     ) -> Claim:
-        claim = Claim(client, order, key, nbytes, keep and self._keep_sent)
+        claim = Claim(client, order, key, nbytes, keep and self._keep_sent, is_quick)
         self._enqueue(claim)
         return claim
 
-    def finish(
-        self, entry: Entry, result: object, shareable: bool = True, seconds: float = math.inf
-    ) -> None:
+    def finish(self, entry: Entry, result: object, shareable: bool = True) -> None:
         """A build has ended. A result that is not shareable goes to one claim only."""
         self.building -= 1
-        self._depth = QUICK_DEPTH if seconds < QUICK_SECONDS else 1
         entry.result = result
         if not shareable:
             del self._entries[entry.key]
@@ -169,10 +171,11 @@ class Scheduler:
         return None
 
     def _next_to_build(self, now: float) -> Claim | None:
-        if self.building >= self.workers * self._depth:
+        if self.building >= self.workers * QUICK_DEPTH:
             return None
         asking = [client for client in self._clients.values() if client.waiting]
-        if not asking:
+        depth = QUICK_DEPTH if all(client.waiting[0].is_quick for client in asking) else 1
+        if not asking or self.building >= self.workers * depth:
             return None
         for client in asking:
             if not client.under_way:
@@ -186,7 +189,7 @@ class Scheduler:
         for client in asking:
             claim = client.waiting[0]
             held = sum(other.nbytes for other in client.under_way)
-            if client.sending >= MAX_SENDING * self._depth:
+            if client.sending >= MAX_SENDING * depth:
                 self._pass_over(claim, "network")
             elif held + claim.nbytes > share or not self._has_room(claim, now):
                 self._pass_over(claim, "queue")

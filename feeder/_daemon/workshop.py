@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import math
 import queue
 import threading
 import time
@@ -24,6 +25,7 @@ log = logging.getLogger("feeder")
 
 _MEGABYTE = 2**20
 _SLACK_BYTES = 16 * ALIGNMENT  # for aligning a batch's arrays
+_QUICK_SECONDS = 0.004
 
 
 # Is given the batch, and the seconds that it took by cause.
@@ -67,6 +69,7 @@ class Workshop:
         self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
         self._orders: dict[Claim, _Order] = {}
         self._timer: asyncio.TimerHandle | None = None
+        self._last_seconds: dict[str, float] = {}  # of each stream's latest build
         self._oversized: set[str] = set()
         self._is_advancing = self._is_closed = False
         self._threads = 0
@@ -76,7 +79,8 @@ class Workshop:
     ) -> Claim:
         """The batch's room is held until `release`. Follow either with `advance`."""
         self._check_size(stream, job.nbytes)
-        claim = self.scheduler.ask(client, id, key, job.nbytes + _SLACK_BYTES, keep)
+        is_quick = self._last_seconds.get(stream, math.inf) < _QUICK_SECONDS
+        claim = self.scheduler.ask(client, id, key, job.nbytes + _SLACK_BYTES, keep, is_quick)
         self._orders[claim] = _Order(stream, job, to, time.monotonic())
         return claim
 
@@ -138,7 +142,8 @@ class Workshop:
             self.stage_seconds[stage] += seconds
         self.batches_built[stream] += 1
         shareable = isinstance(outcome.batch, Parcel) and outcome.batch.is_shareable
-        self.scheduler.finish(entry, outcome, shareable, sum(outcome.stages.values()))
+        self._last_seconds[stream] = sum(outcome.stages.values())
+        self.scheduler.finish(entry, outcome, shareable)
         del entry, outcome  # a batch that nobody waits for frees its block for the next
         self.advance()
 

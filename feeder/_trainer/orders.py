@@ -17,6 +17,7 @@ _PLANNED_STEPS = 128  # beyond those on order
 # Waking a thread can cost the trainer its core. So where steps are quicker than this, the receiving
 # thread comes by itself to look what has been taken.
 _QUICK_SECONDS = 0.1
+_RETRY_SECONDS = 0.001
 
 
 class Address(NamedTuple):
@@ -37,7 +38,8 @@ class Orders:
         self._awaited: Call | None = None
         self._placed: deque[tuple[Address, Call]] = deque()
         self._planned: deque[Address] = deque()
-        self._lock = threading.Lock()
+        # A finalizer or a signal handler may close the Loader on a thread that holds it.
+        self._lock = threading.RLock()
         self._taken_at = -math.inf
         self._pace = math.inf
         self._is_watched = False
@@ -77,6 +79,7 @@ class Orders:
     def _plan(self, addresses: list[Address]) -> None:
         with self._lock:
             placed, first = dict(self._placed), addresses[: self._depth]
+            self._placed, self._planned = deque(), deque()  # as Ctrl-C must find them
             for address in placed.keys() - first:
                 self._connection.cancel(placed[address])
             self._placed = deque((each, placed.get(each) or self._order(each)) for each in first)
@@ -90,7 +93,12 @@ class Orders:
         """Returns when to look again: a little after the next batch should have been taken."""
         now, pace, taken_at = time.monotonic(), self._pace, self._taken_at
         self._is_watched = pace < _QUICK_SECONDS and now < taken_at + 2 * pace
-        self._top_up()
+        if not self._lock.acquire(blocking=False):  # its holder may be waiting for this thread
+            return now + _RETRY_SECONDS
+        try:
+            self._top_up()
+        finally:
+            self._lock.release()
         return max(taken_at + 1.2 * pace, now + pace / 4) if self._is_watched else math.inf
 
     def _top_up(self) -> None:

@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from feeder._daemon.scheduler import QUICK_SECONDS, STALL_SECONDS, Build, Scheduler, Send
+from feeder._daemon.scheduler import STALL_SECONDS, Build, Scheduler, Send
 
 
 def drain(scheduler, now=0.0):
@@ -41,22 +41,30 @@ def test_working_ahead_gives_way_to_a_trainer_s_earliest():
     assert late.held_by == "queue"
 
 
-@pytest.mark.parametrize(("seconds", "expected"), [(0.5, [*"cdefghi"]), (2, ["c"])])
-def test_workers_have_builds_lined_up_only_while_builds_are_quick(seconds, expected):
+@pytest.mark.parametrize(("is_quick", "expected"), [(True, 8), (False, 2)])
+def test_workers_have_builds_lined_up_only_while_builds_are_quick(is_quick, expected):
     scheduler = Scheduler(capacity=1000, workers=2)
-    first, *_ = ask(scheduler, "trainer", *"abcdefghijkl")
-    assert started(scheduler) == ["a", "b"]
-    scheduler.finish(first.entry, "built", seconds=seconds * QUICK_SECONDS)
-    assert (started(scheduler), scheduler.idle_workers) == (expected, 0)
+    for order in range(12):
+        scheduler.ask("trainer", order, order, 10, is_quick=is_quick)
+    assert (started(scheduler), scheduler.idle_workers) == (list(range(expected)), 0)
 
 
-@pytest.mark.parametrize(("seconds", "most"), [(0.5, 8), (2, 2)])
-def test_more_quick_batches_may_be_on_their_way_to_a_trainer(seconds, most):
+def test_nothing_is_lined_up_while_a_slow_build_waits():
+    scheduler = Scheduler(capacity=1000, workers=2)
+    ask(scheduler, "slow", "s0", "s1", "s2")
+    quick = [scheduler.ask("quick", n, f"q{n}", 10, is_quick=True) for n in range(3)]
+    assert started(scheduler) == ["s0", "q0"]
+    finish(scheduler, quick[0])
+    assert started(scheduler) == ["s1"]
+
+
+@pytest.mark.parametrize(("is_quick", "most"), [(True, 8), (False, 2)])
+def test_more_quick_batches_may_be_on_their_way_to_a_trainer(is_quick, most):
     scheduler, sent = Scheduler(capacity=1000, workers=1), []
     for order in range(12):
-        claim = scheduler.ask("trainer", order, order, 10)
+        claim = scheduler.ask("trainer", order, order, 10, is_quick=is_quick)
         if started(scheduler):
-            scheduler.finish(claim.entry, "built", seconds=seconds * QUICK_SECONDS)
+            finish(scheduler, claim)
             sent += [action.claim for action in drain(scheduler)]
     assert len(sent) == most
     scheduler.release(sent[0])

@@ -1,5 +1,8 @@
 """Batches that were sized together are those that are sized alone."""
 
+import gc
+import weakref
+
 import pytest
 from msgspec.structs import replace
 
@@ -68,3 +71,15 @@ def test_what_nobody_comes_for_is_dropped(make, corpus, sized, monkeypatch):
     for epoch, step in [*((epoch, 0) for epoch in epochs), (epochs[2], 1), (epochs[0], 1)]:
         ahead.job(stream, epoch, stream.plan(epoch), step, 0)
     assert len(sized) == 4
+
+
+def test_a_steady_rank_pushes_out_an_old_stream(make, corpus, monkeypatch):
+    monkeypatch.setattr(forecast, "_MOST_KEPT", 40)
+    (old, new), ahead = (make(corpus, FIELDS, batch_size=1) for _ in range(2)), Forecast()
+    plan = new.plan(epoch := new.epoch())
+    ahead.job(old, epoch, plan, 0, 0)
+    old = weakref.ref(old)
+    for step in range(plan.steps):
+        ahead.job(new, epoch, plan, step, 0)
+    gc.collect()
+    assert old() is None

@@ -1,13 +1,16 @@
 """Just `prefetch` batches are on order, though taking one seldom wakes the receiving thread."""
 
 import itertools
+import threading
 import weakref
 from types import SimpleNamespace
 
 import pytest
 
-from feeder._trainer import orders
-from tests.support.batches import numpy_loader, unbroken
+from feeder import DaemonError
+from feeder._trainer import connection, orders
+from feeder._wire.messages import Want
+from tests.support.batches import numpy_loader, run, unbroken
 from tests.support.wire import await_status
 
 
@@ -74,3 +77,44 @@ def test_a_batch_is_freed_when_the_trainer_lets_go(config, start):
         settle(address, 5)
         held = weakref.ref(next(batches))
         assert held() is None
+
+
+@pytest.mark.parametrize("thread", ["MainThread", "feeder-receiver"])
+def test_closing_amid_an_order_does_not_hang(daemon, monkeypatch, thread):
+    """As a signal handler may on the trainer's thread, and a finalizer on either."""
+    loader, closed, encode = numpy_loader(daemon.address), threading.Event(), connection.encode
+
+    def closing(request):
+        if isinstance(request, Want) and threading.current_thread().name == thread:
+            monkeypatch.undo()
+            loader._sessions._session._connection.wake()
+            loader.close()
+            closed.set()
+        return encode(request)
+
+    monkeypatch.setattr(connection, "encode", closing)
+    with pytest.raises(DaemonError, match="closed"):
+        run(loader)
+    assert closed.wait(60)
+
+
+def test_a_loop_goes_on_after_ctrl_c_in_a_peek():
+    cancelled, interrupts = [], []
+    thread = SimpleNamespace(wait=lambda call: call, wake=lambda: None, cancel=cancelled.append)
+
+    def order(address):
+        if interrupts:
+            raise interrupts.pop()
+        return SimpleNamespace(is_answered=True, own=object())
+
+    def take(step):
+        later = (orders.Address(None, later, 0) for later in itertools.count(step + 1))
+        return book.take(orders.Address(None, step, 0), lambda _: later)
+
+    book = orders.Orders(thread, order, 4)
+    take(20)
+    interrupts.append(KeyboardInterrupt)
+    with pytest.raises(KeyboardInterrupt):
+        take(0)
+    assert len(cancelled) == 3
+    assert take(21) not in cancelled
