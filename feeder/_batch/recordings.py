@@ -8,9 +8,11 @@ from feeder._batch.tools import Tools
 from feeder._batch.tracks.base import Track
 from feeder._batch.tracks.samples import Recording, Resampled, Transformed
 from feeder._batch.transforms import Transform
+from feeder._dsp import MelSettings, faintest_noise
 from feeder._settings import digest
 
 _SEE_SAMPLES = ("waveform", "pitch", "durations")
+_QUICK_ROUNDING = 2e-6  # how far the quick resampler's samples may be from soxr's
 
 
 class Recordings:
@@ -23,8 +25,7 @@ class Recordings:
     ) -> None:
         # Transforms run once, at the highest rate, so that fields of all rates hear the same.
         self._highest = max((spec.sample_rate or 0 for spec in specs.values()), default=0)
-        # Spectra round as much as the quick resampler does, but samples are soxr's to the bit.
-        self._is_exact = any(spec.kind in _SEE_SAMPLES for spec in specs.values())
+        self._is_exact = any(map(_shows_rounding, specs.values()))
         self._transforms = transforms
         self._resample_crops = resample_crops
         self._tools = tools
@@ -49,3 +50,13 @@ class Recordings:
         return self._tools.get(
             lambda: Transform(values, self._tools.folder, place), "transform", values
         )
+
+
+def _shows_rounding(spec: FieldSpec) -> bool:
+    """Whether the field could tell the quick resampler from soxr.
+
+    Upsampled audio has bands with nothing but rounding in them, which a low floor lays bare.
+    """
+    if spec.kind == "mel":
+        return faintest_noise(spec[MelSettings]) < _QUICK_ROUNDING
+    return spec.kind in _SEE_SAMPLES

@@ -2,6 +2,7 @@
 
 from feeder._dsp.arrays import Packed, to_float
 from feeder._dsp.copying import copy_frames
+from feeder._dsp.filters import faintest_noise
 from feeder._dsp.presets import PRESETS
 from feeder._dsp.resampling import Resampler, change_speed, resample, resampled_length
 from feeder._dsp.settings import MelSettings, SpectrumSettings
@@ -19,6 +20,7 @@ __all__ = [
     "SpectrumSettings",
     "change_speed",
     "copy_frames",
+    "faintest_noise",
     "preemphasise",
     "resample",
     "resampled_length",

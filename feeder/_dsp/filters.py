@@ -42,6 +42,18 @@ def mel_bank(settings: MelSettings) -> Doubles:
     return bank
 
 
+def faintest_noise(settings: MelSettings) -> float:
+    """The deviation of the faintest white noise that lifts a band off the logarithm's floor."""
+    if settings.zero_value:
+        return 0.0
+    widest = mel_bank(settings).sum(axis=1).max(initial=np.finfo(np.float32).tiny)
+    magnitude = max(
+        (max(settings.log_floor, settings.log_offset) / widest) ** (1 / settings.power),
+        math.sqrt(max(settings.power_offset, settings.power_floor)),
+    )
+    return float(magnitude / np.linalg.norm(window(settings)) / (1 + settings.preemphasis))
+
+
 def _triangles(corners: Doubles, x: Doubles) -> Doubles:
     low, peak, high = corners[:-2], corners[1:-1], corners[2:]
     bank: Doubles = np.minimum((x - low) / (peak - low), (high - x) / (high - peak)).clip(min=0)

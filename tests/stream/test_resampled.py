@@ -1,4 +1,4 @@
-"""Only spectrograms get the quick resampler."""
+"""Only fields that hide its rounding get the quick resampler."""
 
 import numpy as np
 import pytest
@@ -31,3 +31,14 @@ def test_a_waveform_is_soxrs_to_the_bit_and_a_mel_alone_to_its_rounding(make, co
     assert len(quick_calls) == 1
     exact = fetch(make(corpus, fields | {"mel": MEL | {"fmax": 8000}}), clip_id(0))
     np.testing.assert_allclose(alone["mel"], exact["mel"], atol=2e-5)
+
+
+@pytest.mark.parametrize(
+    ("preset", "is_quick"),
+    [("hifigan", True), ("vits", True), ("vocos", False), ("toucan", False), ("waveglow", False)],
+)
+def test_a_mel_whose_floor_would_show_the_rounding_gets_soxr(
+    make, corpus, quick_calls, preset, is_quick
+):
+    fetch(make(corpus, {"mel": MEL | {"preset": preset}}), clip_id(0))
+    assert bool(quick_calls) == is_quick
