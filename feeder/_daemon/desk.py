@@ -18,7 +18,6 @@ from feeder._daemon.shelf import Shelf
 from feeder._daemon.workshop import Workshop
 from feeder._errors import DaemonError, FeederError
 from feeder._plan import Plan
-from feeder._stream.forecast import Forecast
 from feeder._stream.stream import Job, Stream
 from feeder._wire import messages as wire
 from feeder._wire.codec import Frame, encode, refusal, sendable
@@ -50,7 +49,6 @@ class Desk:
         self._shelf = shelf
         self._workshop = workshop
         self._roster = Roster()
-        self._forecast = Forecast()
         self._open: dict[bytes, set[_Matter]] = {}
         self._open_bytes = 0
         self._began = time.monotonic()
@@ -172,7 +170,7 @@ class Desk:
         return None
 
     def _order_step(self, matter: _Matter, want: wire.Want, stream: Stream, plan: Plan) -> None:
-        job = self._forecast.job(stream, want.epoch, plan, want.step, want.rank)
+        job = self._shelf.forecast.job(stream, want.epoch, plan, want.step, want.rank)
         capacity = self._workshop.scheduler.capacity
         keep = self._roster.is_worth_keeping(matter.client, job.nbytes, capacity)
         self._order(matter, stream, job, (want.epoch, want.step, want.rank), keep)

@@ -10,6 +10,7 @@ from typing import Generic, TypeVar
 from feeder._plan import Plan
 from feeder._stream.agreement import refresh
 from feeder._stream.catalog import Catalog
+from feeder._stream.forecast import Forecast
 from feeder._stream.stream import Stream
 from feeder._wire.address import Edition, Epoch
 from feeder._wire.messages import Refresh
@@ -31,6 +32,8 @@ class Shelf:
         self._editions: _Recent[Stream] = _Recent(self._indexer)
         self._plans: _Recent[Plan] = _Recent(self._planners)
         self._served = dict(catalog.latest)
+        # Begun anew whenever an edition may have left, which its jobs would keep in memory.
+        self.forecast = Forecast()
 
     def at_hand(self, epoch: Epoch) -> tuple[Stream, Plan] | None:
         """The epoch's stream and plan, unless one has to be waited for."""
@@ -39,15 +42,17 @@ class Shelf:
         return None if stream is None or plan is None else (stream, plan)
 
     async def stream(self, edition: Edition) -> Stream:
-        if stream := self._current(edition):
+        if stream := self._current(edition) or self._editions.find(edition):
             return stream
         stream = await self._editions.get(edition, partial(self.catalog.restore, edition))
         self._editions.trim(_OLD_EDITIONS)
+        self.forecast = Forecast()
         return stream
 
     async def refresh(self, request: Refresh) -> Stream:
         # Runs that stay on what was the latest edition go on without waiting for the indexer.
         self._served = dict(self.catalog.latest)
+        self.forecast = Forecast()
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._indexer, refresh, self.catalog, request)
 

@@ -1,15 +1,19 @@
 """Batches that were sized together are those that are sized alone."""
 
+import asyncio
 import gc
 import weakref
 
 import pytest
 from msgspec.structs import replace
 
+from feeder._daemon.shelf import Shelf
 from feeder._stopwatch import Stopwatch
 from feeder._stream import forecast
 from feeder._stream.forecast import Forecast
 from feeder._stream.stream import Stream
+from feeder._wire.messages import Refresh
+from tests.support.streams import catalog
 
 FIELDS = {
     "tokens": {"kind": "tokens", "pad_multiple": 4},
@@ -73,13 +77,16 @@ def test_what_nobody_comes_for_is_dropped(make, corpus, sized, monkeypatch):
     assert len(sized) == 4
 
 
-def test_a_steady_rank_pushes_out_an_old_stream(make, corpus, monkeypatch):
-    monkeypatch.setattr(forecast, "_MOST_KEPT", 40)
-    (old, new), ahead = (make(corpus, FIELDS, batch_size=1) for _ in range(2)), Forecast()
-    plan = new.plan(epoch := new.epoch())
-    ahead.job(old, epoch, plan, 0, 0)
-    old = weakref.ref(old)
-    for step in range(plan.steps):
-        ahead.job(new, epoch, plan, step, 0)
+def test_jobs_that_nobody_came_for_do_not_keep_a_replaced_stream_in_memory(corpus):
+    shelf = Shelf(catalog(corpus, train={"recipe": "tts", "batch_size": 1}))
+    stream = shelf.catalog.latest["train"]
+    shelf.forecast.job(stream, epoch := stream.epoch(), stream.plan(epoch), 0, 0)
+    stream = weakref.ref(stream)
+    request = Refresh(
+        id=1, edition=epoch.edition, seed=0, epoch=0, world_size=1, rank=0, trainer="a"
+    )
+    for _ in range(2):  # the first one keeps it for the runs that stay on it
+        asyncio.run(shelf.refresh(request))
+    shelf.close()
     gc.collect()
-    assert old() is None
+    assert stream() is None

@@ -186,6 +186,26 @@ def test_a_refresh_that_would_renumber_is_refused(tmp_path):
         assert run(loader) == before
 
 
+def test_no_batch_that_was_sized_before_a_refresh_is_served_after_it(tmp_path):
+    def list_files(folder, level):
+        (tmp_path / folder).mkdir()
+        for number in range(8):
+            soundfile.write(tmp_path / folder / f"{number}.wav", [level] * 999, 22_050)
+        rows = "".join(f"{number},{folder}/{number}.wav,ab\n" for number in range(8))
+        (tmp_path / "list.csv").write_text(f"id,audio,text\n{rows}")
+
+    list_files("raw", 0.25)
+    stream = {"recipe": "vits", "batch_size": 1}
+    config = write_config(tmp_path, {"listed": tmp_path / "list.csv"}, train=stream)
+    with numpy_loader(config, "train", prefetch=1) as loader:
+        start = loader.state_dict()
+        assert next(iter(loader))["wav"].max() == 0.25
+        list_files("clean", 0.5)
+        loader.refresh()
+        loader.load_state_dict(start)
+        assert [batch["wav"].max() for batch in loader] == [0.5] * 8
+
+
 def test_a_refresh_sees_new_paths_and_transcripts_edited_in_place(tmp_path):
     for folder, level in (("raw", 0.25), ("clean", 0.5)):
         (tmp_path / folder).mkdir()
