@@ -17,6 +17,8 @@ from feeder._stopwatch import Stopwatch
 
 Arrays = Mapping[str, NDArray[Any]]
 
+_LONGEST_PAUSE = 63  # in batches
+
 
 class PlainText:
     """The fields of the index's own tokens."""
@@ -50,10 +52,15 @@ class PlainAudio:
                     self._heard = heard
                     self.fields[name] = field
         self._passes = list(_passes(list(self.fields.values())))
+        # A load that fails was read in vain, and with MP3 or 24-bit FLAC every one does.
+        self._pause = self._next_pause = 0
 
     def fill(self, sketch: Sketch, arrays: Arrays, stopwatch: Stopwatch) -> list[str]:
         """Gives the fields that it has filled: all, or none where the clips do not allow it."""
         if not self._heard:
+            return []
+        if self._pause > 0:
+            self._pause -= 1
             return []
         sheet, names, (source, is_cropped) = sketch.sheet, list(self.fields), self._heard
         if self not in sheet.made:
@@ -72,7 +79,10 @@ class PlainAudio:
                     for write, outputs in passes:
                         write(packed, *outputs)
         except LoadError:
+            self._pause = self._next_pause
+            self._next_pause = min(2 * self._next_pause + 1, _LONGEST_PAUSE)
             return []
+        self._next_pause = 0
         return names
 
 

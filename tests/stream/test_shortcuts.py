@@ -110,6 +110,17 @@ def test_flac_and_other_rates_are_read_in_bulk_too(
     assert contents(epoch(stream)) == quick
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems read clip by clip")
+def test_files_that_only_libsndfile_decodes_are_seldom_read_twice(make, tmp_path, monkeypatch):
+    for number in range(32):
+        soundfile.write(tmp_path / f"{number}.flac", np.sin(np.arange(3000)) / 2, RATE, "PCM_24")
+    tries, read_all = [], bulk.read_all
+    monkeypatch.setattr(bulk, "read_all", lambda *given: tries.append(given) or read_all(*given))
+    monkeypatch.setattr("feeder._batch.read_ahead._SLOW", np.inf)
+    assert len(list(epoch(make(tmp_path, {"mel": FIELDS["mel"]}, batch_size=1)))) == 32
+    assert len(tries) == 6  # for batches 1, 2, 4, 8, 16 and 32
+
+
 @pytest.mark.parametrize("change", ["touched", "rewritten", "deleted"])
 def test_a_file_that_changed_is_not_read_blindly(make, tmp_path, change):
     stream = make(make_corpus(tmp_path / "corpus", 4), FIELDS)
