@@ -45,7 +45,7 @@ from feeder._dsp.kernel import compiler, programs
 
 out = np.empty(1, np.float32)
 pcm = np.array([16384], np.int16).view(np.uint8)
-compiler.compile_program(programs.write_waveform)(pcm, True, np.array([0, 1, 1, 0]), out[None], 0)
+compiler.compile_program(programs.write_waveforms)(pcm, True, np.array([[0, 1, 0]]), out[None], 0)
 print(out[0])
 """
 
