@@ -12,7 +12,7 @@ from feeder._batch.tracks.samples import Recording
 from feeder._corpus.audio import bulk, flac
 from feeder._corpus.audio.layout import MAX_SAMPLES_PER_READ
 from feeder._dsp import Packed
-from feeder._dsp.arrays import Table, alone
+from feeder._dsp.arrays import Table
 from feeder._stopwatch import Stopwatch
 
 # Audio is read and used this much at a time, so that it stays in the processor's cache.
@@ -28,34 +28,32 @@ class LoadError(Exception):
 class Load(NamedTuple):
     orders: Table
     spans: Table  # as `Packed` has them
-    # Where any clip needs decoding or resampling: each one's coded bytes, rate and frames.
-    formats: Table | None
+    # Where any clip needs decoding or resampling: a row for each, as `flac.decode_all` takes them.
+    streams: Table | None
 
     def read(self, source: Recording, stopwatch: Stopwatch) -> Iterator[Packed]:
+        """Each is good only until the next is asked for."""
         if not hasattr(_of_thread, "memory"):
             _of_thread.memory = np.empty(_BYTES_AT_ONCE, np.uint8)
-        memory = _of_thread.memory
+            _of_thread.resampled = np.empty(_BYTES_AT_ONCE // 2, np.float32)
+        memory, samples = _of_thread.memory, _of_thread.memory.view(np.int16)
         stopwatch.lap("features")
         is_read = bulk.read_all(self.orders, memory)
         stopwatch.lap("disk")
         if not is_read:
             raise LoadError
-        if self.formats is None:
-            yield Packed(memory.view(np.int16), self.spans)
+        if self.streams is None:
+            yield Packed(samples, self.spans)
             return
-        for (start, stop, row), (coded, rate, frames) in zip(
-            self.spans.tolist(), self.formats.tolist(), strict=True
-        ):
-            if coded:
-                stopwatch.lap("features")
-                data = memory[2 * start : 2 * start + coded + flac.SLACK_BYTES]
-                audio = flac.decode_bytes(data, rate, frames)
-                stopwatch.lap("decoding")
-                if audio is None:
-                    raise LoadError
-            else:
-                audio = memory[2 * start : 2 * stop].view(np.int16)
-            yield alone(source.converted(audio, rate, stopwatch), row)
+        coded, rates = self.streams[self.streams[:, 1] > 0], self.streams[:, 2]
+        if len(coded) and not flac.decode_all(memory, coded, samples):
+            raise LoadError
+        for rate in set(rates.tolist()):
+            clips = Packed(samples, self.spans[rates == rate])
+            converted = source.all_converted(clips, rate, _of_thread.resampled)
+            stopwatch.lap("decoding")
+            yield from converted
+            stopwatch.lap("features")
 
 
 def plan_loads(
@@ -71,8 +69,9 @@ def plan_loads(
         fits = is_ready & (cuts.starts >= 0) & (cuts.starts + cuts.spans <= cuts.wholes)
     else:
         fits = (coded != bulk.OTHER) & (frames <= MAX_SAMPLES_PER_READ)
-    nbytes = np.where(coded > 0, coded, 2 * np.where(is_ready, cuts.spans, frames))
-    room = np.where(coded > 0, (nbytes + flac.SLACK_BYTES + 1) // 2, nbytes // 2)  # in samples
+    # A coded file is read to just after the place of its samples. Room is counted in samples.
+    is_coded, samples = coded > 0, np.where(is_ready, cuts.spans, frames)
+    room = samples + is_coded * ((coded + flac.SLACK_BYTES + 1) // 2)
     fits &= 2 * room <= _BYTES_AT_ONCE
 
     ends = [0, *room.cumsum().tolist()]
@@ -83,11 +82,12 @@ def plan_loads(
     }
     for rows in (rows for own in parts.values() for rows in own):
         at[rows] -= ends[rows.start]
-    orders = bulk.orders(extents, 2 * cuts.starts, nbytes, 2 * at)
-    spans = np.stack([at, at + room, sheet.places], axis=1)
-    formats, ready = np.stack([coded, rates, frames], axis=1), is_ready.tolist()
+    read_to = 2 * (at + is_coded * samples)
+    orders = bulk.orders(extents, 2 * cuts.starts, np.where(is_coded, coded, 2 * samples), read_to)
+    spans = np.stack([at, at + samples, sheet.places], axis=1)
+    streams, ready = np.stack([read_to, coded, rates, frames, at], axis=1), is_ready.tolist()
     return {
-        number: [Load(orders[r], spans[r], None if all(ready[r]) else formats[r]) for r in own]
+        number: [Load(orders[r], spans[r], None if all(ready[r]) else streams[r]) for r in own]
         for number, own in parts.items()
     }
 

@@ -4,7 +4,7 @@ from feeder._dsp.arrays import Packed, to_float
 from feeder._dsp.copying import copy_frames
 from feeder._dsp.filters import faintest_noise
 from feeder._dsp.presets import PRESETS
-from feeder._dsp.resampling import Resampler, change_speed, resample, resampled_length
+from feeder._dsp.resampling import Resampler, change_speed, resample, resample_all, resampled_length
 from feeder._dsp.settings import MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram import Energy, Spectrogram
 from feeder._dsp.trimming import trim_bounds
@@ -23,6 +23,7 @@ __all__ = [
     "faintest_noise",
     "preemphasise",
     "resample",
+    "resample_all",
     "resampled_length",
     "to_float",
     "trim_bounds",

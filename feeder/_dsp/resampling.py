@@ -1,10 +1,10 @@
 """Sample-rate conversion whose length is known beforehand, so that batches can be planned."""
 
 from fractions import Fraction
-from typing import Literal, get_args, overload
+from typing import Literal, cast, get_args, overload
 
 from feeder._dsp import soxr_hq, swresample
-from feeder._dsp.arrays import Audio, Floats, Ints, to_float
+from feeder._dsp.arrays import Audio, Floats, Ints, Packed, alone, to_float
 
 Resampler = Literal["soxr", "ffmpeg"]
 
@@ -36,7 +36,7 @@ def resampled_length(
     if method == "ffmpeg":
         lengths = swresample.length(samples, from_rate, to_rate)
         return lengths if lengths.ndim else int(lengths)
-    return -(-samples * to_rate // from_rate)
+    return cast("int | Ints", soxr_hq.length(samples, from_rate, to_rate))
 
 
 def resample(
@@ -54,8 +54,21 @@ def resample(
         return to_float(audio)
     if method == "ffmpeg":
         return swresample.resample(audio, from_rate, to_rate)
-    length = resampled_length(audio.size, from_rate, to_rate)
-    return (soxr_hq.by_soxr if exact else soxr_hq.by_kernel)(audio, from_rate, to_rate, length)
+    if not exact and (quick := soxr_hq.by_kernel(alone(audio), from_rate, to_rate)):
+        return to_float(quick.samples)
+    return soxr_hq.by_soxr(audio, from_rate, to_rate)
+
+
+def resample_all(
+    clips: Packed, from_rate: int, to_rate: int, method: Resampler, exact: bool, room: Floats
+) -> list[Packed]:
+    """`resample` for each clip; in one native call and into `room`, where the kernel can."""
+    if from_rate == to_rate:
+        return [clips]
+    may_round = method == "soxr" and not exact
+    if may_round and (quick := soxr_hq.by_kernel(clips, from_rate, to_rate, room)):
+        return [quick]
+    return [alone(resample(clip, from_rate, to_rate, method), row) for clip, row in clips.clips()]
 
 
 def change_speed(audio: Audio, factor: float) -> Floats:

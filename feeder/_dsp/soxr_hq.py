@@ -9,12 +9,13 @@ import itertools
 import math
 import threading
 from fractions import Fraction
+from typing import Any
 
 import numpy as np
 import soxr
 from numpy.typing import NDArray
 
-from feeder._dsp.arrays import Audio, Floats, to_float
+from feeder._dsp.arrays import Audio, Floats, Packed, alone, to_float
 from feeder._dsp.filters import Doubles
 from feeder._dsp.kernel import blocks
 
@@ -32,21 +33,30 @@ _TOLERANCE = 2e-6  # for noise at full scale
 _measuring = threading.Lock()
 
 
-def by_soxr(audio: Audio, from_rate: int, to_rate: int, length: int) -> Floats:
+def length(samples: Any, from_rate: Any, to_rate: Any) -> Any:
+    """For numbers and arrays alike."""
+    return -(-samples * to_rate // from_rate)
+
+
+def by_soxr(audio: Audio, from_rate: int, to_rate: int) -> Floats:
     """`length` is rounded up, soxr's to the nearest. Like librosa, we make that up with a zero."""
-    out = _soxr(to_float(audio), from_rate, to_rate)
-    if len(out) >= length:
-        return out[:length]
-    return np.concatenate([out, np.zeros(length - len(out), np.float32)])
+    out, size = _soxr(to_float(audio), from_rate, to_rate), length(audio.size, from_rate, to_rate)
+    if len(out) >= size:
+        return out[:size]
+    return np.concatenate([out, np.zeros(size - len(out), np.float32)])
 
 
-def by_kernel(audio: Audio, from_rate: int, to_rate: int, length: int) -> Floats:
-    """The same but for rounding. Unusual ratios are left to soxr."""
+def by_kernel(
+    clips: Packed, from_rate: int, to_rate: int, room: Floats | None = None
+) -> Packed | None:
+    """The same but for rounding, or None for an unusual ratio."""
     if (table := _filter(from_rate, to_rate)) is None:
-        return by_soxr(audio, from_rate, to_rate, length)
-    out = blocks.apply(table, audio, length)
-    if int(len(audio) / (from_rate / to_rate) + 0.5) < length:
-        out[-1] = 0
+        return None
+    sizes = clips.spans[:, 1] - clips.spans[:, 0]
+    lengths = length(sizes, from_rate, to_rate)
+    out = blocks.apply(table, clips, lengths, room)
+    is_made_up = sizes / (from_rate / to_rate) + 0.5 < lengths
+    out.samples[out.spans[is_made_up, 1] - 1] = 0
     return out
 
 
@@ -68,8 +78,8 @@ def _measure(inputs: int, outputs: int) -> blocks.Filter | None:
     table = blocks.lay_out(shape, _response(shape), _opening(shape))
     noise = _noise(2**16)
     expected = _soxr(noise, inputs, outputs)
-    error = np.abs(blocks.apply(table, noise, len(expected)) - expected).max()
-    return table if error <= _TOLERANCE else None
+    ours = blocks.apply(table, alone(noise), np.array([len(expected)])).samples
+    return table if np.abs(ours - expected).max() <= _TOLERANCE else None
 
 
 def _response(shape: blocks.Shape) -> NDArray[np.complex128]:
@@ -91,9 +101,9 @@ def _opening(shape: blocks.Shape) -> Doubles:
     silence, delay = shape.inputs - shape.input_hop, shape.outputs - shape.output_hop
 
     def change(clips: Floats) -> Floats:
-        alone = _soxr(clips, shape.inputs, shape.outputs)
+        prompt = _soxr(clips, shape.inputs, shape.outputs)
         delayed = _soxr(np.pad(clips, ((silence, 0), (0, 0))), shape.inputs, shape.outputs)
-        return alone[:delay] - delayed[delay : 2 * delay]
+        return prompt[:delay] - delayed[delay : 2 * delay]
 
     changed = np.abs(change(_noise(shape.inputs, _PROBES))).max(axis=1) > _TOLERANCE / 2
     if not changed.any():

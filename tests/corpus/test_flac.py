@@ -2,7 +2,6 @@
 
 import io
 import os
-from concurrent.futures import ThreadPoolExecutor
 
 import av
 import numpy as np
@@ -147,5 +146,19 @@ def test_frames_larger_than_the_stream_says_are_left_to_libsndfile(tmp_path):
     layout = probe(str(path))
     data[8:12] = (16).to_bytes(2, "big") * 2
     path.write_bytes(data)
-    with ThreadPoolExecutor(1) as fresh:  # a thread keeps room for the largest that it has met
-        assert fresh.submit(decode, path, layout).result() is None
+    assert decode(path, layout) is None
+
+
+def test_streams_of_any_block_size_are_decoded_together_and_only_within_bounds():
+    samples = np.random.default_rng(0).integers(-9000, 9000, 70_000, np.int16)
+    files = [by_ffmpeg(samples, frame_size=size) for size in ("37", "65535", "4096")]
+    data = np.frombuffer(bytearray(b"".join(f + b"\xff" * flac.SLACK_BYTES for f in files)), "u1")
+    rate, streams, start = soundfile.info(io.BytesIO(files[0])).samplerate, [], 0
+    for number, file in enumerate(files):
+        streams.append((start, len(file), rate, len(samples), number * len(samples)))
+        start += len(file) + flac.SLACK_BYTES
+    streams, out = np.array(streams), np.zeros(3 * len(samples), np.int16)
+    assert flac.decode_all(data, streams, out)
+    np.testing.assert_array_equal(out, np.tile(samples, 3))
+    assert not flac.decode_all(data[:-1], streams, out)
+    assert not flac.decode_all(data, streams, out[:-1])

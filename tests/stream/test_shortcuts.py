@@ -100,7 +100,7 @@ def test_flac_and_other_rates_are_read_in_bulk_too(
         rate, subtype = (RATE, 16_000)[number % 2], odd_one if number == 5 else "PCM_16"
         soundfile.write(tmp_path / names[-1], samples, rate, subtype)
     (tmp_path / "list.txt").write_text("".join(f"{name}|ann|abc\n" for name in names))
-    monkeypatch.setattr(loads, "_BYTES_AT_ONCE", 40_000)
+    monkeypatch.setattr(loads, "_BYTES_AT_ONCE", 70_000)
     monkeypatch.setattr(loads, "_of_thread", threading.local())
     monkeypatch.setattr("feeder._batch.read_ahead._SLOW", np.inf)
     stream = make(tmp_path / "list.txt", fields, sampler="random", sort_rows_by="mel")

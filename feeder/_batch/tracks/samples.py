@@ -10,7 +10,8 @@ import numpy as np
 from feeder._batch.items import Audio, Integers, Item, Items
 from feeder._batch.tracks.base import LACKING, Track
 from feeder._batch.transforms import Transform
-from feeder._dsp import Resampler, resample, resampled_length
+from feeder._dsp import Packed, Resampler, resample, resample_all, resampled_length
+from feeder._dsp.arrays import Floats
 from feeder._errors import SettingsError
 from feeder._stopwatch import Stopwatch
 
@@ -65,6 +66,9 @@ class Recording(Track):
             audio = resample(audio, rate, self.sample_rate, self._resampler, self._is_exact)
             stopwatch.lap("decoding")
         return audio
+
+    def all_converted(self, clips: Packed, rate: int, room: Floats) -> list[Packed]:
+        return resample_all(clips, rate, self.sample_rate, self._resampler, self._is_exact, room)
 
     def part(self, item: Item, start: int, stop: int) -> Audio:
         audio = item.made.get(key := (self, start, stop))

@@ -17,7 +17,7 @@ from numba.extending import intrinsic
 from numpy.typing import NDArray
 
 from feeder._corpus.audio.flac import SLACK_BYTES
-from feeder._dsp.arrays import Bytes, Floats, Ints, Shorts
+from feeder._dsp.arrays import Bytes, Floats, Ints, Shorts, Table
 from feeder._dsp.kernel import crc
 from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.tables import aligned_zeros
@@ -29,6 +29,9 @@ _Int32s = NDArray[np.int32]
 _BAD = 2**62
 _WORD = ir.IntType(64)
 _SURE_BITS = 57  # of a word that is loaded at any bit
+_MARK = int.from_bytes(b"fLaC", "big")
+_LARGEST_FRAME_AT, _RATE_AT = 80, 144  # in the stream's first block of metadata
+_LARGEST_FRAME = 2**16
 _SAMPLE_BITS = 16
 _MAX_ORDER = 32
 _RUN = 256  # samples of each frame that are predicted at a time, within the level 1 cache
@@ -47,14 +50,45 @@ class Work(NamedTuple):
     frames: Floats  # [_WASTED + 1, LANES]: what each frame says of itself
 
 
-def work(largest_frame: int) -> Work:
-    pitch = (-(-largest_frame // 16) | 1) * 16  # an odd number of cache lines, to use all sets
-    return Work(*(aligned_zeros(LANES * n) for n in (pitch, _MAX_ORDER + _RUN, _WASTED + 1)))
+def work() -> Work:
+    """Enough for any stream. Pages that small frames leave untouched take no memory."""
+    sizes = _pitch(_LARGEST_FRAME), _MAX_ORDER + _RUN, _WASTED + 1
+    return Work(*(aligned_zeros(LANES * n) for n in sizes))
 
 
-def decode_stream(data: Bytes, crcs: Ints, work: Work, out: Shorts, is_decoded: Ints) -> None:
-    rows, frames = work.rows.view(np.int32), work.frames.view(np.int32)
-    end, pitch = 8 * (len(data) - SLACK_BYTES), len(rows) // LANES
+def decode_streams(data: Bytes, streams: Table, crcs: Ints, work: Work, out: Shorts) -> bool:
+    for i in range(len(streams)):
+        start, length, rate, frames, at = streams[i]
+        stream, samples = data[start:][: length + SLACK_BYTES], out[at:][:frames]
+        if length < 0 or len(stream) != length + SLACK_BYTES or len(samples) != frames:
+            return False
+        for place in range(length, len(stream)):
+            stream[place] = 0
+        if not (_is_as_expected(stream, rate, frames) and _decode(stream, crcs, work, samples)):
+            return False
+    return True
+
+
+@native
+def _pitch(largest_frame: int) -> int:
+    return (-(-largest_frame // 16) | 1) * 16  # an odd number of cache lines, to use all sets
+
+
+@native
+def _is_as_expected(data: Bytes, rate: int, frames: int) -> bool:
+    """The bits between the rate and the length hold the channels and a sample's bits, less one."""
+    return (
+        _bits(data, 0, 32) == _MARK
+        and _bits(data, _RATE_AT, 20) == rate
+        and _bits(data, _RATE_AT + 20, 8) == _SAMPLE_BITS - 1
+        and _bits(data, _RATE_AT + 28, 36) == frames
+    )
+
+
+@native
+def _decode(data: Bytes, crcs: Ints, work: Work, out: Shorts) -> bool:
+    end, pitch = 8 * (len(data) - SLACK_BYTES), _pitch(_bits(data, _LARGEST_FRAME_AT, 16))
+    rows, frames = work.rows[: LANES * pitch].view(np.int32), work.frames.view(np.int32)
     at, is_last = 32, 0
     while not is_last and at < end:  # metadata
         is_last = _bits(data, at, 1)
@@ -64,23 +98,23 @@ def decode_stream(data: Bytes, crcs: Ints, work: Work, out: Shorts, is_decoded: 
         while count < LANES and left:
             first = at
             if at >= end:
-                return
+                return False
             at, size = _frame_header(data, at)
             if at >= end or size > min(left, pitch):
-                return
+                return False
             at = _subframe(data, at, end, rows[count * pitch :][:size], frames[count::LANES])
             at = (at + 7) // 8 * 8 + 16
             # A frame that ends in its own checksum leaves no remainder.
             if at > end or crc.update(0, data[first // 8 : at // 8], crcs):
-                return
+                return False
             count, left = count + 1, left - size
         _predict(rows, work.columns.view(np.int32), frames, count)
         for lane in range(count):
             size, wasted = frames[_SIZE * LANES + lane], frames[_WASTED * LANES + lane]
             if not _narrow(rows[lane * pitch :], wasted, out[:size]):
-                return
+                return False
             out = out[size:]
-    is_decoded[0] = 1
+    return True
 
 
 @native

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._dsp.arrays import Audio, Floats, Ints, to_bytes
+from feeder._dsp.arrays import Floats, Ints, Packed, to_bytes
 from feeder._dsp.filters import Doubles
 from feeder._dsp.kernel.tables import MAX_LANES, aligned_zeros
 from feeder._once import once
@@ -96,22 +96,25 @@ def scratch_size(shape: Shape) -> int:
     return 2 * MAX_LANES * (shape.inputs + max(shape.inputs, shape.outputs))
 
 
-def apply(table: Filter, audio: Audio, count: int) -> Floats:
-    """The first `count` outputs, in one native call. Silence lies on both sides of the clip."""
-    data, is_int16 = to_bytes(audio)
+def apply(table: Filter, clips: Packed, counts: Ints, room: Floats | None = None) -> Packed:
+    """So many of each clip's first outputs, in one native call. Silence lies around each clip."""
     size, scratch = scratch_size(table.shape), getattr(_of_thread, "scratch", ())
     if len(scratch) < size:
         scratch = _of_thread.scratch = aligned_zeros(size)
-    out = np.empty(count, np.float32)
-    _program()(data, is_int16, table, scratch, out)
-    return out
+    spans = clips.spans.copy()
+    spans[:, 1] = counts.cumsum()
+    spans[:, 0] = spans[:, 1] - counts
+    total = spans[-1, 1]
+    out = room[:total] if room is not None and total <= len(room) else np.empty(total, np.float32)
+    _program()(*to_bytes(clips.samples), clips.spans, table, scratch, out, spans)
+    return Packed(out, spans)
 
 
 @once
 def _program() -> Callable[..., None]:
     from feeder._dsp.kernel import compiler, overlap_save
 
-    return compiler.compile_program(overlap_save.filter_clip)
+    return compiler.compile_program(overlap_save.filter_clips)
 
 
 def _radices(size: int) -> list[int]:

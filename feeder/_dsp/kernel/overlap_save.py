@@ -7,16 +7,33 @@ of the time that polyphase.py would.
 
 from functools import partial
 
-from feeder._dsp.arrays import Bytes, Floats
+from feeder._dsp.arrays import Bytes, Floats, Table
 from feeder._dsp.kernel.blocks import RADICES, Filter, Passes
 from feeder._dsp.kernel.butterflies import POINT, Complex, dft
 from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.polyphase import fill_strip
+from feeder._dsp.kernel.samples import sample_bytes
 from feeder._dsp.kernel.transposing import transpose
 from feeder._dsp.kernel.vectors import LANES, Array, Int, Variable, loop, switch, vector_code, when
 
 
-def filter_clip(audio: Bytes, is_int16: bool, table: Filter, scratch: Floats, out: Floats) -> None:
+def filter_clips(
+    audio: Bytes,
+    is_int16: bool,
+    spans: Table,
+    table: Filter,
+    scratch: Floats,
+    out: Floats,
+    out_spans: Table,
+) -> None:
+    size = sample_bytes(is_int16)
+    for i in range(len(spans)):
+        clip = audio[spans[i, 0] * size : spans[i, 1] * size]
+        _filter_clip(clip, is_int16, table, scratch, out[out_spans[i, 0] : out_spans[i, 1]])
+
+
+@native
+def _filter_clip(audio: Bytes, is_int16: bool, table: Filter, scratch: Floats, out: Floats) -> None:
     inputs, outputs, input_hop, output_hop, before = table.shape
     spectrum, points = scratch[: inputs * POINT], scratch[inputs * POINT :]
     strip = points[: (POINT - 1) * input_hop + inputs]  # used up before `points` is filled
