@@ -56,7 +56,7 @@ ENCODERS = {
     "order 12": lambda samples: by_ffmpeg(samples, compression_level="8"),
     "order 32": lambda samples: by_ffmpeg(samples, compression_level="12"),
     "small blocks": lambda samples: by_ffmpeg(samples, frame_size="37"),
-    "large blocks": lambda samples: by_ffmpeg(samples, frame_size="65535"),
+    "large blocks": lambda samples: by_ffmpeg(samples, frame_size="16384"),
 }
 
 
@@ -149,9 +149,15 @@ def test_frames_larger_than_the_stream_says_are_left_to_libsndfile(tmp_path):
     assert decode(path, layout) is None
 
 
-def test_streams_of_any_block_size_are_decoded_together_and_only_within_bounds():
+def test_frames_beyond_the_streamable_subset_are_left_to_libsndfile(tmp_path):
     samples = np.random.default_rng(0).integers(-9000, 9000, 70_000, np.int16)
-    files = [by_ffmpeg(samples, frame_size=size) for size in ("37", "65535", "4096")]
+    (path := tmp_path / "clip.flac").write_bytes(by_ffmpeg(samples, frame_size="65535"))
+    assert decode(path) is None
+
+
+def test_streams_of_several_block_sizes_are_decoded_together_and_only_within_bounds():
+    samples = np.random.default_rng(0).integers(-9000, 9000, 70_000, np.int16)
+    files = [by_ffmpeg(samples, frame_size=size) for size in ("37", "16384", "4096")]
     data = np.frombuffer(bytearray(b"".join(f + b"\xff" * flac.SLACK_BYTES for f in files)), "u1")
     rate, streams, start = soundfile.info(io.BytesIO(files[0])).samplerate, [], 0
     for number, file in enumerate(files):

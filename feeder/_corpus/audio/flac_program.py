@@ -31,7 +31,7 @@ _WORD = ir.IntType(64)
 _SURE_BITS = 57  # of a word that is loaded at any bit
 _MARK = int.from_bytes(b"fLaC", "big")
 _LARGEST_FRAME_AT, _RATE_AT = 80, 144  # in the stream's first block of metadata
-_LARGEST_FRAME = 2**16
+_LARGEST_FRAME = 2**14  # of the streamable subset. Each reading thread keeps room for `LANES`
 _SAMPLE_BITS = 16
 _MAX_ORDER = 32
 _RUN = 256  # samples of each frame that are predicted at a time, within the level 1 cache
@@ -51,7 +51,6 @@ class Work(NamedTuple):
 
 
 def work() -> Work:
-    """Enough for any stream. Pages that small frames leave untouched take no memory."""
     sizes = _pitch(_LARGEST_FRAME), _MAX_ORDER + _RUN, _WASTED + 1
     return Work(*(aligned_zeros(LANES * n) for n in sizes))
 
@@ -87,7 +86,8 @@ def _is_as_expected(data: Bytes, rate: int, frames: int) -> bool:
 
 @native
 def _decode(data: Bytes, crcs: Ints, work: Work, out: Shorts) -> bool:
-    end, pitch = 8 * (len(data) - SLACK_BYTES), _pitch(_bits(data, _LARGEST_FRAME_AT, 16))
+    end = 8 * (len(data) - SLACK_BYTES)
+    pitch = _pitch(min(_bits(data, _LARGEST_FRAME_AT, 16), _LARGEST_FRAME))
     rows, frames = work.rows[: LANES * pitch].view(np.int32), work.frames.view(np.int32)
     at, is_last = 32, 0
     while not is_last and at < end:  # metadata
