@@ -23,13 +23,14 @@ PATIENCE_SECONDS = 3.0
 _FAILED_HANDSHAKES = 3
 _STARTING = "it listens, and may still be indexing"
 _EVENTS = (
-    zmq.EVENT_DISCONNECTED
+    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    | zmq.EVENT_DISCONNECTED
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
     | zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
 )
 # As plain numbers: arithmetic on pyzmq's flags costs more than sending a frame does.
-READABLE, _WRITABLE = int(zmq.POLLIN), int(zmq.POLLOUT)
+READABLE = int(zmq.POLLIN)
 _LAST, _MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 # A socket or a descriptor, and the events to wait for.
@@ -66,9 +67,7 @@ class Link:
         return f"{self.address} ({self.barred or self._state})"
 
     def watches(self) -> list[Watch]:
-        # The socket turns writable when it has connected.
-        events = READABLE if self._greeted else READABLE | _WRITABLE
-        watches: list[Watch] = [(self.socket, events), (self.monitor, READABLE)]
+        watches: list[Watch] = [(self.socket, READABLE), (self.monitor, READABLE)]
         if (descriptor := self.borrower.awaited) is not None:
             watches.append((descriptor, READABLE))
         return watches
@@ -129,7 +128,7 @@ class Link:
             self._state = "it has gone silent" if self.is_ready else _STARTING
             self._patience *= 2 if self.is_ready else 1
             return False
-        if is_due or not self._greeted:
+        if is_due or (self._is_connected and not self._greeted):
             sent = self.send([encode(Hello(borrow=IS_POSSIBLE and not self._greeted))], now)
             self._greeted |= sent
             self._pinged_at = now if self._greeted else None
@@ -153,14 +152,14 @@ class Link:
         self.socket.close(linger=linger_ms)
 
     def _open(self) -> None:
-        self.is_ready = self._greeted = False
+        self.is_ready = self._greeted = self._is_connected = False
         self.mismatches: dict[Edition | None, FeederError] = {}
         self.borrower = Borrower()
         self._heard_at = 0.0
         self._pinged_at = None
+        # Never `immediate`: ZeroMQ then aborts the process if a half-read reply's connection drops.
         self.socket = socket = self._context.socket(zmq.DEALER)
         socket.linger = 0
-        socket.immediate = True
         socket.rcvhwm = socket.sndhwm = 4 * MAX_OPEN_REQUESTS
         socket.ipv6 = Endpoint.parse(self.address).is_ipv6
         socket.tcp_keepalive = 1
@@ -179,8 +178,9 @@ class Link:
     def _has_dropped(self) -> bool:
         events: set[int] = set()
         while int(self.monitor.get(zmq.EVENTS)) & READABLE:
-            events.add(recv_monitor_message(self.monitor)["event"])
-        failures = events - {zmq.EVENT_DISCONNECTED}
+            events.add(event := recv_monitor_message(self.monitor)["event"])
+            self._is_connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
+        failures = events - {zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED}
         if failures and (reason := self._explain(failures)):
             self.barred = DaemonError(f"The daemon at {self.address} {reason}")
         return self._greeted and zmq.EVENT_DISCONNECTED in events
