@@ -161,6 +161,17 @@ def test_a_compressed_shard_is_refused_but_a_download_beside_a_corpus_is_not(tmp
     assert index_of(tmp_path).format == "folder"
 
 
+def test_a_shards_keys_are_named_by_pairs_and_a_list_of_names_is_remarked(
+    tmp_path, index_of, caplog
+):
+    members = {"a.wav": encoded(noise("a")), "a.json": b'{"words": "Go."}'}
+    shard = write(tmp_path / "0.tar", tar(members))
+    assert clips(index_of(shard, columns=("text=words",))) == [("a", "", "Go.")]
+    assert not caplog.text
+    assert clips(index_of(shard, columns=("audio", "text"))) == [("a", "", "")]
+    assert f"{shard} have no order, so `columns` is ignored" in caplog.text
+
+
 def test_a_shards_members_may_lie_in_any_order(tmp_path, index_of):
     members = {f"{name}.wav": encoded(noise(name)) for name in "ab"}
     members |= {"b.txt": b"No.", "a.txt": b"Go.", "a.json": b'{"normalized": true}'}

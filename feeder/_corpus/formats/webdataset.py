@@ -1,6 +1,7 @@
 """WebDataset: uncompressed tar shards, in which the members with one key make a clip."""
 
 import json
+import logging
 import tarfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -14,6 +15,8 @@ from feeder._corpus.formats.schema import IGNORED, Schema, role_of, split_settin
 from feeder._corpus.formats.source import Format, Source
 from feeder._corpus.text import MAX_LINE_CHARACTERS
 from feeder._errors import DataError
+
+log = logging.getLogger("feeder")
 
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 # A clip's metadata often still tells where in some other file it was cut from.
@@ -33,6 +36,13 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Entries:
+    names, _ = split_setting(source.settings.columns)
+    if names:
+        log.warning(
+            "The keys in %s have no order, so `columns` is ignored. Give it pairs, such as %s.",
+            source.path,
+            '["text=caption"]',
+        )
     for shard in _shards(source):
         if shard.name.lower().endswith(_COMPRESSED):
             raise DataError(f"{shard} is compressed, so it cannot be read by offset. Unpack it.")
