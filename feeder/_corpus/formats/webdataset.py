@@ -36,7 +36,7 @@ def recognises(source: Source) -> bool:
 
 
 def read(source: Source) -> Entries:
-    names, _ = split_setting(source.settings.columns)
+    names, renames = split_setting(source.settings.columns)
     if names:
         log.warning(
             "The keys in %s have no order, so `columns` is ignored. Give it pairs, such as %s.",
@@ -50,7 +50,7 @@ def read(source: Source) -> Entries:
         try:
             with tarfile.open(shard, "r:") as archive:
                 for members in _by_key(_whole_members(archive, shard.stat().st_size)):
-                    yield _clip(source, shard, archive, members)
+                    yield _clip(source, shard, archive, members, renames)
                 if not _ends_properly(shard, archive.offset):
                     raise tarfile.ReadError("no end marker")
         except (tarfile.TarError, OSError) as error:
@@ -107,7 +107,11 @@ def _ends_properly(shard: Path, offset: int) -> bool:
 
 
 def _clip(
-    source: Source, shard: Path, archive: tarfile.TarFile, members: list[tarfile.TarInfo]
+    source: Source,
+    shard: Path,
+    archive: tarfile.TarFile,
+    members: list[tarfile.TarInfo],
+    renames: dict[str, str],
 ) -> Entry | Skipped:
     key = _key(members[0])
     audio = [member for member in members if is_audio_name(member.name)]
@@ -119,7 +123,6 @@ def _clip(
             values |= _values(archive, member, source.settings.encoding or "utf-8-sig")
     except (ValueError, RecursionError) as error:
         return Skipped(str(shard), 0, f"unreadable text or JSON ({error}): {key}")
-    _, renames = split_setting(source.settings.columns)
     names = [IGNORED if role_of(name) in _DESCRIBE_THE_ORIGINAL else name for name in values]
     flags = find_flags({name: [as_text(value)] for name, value in values.items()})
     schema = Schema(["audio", "id", *names], renames, flags)
