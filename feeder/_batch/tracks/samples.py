@@ -57,9 +57,9 @@ class Recording(Track):
         return np.where(table.has_audio[clips], lengths, LACKING)
 
     def make(self, item: Item) -> Audio:
-        return self.converted(*self._recorded(item), item.stopwatch)
+        return self._converted(*self._recorded(item), item.stopwatch)
 
-    def converted(self, audio: Audio, rate: int, stopwatch: Stopwatch) -> Audio:
+    def _converted(self, audio: Audio, rate: int, stopwatch: Stopwatch) -> Audio:
         """Samples at this track's rate."""
         if rate != self.sample_rate:
             stopwatch.lap("features")
@@ -103,7 +103,7 @@ class Recording(Track):
         periods = max(math.floor(start * ratio) - margin, 0) // ratio.numerator
         last = min(math.ceil(stop * ratio) + margin, item.table.frames.item(item.clip))
         audio = item.table.read(item.clip, periods * ratio.numerator, last, item.stopwatch)
-        audio = self.converted(audio, rate, item.stopwatch)
+        audio = self._converted(audio, rate, item.stopwatch)
         return audio[start - periods * ratio.denominator :][: stop - start]
 
     def _recorded(self, item: Item) -> tuple[Audio, int]:
