@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._corpus.audio import flac, probe
+from feeder._corpus.audio import flac, probe, read
 from feeder._corpus.audio.files import Extent
 
 RATE = 16_000
@@ -153,6 +153,8 @@ def test_frames_beyond_the_streamable_subset_are_left_to_libsndfile(tmp_path):
     samples = np.random.default_rng(0).integers(-9000, 9000, 70_000, np.int16)
     (path := tmp_path / "clip.flac").write_bytes(by_ffmpeg(samples, frame_size="65535"))
     assert decode(path) is None
+    found = read(str(path), probe(str(path)), 0, len(samples))
+    np.testing.assert_array_equal(found, samples, strict=True)
 
 
 def test_streams_of_several_block_sizes_are_decoded_together_and_only_within_bounds():
