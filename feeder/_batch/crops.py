@@ -12,6 +12,7 @@ from numpy.typing import NDArray
 from feeder._batch.items import Chance, Integers, Item, Mask
 from feeder._batch.tracks.base import Track
 from feeder._errors import SettingsError
+from feeder._plan.chance import Purpose
 
 ShortClips = Literal["keep", "pad", "reflect", "skip"]
 
@@ -80,10 +81,14 @@ class Crop:
             }
         steps: int | Integers = most
         if chance and fewest < most:
-            steps = fewest + (chance.of_steps("crop length") % (most - fewest + 1)).view(np.int64)
+            steps = fewest + (chance.of_steps(Purpose.CROP_LENGTH) % (most - fewest + 1)).view(
+                np.int64
+            )
         first, last = self._starts(wholes, steps)
         choices = np.maximum(last + (1 - first), 1).view(np.uint64)
-        start = first + ((chance.of_rows("crop") % choices).view(np.int64) if chance else 0 * last)
+        start = first + (
+            (chance.of_rows(Purpose.CROP_START) % choices).view(np.int64) if chance else 0 * last
+        )
         if last.min() < first:
             centred = (first + last + 1) // 2
             placed = centred if self.short_clips == "reflect" else np.maximum(centred, 0)

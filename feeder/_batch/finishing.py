@@ -10,6 +10,7 @@ from feeder._batch.fields import StackedField
 from feeder._batch.items import Integers, Items
 from feeder._batch.user_code import UserCode
 from feeder._errors import SettingsError
+from feeder._plan.chance import Purpose
 from feeder._wire.arrays import DTYPE_NAMES
 
 Value = NDArray[Any] | list[str] | list[NDArray[Any]]
@@ -37,7 +38,7 @@ def stack(field: StackedField, rows: list[NDArray[Any]], items: Items) -> NDArra
 
 
 def finish(code: UserCode, values: Values, items: Items) -> Values:
-    seed = int(items.chance.of_rows("batch function")[0]) if items.chance else 0
+    seed = int(items.chance.of_rows(Purpose.BATCH_FUNCTION)[0]) if items.chance else 0
     result = code.call(values, np.random.default_rng(seed))
     result = values if result is None else result
     if not isinstance(result, Mapping):

@@ -104,6 +104,25 @@ BLOCKS: dict[str, tuple[type[Struct], ...]] = {
     "position": (),
     "column": (ColumnSettings,),
 }
+# What each kind adds to the fingerprint: a tag, the blocks that always count, and the blocks that
+# count only when something in them is set. Saved states depend on these values and their order.
+_FROM_AUDIO = (Form, AudioSettings, FromArray, FromField)
+_FINGERPRINTS: dict[str, tuple[str, tuple[type[Struct], ...], tuple[type[Struct], ...]]] = {
+    "tokens": ("Tokens", (Padding, TokenSettings), (Form, FromArray)),
+    "waveform": ("Waveform", (Padding, WaveformSettings), _FROM_AUDIO),
+    "spectrogram": ("Spectral", (Padding, SpectrumSettings), _FROM_AUDIO),
+    "mel": ("Spectral", (Padding, MelSettings), _FROM_AUDIO),
+    "array": ("Array", (Padding, Timing), (Form, FromArray, Fitting)),
+    "function": ("Function", (Padding, FunctionSettings), (Form, Fitting)),
+    "windows": ("Windows", (Padding, WindowSettings), (Form, FromField)),
+    "noise": ("Noise", (Padding, Form), ()),
+    "energy": ("Energy", (Padding, Averaging), (Form, FromField)),
+    "pitch": ("Pitch", (Padding, PitchSettings), (Form, Filling, Averaging, FromField)),
+    "durations": ("Durations", (Padding, DurationSettings), (Form, OutlierSettings, FromField)),
+    "speaker": ("Speaker", (), ()),
+    "position": ("Position", (), ()),
+    "column": ("Column", (ColumnSettings,), ()),
+}
 _DEFAULTS: dict[str, dict[str, Any]] = {
     kind: {"of": "mel"} for kind in ("windows", "energy", "pitch", "durations")
 }
@@ -174,10 +193,9 @@ class FieldSpec:
         blocks = dict(self._blocks)
         if self.kind == "waveform":
             blocks[Form] = replace(self[Form], channel_axis=False)
-        first, rest = list(blocks.values())[:2], list(blocks.values())[2:]
-        rest = [block for block in rest if not isinstance(block, Preset | Storing)]
-        name = "Spectral" if self.is_spectral else self.kind.title()
-        return (name, *first, *(block for block in rest if not is_default(block)))
+        tag, always, when_set = _FINGERPRINTS[self.kind]
+        changed = (block for block in when_set if not is_default(blocks[block]))
+        return (tag, *(blocks[block] for block in (*always, *changed)))
 
     def _preset(self, name: str) -> Mapping[str, Any]:
         if name not in PRESETS:

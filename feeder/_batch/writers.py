@@ -10,6 +10,7 @@ from feeder._batch.fields import PaddedField
 from feeder._batch.items import Audio, Item
 from feeder._batch.sketch import Cuts
 from feeder._dsp import copy_frames
+from feeder._plan.chance import Purpose
 
 
 class Writer:
@@ -39,7 +40,7 @@ class Writer:
         copy_frames(values, row, lead)
         row[..., end:] = field.pad
         if field.form.masks and item.is_drawn:
-            generator = item.generator(f"masks of {field.name}")
+            generator = item.generator(Purpose.MASKS.format(field=field.name))
             field.form.masks.apply(row[..., context : context + length], generator)
 
     def load(self, item: Item) -> None:

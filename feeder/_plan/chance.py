@@ -15,6 +15,35 @@ _ROUNDS = (
 )
 
 
+class Purpose:
+    """The names that keep the random numbers of different uses apart.
+
+    Each value is hashed into a seed. Changing one would change the batches of saved runs.
+    """
+
+    # Samplers
+    DRAW_OFFSET = "rotation"
+    DRAW_ORDER = "line"
+    LENGTH_CLASS_ORDER = "classes"
+    STEP_ORDER = "steps"
+    DROP_LAST = "drop"
+    ENDLESS_PASS = "pass"
+    EVEN_PASSES = "passes"
+    EVEN_ROUND = "round {number}"
+    EVEN_ROWS = "rows"
+    UTTERANCE_CHOICE = "utterances"
+    UTTERANCE_ORDER = "their order"
+    SUBSET = "subset by {by}"
+    SUBSTITUTE = "stand-in"
+
+    # Rows of a batch
+    CROP_START = "crop"
+    CROP_LENGTH = "crop length"
+    TRANSFORM = "transform {position}"
+    MASKS = "masks of {field}"
+    BATCH_FUNCTION = "batch function"
+
+
 def random_words(count: int, seed: int, purpose: str, *key: int) -> Words:
     """`count` random words. Each part of `key` must be under 2**32."""
     sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *key))

@@ -5,6 +5,7 @@ Neighbouring batches form a step, so ranks wait little for each other, and the s
 
 import numpy as np
 
+from feeder._plan.chance import Purpose
 from feeder._plan.cutting import full_batches, spread
 from feeder._plan.lines import Line, line_up
 from feeder._plan.plan import Plan
@@ -43,7 +44,9 @@ def deal(turn: Turn, lines: list[Line], *, shuffles_steps: bool) -> Plan:
         sizes.append(np.diff(ends, prepend=0))
     rows, is_filler, batch_sizes = Draws.join(parts), np.concatenate(filler), np.concatenate(sizes)
 
-    places = turn.order(steps.sum(), "steps") if shuffles_steps else np.arange(steps.sum())
+    places = (
+        turn.order(steps.sum(), Purpose.STEP_ORDER) if shuffles_steps else np.arange(steps.sum())
+    )
     if total < len(places):
         kept = np.repeat(np.isin(np.arange(len(places)), places[:total]), world_size)
         stay = np.repeat(kept, batch_sizes)
@@ -59,5 +62,5 @@ def _drop_last(turn: Turn, line: Line, multiple: int) -> Line:
         return line
     # Any draws may go: in length classes those behind them are no longer, so they fit the places
     # that open, and other lines have one cap or lose their end.
-    kept = np.sort(turn.order(len(line.draws), "drop")[: ends[-1]])
+    kept = np.sort(turn.order(len(line.draws), Purpose.DROP_LAST)[: ends[-1]])
     return Line(line.draws[kept], line.caps[: ends[-1]], ends)

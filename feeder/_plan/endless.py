@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feeder._plan.chance import permutation
+from feeder._plan.chance import Purpose, permutation
 from feeder._plan.plan import Plan
 from feeder._plan.selection import Draws
 from feeder._plan.turn import Turn
@@ -20,7 +20,9 @@ def plan_endlessly(turn: Turn) -> Plan:
     for number in range(first, first + (skipped + max(count, 1) - 1) // size + 1):
         draws = turn.selection.draw(turn.seed, number, np.inf)
         # Each stride has its own line, or a change of stride could step back and replay batches.
-        passes.append(draws[permutation(size, turn.seed, "pass", number % 2**32, stride)])
+        passes.append(
+            draws[permutation(size, turn.seed, Purpose.ENDLESS_PASS, number % 2**32, stride)]
+        )
     line = Draws.join(passes)[skipped : skipped + count]
     line = Draws(seen + np.arange(count), line.clips, line.bounds)
     steps = count // (turn.rows * world_size)

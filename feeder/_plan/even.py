@@ -6,7 +6,7 @@ drawn anew wherever a round and a batch end together.
 
 import numpy as np
 
-from feeder._plan.chance import keyed_words
+from feeder._plan.chance import Purpose, keyed_words
 from feeder._plan.cutting import cut_greedily, full_batches, spread
 from feeder._plan.dealing import deal
 from feeder._plan.lines import Line
@@ -29,7 +29,7 @@ def plan_evenly(turn: Turn) -> Plan:
 
 def _in_shuffled_passes(turn: Turn, draws: Draws) -> Draws:
     """No clip comes again before the others of its group have come, under any layout."""
-    chance = keyed_words(draws.numbers, turn.seed, turn.epoch, "passes") >> np.uint64(32)
+    chance = keyed_words(draws.numbers, turn.seed, turn.epoch, Purpose.EVEN_PASSES) >> np.uint64(32)
     keys = occurrences(draws.clips) << 32 | chance.astype(np.int64)
     return draws[np.argsort(keys, kind="stable")]
 
@@ -40,7 +40,12 @@ def _in_rounds(turn: Turn, draws: Draws, ends: Integers, kept: int) -> Draws:
     width = np.count_nonzero(left)
     rounds = occurrences(groups)
     orders = np.searchsorted(ends[ends % width == 0] // width, rounds, side="right")
-    chance = keyed_words(orders * len(left) + groups, turn.seed, turn.epoch, f"round {turn.number}")
+    chance = keyed_words(
+        orders * len(left) + groups,
+        turn.seed,
+        turn.epoch,
+        Purpose.EVEN_ROUND.format(number=turn.number),
+    )
     # After a change of layout some groups are a clip behind. They go first, so none falls further.
     line = np.lexsort((chance, 2 * rounds + (left[groups] < left.max())))[:kept]
 
@@ -48,5 +53,5 @@ def _in_rounds(turn: Turn, draws: Draws, ends: Integers, kept: int) -> Draws:
     slots = np.arange(kept)
     starts = np.concatenate([[0], ends])[np.searchsorted(ends, slots, side="right")]
     keys = (slots - (slots - starts) % width) << 32
-    keys |= (turn.words(kept, "rows") >> np.uint64(32)).astype(np.int64)
+    keys |= (turn.words(kept, Purpose.EVEN_ROWS) >> np.uint64(32)).astype(np.int64)
     return draws[line[np.argsort(keys, kind="stable")]]

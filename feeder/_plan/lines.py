@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from feeder._plan.chance import Purpose
 from feeder._plan.cutting import cut_greedily
 from feeder._plan.selection import Draws, Integers, Seconds, occurrences
 from feeder._plan.turn import Turn
@@ -33,7 +34,7 @@ def line_up(turn: Turn, draws: Draws, clips: int) -> Line:
     if sampler in ("sorted", "speaker"):
         draws = draws[np.lexsort((draws.clips, keys[draws.clips], occurrences(draws.clips)))]
     elif turn.settings.shuffle:
-        draws = draws[turn.order(len(draws), "line")]
+        draws = draws[turn.order(len(draws), Purpose.DRAW_ORDER)]
     else:
         draws = draws.in_corpus_order()
     caps = turn.caps(draws.bounds)
@@ -50,7 +51,7 @@ def _in_length_classes(turn: Turn, draws: Draws, clips: int, most_batches: float
     if needs_filler or len(ends) > most_batches:
         ceilings = np.searchsorted(exact, exact)  # as tight as classes can be
         caps, ends = exact, cut_greedily(exact)
-    places = (turn.words(len(draws), "classes") >> np.uint64(32)).astype(np.int64)
+    places = (turn.words(len(draws), Purpose.LENGTH_CLASS_ORDER) >> np.uint64(32)).astype(np.int64)
     # The k-th of a clip's n draws goes into the k-th n-th of its class, away from the others.
     if (copies := np.bincount(draws.clips)).max(initial=0) > 1:
         places = ((occurrences(draws.clips) << 32) + places) // copies[draws.clips]

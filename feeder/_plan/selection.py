@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._plan.chance import random_words
+from feeder._plan.chance import Purpose, random_words
 
 Integers = NDArray[np.int64]
 Seconds = NDArray[np.float64]
@@ -96,7 +96,9 @@ class Selection:
     def draw(self, seed: int, epoch: int, max_seconds: float) -> Draws:
         """The epoch's draws, less those that can only be a clip longer than `max_seconds`."""
         sizes, draws = self._sizes, self._draws
-        phases = (random_words(len(sizes), seed, "rotation") >> np.uint64(1)).astype(np.int64)
+        phases = (random_words(len(sizes), seed, Purpose.DRAW_OFFSET) >> np.uint64(1)).astype(
+            np.int64
+        )
         offsets = (phases % sizes + epoch % sizes * (draws % sizes)) % sizes
         too_long = np.add.reduceat(self.seconds[self._clips] > max_seconds, self._starts, dtype=int)
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feeder._plan.chance import Words, keyed_words
+from feeder._plan.chance import Purpose, Words, keyed_words
 from feeder._plan.plan import Plan
 from feeder._plan.selection import Draws, Integers, Seconds
 
@@ -21,8 +21,12 @@ class Utterances:
         """Turn each row of `visits`, whose clips stand for speakers, into `count` rows."""
         count, speakers = self.count, visits.line.clips
         numbers = visits.line.numbers[:, None] * count + np.arange(count)
-        picks = _distinct(self._sizes[speakers], keyed_words(numbers, seed, epoch, "utterances"))
-        order = np.argsort(keyed_words(numbers, seed, epoch, "their order"), kind="stable")
+        picks = _distinct(
+            self._sizes[speakers], keyed_words(numbers, seed, epoch, Purpose.UTTERANCE_CHOICE)
+        )
+        order = np.argsort(
+            keyed_words(numbers, seed, epoch, Purpose.UTTERANCE_ORDER), kind="stable"
+        )
         picks = np.take_along_axis(picks, order, axis=1)
         clips = self._clips[self._starts[speakers, None] + picks].ravel()
         line = Draws(numbers.ravel(), clips, self._seconds[clips])

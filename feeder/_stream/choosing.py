@@ -10,6 +10,7 @@ from feeder._batch.items import Mask
 from feeder._corpus import Strings
 from feeder._errors import SettingsError
 from feeder._plan import keyed_words, occurrences
+from feeder._plan.chance import Purpose
 from feeder._stream.clips import Source, StreamClips
 from feeder._stream.config import StreamConfig
 from feeder._stream.exclusion import excluded_clips
@@ -55,7 +56,7 @@ class Choice:
 
     def _lots(self, by: str) -> NDArray[np.uint64]:
         hashes = self._table.hashes(by).view(np.int64)
-        return keyed_words(hashes, self._config.settings.seed, 0, f"subset by {by}")
+        return keyed_words(hashes, self._config.settings.seed, 0, Purpose.SUBSET.format(by=by))
 
     def _keep_values(self, column: str, values: list[str]) -> None:
         check_column(self._table, column, f"{self._config.place}, `where`")

@@ -10,6 +10,7 @@ from feeder._batch.builder import Builder
 from feeder._batch.items import Integers, Items
 from feeder._batch.sketch import Sketch
 from feeder._errors import DataError
+from feeder._plan.chance import Purpose
 from feeder._stream.clips import StreamClips
 
 log = logging.getLogger("feeder")
@@ -83,7 +84,7 @@ class StandIns:
                 f"{error} It is one of {bad} unreadable clips, too many to stand in for. Is the "
                 "corpus's disk still there? `feeder check` looks at every file."
             )
-        choice = choices[sketch.items.word(row, "stand-in") % len(choices)]
+        choice = choices[sketch.items.word(row, Purpose.SUBSTITUTE) % len(choices)]
         items = sketch.items.replacing(row, int(choice))
         return self._builder.sketch(items, at_least=self._planned)
 

@@ -13,7 +13,7 @@ RequestId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Figure = Annotated[float, Meta(ge=0, le=1e12)]
 
 
-class Message(Struct, frozen=True, kw_only=True, tag_field="type", tag=str.lower):
+class Message(Struct, frozen=True, kw_only=True, tag_field="type"):
     """A reply carries the `id` of its request."""
 
     version: int = PROTOCOL_VERSION
@@ -23,20 +23,20 @@ class Message(Struct, frozen=True, kw_only=True, tag_field="type", tag=str.lower
 # Requests
 
 
-class Hello(Message, frozen=True):
+class Hello(Message, frozen=True, tag="hello"):
     """Greets a daemon, and later asks whether it is still there."""
 
     borrow: bool = False  # asks for an `Offer`
 
 
-class Open(Message, frozen=True):
+class Open(Message, frozen=True, tag="open"):
     """Asks for a stream's latest edition, or whether the given one can be served."""
 
     stream: Name
     edition: Edition | None = None
 
 
-class Refresh(Message, frozen=True):
+class Refresh(Message, frozen=True, tag="refresh"):
     """Asks for the corpus as it is now. Ranks that leave one epoch get one answer."""
 
     edition: Edition
@@ -47,7 +47,7 @@ class Refresh(Message, frozen=True):
     trainer: Name
 
 
-class Measure(Message, frozen=True):
+class Measure(Message, frozen=True, tag="measure"):
     epoch: Epoch
 
 
@@ -60,14 +60,14 @@ class Report(Struct, frozen=True):
     cause: Name | None
 
 
-class Want(Message, frozen=True):
+class Want(Message, frozen=True, tag="want"):
     epoch: Epoch
     step: Count
     rank: Count
     report: Report | None = None
 
 
-class Fetch(Message, frozen=True):
+class Fetch(Message, frozen=True, tag="fetch"):
     edition: Edition
     ids: Annotated[list[str], Meta(min_length=1, max_length=MAX_BATCH_SIZE)]
 
@@ -79,20 +79,20 @@ class InferItem(Struct, frozen=True):
     audio: Count | None = None  # which of the frames after the header holds the audio file
 
 
-class Infer(Message, frozen=True):
+class Infer(Message, frozen=True, tag="infer"):
     edition: Edition
     items: Annotated[list[InferItem], Meta(min_length=1, max_length=MAX_FRAMES - 1)]
 
 
-class Cancel(Message, frozen=True):
+class Cancel(Message, frozen=True, tag="cancel"):
     """Withdraws the request with this `id`. It gets no reply."""
 
 
-class Goodbye(Message, frozen=True):
+class Goodbye(Message, frozen=True, tag="goodbye"):
     """Withdraws all of a client's requests. It gets no reply."""
 
 
-class Inspect(Message, frozen=True):
+class Inspect(Message, frozen=True, tag="inspect"):
     pass
 
 
@@ -109,21 +109,21 @@ class Offer(Struct, frozen=True):
     ticket: Annotated[bytes, Meta(max_length=256)]
 
 
-class Welcome(Message, frozen=True):
+class Welcome(Message, frozen=True, tag="welcome"):
     """With `replicas`, the sender serves nothing itself, and names the daemons that do."""
 
     replicas: list[Name] | None = None
     offer: Offer | None = None
 
 
-class Opened(Message, frozen=True):
+class Opened(Message, frozen=True, tag="opened"):
     edition: Edition
     seed: Seed
     layout: Layout  # the stream's own budget, for one rank
     info: dict[str, Any]
 
 
-class Measured(Message, frozen=True):
+class Measured(Message, frozen=True, tag="measured"):
     steps: Count
     too_long: Count
     largest: list[tuple[Count, Count]]
@@ -160,7 +160,7 @@ class Loan(Struct, frozen=True):
     places: list[Place | None]
 
 
-class Built(Message, frozen=True):
+class Built(Message, frozen=True, tag="built"):
     """A batch. One frame follows for each field but the strings, then one for `repeated`."""
 
     ids: list[str]
@@ -217,11 +217,11 @@ class Status(Struct, frozen=True):
     batches_lent: int = 0  # of those sent, the ones that went through shared memory
 
 
-class Inspected(Message, frozen=True):
+class Inspected(Message, frozen=True, tag="inspected"):
     status: Status
 
 
-class Refusal(Message, frozen=True):
+class Refusal(Message, frozen=True, tag="refusal"):
     kind: str  # "settings", "data", "mismatch" or "daemon"
     message: str
 

@@ -15,6 +15,7 @@ MAX_REPAIR = 4
 
 
 class CorpusArray(Track):
+    store_tag = "CorpusArray"
     own_uses = ("arrays",)
 
     def __init__(self, name: str, array: ClipArray, timing: tuple[int | None, int]) -> None:
@@ -47,6 +48,8 @@ class CorpusArray(Track):
 class ArrayOrElse(Track):
     """The corpus's array where a clip has one; else the track that it was made like."""
 
+    store_tag = "ArrayOrElse"
+
     def __init__(self, array: CorpusArray, other: Track, has_array: NDArray[np.bool_]) -> None:
         self.inputs = (array, other)
         self._take_after(other)
@@ -71,6 +74,8 @@ class ArrayOrElse(Track):
 
 class Fitted(Track):
     """As long as another track: cut short, or with its last frame repeated."""
+
+    store_tag = "Fitted"
 
     def __init__(self, track: Track, like: Track) -> None:
         self.inputs = (track, like)

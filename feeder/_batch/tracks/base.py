@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -20,6 +20,8 @@ Output = tuple[NDArray[np.float32], float]
 class Track(ABC):
     """One array for each clip, with time (or tokens) on its last axis. Threads share a track."""
 
+    # Part of the keys in the feature store, so it must never change.
+    store_tag: ClassVar[str]
     # None where only the values themselves can tell.
     dtype: np.dtype[Any] | None = np.dtype(np.float32)
     inner_shape: tuple[int, ...] | None = ()
@@ -139,6 +141,7 @@ class FromSamples(Track):
 class Blank(Track):
     """Stands for an array where there is no corpus to hold it."""
 
+    store_tag = "Blank"
     own_uses: tuple[Use, ...] = ("arrays",)
 
     def lengths(self, items: Items) -> Integers:
@@ -151,4 +154,5 @@ class Blank(Track):
 class Noise(Blank):
     """Has no length of its own: its field fills a width that it takes from another."""
 
+    store_tag = "Noise"
     own_uses = ()

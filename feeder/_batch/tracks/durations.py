@@ -70,6 +70,7 @@ class Aligner:
 class Alignment(Track):
     """The durations. The same search gives the CTC loss."""
 
+    store_tag = "Alignment"
     dtype = np.dtype(np.int64)
     settings: DurationSettings
 
@@ -134,6 +135,8 @@ class Alignment(Track):
 
 
 class AlignmentLoss(Track):
+    store_tag = "AlignmentLoss"
+
     def __init__(self, source: Alignment) -> None:
         self.inputs = (source,)
         self._source = source
@@ -152,6 +155,8 @@ class Averaging(Struct, frozen=True, kw_only=True):
 
 class Averaged(Track):
     """Frame values averaged over each token's frames, or divided by their mean, or both."""
+
+    store_tag = "Averaged"
 
     def __init__(
         self, frames: Track, durations: Track | None, normalise: bool, skip_zeros: bool

@@ -44,6 +44,7 @@ class Call:
 
 
 class FunctionOutput(Track):
+    store_tag = "FunctionOutput"
     dtype = None
     inner_shape = None
     settings: FunctionSettings

@@ -183,7 +183,7 @@ def _making(track: Track) -> tuple[object, ...]:
     """All that shapes a track's values. Whether its inputs are kept does not."""
     if isinstance(track, Kept):
         return _making(track.track)
-    own = (type(track).__name__, track.settings, track.sample_rate, track.version())
+    own = (track.store_tag, track.settings, track.sample_rate, track.version())
     return (*own, *map(_making, track.inputs))
 
 

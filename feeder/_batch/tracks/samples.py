@@ -13,6 +13,7 @@ from feeder._batch.transforms import Transform
 from feeder._dsp import Packed, Resampler, resample, resample_all, resampled_length
 from feeder._dsp.arrays import Floats
 from feeder._errors import SettingsError
+from feeder._plan.chance import Purpose
 from feeder._stopwatch import Stopwatch
 
 _FILTER_REACH = 256  # in samples of the lower rate
@@ -27,6 +28,7 @@ class _NamesFiles(Protocol):
 class Recording(Track):
     """The clip's own audio, or that of the file which `column` names."""
 
+    store_tag = "Recording"
     sample_rate: int
 
     def __init__(
@@ -121,6 +123,7 @@ class Recording(Track):
 
 
 class Resampled(Track):
+    store_tag = "Resampled"
     sample_rate: int
 
     def __init__(self, samples: Track, sample_rate: int, resampler: Resampler) -> None:
@@ -147,6 +150,7 @@ class Resampled(Track):
 
 
 class Transformed(Track):
+    store_tag = "Transformed"
     sample_rate: int
 
     def __init__(self, recording: Recording, transforms: Sequence[Transform]) -> None:
@@ -168,5 +172,7 @@ class Transformed(Track):
     def make(self, item: Item) -> Audio:
         audio = self.inputs[0].whole(item)
         for place, transform in enumerate(self._transforms):
-            audio = transform.apply(audio, self.sample_rate, item, f"transform {place}")
+            audio = transform.apply(
+                audio, self.sample_rate, item, Purpose.TRANSFORM.format(position=place)
+            )
         return audio

@@ -9,6 +9,7 @@ from feeder._batch.items import Audio, Integers, Item
 from feeder._batch.tracks.base import FromSamples, Output, Track
 from feeder._dsp import (
     Energy,
+    MelSettings,
     Packed,
     Spectrogram,
     SpectrumSettings,
@@ -19,8 +20,13 @@ from feeder._dsp import (
 
 Row = NDArray[np.float32]
 
+# Parts of the keys in the feature store, so they must never change.
+_MEL_TAG, _LINEAR_TAG = "MelSettings", "SpectrumSettings"
+
 
 class Waveform(FromSamples):
+    store_tag = "Waveform"
+
     def frames(self, samples: Integers) -> Integers:
         return samples
 
@@ -63,11 +69,13 @@ class _Framed(FromSamples):
 class Spectral(_Framed):
     """A linear or a mel spectrogram."""
 
+    store_tag = "Spectral"
+
     def __init__(self, samples: Track, settings: SpectrumSettings) -> None:
         super().__init__(samples, transform := Spectrogram(settings))
         self.inner_shape = (transform.bins,)
         # The two kinds' defaults look alike to a digest.
-        self.settings = (type(settings).__name__, settings)
+        self.settings = (_MEL_TAG if isinstance(settings, MelSettings) else _LINEAR_TAG, settings)
         self._spectrogram = transform
 
     def fill_rows(self, packed: Packed, output: Output) -> None:
@@ -80,12 +88,16 @@ class Spectral(_Framed):
 
 
 class FrameEnergy(_Framed):
+    store_tag = "FrameEnergy"
+
     def __init__(self, samples: Track, spectrum: SpectrumSettings) -> None:
         super().__init__(samples, Energy(spectrum))
 
 
 class FramePitch(_Framed):
     """In Hz, at the centre of each frame."""
+
+    store_tag = "FramePitch"
 
     def __init__(
         self, samples: Track, spectrum: SpectrumSettings, tracking: pitch.PitchSettings, fill: bool

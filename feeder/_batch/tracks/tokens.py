@@ -17,6 +17,7 @@ class TokenSettings(Struct, frozen=True, kw_only=True):
 
 
 class TextIds(Track):
+    store_tag = "TextIds"
     dtype = np.dtype(np.int64)
     own_uses = ("tokens",)
 
@@ -28,6 +29,7 @@ class TextIds(Track):
 
 
 class Tokens(Track):
+    store_tag = "Tokens"
     dtype = np.dtype(np.int64)
 
     def __init__(self, ids: Track, start: list[int], end: list[int], blanks: bool) -> None:

@@ -27,6 +27,7 @@ class WindowSettings(Struct, frozen=True, kw_only=True):
 class Windows(Track):
     """[count, ..., frames]"""
 
+    store_tag = "Windows"
     settings: WindowSettings
 
     def __init__(self, name: str, source: Track, settings: WindowSettings) -> None:
