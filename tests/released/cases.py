@@ -220,6 +220,11 @@ FIELDS = {
         },
         "arrays",
     ),
+    "array-or-computed": stream(
+        {"mel": MEL | {"array": "mel", "sample_rate": 24_000}, "sizes": stored_from("mel")},
+        "arrays",
+        "long",
+    ),
     "token-arrays": stream(
         {"tokens": TOKENS | {"array": "tokens", "blanks": True}, "sizes": stored_from("tokens")},
         "tacotron",
