@@ -23,11 +23,10 @@ import soundfile
 from scipy.ndimage import binary_opening
 from scipy.special import log_softmax
 
-from feeder._batch.ctc_model import CtcModel
-from feeder._dsp import resample
-from feeder._dsp.alignment import align, ctc_loss, monotonic_durations, soundless
-from feeder._dsp.alignment_ctc import find_spikes
+from feeder._dsp.alignment import align, ctc_loss, find_spikes, monotonic_durations, soundless
 from feeder._dsp.pitch import PitchSettings, track_pitch
+from feeder._dsp.resampling import resample
+from feeder._features.ctc_model import CtcModel
 
 HOP = 256
 

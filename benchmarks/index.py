@@ -21,8 +21,9 @@ import soundfile
 
 from benchmarks.support import serving
 from feeder import Loader
-from feeder._corpus import CorpusSettings, open_index
-from feeder._corpus.watch import TICK_NS
+from feeder._corpus.file_watcher import TICK_NS
+from feeder._corpus.index.cache import open_index
+from feeder._corpus.settings import CorpusSettings
 
 CLIPS_PER_SPEAKER = 1000
 TEXT = "The quick brown fox jumps over the lazy dog, and then it does so once more, as take"

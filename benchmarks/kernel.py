@@ -18,7 +18,8 @@ import soundfile
 import torch
 from threadpoolctl import threadpool_limits
 
-from feeder._dsp import PRESETS, MelSettings, Spectrogram, SpectrumSettings
+from feeder._dsp.settings import PRESETS, MelSettings, SpectrumSettings
+from feeder._dsp.spectrogram import Spectrogram
 
 CLIPS = 32
 

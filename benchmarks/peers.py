@@ -69,13 +69,13 @@ def feeder_loader(work, corpus, workers=WORKERS, store=False, environment=None):
 
 
 def endless_batches(work, corpus, by_length=True):
-    chance, size = np.random.default_rng(), work.batch_size
+    rng, size = np.random.default_rng(), work.batch_size
     while True:
-        order = chance.permutation(len(corpus.paths))
+        order = rng.permutation(len(corpus.paths))
         if by_length and not work.crop:
-            order = np.argsort(corpus.samples * chance.uniform(0.98, 1.02, len(order)))
+            order = np.argsort(corpus.samples * rng.uniform(0.98, 1.02, len(order)))
         batches = np.split(order, range(size, len(order), size))
-        yield from (batches[batch].tolist() for batch in chance.permutation(len(batches)))
+        yield from (batches[batch].tolist() for batch in rng.permutation(len(batches)))
 
 
 @contextmanager

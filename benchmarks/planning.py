@@ -7,8 +7,10 @@ import time
 
 import numpy as np
 
-from feeder._plan import PlanSettings, Selection, plan_epoch
-from feeder._wire.address import Layout
+from feeder._sampling.sampler import plan_epoch
+from feeder._sampling.selection import ClipSelector
+from feeder._sampling.settings import SamplerSettings
+from feeder._wire.address import EpochLayout
 
 RANKS = 8
 
@@ -16,9 +18,11 @@ if __name__ == "__main__":
     print("| Clips | Padding | With waiting | Seconds to plan an epoch |\n|--:|--:|--:|--:|")
     for clips in (50_000, 1_000_000, 10_000_000):
         seconds = np.random.RandomState(0).lognormal(np.log(5), 0.6, clips).clip(0.6, 30)
-        selection = Selection(seconds, np.zeros(clips, int), np.array([clips]))
+        selection = ClipSelector(seconds, np.zeros(clips, int), np.array([clips]))
         began = time.perf_counter()
-        plan = plan_epoch(selection, PlanSettings(), 0, 0, Layout(RANKS, batch_seconds=200.0))
+        plan = plan_epoch(
+            selection, SamplerSettings(), 0, 0, EpochLayout(RANKS, batch_seconds=200.0)
+        )
         elapsed = time.perf_counter() - began
         padded = np.multiply(*plan.shapes(seconds))
         padding = 1 - seconds.sum() / padded.sum()

@@ -83,26 +83,26 @@ def workers(works, options):
 
 def _bare(work, corpus, options):
     """A function from a number of threads to audio s/s, with no daemon and no trainer."""
-    from feeder._daemon.arena import Carver
-    from feeder._stopwatch import Stopwatch
-    from feeder._stream.catalog import Catalog
-    from feeder._stream.config import load_config
-    from feeder._stream.forecast import Forecast
+    from feeder._config.config import load_config
+    from feeder._core.stopwatch import Stopwatch
+    from feeder._server.arena import BlockAllocator
+    from feeder._server.plan_cache import JobLookahead
+    from feeder._stream.catalog import StreamCatalog
 
     folder = corpus.manifest.parent
     cache = f"server.cache = '{folder}-cache'"
     (folder / "bare.toml").write_text(feeder_settings(work, corpus) + cache)
-    stream = Catalog(load_config(folder / "bare.toml")).stream("train")
+    stream = StreamCatalog(load_config(folder / "bare.toml")).stream("train")
     plan = stream.plan(epoch := stream.epoch())
     largest = max(stream.job(epoch, plan, step, 0).nbytes for step in range(plan.steps))
     blocks = np.ones((2, largest + 4096), np.uint8)
 
     def build(thread):
-        count, frames, ahead, began = 0, 0, Forecast(), time.perf_counter()
+        count, frames, ahead, began = 0, 0, JobLookahead(), time.perf_counter()
         while (elapsed := time.perf_counter() - began) < options.seconds:
             step = (count + thread * plan.steps // 2) % plan.steps
             job = ahead.job(stream, epoch, plan, step, 0)
-            batch = job.build(Stopwatch(), Carver(blocks[thread]))
+            batch = job.build(Stopwatch(), BlockAllocator(blocks[thread]))
             frames += int(batch.values[f"{work.fields[0]}_lengths"].sum())
             count += 1
         return frames * HOP / RATE / elapsed

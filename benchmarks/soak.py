@@ -63,7 +63,7 @@ def free_address():
 def soak(folder, minutes):
     with serving(folder, SETTINGS) as daemon:
         expected = {trainer: unbroken(daemon.address, *trainer) for trainer in TRAINERS}
-    chance, stop, kills = random.Random(0), threading.Event(), 0
+    rng, stop, kills = random.Random(0), threading.Event(), 0
     daemons = [Daemon(folder, SETTINGS, free_address()) for _ in range(3)]
     addresses, watched = [daemon.address for daemon in daemons], daemons[2].process
     idle, peaks = watched.memory_info().rss / 2**20, Counter()
@@ -74,11 +74,11 @@ def soak(folder, minutes):
             while (minute := int((time.monotonic() - began) / 60)) < minutes:
                 peaks[minute] = max(peaks[minute], watched.memory_info().rss / 2**20)
                 time.sleep(0.1)
-                victim = chance.randrange(2)
-                if chance.random() < 0.02 and daemons[victim].process.poll() is None:
+                victim = rng.randrange(2)
+                if rng.random() < 0.02 and daemons[victim].process.poll() is None:
                     daemons[victim].kill()
                     kills += 1
-                elif chance.random() < 0.05 and daemons[victim].process.poll() is not None:
+                elif rng.random() < 0.05 and daemons[victim].process.poll() is not None:
                     daemons[victim] = Daemon(folder, SETTINGS, addresses[victim])
         finally:
             stop.set()

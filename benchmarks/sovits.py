@@ -43,16 +43,16 @@ streams.train = {{ recipe = "sovits-v2", symbols = "symbols.json", batch_size = 
 
 def make_experiment(folder, count):
     """Noise of 2 to 10 s, with features stored as upstream's preparation does on a GPU."""
-    chance, lines = np.random.default_rng(0), []
+    rng, lines = np.random.default_rng(0), []
     for name in ("4-cnhubert", "5-wav32k"):
         (folder / name).mkdir(parents=True)
     for number in range(count):
-        name, samples = f"{number:05}.wav", int(chance.triangular(2, 5, 10) * RATE)
-        audio = chance.integers(-4000, 4000, samples, np.int16)
+        name, samples = f"{number:05}.wav", int(rng.triangular(2, 5, 10) * RATE)
+        audio = rng.integers(-4000, 4000, samples, np.int16)
         wavfile.write(folder / "5-wav32k" / name, RATE, audio)
         ssl = torch.randn(1, ((samples + 1) // 2 - 400) // 320 + 1, 768).half()
         torch.save(ssl.transpose(1, 2), folder / "4-cnhubert" / f"{name}.pt")
-        lines.append(f"{name}\t{' '.join(chance.choice(SYMBOLS, samples // 2500))}\tNone\twords\n")
+        lines.append(f"{name}\t{' '.join(rng.choice(SYMBOLS, samples // 2500))}\tNone\twords\n")
     (folder / "2-name2text.txt").write_text("".join(lines))
     (folder / "symbols.json").write_text(json.dumps(SYMBOLS))
 

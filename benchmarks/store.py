@@ -22,10 +22,10 @@ import psutil
 
 from benchmarks.support import RATE, cpu_seconds, make_corpus, print_table, serving
 from feeder import Loader
-from feeder._stream.catalog import Catalog, no_display
-from feeder._stream.config import parse_config
-from feeder._stream.preparing.job import Job
-from feeder._stream.preparing.making import Threads
+from feeder._config.config import parse_config
+from feeder._prepare.job import PrepareJob
+from feeder._prepare.workers import ThreadWorkers
+from feeder._stream.catalog import StreamCatalog, no_display
 
 HOP = 256
 BASELINE = "computed from WAV"
@@ -116,11 +116,11 @@ def time_preparing(folder, corpus, field):
         "corpora": {"main": {"path": str(corpus.manifest)}},
         "streams": {"train": {"fields": fields}},
     }
-    job = Job(Catalog(parse_config(settings, folder, "the benchmark"), preparing=True))
-    crew = Threads(job.streams, 1)  # which compiles
+    job = PrepareJob(StreamCatalog(parse_config(settings, folder, "the benchmark"), preparing=True))
+    pool = ThreadWorkers(job.streams, 1)  # which compiles
     began = time.process_time()
-    job.run(lambda _: crew, no_display)
-    (account,) = job.accounts.features
+    job.run(lambda _: pool, no_display)
+    (account,) = job.totals.features
     audio = account.audio_made
     return audio / (time.process_time() - began), account.nbytes / audio * 3600 / 1e6
 

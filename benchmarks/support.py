@@ -27,15 +27,15 @@ class Corpus(NamedTuple):
 
 def make_corpus(folder, count, recordings=None, suffix="wav", rate=RATE):
     """Copies of the mono WAV files in `recordings`, or else noise of 1 to 10 s."""
-    chance = np.random.RandomState(0)
+    rng = np.random.RandomState(0)
     originals = sorted(recordings.rglob("*.wav")) if recordings else []
     if recordings and not originals:
         raise SystemExit(f"There are no WAV files in {recordings}.")
     paths = [folder / f"{number:05}.{suffix}" for number in range(count)]
     for number, path in enumerate(paths):
         if not originals:
-            seconds = chance.triangular(1, 9, 10)
-            audio = chance.randint(-4000, 4000, int(seconds * rate), dtype=np.int16)
+            seconds = rng.triangular(1, 9, 10)
+            audio = rng.randint(-4000, 4000, int(seconds * rate), dtype=np.int16)
             soundfile.write(path, audio, rate)
         elif number < len(originals):
             audio, its_rate = soundfile.read(originals[number], dtype="int16")

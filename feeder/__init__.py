@@ -7,11 +7,11 @@ underscore are private, and change without notice.
 import importlib
 from typing import TYPE_CHECKING
 
-from feeder._errors import DaemonError, DataError, FeederError, MismatchError, SettingsError
+from feeder._core.errors import DaemonError, DataError, FeederError, MismatchError, SettingsError
 
 if TYPE_CHECKING:
-    from feeder._trainer.batch import Batch
-    from feeder._trainer.loader import Loader
+    from feeder._client.batch import Batch
+    from feeder._client.loader import Loader
 
 __all__ = [
     "Batch",
@@ -28,7 +28,7 @@ def __getattr__(name: str) -> object:
     # Imported on first use, so that the daemon can limit BLAS threads before NumPy loads.
     if name not in ("Batch", "Loader"):
         raise AttributeError(f"module 'feeder' has no attribute {name!r}")
-    return getattr(importlib.import_module(f"feeder._trainer.{name.lower()}"), name)
+    return getattr(importlib.import_module(f"feeder._client.{name.lower()}"), name)
 
 
 def __dir__() -> list[str]:

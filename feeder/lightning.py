@@ -5,7 +5,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from feeder._trainer.loader import Loader
+from feeder._client.loader import Loader
 
 
 def _package() -> str:

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 
-from feeder._trainer import link
+from feeder._client import daemon_socket
 from tests.support.corpora import STREAMS, make_corpus, write_config
 from tests.support.processes import Daemon
 
@@ -67,13 +67,13 @@ def start():
 @pytest.fixture
 def by_socket(monkeypatch):
     """This process's Loaders ask for no shared memory, like those of other hosts and releases."""
-    monkeypatch.setattr(link, "IS_POSSIBLE", False)
+    monkeypatch.setattr(daemon_socket, "IS_POSSIBLE", False)
 
 
 @pytest.fixture(params=["memory", "socket"])
 def transport(request):
     if request.param == "socket":
         request.getfixturevalue("by_socket")
-    elif not link.IS_POSSIBLE:
+    elif not daemon_socket.IS_POSSIBLE:
         pytest.skip("shared memory needs Linux")
     return request.param

@@ -23,7 +23,7 @@ from feeder._cli import (
     store,
 )
 from feeder._cli.terminal import errors, log_to_terminal, plain, say
-from feeder._errors import FeederError
+from feeder._core.errors import FeederError
 
 app = typer.Typer(
     context_settings={"help_option_names": ["--help", "-h"]},

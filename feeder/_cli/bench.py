@@ -6,7 +6,7 @@ from typer import Option
 from feeder._cli.configs import open_config
 from feeder._cli.options import CONFIG, AsJson, ConfigFile, Stream
 from feeder._cli.terminal import progress_bar, say_json, working
-from feeder._errors import SettingsError
+from feeder._core.errors import SettingsError
 from feeder._wire.limits import MAX_WORLD_SIZE
 
 _SHORTEST_SECONDS, _LONGEST_SECONDS = 0.001, 3600
@@ -26,8 +26,8 @@ def bench(
 ) -> None:
     """Measure what this host delivers of a stream, by stage, and size a job's workers."""
     from feeder._cli.bench_text import say_measurement, say_sizing
-    from feeder._review.bench.measuring import measure
-    from feeder._review.bench.sizing import size
+    from feeder._tools.bench.measuring import measure
+    from feeder._tools.bench.sizing import size
 
     with working(as_json):
         _check_time("--seconds", seconds)

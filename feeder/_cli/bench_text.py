@@ -4,8 +4,8 @@ import textwrap
 from collections.abc import Callable, Iterator
 
 from feeder._cli.terminal import counted, duration, say, say_table
-from feeder._review.bench.figures import Measurement, Trial
-from feeder._review.bench.sizing import Sizing, Supply
+from feeder._tools.bench.figures import Measurement, Trial
+from feeder._tools.bench.sizing import Sizing, Supply
 
 _WIDTH = 88
 _DEFAULT_PREFETCH = 4

@@ -8,11 +8,11 @@ from typer import Argument, Option
 from feeder._cli.configs import is_config, open_config
 from feeder._cli.options import CONFIG, AsJson, AudioRoot, Columns, Encoding, Format, WorldSize
 from feeder._cli.terminal import EXAMPLES, counted, progress_bar, say, say_json, working
-from feeder._errors import DataError, SettingsError
+from feeder._core.errors import DataError, SettingsError
 
 if TYPE_CHECKING:
-    from feeder._review.report import Report
-    from feeder._review.survey import Survey
+    from feeder._tools.check.report import Report
+    from feeder._tools.check.usage import Survey
 
 
 def check(
@@ -42,10 +42,10 @@ def check(
     audio_root: AudioRoot = None,
 ) -> None:
     """Report what a config or a corpus serves, and what it leaves out and why."""
-    from feeder._review.bare import expanded
-    from feeder._review.deep import listen_to_all
-    from feeder._review.exclusion import write_exclude
-    from feeder._review.report import make_report
+    from feeder._tools.check.deep import listen_to_all
+    from feeder._tools.check.findings import write_exclude
+    from feeder._tools.check.report import make_report
+    from feeder._tools.corpus_options import expanded
 
     exclude_file = exclude_file and expanded(exclude_file)
     added = None
@@ -89,8 +89,8 @@ def _survey(
     encoding: str | None,
     audio_root: Path | None,
 ) -> "Survey":
-    from feeder._review.bare import corpus_settings
-    from feeder._review.survey import survey_config, survey_corpus
+    from feeder._tools.check.usage import survey_config, survey_corpus
+    from feeder._tools.corpus_options import corpus_settings
 
     if not is_config(path):
         settings = corpus_settings(path, format, columns, encoding, audio_root)
@@ -105,7 +105,7 @@ def _survey(
 
 
 def _as_object(survey: "Survey", report: "Report", with_items: bool) -> dict[str, object]:
-    from feeder._review.report import items
+    from feeder._tools.check.report import items
 
     result = msgspec.structs.asdict(report)
     if with_items:
@@ -115,7 +115,7 @@ def _as_object(survey: "Survey", report: "Report", with_items: bool) -> dict[str
 
 def _say_report(survey: "Survey", report: "Report", with_items: bool) -> None:
     from feeder._cli.check_text import describe
-    from feeder._review.report import items
+    from feeder._tools.check.report import items
 
     for item in items(survey) if with_items else ():
         say(f"{item.id}  {item.seconds:.2f} s  {item.speaker or '-'}  {item.text}".rstrip())

@@ -5,15 +5,21 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from feeder._cli.terminal import counted, duration, examples
-from feeder._corpus import Skipped
-from feeder._review.bare import NOMINAL_NOTE, passed_over_note
-from feeder._review.findings import Finding
-from feeder._review.report import ArrayReport, Report, StreamFailure, StreamReport, general_cause
+from feeder._corpus.entry import SkippedClip
+from feeder._tools.check.findings import Finding
+from feeder._tools.check.report import (
+    ArrayReport,
+    Report,
+    StreamFailure,
+    StreamReport,
+    general_cause,
+)
+from feeder._tools.corpus_options import NOMINAL_NOTE, passed_over_note
 
 _BAR_COLUMNS = 40
 
 
-def describe(report: Report, skipped: list[Skipped], most: int | None) -> Iterator[str]:
+def describe(report: Report, skipped: list[SkippedClip], most: int | None) -> Iterator[str]:
     """`most` limits each list of examples."""
     yield from _overview(report)
     if report.similar_speakers:

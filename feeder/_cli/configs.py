@@ -4,10 +4,10 @@ import re
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from feeder._errors import SettingsError
+from feeder._core.errors import SettingsError
 
 if TYPE_CHECKING:
-    from feeder._stream.config import Config
+    from feeder._config.config import Config
 
 _TABLE = re.compile(rb"(?m)^\s*\[(corpora|streams)[.\]]")
 
@@ -22,7 +22,7 @@ def is_config(path: Path) -> bool:
 
 def read_config(path: Path) -> dict[str, Any]:
     """Points to `feeder init` where there is no config yet, or a corpus in its place."""
-    from feeder._stream.recipes import read_toml
+    from feeder._config.recipes import read_toml
 
     remedy = "`feeder init CORPUS` writes a config for your data."
     if not path.exists():
@@ -37,6 +37,6 @@ def read_config(path: Path) -> dict[str, Any]:
 
 def open_config(path: Path, values: dict[str, Any] | None = None) -> "Config":
     """`values` are the file's, where it has been read already."""
-    from feeder._stream.config import parse_config
+    from feeder._config.config import parse_config
 
     return parse_config(values or read_config(path), path.parent.resolve(), str(path))

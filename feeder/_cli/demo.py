@@ -10,7 +10,7 @@ _PACKAGE = Path(__file__).parents[1]
 
 def demo() -> None:
     """Generate a small corpus, start a daemon, and train a small model from it."""
-    from feeder._trainer.private import PrivateDaemon
+    from feeder._client.private_daemon import PrivateDaemon
 
     # A wheel carries copies of the examples that a checkout has at its top.
     examples = _PACKAGE / "_examples" if (_PACKAGE / "_examples").is_dir() else _PACKAGE.parent
@@ -24,7 +24,7 @@ def demo() -> None:
 
 
 def _stream_arrays(address: str) -> None:
-    from feeder._trainer.loader import Loader
+    from feeder._client.loader import Loader
 
     say("PyTorch is not installed, so this streams NumPy batches and trains nothing.")
     with Loader(address, output="numpy") as loader:

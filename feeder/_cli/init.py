@@ -6,7 +6,7 @@ from typer import Argument, Option
 from feeder._cli.configs import is_config
 from feeder._cli.options import AudioRoot, Columns, Encoding, Format
 from feeder._cli.terminal import counted, duration, progress_bar, say
-from feeder._errors import SettingsError
+from feeder._core.errors import SettingsError
 
 
 def init(
@@ -20,8 +20,8 @@ def init(
     audio_root: AudioRoot = None,
 ) -> None:
     """Write config.toml and the symbol and speaker tables for a corpus, in the current folder."""
-    from feeder._review.bare import corpus_settings, expanded
-    from feeder._review.starter import start_project
+    from feeder._tools.corpus_options import corpus_settings, expanded
+    from feeder._tools.init.project import start_project
 
     if is_config(path):
         raise SettingsError(

@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Argument
 
 from feeder._cli.terminal import say
-from feeder._keys import DEFAULT_CLIENT, make_keys
+from feeder._core.keys import DEFAULT_CLIENT, make_keys
 
 
 def keygen(

@@ -19,10 +19,10 @@ from feeder._cli.terminal import (
 )
 
 if TYPE_CHECKING:
-    from feeder._stream.preparing.accounts import Accounts
-    from feeder._stream.preparing.job import Job
-    from feeder._stream.preparing.losses import Loss
-    from feeder._stream.preparing.making import Crew
+    from feeder._prepare.job import PrepareJob
+    from feeder._prepare.losses import Loss
+    from feeder._prepare.progress import PrepareProgress
+    from feeder._prepare.workers import PrepareWorkers
 
 
 def prepare(
@@ -43,16 +43,16 @@ def prepare(
     """Fill the store with the fields that are kept there: durations, and any with `store`."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
-    from feeder._stream.catalog import Catalog
-    from feeder._stream.preparing.job import Job
+    from feeder._prepare.job import PrepareJob
+    from feeder._stream.catalog import StreamCatalog
 
     began = time.monotonic()
     values = read_config(config)  # once, so that an edit cannot reach only some of Ray's workers
     settings = open_config(config, values)
     try:
         with working():
-            catalog = Catalog(settings, progress_bar, lenient=True, preparing=True)
-            job = Job(catalog, stream or (), verify)
+            catalog = StreamCatalog(settings, progress_bar, lenient=True, preparing=True)
+            job = PrepareJob(catalog, stream or (), verify)
             job.run(partial(_hire, ray, values), progress_bar)
     except KeyboardInterrupt:
         errors.print("Stopped. What was made is kept, and the next run goes on from there.")
@@ -61,32 +61,32 @@ def prepare(
         say("Nothing to prepare: no field is of kind `durations`, or has `store = true`.")
         return
     say(f"Prepared {settings.store} in {time.monotonic() - began:,.1f} s")
-    _say_accounts(job.accounts)
+    _say_totals(job.totals)
     _say_losses(job, worst)
 
 
-def _hire(cluster: str | None, values: dict[str, object], job: "Job") -> "Crew":
+def _hire(cluster: str | None, values: dict[str, object], job: "PrepareJob") -> "PrepareWorkers":
     if cluster:
         from feeder._cluster.preparing import Actors
 
         return Actors(cluster, values, job)
-    from feeder._stream.preparing.making import Threads
+    from feeder._prepare.workers import ThreadWorkers
 
-    return Threads(job.streams, job.catalog.config.workers)
+    return ThreadWorkers(job.streams, job.catalog.config.workers)
 
 
-def _say_accounts(accounts: "Accounts") -> None:
-    from feeder._stream.preparing.job import size
+def _say_totals(totals: "PrepareProgress") -> None:
+    from feeder._prepare.job import size
 
     rows = [["Field", "Made", "Kept", "Failed", "Added", "Audio s/s per worker"]]
-    for each in accounts.features:
-        counts = (f"{count:,}" for count in (each.made, each.kept, len(each.failures)))
+    for each in totals.features:
+        counts = (f"{count:,}" for count in (each.made, each.stored, len(each.failures)))
         speed = f"{each.audio_made / each.seconds:,.1f}" if each.seconds else "-"
         rows.append([each.name, *counts, size(each.nbytes), speed])
     say_table(rows)
-    if accounts.reading_seconds:
-        say(f"Reading and decoding took the workers another {accounts.reading_seconds:,.1f} s.")
-    for each in accounts.features:
+    if totals.reading_seconds:
+        say(f"Reading and decoding took the workers another {totals.reading_seconds:,.1f} s.")
+    for each in totals.features:
         if failures := sorted(each.failures):
             say("")
             say(
@@ -95,16 +95,16 @@ def _say_accounts(accounts: "Accounts") -> None:
             say_examples([f"{id}  {cause}" for id, cause in failures])
 
 
-def _say_losses(job: "Job", worst: int) -> None:
-    from feeder._stream.preparing.losses import rank_losses
+def _say_losses(job: "PrepareJob", worst: int) -> None:
+    from feeder._prepare.losses import rank_losses
 
     sys.stdout.flush()
     for stream in job.streams:
-        if not any(kept.is_model for kept in stream.builder.kept):
+        if not any(stored.is_model for stored in stream.builder.stored):
             continue
         # This also shows now, and not at serving, if the outputs leave the stream unusable.
         name = stream.config.name
-        for ranking in rank_losses(job.catalog.afresh(name, preparing=False), worst):
+        for ranking in rank_losses(job.catalog.rebuild(name, preparing=False), worst):
             say("")
             say(f"Stream `{name}`, `{ranking.field}`: the median CTC loss is {ranking.median:.3f}")
             _say_clips(f"{counted(len(ranking.outliers), 'outlier')}, left out:", ranking.outliers)

@@ -4,15 +4,15 @@ from typing import Annotated
 from typer import Argument
 
 from feeder._cli.terminal import say
-from feeder._errors import SettingsError
+from feeder._core.errors import SettingsError
 
 
 def recipes(
     name: Annotated[str | None, Argument(help="The recipe to print.")] = None,
 ) -> None:
     """List the built-in recipes, or print one."""
-    from feeder._settings import suggest
-    from feeder._stream.recipes import built_in_recipes, read_toml
+    from feeder._config.recipes import built_in_recipes, read_toml
+    from feeder._core.settings import suggest
 
     known = built_in_recipes()
     if name is None:

@@ -5,7 +5,7 @@ from typer import Option
 from feeder._cli.configs import open_config
 from feeder._cli.options import CONFIG, ConfigFile
 from feeder._cli.terminal import progress_bar
-from feeder._errors import SettingsError
+from feeder._core.errors import SettingsError
 
 
 def serve(
@@ -25,10 +25,10 @@ def serve(
     if replicas > 1 and not ray:
         raise SettingsError("--replicas needs --ray. Without Ray, run `feeder serve` on each host.")
 
-    from feeder._daemon.lifecycle import stopped_by_signals
+    from feeder._server.signals import stopped_by_signals
 
     with stopped_by_signals():
-        from feeder._daemon.daemon import run_daemon
+        from feeder._server.daemon import run_daemon
 
         settings = open_config(config)
         settings = settings.with_server(bind=bind or settings.server.bind)

@@ -6,7 +6,7 @@ from typer import Option
 from feeder._cli.configs import open_config
 from feeder._cli.options import CONFIG, ConfigFile, Stream, WorldSize
 from feeder._cli.terminal import counted, progress_bar, say, say_examples
-from feeder._errors import SettingsError
+from feeder._core.errors import SettingsError
 
 
 def show(
@@ -22,8 +22,8 @@ def show(
     output: Annotated[Path, Option(help="The page to write.")] = Path("batch.html"),
 ) -> None:
     """Write an HTML page of one real batch: its features and padding, text, and audio to play."""
-    from feeder._review.page import render, rows_shown
-    from feeder._review.preview import Step, open_stream, preview_ids, preview_step
+    from feeder._tools.show.page import render, rows_shown
+    from feeder._tools.show.preview import Step, open_stream, preview_ids, preview_step
 
     if ids and (step or epoch or rank or world_size > 1):
         raise SettingsError(

@@ -11,12 +11,12 @@ from typer import Argument, Option
 from feeder._cli.options import AsJson
 from feeder._cli.status_text import describe
 from feeder._cli.terminal import output, say_json
-from feeder._errors import DaemonError
-from feeder._keys import client_keys
-from feeder._wire.messages import Inspect, Inspected, Status
+from feeder._core.errors import DaemonError
+from feeder._core.keys import client_keys
+from feeder._wire.messages import DaemonStatus, StatusReply, StatusRequest
 
 if TYPE_CHECKING:
-    from feeder._trainer.connection import Connection
+    from feeder._client.connection import Connection
 
 _TIMEOUT_SECONDS = 3
 
@@ -28,8 +28,8 @@ def status(
     keys: Annotated[Path | None, Option(help="A client's secret file.")] = None,
 ) -> None:
     """Show a daemon's streams, trainers, queue and workers, and what holds trainers up."""
-    from feeder._endpoints import Endpoint
-    from feeder._trainer.connection import Connection
+    from feeder._client.connection import Connection
+    from feeder._core.endpoints import Endpoint
 
     Endpoint.parse(address)
     logging.getLogger("feeder").setLevel(logging.ERROR)
@@ -57,19 +57,19 @@ def status(
             time.sleep(1)
 
 
-def _ask(connection: "Connection") -> Status:
-    reply: Inspected = connection.wait(connection.call(Inspect(), Inspected)).value
+def _ask(connection: "Connection") -> DaemonStatus:
+    reply: StatusReply = connection.wait(connection.call(StatusRequest(), StatusReply)).value
     return reply.status
 
 
-def _ask_or_explain(connection: "Connection") -> Status | str:
+def _ask_or_explain(connection: "Connection") -> DaemonStatus | str:
     try:
         return _ask(connection)
     except DaemonError as error:
         return str(error)
 
 
-def _as_object(daemons: dict[str, Status | str]) -> object:
+def _as_object(daemons: dict[str, DaemonStatus | str]) -> object:
     return {
         "daemons": [
             {"address": address}

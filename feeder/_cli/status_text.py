@@ -7,17 +7,17 @@ from rich.table import Table
 from rich.text import Text
 
 from feeder._cli.terminal import plain
-from feeder._wire.messages import Status
+from feeder._wire.messages import DaemonStatus
 
 _MEGABYTE = 2**20
 
 
-def describe(daemons: dict[str, Status | str]) -> Group:
+def describe(daemons: dict[str, DaemonStatus | str]) -> Group:
     """A string says why a daemon gave no status."""
     return Group(*(part for daemon in daemons.items() for part in _daemon(*daemon)))
 
 
-def _daemon(address: str, status: Status | str) -> list[RenderableType]:
+def _daemon(address: str, status: DaemonStatus | str) -> list[RenderableType]:
     if isinstance(status, str):
         return [Text(plain(status))]
     building = sum(status.stage_seconds.values()) or 1

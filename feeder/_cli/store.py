@@ -7,12 +7,12 @@ from typer import Argument, Option
 from feeder._cli.configs import open_config
 from feeder._cli.options import CONFIG
 from feeder._cli.terminal import progress_bar, say, say_table, working
-from feeder._errors import SettingsError
+from feeder._core.errors import SettingsError
 
 if TYPE_CHECKING:
     from feeder._store.rows import Keys
-    from feeder._store.store import Store
-    from feeder._stream.catalog import Catalog
+    from feeder._store.store import FeatureStore
+    from feeder._stream.catalog import StreamCatalog
 
 
 def store(
@@ -28,7 +28,7 @@ def store(
     ] = False,
 ) -> None:
     """Show the store's size by field, and how much of it these configs use."""
-    from feeder._stream.preparing.job import size
+    from feeder._prepare.job import size
 
     if force and not prune:
         raise SettingsError("--force is for --prune. Add that, or leave it out.")
@@ -54,8 +54,8 @@ def store(
         say(f"Also used by {user}")
 
 
-def _open(files: list[Path]) -> "list[Catalog]":
-    from feeder._stream.catalog import Catalog
+def _open(files: list[Path]) -> "list[StreamCatalog]":
+    from feeder._stream.catalog import StreamCatalog
 
     configs = [open_config(file) for file in files]
     for file, config in zip(files, configs, strict=True):
@@ -65,22 +65,22 @@ def _open(files: list[Path]) -> "list[Catalog]":
                 "Run the command once for each store."
             )
     with working():
-        return [Catalog(config, progress_bar, preparing=True) for config in configs]
+        return [StreamCatalog(config, progress_bar, preparing=True) for config in configs]
 
 
-def _used_keys(catalogs: "list[Catalog]") -> "dict[str, Keys]":
+def _used_keys(catalogs: "list[StreamCatalog]") -> "dict[str, Keys]":
     """Of clips that are left out too: a stored value may be what leaves one out."""
     import numpy as np
 
     keys = defaultdict(list)
     for stream in (stream for catalog in catalogs for stream in catalog.latest.values()):
-        for kept in stream.builder.kept:
-            keys[kept.key].append(kept.clip_keys)
+        for stored in stream.builder.stored:
+            keys[stored.key].append(stored.clip_keys)
     return {key: np.concatenate(parts) for key, parts in keys.items()}
 
 
-def _say_usage(shared: "Store", used: "dict[str, Keys]") -> None:
-    from feeder._stream.preparing.job import size
+def _say_usage(shared: "FeatureStore", used: "dict[str, Keys]") -> None:
+    from feeder._prepare.job import size
 
     usages = sorted(shared.usage(used), key=lambda usage: (not usage.used, usage.description))
     say(f"{shared.folder} holds {size(sum(usage.bytes for usage in usages))}")

@@ -11,7 +11,7 @@ import msgspec
 from rich.console import Console
 from rich.progress import MofNCompleteColumn, Progress
 
-from feeder._errors import FeederError
+from feeder._core.errors import FeederError
 
 EXAMPLES = 10
 

@@ -8,17 +8,16 @@ from typing import Any
 
 from feeder._cluster.joining import connect, node_resources, with_server
 from feeder._cluster.replica import Replica
-from feeder._daemon.binding import is_local
-from feeder._daemon.lifecycle import run_loop
-from feeder._daemon.metrics import metrics_address
-from feeder._daemon.router import Router
-from feeder._errors import DaemonError, FeederError, SettingsError
-from feeder._stream.catalog import Catalog, Display
-from feeder._stream.config import Config
-from feeder._stream.recipes import read_toml
-from feeder._stream.summary import log_summary
+from feeder._config.config import Config
+from feeder._config.recipes import read_toml
+from feeder._core.errors import DaemonError, FeederError, SettingsError
+from feeder._server.metrics import metrics_address
+from feeder._server.router import Router, is_local
+from feeder._server.signals import run_loop
+from feeder._stream.catalog import Display, StreamCatalog
+from feeder._stream.stream import log_summary
 from feeder._wire import messages as wire
-from feeder._wire.codec import Frame, refusal
+from feeder._wire.frames import Frame, error_reply
 
 log = logging.getLogger("feeder")
 
@@ -34,7 +33,7 @@ def run_on_ray(
         ray = connect(cluster)
         stack.callback(ray.shutdown)
         # Indexed here first, so that a fault in the settings shows once and at once.
-        for stream in Catalog(config, display).latest.values():
+        for stream in StreamCatalog(config, display).latest.values():
             log_summary(stream)
         run_loop(_Directory(ray, router, file, config, count, insecure).run())
 
@@ -59,12 +58,12 @@ class _Directory:
         await asyncio.gather(*(self._keep_running(number) for number in range(self._count)))
 
     def _answer(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
-        if isinstance(request, wire.Hello):
+        if isinstance(request, wire.HelloRequest):
             replicas = list(self._addresses.values())
-            self._router.reply(client, wire.Welcome(id=request.id, replicas=replicas))
-        elif not isinstance(request, wire.Cancel | wire.Goodbye):
+            self._router.reply(client, wire.HelloReply(id=request.id, replicas=replicas))
+        elif not isinstance(request, wire.CancelRequest | wire.GoodbyeRequest):
             error = DaemonError("This address only lists replicas. Send it `hello`, and ask those.")
-            self._router.reply(client, refusal(request.id, error))
+            self._router.reply(client, error_reply(request.id, error))
 
     async def _keep_running(self, number: int) -> None:
         has_served = False

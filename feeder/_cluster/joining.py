@@ -4,7 +4,7 @@ import logging
 import os
 from typing import Any
 
-from feeder._errors import DaemonError, SettingsError
+from feeder._core.errors import DaemonError, SettingsError
 
 
 def connect(cluster: str) -> Any:

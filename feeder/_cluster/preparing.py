@@ -9,12 +9,12 @@ from pathlib import Path
 from typing import Any
 
 from feeder._cluster.joining import connect, node_resources, with_server
-from feeder._errors import FeederError, SettingsError
-from feeder._stream.catalog import Catalog
-from feeder._stream.config import parse_config
-from feeder._stream.preparing.job import Job
-from feeder._stream.preparing.making import Outcome, Threads
-from feeder._stream.preparing.needs import Task, keys_digest
+from feeder._config.config import parse_config
+from feeder._core.errors import FeederError, SettingsError
+from feeder._prepare.job import PrepareJob
+from feeder._prepare.tasks import Task, keys_digest
+from feeder._prepare.workers import EntryResult, ThreadWorkers
+from feeder._stream.catalog import StreamCatalog
 
 log = logging.getLogger("feeder")
 
@@ -33,12 +33,12 @@ class Preparer:
         if not marker.exists():
             raise SettingsError(f"A Ray node does not share the store, {marker.parent}. {_SHARED}")
         config = parse_config(values, folder, "The config on a Ray node")
-        catalog = Catalog(config, lenient=True, preparing=True, is_surveyed=True)
+        catalog = StreamCatalog(config, lenient=True, preparing=True, is_surveyed=True)
         streams = [catalog.stream(name) for name in names]
-        self._threads = Threads(streams, threads)
+        self._threads = ThreadWorkers(streams, threads)
         return keys_digest(streams)
 
-    def do(self, task: Task) -> list[Outcome]:
+    def do(self, task: Task) -> list[EntryResult]:
         outcomes = self._threads.submit(task).result()
         self._threads.flush()  # so that an actor's death loses only tasks that are given out again
         return outcomes
@@ -50,7 +50,7 @@ class Preparer:
 class Actors:
     most_clips = 64
 
-    def __init__(self, cluster: str, values: dict[str, Any], job: Job) -> None:
+    def __init__(self, cluster: str, values: dict[str, Any], job: PrepareJob) -> None:
         """`values` are the settings that the job's catalog was made from."""
         config = job.catalog.config
         values = with_server(values, cache=str(config.cache), store=str(config.store))
@@ -75,7 +75,7 @@ class Actors:
             self.workers = sum(threads for threads, _ in shapes)
             self._stack = stack.pop_all()
 
-    def run(self, tasks: Iterable[Task]) -> Iterator[list[Outcome]]:
+    def run(self, tasks: Iterable[Task]) -> Iterator[list[EntryResult]]:
         """Each actor joins in as it starts, and the tasks of one that dies go to the others."""
         waiting = iter(tasks)
         queue = deque([next(waiting)])

@@ -6,8 +6,8 @@ from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from feeder._daemon.daemon import run_daemon
-from feeder._stream.config import parse_config
+from feeder._config.config import parse_config
+from feeder._server.daemon import run_daemon
 
 
 class Replica:

@@ -12,13 +12,13 @@ from typing import Any, NamedTuple, overload
 import numpy as np
 from numpy.typing import NDArray
 
-Arrays = dict[str, NDArray[Any]]
+from feeder._core.arrays import Arrays
 
 # Lets file names that are not UTF-8 survive the round trip.
 _ERRORS = "surrogateescape"
 
 
-class Strings(Sequence[str]):
+class StringColumn(Sequence[str]):
     """An immutable column: row `i` is the UTF-8 in `data[offsets[i]:offsets[i + 1]]`."""
 
     def __init__(self, data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> None:
@@ -31,26 +31,26 @@ class Strings(Sequence[str]):
         self._stops = self.offsets[1:].data
 
     @classmethod
-    def of(cls, strings: Iterable[str]) -> Strings:
-        builder = StringsBuilder()
+    def of(cls, strings: Iterable[str]) -> StringColumn:
+        builder = StringColumnBuilder()
         for string in strings:
             builder.append(string)
         return builder.finish()
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], name: str) -> Strings:
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], name: str) -> StringColumn:
         return cls(arrays[f"{name}.data"], arrays[f"{name}.offsets"])
 
     def to_arrays(self, name: str) -> Arrays:
         return {f"{name}.data": self.data, f"{name}.offsets": self.offsets}
 
-    def select(self, keep: NDArray[np.bool_]) -> Strings:
+    def select(self, keep: NDArray[np.bool_]) -> StringColumn:
         """The rows where `keep` is true."""
         if keep.all():
             return self
         sizes = np.diff(self.offsets)
         offsets = np.concatenate(([0], np.cumsum(sizes[keep])), dtype=np.int64)
-        return Strings(self.data[np.repeat(keep, sizes)], offsets)
+        return StringColumn(self.data[np.repeat(keep, sizes)], offsets)
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -73,7 +73,7 @@ class Strings(Sequence[str]):
             yield str(self._bytes[start:stop], "utf-8", _ERRORS)
 
 
-class StringsBuilder:
+class StringColumnBuilder:
     """Gathers `Strings` row by row."""
 
     def __init__(self) -> None:
@@ -88,19 +88,21 @@ class StringsBuilder:
         """Add empty strings until there are `rows`."""
         self._offsets.extend([len(self._data)] * (rows + 1 - len(self._offsets)))
 
-    def finish(self) -> Strings:
-        return Strings(np.frombuffer(self._data, np.uint8), np.frombuffer(self._offsets, np.int64))
+    def finish(self) -> StringColumn:
+        return StringColumn(
+            np.frombuffer(self._data, np.uint8), np.frombuffer(self._offsets, np.int64)
+        )
 
 
-class Labels(NamedTuple):
+class CategoryColumn(NamedTuple):
     """A column of few distinct strings: row `i` is `names[codes[i]]`. Names are sorted."""
 
     codes: NDArray[np.int32]
-    names: Strings
+    names: StringColumn
 
     @classmethod
-    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], name: str) -> Labels:
-        return cls(arrays[f"{name}.codes"], Strings.from_arrays(arrays, name))
+    def from_arrays(cls, arrays: Mapping[str, NDArray[Any]], name: str) -> CategoryColumn:
+        return cls(arrays[f"{name}.codes"], StringColumn.from_arrays(arrays, name))
 
     def to_arrays(self, name: str) -> Arrays:
         return {f"{name}.codes": self.codes, **self.names.to_arrays(name)}
@@ -108,14 +110,16 @@ class Labels(NamedTuple):
     def name_of(self, row: int) -> str:
         return self.names[self.codes.item(row)]
 
-    def select(self, keep: NDArray[np.bool_]) -> Labels:
+    def select(self, keep: NDArray[np.bool_]) -> CategoryColumn:
         """The rows where `keep` is true, with only the names that those use."""
         codes = self.codes[keep]
         used = np.bincount(codes, minlength=len(self.names)) > 0
-        return Labels((np.cumsum(used) - 1).astype(np.int32)[codes], self.names.select(used))
+        return CategoryColumn(
+            (np.cumsum(used) - 1).astype(np.int32)[codes], self.names.select(used)
+        )
 
 
-class LabelsBuilder:
+class CategoryColumnBuilder:
     """Gathers `Labels` row by row."""
 
     def __init__(self) -> None:
@@ -125,27 +129,27 @@ class LabelsBuilder:
     def append(self, name: str) -> None:
         self._codes.append(self._code_of.setdefault(name, len(self._code_of)))
 
-    def finish(self) -> Labels:
+    def finish(self) -> CategoryColumn:
         names = sorted(self._code_of)
         ranks = np.argsort([self._code_of[name] for name in names]).astype(np.int32)
-        return Labels(ranks[np.frombuffer(self._codes, np.int32)], Strings.of(names))
+        return CategoryColumn(ranks[np.frombuffer(self._codes, np.int32)], StringColumn.of(names))
 
 
-class Paths:
+class PathColumn:
     """A column of paths, as `split_paths` stores it."""
 
     def __init__(self, arrays: Arrays, prefix: str = "") -> None:
-        self.folders = Labels.from_arrays(arrays, f"{prefix}folders")
-        self.names = Strings.from_arrays(arrays, f"{prefix}names")
+        self.folders = CategoryColumn.from_arrays(arrays, f"{prefix}folders")
+        self.names = StringColumn.from_arrays(arrays, f"{prefix}names")
         self._codes = self.folders.codes.data
 
     def __getitem__(self, row: int) -> str:
         return self.folders.names[self._codes[row]] + self.names[row]
 
 
-def split_paths(paths: Strings, prefix: str = "") -> Arrays:
+def split_paths(paths: StringColumn, prefix: str = "") -> Arrays:
     """Folders are long and few, so each is stored once."""
-    folders, names = LabelsBuilder(), StringsBuilder()
+    folders, names = CategoryColumnBuilder(), StringColumnBuilder()
     for path in paths:
         folder, separator, name = path.rpartition(os.sep)
         folders.append(folder + separator)

@@ -1,14 +1,15 @@
 """What a format's reader yields: an `Entry` for each clip, or the reason why there is none."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import msgspec
 
-from feeder._corpus.stored.refs import ArrayRef
+from feeder._codecs.array_refs import ArrayRef
 
 
-class Entry(msgspec.Struct, kw_only=True):
+class ClipEntry(msgspec.Struct, kw_only=True):
     """A clip as its corpus describes it, before anyone has looked at the audio."""
 
     file: str
@@ -34,7 +35,7 @@ class Entry(msgspec.Struct, kw_only=True):
     """With `samples`: the length of a clip without an audio file, if its arrays do not tell."""
 
 
-class Skipped(NamedTuple):
+class SkippedClip(NamedTuple):
     """A clip that is left out. `line` counts from 1, and is 0 for a file as a whole."""
 
     file: str
@@ -42,4 +43,29 @@ class Skipped(NamedTuple):
     cause: str
 
 
-Entries = Iterator[Entry | Skipped]
+Entries = Iterator[ClipEntry | SkippedClip]
+
+
+class FrameTiming(NamedTuple):
+    """Frame `t` of an array belongs to sample `t * hop_length`, at `sample_rate`."""
+
+    sample_rate: int
+    hop_length: int
+
+
+@dataclass
+class CorpusMetadata:
+    """What holds for all clips. A reader may fill this in at any time before it ends."""
+
+    sample_rate: int | None = None
+    """Of clips that have no audio file, and state no rate of their own."""
+    timing: dict[str, FrameTiming] = field(default_factory=dict)
+    """For each array that runs along the audio."""
+    made_with: dict[str, dict[str, float]] = field(default_factory=dict)
+    """For each array, the mel settings that the corpus says it was made with."""
+    symbols: list[str] | None = None
+    """The symbol of each token id."""
+    recipe: str | None = None
+    """For `feeder init`, where the format alone does not tell."""
+    repeats_audio: bool = False
+    """Whether clips share audio by design, as texts in a list for inference share a voice."""

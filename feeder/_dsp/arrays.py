@@ -1,19 +1,12 @@
 """The arrays that this package takes, and the checks that native code relies on."""
 
 from collections.abc import Callable, Iterator
-from typing import Annotated, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-Audio = NDArray[np.int16] | NDArray[np.float32]
-Floats = NDArray[np.float32]
-Ints = NDArray[np.int64]
-Shorts = NDArray[np.int16]
-Bytes = NDArray[np.uint8]
-Table = Annotated[Ints, "2-D"]
-Rows = Annotated[Floats, "2-D"]
-Stack = Annotated[Floats, "3-D"]
+from feeder._core.arrays import Audio, Bytes, Floats, Ints2D
 
 INT16_SCALE = 1 / 32768
 
@@ -35,11 +28,11 @@ def to_bytes(audio: Audio) -> tuple[Bytes, bool]:
     return np.ascontiguousarray(audio).view(_BYTE), is_int16
 
 
-class Packed(NamedTuple):
+class PackedClips(NamedTuple):
     """Clips in one array, for one native call: a call for each would pass the GIL around."""
 
     samples: Audio
-    spans: Table  # for each clip: its start and stop in `samples`, and its row in the batch
+    spans: Ints2D  # for each clip: its start and stop in `samples`, and its row in the batch
 
     def clips(self) -> Iterator[tuple[Audio, int]]:
         return ((self.samples[start:stop], row) for start, stop, row in self.spans.tolist())
@@ -51,8 +44,8 @@ class Packed(NamedTuple):
             raise ValueError(f"spans={spans.tolist()}: must lie in the samples and fit in out")
 
 
-def alone(audio: Audio, row: int = 0) -> Packed:
-    return Packed(audio, np.array([(0, audio.size, row)]))
+def alone(audio: Audio, row: int = 0) -> PackedClips:
+    return PackedClips(audio, np.array([(0, audio.size, row)]))
 
 
 def check_row(out: Floats, leading: tuple[int, ...], columns: int) -> None:

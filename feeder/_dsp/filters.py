@@ -3,11 +3,9 @@
 import math
 
 import numpy as np
-from numpy.typing import NDArray
 
+from feeder._core.arrays import Doubles
 from feeder._dsp.settings import MelSettings, SpectrumSettings
-
-Doubles = NDArray[np.float64]
 
 # Slaney's scale is linear up to a knee and logarithmic above it.
 _KNEE_HZ = 1000.0

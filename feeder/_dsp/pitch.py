@@ -7,8 +7,9 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
+from feeder._core.arrays import Audio, Floats
 from feeder._dsp import pitch_fast, pitch_praat
-from feeder._dsp.arrays import Audio, Floats, to_float
+from feeder._dsp.arrays import to_float
 from feeder._dsp.prosody import fill_unvoiced
 
 _Hertz = Annotated[float, Meta(ge=20, le=4000)]

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._core.arrays import Floats
+from feeder._core.once import once
 from feeder._dsp import pitch_programs
-from feeder._dsp.arrays import Floats
 from feeder._dsp.resampling import resample
-from feeder._once import once
 
 VERSION = 1  # Raise it when values change, so that stored pitch is made again.
 
@@ -38,7 +38,7 @@ class _Programs(NamedTuple):
 @once
 def load() -> _Programs:
     """Compile the inner loops or read them from the cache. Numba is not imported until now."""
-    from feeder._dsp.kernel.compiler import compile_program
+    from feeder._jit.compiler import compile_program
 
     return _Programs(*(compile_program(getattr(pitch_programs, n)) for n in _Programs._fields))
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from feeder._dsp.arrays import Floats
-from feeder._errors import SettingsError
+from feeder._core.arrays import Floats
+from feeder._core.errors import SettingsError
 
 _PERIODS_PER_WINDOW = 3
 

@@ -7,7 +7,7 @@ import math
 
 import numpy as np
 
-from feeder._dsp.arrays import Bytes, Floats, Ints, Rows
+from feeder._core.arrays import Bytes, Floats, Floats2D, Ints
 
 _SILENCE = 0.03  # of the clip's peak
 _VOICING = 0.45  # the autocorrelation above which a loud frame is rather voiced
@@ -17,7 +17,9 @@ _VOICING_CHANGE_COST = 0.14
 _ABSENT = -1e9  # the strength of a column without a candidate
 
 
-def cut_frames(audio: Floats, starts: Ints, window: Floats, out: Rows, loudness: Floats) -> None:
+def cut_frames(
+    audio: Floats, starts: Ints, window: Floats, out: Floats2D, loudness: Floats
+) -> None:
     """Window each frame less its mean, and note the peak of its middle third."""
     length = len(window)
     for t in range(len(starts)):
@@ -42,14 +44,14 @@ def cut_frames(audio: Floats, starts: Ints, window: Floats, out: Rows, loudness:
 
 
 def find_candidates(
-    correlations: Rows,
+    correlations: Floats2D,
     correction: Floats,
     loudness: Floats,
     lags_per_second: float,
     fmin: float,
     fmax: float,
-    hertz: Rows,
-    strengths: Rows,
+    hertz: Floats2D,
+    strengths: Floats2D,
 ) -> None:
     """Keep the strongest peaks of each frame's autocorrelation."""
     for t in range(len(hertz)):
@@ -82,7 +84,9 @@ def find_candidates(
                 found[weakest], strength[weakest] = frequency, height
 
 
-def choose_path(hertz: Rows, strengths: Rows, weight: float, origins: Bytes, out: Floats) -> None:
+def choose_path(
+    hertz: Floats2D, strengths: Floats2D, weight: float, origins: Bytes, out: Floats
+) -> None:
     """Viterbi's search for the most strength, less `weight` times the costs of changes."""
     frames, columns = hertz.shape
     leader = 0

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from feeder._dsp.arrays import Floats, Ints
+from feeder._core.arrays import Floats, Ints
 
 
 def fill_unvoiced(pitch: Floats) -> Floats:

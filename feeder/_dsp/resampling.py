@@ -3,8 +3,9 @@
 from fractions import Fraction
 from typing import Literal, cast, get_args, overload
 
+from feeder._core.arrays import Audio, Floats, Ints
 from feeder._dsp import soxr_hq, swresample
-from feeder._dsp.arrays import Audio, Floats, Ints, Packed, alone, to_float
+from feeder._dsp.arrays import PackedClips, alone, to_float
 
 Resampler = Literal["soxr", "ffmpeg"]
 
@@ -60,8 +61,8 @@ def resample(
 
 
 def resample_all(
-    clips: Packed, from_rate: int, to_rate: int, method: Resampler, exact: bool, room: Floats
-) -> list[Packed]:
+    clips: PackedClips, from_rate: int, to_rate: int, method: Resampler, exact: bool, room: Floats
+) -> list[PackedClips]:
     """`resample` for each clip; in one native call and into `room`, where the kernel can."""
     if from_rate == to_rate:
         return [clips]

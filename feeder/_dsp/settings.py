@@ -4,7 +4,11 @@ Presets and users' files rely on the defaults, so a default never changes.
 """
 
 import math
-from typing import Annotated, Literal
+import sys
+from collections.abc import Mapping
+from importlib.resources import files
+from types import MappingProxyType
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
@@ -127,3 +131,24 @@ class MelSettings(SpectrumSettings, frozen=True, kw_only=True, forbid_unknown_fi
         lowest, highest = self.value_range
         if not lowest < highest:
             raise ValueError(f"min_value={lowest:g}: must be below max_value={highest:g}")
+
+
+# MERGED: The named mel conventions of presets.toml.
+
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+
+def _read_presets() -> Mapping[str, Mapping[str, Any]]:
+    text = files("feeder._dsp").joinpath("presets.toml").read_text(encoding="utf-8")
+    presets: dict[str, Mapping[str, Any]] = {}
+    for name, values in tomllib.loads(text).items():
+        inherited = presets[values.pop("like")] if "like" in values else {}
+        presets[name] = MappingProxyType({**inherited, **values})
+    return MappingProxyType(presets)
+
+
+PRESETS = _read_presets()

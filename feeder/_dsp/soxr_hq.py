@@ -15,8 +15,8 @@ import numpy as np
 import soxr
 from numpy.typing import NDArray
 
-from feeder._dsp.arrays import Audio, Floats, Packed, alone, to_float
-from feeder._dsp.filters import Doubles
+from feeder._core.arrays import Audio, Doubles, Floats
+from feeder._dsp.arrays import PackedClips, alone, to_float
 from feeder._dsp.kernel import blocks
 
 # A speed drawn from a range gives a new ratio each time, which would not repay measuring. So only
@@ -47,8 +47,8 @@ def by_soxr(audio: Audio, from_rate: int, to_rate: int) -> Floats:
 
 
 def by_kernel(
-    clips: Packed, from_rate: int, to_rate: int, room: Floats | None = None
-) -> Packed | None:
+    clips: PackedClips, from_rate: int, to_rate: int, room: Floats | None = None
+) -> PackedClips | None:
     """The same but for rounding, or None for an unusual ratio."""
     if (table := _filter(from_rate, to_rate)) is None:
         return None

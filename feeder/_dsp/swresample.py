@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feeder._dsp.arrays import Audio, Floats, Ints
-from feeder._dsp.filters import Doubles
+from feeder._core.arrays import Audio, Doubles, Floats, Ints
 from feeder._dsp.kernel import periodic
 
 _FILTER_SIZE = 32

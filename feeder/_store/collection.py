@@ -9,19 +9,18 @@ import numpy as np
 from filelock import BaseFileLock
 from numpy.typing import ArrayLike, NDArray
 
-from feeder._corpus.storage import locked, write_atomically
-from feeder._errors import DataError
+from feeder._core.errors import DataError
+from feeder._io.cache_files import locked, write_atomically
 from feeder._store import files
-from feeder._store.found import Found
-from feeder._store.rows import FAILURE, ROW, Entry, Keys, array_entry, as_keys, failure_entry
-from feeder._store.snapshot import DamagedEntry, Snapshot
+from feeder._store.rows import FAILURE, ROW, Keys, PendingEntry, array_entry, as_keys, failure_entry
+from feeder._store.snapshot import CollectionSnapshot, DamagedEntryError, LookupResult
 
 # What a kill can lose. Writing in batches spares the disk's syncs and the lock.
 FLUSH_SECONDS = 1.0
 FLUSH_BYTES = 32 << 20
 
 
-class Collection:
+class FeatureCollection:
     """Arrays by 128-bit key, for any number of threads, processes and hosts.
 
     The first value to be flushed under a key stays. Only a damaged entry can be replaced,
@@ -31,9 +30,9 @@ class Collection:
     def __init__(self, folder: Path, description: str) -> None:
         self.folder = folder
         self.description = description
-        self._snapshot = Snapshot(folder)
+        self._snapshot = CollectionSnapshot(folder)
         self._announcement: BaseFileLock | None = None
-        self._pending: dict[bytes, Entry] = {}
+        self._pending: dict[bytes, PendingEntry] = {}
         self._pending_bytes = 0
         self._timer: threading.Timer | None = None
         self._unreported: DataError | None = None
@@ -42,9 +41,9 @@ class Collection:
         self._flushing = threading.RLock()
         self.refresh()
 
-    def find(self, keys: Keys) -> Found:
+    def find(self, keys: Keys) -> LookupResult:
         """Look up `keys` [n, 2] among the entries flushed here or seen by a refresh."""
-        return Found(self._snapshot, as_keys(keys))
+        return LookupResult(self._snapshot, as_keys(keys))
 
     def get(self, key: Keys) -> NDArray[Any] | str | None:
         """The array or the failure's message under `key`, flushed or not."""
@@ -54,7 +53,7 @@ class Collection:
         try:
             if found.present[0]:
                 return found.read(0)
-        except DamagedEntry:
+        except DamagedEntryError:
             if pending is None:
                 raise
         return pending.value if pending else found.failure(0)
@@ -97,7 +96,7 @@ class Collection:
                     self._announcement = files.announce_reader(self.folder)
             self._snapshot = self._snapshot.refreshed()
 
-    def _add(self, key: Keys, entry: Entry) -> None:
+    def _add(self, key: Keys, entry: PendingEntry) -> None:
         name = as_keys([key]).tobytes()
         with self._putting:
             earlier = self._pending.get(name)
@@ -118,7 +117,7 @@ class Collection:
             except DataError as error:
                 self._unreported = error
 
-    def _write(self, entries: list[Entry]) -> None:
+    def _write(self, entries: list[PendingEntry]) -> None:
         remedy = "Free some space, or move the store. What it held before is kept."
         with locked(self.folder), files.explaining("write to", self.folder, remedy):
             self.refresh()
@@ -144,5 +143,5 @@ class Collection:
             self.refresh()
 
 
-def _is_failure(entry: Entry) -> bool:
+def _is_failure(entry: PendingEntry) -> bool:
     return isinstance(entry.value, str)

@@ -19,7 +19,7 @@ import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 from numpy.typing import NDArray
 
-from feeder._errors import DataError
+from feeder._core.errors import DataError
 from feeder._store.rows import INLINE_BYTES, ROW, Rows, seals_of, sizes_of
 
 VERSION = 1

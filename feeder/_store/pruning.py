@@ -6,10 +6,10 @@ from pathlib import Path
 
 import numpy as np
 
-from feeder._corpus.storage import locked, write_atomically
+from feeder._io.cache_files import locked, write_atomically
 from feeder._store import files
 from feeder._store.rows import Keys, Rows
-from feeder._store.snapshot import Snapshot
+from feeder._store.snapshot import CollectionSnapshot
 
 
 def size_of(folder: Path) -> int:
@@ -22,7 +22,7 @@ def size_of(folder: Path) -> int:
 
 
 def prunable_bytes(folder: Path, keep: Keys) -> int:
-    snapshot = Snapshot(folder).refreshed()
+    snapshot = CollectionSnapshot(folder).refreshed()
     rows = snapshot.rows[snapshot.current(keep)]
     if not len(rows):
         return size_of(folder)
@@ -58,7 +58,7 @@ def prune(folder: Path, keep: Keys) -> int:
 
 def _survey(folder: Path, keep: Keys) -> tuple[Rows, bool, list[int]]:
     """The rows to keep, whether the table is just those, and the segments that hold more."""
-    snapshot = Snapshot(folder).refreshed()
+    snapshot = CollectionSnapshot(folder).refreshed()
     rows = snapshot.rows[snapshot.current(keep)]
     sizes = files.aligned_sizes(rows)
     used = {number: sizes[rows["segment"] == number].sum() for number in snapshot.segments}
@@ -69,7 +69,7 @@ def _survey(folder: Path, keep: Keys) -> tuple[Rows, bool, list[int]]:
 
 def _move(folder: Path, rows: Rows, segment: int, first: int) -> Rows:
     """Copy the intact entries out of `segment`, and return all the rows as they are then."""
-    snapshot = Snapshot(folder).refreshed()
+    snapshot = CollectionSnapshot(folder).refreshed()
     inside = rows["segment"] == segment
     numbers = [n for n in snapshot.locate(rows["key"][inside]).tolist() if snapshot.is_intact(n)]
     moved = snapshot.rows[numbers]

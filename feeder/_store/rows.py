@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from feeder._errors import DataError
-from feeder._wire.arrays import dtype_named
+from feeder._core.errors import DataError
+from feeder._wire.frames import dtype_named
 
 Keys = NDArray[np.uint64]
 Rows = NDArray[np.void]
@@ -39,7 +39,7 @@ _ITEM_SIZES = np.array([*(np.dtype(name).itemsize for name in _TYPES), 2])
 _MESSAGE_CHARACTERS = 2000
 
 
-class Entry(NamedTuple):
+class PendingEntry(NamedTuple):
     """A row that has no place yet, and its values."""
 
     row: bytes
@@ -47,7 +47,7 @@ class Entry(NamedTuple):
     data: bytes
 
 
-def array_entry(key: Keys, array: ArrayLike) -> Entry:
+def array_entry(key: Keys, array: ArrayLike) -> PendingEntry:
     values = np.asarray(array)
     dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder()
     kind = _KINDS.get(dtype) or (_BFLOAT16 if dtype.name == "bfloat16" else None)
@@ -58,12 +58,12 @@ def array_entry(key: Keys, array: ArrayLike) -> Entry:
         )
     data = values.astype(dtype, copy=False).tobytes()
     row = _describe(key, kind, values.shape, data)
-    return Entry(row, np.ndarray(values.shape, dtype, data), data)
+    return PendingEntry(row, np.ndarray(values.shape, dtype, data), data)
 
 
-def failure_entry(key: Keys, message: str) -> Entry:
+def failure_entry(key: Keys, message: str) -> PendingEntry:
     data = message[:_MESSAGE_CHARACTERS].encode(errors="backslashreplace")
-    return Entry(_describe(key, FAILURE, (len(data),), data), data.decode(), data)
+    return PendingEntry(_describe(key, FAILURE, (len(data),), data), data.decode(), data)
 
 
 @cache

@@ -10,12 +10,12 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
-from feeder._corpus.storage import write_atomically
-from feeder._errors import DataError
+from feeder._core.errors import DataError
+from feeder._io.cache_files import write_atomically
 from feeder._store import files, pruning
-from feeder._store.collection import Collection
+from feeder._store.collection import FeatureCollection
 from feeder._store.rows import FAILURE, Keys, as_keys
-from feeder._store.snapshot import Snapshot
+from feeder._store.snapshot import CollectionSnapshot
 
 log = logging.getLogger("feeder")
 _KEY = re.compile(r"[0-9a-f]+")
@@ -32,28 +32,28 @@ class Usage:
     used: int = 0  # the entries among the keys that were asked about
 
 
-class Store:
+class FeatureStore:
     """Collections, each named by a digest of the settings that shape its values."""
 
     def __init__(self, folder: Path) -> None:
         self.folder = folder.absolute()
-        self._collections: dict[str, Collection] = {}
+        self._collections: dict[str, FeatureCollection] = {}
         self._opening = threading.Lock()
 
-    def collection(self, key: str, description: str) -> Collection:
+    def collection(self, key: str, description: str) -> FeatureCollection:
         """Open a collection. Nothing is made on disk before its first flush."""
         if not _KEY.fullmatch(key):
             raise ValueError(f"A collection's key must be lower-case hexadecimal, not {key!r}.")
         with self._opening:
             if key not in self._collections:
-                self._collections[key] = Collection(self.folder / key, description)
+                self._collections[key] = FeatureCollection(self.folder / key, description)
             return self._collections[key]
 
     def usage(self, used: Mapping[str, Keys] | None = None) -> list[Usage]:
         usages = []
         for folder in self._folders():
             _announcement = files.announce_reader(folder)
-            snapshot = Snapshot(folder).refreshed()
+            snapshot = CollectionSnapshot(folder).refreshed()
             kinds = snapshot.rows["kind"][snapshot.current()]
             description = ""
             with suppress(OSError):

@@ -13,8 +13,11 @@ WorldSize = Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
 BatchSize = Annotated[int, Meta(ge=1, le=MAX_BATCH_SIZE)]
 BatchSeconds = Annotated[float, Meta(gt=0, le=1e6)]
 
+# The keys that messages and saved states have for these attributes. They must never change.
+STORED_KEYS = {"stream_version": "edition", "next_stream_version": "next_edition"}
 
-class Layout(Struct, frozen=True):
+
+class EpochLayout(Struct, frozen=True):
     """How an epoch is dealt out: the number of ranks, and each rank's batch budget."""
 
     world_size: WorldSize
@@ -33,7 +36,7 @@ class Fingerprint(Struct, frozen=True):
     fields: Name
 
 
-class Snapshot(Struct, frozen=True):
+class DataSnapshot(Struct, frozen=True):
     """What a daemon needs to find a run's data again after the corpus has grown.
 
     The counts are of lists that only append.
@@ -45,29 +48,31 @@ class Snapshot(Struct, frozen=True):
     held_out: Count = 0
 
 
-class Edition(Struct, frozen=True):
+class StreamVersion(Struct, frozen=True):
     """A stream as one run sees it."""
 
     stream: Name
-    snapshot: Snapshot
+    snapshot: DataSnapshot
     fingerprint: Fingerprint
 
 
-History = Annotated[tuple[tuple[Layout, Count], ...], Meta(max_length=MAX_LAYOUT_CHANGES)]
+LayoutHistory = Annotated[
+    tuple[tuple[EpochLayout, Count], ...], Meta(max_length=MAX_LAYOUT_CHANGES)
+]
 
 
-def steps_in(history: History) -> int:
+def steps_in(history: LayoutHistory) -> int:
     return sum(steps for _, steps in history)
 
 
-class Epoch(Struct, frozen=True):
+class EpochAddress(Struct, frozen=True, rename=STORED_KEYS):
     """Everything that decides a plan. `earlier` holds the epoch's past layouts and their steps."""
 
-    edition: Edition
+    stream_version: StreamVersion
     seed: Seed
     number: Count
-    layout: Layout
-    earlier: History = ()
+    layout: EpochLayout
+    earlier: LayoutHistory = ()
 
     @property
     def steps_before(self) -> int:

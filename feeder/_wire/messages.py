@@ -4,7 +4,16 @@ from typing import Annotated, Any, Literal
 
 from msgspec import Meta, Struct
 
-from feeder._wire.address import Count, Edition, Epoch, Layout, Name, Seed, WorldSize
+from feeder._wire.address import (
+    STORED_KEYS,
+    Count,
+    EpochAddress,
+    EpochLayout,
+    Name,
+    Seed,
+    StreamVersion,
+    WorldSize,
+)
 from feeder._wire.limits import MAX_AXES, MAX_BATCH_SIZE, MAX_FRAMES
 
 PROTOCOL_VERSION = 1
@@ -13,7 +22,7 @@ RequestId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Figure = Annotated[float, Meta(ge=0, le=1e12)]
 
 
-class Message(Struct, frozen=True, kw_only=True, tag_field="type"):
+class Message(Struct, frozen=True, kw_only=True, tag_field="type", rename=STORED_KEYS):
     """A reply carries the `id` of its request."""
 
     version: int = PROTOCOL_VERSION
@@ -23,23 +32,23 @@ class Message(Struct, frozen=True, kw_only=True, tag_field="type"):
 # Requests
 
 
-class Hello(Message, frozen=True, tag="hello"):
+class HelloRequest(Message, frozen=True, tag="hello"):
     """Greets a daemon, and later asks whether it is still there."""
 
     borrow: bool = False  # asks for an `Offer`
 
 
-class Open(Message, frozen=True, tag="open"):
+class OpenRequest(Message, frozen=True, tag="open"):
     """Asks for a stream's latest edition, or whether the given one can be served."""
 
     stream: Name
-    edition: Edition | None = None
+    stream_version: StreamVersion | None = None
 
 
-class Refresh(Message, frozen=True, tag="refresh"):
+class RefreshRequest(Message, frozen=True, tag="refresh"):
     """Asks for the corpus as it is now. Ranks that leave one epoch get one answer."""
 
-    edition: Edition
+    stream_version: StreamVersion
     seed: Seed
     epoch: Count
     world_size: WorldSize
@@ -47,11 +56,11 @@ class Refresh(Message, frozen=True, tag="refresh"):
     trainer: Name
 
 
-class Measure(Message, frozen=True, tag="measure"):
-    epoch: Epoch
+class EpochSizeRequest(Message, frozen=True, tag="measure"):
+    epoch: EpochAddress
 
 
-class Report(Struct, frozen=True):
+class TrainerStats(Struct, frozen=True):
     """How a trainer has fared lately, for `feeder status`."""
 
     trainer: Name
@@ -60,15 +69,15 @@ class Report(Struct, frozen=True):
     cause: Name | None
 
 
-class Want(Message, frozen=True, tag="want"):
-    epoch: Epoch
+class BatchRequest(Message, frozen=True, tag="want"):
+    epoch: EpochAddress
     step: Count
     rank: Count
-    report: Report | None = None
+    report: TrainerStats | None = None
 
 
-class Fetch(Message, frozen=True, tag="fetch"):
-    edition: Edition
+class FetchRequest(Message, frozen=True, tag="fetch"):
+    stream_version: StreamVersion
     ids: Annotated[list[str], Meta(min_length=1, max_length=MAX_BATCH_SIZE)]
 
 
@@ -79,51 +88,62 @@ class InferItem(Struct, frozen=True):
     audio: Count | None = None  # which of the frames after the header holds the audio file
 
 
-class Infer(Message, frozen=True, tag="infer"):
-    edition: Edition
+class InferRequest(Message, frozen=True, tag="infer"):
+    stream_version: StreamVersion
     items: Annotated[list[InferItem], Meta(min_length=1, max_length=MAX_FRAMES - 1)]
 
 
-class Cancel(Message, frozen=True, tag="cancel"):
+class CancelRequest(Message, frozen=True, tag="cancel"):
     """Withdraws the request with this `id`. It gets no reply."""
 
 
-class Goodbye(Message, frozen=True, tag="goodbye"):
+class GoodbyeRequest(Message, frozen=True, tag="goodbye"):
     """Withdraws all of a client's requests. It gets no reply."""
 
 
-class Inspect(Message, frozen=True, tag="inspect"):
+class StatusRequest(Message, frozen=True, tag="inspect"):
     pass
 
 
-Request = Hello | Open | Refresh | Measure | Want | Fetch | Infer | Cancel | Goodbye | Inspect
+Request = (
+    HelloRequest
+    | OpenRequest
+    | RefreshRequest
+    | EpochSizeRequest
+    | BatchRequest
+    | FetchRequest
+    | InferRequest
+    | CancelRequest
+    | GoodbyeRequest
+    | StatusRequest
+)
 
 
 # Replies
 
 
-class Offer(Struct, frozen=True):
+class SharedMemoryOffer(Struct, frozen=True):
     """Where a client on the daemon's host gets its shared memory."""
 
     socket: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
     ticket: Annotated[bytes, Meta(max_length=256)]
 
 
-class Welcome(Message, frozen=True, tag="welcome"):
+class HelloReply(Message, frozen=True, tag="welcome"):
     """With `replicas`, the sender serves nothing itself, and names the daemons that do."""
 
     replicas: list[Name] | None = None
-    offer: Offer | None = None
+    offer: SharedMemoryOffer | None = None
 
 
-class Opened(Message, frozen=True, tag="opened"):
-    edition: Edition
+class OpenReply(Message, frozen=True, tag="opened"):
+    stream_version: StreamVersion
     seed: Seed
-    layout: Layout  # the stream's own budget, for one rank
+    layout: EpochLayout  # the stream's own budget, for one rank
     info: dict[str, Any]
 
 
-class Measured(Message, frozen=True, tag="measured"):
+class EpochSizeReply(Message, frozen=True, tag="measured"):
     steps: Count
     too_long: Count
     largest: list[tuple[Count, Count]]
@@ -134,15 +154,15 @@ DtypeName = Literal[
 ]
 Shape = Annotated[list[Count], Meta(min_length=1, max_length=MAX_AXES)]
 # What `Batch.as_tuple` gives: fields by name, and constants.
-Order = tuple[str | bool, ...]
+TupleOrder = tuple[str | bool, ...]
 
 
-class Array(Struct, frozen=True, array_like=True):
+class ArrayHeader(Struct, frozen=True, array_like=True):
     dtype: DtypeName
     shape: Shape
 
 
-class Ragged(Struct, frozen=True, array_like=True):
+class RaggedHeader(Struct, frozen=True, array_like=True):
     """An unpadded array for each row. They travel end to end, in one frame."""
 
     dtype: DtypeName
@@ -150,26 +170,26 @@ class Ragged(Struct, frozen=True, array_like=True):
 
 
 Size = Annotated[int, Meta(ge=0, le=2**62)]
-Place = tuple[Size, Size]  # an offset in the shared memory, and a length
+MemorySpan = tuple[Size, Size]  # an offset in the shared memory, and a length
 
 
-class Loan(Struct, frozen=True):
+class Lease(Struct, frozen=True):
     """Where each of a batch's frames lies; None for one that follows the header all the same."""
 
     number: RequestId
-    places: list[Place | None]
+    places: list[MemorySpan | None]
 
 
-class Built(Message, frozen=True, tag="built"):
+class BatchReply(Message, frozen=True, tag="built"):
     """A batch. One frame follows for each field but the strings, then one for `repeated`."""
 
     ids: list[str]
-    fields: list[tuple[str, Array | None]]
+    fields: list[tuple[str, ArrayHeader | None]]
     strings: dict[str, list[str]]
     seconds: dict[Name, Figure]  # the request's time in the daemon, by cause
-    ragged: dict[str, Ragged] = {}
-    order: Order | None = None
-    loan: Loan | None = None
+    ragged: dict[str, RaggedHeader] = {}
+    order: TupleOrder | None = None
+    loan: Lease | None = None
 
 
 class StreamStatus(Struct, frozen=True):
@@ -195,13 +215,13 @@ class TrainerStatus(Struct, frozen=True):
     transport: str = "socket"  # or "memory"
 
 
-class BadClip(Struct, frozen=True):
+class UnreadableClipStatus(Struct, frozen=True):
     stream: str
     id: str
     cause: str
 
 
-class Status(Struct, frozen=True):
+class DaemonStatus(Struct, frozen=True):
     uptime_seconds: float
     workers: int
     workers_busy: int
@@ -213,17 +233,42 @@ class Status(Struct, frozen=True):
     batches_sent: int
     streams: list[StreamStatus]
     trainers: list[TrainerStatus]
-    bad_clips: list[BadClip]
+    bad_clips: list[UnreadableClipStatus]
     batches_lent: int = 0  # of those sent, the ones that went through shared memory
 
 
-class Inspected(Message, frozen=True, tag="inspected"):
-    status: Status
+class StatusReply(Message, frozen=True, tag="inspected"):
+    status: DaemonStatus
 
 
-class Refusal(Message, frozen=True, tag="refusal"):
+class ErrorReply(Message, frozen=True, tag="refusal"):
     kind: str  # "settings", "data", "mismatch" or "daemon"
     message: str
 
 
-Reply = Welcome | Opened | Measured | Built | Inspected | Refusal
+Reply = HelloReply | OpenReply | EpochSizeReply | BatchReply | StatusReply | ErrorReply
+
+
+# MERGED: A trainer's waiting, in plain words. `loader.stats()` and `feeder status` say the same.
+
+NOTABLE_WAITING = 0.05
+
+_MORE_WORKERS = "raise `workers` under [server], with `prefetch` at least as high, or add a replica"
+_ADVICE = {
+    "disk": ("the disk", f"Move the corpus to a faster disk, or {_MORE_WORKERS}."),
+    "decoding": ("decoding audio", f"Keep it as WAV at the stream's rate, or {_MORE_WORKERS}."),
+    "features": ("computing features", f"To build more at once, {_MORE_WORKERS}."),
+    "queue": ("room in the daemon's queue", "Raise `queue_mb` under [server]."),
+    "planning": ("the plans of new epochs", "Raise `prefetch`, or lengthen epochs with `repeat`."),
+    "network": ("the network", "Raise `prefetch`, or run a daemon nearer to the trainer."),
+    "copy": ("the copy to the device", "Raise `prefetch`, or remove `fields` that go unused."),
+    "outage": ("a daemon that was away", "Give the Loader a second replica's address."),
+}
+
+
+def verdict(waiting: float, cause: str | None) -> str:
+    """`waiting` is the share of its time that the trainer waits, mostly on `cause`."""
+    if round(waiting, 3) < NOTABLE_WAITING:
+        return f"The trainer is not held up by data: it waits {waiting:.1%} of its time."
+    what, advice = _ADVICE.get(cause or "", ("the daemon", "See `feeder status`."))
+    return f"The trainer waits {waiting:.0%} of its time, mostly on {what}. {advice}"

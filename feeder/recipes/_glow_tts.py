@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.clip import Clip
-from feeder._dsp import pitch_yin
+from feeder._features.clip import Clip
+from feeder.recipes import _yin
 
 
 def upper(text: str) -> str:
@@ -13,4 +13,4 @@ def upper(text: str) -> str:
 
 
 def pitch(clip: Clip, generator: np.random.Generator, sample_rate: int) -> NDArray[np.float32]:
-    return pitch_yin.pitch(clip["pitch_wav"], sample_rate)
+    return _yin.pitch(clip["pitch_wav"], sample_rate)

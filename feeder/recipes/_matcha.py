@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from feeder._batch.clip import Clip
-from feeder._errors import DataError
+from feeder._core.errors import DataError
+from feeder._features.clip import Clip
 
 
 def cleaned_text(clip: Clip, generator: np.random.Generator) -> str:

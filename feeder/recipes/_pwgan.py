@@ -5,7 +5,7 @@ from typing import Any
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from feeder._batch.clip import Clip
+from feeder._features.clip import Clip
 
 
 def npy_name(clip: Clip, generator: Generator) -> str:

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from feeder._errors import DataError
+from feeder._core.errors import DataError
 
 
 def symbols(text: str) -> list[str]:

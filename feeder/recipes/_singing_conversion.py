@@ -9,9 +9,9 @@ import numpy as np
 from numpy.random import Generator
 from numpy.typing import NDArray
 
-from feeder._batch.clip import Clip
-from feeder._batch.crops import reflected
-from feeder._errors import SettingsError
+from feeder._core.errors import SettingsError
+from feeder._dsp.waveform import reflected
+from feeder._features.clip import Clip
 
 _WEIGHTS = (0.3, 0.7)
 

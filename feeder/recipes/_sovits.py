@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.clip import Clip
+from feeder._features.clip import Clip
 
 _HOP = 640
 

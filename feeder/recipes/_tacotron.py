@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feeder._errors import DataError
+from feeder._core.errors import DataError
 
 SYMBOLS = ("<S>", "<E>", *" !\"'(),-.:;?", *ascii_uppercase, "[", "]")
 

@@ -3,8 +3,8 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._batch.clip import Clip
-from feeder._errors import DataError, SettingsError
+from feeder._core.errors import DataError, SettingsError
+from feeder._features.clip import Clip
 
 _MARGIN = 2000  # samples of silence at each end
 _CODEBOOKS, _CODEC_HOP, _MEL_HOP = 24, 320, 256

@@ -2,23 +2,22 @@ import re
 
 import pytest
 
-from feeder._batch import masks, specs, transforms
-from feeder._batch.blueprint import BatchSettings
-from feeder._corpus import CorpusSettings
-from feeder._dsp import MelSettings, SpectrumSettings
-from feeder._plan import PlanSettings, SplitSettings
-from feeder._stream.config import parse_config
-from feeder._stream.recipes import RECIPES, tomllib
-from feeder._stream.settings import ChoiceSettings, ServerSettings, StreamSettings
+from feeder._collate.spec import BatchSettings
+from feeder._config.config import ServerSettings, StreamSettings, SubsetSettings, parse_config
+from feeder._config.recipes import RECIPES, tomllib
+from feeder._corpus.settings import CorpusSettings
+from feeder._dsp.settings import MelSettings, SpectrumSettings
+from feeder._features import settings, spec, transforms
+from feeder._sampling.settings import SamplerSettings, SplitSettings
 from tests.support.docs import PAGES, blocks
 from tests.support.processes import ROOT
 
-FIELD_BLOCKS = {block for blocks in specs.BLOCKS.values() for block in blocks}
-PROSODY_BLOCKS = {*specs.BLOCKS["pitch"], *specs.BLOCKS["durations"]} - {*specs.BLOCKS["mel"]}
+FIELD_BLOCKS = {block for blocks in spec.BLOCKS.values() for block in blocks}
+PROSODY_BLOCKS = {*spec.BLOCKS["pitch"], *spec.BLOCKS["durations"]} - {*spec.BLOCKS["mel"]}
 BLOCKS = {
-    "settings.md": [ServerSettings, StreamSettings, PlanSettings, SplitSettings, ChoiceSettings],
+    "settings.md": [ServerSettings, StreamSettings, SamplerSettings, SplitSettings, SubsetSettings],
     "fields.md": [
-        *(BatchSettings, masks.Masks, transforms.Common, *transforms.STEPS.values()),
+        *(BatchSettings, settings.MaskSettings, transforms.Common, *transforms.STEPS.values()),
         *(FIELD_BLOCKS - PROSODY_BLOCKS - {MelSettings, SpectrumSettings}),
     ],
     "store.md": PROSODY_BLOCKS,

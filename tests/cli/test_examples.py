@@ -18,7 +18,7 @@ import typer
 
 from feeder import Loader
 from feeder._cli import app
-from feeder._stream.recipes import tomllib
+from feeder._config.recipes import tomllib
 from tests.support.batches import numpy_loader
 from tests.support.corpora import RATE, make_corpus, write_config
 from tests.support.ctc import make_ctc_model

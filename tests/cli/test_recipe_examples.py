@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import feeder
-from feeder._stream.recipes import tomllib
+from feeder._config.recipes import tomllib
 from tests.support import toucan_models
 from tests.support.batches import numpy_loader
 from tests.support.corpora import make_corpus

@@ -1,6 +1,7 @@
 import pytest
 
-from feeder._corpus import CorpusSettings, open_index
+from feeder._corpus.index.cache import open_index
+from feeder._corpus.settings import CorpusSettings
 
 
 @pytest.fixture

@@ -10,10 +10,13 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._corpus import CorpusSettings, open_snapshot, pruning, watch
+from feeder._core.errors import DataError, SettingsError
+from feeder._core.settings import parse
+from feeder._corpus import file_watcher
 from feeder._corpus.formats import arrays as arrays_format
-from feeder._errors import DataError, SettingsError
-from feeder._settings import parse
+from feeder._corpus.index import cache as pruning
+from feeder._corpus.index.cache import open_snapshot
+from feeder._corpus.settings import CorpusSettings
 
 HOP, RATE = 4, 8000
 
@@ -21,16 +24,16 @@ HOP, RATE = 4, 8000
 @pytest.fixture
 def settled(monkeypatch):
     """Files count as settled at once, as they would two seconds later."""
-    monkeypatch.setattr(watch, "TICK_NS", -(10**9))
+    monkeypatch.setattr(file_watcher, "TICK_NS", -(10**9))
 
 
 def clip(frames, seed=0):
-    chance = np.random.default_rng([frames, seed])
+    rng = np.random.default_rng([frames, seed])
     return {
-        "audio": chance.uniform(-1, 1, frames * HOP).astype(np.float32),
-        "mel": chance.normal(size=(frames, 3)).astype(np.float32),
-        "pitch": chance.normal(size=frames).astype(np.float16),
-        "embedding": chance.normal(size=50),
+        "audio": rng.uniform(-1, 1, frames * HOP).astype(np.float32),
+        "mel": rng.normal(size=(frames, 3)).astype(np.float32),
+        "pitch": rng.normal(size=frames).astype(np.float16),
+        "embedding": rng.normal(size=50),
         "sample_rate": RATE,
         "hop_length": HOP,
     }
@@ -107,21 +110,21 @@ def test_a_folder_with_audio_files_stays_one_of_audio(tmp_path, index_of):
 
 
 def test_any_part_of_any_array_is_what_numpy_saved(tmp_path, index_of):
-    chance = np.random.default_rng(1)
+    rng = np.random.default_rng(1)
     saved = []
     for number in range(60):
-        dtype = chance.choice(["<f2", ">f4", "<f8", "|u1", ">i2", "<i8", "|b1"])
-        values = chance.integers(0, 100, (chance.integers(1, 40), 5)).astype(dtype)
-        saved.append(np.asarray(values, order=chance.choice(["C", "F"])))
+        dtype = rng.choice(["<f2", ">f4", "<f8", "|u1", ">i2", "<i8", "|b1"])
+        values = rng.integers(0, 100, (rng.integers(1, 40), 5)).astype(dtype)
+        saved.append(np.asarray(values, order=rng.choice(["C", "F"])))
         if number % 3:
             save = np.savez if number % 3 == 1 else np.savez_compressed
             save(tmp_path / f"{number:02}", first=np.arange(number), mel=saved[-1])
         else:
             with (tmp_path / f"{number:02}.npy").open("wb") as file:
-                np.lib.format.write_array(file, saved[-1], (int(chance.integers(1, 4)), 0))
+                np.lib.format.write_array(file, saved[-1], (int(rng.integers(1, 4)), 0))
     mel = index_of(tmp_path).arrays["mel"]
     for row, values in enumerate(saved):
-        start, stop = sorted(chance.integers(0, len(values) + 1, 2))
+        start, stop = sorted(rng.integers(0, len(values) + 1, 2))
         assert mel.read(row).dtype == values.dtype.newbyteorder("=")
         np.testing.assert_array_equal(mel.read(row), values.T)
         np.testing.assert_array_equal(mel.read(row, start, stop), values[start:stop].T)
@@ -129,15 +132,15 @@ def test_any_part_of_any_array_is_what_numpy_saved(tmp_path, index_of):
 
 @pytest.mark.parametrize("save", [np.save, np.savez, np.savez_compressed])
 def test_damage_is_reported_or_harmless(tmp_path, index_of, save):
-    chance = np.random.default_rng(2)
+    rng = np.random.default_rng(2)
     mel, buffer = clip(10)["mel"], io.BytesIO()
     save(buffer, mel) if save is np.save else save(buffer, mel=mel, text="Go on.")
     whole = buffer.getvalue()
     for number in range(150):
-        (tmp_path / f"cut{number}.npz").write_bytes(whole[: chance.integers(1, len(whole))])
+        (tmp_path / f"cut{number}.npz").write_bytes(whole[: rng.integers(1, len(whole))])
         data = bytearray(whole)
-        for at in chance.integers(0, len(data), chance.integers(1, 4)):
-            data[at] = chance.choice([0, 255, ord("9"), chance.integers(256)])
+        for at in rng.integers(0, len(data), rng.integers(1, 4)):
+            data[at] = rng.choice([0, 255, ord("9"), rng.integers(256)])
         (tmp_path / f"hit{number}.npz").write_bytes(data)
     index = index_of(tmp_path)
     assert len(index) + len(index.skipped) == 300

@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from feeder._corpus import decode_audio
-from feeder._corpus.audio import files as audio_files
-from feeder._corpus.audio import reading
-from feeder._errors import DataError
-from feeder._stopwatch import Stopwatch
+from feeder._codecs import audio
+from feeder._codecs.audio import decode_audio
+from feeder._core.errors import DataError
+from feeder._core.stopwatch import Stopwatch
+from feeder._io import source as audio_files
 from tests.corpus.files import RATE, chirp, chunk, encoded, fmt, noise, riff, write
 
 SAMPLES = noise("a", 20000)
@@ -230,7 +230,7 @@ def test_a_range_outside_the_clip_is_an_error(indexed, start, stop):
 
 
 def test_audio_over_the_limit_can_only_be_read_in_parts(indexed, monkeypatch):
-    monkeypatch.setattr(reading, "MAX_SAMPLES_PER_READ", 10000)
+    monkeypatch.setattr(audio, "MAX_SAMPLES_PER_READ", 10000)
     index = indexed(FLAC)
     np.testing.assert_array_equal(index.read(0, 10000), SAMPLES[10000:])
     for read in (lambda: index.read(0), lambda: decode_audio(FLAC)):

@@ -9,8 +9,11 @@ import sys
 import numpy as np
 import pytest
 
-from feeder._corpus import CorpusSettings, audio, open_index, open_snapshot, watch
-from feeder._errors import DataError
+from feeder._codecs import audio
+from feeder._core.errors import DataError
+from feeder._corpus import file_watcher
+from feeder._corpus.index.cache import open_index, open_snapshot
+from feeder._corpus.settings import CorpusSettings
 from tests.corpus.files import assert_holds, encoded, noise, write, write_clips
 
 TABLE = "id,path,speaker,language,start,mood,text\nx,a.wav,bo,en,0,calm,Go.\ny,b.wav,al,en,0,,No.\n"
@@ -25,7 +28,7 @@ def manifest(tmp_path):
 @pytest.fixture
 def probed(monkeypatch):
     """The names of the files that are opened for indexing."""
-    names, probe = [], audio.probe
+    names, probe = [], audio.probe_audio
 
     def spy(path, *extent):
         names.append(os.path.split(path)[1])
@@ -38,7 +41,7 @@ def probed(monkeypatch):
 @pytest.fixture
 def settled(monkeypatch):
     """Takes even files that were just written for long settled."""
-    monkeypatch.setattr(watch, "TICK_NS", 0)
+    monkeypatch.setattr(file_watcher, "TICK_NS", 0)
 
 
 def test_columns(manifest, index_of):
@@ -128,7 +131,7 @@ def test_growth_probes_only_what_is_new_and_keeps_the_old_snapshot(
 
 def test_changes_are_noticed_when_file_times_stand_still(manifest, index_of, monkeypatch):
     stamp = [0, 2**62, 2**62]
-    monkeypatch.setattr(watch, "_times", lambda path: list(stamp))
+    monkeypatch.setattr(file_watcher, "_times", lambda path: list(stamp))
     index_of(manifest)
     assert index_of(write(manifest, TABLE.replace("Go.", "So."))).texts[0] == "So."
     index_of(manifest.parent, format="folder")
@@ -193,7 +196,8 @@ def test_an_unusable_cache_folder_is_named(manifest):
 OPENER = """
 import os, sys
 from pathlib import Path
-from feeder._corpus import CorpusSettings, open_index
+from feeder._corpus.index.cache import open_index
+from feeder._corpus.settings import CorpusSettings
 
 def progress(done, total):
     if sys.argv[3] == "die":

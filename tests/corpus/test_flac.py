@@ -8,27 +8,29 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._corpus.audio import flac, probe, read
-from feeder._corpus.audio.files import Extent
+from feeder._codecs import flac
+from feeder._codecs.audio import probe_audio, read_audio
+from feeder._codecs.audio_info import FLAC_SLACK_BYTES
+from feeder._io.source import Extent
 
 RATE = 16_000
 
 
 def signals():
-    chance, time = np.random.RandomState(0), np.arange(9001)
-    tones = sum(np.sin(time * step) for step in chance.uniform(0.01, 2, 14)) * 2000
+    rng, time = np.random.RandomState(0), np.arange(9001)
+    tones = sum(np.sin(time * step) for step in rng.uniform(0.01, 2, 14)) * 2000
     clicks = np.zeros(len(time))
     clicks[::700] = 32767
     return {
-        "tones": tones + chance.normal(0, 3, len(time)),
+        "tones": tones + rng.normal(0, 3, len(time)),
         "silence": np.full(300, -7),
-        "full scale noise": chance.randint(-32768, 32768, len(time)),
-        "loud noise": chance.normal(0, 3000, len(time)),
+        "full scale noise": rng.randint(-32768, 32768, len(time)),
+        "loud noise": rng.normal(0, 3000, len(time)),
         "wasted bits": tones // 8 * 8,
-        "clicks": clicks + chance.randint(-1, 2, len(time)),
+        "clicks": clicks + rng.randint(-1, 2, len(time)),
         "ramp": time * 3,
-        "frames of every kind": np.repeat(chance.choice([0, 1, 8, 300, 8000], 50), 3000)
-        * chance.randint(-4, 4, 150_000),
+        "frames of every kind": np.repeat(rng.choice([0, 1, 8, 300, 8000], 50), 3000)
+        * rng.randint(-4, 4, 150_000),
         "one sample": [5],
     }
 
@@ -64,7 +66,7 @@ def decode(path, layout=None):
     descriptor, size = os.open(path, os.O_RDONLY), path.stat().st_size
     try:
         extent = Extent(str(path), descriptor, size, 0, size)
-        return flac.decode(extent, layout or probe(str(path)), None)
+        return flac.decode(extent, layout or probe_audio(str(path)), None)
     finally:
         os.close(descriptor)
 
@@ -88,19 +90,19 @@ def test_other_kinds_are_left_to_libsndfile(tmp_path, channels, subtype):
 def test_damage_gives_no_samples_or_the_right_ones(tmp_path, encoder):
     samples = np.concatenate([np.asarray(each)[:150] for each in signals().values()]).astype("i2")
     (path := tmp_path / "clip.flac").write_bytes(sound := ENCODERS[encoder](samples))
-    layout, chance, refused = probe(str(path)), np.random.RandomState(1), 0
+    layout, rng, refused = probe_audio(str(path)), np.random.RandomState(1), 0
     frames_from = sound.index(b"\xff\xf8", 42)
     for _ in range(400):
-        data, at = bytearray(sound), chance.randint(frames_from, len(sound))
-        match chance.randint(4):
+        data, at = bytearray(sound), rng.randint(frames_from, len(sound))
+        match rng.randint(4):
             case 0:
-                data[at] ^= 1 << chance.randint(8)
+                data[at] ^= 1 << rng.randint(8)
             case 1:
                 del data[at:]
             case 2:
-                data[at:] = bytes([chance.choice([0, 255])]) * (len(data) - at)
+                data[at:] = bytes([rng.choice([0, 255])]) * (len(data) - at)
             case 3:
-                data[at : at + 9] = chance.bytes(9)
+                data[at : at + 9] = rng.bytes(9)
         path.write_bytes(data)
         found = decode(path, layout)
         refused += found is None
@@ -134,7 +136,7 @@ def one_step(first, residual, k):
 )
 def test_samples_beyond_16_bits_are_refused(tmp_path, residual, k, expected):
     (path := tmp_path / "clip.flac").write_bytes(one_step(32000, 0, 1))
-    layout = probe(str(path))
+    layout = probe_audio(str(path))
     path.write_bytes(one_step(32000, residual, k))
     found = decode(path, layout)
     assert (found if found is None else found[:, 0].tolist()) == expected
@@ -143,7 +145,7 @@ def test_samples_beyond_16_bits_are_refused(tmp_path, residual, k, expected):
 def test_frames_larger_than_the_stream_says_are_left_to_libsndfile(tmp_path):
     data = bytearray(by_libsndfile(np.arange(9000, dtype=np.int16)))
     (path := tmp_path / "clip.flac").write_bytes(data)
-    layout = probe(str(path))
+    layout = probe_audio(str(path))
     data[8:12] = (16).to_bytes(2, "big") * 2
     path.write_bytes(data)
     assert decode(path, layout) is None
@@ -153,18 +155,18 @@ def test_frames_beyond_the_streamable_subset_are_left_to_libsndfile(tmp_path):
     samples = np.random.default_rng(0).integers(-9000, 9000, 70_000, np.int16)
     (path := tmp_path / "clip.flac").write_bytes(by_ffmpeg(samples, frame_size="65535"))
     assert decode(path) is None
-    found = read(str(path), probe(str(path)), 0, len(samples))
+    found = read_audio(str(path), probe_audio(str(path)), 0, len(samples))
     np.testing.assert_array_equal(found, samples, strict=True)
 
 
 def test_streams_of_several_block_sizes_are_decoded_together_and_only_within_bounds():
     samples = np.random.default_rng(0).integers(-9000, 9000, 70_000, np.int16)
     files = [by_ffmpeg(samples, frame_size=size) for size in ("37", "16384", "4096")]
-    data = np.frombuffer(bytearray(b"".join(f + b"\xff" * flac.SLACK_BYTES for f in files)), "u1")
+    data = np.frombuffer(bytearray(b"".join(f + b"\xff" * FLAC_SLACK_BYTES for f in files)), "u1")
     rate, streams, start = soundfile.info(io.BytesIO(files[0])).samplerate, [], 0
     for number, file in enumerate(files):
         streams.append((start, len(file), rate, len(samples), number * len(samples)))
-        start += len(file) + flac.SLACK_BYTES
+        start += len(file) + FLAC_SLACK_BYTES
     streams, out = np.array(streams), np.zeros(3 * len(samples), np.int16)
     assert flac.decode_all(data, streams, out)
     np.testing.assert_array_equal(out, np.tile(samples, 3))

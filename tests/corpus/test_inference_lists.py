@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from feeder._corpus.formats.glow_list import filtered
-from feeder._errors import DataError
+from feeder._core.errors import DataError
+from feeder._corpus.formats.trainers.glow_list import filtered
 from tests.corpus.files import clips, noise, write, write_clips
 from tests.support.prepared import write_pickle
 
@@ -128,11 +128,11 @@ def test_the_text_filter_is_upstreams_but_cuts_nothing_off(shared):
 
 
 def song(path, protocol=4, frames=10, hop=256):
-    chance = np.random.default_rng(0)
+    rng = np.random.default_rng(0)
     pattern = {
-        "Signal": chance.uniform(-1, 1, (frames - 1) * hop + 100).astype(np.float32),
-        "Mel": chance.uniform(-4, 4, (80, frames)).astype(np.float32).T,
-        "Pitch": chance.uniform(0, 1, frames).astype(np.float32),
+        "Signal": rng.uniform(-1, 1, (frames - 1) * hop + 100).astype(np.float32),
+        "Mel": rng.uniform(-4, 4, (80, frames)).astype(np.float32).T,
+        "Pitch": rng.uniform(0, 1, frames).astype(np.float32),
     }
     write_pickle(path, pattern, protocol)
     return pattern

@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 
-from feeder._errors import DataError, SettingsError
+from feeder._core.errors import DataError, SettingsError
 from tests.corpus.files import (
     assert_holds,
     assert_skips,

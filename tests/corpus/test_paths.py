@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from feeder._errors import DataError
+from feeder._core.errors import DataError
 from tests.corpus.files import assert_holds, assert_skips, write, write_clips
 
 linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's file names")

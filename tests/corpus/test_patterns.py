@@ -7,9 +7,9 @@ import random
 import numpy as np
 import pytest
 
-from feeder._corpus.formats import hangul
-from feeder._corpus.formats.pattern_index import read_token_yaml
-from feeder._errors import DataError
+from feeder._core.errors import DataError
+from feeder._corpus.formats.trainers import hangul
+from feeder._corpus.formats.trainers.pattern_files import read_token_yaml
 from tests.support import prepared
 from tests.support.corpora import make_corpus
 from tests.support.damage import damage_bytes, damage_value
@@ -222,15 +222,15 @@ def test_token_tables_are_read_as_yaml_writes_them(tmp_path):
 
 @pytest.mark.parametrize("variant", ["tacotron", "speaker-2020", "conversion", "singing"])
 def test_damage_gives_readable_clips_or_a_data_error(tmp_path, index_of, variant):
-    chance = random.Random(0)
+    rng = random.Random(0)
     for trial in range(12):
         folder = tmp_path / str(trial)
         (name,) = make_patterns(folder, variant, 1, frames=(2, 3))
-        file = next(folder.rglob(chance.choice(["METADATA.PICKLE", name.rpartition("/")[2]])))
+        file = next(folder.rglob(rng.choice(["METADATA.PICKLE", name.rpartition("/")[2]])))
         if trial % 3:
-            write_pickle(file, damage_value(pickle.loads(file.read_bytes()), chance))
+            write_pickle(file, damage_value(pickle.loads(file.read_bytes()), rng))
         else:
-            file.write_bytes(damage_bytes(file.read_bytes(), chance))
+            file.write_bytes(damage_bytes(file.read_bytes(), rng))
         try:
             index = index_of(folder, format="patterns")
         except DataError as error:

@@ -18,11 +18,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from feeder._corpus.stored.pickles import load_pickle
-from feeder._corpus.stored.refs import ArrayRef
-from feeder._corpus.stored.torch_files import load_torch
-from feeder._corpus.stored.views import peek
-from feeder._errors import DataError
+from feeder._codecs.array_refs import ArrayRef, peek
+from feeder._codecs.pickles import load_pickle
+from feeder._codecs.torch_files import load_torch
+from feeder._core.errors import DataError
 
 PROTOCOLS = range(2, 6)
 TORCH_DTYPES = "bool uint8 int8 int16 int32 int64 float16 bfloat16 float32 float64".split()  # noqa: SIM905
@@ -142,8 +141,8 @@ def test_truncation_is_reported_with_file_and_offset(file, protocol):
 
 @seeded(250)
 @given(st.sampled_from([None, "inside", *PROTOCOLS]), st.randoms(use_true_random=True))
-def test_flipped_bits_give_readable_data_or_a_data_error(file, kind, chance):
-    bits = [chance.randrange(1 << 16) for _ in range(chance.randint(1, 3))]
+def test_flipped_bits_give_readable_data_or_a_data_error(file, kind, rng):
+    bits = [rng.randrange(1 << 16) for _ in range(rng.randint(1, 3))]
     if kind == "inside":  # with a checksum that fits, so that the damage reaches the decoder
         file.write_bytes(rezipped(sample(None), lambda pickled: flipped(pickled, bits)))
     else:
@@ -235,7 +234,7 @@ def test_arrays_stay_in_the_file(tmp_path):
 def test_torch_is_not_imported(file):
     file.write_bytes(sample(None))
     script = (
-        "import pathlib, sys; from feeder._corpus.stored.torch_files import load_torch;"
+        "import pathlib, sys; from feeder._codecs.torch_files import load_torch;"
         "load_torch(pathlib.Path(sys.argv[1])); assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", script, file], check=True)

@@ -5,8 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from feeder._corpus import CorpusSettings, open_snapshot
-from feeder._stream.tokens import Tokenizer
+from feeder._corpus.index.cache import open_snapshot
+from feeder._corpus.settings import CorpusSettings
+from feeder._stream.tokenizer import Tokenizer
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def test_recordings_and_their_tokens(cache, monkeypatch):
     assert [index.speakers.name_of(row) for row in range(3)] == ["ann", "bob", "cy"]
     assert (index.frames.tolist(), index.sample_rates.tolist()) == ([7142, 4645, 6985], [22050] * 3)
     assert index.path(1) == "/tmp/corpus/wavs/001.wav"
-    assert index.layout(1)[:5] == (b"<i2", 22050, 1, 4645, 44)
+    assert index.audio_info(1)[:5] == (b"<i2", 22050, 1, 4645, 44)
 
     monkeypatch.delattr(Tokenizer, "_tokenise")
     tokens = Tokenizer(None, cache).column(index, None)

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._corpus import decode_audio
-from feeder._errors import DataError
+from feeder._codecs.audio import decode_audio
+from feeder._core.errors import DataError
 from tests.conftest import SHARED
 
 

@@ -8,7 +8,7 @@ import pytest
 import soundfile
 import torch
 
-from feeder._errors import DataError
+from feeder._core.errors import DataError
 from tests.support.prepared import make_sovits
 
 

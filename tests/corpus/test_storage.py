@@ -6,13 +6,14 @@ import os
 import numpy as np
 import pytest
 
-from feeder._corpus import Strings, cached_arrays, write_atomically
-from feeder._errors import DataError
+from feeder._core.errors import DataError
+from feeder._corpus.columns import StringColumn
+from feeder._io.cache_files import cached_arrays, write_atomically
 
 
 @pytest.mark.parametrize("values", [[], [""], ["é", "", "好 a"]])
 def test_strings_behave_as_a_sequence(values):
-    strings = Strings.of(iter(values))
+    strings = StringColumn.of(iter(values))
     assert list(strings) == strings[:] == values
     assert [strings[row] for row in np.arange(-len(strings), len(strings))] == 2 * values
     assert strings.data.tobytes() == "".join(values).encode()

@@ -9,12 +9,14 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._corpus import CorpusSettings, Index, formats
-from feeder._corpus.entry import Entry
-from feeder._corpus.formats.source import Format
-from feeder._corpus.storage import load_arrays
-from feeder._corpus.stored.refs import ArrayRef, Packed, Timing
-from feeder._errors import DataError
+from feeder._codecs.array_refs import ArrayRef, EncodedSpan
+from feeder._core.errors import DataError
+from feeder._corpus import formats
+from feeder._corpus.entry import ClipEntry, FrameTiming
+from feeder._corpus.index.index import CorpusIndex
+from feeder._corpus.parsing.files import CorpusFormat
+from feeder._corpus.settings import CorpusSettings
+from feeder._io.cache_files import load_arrays
 
 VALUES = np.arange(-12, 12, dtype="<f4").reshape(2, 3, 4)
 SAMPLES = np.arange(800, dtype=np.int16)
@@ -23,7 +25,7 @@ SAMPLES = np.arange(800, dtype=np.int16)
 @pytest.fixture
 def index_by(tmp_path, index_of, monkeypatch):
     def index_by(read, **settings):
-        monkeypatch.setattr(formats, "FORMATS", [Format("own", lambda _: True, read)])
+        monkeypatch.setattr(formats, "FORMATS", [CorpusFormat("own", lambda _: True, read)])
         return index_of(tmp_path, verify=True, **settings)
 
     return index_by
@@ -31,7 +33,7 @@ def index_by(tmp_path, index_of, monkeypatch):
 
 def clips(*refs):
     return lambda _: (
-        Entry(file="list", line=line, id=str(line), arrays={"x": ref})
+        ClipEntry(file="list", line=line, id=str(line), arrays={"x": ref})
         for line, ref in enumerate(refs, 1)
     )
 
@@ -49,7 +51,7 @@ def test_every_way_to_store_values(tmp_path, index_by):
             ArrayRef(stored("turned", VALUES.T.tobytes()), "<f4", (4, 3, 2), 3).transposed(),
             ArrayRef(stored("halves", halves), "bfloat16", (2, 3, 4), 3),
             ArrayRef(
-                stored("text", text), "<f4", (2, 3, 4), 1, None, Packed("latin1", 3, len(text))
+                stored("text", text), "<f4", (2, 3, 4), 1, None, EncodedSpan("latin1", 3, len(text))
             ),
             ArrayRef.inline(VALUES.astype(np.int8)),
             ArrayRef.inline(VALUES),
@@ -66,7 +68,7 @@ def test_impossible_places_are_left_out(tmp_path, index_by):
     path = str(file)
     faults = {
         "ends at offset 20, but data at 16": ArrayRef(path, "<f4", (4,), 4),
-        "ends at offset 17": ArrayRef(path, "<f4", (4,), packed=Packed("deflate", 1, 16)),
+        "ends at offset 17": ArrayRef(path, "<f4", (4,), packed=EncodedSpan("deflate", 1, 16)),
         "is damaged": ArrayRef(path, "<f4", (4,), 12, (-4,)),
         "larger than 4 GiB": ArrayRef(path, "<f4", (1 << 40,), 0, (0,)),
         "not plain numbers": ArrayRef(path, "<c8", (2,)),
@@ -74,7 +76,7 @@ def test_impossible_places_are_left_out(tmp_path, index_by):
         "cannot be read": ArrayRef(f"{path}.lost", "<f4", (4,)),
     }
     index = index_by(
-        clips(*faults.values(), ArrayRef(path, "<f4", (4,), 0, None, Packed("deflate", 2, 9)))
+        clips(*faults.values(), ArrayRef(path, "<f4", (4,), 0, None, EncodedSpan("deflate", 2, 9)))
     )
     for line, (cause, skipped) in enumerate(zip(faults, index.skipped, strict=True), 1):
         assert (skipped.line, cause in skipped.cause) == (line, True)
@@ -86,9 +88,9 @@ def test_arrays_beside_an_audio_file(tmp_path, index_by):
     soundfile.write(path := str(tmp_path / "a.wav"), SAMPLES, 8000)
 
     def read(source):
-        source.facts.timing["x"] = Timing(4000, 50)
-        source.facts.symbols = ["a", "b"]
-        yield Entry(file=path, audio=path, arrays={"x": ArrayRef.inline(np.arange(8))})
+        source.metadata.timing["x"] = FrameTiming(4000, 50)
+        source.metadata.symbols = ["a", "b"]
+        yield ClipEntry(file=path, audio=path, arrays={"x": ArrayRef.inline(np.arange(8))})
 
     index = index_by(read, start_sample=200, stop_sample=500)
     assert (index.has_audio, index.symbols) == (True, ["a", "b"])
@@ -133,9 +135,9 @@ def test_an_index_from_before_stored_arrays_opens(tmp_path, index_of):
     index = index_of(tmp_path)
     arrays = load_arrays(next(index.folder.glob("index-*")))
     old = ("format", "manifest", "passed_over", "digest", "extras", "codecs", "settled", "stamps")
-    notes = json.dumps({key: index.notes[key] for key in old})
+    notes = json.dumps({key: index.metadata[key] for key in old})
     arrays["notes"] = np.frombuffer(notes.encode(), np.uint8)
-    opened = Index(arrays, index.folder, CorpusSettings(path=str(tmp_path)))
+    opened = CorpusIndex(arrays, index.folder, CorpusSettings(path=str(tmp_path)))
     assert (opened.has_audio, opened.arrays, opened.symbols) == (True, {}, None)
     np.testing.assert_array_equal(opened.read(0), SAMPLES)
     np.testing.assert_array_equal(opened.source_hashes, index.source_hashes)

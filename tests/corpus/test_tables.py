@@ -4,7 +4,7 @@ import gzip
 
 import pytest
 
-from feeder._errors import DataError, SettingsError
+from feeder._core.errors import DataError, SettingsError
 from tests.corpus.files import assert_holds, assert_skips, clips, noise, write, write_clips
 
 A, B, C = (f"wavs/u{number}.wav" for number in (1, 2, 3))

@@ -4,8 +4,9 @@ import gzip
 
 import pytest
 
-from feeder._corpus import read_text, text
-from feeder._errors import DataError
+from feeder._core.errors import DataError
+from feeder._io import text
+from feeder._io.text import read_text
 from tests.corpus.files import write
 
 

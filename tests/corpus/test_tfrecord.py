@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
-from feeder._corpus import watch
-from feeder._errors import DataError
+from feeder._core.errors import DataError
+from feeder._corpus import file_watcher
 from tests.corpus.files import write, write_clips
 from tests.support.tfrecords import COMPRESSIONS, clip, example, framed, write_shards
 
@@ -106,7 +106,7 @@ def test_a_cut_compressed_shard_keeps_its_whole_records_until_it_is_mended(tmp_p
 def test_a_shard_is_unpacked_once_and_again_if_its_copy_goes(
     tmp_path, cache, index_of, monkeypatch
 ):
-    monkeypatch.setattr(watch, "TICK_NS", -(10**9))  # as if the files were old
+    monkeypatch.setattr(file_watcher, "TICK_NS", -(10**9))  # as if the files were old
     record = clip(0, 2)
     write_shards(tmp_path, [[record]], compression="zlib")
     index_of(tmp_path)

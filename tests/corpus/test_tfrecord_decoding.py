@@ -10,17 +10,19 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feeder._corpus.stored import tfrecord
-from feeder._corpus.stored.crc32c import crc32c
-from feeder._corpus.stored.example import Malformed, parse_example
-from feeder._corpus.stored.tfrecord import BrokenStream, Damage
+from feeder._codecs import tfrecord
+from feeder._codecs.tfrecord import (
+    DamagedRecord,
+    DecompressionError,
+    MalformedExampleError,
+    parse_example,
+)
 from tests.support.tfrecords import (
     COMPRESSIONS,
     example,
     framed,
     map_entry,
     sized,
-    slow_crc32c,
     varint,
     with_checksum,
 )
@@ -42,12 +44,6 @@ def values(payload):
         key: [payload[place] for place in each.strings] + each.floats + each.integers
         for key, each in parse_example(payload).items()
     }
-
-
-def test_the_checksum_is_crc32c_at_every_length():
-    assert crc32c(b"123456789") == 0xE3069283
-    data = bytes(range(255, 155, -1))
-    assert [crc32c(data[:n]) for n in range(100)] == [slow_crc32c(data[:n]) for n in range(100)]
 
 
 @seeded
@@ -85,7 +81,7 @@ def test_every_flipped_bit_is_reported_at_its_record_and_gives_no_wrong_payload(
         changed = bytearray(data)
         changed[bit // 8] ^= 1 << bit % 8
         found = read(changed)
-        (damage,) = (each for each in found if isinstance(each, Damage))
+        (damage,) = (each for each in found if isinstance(each, DamagedRecord))
         assert OFFSETS[damage.number] == damage.offset <= bit // 8 < OFFSETS[damage.number + 1]
         assert all(each.payload == PAYLOADS[each.number] for each in found if each is not damage)
         in_header = bit // 8 < damage.offset + 12
@@ -96,10 +92,10 @@ def test_every_flipped_bit_is_reported_at_its_record_and_gives_no_wrong_payload(
 def test_every_cut_of_a_compressed_file_is_reported(compression):
     data = COMPRESSIONS[compression](framed(*PAYLOADS))
     for cut in range(2, len(data)):
-        with pytest.raises(BrokenStream, match=f"breaks off at byte {cut}$"):
+        with pytest.raises(DecompressionError, match=f"breaks off at byte {cut}$"):
             read(data[:cut])
     for damaged in (data[:-1] + bytes([data[-1] ^ 1]), data + b"more"):
-        with pytest.raises(BrokenStream, match="damaged compressed data between bytes"):
+        with pytest.raises(DecompressionError, match="damaged compressed data between bytes"):
             read(damaged)
 
 
@@ -151,7 +147,7 @@ def test_floats_and_strings_decode_and_the_last_kind_of_list_wins():
     ],
 )
 def test_what_is_no_example_is_refused_with_its_place(payload, cause):
-    with pytest.raises(Malformed, match=cause):
+    with pytest.raises(MalformedExampleError, match=cause):
         parse_example(payload)
 
 
@@ -159,7 +155,7 @@ def test_what_is_no_example_is_refused_with_its_place(payload, cause):
 @given(st.integers(0, 50), st.integers(0, 3), st.binary(max_size=3))
 def test_an_altered_payload_decodes_or_is_refused(at, removed, inserted):
     payload = example(wav=b"12345678", txt=[1, 300, -1])
-    with suppress(Malformed):
+    with suppress(MalformedExampleError):
         values(payload[:at] + inserted + payload[at + removed :])
 
 
@@ -182,8 +178,8 @@ def test_all_damage_is_found_also_where_tensorflow_misses_it(shared):
     for name, case in cases.items():
         data = (folder / "damaged" / name).read_bytes()
         if case["compression"]:
-            with pytest.raises(BrokenStream, match="truncated"):
+            with pytest.raises(DecompressionError, match="truncated"):
                 read(data)
         else:
-            damaged = [each.number for each in read(data) if isinstance(each, Damage)]
+            damaged = [each.number for each in read(data) if isinstance(each, DamagedRecord)]
             assert damaged == [case["records_before_stop"]]

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import torch
 
-from feeder._errors import DataError
+from feeder._core.errors import DataError
 from tests.support.corpora import make_corpus
 from tests.support.prepared import make_toucan, write_toucan
 

@@ -7,7 +7,7 @@ import tarfile
 
 import pytest
 
-from feeder._errors import DataError
+from feeder._core.errors import DataError
 from tests.corpus.files import (
     assert_holds,
     assert_skips,

@@ -1,7 +1,8 @@
 import msgspec
 import numpy as np
 
-from feeder._dsp import PRESETS, MelSettings, Spectrogram
+from feeder._dsp.settings import PRESETS, MelSettings
+from feeder._dsp.spectrogram import Spectrogram
 
 GUARD = 64
 UNTOUCHED = np.float32(-12345)

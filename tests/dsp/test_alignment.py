@@ -6,8 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, logsumexp
 
-from feeder._dsp.alignment import align, ctc_loss, monotonic_durations, soundless
-from feeder._dsp.alignment_ctc import find_spikes
+from feeder._dsp.alignment import align, ctc_loss, find_spikes, monotonic_durations, soundless
 
 CLASSES = "_ abcd"
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from feeder._dsp import Spectrogram
+from feeder._dsp.spectrogram import Spectrogram
 from tests.dsp.helpers import mel_settings, noise
 
 ROOT = Path(__file__).parents[2]
@@ -19,7 +19,9 @@ ROOT = Path(__file__).parents[2]
 CHECK_VALUES = """
 from dataclasses import replace
 import soxr
-from feeder._dsp import SpectrumSettings, resample, soxr_hq
+from feeder._dsp import soxr_hq
+from feeder._dsp.resampling import resample
+from feeder._dsp.settings import SpectrumSettings
 from tests.dsp import reference
 from tests.dsp.helpers import *
 
@@ -41,7 +43,8 @@ assert_close(resample(audio, 44100, 24000, exact=False), soxr.resample(audio, 44
 # The smallest program stands for all where only the cache matters, since it compiles soonest.
 PRINT_A_SAMPLE = """
 import numpy as np
-from feeder._dsp.kernel import compiler, programs
+from feeder._dsp.kernel import programs
+from feeder._jit import compiler
 
 out = np.empty(1, np.float32)
 pcm = np.array([16384], np.int16).view(np.uint8)
@@ -85,7 +88,7 @@ def has_avx2():
 def test_narrower_processors_give_the_same_values(lanes, features):
     if features and not has_avx2():
         pytest.skip(f"this {platform.machine()} processor has no AVX2")
-    code = CHECK_VALUES + "from feeder._dsp.kernel.vectors import LANES; print(LANES)"
+    code = CHECK_VALUES + "from feeder._jit.vectors import LANES; print(LANES)"
     assert output(start(code, NUMBA_CPU_NAME="generic", NUMBA_CPU_FEATURES=features)) == str(lanes)
 
 
@@ -124,7 +127,8 @@ def test_no_writable_folder(copy):
 def test_heavy_libraries_wait_until_they_are_needed():
     code = """
 import sys
-from feeder._dsp import MelSettings, Spectrogram
+from feeder._dsp.settings import MelSettings
+from feeder._dsp.spectrogram import Spectrogram
 
 def loaded():
     return sorted({"numba", "librosa", "scipy.fft", "scipy.signal"} & set(sys.modules))

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from feeder._dsp import copy_frames
+from feeder._dsp.waveform import copy_frames
 
 
 @pytest.mark.parametrize("dtype", [np.float16, np.float32, np.int16])

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._batch.ctc_model import CtcModel, model_identity
-from feeder._batch.ctc_vocabulary import find_classes
-from feeder._dsp import resample
+from feeder._core.errors import SettingsError
 from feeder._dsp.alignment import align, ctc_loss, soundless
-from feeder._errors import SettingsError
+from feeder._dsp.resampling import resample
+from feeder._features.ctc_model import CtcModel, find_classes, model_identity
 from tests.support.ctc import make_ctc_model
 
 REAL = "facebook/wav2vec2-base-960h"

@@ -7,7 +7,11 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._dsp import Energy, SpectrumSettings, filters, resample, trim_bounds
+from feeder._dsp import filters
+from feeder._dsp.resampling import resample
+from feeder._dsp.settings import SpectrumSettings
+from feeder._dsp.spectrogram import Energy
+from feeder._dsp.waveform import trim_bounds
 from tests.dsp.helpers import assert_close, compute, mel_settings
 
 

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._dsp import pitch_yin
+from feeder._core.errors import SettingsError
+from feeder._core.settings import parse
 from feeder._dsp.pitch import PitchSettings, track_pitch, tracker_identity, warm
 from feeder._dsp.prosody import average_per_token, divide_by_mean, fill_unvoiced
-from feeder._errors import SettingsError
-from feeder._settings import parse
+from feeder.recipes import _yin
 
 HOP = 256
 TRACKERS = ["fast", "praat"]
@@ -113,8 +113,8 @@ def test_without_praat_the_error_names_the_extra(monkeypatch):
 
 def test_heavy_libraries_wait_until_they_are_needed(tmp_path):
     code = """
-import sys, feeder._batch.ctc_model, feeder._dsp.pitch
-feeder._batch.ctc_model.model_identity(sys.argv[1])
+import sys, feeder._features.ctc_model, feeder._dsp.pitch
+feeder._features.ctc_model.model_identity(sys.argv[1])
 assert not {"numba", "parselmouth", "scipy.fft", "torch", "transformers"} & set(sys.modules)
 """
     subprocess.run(
@@ -169,7 +169,7 @@ def test_yin_gives_the_pitch_that_patterns_hold(shared):
     assert len(paths) == 6
     for path in paths:
         pattern = pickle.loads(path.read_bytes())
-        pitch = pitch_yin.pitch(pattern["Audio"], 24000)
+        pitch = _yin.pitch(pattern["Audio"], 24000)
         np.testing.assert_allclose(pitch, pattern["Pitch"], rtol=0, atol=1e-6)
 
 
@@ -177,7 +177,7 @@ def test_yin_gives_the_pitch_that_patterns_hold(shared):
 def test_yin_is_scaled_between_the_clips_extremes(extra):
     audio = voice(np.repeat([0, 150, 300], [100 * HOP, 100 * HOP, 100 * HOP + extra]), 24000)
     audio += np.random.default_rng(0).normal(0, 0.01, len(audio))
-    pitch = pitch_yin.pitch(audio, 24000)
+    pitch = _yin.pitch(audio, 24000)
     assert len(pitch) == 301
     assert pitch[[50, 150, 280]] == pytest.approx([0, 0.5, 1], abs=0.02)
-    assert pitch_yin.pitch(audio[: max(extra, 1)], 24000).tolist() == [0]
+    assert _yin.pitch(audio[: max(extra, 1)], 24000).tolist() == [0]

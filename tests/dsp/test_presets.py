@@ -8,7 +8,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from feeder._dsp import PRESETS, MelSettings, Spectrogram, SpectrumSettings
+from feeder._dsp.settings import PRESETS, MelSettings, SpectrumSettings
+from feeder._dsp.spectrogram import Spectrogram
 from tests.dsp import reference
 from tests.dsp.helpers import (
     assert_close,

@@ -7,7 +7,7 @@ import librosa
 import numpy as np
 import pytest
 
-from feeder._dsp import change_speed, resample, resampled_length
+from feeder._dsp.resampling import change_speed, resample, resampled_length
 from tests.dsp.helpers import assert_close, noise
 
 RATE_PAIRS = list(itertools.product([8000, 16000, 22050, 24000, 44100], repeat=2))

@@ -9,8 +9,9 @@ import numpy as np
 import pytest
 import soxr
 
-from feeder._dsp import resampled_length, resampling, soxr_hq
+from feeder._dsp import resampling, soxr_hq
 from feeder._dsp.kernel import blocks
+from feeder._dsp.resampling import resampled_length
 from tests.dsp.helpers import assert_close, guarded, noise
 
 RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)

@@ -6,8 +6,11 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from feeder._dsp import Energy, MelSettings, Packed, Spectrogram, SpectrumSettings, write_waveforms
+from feeder._dsp.arrays import PackedClips
 from feeder._dsp.kernel.tables import supports
+from feeder._dsp.settings import MelSettings, SpectrumSettings
+from feeder._dsp.spectrogram import Energy, Spectrogram
+from feeder._dsp.waveform import write_waveforms
 from tests.dsp import reference
 from tests.dsp.helpers import (
     UNTOUCHED,
@@ -210,7 +213,9 @@ def packed_clips(dtype=np.int16):
     clips = [noise(samples, seed) >> seed for seed, samples in enumerate(lengths)]
     clips = clips if dtype == np.int16 else [clip / np.float32(32768) for clip in clips]
     edges, rows = np.cumsum([0, *lengths]), np.arange(len(clips))[::-1]
-    return clips[::-1], Packed(np.concatenate(clips), np.stack([edges[:-1], edges[1:], rows], 1))
+    return clips[::-1], PackedClips(
+        np.concatenate(clips), np.stack([edges[:-1], edges[1:], rows], 1)
+    )
 
 
 @pytest.mark.parametrize("dtype", [np.int16, np.float32])
@@ -279,7 +284,7 @@ def test_waveforms_written_together():
     ],
 )
 def test_unfit_batches_are_refused(samples, span, message):
-    clips = Packed(samples, np.array([[0, 512, 0], span]))
+    clips = PackedClips(samples, np.array([[0, 512, 0], span]))
     with pytest.raises(ValueError, match=message):
         Spectrogram(SpectrumSettings()).write_rows(clips, np.empty((2, 513, 2), np.float32))
     with pytest.raises(ValueError, match=message):

@@ -2,7 +2,7 @@ import librosa
 import numpy as np
 import pytest
 
-from feeder._dsp import trim_bounds
+from feeder._dsp.waveform import trim_bounds
 from tests.dsp.helpers import noise
 
 

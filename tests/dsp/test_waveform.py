@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from feeder._dsp import preemphasise, write_waveform
+from feeder._dsp.waveform import preemphasise, write_waveform
 from tests.dsp import reference
 from tests.dsp.helpers import UNTOUCHED, assert_close, guarded, noise
 

@@ -46,7 +46,7 @@ with Process(RAY, {"FEEDER_CACHE": f"{temp}/not-this-one"}) as ray, contextlib.E
     loaders = [call.split()[1] for call in project.calls() if call.startswith("loaded")]
     assert len(loaders) == len(set(loaders)) == 2, loaders
     assert str(run.pid) not in loaders
-    assert project.stream().edition == local.edition
+    assert project.stream().stream_version == local.stream_version
     assert contents(epoch(project.stream())) == expected
     assert not any(made for made, _, _ in project.prepare().values())
 print("passed")

@@ -11,7 +11,7 @@ import pytest
 
 from feeder import DataError, SettingsError
 from feeder._cli.store import store
-from feeder._store.store import Store
+from feeder._store.store import FeatureStore
 from tests.support.corpora import clip_id
 from tests.support.models import Project
 from tests.support.processes import Process, error_of, feeder
@@ -70,12 +70,12 @@ def test_a_run_skips_what_another_makes_meanwhile(project):
     with gated(project, at=1) as slow, slow.popen.stdin:
         slow.expect("at the gate")
         assert project.prepare() == {"codes": (12, 0, 0)}
-        edition = project.stream().edition
+        stream_version = project.stream().stream_version
         (project.folder / "bias").write_text("1")
         slow.popen.stdin.close()
         assert slow.wait() == 0, slow.log
     assert re.search(r"codes +[12] +1[01] +0", slow.log)  # the task that it had begun
-    assert project.stream().edition == edition
+    assert project.stream().stream_version == stream_version
 
 
 @posix
@@ -101,7 +101,7 @@ def test_work_that_will_not_fit_is_refused(tmp_path, monkeypatch):
     monkeypatch.undo()
     project.prepare()
     number, unit = re.search(r"need about ([\d.]+) (.)B", str(refusal.value)).groups()
-    (usage,) = Store(project.store).usage()
+    (usage,) = FeatureStore(project.store).usage()
     assert float(number) * {"k": 1e3, "M": 1e6}[unit] == pytest.approx(usage.bytes, rel=0.05)
 
 
@@ -116,7 +116,9 @@ def test_pruning_removes_what_is_stale_and_spares_other_projects(project, capsys
     project.prepare()
 
     def entries():
-        return sorted((usage.description, usage.entries) for usage in Store(project.store).usage())
+        return sorted(
+            (usage.description, usage.entries) for usage in FeatureStore(project.store).usage()
+        )
 
     store([ours])
     report = capsys.readouterr().out

@@ -6,12 +6,12 @@ import numpy as np
 import pytest
 
 from feeder import DataError, FeederError, MismatchError, SettingsError
-from feeder._batch.ctc_model import model_identity
-from feeder._batch.tracks.durations import OutlierSettings
-from feeder._stream.catalog import Catalog
-from feeder._stream.config import load_config
-from feeder._stream.model_rules import NotPreparedError
-from feeder._stream.preparing.losses import rank_losses
+from feeder._config.config import load_config
+from feeder._features.ctc_model import model_identity
+from feeder._features.kinds.durations import OutlierSettings
+from feeder._prepare.losses import rank_losses
+from feeder._stream.catalog import StreamCatalog
+from feeder._stream.filter_rules import NotPreparedError
 from tests.support.batches import numpy_loader, real_ids
 from tests.support.corpora import clip_id, make_corpus
 from tests.support.models import Project
@@ -199,16 +199,16 @@ def test_a_model_is_loaded_once_per_worker_and_only_for_the_clips_in_use(project
 def test_changed_model_outputs_refuse_an_old_state(project):
     project.configure(train={"codes": project.function()})
     project.prepare()
-    edition = project.stream().edition
+    stream_version = project.stream().stream_version
     shutil.rmtree(project.store)
     project.prepare()
-    assert project.stream().edition == edition
+    assert project.stream().stream_version == stream_version
 
     shutil.rmtree(project.store)
     (project.folder / "bias").write_text("1")
     project.prepare()
     with pytest.raises(MismatchError, match=r"differ in fields .*a model's prepared output"):
-        Catalog(load_config(project.config)).restore(edition)
+        StreamCatalog(load_config(project.config)).restore(stream_version)
 
 
 def test_a_damaged_model_output_is_not_made_while_serving(project):
@@ -219,10 +219,10 @@ def test_a_damaged_model_output_is_not_made_while_serving(project):
         file.write(b"damage")
     stream = project.stream()
     assert sum(batch.repeated.sum() for batch in epoch(stream)) == 1
-    assert "feeder prepare --verify" in str(stream.bad_clips.causes())
+    assert "feeder prepare --verify" in str(stream.unreadable_clips.causes())
     assert project.calls() == []
     assert project.prepare(verify=True) == {"codes": (1, 11, 0)}
-    assert not any(batch.has_stand_ins for batch in epoch(project.stream()))
+    assert not any(batch.has_substitutes for batch in epoch(project.stream()))
 
 
 def test_fastspeech_on_real_speech_with_the_default_aligner(project, shared):

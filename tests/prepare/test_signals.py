@@ -7,12 +7,12 @@ import pytest
 import soundfile
 
 from feeder import SettingsError
-from feeder._batch.items import Items
-from feeder._stopwatch import Stopwatch
-from feeder._store.store import Store
-from feeder._stream.catalog import Catalog
-from feeder._stream.clips import StreamClips
-from feeder._stream.config import load_config
+from feeder._config.config import load_config
+from feeder._core.stopwatch import Stopwatch
+from feeder._features.examples import Examples
+from feeder._store.store import FeatureStore
+from feeder._stream.catalog import StreamCatalog
+from feeder._stream.clips import StreamClipTable
 from tests.support.batches import unbroken
 from tests.support.corpora import RATE, clip_id
 from tests.support.models import contents
@@ -26,11 +26,11 @@ def signals(store):
 
 
 def forbid_reading(monkeypatch):
-    monkeypatch.setattr(StreamClips, "read", lambda *_: pytest.fail("a recording was read"))
+    monkeypatch.setattr(StreamClipTable, "read", lambda *_: pytest.fail("a recording was read"))
 
 
 def flush(stream):
-    for kept in stream.builder.kept:
+    for kept in stream.builder.stored:
         kept.collection.flush()
 
 
@@ -50,10 +50,10 @@ def test_stored_values_and_the_fingerprint_are_those_without_a_store(
     forbid_reading(monkeypatch)
     stored = project.stream()
     assert contents(epoch(stored)) == expected
-    item = next(Items(stored.table, np.arange(1)).each(Stopwatch()))
-    for track in stored.builder.tracks.values():
-        track.load(item)  # as for a slow disk
-    assert stored.edition == plain.edition
+    item = next(Examples(stored.table, np.arange(1)).iterate(Stopwatch()))
+    for feature in stored.builder.features.values():
+        feature.preload(item)  # as for a slow disk
+    assert stored.stream_version == plain.stream_version
     assert project.prepare() == dict.fromkeys(signals(True), (0, 12, 0))
 
 
@@ -79,7 +79,7 @@ def test_keys_of_format_1_stay_as_they_are(project):
     symbols = project.folder / "symbols.txt"
     symbols.write_text("\n".join("abcdefgh"))
     project.configure(train=stream | {"symbols": str(symbols)})
-    kept = Catalog(load_config(project.config), preparing=True).latest["train"].builder.kept
+    kept = StreamCatalog(load_config(project.config), preparing=True).latest["train"].builder.stored
     assert {each.name: each.key for each in kept if not each.is_model} == {
         "mel": "c9938c829a52e58ae7d90891",
         "pitch": "fa7c392df2b4dccc2ef2e52a",
@@ -98,8 +98,8 @@ def test_keys_of_format_1_stay_as_they_are(project):
 def test_a_clip_is_read_once_for_all_streams_and_shared_features_are_made_once(
     project, monkeypatch
 ):
-    reads, read = [], StreamClips.read
-    monkeypatch.setattr(StreamClips, "read", lambda *a: reads.append(a[1]) or read(*a))
+    reads, read = [], StreamClipTable.read
+    monkeypatch.setattr(StreamClipTable, "read", lambda *a: reads.append(a[1]) or read(*a))
     mel = {"store": True}
     project.configure(train={"mel": mel}, other=signals(True), third={"mel": mel | {"n_mels": 40}})
     made = project.prepare()
@@ -110,7 +110,7 @@ def test_a_clip_is_read_once_for_all_streams_and_shared_features_are_made_once(
 def test_only_the_clips_and_streams_asked_for_are_prepared(project):
     short = {"recipe": "tts", "max_seconds": 0.6, "fields": {"mel": {"store": True}}}
     project.configure(train=short, other={"energy": {"kind": "energy", "store": True}})
-    count = len(project.stream().membership.clips)
+    count = len(project.stream().filter_result.clips)
     assert 0 < count < 12
     assert project.prepare("train") == {"mel": (count, 0, 0)}
 
@@ -173,7 +173,7 @@ def test_what_a_stream_has_filled_in_is_not_computed_again(project, monkeypatch)
     assert contents(epoch(stream)) == expected
     flush(stream)
     assert contents(epoch(stream)) == expected
-    assert stream.builder.kept[0].found.present.all()
+    assert stream.builder.stored[0].lookup.present.all()
 
 
 def test_a_store_that_cannot_be_written_only_slows_the_serving(project, monkeypatch, caplog):
@@ -204,7 +204,7 @@ def test_damage_is_never_served_and_verify_mends_it(project):
     assert contents(epoch(stream)) == expected
     flush(stream)
     assert project.prepare(verify=True) == {"mel": (0, 12, 0)}
-    assert [usage.entries for usage in Store(project.store).usage()] == [12]
+    assert [usage.entries for usage in FeatureStore(project.store).usage()] == [12]
 
 
 def test_files_that_the_index_does_not_watch_cannot_be_stored(project):

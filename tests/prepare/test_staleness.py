@@ -8,10 +8,10 @@ import pytest
 import soundfile
 
 from feeder import MismatchError
-from feeder._stream.catalog import Catalog, no_display
-from feeder._stream.config import load_config
-from feeder._stream.preparing.job import Job
-from feeder._stream.preparing.making import Threads
+from feeder._config.config import load_config
+from feeder._prepare.job import PrepareJob
+from feeder._prepare.workers import ThreadWorkers
+from feeder._stream.catalog import StreamCatalog, no_display
 from tests.support.corpora import RATE, clip_id, make_corpus
 from tests.support.models import contents
 from tests.support.streams import epoch, fetch
@@ -32,33 +32,33 @@ def test_a_file_rewritten_under_a_stream_is_not_stored_as_the_original(project):
     stream = project.stream()
     put_back = halve(project, 3)
     assert contents(epoch(stream)) != expected
-    stream.builder.kept[0].collection.flush()
+    stream.builder.stored[0].collection.flush()
     put_back()
     assert contents(epoch(project.stream())) == expected
 
 
 def test_a_file_rewritten_under_a_run_is_left_for_the_next(project):
     project.configure(train={"codes": project.function()})
-    job = Job(Catalog(load_config(project.config), preparing=True))
+    job = PrepareJob(StreamCatalog(load_config(project.config), preparing=True))
     put_back = halve(project, 3)
-    job.run(lambda job: Threads(job.streams, 1), no_display)
+    job.run(lambda job: ThreadWorkers(job.streams, 1), no_display)
     put_back()
     assert project.prepare() == {"codes": (1, 11, 0)}
-    ((id, cause),) = job.accounts.features[0].failures
+    ((id, cause),) = job.totals.features[0].failures
     assert (id, "has changed" in cause) == (clip_id(3), True)
 
 
 def test_an_older_snapshot_gets_the_values_of_the_files_as_they_are(project):
     project.configure(train={"mel": {"store": True}})
     project.prepare()
-    edition = project.stream().edition
+    stream_version = project.stream().stream_version
     make_corpus(project.corpus.parent, 2, first=12)
     project.stream()
     halve(project, 3)
 
     def resumed(store):
         config = load_config(project.configure(train={"mel": {"store": store}}))
-        return contents(epoch(Catalog(config).restore(edition)))
+        return contents(epoch(StreamCatalog(config).restore(stream_version)))
 
     assert resumed(True) == resumed(False)
 
@@ -66,21 +66,24 @@ def test_an_older_snapshot_gets_the_values_of_the_files_as_they_are(project):
 def test_an_older_snapshot_is_told_to_prepare_and_then_finds_its_outputs(project):
     project.configure(train={"codes": project.function()})
     project.prepare()
-    edition = project.stream().edition
+    stream_version = project.stream().stream_version
     make_corpus(project.corpus.parent, 2, first=12)
     project.prepare()
     # As on a new disk: other file times, and no store.
     os.utime(project.corpus.parent / clip_id(3), (1, 1))
     shutil.rmtree(project.store)
     project.prepare()
-    assert Catalog(load_config(project.config)).restore(edition).edition == edition
+    assert (
+        StreamCatalog(load_config(project.config)).restore(stream_version).stream_version
+        == stream_version
+    )
 
     lines = project.corpus.read_text().splitlines(keepends=True)
     project.corpus.write_text("".join(lines[1:]))
     shutil.rmtree(project.store)
     project.prepare()
     with pytest.raises(MismatchError, match=r"`codes` is not prepared for 1 of its 12 clips"):
-        Catalog(load_config(project.config)).restore(edition)
+        StreamCatalog(load_config(project.config)).restore(stream_version)
 
 
 def with_arrays(project):

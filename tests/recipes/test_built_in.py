@@ -7,8 +7,8 @@ import pytest
 
 from feeder import SettingsError
 from feeder._cli import main
-from feeder._stream.config import parse_config
-from feeder._stream.recipes import built_in_recipes, with_recipe
+from feeder._config.config import parse_config
+from feeder._config.recipes import built_in_recipes, with_recipe
 
 RECIPES = built_in_recipes()
 
@@ -46,7 +46,10 @@ def test_a_recipe_loads_and_what_is_printed_of_it_is_the_same_recipe(name, tmp_p
     config = parse_config({"corpora": {"a": {"path": "."}}, "streams": streams}, tmp_path, "c")
     built_in, saved = config.streams.values()
     # The identity imports each function that the recipe names.
-    assert (built_in.plan, built_in.blueprint.identity) == (saved.plan, saved.blueprint.identity)
+    assert (built_in.sampling, built_in.batch_spec.fingerprint_parts) == (
+        saved.sampling,
+        saved.batch_spec.fingerprint_parts,
+    )
 
 
 def test_the_list_has_a_line_for_each_recipe(capsys):

@@ -25,8 +25,8 @@ def names(served):
 
 
 def test_a_batch_is_what_the_obvious_code_gives(tmp_path):
-    chance = np.random.default_rng(0)
-    audio = [chance.integers(-8000, 8000, size, np.int16) for size in (7680, 12_345)]
+    rng = np.random.default_rng(0)
+    audio = [rng.integers(-8000, 8000, size, np.int16) for size in (7680, 12_345)]
     served = corpus(tmp_path, zip(audio, ["ab c!", "ca"], strict=True))
     values = streams.fetch(served, *streams.ids(served))
     assert list(values) == ["mel", "mel_lengths", "text", "text_lengths"]

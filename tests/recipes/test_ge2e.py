@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from feeder import Loader, SettingsError
-from feeder._stopwatch import Stopwatch
+from feeder._core.stopwatch import Stopwatch
 from feeder._wire.messages import InferItem
 from tests.support import streams
 from tests.support.corpora import write_config

@@ -5,7 +5,7 @@ import pytest
 import soundfile
 
 from feeder import FeederError
-from feeder._stopwatch import Stopwatch
+from feeder._core.stopwatch import Stopwatch
 from tests.support import streams
 from tests.support.corpora import clip_id, make_corpus
 from tests.support.spectra import bank, collate, power

@@ -5,7 +5,8 @@ import pytest
 import soundfile
 
 from feeder import SettingsError
-from feeder._dsp import PRESETS, MelSettings, Spectrogram
+from feeder._dsp.settings import PRESETS, MelSettings
+from feeder._dsp.spectrogram import Spectrogram
 from tests.support.prepared import make_patterns
 from tests.support.streams import epoch
 from tests.support.vocoders import HOP, as_tuple, centred, open_stream, rows, start_frame
@@ -106,8 +107,8 @@ def test_other_patterns_and_broken_frames_are_refused(tmp_path):
 @pytest.mark.parametrize("context", [2, 0])
 @pytest.mark.parametrize(("longest", "frames"), [(5000, 20), (5120, 20), (250_000, 937)])
 def test_whole_clips_from_a_list(tmp_path, longest, frames, context):
-    chance = np.random.default_rng(0)
-    clips = [chance.uniform(-0.5, 0.5, n).astype(np.float32) for n in (3072, longest)]
+    rng = np.random.default_rng(0)
+    clips = [rng.uniform(-0.5, 0.5, n).astype(np.float32) for n in (3072, longest)]
     soundfile.write(tmp_path / "a.wav", np.pad(clips[0], (0, 4096)), 16000, "FLOAT")
     soundfile.write(tmp_path / "b.wav", clips[1], 16000, "FLOAT")
     clips[0] = np.pad(clips[0], (0, HOP))  # The trim keeps the frame that is half loud.
@@ -129,8 +130,8 @@ def test_whole_clips_from_a_list(tmp_path, longest, frames, context):
 
 def test_a_folder_of_mels(tmp_path):
     (tmp_path / "more").mkdir()
-    chance = np.random.default_rng(0)
-    saved = {"a.npy": chance.random((7, 80)), "more/b.1.npy": chance.random((12, 80))}
+    rng = np.random.default_rng(0)
+    saved = {"a.npy": rng.random((7, 80)), "more/b.1.npy": rng.random((12, 80))}
     for name, mel in saved.items():
         np.save(tmp_path / name, mel)
     (batch,) = epoch(open_stream(tmp_path, "pwgan-mels"))

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from feeder import DataError
-from feeder._corpus.formats.hangul import SYMBOLS, split_score
-from feeder._stopwatch import Stopwatch
+from feeder._core.stopwatch import Stopwatch
+from feeder._corpus.formats.trainers.hangul import SYMBOLS, split_score
 from feeder._wire.messages import InferItem
 from tests.support import streams
 from tests.support.pattern_streams import as_tuple, assert_same, padded, served

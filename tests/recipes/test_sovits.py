@@ -9,7 +9,7 @@ import soundfile
 import torch
 
 from feeder import FeederError, Loader
-from feeder._stopwatch import Stopwatch
+from feeder._core.stopwatch import Stopwatch
 from tests.support import streams
 from tests.support.corpora import write_config
 from tests.support.prepared import SOVITS_SYMBOLS, make_sovits
@@ -139,7 +139,7 @@ def test_what_cannot_be_trained_on_is_left_out_and_reported(tmp_path):
     assert streams.ids(stream(folder, "v2")) == [no_embedding, good]
     served = stream(folder, "v2pro")
     assert streams.ids(served) == [good]
-    assert served.membership.counts(served.table) == {
+    assert served.filter_result.counts(served.table) == {
         "unusable in the corpus": 2,  # the lines that were replaced
         "with symbols that the table lacks": 2,
         "without the array `sv_emb`": 1,

@@ -7,7 +7,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from feeder._stopwatch import Stopwatch
+from feeder._core.stopwatch import Stopwatch
 from tests.support import streams
 
 VARIANTS = ["v1", "v2", "v2Pro", "v3", "v3b", "v4"]
@@ -106,7 +106,9 @@ def test_slices_are_upstreams(golden, manifest, monkeypatch):
     whole, sliced, dev = (stream(golden, name) for name in ("v2", "slice", "slice-dev"))
     assert streams.ids(dev) == manifest["variants"]["v2"]["kept_when_validating"]
     for case in json.loads((golden / "random_slice.json").read_text()):
-        monkeypatch.setattr("feeder._batch.items.Item.generator", lambda *_, c=case: Drew(c))
+        monkeypatch.setattr(
+            "feeder._features.examples.Example.generator", lambda *_, c=case: Drew(c)
+        )
         clip = streams.fetch(whole, case["clip"])
         values = streams.fetch(dev if case["validation"] else sliced, case["clip"])
         for name, source, span in (

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from feeder import FeederError, SettingsError
-from feeder._stream.catalog import Catalog
-from feeder._stream.config import parse_config
+from feeder._config.config import parse_config
+from feeder._stream.catalog import StreamCatalog
 from tests.support import toucan_models as models
 from tests.support.batches import numpy_loader
 from tests.support.prepared import make_toucan, write_toucan
@@ -28,7 +28,7 @@ def open_streams(folder, corpora, prepare=False, **streams):
     config = parse_config({"server": server, "corpora": tables, "streams": streams}, folder, "c")
     if prepare:
         models.fill_store(config)
-    return Catalog(config).latest
+    return StreamCatalog(config).latest
 
 
 def cached(folder, corpora, **settings):
@@ -109,7 +109,7 @@ def test_golden_batches_from_recordings(golden, tmp_path):
     assert_is_golden(streams["multi"], golden, "multi", tolerances)
     values, expected = assert_is_golden(streams["mono"], golden, "mono", tolerances)
     np.testing.assert_allclose(values["mel"], expected["mel"], rtol=0, atol=3e-3)
-    losses = streams["mono"].builder.losses["durations"].found.scalars()
+    losses = streams["mono"].builder.losses["durations"].lookup.scalars()
     np.testing.assert_allclose(losses, [item["ctc_loss"] for item in items], 1e-4)
 
 

@@ -11,9 +11,9 @@ RATE, CROP = 22050, 8192
 
 
 def write_clips(folder, lengths, suffix="wav", rate=RATE):
-    chance, clips = np.random.default_rng(0), {}
+    rng, clips = np.random.default_rng(0), {}
     for number, length in enumerate(lengths):
-        samples = chance.integers(-9000, 9000, length, np.int16)
+        samples = rng.integers(-9000, 9000, length, np.int16)
         soundfile.write(folder / f"{number}.{suffix}", samples, rate)
         clips[f"{number}.{suffix}"] = samples / np.float32(32768)
     return clips

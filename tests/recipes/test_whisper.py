@@ -14,10 +14,10 @@ def log_mel(audio, n_mels=80):
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    folder, chance = tmp_path_factory.mktemp("whisper"), np.random.default_rng(0)
+    folder, rng = tmp_path_factory.mktemp("whisper"), np.random.default_rng(0)
     clips = {"loud": (9000, 20_000), "quiet": (23_456, 200), "full": (480_000, 3000)}
     for name, (size, peak) in (clips | {"long": (480_001, 1)}).items():
-        soundfile.write(folder / f"{name}.wav", chance.integers(-peak, peak, size, np.int16), 16000)
+        soundfile.write(folder / f"{name}.wav", rng.integers(-peak, peak, size, np.int16), 16000)
         with (folder / "list.txt").open("a", encoding="utf-8") as manifest:
             manifest.write(f"{name}.wav|Très {name}, 東京.\n")
     return folder

@@ -6,10 +6,10 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from feeder._errors import DataError
+from feeder._core.errors import DataError
 from feeder._store import collection as collections
 from feeder._store import files, rows, snapshot
-from feeder._store.store import Store
+from feeder._store.store import FeatureStore
 from tests.support.stores import NAME, assert_holds, fill, keys_of, reopen, value_of
 
 DTYPES = ["?", "u1", "i2", "i4", "u8", "f2", "f4", "f8", "c16", ml_dtypes.bfloat16]
@@ -69,7 +69,7 @@ def test_reading_creates_nothing(tmp_path):
     found = collection.find(keys_of([1]))
     collection.flush()
     assert (found.present.any(), found.dtype, collection.get(keys_of([1])[0])) == (0, None, None)
-    assert Store(tmp_path / "store").usage() == []
+    assert FeatureStore(tmp_path / "store").usage() == []
     assert not list(tmp_path.iterdir())
 
 
@@ -147,7 +147,7 @@ def test_short_runs_share_files_and_full_segments_are_closed(tmp_path, monkeypat
 def test_a_newer_format_is_refused(tmp_path):
     fill(tmp_path, [0])
     (tmp_path / NAME / "v1.txt").rename(tmp_path / NAME / "v2.txt")
-    for action in lambda: reopen(tmp_path), lambda: Store(tmp_path).prune({}):
+    for action in lambda: reopen(tmp_path), lambda: FeatureStore(tmp_path).prune({}):
         with pytest.raises(DataError, match=r"format 2.*Upgrade"):
             action()
 

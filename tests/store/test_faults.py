@@ -6,8 +6,8 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 
-from feeder._store.snapshot import DamagedEntry
-from feeder._store.store import Store
+from feeder._store.snapshot import DamagedEntryError
+from feeder._store.store import FeatureStore
 from tests.support.stores import NAME, assert_holds, child, fill, keys_of, reopen, value_of
 
 ENDLESS = """
@@ -28,7 +28,7 @@ for start in range(0, 100, 10):
 """
 FULL_DISK = """
 import resource
-from feeder._errors import DataError
+from feeder._core.errors import DataError
 collection = fill(sys.argv[1], range(10))
 resource.setrlimit(resource.RLIMIT_FSIZE, (10_001, resource.RLIM_INFINITY))
 for number in range(10, 400):
@@ -66,7 +66,7 @@ def test_rival_writers_all_use_the_value_that_stays(tmp_path):
     assert found.present.all()
     assert not found.damaged().any()
     assert seen == [found.checksums.tolist()] * 3
-    assert Store(tmp_path).prune({NAME: keys_of(range(100))}) == 0
+    assert FeatureStore(tmp_path).prune({NAME: keys_of(range(100))}) == 0
 
 
 @pytest.mark.skipif(os.name == "nt", reason="needs RLIMIT_FSIZE")
@@ -88,7 +88,7 @@ def test_damage_names_its_place(tmp_path):
         file.seek(140)
         file.write(b"oops")
     collection = reopen(tmp_path)
-    with pytest.raises(DamagedEntry, match=r"1\.data is damaged.*offset 128"):
+    with pytest.raises(DamagedEntryError, match=r"1\.data is damaged.*offset 128"):
         collection.get(keys_of([1])[0])
     collection.put(keys_of([1])[0], value_of(1))
     assert np.array_equal(collection.get(keys_of([1])[0]), value_of(1))
@@ -115,7 +115,7 @@ def test_damage_never_gives_wrong_values_and_is_mended_by_putting_again(tmp_path
         lost = ~found.present | found.damaged()
         for number in found.present.nonzero()[0]:
             if lost[number]:
-                with pytest.raises(DamagedEntry):
+                with pytest.raises(DamagedEntryError):
                     found.read(number)
             else:
                 assert np.array_equal(found.read(number), value_of(number))

@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 
-from feeder._store.store import Store
+from feeder._store.store import FeatureStore
 from tests.support.stores import NAME, keys_of
 
 
 def test_a_store_of_format_1_opens_and_grows(tmp_path):
-    store = Store(shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "store"))
+    store = FeatureStore(shutil.copytree(Path(__file__).with_name("format1"), tmp_path / "store"))
     collection = store.collection(NAME, "")
     collection.put(keys_of([4])[0], np.arange(9))
     collection.flush()

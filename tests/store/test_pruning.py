@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from feeder._store import files
-from feeder._store.store import Store
+from feeder._store.store import FeatureStore
 from tests.support.stores import NAME, assert_holds, child, fill, keys_of, reopen, value_of
 
 pytestmark = pytest.mark.skipif(os.name == "nt", reason="files in use cannot be deleted")
@@ -20,7 +20,7 @@ def test_pruning_frees_what_the_dry_run_says_and_readers_go_on(tmp_path, monkeyp
         reader = fill(tmp_path, range(start, start + 10))
     reader.put_failure(keys_of([60])[0], "no speech was found")
     reader.flush()
-    store = Store(tmp_path)
+    store = FeatureStore(tmp_path)
     old = store.collection("0dd", "old settings")
     old.put(keys_of([0])[0], np.ones(500))
     old.flush()
@@ -48,7 +48,7 @@ def test_pruning_frees_what_the_dry_run_says_and_readers_go_on(tmp_path, monkeyp
 
 def test_a_writer_goes_on_after_its_collection_was_pruned_away(tmp_path):
     writer = fill(tmp_path, range(5))
-    Store(tmp_path).prune({})
+    FeatureStore(tmp_path).prune({})
     assert size_of(tmp_path) == 0
     fill(tmp_path, range(10, 20))
     writer.put(keys_of([0])[0], value_of(0))
@@ -86,14 +86,14 @@ input()
 """
     with child(code, tmp_path) as reader:
         reader.stdout.readline()
-        assert Store(tmp_path).prune({}) == 0
+        assert FeatureStore(tmp_path).prune({}) == 0
         assert "in use on another host" in caplog.text
-    assert Store(tmp_path).prune({}) > 0
+    assert FeatureStore(tmp_path).prune({}) > 0
 
 
 def test_other_files_are_left_alone(tmp_path):
     for path in tmp_path / "2024" / "1.data", tmp_path / "notes" / "v1.txt":
         path.parent.mkdir()
         path.write_text("mine")
-    assert Store(tmp_path).prune({}) == 0
+    assert FeatureStore(tmp_path).prune({}) == 0
     assert size_of(tmp_path) == 8

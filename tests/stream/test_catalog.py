@@ -16,12 +16,12 @@ def test_the_fingerprint_leaves_out_seed_budget_mount_point_and_server(tmp_path,
     train = {"recipe": "tts", "batch_seconds": 9, "seed": 5, "unreadable": "raise", "repeat": 1}
     server = {"workers": 1, "cache": str(tmp_path / "cache")}
     moved = catalog(tmp_path / "copy/list.txt", server=server, train=train).latest["train"]
-    assert moved.edition == stream(corpus).edition
+    assert moved.stream_version == stream(corpus).stream_version
 
 
 def test_the_fingerprint_is_pinned(corpus):
     """Saved states hold it. A change here refuses every checkpoint."""
-    assert stream(corpus).edition.fingerprint == Fingerprint(
+    assert stream(corpus).stream_version.fingerprint == Fingerprint(
         data="22787fdb6a1f5e678ef91fe3",
         tables="8f916ef6f089b81bec54bfd1",
         sampling="50a35c004e7062f082246324",
@@ -42,28 +42,28 @@ def test_the_fingerprint_is_pinned(corpus):
 )
 def test_a_refusal_names_the_parts_that_differ(corpus, change, parts):
     with pytest.raises(MismatchError) as refusal:
-        catalog(corpus, train=TRAIN | change).restore(stream(corpus).edition)
+        catalog(corpus, train=TRAIN | change).restore(stream(corpus).stream_version)
     assert re.findall(r"(\w+) \(", str(refusal.value)) == parts
 
 
 def test_other_data_is_refused_though_the_cache_holds_it(tmp_path, corpus):
     with pytest.raises(MismatchError, match=r"differ in data \([^)]*\)\. Serve"):
-        catalog(make_corpus(tmp_path, 30)).restore(stream(corpus).edition)
+        catalog(make_corpus(tmp_path, 30)).restore(stream(corpus).stream_version)
 
 
-def test_an_old_edition_outlives_growth_and_a_new_one_is_found(tmp_path):
+def test_an_old_stream_version_outlives_growth_and_a_new_one_is_found(tmp_path):
     manifest = make_corpus(tmp_path, 9)
     early = catalog(manifest)
     old = early.latest["train"]
     make_corpus(tmp_path, 5, first=9, letters="xyz", speakers=["new"])
     late = catalog(manifest)
 
-    restored = late.restore(old.edition)
+    restored = late.restore(old.stream_version)
     assert (ids(restored), restored.info()) == (ids(old), old.info())
-    assert len(ids(early.restore(late.latest["train"].edition))) == 14
+    assert len(ids(early.restore(late.latest["train"].stream_version))) == 14
 
 
-def test_an_old_edition_outlives_the_loss_of_dev_s_only_clip(tmp_path):
+def test_an_old_stream_version_outlives_the_loss_of_dev_s_only_clip(tmp_path):
     manifest = make_corpus(tmp_path, 7, letters="uvw")
     tables = {side: TRAIN | {"split": side} for side in ("train", "dev")}
     tables["split"] = {"dev_fraction": 1e-9}
@@ -72,4 +72,4 @@ def test_an_old_edition_outlives_the_loss_of_dev_s_only_clip(tmp_path):
     manifest.write_text("\n".join(kept))
     now = catalog(manifest, **tables)
     assert len(ids(now.latest["train"])) == 5
-    assert ids(now.restore(old["train"].edition)) == ids(old["train"])
+    assert ids(now.restore(old["train"].stream_version)) == ids(old["train"])

@@ -8,8 +8,8 @@ import numpy as np
 import pytest
 
 from feeder import DataError, MismatchError, SettingsError
-from feeder._stream.summary import log_summary
-from feeder._wire.address import Epoch, Layout
+from feeder._stream.stream import log_summary
+from feeder._wire.address import EpochAddress, EpochLayout
 from tests.support.corpora import RATE, clip_id, make_corpus
 from tests.support.streams import catalog, ids, stream
 
@@ -18,8 +18,10 @@ BUCKETS = {"buckets": [25, 40, 60, 80], "bucket_by": "mel"}
 
 def batches(built, number=0, layout=None):
     layout = layout or built.config.settings.layout()
-    plan = built.plan(Epoch(built.edition, built.config.settings.seed, number, layout))
-    return [built.membership.clips[plan.rows(s, 0).clips].tolist() for s in range(plan.steps)]
+    plan = built.plan(
+        EpochAddress(built.stream_version, built.config.settings.seed, number, layout)
+    )
+    return [built.filter_result.clips[plan.rows(s, 0).clips].tolist() for s in range(plan.steps)]
 
 
 def served(built, number=0):
@@ -51,7 +53,7 @@ def test_buckets_are_never_mixed_and_clips_outside_are_reported(corpus, mix):
     built = stream(corpus, **BUCKETS, **mix)
     frames = built.table.frames // 256
     outside = (frames <= 25) | (frames > 80)
-    assert built.membership.counts(built.table) == {"outside the buckets": outside.sum()}
+    assert built.filter_result.counts(built.table) == {"outside the buckets": outside.sum()}
     assert "frames, not 26 to 80" in next(built.left_out()).cause
     epochs = [batches(built, number) for number in range(6)]
     assert len({len(epoch) for epoch in epochs}) == 1
@@ -64,15 +66,15 @@ def test_the_vits_sampler_counts_the_wav_header(tmp_path, corpus):
     spans = [{"offset": 0, "duration": (10 * 256 + extra) / RATE} for extra in (233, 234)]
     short = manifest(tmp_path, corpus, [*spans, {}])
     settings = {"buckets": [10, 100], "bucket_by": "mel"}
-    assert stream(short, **settings, sampler="vits").membership.clips.tolist() == [1, 2]
-    assert stream(short, **settings).membership.clips.tolist() == [2]
+    assert stream(short, **settings, sampler="vits").filter_result.clips.tolist() == [1, 2]
+    assert stream(short, **settings).filter_result.clips.tolist() == [2]
 
 
 @pytest.mark.parametrize(("below", "copies"), [(60, 1), (61, 2), (200, 3)])
 def test_small_sets_repeat_by_their_size_before_filters(corpus, below, copies):
     built = stream(corpus, repeat_below=below, max_seconds=0.4)
-    assert len(built.membership.clips) < 20
-    assert Counter(served(built)) == dict.fromkeys(built.membership.clips.tolist(), copies)
+    assert len(built.filter_result.clips) < 20
+    assert Counter(served(built)) == dict.fromkeys(built.filter_result.clips.tolist(), copies)
 
 
 def test_sorting_is_by_the_fields_frames_with_ties_in_corpus_order(corpus):
@@ -124,7 +126,7 @@ def test_a_fixed_subset_follows_the_seed_and_can_come_by_speaker(labelled):
     assert (np.diff(clips) > 0).all()
     assert served(built, 5) == served(built)
     assert set(served(built)) != set(served(other))
-    assert built.edition.fingerprint.sampling != other.edition.fingerprint.sampling
+    assert built.stream_version.fingerprint.sampling != other.stream_version.fingerprint.sampling
 
 
 def test_a_rare_language_has_half_of_every_batch(labelled):
@@ -148,8 +150,8 @@ def test_an_endless_stream_is_one_pass_for_evaluation(corpus):
 def test_where_keeps_the_named_values_and_blames_no_clip(labelled, where, wanted):
     built = stream(labelled, where=where)
     assert sorted(served(built)) == list(filter(wanted, range(60)))
-    assert (list(built.left_out()), built.membership.warnings) == ([], [])
-    assert built.edition != stream(labelled).edition
+    assert (list(built.left_out()), built.filter_result.warnings) == ([], [])
+    assert built.stream_version != stream(labelled).stream_version
 
 
 def test_values_that_match_nothing_are_named(labelled, caplog):
@@ -167,8 +169,8 @@ def test_exclude_takes_ids_comments_and_any_line_ends(tmp_path, corpus, encoding
     (tmp_path / "bad.txt").write_bytes(text.encode(encoding))
     built = stream(clips, tmp_path, exclude="bad.txt")
     assert ids(built) == ["c", "f"]
-    assert built.membership.why_not(0) == "listed in `exclude`"
-    assert "bad.txt:7: 'gone' names no clip, nor do 1 more" in built.membership.warnings[0]
+    assert built.filter_result.why_not(0) == "listed in `exclude`"
+    assert "bad.txt:7: 'gone' names no clip, nor do 1 more" in built.filter_result.warnings[0]
 
 
 def test_exclude_tells_corpora_apart(tmp_path, corpus):
@@ -183,15 +185,15 @@ def test_a_run_resumes_only_while_the_same_clips_are_excluded(tmp_path, corpus):
     file, train = tmp_path / "bad.txt", {"recipe": "tts", "exclude": "bad.txt"}
     file.write_text(clip_id(1))
     served = catalog(corpus, tmp_path, train=train)
-    edition = served.latest["train"].edition
+    stream_version = served.latest["train"].stream_version
     (tmp_path / "copy.txt").write_text(f"# why\n{clip_id(1)}\nstray\n")
-    assert catalog(corpus, tmp_path, train=train | {"exclude": "copy.txt"}).restore(edition)
+    assert catalog(corpus, tmp_path, train=train | {"exclude": "copy.txt"}).restore(stream_version)
 
     file.write_text(f"{clip_id(1)}\n{clip_id(2)}")
-    served.survey()
+    served.rescan()
     assert len(ids(served.latest["train"])) == 58
     with pytest.raises(MismatchError, match="sampling"):
-        served.restore(edition)
+        served.restore(stream_version)
 
 
 @pytest.mark.parametrize(
@@ -221,4 +223,4 @@ def test_what_cannot_work_is_refused(labelled, settings, words):
 @pytest.mark.parametrize("settings", [{"sampler": "random"}, {"utterances": 2}])
 def test_samplers_of_fixed_size_refuse_a_budget_in_seconds(corpus, settings):
     with pytest.raises(SettingsError, match="Give `batch_size` in place of `batch_seconds`"):
-        batches(stream(corpus, **settings), layout=Layout(1, batch_seconds=9))
+        batches(stream(corpus, **settings), layout=EpochLayout(1, batch_seconds=9))

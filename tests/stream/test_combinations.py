@@ -7,7 +7,7 @@ import shutil
 import numpy as np
 import pytest
 
-from feeder._stopwatch import Stopwatch
+from feeder._core.stopwatch import Stopwatch
 from feeder._wire.messages import InferItem
 from tests.support.batch_model import CODE, Model, make_corpora, random_stream
 from tests.support.streams import ids, jobs
@@ -29,13 +29,13 @@ def check(stream, job, model, clips, reads_ahead):
 
     stream.builder._read_ahead.is_on = reads_ahead
     batch = job.build(Stopwatch(), dirty)
-    items = batch.sketch.items
+    items = batch.batch_plan.examples
     names = items.table.ids(items.clips)
     rows = [clips[name[:2]] for name in names]
-    expected, order = model.batch(rows, items.chance, batch.sketch.least_widths)
+    expected, order = model.batch(rows, items.rng, batch.batch_plan.least_widths)
     assert batch.ids == [names[row] for row in order]
     assert list(batch.values) == list(expected)
-    assert batch.has_stand_ins or job.nbytes >= sum(array.nbytes for array in allocated)
+    assert batch.has_substitutes or job.nbytes >= sum(array.nbytes for array in allocated)
     for name, rows in expected.items():
         if rows is None:
             assert all(np.abs(row.astype(float)).max(initial=0) < 9 for row in batch.values[name])
@@ -50,15 +50,15 @@ def check(stream, job, model, clips, reads_ahead):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("FEEDER_FUZZ", "40"))))
 def test_a_batch_is_what_the_manual_says(make, corpora, tmp_path, seed):
-    (paths, clips), chance = corpora, random.Random(seed)
-    kind = chance.choice(list(paths))
-    fields, settings = random_stream(chance, has_arrays=kind == "npz")
-    corpus, loses_a_clip = paths[kind], kind == "wav" and chance.random() < 0.4
+    (paths, clips), rng = corpora, random.Random(seed)
+    kind = rng.choice(list(paths))
+    fields, settings = random_stream(rng, has_arrays=kind == "npz")
+    corpus, loses_a_clip = paths[kind], kind == "wav" and rng.random() < 0.4
     if loses_a_clip:
         corpus = shutil.copytree(corpus.parent, tmp_path / "copy") / corpus.name
     stream = make(corpus, fields, CODE, sampler="random", **settings)
     model = Model(fields, settings, stream.info()["symbols"])
-    check(stream, stream.fetch(ids(stream)[::-2]), model, clips, chance.random() < 0.3)
+    check(stream, stream.fetch(ids(stream)[::-2]), model, clips, rng.random() < 0.3)
     if settings.get("short_clips") != "pad" and "codes" not in fields and "ssl" not in fields:
         items = [InferItem(id=id, text=clips[id]["text"], audio=n) for n, id in enumerate(SENT)]
         files = [(paths["wav"].parent / f"{id}.wav").read_bytes() for id in SENT]
@@ -68,4 +68,4 @@ def test_a_batch_is_what_the_manual_says(make, corpora, tmp_path, seed):
     if loses_a_clip and len(ids(stream)) > 1:
         (corpus.parent / ids(stream)[0]).unlink()
     for job in jobs(stream):
-        check(stream, job, model, clips, reads_ahead=chance.random() < 0.3)
+        check(stream, job, model, clips, reads_ahead=rng.random() < 0.3)

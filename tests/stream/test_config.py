@@ -1,8 +1,8 @@
 import pytest
 
 from feeder import SettingsError
-from feeder._stream.catalog import Catalog
-from feeder._stream.config import load_config
+from feeder._config.config import load_config
+from feeder._stream.catalog import StreamCatalog
 from tests.support.corpora import clip_id
 from tests.support.streams import fetch, stream
 
@@ -62,7 +62,7 @@ def test_a_config_as_windows_saves_it(tmp_path, corpus, encoding):
     (tmp_path / "données/list.txt").write_text(f"{corpus.parent / clip_id(0)}|abc\n")
     text = "[corpora.a]\r\npath = 'données\\list.txt'\r\n[streams.train]\r\nrecipe = 'tts'\r\n"
     (tmp_path / "config.toml").write_bytes(text.encode(encoding))
-    assert Catalog(load_config(tmp_path / "config.toml")).latest["train"].info()["clips"] == 1
+    assert StreamCatalog(load_config(tmp_path / "config.toml")).latest["train"].info()["clips"] == 1
 
 
 @pytest.mark.parametrize(

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from feeder import SettingsError
-from feeder._stopwatch import Stopwatch
-from feeder._trainer.supplied import pack_items
+from feeder._client.arguments import pack_items
+from feeder._core.stopwatch import Stopwatch
 from tests.support.arrays import HOP, RATE, stored_mel
 from tests.support.streams import epoch, fetch, ids
 

@@ -7,12 +7,11 @@ import weakref
 import pytest
 from msgspec.structs import replace
 
-from feeder._daemon.shelf import Shelf
-from feeder._stopwatch import Stopwatch
-from feeder._stream import forecast
-from feeder._stream.forecast import Forecast
+from feeder._core.stopwatch import Stopwatch
+from feeder._server import plan_cache
+from feeder._server.plan_cache import JobLookahead, PlanCache
 from feeder._stream.stream import Stream
-from feeder._wire.messages import Refresh
+from feeder._wire.messages import RefreshRequest
 from tests.support.streams import catalog
 
 FIELDS = {
@@ -48,7 +47,7 @@ def sized(monkeypatch):
 )
 @pytest.mark.parametrize("fields", [FIELDS, {name: FIELDS[name] for name in ("tokens", "mel")}])
 def test_sizing_ahead_changes_nothing(make, corpus, fields, settings):
-    stream, ahead = make(corpus, fields, sampler="random", batch_size=3, **settings), Forecast()
+    stream, ahead = make(corpus, fields, sampler="random", batch_size=3, **settings), JobLookahead()
     plan = stream.plan(epoch := stream.epoch(1, world_size=2))
     assert plan.steps > 4
     for step in range(plan.steps):
@@ -60,7 +59,7 @@ def test_sizing_ahead_changes_nothing(make, corpus, fields, settings):
 def test_it_looks_far_ahead_only_for_a_rank_that_goes_step_by_step(make, corpus, sized):
     stream = make(corpus, FIELDS, batch_size=1)
     plan = stream.plan(epoch := stream.epoch())
-    steady, skipping = Forecast(), Forecast()
+    steady, skipping = JobLookahead(), JobLookahead()
     for step in range(21):
         steady.job(stream, epoch, plan, step, 0)
     for step in range(0, 21, 7):
@@ -69,8 +68,8 @@ def test_it_looks_far_ahead_only_for_a_rank_that_goes_step_by_step(make, corpus,
 
 
 def test_what_nobody_comes_for_is_dropped(make, corpus, sized, monkeypatch):
-    monkeypatch.setattr(forecast, "_MOST_KEPT", 8)
-    stream, ahead = make(corpus, FIELDS, batch_size=1), Forecast()
+    monkeypatch.setattr(plan_cache, "_MOST_KEPT", 8)
+    stream, ahead = make(corpus, FIELDS, batch_size=1), JobLookahead()
     epochs = [replace(stream.epoch(), seed=seed) for seed in range(3)]
     for epoch, step in [*((epoch, 0) for epoch in epochs), (epochs[2], 1), (epochs[0], 1)]:
         ahead.job(stream, epoch, stream.plan(epoch), step, 0)
@@ -78,15 +77,21 @@ def test_what_nobody_comes_for_is_dropped(make, corpus, sized, monkeypatch):
 
 
 def test_jobs_that_nobody_came_for_do_not_keep_a_replaced_stream_in_memory(corpus):
-    shelf = Shelf(catalog(corpus, train={"recipe": "tts", "batch_size": 1}))
-    stream = shelf.catalog.latest["train"]
-    shelf.forecast.job(stream, epoch := stream.epoch(), stream.plan(epoch), 0, 0)
+    cache = PlanCache(catalog(corpus, train={"recipe": "tts", "batch_size": 1}))
+    stream = cache.catalog.latest["train"]
+    cache.lookahead.job(stream, epoch := stream.epoch(), stream.plan(epoch), 0, 0)
     stream = weakref.ref(stream)
-    request = Refresh(
-        id=1, edition=epoch.edition, seed=0, epoch=0, world_size=1, rank=0, trainer="a"
+    request = RefreshRequest(
+        id=1,
+        stream_version=epoch.stream_version,
+        seed=0,
+        epoch=0,
+        world_size=1,
+        rank=0,
+        trainer="a",
     )
     for _ in range(2):  # the first one keeps it for the runs that stay on it
-        asyncio.run(shelf.refresh(request))
-    shelf.close()
+        asyncio.run(cache.refresh(request))
+    cache.close()
     gc.collect()
     assert stream() is None

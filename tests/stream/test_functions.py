@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from feeder import FeederError, SettingsError
-from feeder._stopwatch import Stopwatch
+from feeder._core.stopwatch import Stopwatch
 from feeder._wire.messages import InferItem
 from tests.support.arrays import HOP, RATE, stored_mel
 from tests.support.streams import epoch, fetch
@@ -85,7 +85,7 @@ def f(clip, generator):
 """
     stream = make(arrays, {"mel": MEL, "made": function(inputs=["mel"])}, code, sort_rows_by="made")
     (batch,) = epoch(stream)
-    assert stream.bad_clips.causes() == {"c1": "too noisy"}
+    assert stream.unreadable_clips.causes() == {"c1": "too noisy"}
     assert sorted(batch.ids) in (["c0", "c0", "c2", "c3"], ["c0", "c2", "c3", "c3"])
     assert batch.repeated.sum() == 1
     assert batch.ids.count(batch.ids[batch.repeated.argmax()]) == 2
@@ -97,7 +97,7 @@ def test_a_result_that_is_not_finite_brings_a_stand_in(make, arrays, value):
     stream = make(arrays, {"made": function()}, code)
     (batch,) = epoch(stream)
     assert (batch.values["made"].tolist(), batch.repeated.sum()) == ([[1, 2]] * 4, 1)
-    assert "mine:f returned NaN or infinity" in stream.bad_clips.causes()["c1"]
+    assert "mine:f returned NaN or infinity" in stream.unreadable_clips.causes()["c1"]
 
 
 def test_infer_fills_what_the_items_allow(make, arrays):
@@ -130,7 +130,7 @@ def test_a_text_function_that_needs_the_language_gets_it(make, arrays, parameter
 def test_only_a_stated_version_changes_the_fingerprint(make, arrays):
     def fingerprint(code):
         sys.modules.pop("mine", None)
-        return make(arrays, {"made": function()}, code).edition.fingerprint
+        return make(arrays, {"made": function()}, code).stream_version.fingerprint
 
     code = "def f(clip, generator):\n    return [1]\n"
     assert (

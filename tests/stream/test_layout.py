@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from feeder import SettingsError
-from feeder._stopwatch import Stopwatch
+from feeder._core.stopwatch import Stopwatch
 from tests.support.arrays import make_arrays, stored_mel
 from tests.support.streams import epoch, fetch, ids
 

@@ -3,7 +3,7 @@
 import pytest
 
 from feeder import FeederError, SettingsError
-from feeder._stopwatch import Stopwatch
+from feeder._core.stopwatch import Stopwatch
 from feeder._wire.messages import InferItem
 from tests.support.streams import epoch, fetch, jobs
 

@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 from feeder import DataError
-from feeder._stream.catalog import Catalog
-from feeder._stream.config import parse_config
+from feeder._config.config import parse_config
+from feeder._stream.catalog import StreamCatalog
 from tests.support.corpora import clip_id, make_corpus, settings
 from tests.support.streams import epoch
 
@@ -26,7 +26,7 @@ def with_made(tmp_path):
         train = {"recipe": "tts", "batch_size": 4} | train
         values = settings(corpora, server={"cache": ".cache"}, train=train)
         values["corpora"]["made"]["optional"] = True
-        return Catalog(parse_config(values, tmp_path, "config.toml"))
+        return StreamCatalog(parse_config(values, tmp_path, "config.toml"))
 
     return with_made
 
@@ -56,9 +56,9 @@ def test_removed_clips_stop_counting_as_bad_at_a_refresh(with_made, tmp_path):
     catalog = with_made(recipe="vocoder-whole")
     (tmp_path / "made/gone.wav").unlink()
     epoch(catalog.latest["train"])
-    assert list(catalog.latest["train"].bad_clips.causes()) == ["gone.wav"]
-    catalog.survey(verify=True)
-    assert not catalog.latest["train"].bad_clips.causes()
+    assert list(catalog.latest["train"].unreadable_clips.causes()) == ["gone.wav"]
+    catalog.rescan(verify=True)
+    assert not catalog.latest["train"].unreadable_clips.causes()
 
 
 def test_rewriting_it_is_no_cause_for_a_warning(with_made, tmp_path, caplog):

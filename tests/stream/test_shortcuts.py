@@ -10,10 +10,10 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._batch import loads, shortcuts
-from feeder._corpus import Index
-from feeder._corpus.audio import bulk
-from feeder._stopwatch import Stopwatch
+from feeder._collate import fast_path
+from feeder._core.stopwatch import Stopwatch
+from feeder._corpus.index.index import CorpusIndex
+from feeder._io import bulk
 from tests.support.corpora import RATE, clip_id, make_corpus
 from tests.support.streams import epoch, jobs
 
@@ -36,13 +36,13 @@ def contents(batches):
 @pytest.fixture
 def reads(monkeypatch):
     """The threads on which clips were read one by one."""
-    threads, read = [], Index.read
+    threads, read = [], CorpusIndex.read
 
     def noted(*arguments):
         threads.append(threading.current_thread())
         return read(*arguments)
 
-    monkeypatch.setattr(Index, "read", noted)
+    monkeypatch.setattr(CorpusIndex, "read", noted)
     return threads
 
 
@@ -64,26 +64,26 @@ def spans(corpus, tmp_path):
 @pytest.mark.parametrize("several", [False, True])
 def test_shortcuts_change_no_value(make, spans, monkeypatch, reads, settings, several):
     stream = make(spans if several else spans["a"], FIELDS, sampler="random", **settings)
-    monkeypatch.setattr(loads, "_BYTES_AT_ONCE", 60_000)
-    monkeypatch.setattr(loads, "_of_thread", threading.local())
-    monkeypatch.setattr("feeder._batch.read_ahead._SLOW", np.inf)
+    monkeypatch.setattr(fast_path, "_BYTES_AT_ONCE", 60_000)
+    monkeypatch.setattr(fast_path, "_of_thread", threading.local())
+    monkeypatch.setattr("feeder._collate.read_ahead._SLOW", np.inf)
     quick = contents(epoch(stream))
     assert not reads
-    for shortcut in (shortcuts.PlainText, shortcuts.PlainAudio):
+    for shortcut in (fast_path.PlainText, fast_path.PlainAudio):
         monkeypatch.setattr(shortcut, "fill", lambda *_: [])
     assert contents(epoch(stream)) == quick
-    assert len(reads) == len(stream.membership.clips)
+    assert len(reads) == len(stream.filter_result.clips)
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems read clip by clip")
 def test_only_the_batch_of_an_unusual_file_is_read_clip_by_clip(make, tmp_path, monkeypatch, reads):
     manifest, path = make_corpus(tmp_path / "corpus", 16), tmp_path / "corpus" / clip_id(5)
     soundfile.write(path, soundfile.read(path)[0], RATE, "PCM_24")
-    monkeypatch.setattr("feeder._batch.read_ahead._SLOW", np.inf)
+    monkeypatch.setattr("feeder._collate.read_ahead._SLOW", np.inf)
     stream = make(manifest, FIELDS, sampler="random", batch_size=4)
     quick = contents(epoch(stream))
     assert len(reads) == 4
-    monkeypatch.setattr(shortcuts.PlainAudio, "fill", lambda *_: [])
+    monkeypatch.setattr(fast_path.PlainAudio, "fill", lambda *_: [])
     assert contents(epoch(stream)) == quick
 
 
@@ -93,20 +93,20 @@ def test_only_the_batch_of_an_unusual_file_is_read_clip_by_clip(make, tmp_path, 
 def test_flac_and_other_rates_are_read_in_bulk_too(
     make, tmp_path, monkeypatch, reads, fields, odd_one, by_python
 ):
-    chance, names = np.random.default_rng(0), []
+    rng, names = np.random.default_rng(0), []
     for number in range(12):
         names.append(f"{number}.{'wav' if number % 3 == 1 else 'flac'}")
-        samples = chance.integers(-9000, 9000, 3001 + 700 * number, np.int16)
+        samples = rng.integers(-9000, 9000, 3001 + 700 * number, np.int16)
         rate, subtype = (RATE, 16_000)[number % 2], odd_one if number == 5 else "PCM_16"
         soundfile.write(tmp_path / names[-1], samples, rate, subtype)
     (tmp_path / "list.txt").write_text("".join(f"{name}|ann|abc\n" for name in names))
-    monkeypatch.setattr(loads, "_BYTES_AT_ONCE", 70_000)
-    monkeypatch.setattr(loads, "_of_thread", threading.local())
-    monkeypatch.setattr("feeder._batch.read_ahead._SLOW", np.inf)
+    monkeypatch.setattr(fast_path, "_BYTES_AT_ONCE", 70_000)
+    monkeypatch.setattr(fast_path, "_of_thread", threading.local())
+    monkeypatch.setattr("feeder._collate.read_ahead._SLOW", np.inf)
     stream = make(tmp_path / "list.txt", fields, sampler="random", sort_rows_by="mel")
     quick = contents(epoch(stream))
     assert len(reads) == by_python
-    monkeypatch.setattr(shortcuts.PlainAudio, "fill", lambda *_: [])
+    monkeypatch.setattr(fast_path.PlainAudio, "fill", lambda *_: [])
     assert contents(epoch(stream)) == quick
 
 
@@ -116,7 +116,7 @@ def test_files_that_only_libsndfile_decodes_are_seldom_read_twice(make, tmp_path
         soundfile.write(tmp_path / f"{number}.flac", np.sin(np.arange(3000)) / 2, RATE, "PCM_24")
     tries, read_all = [], bulk.read_all
     monkeypatch.setattr(bulk, "read_all", lambda *given: tries.append(given) or read_all(*given))
-    monkeypatch.setattr("feeder._batch.read_ahead._SLOW", np.inf)
+    monkeypatch.setattr("feeder._collate.read_ahead._SLOW", np.inf)
     assert len(list(epoch(make(tmp_path, {"mel": FIELDS["mel"]}, batch_size=1)))) == 32
     assert len(tries) == 6  # for batches 1, 2, 4, 8, 16 and 32
 
@@ -131,7 +131,7 @@ def test_a_file_that_changed_is_not_read_blindly(make, tmp_path, change):
     if change == "deleted":
         path.unlink()
     assert (contents(epoch(stream)) == before) == (change == "touched")
-    assert list(stream.bad_clips.causes()) == ([] if change == "touched" else [clip_id(1)])
+    assert list(stream.unreadable_clips.causes()) == ([] if change == "touched" else [clip_id(1)])
 
 
 @pytest.mark.parametrize(
@@ -141,16 +141,16 @@ def test_a_slow_disk_gets_a_batch_s_reads_at_once(make, corpus, monkeypatch, rea
     monkeypatch.setattr(bulk, "read_all", lambda *_: False)  # only Python's reads can be slowed
     stream = make(corpus, {"wav": FIELDS["wav"] | {"sample_rate": RATE}}, **settings)
     first, second, *_ = jobs(stream)
-    expected, read = contents([second.build(Stopwatch())]), Index.read
+    expected, read = contents([second.build(Stopwatch())]), CorpusIndex.read
 
     def slowly(*arguments):
         time.sleep(0.005)
         return read(*arguments)
 
-    monkeypatch.setattr(Index, "read", slowly)
+    monkeypatch.setattr(CorpusIndex, "read", slowly)
     first.build(Stopwatch())
     together = threading.Barrier(4, timeout=60)
-    monkeypatch.setattr(Index, "read", lambda *a: (together.wait(), read(*a))[1])
+    monkeypatch.setattr(CorpusIndex, "read", lambda *a: (together.wait(), read(*a))[1])
     reads.clear()
     assert contents([second.build(Stopwatch())]) == expected
     assert len(set(reads)) == len(reads) == 4

@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 from feeder import DataError
-from feeder._corpus.audio import bulk
-from feeder._stopwatch import Stopwatch
+from feeder._core.stopwatch import Stopwatch
+from feeder._io import bulk
 from tests.support.corpora import clip_id, make_corpus
 from tests.support.streams import epoch, fetch, ids, jobs, stream
 
@@ -41,7 +41,7 @@ def test_a_like_clip_stands_in_and_no_other_row_changes(manifest, caplog, damage
 
     path.write_bytes(content)
     assert [batch.ids for batch in epoch(built)] == [batch.ids for batch in intact]
-    assert built.bad_clips.causes() == {}
+    assert built.unreadable_clips.causes() == {}
 
 
 def test_the_shortest_clip_gets_the_next_shortest(manifest):
@@ -53,7 +53,7 @@ def test_the_shortest_clip_gets_the_next_shortest(manifest):
 
 def test_a_read_that_fails_once_is_tried_again(manifest, monkeypatch):
     built = stream(manifest)
-    index = built.table.sources[0].index
+    index = built.table.corpora[0].index
     read, failures = index.read, [DataError("stale file handle")]
 
     def flaky(*arguments):

@@ -97,11 +97,14 @@ def test_a_text_function_runs_once_until_its_source_changes(texts, module):
     assert sys.modules["mine"].calls == ["ab a", "ba", "a?b!"]
 
     module(source.format("upper().split()  # the same output"))
-    assert stream(texts, texts.parent, text_function="mine:split").edition == built.edition
+    assert (
+        stream(texts, texts.parent, text_function="mine:split").stream_version
+        == built.stream_version
+    )
     module(source.format("upper().split()[::-1]"))
     changed = stream(texts, texts.parent, text_function="mine:split")
     assert first_tokens(changed) == first_tokens(built)[::-1]
-    assert changed.edition.fingerprint.tables != built.edition.fingerprint.tables
+    assert changed.stream_version.fingerprint.tables != built.stream_version.fingerprint.tables
 
 
 def test_a_text_function_that_fails_names_the_clip(texts, module):
@@ -116,7 +119,7 @@ def test_ids_outlive_a_corpus_that_is_added_or_moved(tmp_path):
     make_corpus(tmp_path / "one", 5, first=5, letters="d", speakers=["di"])
     grown = stream(manifest)
     moved = (tmp_path / "one").rename(tmp_path / "moved") / "list.txt"
-    assert stream(moved).edition == grown.edition
+    assert stream(moved).stream_version == grown.stream_version
 
     added = make_corpus(tmp_path / "two", 5, letters="a", speakers=["al"])
     both = stream({"new": added, "main": moved}).info()

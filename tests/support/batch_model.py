@@ -5,8 +5,9 @@ import math
 import numpy as np
 import soundfile
 
-from feeder._dsp import PRESETS, MelSettings, Spectrogram
-from feeder._wire.arrays import dtype_named
+from feeder._dsp.settings import PRESETS, MelSettings
+from feeder._dsp.spectrogram import Spectrogram
+from feeder._wire.frames import dtype_named
 from tests.support.arrays import HOP, RATE
 
 SPECTRUM = {"sample_rate": RATE, "hop_length": HOP, "n_fft": 512, "win_length": 512, "n_mels": 16}
@@ -21,13 +22,13 @@ def make_corpora(folder):
         (folder / name).mkdir(parents=True)
     clips = {}
     for number, frames in enumerate(FRAMES):
-        id, chance = f"c{number}", np.random.RandomState(number)
-        samples = chance.randint(-8000, 8000, frames * HOP + 7 * number, dtype=np.int16)
-        text = "".join(chance.choice(list("abc"), 1 + number))
+        id, rng = f"c{number}", np.random.RandomState(number)
+        samples = rng.randint(-8000, 8000, frames * HOP + 7 * number, dtype=np.int16)
+        text = "".join(rng.choice(list("abc"), 1 + number))
         arrays = {
             "audio": samples / np.float32(2**15),
-            "ssl": chance.randn(frames, 16).astype(np.float16),
-            "codes": chance.randint(0, 99, frames).astype(np.int32),
+            "ssl": rng.randn(frames, 16).astype(np.float16),
+            "codes": rng.randint(0, 99, frames).astype(np.int32),
         }
         soundfile.write(folder / "wav" / f"{id}.wav", samples, RATE)
         np.savez(folder / "npz" / f"{id}.npz", text=text, sample_rate=RATE, **arrays)
@@ -37,11 +38,11 @@ def make_corpora(folder):
     return {"wav": folder / "wav" / "list.txt", "npz": folder / "npz"}, clips
 
 
-def random_stream(chance, has_arrays):
+def random_stream(rng, has_arrays):
     """The fields and the other settings of a stream."""
 
     def some(share, **options):
-        return {k: chance.choice(v) for k, v in options.items() if chance.random() < share}
+        return {k: rng.choice(v) for k, v in options.items() if rng.random() < share}
 
     timing = {"sample_rate": RATE, "hop_length": HOP}
     function = {"kind": "function", "function": "mine:halve", "arguments": {"name": "mel"}}
@@ -54,14 +55,14 @@ def random_stream(chance, has_arrays):
     }
     if has_arrays:
         others |= {name: {"kind": "array"} | timing for name in ("ssl", "codes")}
-        others["windows"]["of"] = chance.choice(["mel", "codes"])
+        others["windows"]["of"] = rng.choice(["mel", "codes"])
     fields = {"mel": {"kind": "mel"} | SPECTRUM | some(0.4, crop=["frames"])}
-    fields |= {name: field for name, field in others.items() if chance.random() < 0.4}
+    fields |= {name: field for name, field in others.items() if rng.random() < 0.4}
     if fields.get("windows", {}).get("of") == "codes":
         fields["codes"] = others["codes"]
     sized = [name for name in fields if name != "noise"]
     for field in fields.values():
-        share = chance.choice([0, 0.15, 0.4])
+        share = rng.choice([0, 0.15, 0.4])
         field |= some(share, pad_value=[-3, 5], pad_extra=[1], pad_multiple=[4], context=[1, 3])
         field |= some(share, time_first=[True], channel_axis=[True], length_multiple=[2])
         field |= some(share, dtype=["float16", "bfloat16", "float32", "float64"])
@@ -81,14 +82,14 @@ class Model:
         along = {"mel", "wav", "half", "ssl", "codes"} if "crop_frames" in settings else ()
         self.cropped = [n for n, f in fields.items() if n in along and f.get("crop") != "none"]
 
-    def batch(self, clips, chance, least_widths):
+    def batch(self, clips, rng, least_widths):
         """Each field's values, and the clip in each row. Noise is left as None."""
         steps = self.settings.get("crop_frames")
         if isinstance(steps, list):
             fewest, most = steps
-            word = chance and int(chance.of_steps("crop length")[0])
-            steps = fewest + word % (most - fewest + 1) if chance else most
-        words = chance.of_rows("crop").tolist() if chance else [0] * len(clips)
+            word = rng and int(rng.per_step("crop length")[0])
+            steps = fewest + word % (most - fewest + 1) if rng else most
+        words = rng.per_row("crop").tolist() if rng else [0] * len(clips)
         rows = [self._row(clip, steps, word) for clip, word in zip(clips, words, strict=True)]
         widths = {}
         for name, field in self.fields.items():

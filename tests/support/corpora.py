@@ -23,10 +23,10 @@ def make_corpus(folder, count, *, first=0, letters="abcdefgh", speakers=("ann", 
     (folder / "wavs").mkdir(parents=True, exist_ok=True)
     with (folder / "list.txt").open("a", encoding="utf-8") as manifest:
         for number in range(first, first + count):
-            chance = np.random.RandomState(number)
-            samples = chance.randint(-8000, 8000, chance.randint(RATE // 5, RATE), dtype=np.int16)
+            rng = np.random.RandomState(number)
+            samples = rng.randint(-8000, 8000, rng.randint(RATE // 5, RATE), dtype=np.int16)
             soundfile.write(folder / clip_id(number), samples, RATE)
-            text = "".join(chance.choice(list(letters), 2 + len(samples) // 2000))
+            text = "".join(rng.choice(list(letters), 2 + len(samples) // 2000))
             manifest.write(f"{clip_id(number)}|{speakers[number % len(speakers)]}|{text}\n")
     return folder / "list.txt"
 

@@ -4,10 +4,10 @@ import secrets
 import sys
 from pathlib import Path
 
-from feeder._stream.catalog import Catalog, no_display
-from feeder._stream.config import load_config
-from feeder._stream.preparing.job import Job
-from feeder._stream.preparing.making import Threads
+from feeder._config.config import load_config
+from feeder._prepare.job import PrepareJob
+from feeder._prepare.workers import ThreadWorkers
+from feeder._stream.catalog import StreamCatalog, no_display
 from tests.support.corpora import make_corpus, write_config
 
 MODULE = '''
@@ -97,12 +97,12 @@ class Project:
 
     def prepare(self, *streams, verify=False):
         """In this process. Returns (made, kept, failed) by field."""
-        job = Job(Catalog(load_config(self.config), preparing=True), streams, verify)
-        job.run(lambda job: Threads(job.streams, job.catalog.config.workers), no_display)
-        return {a.name: (a.made, a.kept, len(a.failures)) for a in job.accounts.features}
+        job = PrepareJob(StreamCatalog(load_config(self.config), preparing=True), streams, verify)
+        job.run(lambda job: ThreadWorkers(job.streams, job.catalog.config.workers), no_display)
+        return {a.name: (a.made, a.kept, len(a.failures)) for a in job.totals.features}
 
     def stream(self, name="train"):
-        return Catalog(load_config(self.config)).latest[name]
+        return StreamCatalog(load_config(self.config)).latest[name]
 
     def calls(self):
         """What the models have noted since this was last asked."""

@@ -3,8 +3,8 @@
 import numpy as np
 import soundfile
 
-from feeder._stream.catalog import Catalog
-from feeder._stream.config import parse_config
+from feeder._config.config import parse_config
+from feeder._stream.catalog import StreamCatalog
 from tests.support.corpora import settings
 
 
@@ -14,7 +14,7 @@ def served(recipe, corpus, format=None, **train):
     if format:
         values["corpora"]["main"]["format"] = format
     folder = next(iter(corpus.values())) if isinstance(corpus, dict) else corpus
-    return Catalog(parse_config(values, folder.parent, "config.toml")).latest["train"]
+    return StreamCatalog(parse_config(values, folder.parent, "config.toml")).latest["train"]
 
 
 def as_tuple(batch):

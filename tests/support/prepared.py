@@ -37,23 +37,23 @@ def make_sovits(folder, clips=6, *, seconds=(0.7, 1.5), seed=0):
     """
     import torch
 
-    folder, chance, stored = Path(folder), np.random.default_rng(seed), {}
+    folder, rng, stored = Path(folder), np.random.default_rng(seed), {}
     for name in ("4-cnhubert", "5-wav32k", "7-sv_cn"):
         (folder / name).mkdir(parents=True)
     for number in range(clips):
         name = f"clip {number:05}.{'mp3' if number % 2 else 'wav'}"
-        frames = int(chance.uniform(*seconds) * 50)
+        frames = int(rng.uniform(*seconds) * 50)
         is_short = number % 3 == 1
-        samples = 640 * frames + chance.integers(*((0, 159) if is_short else (159, 640)))
+        samples = 640 * frames + rng.integers(*((0, 159) if is_short else (159, 640)))
         dtype = np.float32 if number % 4 == 3 else np.float16
-        wav = chance.integers(-8000, 8000, samples, np.int16)
-        ssl = _noise(chance, 1, frames - is_short, 768).astype(dtype)
-        sv_emb = _noise(chance, 1, 20480).astype(dtype)
+        wav = rng.integers(-8000, 8000, samples, np.int16)
+        ssl = _noise(rng, 1, frames - is_short, 768).astype(dtype)
+        sv_emb = _noise(rng, 1, 20480).astype(dtype)
         soundfile.write(folder / "5-wav32k" / name, wav, 32000, format="WAV")
         features = torch.from_numpy(ssl).transpose(1, 2).requires_grad_()
         torch.save(features, folder / "4-cnhubert" / f"{name}.pt")
         torch.save(torch.from_numpy(sv_emb), folder / "7-sv_cn" / f"{name}.pt")
-        phones = " ".join(chance.choice(SOVITS_SYMBOLS, frames // 5 + 1))
+        phones = " ".join(rng.choice(SOVITS_SYMBOLS, frames // 5 + 1))
         stored[name] = {"phones": phones, "wav": wav, "ssl": ssl[0].T, "sv_emb": sv_emb[0]}
     lines = [f"{name}\t{clip['phones']}\tNone\tsome words\n" for name, clip in stored.items()]
     (folder / "2-name2text.txt").write_text("".join(reversed(lines)), "utf-8")
@@ -65,22 +65,22 @@ def make_toucan(folder, clips=6, *, codec_frames=(24, 120), seed=0):
 
     The first clip has the fewest codec frames; 24 of them make its codes square.
     """
-    chance, stored = np.random.default_rng(seed), {}
+    rng, stored = np.random.default_rng(seed), {}
     for number in range(clips):
-        length = int(chance.integers(*codec_frames)) if number else codec_frames[0]
+        length = int(rng.integers(*codec_frames)) if number else codec_frames[0]
         tokens = length // 4 + 2
         frames = 1 + 320 * length // 256
         is_boundary = np.arange(tokens) % 4 == 3
-        text = chance.integers(0, 3, (tokens, 64), np.int16)
+        text = rng.integers(0, 3, (tokens, 64), np.int16)
         text[:, 21] = is_boundary
         stored[f"/data/wavs/{seed}-{number}.wav"] = {
             "text": text,
-            "codes": chance.integers(0, 1024, (24, length), np.int16),
+            "codes": rng.integers(0, 1024, (24, length), np.int16),
             "frames": frames,
-            "durations": chance.multinomial(frames, ~is_boundary / (~is_boundary).sum()),
-            "energy": chance.random(tokens, np.float32),
-            "pitch": chance.random(tokens, np.float32),
-            "speaker_embedding": _noise(chance, 192),
+            "durations": rng.multinomial(frames, ~is_boundary / (~is_boundary).sum()),
+            "energy": rng.random(tokens, np.float32),
+            "pitch": rng.random(tokens, np.float32),
+            "speaker_embedding": _noise(rng, 192),
         }
     write_toucan(folder, stored)
     return stored
@@ -107,11 +107,11 @@ def write_toucan(folder, stored):
 
 def make_patterns(folder, variant, clips=6, *, speakers=3, frames=(40, 90), seed=0):
     """A pattern folder of one of `PATTERN_VARIANTS`: listed name -> the pickled dict."""
-    folder, chance = Path(folder), np.random.default_rng(seed)
+    folder, rng = Path(folder), np.random.default_rng(seed)
     stored = {}
     for number in reversed(range(clips)):  # as the real lists are not sorted
-        length = int(chance.integers(*frames))
-        pattern = _pattern(variant, number % speakers, length, chance)
+        length = int(rng.integers(*frames))
+        pattern = _pattern(variant, number % speakers, length, rng)
         path = _pattern_path(variant, pattern, number)
         write_pickle(folder / path, pattern, 2 if variant.startswith("tacotron") else 4)
         stored[Path(path).name if variant == "speaker-2020" else path] = pattern
@@ -128,28 +128,28 @@ def write_pickle(path, value, protocol=4):
     path.write_bytes(pickle.dumps(value, protocol))
 
 
-def _noise(chance, *shape):
-    return chance.standard_normal(shape, np.float32)
+def _noise(rng, *shape):
+    return rng.standard_normal(shape, np.float32)
 
 
-def _pattern(variant, speaker, frames, chance):
+def _pattern(variant, speaker, frames, rng):
     hop = PATTERN_VARIANTS[variant][1]
-    samples = (frames - (variant != "singing")) * hop + int(chance.integers(hop))
-    text = " ".join(chance.choice(_WORDS, frames // 20 + 3))
+    samples = (frames - (variant != "singing")) * hop + int(rng.integers(hop))
+    text = " ".join(rng.choice(_WORDS, frames // 20 + 3))
     dataset = ["VCTK", "LJ", "TIMIT"][speaker % 3]
     notes = frames // 12 + 2
-    syllables = ["<X>", *map(str, chance.choice(list("달빛이봄가"), notes - 1))]
-    jamo = ["<X>", *map(str, chance.choice(["ㄷ", "ㅏ", "ㄹ_", "_"], notes - 1))]
+    syllables = ["<X>", *map(str, rng.choice(list("달빛이봄가"), notes - 1))]
+    jamo = ["<X>", *map(str, rng.choice(["ㄷ", "ㅏ", "ㄹ_", "_"], notes - 1))]
     values = {
-        "Audio": chance.uniform(-0.9, 0.9, samples).astype(np.float32),
-        "Mel": chance.uniform(-4, 4, (80, frames)).astype(np.float32).T,
-        "Spectrogram": _noise(chance, 513 if variant == "singing" else 1025, frames).T,
-        "Pitch": chance.random(frames, np.float32),
-        "Silence": chance.integers(0, 2, frames, np.uint8),
+        "Audio": rng.uniform(-0.9, 0.9, samples).astype(np.float32),
+        "Mel": rng.uniform(-4, 4, (80, frames)).astype(np.float32).T,
+        "Spectrogram": _noise(rng, 513 if variant == "singing" else 1025, frames).T,
+        "Pitch": rng.random(frames, np.float32),
+        "Silence": rng.integers(0, 2, frames, np.uint8),
         "Token": np.array([TACOTRON_SYMBOLS.index(letter) for letter in text], np.int32),
         "Text": {"singing": tuple(syllables), "singing-mel": tuple(jamo)}.get(variant, text),
-        "Duration": tuple(chance.multinomial(frames, [1 / notes] * notes).tolist()),
-        "Note": (0, *chance.integers(50, 80, notes - 1).tolist()),
+        "Duration": tuple(rng.multinomial(frames, [1 / notes] * notes).tolist()),
+        "Note": (0, *rng.integers(50, 80, notes - 1).tolist()),
         "Dataset": dataset,
         "Speaker": f"{dataset}.P{speaker:03}",
         "Singer": f"S{speaker}",

@@ -101,10 +101,10 @@ def patched_daemon(config, patch):
     """A daemon in which `patch` has slowed or stopped something."""
     script = f"""
 import os, sys, threading, time
-from feeder._batch.builder import Builder
+from feeder._collate.builder import BatchBuilder
 from feeder._cli import main
-from feeder._daemon import desk
-from feeder._dsp import Spectrogram
+from feeder._server import handler
+from feeder._dsp.spectrogram import Spectrogram
 from feeder._stream.stream import Stream
 
 def slowed(function, seconds=0.02, when=lambda *_: True):

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from feeder._store.store import Store
+from feeder._store.store import FeatureStore
 
 NAME = "c0ffee"
 
@@ -23,7 +23,7 @@ def value_of(number, author=0):
 
 
 def reopen(folder):
-    return Store(Path(folder)).collection(NAME, "mel of 4 bands")
+    return FeatureStore(Path(folder)).collection(NAME, "mel of 4 bands")
 
 
 def fill(folder, numbers, author=0):

@@ -2,15 +2,15 @@
 
 from pathlib import Path
 
-from feeder._stopwatch import Stopwatch
-from feeder._stream.catalog import Catalog
-from feeder._stream.config import parse_config
-from feeder._stream.forecast import Forecast
+from feeder._config.config import parse_config
+from feeder._core.stopwatch import Stopwatch
+from feeder._server.plan_cache import JobLookahead
+from feeder._stream.catalog import StreamCatalog
 from tests.support.corpora import settings
 
 
 def catalog(corpus, folder=Path(), **tables):
-    return Catalog(parse_config(settings(corpus, **tables), folder, "config.toml"))
+    return StreamCatalog(parse_config(settings(corpus, **tables), folder, "config.toml"))
 
 
 def stream(corpus, folder=Path(), **train):
@@ -20,8 +20,8 @@ def stream(corpus, folder=Path(), **train):
 
 def jobs(stream, number=0):
     epoch = stream.epoch(number)
-    plan, forecast = stream.plan(epoch), Forecast()
-    return [forecast.job(stream, epoch, plan, step, 0) for step in range(plan.steps)]
+    plan, lookahead = stream.plan(epoch), JobLookahead()
+    return [lookahead.job(stream, epoch, plan, step, 0) for step in range(plan.steps)]
 
 
 def epoch(stream, number=0):
@@ -33,4 +33,4 @@ def fetch(stream, *ids):
 
 
 def ids(stream):
-    return [stream.table.id(clip) for clip in stream.membership.clips]
+    return [stream.table.id(clip) for clip in stream.filter_result.clips]

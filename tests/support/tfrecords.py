@@ -63,10 +63,10 @@ def example(**features):
 
 def clip(seed, frames, *, channels=80, hop=HOP):
     """`wav` [frames * hop] and `mel` [frames, channels]."""
-    chance = np.random.default_rng(seed)
+    rng = np.random.default_rng(seed)
     return {
-        "wav": chance.uniform(-1, 1, frames * hop).astype("<f4"),
-        "mel": chance.uniform(-11, 2, (frames, channels)).astype("<f4"),
+        "wav": rng.uniform(-1, 1, frames * hop).astype("<f4"),
+        "mel": rng.uniform(-11, 2, (frames, channels)).astype("<f4"),
     }
 
 

@@ -8,17 +8,17 @@ import numpy as np
 import soundfile
 
 from feeder import DataError
-from feeder._stream.catalog import Catalog, no_display
-from feeder._stream.preparing.job import Job
-from feeder._stream.preparing.making import Threads
+from feeder._prepare.job import PrepareJob
+from feeder._prepare.workers import ThreadWorkers
+from feeder._stream.catalog import StreamCatalog, no_display
 
 RATE = 16_000
 LOUD = 0.01  # the toy voice activity's threshold
 
 
 def fill_store(config):
-    job = Job(Catalog(config, preparing=True), (), False)
-    job.run(lambda job: Threads(job.streams, 1), no_display)
+    job = PrepareJob(StreamCatalog(config, preparing=True), (), False)
+    job.run(lambda job: ThreadWorkers(job.streams, 1), no_display)
 
 
 def split_phones(phones):

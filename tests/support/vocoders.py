@@ -5,8 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from feeder._stream.catalog import Catalog
-from feeder._stream.config import parse_config
+from feeder._config.config import parse_config
+from feeder._stream.catalog import StreamCatalog
 
 HOP = 256
 
@@ -18,7 +18,7 @@ def open_stream(corpus, recipe, **settings):
         "corpora": {"main": table | {"path": str(table["path"])}},
         "streams": {"train": {"recipe": recipe, **settings}},
     }
-    return Catalog(parse_config(config, Path(), "config.toml")).latest["train"]
+    return StreamCatalog(parse_config(config, Path(), "config.toml")).latest["train"]
 
 
 def as_tuple(batch):

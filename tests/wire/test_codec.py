@@ -5,34 +5,38 @@ import numpy as np
 import pytest
 
 from feeder import DaemonError, DataError
-from feeder._trainer.memory import Buffers
+from feeder._client.devices import BufferPool
 from feeder._wire import limits
 from feeder._wire import messages as wire
-from feeder._wire.address import Edition, Epoch, Fingerprint, Layout, Snapshot
-from feeder._wire.arrays import assemble, decode_arrays, encode_batch
-from feeder._wire.codec import (
+from feeder._wire.address import DataSnapshot, EpochAddress, EpochLayout, Fingerprint, StreamVersion
+from feeder._wire.frames import (
+    assemble,
+    decode_arrays,
     decode_reply,
     decode_request,
     encode,
+    encode_batch,
     error_of,
-    refusal,
+    error_reply,
     request_id,
 )
 from tests.support.damage import damaged
 
-EDITION = Edition("train", Snapshot(("ab",), 5, 1), Fingerprint("d", "t", "s", "f"))
-EPOCH = Epoch(EDITION, 1, 2, Layout(8, None, 200.0), ((Layout(2, 32), 7),))
+STREAM_VERSION = StreamVersion(
+    "train", DataSnapshot(("ab",), 5, 1), Fingerprint("d", "t", "s", "f")
+)
+EPOCH = EpochAddress(STREAM_VERSION, 1, 2, EpochLayout(8, None, 200.0), ((EpochLayout(2, 32), 7),))
 REQUESTS = [
-    wire.Hello(),
-    wire.Open("train", EDITION, id=1),
-    wire.Refresh(EDITION, 1, 2, 8, 3, "me", id=2),
-    wire.Measure(EPOCH, id=3),
-    wire.Want(EPOCH, 4, 5, wire.Report("me", 1.0, 0.5, "disk"), id=4),
-    wire.Fetch(EDITION, ["a", "é"], id=5),
-    wire.Infer(EDITION, [wire.InferItem("0", "text", None, 0)], id=6),
-    wire.Cancel(id=7),
-    wire.Goodbye(),
-    wire.Inspect(id=8),
+    wire.HelloRequest(),
+    wire.OpenRequest("train", STREAM_VERSION, id=1),
+    wire.RefreshRequest(STREAM_VERSION, 1, 2, 8, 3, "me", id=2),
+    wire.EpochSizeRequest(EPOCH, id=3),
+    wire.BatchRequest(EPOCH, 4, 5, wire.TrainerStats("me", 1.0, 0.5, "disk"), id=4),
+    wire.FetchRequest(STREAM_VERSION, ["a", "é"], id=5),
+    wire.InferRequest(STREAM_VERSION, [wire.InferItem("0", "text", None, 0)], id=6),
+    wire.CancelRequest(id=7),
+    wire.GoodbyeRequest(),
+    wire.StatusRequest(id=8),
 ]
 VALUES = {
     "mel": np.asfortranarray(np.arange(24, dtype=np.float32).reshape(2, 3, 4)),
@@ -49,9 +53,9 @@ def batch_frames():
 
 def decode_whole_reply(frames):
     reply = decode_reply(frames[0])
-    if not isinstance(reply, wire.Built):
+    if not isinstance(reply, wire.BatchReply):
         return reply
-    return assemble(reply, Buffers().own(decode_arrays(reply, frames[1:])))
+    return assemble(reply, BufferPool().own(decode_arrays(reply, frames[1:])))
 
 
 @pytest.mark.parametrize("request_", REQUESTS, ids=lambda request: type(request).__name__)
@@ -99,7 +103,7 @@ def test_limits(frames, message):
 
 
 def test_errors_keep_their_class_and_survive_undecodable_file_names():
-    error = error_of(decode_reply(encode(refusal(1, DataError("no file caf\udce9.wav")))))
+    error = error_of(decode_reply(encode(error_reply(1, DataError("no file caf\udce9.wav")))))
     assert type(error) is DataError
     assert str(error) == "no file caf\\udce9.wav"
 
@@ -107,16 +111,19 @@ def test_errors_keep_their_class_and_survive_undecodable_file_names():
 @pytest.mark.parametrize("seed", range(5))
 @pytest.mark.parametrize("direction", ["request", "reply"])
 def test_damaged_messages_are_decoded_or_refused_and_never_crash(direction, seed):
-    chance = random.Random(seed)
-    replies = [wire.Welcome(["tcp://a:1"]), wire.Opened(EDITION, 1, Layout(1, 4), {"a": [1]})]
-    replies += [wire.Measured(3, 0, [(1, 2)]), wire.Refusal("data", "no")]
+    rng = random.Random(seed)
+    replies = [
+        wire.HelloReply(["tcp://a:1"]),
+        wire.OpenReply(STREAM_VERSION, 1, EpochLayout(1, 4), {"a": [1]}),
+    ]
+    replies += [wire.EpochSizeReply(3, 0, [(1, 2)]), wire.ErrorReply("data", "no")]
     decode, messages = {
         "request": (decode_request, [[encode(request)] for request in REQUESTS]),
         "reply": (decode_whole_reply, [[encode(r)] for r in replies] + [batch_frames()] * 4),
     }[direction]
     refused = 0
     for _ in range(4000):
-        frames = damaged(chance.choice(messages), chance)
+        frames = damaged(rng.choice(messages), rng)
         assert request_id(frames) >= 0
         try:
             decode(frames)

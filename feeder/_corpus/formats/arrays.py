@@ -4,14 +4,14 @@ import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
-from feeder._corpus.audio import Unreadable
-from feeder._corpus.audio.layout import MAX_SAMPLE_RATE
-from feeder._corpus.entry import Entries, Entry, Skipped
-from feeder._corpus.formats.source import Format, Source
-from feeder._corpus.formats.tree import one_line, stem
-from feeder._corpus.stored.numpy_files import Contents, look_into
-from feeder._corpus.stored.refs import AUDIO, MEL, Timing
-from feeder._errors import DataError
+from feeder._codecs.array_refs import AUDIO, MEL
+from feeder._codecs.audio_info import MAX_SAMPLE_RATE
+from feeder._codecs.numpy_files import NumpyFileContents, look_into
+from feeder._core.errors import DataError
+from feeder._corpus.entry import ClipEntry, Entries, FrameTiming, SkippedClip
+from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.folders import one_line, stem
+from feeder._io.source import BadDataError
 
 _SUFFIXES = (".npy", ".npz")
 _SOLE_NAMES = {1: "values", 2: MEL}
@@ -21,57 +21,61 @@ _UNSCALED = ("b1", "i8", "u2", "u4", "u8")
 """No audio format uses these, so their full scale would be a guess."""
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: CorpusFiles) -> bool:
     folders = source.folders() if source.path.is_dir() else ()
     return any(_is_array_name(name) for folder in folders for name in folder.files)
 
 
-def read(source: Source) -> Entries:
+def read(source: CorpusFiles) -> Entries:
     ids = {
         f"{folder.path}{os.sep}{name}": "/".join((*folder.parts, stem(name)))
         for folder in source.folders()
         for name in filter(_is_array_name, folder.files)
     }
-    found = source.examine(list(ids), look_into, Contents, "numpy-1")
+    found = source.scan(list(ids), look_into, NumpyFileContents, "numpy-1")
     clips = [_clip(path, id, each) for (path, id), each in zip(ids.items(), found, strict=True)]
-    usable = [clip for clip in clips if not isinstance(clip, Skipped)]
+    usable = [clip for clip in clips if not isinstance(clip, SkippedClip)]
     entries = [entry for entry, _ in usable]
     _refuse_time_last(entries, source)
 
-    facts = source.facts
+    facts = source.metadata
     rates = Counter(entry.sample_rate for entry in entries if entry.sample_rate)
     hops = Counter(hop for _, hop in usable if hop)
     facts.sample_rate = max(rates, key=rates.__getitem__, default=None)
     timing = None
     if facts.sample_rate and hops:
-        timing = Timing(facts.sample_rate, max(hops, key=hops.__getitem__))
+        timing = FrameTiming(facts.sample_rate, max(hops, key=hops.__getitem__))
         facts.timing = dict.fromkeys(_timed_names(entries, timing.hop_length), timing)
         facts.made_with[MEL] = dict(timing._asdict())
     for clip in clips:
-        yield clip if isinstance(clip, Skipped) else _in_step(*clip, timing)
+        yield clip if isinstance(clip, SkippedClip) else _in_step(*clip, timing)
 
 
 def _is_array_name(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def _clip(path: str, id: str, found: Contents | Skipped) -> tuple[Entry, int | None] | Skipped:
+def _clip(
+    path: str, id: str, found: NumpyFileContents | SkippedClip
+) -> tuple[ClipEntry, int | None] | SkippedClip:
     """A file's entry, and the hop length that it states."""
-    if isinstance(found, Skipped):
+    if isinstance(found, SkippedClip):
         return found
     if not found.arrays:
-        return Skipped(path, 0, "it holds no array")
+        return SkippedClip(path, 0, "it holds no array")
     for ref in found.arrays.values():
         if len(ref.shape) > 2:
-            return Skipped(path, 0, f"an array has more than two axes: {list(ref.shape)}")
+            return SkippedClip(path, 0, f"an array has more than two axes: {list(ref.shape)}")
     columns = dict(found.scalars)
     try:
-        rate, hop = (_count(columns, name) for name in Timing._fields)
-    except Unreadable as error:
-        return Skipped(path, 0, str(error))
+        rate, hop = (_count(columns, name) for name in FrameTiming._fields)
+    except BadDataError as error:
+        return SkippedClip(path, 0, str(error))
     if rate and AUDIO in found.arrays and found.arrays[AUDIO].dtype[1:] in _UNSCALED:
-        return Skipped(path, 0, f"`{AUDIO}` has no known full scale; save it as float32 or int16")
-    entry = Entry(
+        return SkippedClip(
+            path, 0, f"`{AUDIO}` has no known full scale; save it as float32 or int16"
+        )
+    entry = ClipEntry(
         file=path,
         id=id,
         text=one_line(columns.pop("text", "")),
@@ -92,17 +96,21 @@ def _count(columns: dict[str, str], name: str) -> int | None:
         return None
     digits = cell.removesuffix(".0")
     if not (digits.isdecimal() and len(digits) < 10 and 0 < int(digits) <= MAX_SAMPLE_RATE):
-        raise Unreadable(f"`{name}` is no whole number from 1 to {MAX_SAMPLE_RATE:,}: {cell[:40]}")
+        raise BadDataError(
+            f"`{name}` is no whole number from 1 to {MAX_SAMPLE_RATE:,}: {cell[:40]}"
+        )
     return int(digits)
 
 
-def _in_step(entry: Entry, hop: int | None, usual: Timing | None) -> Entry | Skipped:
+def _in_step(
+    entry: ClipEntry, hop: int | None, usual: FrameTiming | None
+) -> ClipEntry | SkippedClip:
     if usual is None:
         return entry
-    own = Timing(entry.sample_rate or usual.sample_rate, hop or usual.hop_length)
+    own = FrameTiming(entry.sample_rate or usual.sample_rate, hop or usual.hop_length)
     if own == usual:
         return entry
-    return Skipped(
+    return SkippedClip(
         entry.file,
         0,
         f"another timing than most clips: a hop of {own.hop_length} at {own.sample_rate:,} Hz, "
@@ -110,7 +118,7 @@ def _in_step(entry: Entry, hop: int | None, usual: Timing | None) -> Entry | Ski
     )
 
 
-def _timed_names(entries: Sequence[Entry], hop: int) -> list[str]:
+def _timed_names(entries: Sequence[ClipEntry], hop: int) -> list[str]:
     """The arrays that have a frame for each hop in most clips, unlike tokens or an embedding."""
     votes = Counter[str]()
     for entry in entries:
@@ -126,7 +134,7 @@ def _timed_names(entries: Sequence[Entry], hop: int) -> list[str]:
     return sorted(name for name, balance in votes.items() if balance > 0)
 
 
-def _refuse_time_last(entries: Sequence[Entry], source: Source) -> None:
+def _refuse_time_last(entries: Sequence[ClipEntry], source: CorpusFiles) -> None:
     """Mels saved as [D, T] would leave only the few clips that share one length."""
     shapes = defaultdict[str, Counter[tuple[int, ...]]](Counter)
     for entry in entries:
@@ -142,4 +150,4 @@ def _refuse_time_last(entries: Sequence[Entry], source: Source) -> None:
             )
 
 
-FORMAT = Format("arrays", recognises, read)
+FORMAT = CorpusFormat("arrays", recognises, read)

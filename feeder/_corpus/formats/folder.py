@@ -5,10 +5,10 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from feeder._corpus.entry import Entries, Skipped
-from feeder._corpus.formats.manifests import NO_DOCUMENTATION
-from feeder._corpus.formats.source import Format, Source
-from feeder._corpus.formats.tree import Folder
+from feeder._corpus.entry import Entries, SkippedClip
+from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.folders import Folder
+from feeder._corpus.parsing.manifests import NO_DOCUMENTATION
 
 _AUDIO = re.compile(r"(?i)audio|clips|data|flac|mp3|recordings|wavs?(_?\d\d+k?(hz)?)?")
 _TEXT = re.compile(r"(?i)txts?|texts?|labs?|transcripts?|transcriptions?")
@@ -16,11 +16,11 @@ _SPLIT = re.compile(r"(?i)dev|eval|test|train|val|valid|validation")
 _SIDECAR = rf"{NO_DOCUMENTATION}.+\.(txt|lab)"
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: CorpusFiles) -> bool:
     return source.path.is_dir()
 
 
-def read(source: Source) -> Entries:
+def read(source: CorpusFiles) -> Entries:
     folders = list(source.folders())
     level = _speaker_level([_labels(folder) for folder in folders if folder.audio])
     transcribed = set()
@@ -46,7 +46,7 @@ def with_sidecars(folders: Sequence[Folder]) -> Iterator[tuple[Folder, list[Path
         yield folder, [next(each, None) for each in found]
 
 
-def _orphans(folders: Sequence[Folder], with_top: bool) -> list[Skipped]:
+def _orphans(folders: Sequence[Folder], with_top: bool) -> list[SkippedClip]:
     clips = defaultdict[tuple[str, ...], set[str]](set)
     for folder in folders:
         clips[_place(folder)] |= folder.clips
@@ -74,4 +74,4 @@ def _speaker_level(labels: Sequence[list[str]]) -> int:
     return next((level for level, names in levels if len(set(names)) > 1), 0)
 
 
-FORMAT = Format("folder", recognises, read)
+FORMAT = CorpusFormat("folder", recognises, read)

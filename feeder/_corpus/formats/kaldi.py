@@ -5,23 +5,23 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from feeder._corpus.entry import Entries, Entry, Skipped
-from feeder._corpus.formats.schema import parse_time
-from feeder._corpus.formats.source import Format, Source
+from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
+from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.schema import parse_time
 
 COMMANDS_ARE_NOT_RUN = "its audio is a piped command, and those are never run; list a file instead"
 
 _ARCHIVE = re.compile(r"\.ark:\d+$")
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: CorpusFiles) -> bool:
     return source.path.name == "wav.scp" or (source.path / "wav.scp").is_file()
 
 
-def read(source: Source) -> Entries:
+def read(source: CorpusFiles) -> Entries:
     folder = source.path if source.path.is_dir() else source.path.parent
-    source.watch.add(folder)
-    faults: list[Skipped] = []
+    source.watcher.add(folder)
+    faults: list[SkippedClip] = []
     texts, speakers, languages, genders = (
         _table(source, folder / name, faults) if (folder / name).is_file() else {}
         for name in ("text", "utt2spk", "utt2lang", "spk2gender")
@@ -29,12 +29,14 @@ def read(source: Source) -> Entries:
     unheard = dict(texts)
     for entry, name in _utterances(source, folder, faults):
         unheard.pop(name, None)
-        if isinstance(entry, Skipped):
+        if isinstance(entry, SkippedClip):
             yield entry
         elif entry.audio.endswith("|"):
-            yield Skipped(entry.file, entry.line, COMMANDS_ARE_NOT_RUN)
+            yield SkippedClip(entry.file, entry.line, COMMANDS_ARE_NOT_RUN)
         elif _ARCHIVE.search(entry.audio):
-            yield Skipped(entry.file, entry.line, "its audio is in a Kaldi archive; list a file")
+            yield SkippedClip(
+                entry.file, entry.line, "its audio is in a Kaldi archive; list a file"
+            )
         else:
             entry.text = _value(texts, name)
             entry.speaker = _value(speakers, name)
@@ -43,18 +45,20 @@ def read(source: Source) -> Entries:
             yield entry
     yield from faults
     for name, (line, _) in unheard.items():
-        yield Skipped(str(folder / "text"), line, f"no audio is listed for {name}")
+        yield SkippedClip(str(folder / "text"), line, f"no audio is listed for {name}")
 
 
 _Table = dict[str, tuple[int, str]]
 
 
-def _table(source: Source, file: Path, faults: list[Skipped]) -> _Table:
+def _table(source: CorpusFiles, file: Path, faults: list[SkippedClip]) -> _Table:
     table: _Table = {}
     for line, key, value in source.keyed_lines(file):
         first, _ = table.setdefault(key, (line, value))
         if first != line:
-            faults.append(Skipped(str(file), line, f"duplicate id: line {first} has {key} already"))
+            faults.append(
+                SkippedClip(str(file), line, f"duplicate id: line {first} has {key} already")
+            )
     return table
 
 
@@ -63,25 +67,25 @@ def _value(table: _Table, key: str) -> str:
 
 
 def _utterances(
-    source: Source, folder: Path, faults: list[Skipped]
-) -> Iterator[tuple[Entry | Skipped, str]]:
+    source: CorpusFiles, folder: Path, faults: list[SkippedClip]
+) -> Iterator[tuple[ClipEntry | SkippedClip, str]]:
     recordings = _table(source, folder / "wav.scp", faults)
     if not (folder / "segments").is_file():
         file = str(folder / "wav.scp")
         for name, (line, audio) in recordings.items():
-            yield Entry(file=file, line=line, id=name, audio=audio.strip('"')), name
+            yield ClipEntry(file=file, line=line, id=name, audio=audio.strip('"')), name
         return
     file = str(folder / "segments")
     for line, name, rest in source.keyed_lines(folder / "segments"):
-        yield _segment(Entry(file=file, line=line, id=name, audio=""), rest, recordings), name
+        yield _segment(ClipEntry(file=file, line=line, id=name, audio=""), rest, recordings), name
 
 
-def _segment(entry: Entry, fields: str, recordings: _Table) -> Entry | Skipped:
+def _segment(entry: ClipEntry, fields: str, recordings: _Table) -> ClipEntry | SkippedClip:
     match = re.fullmatch(r"(\S+)\s+(\S+)\s+(\S+)(?:\s+(\d{1,3}))?", fields)
     if not match or math.isnan((start := parse_time(match[2])) + (end := parse_time(match[3]))):
-        return Skipped(entry.file, entry.line, "not an id, a recording, a start and an end")
+        return SkippedClip(entry.file, entry.line, "not an id, a recording, a start and an end")
     if match[1] not in recordings:
-        return Skipped(entry.file, entry.line, f"the recording {match[1]} is not in wav.scp")
+        return SkippedClip(entry.file, entry.line, f"the recording {match[1]} is not in wav.scp")
     entry.audio = _value(recordings, match[1]).strip('"')
     entry.start = start
     entry.duration = None if end == -1 else end - start
@@ -89,4 +93,4 @@ def _segment(entry: Entry, fields: str, recordings: _Table) -> Entry | Skipped:
     return entry
 
 
-FORMAT = Format("kaldi", recognises, read, ("audio_root",))
+FORMAT = CorpusFormat("kaldi", recognises, read, ("audio_root",))

@@ -6,18 +6,18 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
-from feeder._corpus.entry import Entries, Entry, Skipped
+from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.formats.kaldi import COMMANDS_ARE_NOT_RUN
-from feeder._corpus.formats.records import (
+from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.folders import one_line
+from feeder._corpus.parsing.json_records import (
     Record,
     as_text,
     looks_like_json,
     read_records,
     text_fault,
 )
-from feeder._corpus.formats.schema import parse_time
-from feeder._corpus.formats.source import Format, Source
-from feeder._corpus.formats.tree import one_line
+from feeder._corpus.parsing.schema import parse_time
 
 _KEYS = re.compile(r'"(supervisions|sources|tracks)":\s*\[|"recording_id":.*"channel":', re.DOTALL)
 
@@ -26,13 +26,13 @@ class _Unusable(Exception):
     """Why a record gives no clip."""
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: CorpusFiles) -> bool:
     opening = source.opening
     is_nemo = '"audio_filepath"' in opening
     return looks_like_json(opening) and not is_nemo and _KEYS.search(opening) is not None
 
 
-def read(source: Source) -> Entries:
+def read(source: CorpusFiles) -> Entries:
     manifest = source.require_manifest()
     supervisions = _partner(source, manifest, "recordings", "supervisions") or manifest
     recordings = _partner(source, manifest, "supervisions", "recordings") or manifest
@@ -41,42 +41,42 @@ def read(source: Source) -> Entries:
         return
     by_id = {}
     for record in read_records(source, recordings):
-        if isinstance(record, Skipped):
+        if isinstance(record, SkippedClip):
             yield record
         else:
             by_id[as_text(record[1].get("id"))] = record[1]
     yield from _each(source, supervisions, partial(_supervision, by_id))
 
 
-def _partner(source: Source, manifest: Path, word: str, other_word: str) -> Path | None:
+def _partner(source: CorpusFiles, manifest: Path, word: str, other_word: str) -> Path | None:
     if word not in manifest.name or '"supervisions":' in source.opening:
         return None
     partner = manifest.with_name(manifest.name.replace(word, other_word))
-    source.watch.add(partner)
+    source.watcher.add(partner)
     return partner if partner.exists() else None
 
 
-def _each(source: Source, file: Path, convert: Callable[[Record], list[Entry]]) -> Entries:
+def _each(source: CorpusFiles, file: Path, convert: Callable[[Record], list[ClipEntry]]) -> Entries:
     for record in read_records(source, file):
-        if isinstance(record, Skipped):
+        if isinstance(record, SkippedClip):
             yield record
             continue
         line, values = record
         try:
             entries = convert(values)
         except _Unusable as error:
-            yield Skipped(str(file), line, str(error))
+            yield SkippedClip(str(file), line, str(error))
         except KeyError as error:
-            yield Skipped(str(file), line, f"not a Lhotse cut with audio: it has no {error}")
+            yield SkippedClip(str(file), line, f"not a Lhotse cut with audio: it has no {error}")
         except (AttributeError, IndexError, TypeError, ValueError) as error:
-            yield Skipped(str(file), line, f"not a Lhotse cut: {error}")
+            yield SkippedClip(str(file), line, f"not a Lhotse cut: {error}")
         else:
             for entry in entries:
                 entry.file, entry.line = str(file), line
                 yield entry
 
 
-def _cut(cut: Record) -> list[Entry]:
+def _cut(cut: Record) -> list[ClipEntry]:
     if "tracks" in cut or cut.get("type") == "PaddingCut":
         raise _Unusable("a mixed or padding cut; save its audio with Lhotse's `save_audios`")
     if "sources" in cut:  # a bare recording
@@ -94,7 +94,7 @@ def _cut(cut: Record) -> list[Entry]:
     return entries
 
 
-def _supervision(recordings: dict[str, Record], supervision: Record) -> list[Entry]:
+def _supervision(recordings: dict[str, Record], supervision: Record) -> list[ClipEntry]:
     name = as_text(supervision["recording_id"])
     if name not in recordings:
         raise _Unusable(f"the recording {name} is not in the manifest of recordings")
@@ -103,7 +103,7 @@ def _supervision(recordings: dict[str, Record], supervision: Record) -> list[Ent
 
 def _clip(
     recording: Record, supervision: Record, origin: float, custom: Record | None = None
-) -> Entry:
+) -> ClipEntry:
     if changes := {each["name"] for each in recording.get("transforms") or ()} - {"Resample"}:
         raise _Unusable(f"its audio is transformed ({min(changes)}); save it with `save_audios`")
     audio, channel = _file_and_channel(recording, supervision.get("channel"))
@@ -112,7 +112,7 @@ def _clip(
     text = extras.pop("normalized_text", None) or supervision.get("text")
     if fault := text_fault(text):
         raise _Unusable(fault)
-    return Entry(
+    return ClipEntry(
         file="",
         audio=audio,
         id=as_text(supervision["id"]),
@@ -148,4 +148,4 @@ def _file_and_channel(recording: Record, wanted: int | list[int] | None) -> tupl
     raise _Unusable(f"no one file holds just the channels {channels}")
 
 
-FORMAT = Format("lhotse", recognises, read, ("audio_root",), has_manifest=True)
+FORMAT = CorpusFormat("lhotse", recognises, read, ("audio_root",), has_manifest=True)

@@ -1,15 +1,15 @@
 """LibriSpeech: `<speaker>/<chapter>/<id>.flac`, with a `.trans.txt` for each chapter."""
 
-from feeder._corpus.entry import Entries, Entry, Skipped
-from feeder._corpus.formats.source import Format, Source
-from feeder._corpus.formats.tree import stem
+from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
+from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.folders import stem
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: CorpusFiles) -> bool:
     return source.has_file(r".+\.trans\.txt")
 
 
-def read(source: Source) -> Entries:
+def read(source: CorpusFiles) -> Entries:
     for folder in source.folders():
         files = {stem(name): name for name in folder.audio}
         unlisted = set(folder.audio)
@@ -17,7 +17,7 @@ def read(source: Source) -> Entries:
             for line, name, text in source.keyed_lines(transcripts):
                 audio = files.get(name, f"{name}.flac")
                 unlisted.discard(audio)
-                yield Entry(
+                yield ClipEntry(
                     file=str(transcripts),
                     line=line,
                     audio=str(folder.path / audio),
@@ -26,11 +26,11 @@ def read(source: Source) -> Entries:
                     speaker=name.partition("-")[0],
                 )
         for name in sorted(unlisted):
-            yield Skipped(str(folder.path / name), 0, "no transcript")
+            yield SkippedClip(str(folder.path / name), 0, "no transcript")
 
 
 def _is_transcripts(name: str) -> bool:
     return name.lower().endswith(".trans.txt")
 
 
-FORMAT = Format("librispeech", recognises, read)
+FORMAT = CorpusFormat("librispeech", recognises, read)

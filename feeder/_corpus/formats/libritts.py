@@ -1,17 +1,17 @@
 """LibriTTS: `<speaker>/<chapter>/<id>.wav`, each with an `<id>.normalized.txt`."""
 
 from feeder._corpus.entry import Entries
-from feeder._corpus.formats.source import Format, Source
-from feeder._corpus.formats.tree import stem
+from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.folders import stem
 
 _TRANSCRIPT = r"\d+_\d+_.+\.normalized\.txt"
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: CorpusFiles) -> bool:
     return source.has_file(_TRANSCRIPT)
 
 
-def read(source: Source) -> Entries:
+def read(source: CorpusFiles) -> Entries:
     for folder in source.folders():
         for name in folder.audio:
             clip = stem(name)
@@ -21,4 +21,4 @@ def read(source: Source) -> Entries:
         yield from folder.orphans(_TRANSCRIPT, folder.clips)
 
 
-FORMAT = Format("libritts", recognises, read)
+FORMAT = CorpusFormat("libritts", recognises, read)

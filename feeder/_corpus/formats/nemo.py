@@ -5,21 +5,27 @@ from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain, islice
 
-from feeder._corpus.entry import Entries, Skipped
-from feeder._corpus.formats import guessing
-from feeder._corpus.formats.records import Record, as_text, entry_of, looks_like_json, read_records
-from feeder._corpus.formats.schema import Schema, split_setting
-from feeder._corpus.formats.source import Format, Source
-from feeder._errors import SettingsError
+from feeder._core.errors import SettingsError
+from feeder._corpus.entry import Entries, SkippedClip
+from feeder._corpus.parsing import guess_columns
+from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.json_records import (
+    Record,
+    as_text,
+    entry_of,
+    looks_like_json,
+    read_records,
+)
+from feeder._corpus.parsing.schema import Schema, split_setting
 
 _SAMPLE_RECORDS, _SAMPLE_KEYS = 200, 100
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: CorpusFiles) -> bool:
     return looks_like_json(source.opening)
 
 
-def read(source: Source) -> Entries:
+def read(source: CorpusFiles) -> Entries:
     manifest = source.require_manifest()
     names, renames = split_setting(source.settings.columns)
     if names:
@@ -29,10 +35,10 @@ def read(source: Source) -> Entries:
     unused = set(renames)
     records = read_records(source, manifest)
     sample = list(islice(records, _SAMPLE_RECORDS))
-    columns = _columns([each[1] for each in sample if not isinstance(each, Skipped)])
-    flags = guessing.find_flags(columns)
+    columns = _columns([each[1] for each in sample if not isinstance(each, SkippedClip)])
+    flags = guess_columns.find_flags(columns)
     if not renames:
-        guessing.refuse_unnamed_text(columns, manifest)
+        guess_columns.refuse_unnamed_text(columns, manifest)
 
     @lru_cache(maxsize=256)
     def schema_for(keys: tuple[str, ...]) -> Schema:
@@ -40,7 +46,7 @@ def read(source: Source) -> Entries:
         return Schema([key.strip() for key in keys], renames, flags)
 
     for record in chain(sample, records):
-        if isinstance(record, Skipped):
+        if isinstance(record, SkippedClip):
             yield record
             continue
         line, values = record
@@ -62,4 +68,4 @@ def _columns(records: Sequence[Record]) -> dict[str, list[str]]:
     return columns
 
 
-FORMAT = Format("nemo", recognises, read, ("columns", "audio_root"), has_manifest=True)
+FORMAT = CorpusFormat("nemo", recognises, read, ("columns", "audio_root"), has_manifest=True)

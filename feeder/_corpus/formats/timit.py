@@ -2,19 +2,19 @@
 
 import re
 
-from feeder._corpus.entry import Entries, Entry
-from feeder._corpus.formats.source import Format, Source
-from feeder._corpus.formats.tree import stem
+from feeder._corpus.entry import ClipEntry, Entries
+from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.folders import stem
 
 _TRANSCRIPT = r"(sa[12]|s[ix]\d+)\.txt"
 _SAMPLE_NUMBERS = re.compile(r"\A\d+\s+\d+\s*")
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: CorpusFiles) -> bool:
     return source.has_file(_TRANSCRIPT)
 
 
-def read(source: Source) -> Entries:
+def read(source: CorpusFiles) -> Entries:
     for folder in source.folders():
         names = set(folder.audio)
         for name in folder.audio:
@@ -24,10 +24,10 @@ def read(source: Source) -> Entries:
             entry = folder.entry(
                 name, transcript, source.settings.encoding, speaker=folder.path.name
             )
-            if isinstance(entry, Entry):
+            if isinstance(entry, ClipEntry):
                 entry.text = _SAMPLE_NUMBERS.sub("", entry.text)
             yield entry
         yield from folder.orphans(_TRANSCRIPT, {clip.partition(".")[0] for clip in folder.clips})
 
 
-FORMAT = Format("timit", recognises, read)
+FORMAT = CorpusFormat("timit", recognises, read)

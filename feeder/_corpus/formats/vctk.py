@@ -1,18 +1,18 @@
 """VCTK: `wav48/<speaker>/<id>.wav` or `<id>_mic1.flac`, with `txt/<speaker>/<id>.txt`."""
 
 from feeder._corpus.entry import Entries
-from feeder._corpus.formats.source import Format, Source
-from feeder._corpus.formats.tree import stem, walk
+from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.folders import stem, walk
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: CorpusFiles) -> bool:
     speakers = (path for path in source.path.glob("wav*/*") if path.is_dir())
     has_both = (source.path / "txt").is_dir() and any(speakers)
     return has_both and source.manifest is None
 
 
-def read(source: Source) -> Entries:
-    texts = {folder.parts: folder for folder in walk(source.path / "txt", source.watch)}
+def read(source: CorpusFiles) -> Entries:
+    texts = {folder.parts: folder for folder in walk(source.path / "txt", source.watcher)}
     heard = set()
     for folder in source.folders():
         transcripts = texts.get(folder.parts[1:])
@@ -30,4 +30,4 @@ def read(source: Source) -> Entries:
         yield from folder.orphans(r".+\.txt", heard)
 
 
-FORMAT = Format("vctk", recognises, read)
+FORMAT = CorpusFormat("vctk", recognises, read)

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
 
-from feeder._corpus.audio import is_audio_name
-from feeder._corpus.entry import Entries, Entry, Skipped
-from feeder._corpus.formats.guessing import find_flags
-from feeder._corpus.formats.records import Record, as_text, entry_of
-from feeder._corpus.formats.schema import IGNORED, Schema, role_of, split_setting
-from feeder._corpus.formats.source import Format, Source
-from feeder._corpus.text import MAX_LINE_CHARACTERS
-from feeder._errors import DataError
+from feeder._codecs.audio import is_audio_name
+from feeder._core.errors import DataError
+from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
+from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.guess_columns import find_flags
+from feeder._corpus.parsing.json_records import Record, as_text, entry_of
+from feeder._corpus.parsing.schema import IGNORED, Schema, role_of, split_setting
+from feeder._io.text import MAX_LINE_CHARACTERS
 
 log = logging.getLogger("feeder")
 
@@ -23,7 +23,7 @@ _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 _DESCRIBE_THE_ORIGINAL = frozenset({"audio", "id", "start", "end", "duration"})
 
 
-def recognises(source: Source) -> bool:
+def recognises(source: CorpusFiles) -> bool:
     if not source.path.is_dir():
         return _is_archive(source.path.name)
     # A download may still lie beside what was unpacked from it.
@@ -35,7 +35,7 @@ def recognises(source: Source) -> bool:
     return has_shards
 
 
-def read(source: Source) -> Entries:
+def read(source: CorpusFiles) -> Entries:
     names, renames = split_setting(source.settings.columns)
     if names:
         log.warning(
@@ -46,7 +46,7 @@ def read(source: Source) -> Entries:
     for shard in _shards(source):
         if shard.name.lower().endswith(_COMPRESSED):
             raise DataError(f"{shard} is compressed, so it cannot be read by offset. Unpack it.")
-        source.watch.add(shard)
+        source.watcher.add(shard)
         try:
             with tarfile.open(shard, "r:") as archive:
                 for members in _by_key(_whole_members(archive, shard.stat().st_size)):
@@ -54,10 +54,12 @@ def read(source: Source) -> Entries:
                 if not _ends_properly(shard, archive.offset):
                     raise tarfile.ReadError("no end marker")
         except (tarfile.TarError, OSError) as error:
-            yield Skipped(str(shard), 0, f"truncated or damaged archive, from here on ({error})")
+            yield SkippedClip(
+                str(shard), 0, f"truncated or damaged archive, from here on ({error})"
+            )
 
 
-def _shards(source: Source) -> Iterator[Path]:
+def _shards(source: CorpusFiles) -> Iterator[Path]:
     if not source.path.is_dir():
         yield source.path
         return
@@ -107,27 +109,27 @@ def _ends_properly(shard: Path, offset: int) -> bool:
 
 
 def _clip(
-    source: Source,
+    source: CorpusFiles,
     shard: Path,
     archive: tarfile.TarFile,
     members: list[tarfile.TarInfo],
     renames: dict[str, str],
-) -> Entry | Skipped:
+) -> ClipEntry | SkippedClip:
     key = _key(members[0])
     audio = [member for member in members if is_audio_name(member.name)]
     if len(audio) != 1:
-        return Skipped(str(shard), 0, f"{len(audio)} audio files, not one, have the key {key}")
+        return SkippedClip(str(shard), 0, f"{len(audio)} audio files, not one, have the key {key}")
     values: Record = {}
     try:
         for member in members:
             values |= _values(archive, member, source.settings.encoding or "utf-8-sig")
     except (ValueError, RecursionError) as error:
-        return Skipped(str(shard), 0, f"unreadable text or JSON ({error}): {key}")
+        return SkippedClip(str(shard), 0, f"unreadable text or JSON ({error}): {key}")
     names = [IGNORED if role_of(name) in _DESCRIBE_THE_ORIGINAL else name for name in values]
     flags = find_flags({name: [as_text(value)] for name, value in values.items()})
     schema = Schema(["audio", "id", *names], renames, flags)
     entry = entry_of(schema, [str(shard), key, *values.values()], str(shard), 0)
-    if isinstance(entry, Skipped):
+    if isinstance(entry, SkippedClip):
         return entry._replace(cause=f"{entry.cause}: {key}")
     entry.member = (audio[0].offset_data, audio[0].size)
     return entry
@@ -150,4 +152,4 @@ def _values(archive: tarfile.TarFile, member: tarfile.TarInfo, encoding: str) ->
     return record
 
 
-FORMAT = Format("webdataset", recognises, read, ("columns",))
+FORMAT = CorpusFormat("webdataset", recognises, read, ("columns",))

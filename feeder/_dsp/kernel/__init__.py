@@ -22,7 +22,7 @@ Native code checks only the spans of clips: callers pass arrays that `arrays.py`
 from collections.abc import Callable
 from typing import NamedTuple
 
-from feeder._once import once
+from feeder._core.once import once
 
 
 class Programs(NamedTuple):
@@ -38,6 +38,7 @@ class Programs(NamedTuple):
 @once
 def load() -> Programs:
     """Compile the kernel or read it from the cache. Numba is not imported until now."""
-    from feeder._dsp.kernel import compiler, programs
+    from feeder._dsp.kernel import programs
+    from feeder._jit import compiler
 
     return Programs(*(compiler.compile_program(getattr(programs, n)) for n in Programs._fields))

@@ -8,10 +8,10 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._dsp.arrays import Floats, Ints, Packed, to_bytes
-from feeder._dsp.filters import Doubles
+from feeder._core.arrays import Doubles, Floats, Ints
+from feeder._core.once import once
+from feeder._dsp.arrays import PackedClips, to_bytes
 from feeder._dsp.kernel.tables import MAX_LANES, aligned_zeros
-from feeder._once import once
 
 # The large primes are for speeds of 0.95 and 1.1. Other large butterflies gain nothing.
 RADICES = (19, 11, 8, 7, 6, 5, 4, 3, 2)
@@ -96,7 +96,9 @@ def scratch_size(shape: Shape) -> int:
     return 2 * MAX_LANES * (shape.inputs + max(shape.inputs, shape.outputs))
 
 
-def apply(table: Filter, clips: Packed, counts: Ints, room: Floats | None = None) -> Packed:
+def apply(
+    table: Filter, clips: PackedClips, counts: Ints, room: Floats | None = None
+) -> PackedClips:
     """So many of each clip's first outputs, in one native call. Silence lies around each clip."""
     size, scratch = scratch_size(table.shape), getattr(_of_thread, "scratch", ())
     if len(scratch) < size:
@@ -107,12 +109,13 @@ def apply(table: Filter, clips: Packed, counts: Ints, room: Floats | None = None
     total = spans[-1, 1]
     out = room[:total] if room is not None and total <= len(room) else np.empty(total, np.float32)
     _program()(*to_bytes(clips.samples), clips.spans, table, scratch, out, spans)
-    return Packed(out, spans)
+    return PackedClips(out, spans)
 
 
 @once
 def _program() -> Callable[..., None]:
-    from feeder._dsp.kernel import compiler, overlap_save
+    from feeder._dsp.kernel import overlap_save
+    from feeder._jit import compiler
 
     return compiler.compile_program(overlap_save.filter_clips)
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from feeder._dsp.kernel.vectors import LANES, Array, Int, Vector
+from feeder._jit.vectors import LANES, Int, Pointer, Vector
 
 POINT = 2 * LANES  # the floats in a point: a vector of real parts, then one of imaginary parts
 
@@ -19,15 +19,15 @@ class Complex:
     im: Vector
 
     @classmethod
-    def load(cls, point: Array) -> Complex:
+    def load(cls, point: Pointer) -> Complex:
         return cls(point.load(), (point + LANES).load())
 
     @classmethod
-    def broadcast(cls, table: Array, index: Int | int) -> Complex:
+    def broadcast(cls, table: Pointer, index: Int | int) -> Complex:
         """One of a table's pairs of floats, in every lane."""
         return cls(table.broadcast(index * 2), table.broadcast(index * 2 + 1))
 
-    def store(self, point: Array) -> None:
+    def store(self, point: Pointer) -> None:
         point.store(self.re)
         (point + LANES).store(self.im)
 

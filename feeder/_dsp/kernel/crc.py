@@ -6,8 +6,8 @@ both bit orders, which differ only in their tables.
 
 import numpy as np
 
-from feeder._dsp.arrays import Bytes, Ints
-from feeder._dsp.kernel.compiler import native
+from feeder._core.arrays import Bytes, Ints
+from feeder._jit.compiler import native
 
 _STEP = 16  # bytes at a time, each with a table of its own, so that the look-ups overlap
 

@@ -11,11 +11,11 @@ Waiting for main memory would stall all that, so the last pass prefetches audio 
 from collections.abc import Iterator
 from functools import partial
 
-from feeder._dsp.arrays import Bytes, Floats
+from feeder._core.arrays import Bytes, Floats
 from feeder._dsp.kernel.butterflies import POINT, Complex, dft
-from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.tables import FIRST_RADICES, LAST_RADICES, MIDDLE_RADICES, Fft
-from feeder._dsp.kernel.vectors import Array, Int, Vector, loop, switch, vector_code, when
+from feeder._jit.compiler import native
+from feeder._jit.vectors import Int, Pointer, Vector, loop, switch, vector_code, when
 
 
 @native
@@ -55,7 +55,7 @@ def transform(
 
 @vector_code
 def _first_pass(
-    points: Array, size: Int, first_radix: Int, grid: Array, sources: Array, window: Array
+    points: Pointer, size: Int, first_radix: Int, grid: Pointer, sources: Pointer, window: Pointer
 ) -> None:
     def read(start: Int, j: int) -> Complex:
         places, weights = sources + start * 2, window + start * 2
@@ -71,7 +71,9 @@ def _first_pass(
 
 
 @vector_code
-def _middle_pass(points: Array, size: Int, middle_radix: Int, span: Int, twiddles: Array) -> None:
+def _middle_pass(
+    points: Pointer, size: Int, middle_radix: Int, span: Int, twiddles: Pointer
+) -> None:
     """Join each `radix` neighbouring transforms of `span` points into one."""
     for radix in switch(middle_radix, MIDDLE_RADICES):
         for start in loop(0, size, span * radix):
@@ -83,17 +85,17 @@ def _middle_pass(points: Array, size: Int, middle_radix: Int, span: Int, twiddle
 
 @vector_code
 def _last_pass(
-    points: Array,
+    points: Pointer,
     span: Int,
     last_radix: Int,
-    twiddles: Array,
-    out: Array,
+    twiddles: Pointer,
+    out: Pointer,
     stride: Int,
     bins: Int,
     offset: Vector,
     floor: Vector,
     is_squared: Int,
-    upcoming: Array,
+    upcoming: Pointer,
     upcoming_bytes: Int,
 ) -> None:
     """Bins k and -k need points k and -k, so butterflies k and span - k are done together."""
@@ -124,12 +126,12 @@ def _last_pass(
                 write(mirror + span * i, even - odd)
 
 
-def _spaced(points: Array, first: Int, span: Int, count: int) -> list[Array]:
+def _spaced(points: Pointer, first: Int, span: Int, count: int) -> list[Pointer]:
     """Points `first`, `first + span` and so on."""
     return [points + first * POINT + span * POINT * j for j in range(count)]
 
 
-def _butterfly(slots: list[Array], twiddles: Array) -> Iterator[tuple[int, Complex]]:
+def _butterfly(slots: list[Pointer], twiddles: Pointer) -> Iterator[tuple[int, Complex]]:
     def read(j: int) -> Complex:
         point = Complex.load(slots[j])
         return point * Complex.broadcast(twiddles, j - 1) if j else point

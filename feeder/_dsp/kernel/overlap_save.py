@@ -7,24 +7,24 @@ of the time that polyphase.py would.
 
 from functools import partial
 
-from feeder._dsp.arrays import Bytes, Floats, Table
+from feeder._core.arrays import Bytes, Floats, Ints2D
 from feeder._dsp.kernel.blocks import RADICES, Filter, Passes
 from feeder._dsp.kernel.butterflies import POINT, Complex, dft
-from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.polyphase import fill_strip
 from feeder._dsp.kernel.samples import sample_bytes
 from feeder._dsp.kernel.transposing import transpose
-from feeder._dsp.kernel.vectors import LANES, Array, Int, Variable, loop, switch, vector_code, when
+from feeder._jit.compiler import native
+from feeder._jit.vectors import LANES, Int, Pointer, Variable, loop, switch, vector_code, when
 
 
 def filter_clips(
     audio: Bytes,
     is_int16: bool,
-    spans: Table,
+    spans: Ints2D,
     table: Filter,
     scratch: Floats,
     out: Floats,
-    out_spans: Table,
+    out_spans: Ints2D,
 ) -> None:
     size = sample_bytes(is_int16)
     for i in range(len(spans)):
@@ -67,8 +67,8 @@ def _transform(points: Floats, size: int, passes: Passes) -> None:
 
 
 @vector_code
-def _pass(points: Array, size: Int, any_radix: Int, span: Int, twiddles: Array) -> None:
-    def read(first: Array, j: int) -> Complex:
+def _pass(points: Pointer, size: Int, any_radix: Int, span: Int, twiddles: Pointer) -> None:
+    def read(first: Pointer, j: int) -> Complex:
         return Complex.load(first + span * (j * POINT))
 
     for radix in switch(any_radix, RADICES):
@@ -81,14 +81,16 @@ def _pass(points: Array, size: Int, any_radix: Int, span: Int, twiddles: Array) 
 
 
 @vector_code
-def _weigh(spectrum: Array, sources: Array, gains: Array, points: Array, count: Int) -> None:
+def _weigh(
+    spectrum: Pointer, sources: Pointer, gains: Pointer, points: Pointer, count: Int
+) -> None:
     for i in loop(0, count):
         point = Complex.load(spectrum + sources.integer(i) * POINT)
         (point * Complex.broadcast(gains, i)).store(points + i * POINT)
 
 
 @vector_code
-def _read_tiles(strip: Array, hop: Int, points: Array) -> None:
+def _read_tiles(strip: Pointer, hop: Int, points: Pointer) -> None:
     """Turn `LANES` samples of each block into as many points."""
     for part in range(2):
         tile = [(strip + hop * (2 * lane + part)).load() for lane in range(LANES)]
@@ -97,7 +99,7 @@ def _read_tiles(strip: Array, hop: Int, points: Array) -> None:
 
 
 @vector_code
-def _write_tiles(points: Array, places: Array, out: Array, hop: Int, room: Int) -> None:
+def _write_tiles(points: Pointer, places: Pointer, out: Pointer, hop: Int, room: Int) -> None:
     """Turn `LANES` points into as many samples of each block, within the first `room` of `out`."""
     for part in range(2):
         tile = [(points + places.integer(i) * POINT + part * LANES).load() for i in range(LANES)]
@@ -109,7 +111,7 @@ def _write_tiles(points: Array, places: Array, out: Array, hop: Int, room: Int) 
 
 @vector_code
 def _add_opening(
-    samples: Array, rows: Int, weights: Array, pitch: Int, out: Array, count: Int
+    samples: Pointer, rows: Int, weights: Pointer, pitch: Int, out: Pointer, count: Int
 ) -> None:
     for first in loop(0, count, LANES):
         total, left = Variable(out.builder), count - first

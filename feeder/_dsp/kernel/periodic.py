@@ -5,10 +5,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feeder._dsp.arrays import Audio, Floats, to_bytes
-from feeder._dsp.filters import Doubles
+from feeder._core.arrays import Audio, Doubles, Floats
+from feeder._core.once import once
+from feeder._dsp.arrays import to_bytes
 from feeder._dsp.kernel.tables import aligned_zeros
-from feeder._once import once
 
 GROUP = 16  # outputs that share their loads of samples
 MAX_PERIODS = 8  # computed side by side; a multiple of the number for every vector width
@@ -54,6 +54,7 @@ def apply(table: Filter, audio: Audio, count: int) -> Floats:
 
 @once
 def _program() -> Callable[..., None]:
-    from feeder._dsp.kernel import compiler, polyphase
+    from feeder._dsp.kernel import polyphase
+    from feeder._jit import compiler
 
     return compiler.compile_program(polyphase.filter_clip)

@@ -3,12 +3,12 @@
 Each lane computes one output, so an input sample is broadcast and the weights are the vector.
 """
 
-from feeder._dsp.arrays import Bytes, Floats
-from feeder._dsp.kernel.compiler import native
+from feeder._core.arrays import Bytes, Floats
 from feeder._dsp.kernel.periodic import GROUP, MAX_PERIODS, Filter
 from feeder._dsp.kernel.rows import fill
 from feeder._dsp.kernel.samples import convert, sample_bytes
-from feeder._dsp.kernel.vectors import LANES, Array, Int, Variable, loop, vector_code
+from feeder._jit.compiler import native
+from feeder._jit.vectors import LANES, Int, Pointer, Variable, loop, vector_code
 
 # Eight independent sums hide the latency of addition.
 _VECTORS = GROUP // LANES
@@ -55,7 +55,13 @@ def _mirror(audio: Bytes, is_int16: bool, first: int, after: int, strip: Floats)
 
 @vector_code
 def _filter_group(
-    samples: Array, inputs: Int, weights: Array, span: Int, out: Array, outputs: Int, count: Int
+    samples: Pointer,
+    inputs: Int,
+    weights: Pointer,
+    span: Int,
+    out: Pointer,
+    outputs: Int,
+    count: Int,
 ) -> None:
     """Write the same `count` outputs, `GROUP` at most, of `_PERIODS` periods."""
     lanes = range(0, GROUP, LANES)

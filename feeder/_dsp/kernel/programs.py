@@ -1,9 +1,8 @@
 """The kernel's entry points. Each is compiled once, for the types that it is annotated with."""
 
-from feeder._dsp.arrays import Bytes, Floats, Ints, Rows, Table
+from feeder._core.arrays import Bytes, Floats, Floats2D, Ints, Ints2D
 from feeder._dsp.kernel import rows
 from feeder._dsp.kernel.butterflies import POINT
-from feeder._dsp.kernel.compiler import native
 from feeder._dsp.kernel.fft import transform
 from feeder._dsp.kernel.samples import convert, emphasise, fill_grid, sample_bytes
 from feeder._dsp.kernel.tables import (
@@ -17,7 +16,8 @@ from feeder._dsp.kernel.tables import (
     count_frames,
 )
 from feeder._dsp.kernel.transposing import turn_tile
-from feeder._dsp.kernel.vectors import LANES
+from feeder._jit.compiler import native
+from feeder._jit.vectors import LANES
 
 _count_frames = native(count_frames)
 
@@ -25,7 +25,7 @@ _count_frames = native(count_frames)
 def write_spectrograms(
     audio: Bytes,
     is_int16: bool,
-    spans: Table,
+    spans: Ints2D,
     framing: Framing,
     fft: Fft,
     buffers: Buffers,
@@ -47,7 +47,7 @@ def write_spectrograms(
     return True
 
 
-def write_waveforms(audio: Bytes, is_int16: bool, spans: Table, out: Rows, pad: float) -> bool:
+def write_waveforms(audio: Bytes, is_int16: bool, spans: Ints2D, out: Floats2D, pad: float) -> bool:
     for i in range(len(spans)):
         samples = spans[i, 1] - spans[i, 0]
         if not _fits(spans[i], len(audio) // sample_bytes(is_int16), samples, out.shape):
@@ -58,7 +58,7 @@ def write_waveforms(audio: Bytes, is_int16: bool, spans: Table, out: Rows, pad: 
     return True
 
 
-def write_columns(values: Bytes, is_half: bool, frames: int, out: Rows, first: int) -> None:
+def write_columns(values: Bytes, is_half: bool, frames: int, out: Floats2D, first: int) -> None:
     """[frames, bins] into the columns of `out` from `first` on. Both sizes are `LANES` or more."""
     bins, width = out.shape
     for run in range(0, frames, RUN_FRAMES):
@@ -75,7 +75,7 @@ def write_emphasised(audio: Bytes, is_int16: bool, coefficient: float, out: Floa
     emphasise(audio, is_int16, coefficient, out)
 
 
-def finish_rows(out: Rows, frames: int, pad: float, levels: Levels) -> None:
+def finish_rows(out: Floats2D, frames: int, pad: float, levels: Levels) -> None:
     _finish(out, frames, pad, levels)
 
 
@@ -118,7 +118,7 @@ def _write_clip(
 
 
 @native
-def _finish(out: Rows, frames: int, pad: float, levels: Levels) -> None:
+def _finish(out: Floats2D, frames: int, pad: float, levels: Levels) -> None:
     """Turn mel sums into levels, and pad each row."""
     bins, width = out.shape
     if levels.zero > 0:

@@ -3,14 +3,16 @@
 import math
 
 from feeder._dsp.kernel.tables import BANDS_AT_ONCE, STAGE_PITCH
-from feeder._dsp.kernel.vectors import LANES, Array, Int, Variable, Vector, loop, vector_code
+from feeder._jit.vectors import LANES, Int, Pointer, Variable, Vector, loop, vector_code
 
 _LOGS_AT_ONCE = (4, 2)  # each is a long chain of steps that wait for one another
 _ROWS_AHEAD = 6
 
 
 @vector_code
-def write_bins(stage: Array, bins: Int, frames: Int, out: Array, width: Int, column: Int) -> None:
+def write_bins(
+    stage: Pointer, bins: Int, frames: Int, out: Pointer, width: Int, column: Int
+) -> None:
     """Copy a run of frames to each bin's row. Memory takes long stretches faster than vectors."""
     for row in loop(0, bins):
         source, target = stage + row * STAGE_PITCH, out + column + row * width
@@ -21,12 +23,12 @@ def write_bins(stage: Array, bins: Int, frames: Int, out: Array, width: Int, col
 
 @vector_code
 def write_bands(
-    bins: Array,
+    bins: Pointer,
     stride: Int,
     groups: Int,
-    layout: Array,
-    weights: Array,
-    out: Array,
+    layout: Pointer,
+    weights: Pointer,
+    out: Pointer,
     width: Int,
     column: Int,
 ) -> None:
@@ -48,13 +50,13 @@ def write_bands(
 
 
 @vector_code
-def replace_zeros(row: Array, frames: Int, value: Vector) -> None:
+def replace_zeros(row: Pointer, frames: Int, value: Vector) -> None:
     for i in loop(0, frames, LANES):
         (row + i).store_first(frames - i, (row + i).load_first(frames - i).or_if_zero(value))
 
 
 @vector_code
-def find_peak(out: Array, bins: Int, width: Int, frames: Int) -> Vector:
+def find_peak(out: Pointer, bins: Int, width: Int, frames: Int) -> Vector:
     """The greatest mel sum of the clip."""
     peaks = Variable(out.builder)
     for row in loop(0, bins):
@@ -68,7 +70,7 @@ def find_peak(out: Array, bins: Int, width: Int, frames: Int) -> Vector:
 
 @vector_code
 def take_log(
-    row: Array,
+    row: Pointer,
     frames: Int,
     offset: Vector,
     floor: Vector,
@@ -95,7 +97,7 @@ def take_log(
 
 
 @vector_code
-def fill(row: Array, start: Int, stop: Int, value: Vector) -> None:
+def fill(row: Pointer, start: Int, stop: Int, value: Vector) -> None:
     for i in loop(start, stop, LANES):
         (row + i).store_first(stop - i, value)
 

@@ -5,17 +5,18 @@ of frames `t, t + 1, ...` is then the vector that starts at `grid[r, t + q]`. So
 converted and transposed once, however many frames overlap it.
 """
 
-from feeder._dsp.arrays import INT16_SCALE, Bytes, Floats
-from feeder._dsp.kernel.compiler import native
+from feeder._core.arrays import Bytes, Floats
+from feeder._dsp.arrays import INT16_SCALE
 from feeder._dsp.kernel.rows import fill
 from feeder._dsp.kernel.tables import Framing
 from feeder._dsp.kernel.transposing import transpose
-from feeder._dsp.kernel.vectors import (
+from feeder._jit.compiler import native
+from feeder._jit.vectors import (
     FLOAT32,
     INT16,
     LANES,
-    Array,
     Int,
+    Pointer,
     Variable,
     Vector,
     loop,
@@ -104,7 +105,9 @@ def _reflect(audio: Bytes, is_int16: bool, first: int, framing: Framing, strip: 
 
 
 @vector_code
-def _convert_vectors(audio: Array, is_int16: Int, first: Int, target: Array, count: Int) -> None:
+def _convert_vectors(
+    audio: Pointer, is_int16: Int, first: Int, target: Pointer, count: Int
+) -> None:
     for int16 in switch(is_int16, (False, True)):
         for i in loop(0, count, LANES):
             (target + i).store(_read(audio, int16, first + i))
@@ -112,7 +115,7 @@ def _convert_vectors(audio: Array, is_int16: Int, first: Int, target: Array, cou
 
 @vector_code
 def _convert_backwards(
-    audio: Array, is_int16: Int, first: Int, target: Array, start: Int, count: Int
+    audio: Pointer, is_int16: Int, first: Int, target: Pointer, start: Int, count: Int
 ) -> None:
     for int16 in switch(is_int16, (False, True)):
         for i in loop(0, count):
@@ -120,13 +123,13 @@ def _convert_backwards(
 
 
 @vector_code
-def _convert_one(audio: Array, is_int16: Int, source: Int, target: Array, index: Int) -> None:
+def _convert_one(audio: Pointer, is_int16: Int, source: Int, target: Pointer, index: Int) -> None:
     for int16 in switch(is_int16, (False, True)):
         (target + index).store_one(_read_one(audio, int16, source))
 
 
 @vector_code
-def _subtract_previous(samples: Array, count: Int, coefficient: Vector) -> None:
+def _subtract_previous(samples: Pointer, count: Int, coefficient: Vector) -> None:
     previous = Variable(samples.builder)
     for i in loop(0, count, LANES):
         current = (samples + i).load_first(count - i)
@@ -137,7 +140,7 @@ def _subtract_previous(samples: Array, count: Int, coefficient: Vector) -> None:
 
 @vector_code
 def _transpose_hops(
-    audio: Array, is_int16: Int, first: Int, hop: Int, grid: Array, pitch: Int
+    audio: Pointer, is_int16: Int, first: Int, hop: Int, grid: Pointer, pitch: Int
 ) -> None:
     """Turn the `LANES` hops from sample `first` on into as many columns."""
     for int16 in switch(is_int16, (False, True)):
@@ -147,13 +150,13 @@ def _transpose_hops(
                 (grid + row * pitch + pitch * i).store(vector)
 
 
-def _read(audio: Array, int16: int, first: Int) -> Vector:
+def _read(audio: Pointer, int16: int, first: Int) -> Vector:
     if int16:
         return (audio.of(INT16) + first).load() * INT16_SCALE
     return (audio.of(FLOAT32) + first).load()
 
 
-def _read_one(audio: Array, int16: int, place: Int) -> Vector:
+def _read_one(audio: Pointer, int16: int, place: Int) -> Vector:
     if int16:
         return (audio.of(INT16) + place).broadcast() * INT16_SCALE
     return (audio.of(FLOAT32) + place).broadcast()

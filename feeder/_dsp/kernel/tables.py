@@ -7,8 +7,8 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from feeder._core.arrays import Doubles, Floats, Floats3D, Ints
 from feeder._dsp import filters
-from feeder._dsp.arrays import Floats, Ints, Stack
 from feeder._dsp.settings import MelSettings, SpectrumSettings
 
 Count = TypeVar("Count", int, Ints)
@@ -84,7 +84,7 @@ class Levels(NamedTuple):
 class Target(NamedTuple):
     """One spectrogram of a batch."""
 
-    out: Stack  # [rows, bins, width]
+    out: Floats3D  # [rows, bins, width]
     pad: float
     bands: Bands
     levels: Levels
@@ -94,7 +94,7 @@ class Reduction(NamedTuple):
     """What becomes of each frame's magnitudes."""
 
     squared: bool
-    bank: filters.Doubles | None  # [rows, bins]; with none, each bin is a row
+    bank: Doubles | None  # [rows, bins]; with none, each bin is a row
     levels: Levels
 
 
@@ -118,7 +118,7 @@ def reduction(settings: SpectrumSettings) -> Reduction:
     return unscaled(squared=False, bank=None)
 
 
-def unscaled(*, squared: bool, bank: filters.Doubles | None) -> Reduction:
+def unscaled(*, squared: bool, bank: Doubles | None) -> Reduction:
     """A reduction that takes no logarithm."""
     levels = Levels(False, 0.0, 0.0, 0.0, 0.0, _floats([]), _floats([]), 0.0, 0.0)
     return Reduction(squared, bank, levels)
@@ -186,7 +186,7 @@ def fft(settings: SpectrumSettings, framing: Framing, reductions: Sequence[Reduc
     )
 
 
-def bands(bank: filters.Doubles | None) -> Bands:
+def bands(bank: Doubles | None) -> Bands:
     if bank is None:
         return Bands(0, _ints([]), _floats([]))
     firsts, widths = (bank > 0).argmax(axis=1), (bank > 0).sum(axis=1)
@@ -229,7 +229,7 @@ def buffers(framing: Framing, fft: Fft, is_linear: bool) -> Buffers:
     )
 
 
-def _bins_needed(bank: filters.Doubles) -> int:
+def _bins_needed(bank: Doubles) -> int:
     return int(np.flatnonzero(bank.any(axis=0)).max(initial=0)) + 1
 
 

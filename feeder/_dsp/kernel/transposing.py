@@ -1,15 +1,6 @@
 """Rows -> columns, a square tile at a time."""
 
-from feeder._dsp.kernel.vectors import (
-    FLOAT32,
-    INT16,
-    LANES,
-    Array,
-    Int,
-    Vector,
-    switch,
-    vector_code,
-)
+from feeder._jit.vectors import FLOAT32, INT16, LANES, Int, Pointer, Vector, switch, vector_code
 
 
 def transpose(tile: list[Vector]) -> list[Vector]:
@@ -29,7 +20,9 @@ def transpose(tile: list[Vector]) -> list[Vector]:
 
 
 @vector_code
-def turn_tile(source: Array, is_half: Int, first: Int, pitch: Int, out: Array, width: Int) -> None:
+def turn_tile(
+    source: Pointer, is_half: Int, first: Int, pitch: Int, out: Pointer, width: Int
+) -> None:
     """The float16 or float32 tile at element `first`, whose rows are `pitch` apart, into `out`."""
     for half in switch(is_half, (False, True)):
         rows = (source.of(INT16 if half else FLOAT32) + first + pitch * i for i in range(LANES))

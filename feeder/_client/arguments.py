@@ -1,0 +1,147 @@
+"""The Loader's plain arguments, checked like settings."""
+
+import json
+import os
+import struct
+from collections.abc import Iterable, Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, NamedTuple
+
+import msgspec
+import numpy as np
+from msgspec import Meta, Struct
+
+from feeder._core.endpoints import Endpoint
+from feeder._core.errors import DataError, SettingsError
+from feeder._core.settings import parse
+from feeder._wire.address import BatchSeconds, BatchSize, Count, Name, Seed, WorldSize
+from feeder._wire.limits import MAX_PREFETCH
+from feeder._wire.messages import InferItem
+
+Output = Literal["torch", "numpy", "tuple"]
+OnMismatch = Literal["raise", "restart_epoch"]
+
+
+class LoaderArguments(Struct, frozen=True):
+    stream: Name
+    rank: Count | None
+    world_size: WorldSize | None
+    seed: Seed | None
+    batch_size: BatchSize | None
+    batch_seconds: BatchSeconds | None
+    output: Output
+    prefetch: Annotated[int, Meta(ge=1, le=MAX_PREFETCH)]
+    timeout: Annotated[float, Meta(gt=0)] | None
+    on_mismatch: OnMismatch
+
+    def __post_init__(self) -> None:
+        if self.batch_size and self.batch_seconds:
+            raise ValueError("`batch_size` and `batch_seconds` are both given; keep one")
+
+
+def check_arguments(**given: object) -> LoaderArguments:
+    plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in given.items()}
+    return parse(plain, "Loader", LoaderArguments)
+
+
+# MERGED: What a Loader's `source` means: daemons' addresses, or settings for a private one.
+
+
+SourceArgument = str | os.PathLike[str] | Sequence[str] | Mapping[str, Any]
+
+
+class LoaderSource(NamedTuple):
+    addresses: Sequence[str] = ()
+    settings: str | Mapping[str, Any] | None = None  # a config file, or its values
+    folder: Path = Path()  # where relative paths among the values start
+
+
+def parse_source(source: SourceArgument) -> LoaderSource:
+    if isinstance(source, Mapping):
+        try:
+            return LoaderSource(
+                settings=json.loads(json.dumps(source, default=_plain)), folder=Path.cwd()
+            )
+        except (TypeError, ValueError) as error:
+            raise SettingsError(
+                f"The Loader's settings must be what TOML can hold: {error}. "
+                'Name a function as "module:name".'
+            ) from None
+    if isinstance(source, str) and "://" in source:
+        source = [source]
+    if isinstance(source, str | os.PathLike):
+        if not Path(source).is_file():
+            raise SettingsError(
+                f"{os.fspath(source)!r} is neither a config file nor an address like "
+                "tcp://127.0.0.1:5555. `feeder init CORPUS` writes a config file."
+            )
+        return LoaderSource(settings=str(Path(source).absolute()))
+    if not isinstance(source, Sequence) or not source:
+        raise SettingsError(
+            f"source={source!r} is not valid. Give an address, a list of them, a config file or "
+            "a dict of settings."
+        )
+    for address in source:
+        endpoint = Endpoint.parse(str(address))
+        if not endpoint.path and (not endpoint.port or endpoint.host == "*"):
+            raise SettingsError(f"{address} is for listening on. Give the daemon's host and port.")
+    return LoaderSource(addresses=list(dict.fromkeys(source)))
+
+
+def _plain(value: object) -> object:
+    if isinstance(value, Mapping):
+        return dict(value)
+    if isinstance(value, os.PathLike):
+        return os.fspath(value)
+    if isinstance(value, Sequence):
+        return list(value)
+    raise TypeError(f"{value!r} is not")
+
+
+# MERGED: The arguments of `Loader.infer` -> a request. Audio travels as the bytes of a file.
+
+
+class _Given(msgspec.Struct):
+    id: str | None = None
+    text: str | None = None
+    speaker: str | None = None
+    audio: Any = None
+
+
+def pack_items(items: Iterable[str | Mapping[str, Any]]) -> tuple[list[InferItem], list[bytes]]:
+    packed: list[InferItem] = []
+    files: list[bytes] = []
+    for row, item in enumerate([items] if isinstance(items, str | Mapping) else items):
+        place = f"Item {row} of `infer`"
+        given = parse({"text": item} if isinstance(item, str) else item, place, _Given)
+        frame = None if given.audio is None else len(files)
+        if given.audio is not None:
+            files.append(_file_bytes(given.audio, place))
+        packed.append(InferItem(given.id or str(row), given.text, given.speaker, frame))
+    if not packed:
+        raise DataError("`infer` was given no items. Pass at least one.")
+    return packed, files
+
+
+def _file_bytes(audio: object, place: str) -> bytes:
+    if isinstance(audio, bytes | bytearray | memoryview):
+        return bytes(audio)
+    if isinstance(audio, str | os.PathLike):
+        try:
+            return Path(audio).read_bytes()
+        except OSError as error:
+            raise DataError(f"{place}: cannot read {audio}: {error.strerror}.") from None
+    if isinstance(audio, tuple) and len(audio) == 2 and isinstance(audio[1], int | np.integer):
+        samples = np.asarray(audio[0])
+        if samples.ndim == 1 and samples.dtype.kind == "f" and 0 < audio[1] < 2**24:
+            return _float_wav(samples.astype("<f4").tobytes(), int(audio[1]))
+    raise DataError(
+        f"{place}: `audio` must be a path, the bytes of a file, or (samples, sample_rate) with "
+        "float samples in one dimension."
+    )
+
+
+def _float_wav(data: bytes, rate: int) -> bytes:
+    layout = struct.pack("<4sIHHIIHH", b"fmt ", 16, 3, 1, rate, 4 * rate, 4, 32)
+    body = b"WAVE" + layout + struct.pack("<4sI", b"data", len(data)) + data
+    return struct.pack("<4sI", b"RIFF", len(body)) + body

@@ -1,0 +1,232 @@
+"""The settings of a config file that no lower block owns."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import platformdirs
+from msgspec import Meta, Struct
+from msgspec.structs import replace
+
+from feeder._collate.spec import BatchSettings, BatchSpec
+from feeder._config.demo import DEMO_PATH, demo_corpus
+from feeder._config.recipes import absolute, read_toml, with_recipe
+from feeder._core.errors import SettingsError
+from feeder._core.settings import SettingsTable, parse, suggest
+from feeder._core.user_code import is_reference
+from feeder._corpus.settings import CorpusSettings
+from feeder._sampling.settings import SamplerSettings, SplitSettings
+from feeder._wire.address import BatchSeconds, BatchSize, EpochLayout, Seed
+
+DEFAULT_BATCH_SIZE = 32
+
+_Values = str | int | Annotated[tuple[str | int, ...], Meta(min_length=1)]
+_Limit = Annotated[int, Meta(ge=1, le=2**31)]
+
+
+class Sections(Struct, frozen=True, kw_only=True):
+    server: dict[str, Any] = {}
+    split: dict[str, Any] = {}
+    corpora: dict[str, Any] = {}
+    streams: dict[str, Any] = {}
+
+
+class ServerSettings(Struct, frozen=True, kw_only=True):
+    bind: str = "tcp://127.0.0.1:5555"
+    workers: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    queue_mb: Annotated[float, Meta(gt=0, le=2**30)] = 1024
+    cache: str | None = None
+    store: str | None = None
+    keys: str | None = None
+    metrics: int | str | None = None
+    shared_memory: bool = True
+
+
+class StreamSettings(Struct, frozen=True, kw_only=True):
+    corpora: Annotated[tuple[str, ...], Meta(min_length=1)]
+    recipe: str | None = None
+    requires: tuple[str, ...] = ()
+    fields: dict[str, Any] = {}
+    seed: Seed = 0
+    batch_size: BatchSize | None = None
+    batch_seconds: BatchSeconds | None = None
+    min_seconds: Annotated[float, Meta(ge=0)] | None = None
+    max_seconds: Annotated[float, Meta(gt=0)] | None = None
+    split: Literal["train", "dev"] | None = None
+    symbols: str | None = None
+    speakers: str | None = None
+    text_function: str | None = None
+    unreadable: Literal["replace", "raise"] = "replace"
+
+    def __post_init__(self) -> None:
+        if self.batch_size and self.batch_seconds:
+            raise ValueError(
+                "`batch_size` and `batch_seconds` are both set; keep one "
+                "(`max_batch_size` caps the rows under `batch_seconds`)"
+            )
+        if self.min_seconds and self.max_seconds and self.min_seconds > self.max_seconds:
+            raise ValueError("`min_seconds` is above `max_seconds`; lower it")
+        if len(set(self.corpora)) < len(self.corpora):
+            raise ValueError("`corpora` names a corpus twice; use `weights` to draw it more often")
+
+    def layout(self, world_size: int = 1) -> EpochLayout:
+        rows = None if self.batch_seconds else self.batch_size or DEFAULT_BATCH_SIZE
+        return EpochLayout(world_size, rows, self.batch_seconds)
+
+
+class SubsetSettings(Struct, frozen=True, kw_only=True):
+    """By these a stream takes only some of its corpora's clips."""
+
+    exclude: str | None = None
+    where: dict[str, _Values] | None = None
+    max_speakers: _Limit | None = None
+    max_per_speaker: _Limit | None = None
+
+    def wanted(self) -> dict[str, list[str]]:
+        """`where` in one spelling: by column, the sorted values as a manifest has them."""
+        return {
+            column: sorted(set(map(str, values if isinstance(values, tuple) else [values])))
+            for column, values in sorted((self.where or {}).items())
+        }
+
+
+# MERGED: A config file or dict -> checked settings with absolute paths.
+
+
+class StreamConfig(Struct, frozen=True):
+    name: str
+    source: str
+    """The file of settings."""
+    place: str
+    settings: StreamSettings
+    sampling: SamplerSettings
+    subset: SubsetSettings
+    batch_spec: BatchSpec
+
+
+class Config(Struct, frozen=True):
+    folder: Path
+    cache: Path
+    server: ServerSettings
+    split: SplitSettings
+    corpora: dict[str, CorpusSettings]
+    streams: dict[str, StreamConfig]
+
+    @property
+    def workers(self) -> int:
+        return self.server.workers or usable_cores()
+
+    @property
+    def store(self) -> Path:
+        return Path(self.server.store) if self.server.store else self.cache / "store"
+
+    def with_server(self, **changes: object) -> "Config":
+        return replace(self, server=replace(self.server, **changes))
+
+    def stream(self, name: str) -> StreamConfig:
+        if name not in self.streams:
+            raise SettingsError(f"There is no stream `{name}`. {suggest(name, self.streams)}")
+        return self.streams[name]
+
+
+def load_config(path: Path) -> Config:
+    return parse_config(read_toml(path), path.parent.resolve(), str(path))
+
+
+def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config:
+    """`folder` anchors relative paths, and `source` names the settings in errors."""
+    sections = parse(values, source, Sections)
+    server = parse(sections.server, f"{source}, [server]", ServerSettings)
+    server = replace(
+        server, keys=_absolute(folder, server.keys), store=_absolute(folder, server.store)
+    )
+    cache = Path(_absolute(folder, server.cache) or default_cache())
+    if not sections.corpora or not sections.streams:
+        raise SettingsError(
+            f"{source} needs a [corpora.NAME] table with a `path`, and a [streams.NAME] table with "
+            "a `recipe`. `feeder init PATH` writes such a file."
+        )
+    corpora = {
+        name: _corpus(table, f"{source}, [corpora.{name}]", folder, cache)
+        for name, table in sections.corpora.items()
+    }
+    streams = {
+        name: _stream(name, table, source, folder, list(corpora))
+        for name, table in sections.streams.items()
+    }
+    split = parse(sections.split, f"{source}, [split]", SplitSettings)
+    return Config(folder, cache, server, split, corpora, streams)
+
+
+def default_cache() -> Path:
+    named = os.environ.get("FEEDER_CACHE")
+    return Path(named).absolute() if named else platformdirs.user_cache_path("feeder", False)
+
+
+def usable_cores() -> int:
+    """The cores that this process may use, under its affinity and its container's quota."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    try:
+        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
+    except (OSError, ValueError):
+        return cores or 1
+    return min(cores or 1, -(-quota // period))
+
+
+def _corpus(values: object, place: str, folder: Path, cache: Path) -> CorpusSettings:
+    settings = parse(values, place, CorpusSettings)
+    path = demo_corpus(cache) if settings.path == DEMO_PATH else _absolute(folder, settings.path)
+    if not Path(path or "").exists():
+        raise SettingsError(
+            f"{place}: there is no corpus at {path}. Set `path` to a folder or a manifest; "
+            f"a relative one starts from {folder}."
+        )
+    return replace(settings, path=str(path), audio_root=_absolute(folder, settings.audio_root))
+
+
+def _stream(name: str, values: object, source: str, folder: Path, known: list[str]) -> StreamConfig:
+    place = f"{source}, [streams.{name}]"
+    if isinstance(values, Mapping):
+        values = with_recipe(values, folder, place)
+    table = SettingsTable(
+        values, place, StreamSettings, SamplerSettings, SubsetSettings, BatchSettings
+    )
+    settings = table.read(StreamSettings, {"corpora": known})
+    plan = table.read(SamplerSettings)
+    if missing := [key for key in settings.requires if not _is_set(values, key)]:
+        raise SettingsError(
+            f"{place}: the recipe needs `{missing[0]}`. Add it; `feeder recipes "
+            f"{settings.recipe}` says what it is for."
+        )
+    for corpus in settings.corpora:
+        if corpus not in known:
+            raise SettingsError(f"{place}: unknown corpus `{corpus}`. {suggest(corpus, known)}")
+    if plan.weights is not None and set(plan.weights) != set(settings.corpora):
+        names = ", ".join(settings.corpora)
+        raise SettingsError(f"{place}: give `weights` one number for each of its corpora: {names}.")
+
+    tables = {field: table for field, table in settings.fields.items() if table is not False}
+    if not tables:
+        raise SettingsError(f'{place} has no fields. Add `recipe = "tts"`, or a `fields` table.')
+    batch_spec = BatchSpec(tables, table.read(BatchSettings), folder, place)
+    symbols, speakers = (
+        named if named and is_reference(named) else _absolute(folder, named)
+        for named in (settings.symbols, settings.speakers)
+    )
+    settings = replace(settings, symbols=symbols, speakers=speakers)
+    choice = table.read(SubsetSettings)
+    choice = replace(choice, exclude=_absolute(folder, choice.exclude))
+    return StreamConfig(name, source, place, settings, plan, choice, batch_spec)
+
+
+def _is_set(values: object, dotted: str) -> bool:
+    for key in dotted.split("."):
+        if not isinstance(values, Mapping) or key not in values:
+            return values is False  # a field that was removed needs nothing
+        values = values[key]
+    return True
+
+
+def _absolute(folder: Path, path: str | None) -> str | None:
+    return None if path is None else absolute(folder, path)

@@ -1,0 +1,1 @@
+"""What every package needs: errors, settings, array types, keys and socket addresses."""

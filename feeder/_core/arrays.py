@@ -1,0 +1,25 @@
+"""Short names for the types of NumPy arrays.
+
+Native functions are compiled for the types that they are annotated with, so the number of axes is
+part of the names that they use.
+"""
+
+from typing import Annotated, Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+Bytes = NDArray[np.uint8]
+Shorts = NDArray[np.int16]
+Ints = NDArray[np.int64]
+UInt64s = NDArray[np.uint64]
+Floats = NDArray[np.float32]
+Doubles = NDArray[np.float64]
+Mask = NDArray[np.bool_]
+
+Ints2D = Annotated[Ints, "2-D"]
+Floats2D = Annotated[Floats, "2-D"]
+Floats3D = Annotated[Floats, "3-D"]
+
+Audio = NDArray[Any]  # int16, or float32 with full scale at 1.0
+Arrays = dict[str, NDArray[Any]]

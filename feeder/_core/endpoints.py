@@ -1,0 +1,32 @@
+"""ZeroMQ addresses, checked before a socket sees them."""
+
+import re
+from dataclasses import dataclass
+
+import zmq
+
+from feeder._core.errors import SettingsError
+
+
+@dataclass(frozen=True)
+class Endpoint:
+    host: str = ""
+    port: int = 0  # 0 where the system is to choose
+    path: str = ""
+
+    @classmethod
+    def parse(cls, address: str) -> "Endpoint":
+        tcp = re.fullmatch(r"tcp://([^/\s]+):([0-9]{1,5}|\*)", address)
+        if tcp and (port := int(tcp[2].replace("*", "0"))) < 2**16:
+            return cls(tcp[1], port)
+        ipc = re.fullmatch(r"ipc://(.+)", address)
+        if ipc and zmq.has("ipc"):
+            return cls(path=ipc[1])
+        raise SettingsError(
+            f"{address!r} is not an address that works here. Write it like tcp://127.0.0.1:5555"
+            + (" or ipc:///tmp/feeder.sock." if zmq.has("ipc") else ".")
+        )
+
+    @property
+    def is_ipv6(self) -> bool:
+        return self.host.startswith("[")

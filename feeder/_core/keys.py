@@ -1,0 +1,89 @@
+"""The files of CURVE keys.
+
+A key folder holds `daemon.secret`, and for each client `NAME.secret` and `NAME.public`. The daemon
+admits the clients whose public file is there. A client needs only its own secret file.
+"""
+
+import os
+import re
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+import zmq
+
+from feeder._core.errors import SettingsError
+
+DAEMON = "daemon"
+DEFAULT_CLIENT = "trainer"
+
+_Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%$#]{40}$")]
+
+
+class KeyFile(msgspec.Struct, frozen=True, omit_defaults=True):
+    version: Literal[1]
+    public: _Key
+    secret: _Key | None = None
+    daemon: _Key | None = None
+
+
+def make_keys(folder: Path, clients: list[str]) -> list[Path]:
+    """Write the clients' keys, and the daemon's unless it has some. Overwrites nothing."""
+    for name in clients:
+        if name == DAEMON or not re.fullmatch(r"\w[\w.-]*", name):
+            raise SettingsError(f"{name!r} cannot name a client. Use letters, digits and `._-`.")
+        if (folder / f"{name}.secret").exists() or (folder / f"{name}.public").exists():
+            raise SettingsError(f"{folder} has keys for `{name}` already. Choose another name.")
+    folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    written = []
+    if not (folder / f"{DAEMON}.secret").exists():
+        written.append(_write(folder / f"{DAEMON}.secret", _new_pair(None)))
+    daemon = daemon_keys(folder).public
+    for name in dict.fromkeys(clients):
+        keys = _new_pair(daemon)
+        written.append(_write(folder / f"{name}.secret", keys))
+        written.append(_write(folder / f"{name}.public", KeyFile(1, keys.public)))
+    return written
+
+
+def daemon_keys(folder: Path) -> KeyFile:
+    return _read(folder / f"{DAEMON}.secret", "secret")
+
+
+def client_keys(path: Path) -> KeyFile:
+    """`path` is a client's secret file, or a folder with the default client's."""
+    return _read(path / f"{DEFAULT_CLIENT}.secret" if path.is_dir() else path, "daemon")
+
+
+def public_key(path: Path) -> str:
+    return _read(path, "public").public
+
+
+def _new_pair(daemon: str | None) -> KeyFile:
+    public, secret = zmq.curve_keypair()
+    return KeyFile(1, public.decode(), secret.decode(), daemon)
+
+
+def _write(path: Path, keys: KeyFile) -> Path:
+    descriptor = os.open(
+        path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600 if keys.secret else 0o644
+    )
+    with os.fdopen(descriptor, "wb") as file:
+        file.write(msgspec.json.format(msgspec.json.encode(keys)) + b"\n")
+    return path
+
+
+def _read(path: Path, needed: str) -> KeyFile:
+    try:
+        keys = msgspec.json.decode(path.read_bytes(), type=KeyFile)
+    except (OSError, ValueError, msgspec.MsgspecError) as error:
+        cause = error.strerror if isinstance(error, OSError) else error
+        raise SettingsError(
+            f"Cannot read the key file {path}: {cause}. `feeder keygen FOLDER` makes keys."
+        ) from None
+    if getattr(keys, needed) is None:
+        raise SettingsError(
+            f"{path} is the wrong kind of key file. A trainer needs its own NAME.secret, and a "
+            f"daemon the folder that holds {DAEMON}.secret."
+        )
+    return keys

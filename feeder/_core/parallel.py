@@ -1,0 +1,33 @@
+"""Work on many files at once, with progress."""
+
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+Progress = Callable[[int, int], None]
+
+_Input = TypeVar("_Input")
+_Result = TypeVar("_Result")
+
+_MAX_FILES_PER_TASK = 256
+
+
+def in_parallel(
+    work: Callable[[_Input], _Result],
+    items: Sequence[_Input],
+    workers: int,
+    progress: Progress | None,
+) -> Iterator[_Result]:
+    """The results in order. `progress` is called in this thread with (done, total)."""
+    step = min(_MAX_FILES_PER_TASK, len(items) // (8 * workers) + 1)
+    tasks = (items[start : start + step] for start in range(0, len(items), step))
+    pool = ThreadPoolExecutor(workers, thread_name_prefix="feeder-index")
+    try:
+        done = 0
+        for results in pool.map(lambda task: list(map(work, task)), tasks):
+            done += len(results)
+            if progress:
+                progress(done, len(items))
+            yield from results
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,161 @@
+"""Gathers a reader's entries into columns."""
+
+import math
+import os
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from itertools import chain, islice
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._codecs.audio_info import MAX_SAMPLE_RATE
+from feeder._core.errors import DataError
+from feeder._corpus.columns import (
+    CategoryColumn,
+    CategoryColumnBuilder,
+    StringColumn,
+    StringColumnBuilder,
+)
+from feeder._corpus.entry import ClipEntry, CorpusMetadata, Entries, SkippedClip
+from feeder._corpus.index.array_columns import ArrayColumns, ArraysBuilder
+from feeder._corpus.index.paths import choose_locator
+from feeder._corpus.parsing.files import CorpusFiles
+
+MAX_EXTRA_COLUMNS = 256
+_SAMPLE_ENTRIES = 1000
+
+
+@dataclass
+class Listing:
+    """Every entry of a corpus, usable or not: one row each."""
+
+    manifests: CategoryColumn
+    lines: NDArray[np.int64]
+    paths: StringColumn
+    """Of the audio files; for a row without one, of the file that describes it."""
+    has_file: NDArray[np.bool_]
+    members: NDArray[np.int64]
+    """[rows, 2]: offset and length."""
+    ids: StringColumn
+    has_own_id: NDArray[np.bool_]
+    texts: StringColumn
+    speakers: CategoryColumn
+    languages: CategoryColumn
+    starts: NDArray[np.float64]
+    durations: NDArray[np.float64]
+    """Like `starts`: seconds, or NaN where not stated."""
+    channels: NDArray[np.int64]
+    extras: dict[str, StringColumn]
+    arrays: ArrayColumns
+    samples: NDArray[np.int64]
+    sample_rates: NDArray[np.int64]
+    """Like `samples`: -1 where not stated."""
+    facts: CorpusMetadata
+    skipped: list[tuple[int, SkippedClip]]
+    """What the reader left out, each with the row that it comes before."""
+
+    def __len__(self) -> int:
+        return len(self.lines)
+
+
+def gather(entries: Entries, source: CorpusFiles) -> Listing:
+    entries = map(_checked, entries)
+    sample = list(islice(entries, _SAMPLE_ENTRIES))
+    with_audio = [each for each in sample if isinstance(each, ClipEntry) and each.audio]
+    locate = choose_locator(with_audio, source)
+    arrays = ArraysBuilder(source.scanner.stamp)
+    settings = source.settings
+    manifests, speakers, languages = (
+        CategoryColumnBuilder(),
+        CategoryColumnBuilder(),
+        CategoryColumnBuilder(),
+    )
+    paths, ids, texts = StringColumnBuilder(), StringColumnBuilder(), StringColumnBuilder()
+    extras: dict[str, StringColumnBuilder] = defaultdict(StringColumnBuilder)
+    integers, seconds = array("q"), array("d")
+    skipped = []
+    rows = 0
+    for entry in chain(sample, entries):
+        if isinstance(entry, SkippedClip):
+            skipped.append((rows, entry))
+            continue
+        if entry.arrays and (fault := next(arrays.faults(entry.arrays), None)):
+            skipped.append((rows, _printable(SkippedClip(entry.file, entry.line, fault))))
+            continue
+        arrays.append(rows, entry.arrays)
+        path = locate(entry.audio) if entry.audio else entry.file
+        source.watcher.add_folder_of(path)
+        manifests.append(entry.file if entry.line else "")
+        paths.append(path)
+        ids.append(entry.id or entry.audio)
+        texts.append(entry.text)
+        speakers.append(entry.speaker or settings.speaker)
+        languages.append(entry.language or settings.language)
+        integers.extend((entry.line, entry.channel, bool(entry.id), *entry.member))
+        samples = -1 if entry.samples is None else entry.samples
+        integers.extend((bool(entry.audio), samples, entry.sample_rate or -1))
+        seconds.append(math.nan if entry.start is None else entry.start)
+        seconds.append(math.nan if entry.duration is None else entry.duration)
+        for name, value in entry.extras.items():
+            extras[name].pad(rows)
+            extras[name].append(value)
+        if len(extras) + len(arrays) > MAX_EXTRA_COLUMNS:
+            raise DataError(
+                f"{entry.file}, line {entry.line}: over {MAX_EXTRA_COLUMNS} extra columns. "
+                "Remove those that training does not use."
+            )
+        rows += 1
+    for column in extras.values():
+        column.pad(rows)
+    integer_columns = np.frombuffer(integers, np.int64).reshape(rows, 8)
+    return Listing(
+        manifests=manifests.finish(),
+        lines=integer_columns[:, 0],
+        channels=integer_columns[:, 1],
+        has_own_id=integer_columns[:, 2].astype(bool),
+        members=integer_columns[:, 3:5],
+        has_file=integer_columns[:, 5].astype(bool),
+        samples=integer_columns[:, 6],
+        sample_rates=integer_columns[:, 7],
+        arrays=arrays.finish(),
+        facts=source.metadata,
+        paths=paths.finish(),
+        ids=ids.finish(),
+        texts=texts.finish(),
+        speakers=speakers.finish(),
+        languages=languages.finish(),
+        starts=np.frombuffer(seconds)[0::2],
+        durations=np.frombuffer(seconds)[1::2],
+        extras={name: extras[name].finish() for name in sorted(extras)},
+        skipped=skipped,
+    )
+
+
+def _checked(entry: ClipEntry | SkippedClip) -> ClipEntry | SkippedClip:
+    """File names and JSON escapes can hold what no path or message can carry."""
+    if isinstance(entry, SkippedClip):
+        return _printable(entry)
+    strings = (entry.id or entry.audio, entry.text, entry.speaker, entry.language)
+    try:
+        everything = "".join(chain(strings, entry.arrays, *entry.extras.items())).encode()
+        os.fsencode(entry.audio)
+    except UnicodeEncodeError:
+        return _printable(
+            SkippedClip(entry.file, entry.line, "its name or text is not valid Unicode")
+        )
+    if b"\0" in everything or "\0" in entry.audio:
+        return SkippedClip(entry.file, entry.line, "its name or text holds a NUL character")
+    if not 0 <= (entry.sample_rate or 0) <= MAX_SAMPLE_RATE:
+        return SkippedClip(entry.file, entry.line, f"its sample rate is {entry.sample_rate:,} Hz")
+    if not 0 <= (entry.samples or 0) < 1 << 62:
+        return SkippedClip(entry.file, entry.line, f"its length is {entry.samples:,} samples")
+    return entry
+
+
+def _printable(skipped: SkippedClip) -> SkippedClip:
+    file, cause = (
+        text.encode(errors="backslashreplace").decode() for text in (skipped.file, skipped.cause)
+    )
+    return SkippedClip(file, skipped.line, cause)

@@ -1,0 +1,1 @@
+"""The parsers that the readers of corpus formats share."""

@@ -1,0 +1,127 @@
+"""Splits the lines of a table into cells, and works out how they are delimited and quoted."""
+
+import re
+from collections import Counter, deque
+from collections.abc import Iterable, Iterator
+from itertools import islice
+from typing import NamedTuple
+
+from feeder._codecs.audio import is_audio_name
+from feeder._corpus.parsing.manifests import AUDIO_SUFFIX
+
+Line = tuple[int, str]
+
+DELIMITERS = "|\t\uff5c;,"
+NO_DELIMITER = "\n"
+
+_MAX_LINES_PER_ROW = 50
+_AFTER_AUDIO = re.compile(rf'{AUDIO_SUFFIX}"? *([{DELIMITERS}])|{AUDIO_SUFFIX}( )+\S')
+_STRONG = re.compile("[|\t\uff5c]")
+# Commas and semicolons occur in file names too, but there a space tends to follow.
+_WEAK = re.compile(r'^(?:"[^"]*"|[^/\\,;]*)([,;])(?! .*' + AUDIO_SUFFIX + "$)")
+
+
+class Row(NamedTuple):
+    line: int
+    cells: list[str]
+    quoted: tuple[int, ...] = ()
+    """The places of the cells that were in quotes."""
+    unclosed: bool = False
+
+
+def guess_delimiter(lines: Iterable[str]) -> str:
+    """What most often follows the name of an audio file or, failing that, the first cell."""
+    sure: Counter[str] = Counter()
+    likely: Counter[str] = Counter()
+    for line in map(str.strip, lines):
+        if match := _AFTER_AUDIO.search(line):
+            sure[match[1] or match[2]] += 1
+        elif match := _STRONG.search(line):
+            likely[match[0]] += 1
+        else:
+            likely[match[1] if (match := _WEAK.match(line)) else NO_DELIMITER] += 1
+    likely.update(sure)
+    if sure.keys() - {" "}:
+        del likely[NO_DELIMITER]
+    return likely.most_common(1)[0][0] if likely else NO_DELIMITER
+
+
+def uses_quotes(lines: Iterable[Line], delimiter: str) -> bool:
+    """Whether quotes wrap cells, as in CSV, or are ordinary text, as in most lists.
+
+    With pipes or tabs they wrap cells only if some cell needed that, and none has a stray quote.
+    """
+    if delimiter in ",;":
+        return True
+    needed = stray = False
+    commas = Counter[tuple[bool, bool]]()
+    for row in split_rows(lines, delimiter, quotes=True):
+        if delimiter != "\t" and not row.quoted and not any('"' in cell for cell in row.cells):
+            continue
+        for place, cell in enumerate(row.cells):
+            is_quoted = place in row.quoted
+            if is_quoted and (place == 0 or is_audio_name(cell)):
+                return True
+            needed |= is_quoted and any(mark in cell for mark in ('"', "\n", delimiter))
+            stray |= not is_quoted and '"' in cell
+            commas[is_quoted, "," in cell] += 1
+        if stray:
+            return False
+    # Between tabs, Excel also quotes each cell that has a comma.
+    is_excel = commas[True, True] > 0 and not commas[True, False] and not commas[False, True]
+    return needed or (delimiter == "\t" and is_excel)
+
+
+def split_rows(lines: Iterable[Line], delimiter: str, *, quotes: bool) -> Iterator[Row]:
+    splitter = _QuoteSplitter(delimiter)
+    rest = iter(lines)
+    ahead: deque[Line] = deque()
+    while line := ahead.popleft() if ahead else next(rest, None):
+        number, text = line
+        if not quotes or '"' not in text:
+            yield Row(number, text.split(delimiter))
+            continue
+        row = splitter.split(number, text)
+        if row.unclosed:
+            ahead.extend(islice(rest, _MAX_LINES_PER_ROW - len(ahead)))
+            row = splitter.extend(row, text, ahead)
+        yield row
+
+
+class _QuoteSplitter:
+    def __init__(self, delimiter: str) -> None:
+        self._delimiter = delimiter
+        mark = re.escape(delimiter)
+        self._closed = re.compile(rf' *"((?:""|\\"|[^"])*)" *(?={mark}|\Z)')
+        self._open = re.compile(r' *"(?:""|[^"])*\Z')
+        self._new_row = re.compile(rf'{AUDIO_SUFFIX}"? *({mark}|$)|^[^\s"{mark}]*\d[\w-]*{mark}')
+
+    def split(self, number: int, text: str) -> Row:
+        cells: list[str] = []
+        quoted = []
+        unclosed = False
+        at = 0
+        while at <= len(text):
+            if match := self._closed.match(text, at):
+                quoted.append(len(cells))
+                cells.append(re.sub(r'["\\]"', '"', match[1]))
+                at = match.end() + 1
+            else:
+                unclosed |= self._open.match(text, at) is not None
+                end = text.find(self._delimiter, at)
+                cells.append(text[at:] if end < 0 else text[at:end])
+                at += len(cells[-1]) + 1
+        return Row(number, cells, tuple(quoted), unclosed)
+
+    def extend(self, row: Row, text: str, ahead: deque[Line]) -> Row:
+        """Take lines from `ahead` until the quote closes, but never the next clip's line."""
+        for count, (_, more) in enumerate(ahead, 1):
+            if self._new_row.search(more.partition('"')[0]):
+                break
+            text += "\n" + more
+            longer = self.split(row.line, text)
+            if any("\n" in longer.cells[place] for place in longer.quoted) and not longer.unclosed:
+                for _ in range(count):
+                    ahead.popleft()
+                return longer
+        return row

@@ -1,0 +1,200 @@
+"""The table reader that the formats share: lists, CSV and TSV, with or without a header."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from itertools import dropwhile, islice
+from pathlib import Path
+from statistics import mode
+
+from feeder._core.errors import DataError, SettingsError
+from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
+from feeder._corpus.parsing import cells, guess_columns
+from feeder._corpus.parsing.cells import Line, Row
+from feeder._corpus.parsing.files import CorpusFiles
+from feeder._corpus.parsing.manifests import AUDIO_SUFFIX
+from feeder._corpus.parsing.schema import IGNORED, Schema, role_of, split_setting
+
+_SAMPLE_LINES = 1000
+_MAX_TITLE_LINES = 30
+_NAMES_AUDIO = re.compile(AUDIO_SUFFIX)
+_PATH_AND_SAMPLES = re.compile(rf"{AUDIO_SUFFIX}\t\d{{3,}}$")
+_EXAMPLE = 'such as columns = ["audio", "speaker", "text"]'
+
+
+class DelimitedFile:
+    """A delimited file. How it is laid out is settled once, never line by line."""
+
+    def __init__(self, source: CorpusFiles, file: Path) -> None:
+        self._source = source
+        self._file = file
+        self._names, self._renames = split_setting(source.settings.columns)
+        self._header_line = 0
+        opening = list(islice(self._lines(), _SAMPLE_LINES))
+        self.header: list[str] = []
+        self.delimiter = cells.guess_delimiter(text for _, text in opening)
+        self._find_header(opening)
+        self._root = self._find_root(opening)
+        self._quotes = cells.uses_quotes(self._lines(), self.delimiter)
+        self.sample = [row.cells for row in islice(self._rows(), _SAMPLE_LINES)]
+        self._usual_cells = mode(map(len, self.sample)) if self.sample else 0
+        self.width = (
+            2 if self.delimiter == " " else guess_columns.guess_width(self.sample, self.delimiter)
+        )
+
+    def guess_names(self) -> list[str] | None:
+        if self._root:
+            return ["audio", IGNORED]
+        if self.delimiter == " " or not self.sample:
+            return ["audio", "text"]
+        return (
+            guess_columns.guess_names(self.sample, self.delimiter, self.width)
+            if self.width
+            else None
+        )
+
+    def entries(self, usual_names: Sequence[str] = ()) -> Entries:
+        """Columns are named by the settings, the header, `usual_names` or their content."""
+        names = self._choose_names(usual_names)
+        width = len(names)
+        named = dict(zip(self.header, self._columns(len(self.header)), strict=True))
+        schema = Schema(
+            names, self._renames, () if self._names else guess_columns.find_flags(named)
+        )
+        roles = schema.roles
+        needed = 1 + max(place for role, place in roles.items() if not _is_optional(role, roles))
+        ends_with_text = roles.get("text") == width - 1
+        file = str(self._file)
+        root = self._usable_root()
+        for line, row, quoted, unclosed in self._rows():
+            spills = roles.get("text") not in quoted and self._text_spills(row, width, roles)
+            while len(row) > width and not row[-1].strip():
+                row.pop()
+            if len(row) > width and ends_with_text and self._is_more_text(row, width):
+                row[width - 1 :] = [self.delimiter.join(row[width - 1 :])]
+            if unclosed:
+                yield SkippedClip(file, line, "a quoted cell opens here and never closes")
+            elif not needed <= len(row) <= width:
+                how = "few" if len(row) < needed else "many"
+                yield SkippedClip(
+                    file, line, f"too {how} fields: {len(row)} for {', '.join(names)}"
+                )
+            elif spills:
+                yield SkippedClip(file, line, "the text seems to run into the next field; quote it")
+            else:
+                entry = schema.entry(row + [""] * (width - len(row)), file, line)
+                if root and isinstance(entry, ClipEntry):
+                    entry.id, entry.audio = entry.audio, str(root / entry.audio)
+                yield entry
+
+    def _text_spills(self, row: Sequence[str], width: int, roles: dict[str, int]) -> bool:
+        """Whether the cell after the text is the rest of it, cut off by a bare delimiter."""
+        after = roles.get("text", width) + 1
+        if after >= min(width, len(row)) or after == roles.get("normalized_text"):
+            return False
+        cell = row[after].rstrip()
+        is_spaced = cell.startswith(" ") and not row[1].startswith(" ")
+        if len(row) > max(width, self._usual_cells):
+            return is_spaced or guess_columns.ends_sentence(cell)
+        # Notes end like sentences too, so in a row of the usual length it takes more signs.
+        is_label = after in (roles.get("speaker"), roles.get("language"))
+        return sum((is_spaced, is_label, len(row) > width)) > 1 and guess_columns.ends_sentence(
+            cell
+        )
+
+    def _is_more_text(self, row: Sequence[str], width: int) -> bool:
+        """One comma too many could also be a decimal comma, or begin a column without a name."""
+        if self.delimiter in "| ":
+            return True
+        return width == 2 and all(cell.startswith(" ") for cell in row[width:])
+
+    def _choose_names(self, usual_names: Sequence[str]) -> Sequence[str]:
+        if self._names:
+            return self._names
+        if missing := self._renames.keys() - {name.lower() for name in self.header}:
+            raise SettingsError(
+                f'`columns` refers to "{min(missing)}", which is not in the header of {self._file}.'
+            )
+        if self.header:
+            return self._check_header()
+        if names := usual_names or self.guess_names():
+            return names
+        raise DataError(
+            f"Cannot tell what the columns of {self._file} are, in lines such as "
+            f'"{self.delimiter.join(self.sample[0])[:200]}". Name them, {_EXAMPLE}.'
+        )
+
+    def _check_header(self) -> list[str]:
+        names = list(self.header)
+        roles = Schema(names, self._renames).roles
+        columns = self._columns(len(names))
+        if "audio" not in roles and (place := guess_columns.find_audio(columns)) is not None:
+            names[place] = "audio"
+        elif not {"audio", "id"} & roles.keys():
+            raise DataError(f"No column of {self._file} names audio. Name them, {_EXAMPLE}.")
+        if not self._renames:
+            guess_columns.refuse_unnamed_text(dict(zip(names, columns, strict=True)), self._file)
+        return names
+
+    def _columns(self, width: int) -> list[list[str]]:
+        rows = [row for row in self.sample if len(row) >= width]
+        return [[row[place].strip() for row in rows] for place in range(width)]
+
+    def _find_header(self, opening: Sequence[Line]) -> None:
+        """The line with most known names, above the first clip. What precedes it is a title."""
+        below = list(dropwhile(lambda line: not _NAMES_AUDIO.search(line[1]), opening))
+        lists_files = 2 * sum(bool(_NAMES_AUDIO.search(text)) for _, text in below) > len(below)
+        most = 0
+        for number, text in opening[: min(_MAX_TITLE_LINES, len(opening) - len(below))]:
+            for delimiter in (self.delimiter, *cells.DELIMITERS):
+                (row,) = cells.split_rows([(number, text)], delimiter, quotes=True)
+                names = [cell.strip().lstrip("# ") for cell in row.cells]
+                roles = {role_of(self._renames.get(name.lower(), name)) for name in names} - {None}
+                fits = len(names) > 1 or self.delimiter == cells.NO_DELIMITER
+                if not lists_files:  # then a clip's line, whose text is "file", looks much alike
+                    fits &= bool(roles & {"audio", "id"}) and len(roles) >= min(2, len(names))
+                if fits and len(roles) > most:
+                    most = len(roles)
+                    header = number, names, delimiter
+        if most:
+            self._header_line, self.header, self.delimiter = header
+
+    def _find_root(self, opening: Sequence[Line]) -> Path | None:
+        """fairseq's lists begin with a folder, and go on with paths and numbers of samples."""
+        if self.header or len(opening) < 2:
+            return None
+        (number, first), *rest = opening
+        is_folder = "\t" not in first and not _NAMES_AUDIO.search(first) and first[0] != "#"
+        if not is_folder or not all(_PATH_AND_SAMPLES.search(text) for _, text in rest):
+            return None
+        self._header_line = number
+        return self._file.parent / first.strip()
+
+    def _usable_root(self) -> Path | None:
+        """Not that of another machine, and not against the settings."""
+        is_here = self._root and os.path.isdir(self._root)  # noqa: PTH112 (this one never raises)
+        return self._root if is_here and not self._source.settings.audio_root else None
+
+    def _lines(self) -> Iterator[Line]:
+        for number, text in self._source.lines(self._file):
+            if number > self._header_line and not (number == 1 and text.lstrip('"')[:4] == "sep="):
+                yield number, text
+
+    def _rows(self) -> Iterator[Row]:
+        """Without comments, empty rows, and the repeated headers of files that were joined."""
+        lines = (line for line in self._lines() if not _is_comment(line[1], self.delimiter))
+        for row in cells.split_rows(lines, self.delimiter, quotes=self._quotes):
+            is_header = self.header and list(map(str.strip, row.cells)) == self.header
+            if not is_header and "".join(row.cells).strip():
+                yield row
+
+
+def _is_optional(role: str, roles: dict[str, int]) -> bool:
+    return role == "normalized_text" and "text" in roles
+
+
+def _is_comment(text: str, delimiter: str) -> bool:
+    """A file's name can begin with # too."""
+    if not text.startswith("#"):
+        return False
+    return text[1:2] in " #" or (delimiter not in text and not _NAMES_AUDIO.search(text))

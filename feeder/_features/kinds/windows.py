@@ -1,0 +1,65 @@
+"""Overlapping windows of a track, as speaker encoders take them."""
+
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from msgspec import Meta, Struct
+from numpy.typing import NDArray
+
+from feeder._core.arrays import Ints
+from feeder._core.errors import DataError
+from feeder._dsp.waveform import reflected
+from feeder._features.base import Feature
+from feeder._features.examples import Example, Examples
+
+
+class WindowSettings(Struct, frozen=True, kw_only=True):
+    count: Annotated[int, Meta(ge=1, le=4096)] = 5
+    frames: Annotated[int, Meta(ge=1, le=2**24)] = 64
+    overlap: Annotated[int, Meta(ge=0)] = 32
+    position: Literal["center", "random"] = "center"
+    short_clips: Literal["reflect", "repeat"] = "reflect"
+
+    def __post_init__(self) -> None:
+        if self.overlap >= self.frames:
+            raise ValueError(f"`overlap = {self.overlap}` must be below `frames = {self.frames}`")
+
+
+class WindowsFeature(Feature):
+    """[count, ..., frames]"""
+
+    store_tag = "Windows"
+    settings: WindowSettings
+
+    def __init__(self, name: str, source: Feature, settings: WindowSettings) -> None:
+        self.inputs = (source,)
+        self.settings = settings
+        self.is_random = settings.position == "random"
+        self.dtype = source.dtype
+        inner = source.inner_shape
+        self.inner_shape = None if inner is None else (settings.count, *inner)
+        self._name = name
+        stride = settings.frames - settings.overlap
+        self._places = stride * np.arange(settings.count)[:, None] + np.arange(settings.frames)
+
+    def lengths(self, examples: Examples) -> Ints:
+        given = self.inputs[0].lengths(examples)
+        return np.where(given > 0, self.settings.frames, given)
+
+    def compute(self, example: Example) -> NDArray[Any]:
+        values, settings = self.inputs[0].get_series(example), self.settings
+        length = values.shape[-1]
+        if not length:
+            raise DataError(f"It is too short for one frame of `{self._name}`.")
+        spare = length - int(self._places[-1, -1]) - 1
+        if spare < 0 and settings.short_clips == "repeat":
+            windows = np.zeros((settings.count, *values.shape[:-1], settings.frames), values.dtype)
+            windows[..., :length] = values[..., : settings.frames]
+            return windows
+        if spare < 0:
+            start = -(-spare // 2)
+        elif self.is_random and example.in_epoch:
+            start = int(example.generator(self._name).integers(spare + 1))
+        else:
+            start = spare // 2
+        return np.moveaxis(values[..., reflected(self._places + start, length)], -2, 0)

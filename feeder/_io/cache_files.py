@@ -1,0 +1,136 @@
+"""Cache files that are whole or absent, whenever their writer dies.
+
+An arrays file holds a preamble, a line of JSON that lists the contents, and the aligned arrays.
+"""
+
+import errno
+import json
+import mmap
+import os
+import secrets
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Any, BinaryIO
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from feeder._core.arrays import Arrays
+from feeder._core.errors import DataError
+
+_MAGIC = b"feeder\x00\x02"
+_PREAMBLE = struct.Struct("<8sI")  # the magic, and a checksum of all that follows
+_ALIGNMENT = 64
+
+
+def write_atomically(path: Path, data: bytes) -> None:
+    """Replace the file at `path`, so that readers see the old content or the new."""
+    write_pieces(path, [data])
+
+
+def cached_arrays(folder: Path, build: Callable[[], Mapping[str, NDArray[Any]]]) -> Arrays:
+    """The read-only arrays kept in `folder`. One process builds them if absent or damaged."""
+    path = folder / "columns.arrays"
+    if (arrays := load_arrays(path)) is not None:
+        return arrays
+    with locked(folder):
+        if (arrays := load_arrays(path)) is not None:
+            return arrays
+        return save_arrays(path, build())
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Make `folder`, and be its only writer. The lock dies with the process."""
+    lock = FileLock(folder / "lock")
+    with _explaining_failure(folder):
+        folder.mkdir(parents=True, exist_ok=True)
+        try:
+            lock.acquire()
+        except NotImplementedError:
+            raise OSError(errno.ENOLCK, "its file system has no locks") from None
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
+    """Write `arrays` while holding the lock, and return them mapped from the file."""
+    contents = {}
+    pieces: list[bytes | memoryview] = []
+    offset = 0
+    for name, array in arrays.items():
+        contents[name] = (array.dtype.str, array.shape, offset)
+        padding = bytes(-array.nbytes % _ALIGNMENT)
+        pieces += [np.ascontiguousarray(array).reshape(-1).view(np.uint8).data, padding]
+        offset += array.nbytes + len(padding)
+    table = json.dumps(contents).encode()
+    table += b" " * (-(_PREAMBLE.size + len(table) + 1) % _ALIGNMENT) + b"\n"
+    checksum = zlib.crc32(table)
+    for piece in pieces:
+        checksum = zlib.crc32(piece, checksum)
+    for abandoned in path.parent.glob(".*.arrays.*.tmp"):
+        with suppress(OSError):
+            abandoned.unlink()
+    write_pieces(path, [_PREAMBLE.pack(_MAGIC, checksum), table, *pieces])
+    with path.open("rb") as file:
+        return _map(file)
+
+
+def load_arrays(path: Path) -> Arrays | None:
+    """Map the arrays at `path`, or return None if the file is absent or damaged."""
+    try:
+        with path.open("rb") as file:
+            magic, checksum = _PREAMBLE.unpack(file.read(_PREAMBLE.size))
+            if magic != _MAGIC or checksum != checksum_of(file):
+                return None
+            return _map(file)
+    except (OSError, ValueError, struct.error):
+        return None
+
+
+def checksum_of(file: BinaryIO) -> int:
+    """The CRC-32 of the rest of `file`."""
+    checksum = 0
+    while block := file.read(1 << 20):
+        checksum = zlib.crc32(block, checksum)
+    return checksum
+
+
+def _map(file: BinaryIO) -> Arrays:
+    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+    body = memory.find(b"\n", _PREAMBLE.size) + 1
+    return {
+        name: np.ndarray(shape, dtype, memory, body + offset)
+        for name, (dtype, shape, offset) in json.loads(memory[_PREAMBLE.size : body]).items()
+    }
+
+
+def write_pieces(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
+    """Like `write_atomically`, for more than memory should hold."""
+    temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
+    with _explaining_failure(path):
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            with temporary.open("xb") as file:
+                file.writelines(pieces)
+                file.flush()
+                os.fsync(file.fileno())
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+
+
+@contextmanager
+def _explaining_failure(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise DataError(
+            f"Cannot write {path}: {error.strerror}. Choose a writable folder with free space."
+        ) from error

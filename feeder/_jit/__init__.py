@@ -1,0 +1,1 @@
+"""Compiling native code with Numba. Only this package uses Numba's internals."""

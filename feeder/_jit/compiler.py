@@ -1,0 +1,107 @@
+"""Compiles each program for one signature, and keeps the result on disk where it can."""
+
+import hashlib
+import logging
+import pickle
+from collections.abc import Callable
+from importlib.resources import files
+from typing import Any, TypeVar, cast, get_type_hints
+
+import llvmlite
+import numba
+from numba import types
+from numba.core.caching import FunctionCache
+from numba.core.codegen import get_host_cpu_features
+from numba.extending import register_jitable
+
+from feeder._core.arrays import Bytes, Floats, Floats2D, Floats3D, Ints, Ints2D, Shorts
+from feeder._core.errors import SettingsError
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+_Result = TypeVar("_Result")
+
+_log = logging.getLogger(__name__)
+
+# Native code allocates nothing and raises nothing, so it needs no reference counts or zero checks.
+_OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
+
+_NATIVE_TYPES = {
+    bool: types.boolean,
+    int: types.int64,
+    float: types.float32,
+    Bytes: types.uint8[::1],
+    Shorts: types.int16[::1],
+    Ints: types.int64[::1],
+    Floats: types.float32[::1],
+    Ints2D: types.int64[:, ::1],
+    Floats2D: types.float32[:, ::1],
+    Floats3D: types.float32[:, :, ::1],
+}
+
+CPU_FEATURES: str = (
+    get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
+)
+
+_dispatchers: list[Any] = []  # they own the machine code
+
+
+class _LeanCache(FunctionCache):  # type: ignore[misc]
+    """Numba's own first sets up its whole compiler, 50 MB that finished code has no use for."""
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        load: Any = getattr(self, "_load_overload", super().load_overload)
+        return load(sig, target_context)
+
+
+def native(function: _Function) -> _Function:
+    """Let programs call this function, which Numba compiles along with them."""
+    return cast(_Function, register_jitable(**_OPTIONS)(function))
+
+
+def compile_program(function: Callable[..., _Result]) -> Callable[..., _Result]:
+    """Compile `function` for the types that it is annotated with.
+
+    The result skips Numba's dispatch on argument types. That makes calls cheaper, and no argument,
+    such as a read-only array, can start another compilation.
+    """
+    if numba.config.DISABLE_JIT:
+        raise SettingsError("NUMBA_DISABLE_JIT is set, but Feeder needs compiled code. Unset it.")
+    # Numba names cache files after the function, and watches no source file but the function's
+    # own. With the digest in the name, edits anywhere take effect, and processes that race to
+    # write one file all write the same code, even if hosts of several kinds share the folder.
+    function.__qualname__ = f"{function.__name__}_{_digest()}"
+    try:
+        return _compile(function, cache=True)
+    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
+        # No folder is writable, the disk is full, or a cache file is damaged.
+        _log.info("Compiling without a cache; NUMBA_CACHE_DIR can name a folder for it: %s", error)
+        return _compile(function, cache=False)
+
+
+def _compile(function: Callable[..., _Result], *, cache: bool) -> Callable[..., _Result]:
+    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+    if cache:
+        dispatcher._cache = _LeanCache(function)
+    _dispatchers.append(dispatcher)
+    return cast(Callable[..., _Result], dispatcher.compile(_annotated_types(function)))
+
+
+def _annotated_types(owner: Any) -> tuple[Any, ...]:
+    """The Numba types of a function's arguments, or of a named tuple's fields."""
+    return tuple(
+        _NATIVE_TYPES.get(hint) or types.BaseTuple.from_types(_annotated_types(hint), hint)
+        for name, hint in get_type_hints(owner, include_extras=True).items()
+        if name != "return"
+    )
+
+
+def _digest() -> str:
+    """A hash of everything that shapes the machine code."""
+    target = numba.__version__, llvmlite.__version__, numba.config.CPU_NAME, CPU_FEATURES
+    digest = hashlib.sha256(repr(target).encode())
+    sources = [files("feeder._dsp") / "arrays.py", *files("feeder._dsp.kernel").iterdir()]
+    sources += files("feeder._jit").iterdir()
+    for source in sorted(sources, key=lambda source: source.name):
+        if source.name.endswith(".py"):
+            digest.update(source.read_bytes())
+    return digest.hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Decides which clips are in the batch of each step and rank. It does no I/O."""

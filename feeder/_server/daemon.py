@@ -1,0 +1,66 @@
+"""Puts a daemon together: bind, index, serve."""
+
+import asyncio
+import contextlib
+import gc
+import logging
+from collections.abc import Callable
+from pathlib import Path
+
+from feeder._config.config import Config
+from feeder._server.handler import RequestHandler
+from feeder._server.metrics import serve_metrics
+from feeder._server.plan_cache import PlanCache
+from feeder._server.router import Router
+from feeder._server.shared_memory import SharedMemoryServer, try_shared_memory
+from feeder._server.signals import run_loop
+from feeder._server.worker_pool import WorkerPool
+from feeder._stream.catalog import Display, StreamCatalog, no_display
+from feeder._stream.stream import log_summary
+
+log = logging.getLogger("feeder")
+
+
+def run_daemon(
+    config: Config,
+    *,
+    insecure: bool = False,
+    keep_sent: bool = True,
+    display: Display = no_display,
+    on_ready: Callable[[str], object] = lambda _: None,
+) -> None:
+    """Serve until a signal raises KeyboardInterrupt. `on_ready` is given the real address."""
+
+    async def serve() -> None:
+        capacity = round(config.server.queue_mb * 2**20)
+        if shared := try_shared_memory(capacity) if config.server.shared_memory else None:
+            stack.callback(shared.close)
+        worker_pool = stack.enter_context(
+            contextlib.closing(WorkerPool(config.workers, capacity, keep_sent, shared))
+        )
+        plan_cache = stack.enter_context(contextlib.closing(PlanCache(catalog)))
+        lender = SharedMemoryServer()
+        if shared:
+            await lender.listen(shared)
+        handler = RequestHandler(router, plan_cache, worker_pool, lender)
+        if config.server.metrics is not None:
+            stack.enter_context(serve_metrics(config.server.metrics, handler.status))
+        router.listen(handler.handle)
+        log.info(
+            "Listening on %s%s with %d workers and a queue of %g MB",
+            *(router.address, " (encrypted)" * bool(keys), config.workers, config.server.queue_mb),
+        )
+        with contextlib.closing(lender):
+            on_ready(router.address)
+            await asyncio.Future()
+
+    keys = Path(config.server.keys) if config.server.keys else None
+    with contextlib.ExitStack() as stack:
+        # The address is claimed first, so that a clash shows before a long indexing.
+        router = stack.enter_context(contextlib.closing(Router(config.server.bind, keys, insecure)))
+        catalog = StreamCatalog(config, display)
+        for stream in catalog.latest.values():
+            log_summary(stream)
+            stream.builder.warm_up()
+        gc.freeze()  # or each full collection would walk all of Numba while workers wait
+        run_loop(serve())

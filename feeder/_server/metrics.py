@@ -1,0 +1,114 @@
+"""The figures of `feeder status`, for Prometheus."""
+
+import asyncio
+import logging
+import re
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from feeder._core.errors import SettingsError
+from feeder._wire.messages import DaemonStatus
+
+if TYPE_CHECKING:
+    from prometheus_client import Metric
+
+log = logging.getLogger("feeder")
+
+_Samples = list[tuple[dict[str, str], float]]
+
+
+def metrics_address(setting: int | str) -> tuple[str, int]:
+    """A bare port means loopback."""
+    if not (parts := re.fullmatch(r"(?:(.+):)?([0-9]+)", str(setting))):
+        raise SettingsError(f'`metrics = {setting!r}` is not valid. Give a port, or "HOST:PORT".')
+    return parts[1] or "127.0.0.1", int(parts[2])
+
+
+@contextmanager
+def serve_metrics(address: int | str, status: Callable[[], DaemonStatus]) -> Iterator[None]:
+    """`status` is called on the running loop."""
+    from wsgiref.simple_server import WSGIRequestHandler, make_server
+
+    from prometheus_client import CollectorRegistry, make_wsgi_app
+    from prometheus_client.exposition import ThreadingWSGIServer
+
+    loop = asyncio.get_running_loop()
+
+    async def on_loop() -> DaemonStatus:
+        return status()
+
+    class Collector:
+        def collect(self) -> Iterator["Metric"]:
+            return _metrics(asyncio.run_coroutine_threadsafe(on_loop(), loop).result())
+
+    class Quiet(WSGIRequestHandler):
+        timeout = 10
+
+        def log_message(self, format: str, *arguments: object) -> None:
+            pass
+
+    registry = CollectorRegistry()
+    registry.register(Collector())
+    host, port = metrics_address(address)
+    try:
+        server = make_server(host, port, make_wsgi_app(registry), ThreadingWSGIServer, Quiet)
+    except (OSError, OverflowError) as error:
+        raise SettingsError(
+            f"Cannot serve metrics at {address}: {error}. Set `metrics` to a free port, like 9100."
+        ) from None
+    with server:
+        # The library's own start_http_server would wake twice a second to look for a shutdown.
+        threading.Thread(target=server.serve_forever, args=[None], daemon=True).start()
+        log.info("Metrics at http://%s:%d/metrics", host, server.server_port)
+        yield
+
+
+def _metrics(status: DaemonStatus) -> Iterator["Metric"]:
+    from prometheus_client import Metric
+
+    for name, meaning, samples in _figures(status):
+        kind = "counter" if name.endswith("_total") else "gauge"
+        metric = Metric(f"feeder_{name.removesuffix('_total')}", meaning, kind)
+        for labels, value in samples if isinstance(samples, list) else [({}, samples)]:
+            metric.add_sample(f"feeder_{name}", labels, value)
+        yield metric
+
+
+def _figures(status: DaemonStatus) -> list[tuple[str, str, float | _Samples]]:
+    def by_stream(figure: str) -> _Samples:
+        return [({"stream": stream.name}, getattr(stream, figure)) for stream in status.streams]
+
+    def by_trainer(figure: str) -> _Samples:
+        return [
+            ({"trainer": t.name, "stream": t.stream, "rank": str(t.rank)}, getattr(t, figure))
+            for t in status.trainers
+        ]
+
+    stages = [({"stage": stage}, seconds) for stage, seconds in status.stage_seconds.items()]
+    causes = [
+        (labels | {"cause": trainer.cause or "none"}, waiting)
+        for trainer, (labels, waiting) in zip(status.trainers, by_trainer("waiting"), strict=True)
+    ]
+    return [
+        ("uptime_seconds", "Time since the daemon began to serve", status.uptime_seconds),
+        ("workers", "Worker threads", status.workers),
+        ("workers_busy", "Workers that are building now", status.workers_busy),
+        ("worker_load", "Share of the workers' time spent building", status.worker_load),
+        ("stage_seconds_total", "Worker time by stage", stages),
+        ("queue_capacity_bytes", "The size of the queue", status.queue_capacity_bytes),
+        ("queue_reserved_bytes", "Batches being built or sent", status.queue_reserved_bytes),
+        ("queue_kept_bytes", "Sent batches kept for sharing", status.queue_kept_bytes),
+        ("batches_sent_total", "Batches sent", status.batches_sent),
+        ("batches_lent_total", "Batches sent through shared memory", status.batches_lent),
+        ("batches_built_total", "Batches built", by_stream("batches_built")),
+        ("stream_clips", "Clips in use", by_stream("clips")),
+        ("stream_left_out", "Clips left out", by_stream("left_out")),
+        ("stream_hours", "Hours of audio in use", by_stream("hours")),
+        ("bad_clips", "Clips that have turned unreadable", len(status.bad_clips)),
+        ("trainer_epoch", "The epoch last asked for", by_trainer("epoch")),
+        ("trainer_step", "The step last asked for", by_trainer("step")),
+        ("trainer_batches_per_second", "Recent rate", by_trainer("batches_per_second")),
+        ("trainer_waiting", "Recent share of time spent waiting, and its main cause", causes),
+    ]

@@ -1,0 +1,84 @@
+"""The daemon that a Loader starts for itself.
+
+It reads one line of JSON, answers with one line (its address, or a refusal), and ends when its
+standard input does, which the system sees to however the trainer ends.
+"""
+
+import json
+import logging
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import zmq
+
+from feeder._config.config import Config, load_config, parse_config
+from feeder._core.errors import FeederError
+from feeder._server.daemon import run_daemon
+from feeder._server.signals import stopped_by_signals
+from feeder._wire.frames import error_reply
+
+
+def main() -> None:
+    order = json.loads(sys.stdin.buffer.readline())
+    # On Windows, a thread that waits on descriptor 0 blocks the loading of libraries.
+    lifeline = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    # A user's function may print, and must not be taken for the answer.
+    answer = os.fdopen(os.dup(1), "wb", buffering=0)
+    os.dup2(2, 1)
+    folder = Path(tempfile.mkdtemp(prefix="feeder-"))  # only its owner can enter
+    threading.Thread(target=_end_with_trainer, args=[lifeline, folder], daemon=True).start()
+    logging.basicConfig(format="feeder: %(message)s", level=logging.WARNING)
+    try:
+        with stopped_by_signals():
+            _serve(
+                order, folder, lambda address: answer.write(json.dumps(address).encode() + b"\n")
+            )
+    except FeederError as error:
+        answer.write(msgspec.json.encode(error_reply(0, error)) + b"\n")
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _serve(order: dict[str, Any], folder: Path, on_ready: Callable[[str], object]) -> None:
+    settings = order["settings"]
+    if isinstance(settings, str):
+        config = load_config(Path(settings))
+    else:
+        config = parse_config(settings, Path(order["folder"]), "The Loader's settings")
+    path = folder / "socket"
+    has_ipc = zmq.has("ipc") and sys.platform != "win32" and len(bytes(path)) < zmq.IPC_PATH_MAX_LEN
+    config = config.with_server(
+        bind=f"ipc://{path}" if has_ipc else "tcp://127.0.0.1:*",
+        workers=_share_of_workers(config, order["ranks_on_host"]),
+        queue_mb=config.server.queue_mb / order["ranks_on_host"],
+        keys=None,
+        metrics=None,
+    )
+    run_daemon(config, keep_sent=False, on_ready=on_ready)
+
+
+def _share_of_workers(config: Config, ranks: int) -> int:
+    # srun and mpirun may have bound each rank to cores of its own; torchrun's ranks share theirs.
+    is_bound = "LOCAL_WORLD_SIZE" not in os.environ and config.workers * ranks <= (
+        os.cpu_count() or 1
+    )
+    return (
+        config.workers
+        if is_bound and not config.server.workers
+        else max(config.workers // ranks, 1)
+    )
+
+
+def _end_with_trainer(lifeline: int, folder: Path) -> None:
+    while os.read(lifeline, 4096):
+        pass
+    shutil.rmtree(folder, ignore_errors=True)
+    os._exit(0)

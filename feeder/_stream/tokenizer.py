@@ -1,0 +1,165 @@
+"""Text -> symbols, once for each snapshot, kept beside its index."""
+
+import hashlib
+import inspect
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._core.errors import DataError, SettingsError
+from feeder._core.parallel import Progress
+from feeder._core.settings import digest
+from feeder._core.user_code import load_reference, version_of
+from feeder._corpus.columns import StringColumn
+from feeder._corpus.index.index import CorpusIndex
+from feeder._io.cache_files import cached_arrays
+from feeder._stream.id_tables import is_text
+
+FORMAT_VERSION = 1
+_CLIPS_AT_ONCE = 20_000
+
+
+@dataclass(frozen=True)
+class TokenColumn:
+    """Clip `i` is `vocabulary[code]` for each of `codes[offsets[i]:offsets[i + 1]]`."""
+
+    vocabulary: list[str]
+    codes: NDArray[np.unsignedinteger]
+    offsets: NDArray[np.int64]
+    digest: str  # of a text function's output; "" for plain characters, which the index covers
+
+    def of(self, row: int) -> NDArray[np.unsignedinteger]:
+        return self.codes[self.offsets[row] : self.offsets[row + 1]]
+
+    def joined(self, rows: NDArray[np.int64]) -> NDArray[np.unsignedinteger]:
+        """The rows' codes, end to end."""
+        starts = self.offsets[rows]
+        counts = self.offsets[rows + 1] - starts
+        ends = counts.cumsum()
+        places: NDArray[np.int64] = np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
+        return self.codes[places]
+
+    def rows_with(self, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
+        """The clips that hold a marked entry of the vocabulary."""
+        found = np.zeros(len(self.offsets) - 1, dtype=bool)
+        if marked.any():
+            positions = np.flatnonzero(marked[self.codes])
+            found[np.searchsorted(self.offsets, positions, side="right") - 1] = True
+        return found
+
+
+class Tokenizer:
+    """Splits text into characters, or through a user's function."""
+
+    # Phonemizers are often not thread-safe, even between instances.
+    _lock = threading.Lock()
+
+    def __init__(self, reference: str | None, folder: Path) -> None:
+        self._reference = reference
+        self._columns: WeakKeyDictionary[CorpusIndex, TokenColumn] = WeakKeyDictionary()
+        self._function: Callable[..., Any] = str
+        self._needs_language = False
+        self._version = "characters"
+        if reference:
+            self._function = load_reference(reference, folder, "text_function")
+            if not callable(self._function):
+                raise SettingsError(f'`text_function = "{reference}"` must name a function.')
+            self._version = version_of(reference, self._function)
+            self._needs_language = _needs_language(self._function)
+
+    def split(self, text: str, language: str, clip: str) -> Sequence[str]:
+        if not self._reference:
+            return text
+        options = {"language": language} if self._needs_language else {}
+        try:
+            with self._lock:
+                symbols = self._function(text, **options) if text else ""
+        except Exception as error:
+            raise DataError(
+                f"The text function {self._reference} failed on the clip {clip!r} ({text!r}): "
+                f"{error!r}. Mend the function or the text; an empty result leaves a clip out."
+            ) from error
+        if isinstance(symbols, str | list | tuple) and is_text(symbols):
+            return symbols
+        raise SettingsError(
+            f"The text function {self._reference} returned {symbols!r} for the clip {clip!r}. "
+            "It must return a string or a list of strings; `symbols` turns those into ids."
+        )
+
+    def column(self, index: CorpusIndex, progress: Progress | None) -> TokenColumn:
+        """Opened once for all streams, since opening reads the whole file for its checksum."""
+        if index not in self._columns:
+            self._columns[index] = self._open(index, progress)
+        return self._columns[index]
+
+    def _open(self, index: CorpusIndex, progress: Progress | None) -> TokenColumn:
+        folder = index.folder / f"tokens-{FORMAT_VERSION}-{digest(self._version)}"
+        arrays = cached_arrays(folder, lambda: self._tokenise(index, progress))
+        vocabulary = list(StringColumn(arrays["symbols"], arrays["symbol_offsets"]))
+        output = arrays["digest"].tobytes().hex() if self._reference else ""
+        return TokenColumn(vocabulary, arrays["codes"], arrays["offsets"], output)
+
+    def _tokenise(self, index: CorpusIndex, progress: Progress | None) -> dict[str, NDArray[Any]]:
+        vocabulary = _Numbering()
+        codes: list[NDArray[Any]] = [np.empty(0, np.uint8)]  # an optional corpus may be empty
+        clips: list[Sequence[str]]
+        counts: list[int] = []
+        for rows in _chunks(len(index)):
+            if self._reference:
+                language = index.languages.name_of
+                clips = [self.split(index.texts[r], language(r), index.ids[r]) for r in rows]
+            else:
+                clips = [index.texts[row] for row in rows]
+            counts += map(len, clips)
+            chunk = _encode(clips, vocabulary)
+            codes.append(chunk.astype(np.min_scalar_type(len(vocabulary))))
+            if progress:
+                progress(rows.stop, len(index))
+        symbols = StringColumn.of(vocabulary)
+        arrays = {
+            "codes": np.concatenate(codes),
+            "offsets": np.cumsum([0, *counts], dtype=np.int64),
+            "symbols": symbols.data,
+            "symbol_offsets": symbols.offsets,
+        }
+        hasher = hashlib.blake2b(digest_size=16)
+        for array in arrays.values():
+            hasher.update(np.ascontiguousarray(array).data)
+        return {**arrays, "digest": np.frombuffer(hasher.digest(), np.uint8)}
+
+
+def _needs_language(function: Callable[..., Any]) -> bool:
+    """A parameter with a default is left to it."""
+    try:
+        parameter = inspect.signature(function).parameters.get("language")
+    except (TypeError, ValueError):
+        return False
+    return parameter is not None and parameter.default is parameter.empty
+
+
+class _Numbering(dict[str, int]):
+    def __missing__(self, symbol: str) -> int:
+        self[symbol] = len(self)
+        return self[symbol]
+
+
+def _chunks(count: int) -> Iterator[range]:
+    size = min(_CLIPS_AT_ONCE, max(count // 100, 1))
+    return (range(start, min(start + size, count)) for start in range(0, count, size))
+
+
+def _encode(clips: list[Sequence[str]], vocabulary: _Numbering) -> NDArray[np.int64]:
+    texts = [clip for clip in clips if isinstance(clip, str)]
+    if len(texts) < len(clips):
+        return np.array([vocabulary[symbol] for clip in clips for symbol in clip], dtype=np.int64)
+    points = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
+    present = np.flatnonzero(np.bincount(points))
+    lookup = np.zeros(int(points.max(initial=0)) + 1, dtype=np.int64)
+    lookup[present] = [vocabulary[chr(point)] for point in present]
+    return lookup.take(points)

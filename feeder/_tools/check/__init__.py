@@ -1,0 +1,1 @@
+"""What `feeder check` computes."""

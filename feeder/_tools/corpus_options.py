@@ -1,0 +1,85 @@
+"""A corpus that is named on the command line, without a config."""
+
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+from feeder._config.config import default_cache, usable_cores
+from feeder._core.errors import DataError, FeederError
+from feeder._corpus.index.cache import open_index, pinned
+from feeder._corpus.index.index import CorpusIndex
+from feeder._corpus.settings import CorpusSettings
+from feeder._stream.catalog import Display
+
+_SETTING = re.compile(r"`(format|columns|encoding|audio_root)`|(format|columns) = ")
+
+NOMINAL_NOTE = "It states no timing, so its seconds are nominal: 100 frames count as one."
+
+
+def expanded(path: Path) -> Path:
+    """Unlike `Path.expanduser`, takes `~data` for a plain name where there is no such user."""
+    return Path(os.path.expanduser(path))  # noqa: PTH111
+
+
+def corpus_settings(
+    path: Path,
+    format: str | None,
+    columns: str | None,
+    encoding: str | None,
+    audio_root: Path | None,
+) -> CorpusSettings:
+    """As a config would give them, so that the daemon finds the index that is built here."""
+    if not expanded(path).exists():
+        raise DataError(f"There is nothing at {path}. Give a corpus's folder or its manifest.")
+    return CorpusSettings(
+        path=_absolute(path),
+        format=format,
+        columns=tuple(name.strip() for name in columns.split(",")) if columns else None,
+        encoding=encoding,
+        audio_root=_absolute(audio_root) if audio_root else None,
+    )
+
+
+def corpus_name(settings: CorpusSettings) -> str:
+    """A name for the corpus's table in a config: that of its folder."""
+    path = Path(settings.path)
+    folder = path if path.is_dir() else path.parent
+    return "-".join(re.findall(r"[a-z0-9_]+", folder.name.lower())) or "main"
+
+
+def open_corpus(settings: CorpusSettings, display: Display) -> CorpusIndex:
+    """The corpus's index, after a look at every file."""
+    with _naming_options(), display(f"Indexing {corpus_name(settings)}") as progress:
+        cache, workers = default_cache(), usable_cores()
+        return open_index(settings, cache, workers=workers, progress=progress, verify=True)
+
+
+def pin_corpus(settings: CorpusSettings) -> CorpusSettings:
+    with _naming_options():
+        return pinned(settings, default_cache())
+
+
+def passed_over_note(files: list[str]) -> str:
+    return (
+        f"Found no transcripts, and passed over {', '.join(files)}. If one "
+        "lists the clips, give its path in place of the folder's. A file with one clip's text "
+        "belongs beside that clip, under the same name."
+    )
+
+
+@contextmanager
+def _naming_options() -> Iterator[None]:
+    """The readers' remedies name a config's settings, and there is no config here."""
+    try:
+        yield
+    except FeederError as error:
+        named = dict.fromkeys("".join(groups) for groups in _SETTING.findall(str(error)))
+        if options := [f"`{name}` is --{name.replace('_', '-')}" for name in named]:
+            raise type(error)(f"{error} On the command line, {' and '.join(options)}.") from None
+        raise
+
+
+def _absolute(path: Path) -> str:
+    return os.path.normpath(expanded(path).absolute())

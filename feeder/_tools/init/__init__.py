@@ -1,0 +1,1 @@
+"""What `feeder init` computes and writes."""

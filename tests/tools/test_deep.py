@@ -1,0 +1,151 @@
+"""`feeder check --deep`."""
+
+import itertools
+
+import numpy as np
+import pytest
+import soundfile
+
+from feeder._corpus.index.index import CorpusIndex
+from feeder._tools.audio_levels import in_parallel
+from tests.support.batches import numpy_loader
+from tests.support.corpora import write_config
+from tests.tools.sounds import RATE, damage, make_list, noise, quiet, save
+
+TEXT = "ann|twelve chars"
+
+
+def flagged(result):
+    return [(finding["kind"], finding["line"]) for finding in result.json["findings"]]
+
+
+@pytest.mark.parametrize(
+    ("samples", "kinds"),
+    [
+        (np.zeros(RATE), ["silence"]),
+        (np.full(RATE, 0.3), ["silence"]),
+        (quiet(1), ["silence"]),
+        (noise(1, level=0.01), []),
+        (np.r_[noise(1), quiet(3)], ["silence"]),
+        (np.r_[noise(0.3), quiet(1)], []),
+        (np.r_[noise(3), quiet(2.5)], []),
+        (np.clip(noise(1, level=1.5), -1, 1), ["clipping"]),
+        (np.r_[noise(1), 1.0, -1.0], []),
+    ],
+)
+def test_silence_and_clipping(feeder, tmp_path, samples, kinds):
+    manifest = make_list(tmp_path, (1, TEXT), (samples, TEXT))
+    result = feeder("check", manifest, "--deep", "--json", "--strict")
+    assert flagged(result) == [(kind, 2) for kind in kinds]
+    assert result.code == len(kinds)
+
+
+def test_copies_are_found_across_containers_but_silence_is_no_copy(feeder, tmp_path):
+    silent = np.zeros(RATE), TEXT
+    manifest = make_list(tmp_path, (1, TEXT), (1, TEXT), silent, silent)
+    save(tmp_path / "copy.flac", soundfile.read(tmp_path / "2.wav", dtype="int16")[0])
+    manifest.write_text(f"{manifest.read_text()}copy.flac|{TEXT}\n")
+    result = feeder("check", manifest, "--deep", "--json")
+    assert flagged(result) == [("silence", 3), ("silence", 4), ("duplicate", 5)]
+    assert "'2.wav'" in result.json["findings"][-1]["cause"]
+    assert result.code == 0
+
+
+def test_text_is_held_to_the_pace_of_its_corpus(feeder, tmp_path):
+    odd = [(2, "a" * 90), (6, "a" * 8), (0.2, "a" * 8)]
+    few = make_list(tmp_path / "few", *odd, (1, "a" * 200), (8, "a"))
+    assert flagged(feeder("check", few, "--deep", "--json")) == [
+        ("long_text", 4),
+        ("short_text", 5),
+    ]
+    many = make_list(tmp_path / "many", *odd, *[(1, "a" * 10)] * 10)
+    assert flagged(feeder("check", many, "--deep", "--json")) == [
+        ("long_text", 1),
+        ("short_text", 2),
+    ]
+
+
+def test_a_clip_that_fails_to_decode_is_a_finding(feeder, tmp_path):
+    damage(save(tmp_path / "audio/bad.flac", noise(4)))
+    assert feeder("check", tmp_path / "audio", "--deep").failed_with("No clip", "bad.flac")
+    save(tmp_path / "audio/good.flac", noise(1))
+    result = feeder("check", tmp_path / "audio", "--deep", "--json")
+    assert [(f["kind"], f["id"]) for f in result.json["findings"]] == [("unreadable", "bad.flac")]
+    assert result.code == 0
+
+
+def test_a_finding_names_its_clip_once(feeder, tmp_path):
+    manifest = make_list(tmp_path, (np.zeros(RATE), TEXT))
+    cause = "all of its 1.0 s is silent"
+    assert f"{manifest}:1: 1.wav: {cause}" in feeder("check", manifest, "--deep").out
+    as_folder = feeder("check", tmp_path, "--deep", "--format", "folder")
+    assert f"{tmp_path / '1.wav'}: {cause}" in as_folder.out
+
+
+def test_nan_is_reported(feeder, tmp_path):
+    manifest = make_list(tmp_path, (1, TEXT), (1, TEXT))
+    soundfile.write(tmp_path / "2.wav", np.r_[noise(1), np.nan], RATE, "FLOAT")
+    (line,) = [x for x in feeder("check", manifest, "--deep").out.splitlines() if ":2: " in x]
+    assert "NaN" in line
+
+
+def test_overlap_of_train_and_dev(feeder, here, tmp_path):
+    sentence = "a sentence that is long enough"
+    train = [(noise(1, seed=50), "ann|one"), (2, f"ann|{sentence}"), (1, "ann|two")]
+    dev = [(1.1, "ann|two"), (noise(1, seed=50), "bob|three")]
+    dev += [(2.1, f"bob|{sentence}"), (2.2, f"ann|{sentence.upper()}")]
+    corpora = {"a": make_list(tmp_path / "a", *train), "b": make_list(tmp_path / "b", *dev)}
+    streams = {"train": {"corpora": ["a"]}, "val": {"corpora": ["b"]}}
+    config = write_config(here, corpora, **{k: v | {"recipe": "tts"} for k, v in streams.items()})
+    result = feeder("check", config, "--deep", "--json")
+    assert flagged(result) == [("duplicate", 2), ("overlap", 2), ("overlap", 4)]
+    assert "`train` has the same audio in '1.wav' of `a`" in result.json["findings"][1]["cause"]
+
+
+@pytest.mark.parametrize(("train", "overlaps"), [({}, True), ({"split": "train"}, False)])
+def test_a_train_stream_without_the_split_overlaps_dev(feeder, here, corpus, train, overlaps):
+    tts = {"recipe": "tts"}
+    config = write_config(here, corpus, train=tts | train, dev=tts | {"split": "dev"})
+    report = feeder("check", config, "--deep", "--json").json
+    kinds = [finding["kind"] for finding in report["findings"]]
+    assert kinds == ["overlap"] * report["streams"]["dev"]["clips"] * overlaps
+
+
+@pytest.mark.parametrize(("stream", "field"), [("dev", "mel"), ("vits", "spec"), ("vits", "wav")])
+def test_mean_and_std_are_of_the_served_values_less_padding(feeder, config, daemon, stream, field):
+    reported = feeder("check", config, "--deep", "--json").json["streams"][stream]["features"]
+    with numpy_loader(daemon.address, stream) as loader:
+        rows = [
+            row[..., :length].ravel()
+            for batch in loader
+            for row, length in zip(batch[field], batch[f"{field}_lengths"], strict=True)
+        ]
+    values = np.concatenate(rows, dtype=np.float64)
+    assert reported[field] == pytest.approx({"mean": values.mean(), "std": values.std()})
+
+
+def test_a_long_recording_is_read_in_pieces_and_to_its_end(feeder, here, tmp_path, monkeypatch):
+    samples = np.r_[noise(129), np.sign(noise(1))]
+    folder = save(tmp_path / "long/talk.wav", samples).parent
+    sizes, read = [], CorpusIndex.read
+
+    def counting(*arguments):
+        sizes.append(len(piece := read(*arguments)))
+        return piece
+
+    monkeypatch.setattr(CorpusIndex, "read", counting)
+    wav = {"wav": {"kind": "waveform", "sample_rate": RATE}}
+    config = write_config(here, folder, train={"fields": wav, "crop_samples": 800})
+    result = feeder("check", config, "--deep", "--json")
+    assert sizes == [60 * RATE, 60 * RATE, 10 * RATE]
+    assert flagged(result) == [("clipping", 0)]
+    std = result.json["streams"]["train"]["features"]["wav"]["std"]
+    assert std == pytest.approx(samples.std(), rel=1e-3)
+
+
+def test_threads_take_tasks_only_a_little_ahead():
+    tasks = itertools.count()
+    results = in_parallel(str, tasks, workers=2)
+    assert list(itertools.islice(results, 100)) == list(map(str, range(100)))
+    results.close()
+    assert next(tasks) < 200
