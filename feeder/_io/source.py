@@ -1,19 +1,274 @@
-"""Bytes from files, by descriptor and the same on every platform."""
+"""Byte sources: the one place where the data files of a corpus are opened.
+
+There are three ways in, and a new kind of storage must support all three:
+
+- `open_source(path)` gives a `ByteSource`, for reading ranges of bytes.
+- `open_file(path)` gives a binary file object, for parsers such as tarfile, zipfile and gzip.
+- `stat_file(path)` gives a file's size and times, without opening it.
+
+Two kinds of failure are kept apart. `BadDataError` means that the bytes are wrong, so another try
+would fail too. `OSError` means that the read failed, which may be temporary.
+
+bulk.py is the batched form of `ByteSource.read_into`. Feeder's own cache and store files are not
+corpus data, and do not go through this module.
+"""
 
 import os
+import stat
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from io import BufferedReader
 from pathlib import Path
+from typing import Any, NamedTuple
 
-from feeder._core.arrays import Audio
+import numpy as np
+from numpy.typing import NDArray
 
-# Opening a named pipe would otherwise wait for a writer.
-READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
-
-_CAN_READ_AT = hasattr(os, "preadv")
+# Without O_NONBLOCK, opening a named pipe would wait for a writer.
+_READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+_HAS_PREADV = hasattr(os, "preadv")
 _HAS_MEMORY_FILES = hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir()
+_SHORT_READ = "truncated while it was being read"
+
+Stamp = tuple[int, int]
+"""The version of a file: its size in bytes and its modification time in nanoseconds."""
+
+
+class ByteSource:
+    """Bytes that can be read at any offset: a file, a member of an archive, or bytes in memory.
+
+    A source belongs to one thread at a time.
+    """
+
+    __slots__ = ()
+
+    @property
+    def size(self) -> int:
+        """The number of bytes."""
+        raise NotImplementedError
+
+    @property
+    def is_regular(self) -> bool:
+        """False for a folder, a pipe or a device."""
+        return True
+
+    def stamp(self) -> Stamp:
+        """The current version of the file that holds the bytes."""
+        raise NotImplementedError
+
+    def read(self, offset: int, count: int) -> bytes:
+        """Read `count` bytes at `offset`, or fewer if the source ends first."""
+        raise NotImplementedError
+
+    def read_into(self, array: NDArray[Any], offset: int) -> None:
+        """Fill a contiguous array with the bytes at `offset`, or raise `BadDataError`."""
+        raise NotImplementedError
+
+    def slice(self, offset: int, size: int) -> "ByteSource":
+        """A part of this source, such as an archive member. It is valid while this one is open."""
+        return SliceSource(self, offset, size)
+
+    def local_path(self) -> AbstractContextManager[str]:
+        """The path of a local file that holds exactly these bytes, inside a `with` block.
+
+        Native decoders release the GIL when they read a path, but not a Python file object.
+        """
+        return _temporary_file(self.read(0, self.size))
+
+    def close(self) -> None:
+        """Release what `open_source` opened."""
+
+
+def open_source(path: str) -> ByteSource:
+    """Open a data file for ranged reads. The caller must close it. Raises `OSError`."""
+    return FileSource(path)
+
+
+def open_file(path: str | Path, *, regular_only: bool = False) -> BufferedReader:
+    """Open a data file for a parser that takes a binary file object. Raises `OSError`.
+
+    With `regular_only`, a pipe or a device raises `BadDataError` at once and is not waited for.
+    """
+    if not regular_only:
+        return Path(path).open("rb")
+    file = open(path, "rb", opener=lambda name, _: os.open(name, _READ_ONLY))  # noqa: SIM115
+    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+        file.close()
+        raise BadDataError("not a file but a pipe or a device")
+    return file
+
+
+class FileStatus(NamedTuple):
+    """The size and the times of a file or folder."""
+
+    size: int
+    modified_ns: int
+    changed_ns: int
+    """The time of the last change to the content or the metadata. Programs cannot set it."""
+    is_regular: bool
+    """False for a folder, a pipe or a device."""
+
+    @property
+    def stamp(self) -> Stamp:
+        return self.size, self.modified_ns
+
+    def is_older_than(self, time_ns: int) -> bool:
+        """Whether the file has not changed in any way since `time_ns`."""
+        return max(self.modified_ns, self.changed_ns) < time_ns
+
+
+def stat_file(path: str | Path) -> FileStatus:
+    """Look up a data file or folder without opening it. Raises `OSError`."""
+    status = os.stat(path)  # noqa: PTH116
+    is_regular = stat.S_ISREG(status.st_mode)
+    return FileStatus(status.st_size, status.st_mtime_ns, status.st_ctime_ns, is_regular)
+
+
+class BadDataError(Exception):
+    """The bytes of a file are damaged, unsupported, or no longer those that were indexed.
+
+    The message is only the cause. A caller that knows the file's name makes it a `DataError`.
+    """
+
+
+def file_changed_error(what: str) -> BadDataError:
+    return BadDataError(f"changed since it was indexed ({what}); `feeder check` renews the index")
+
+
+class FileSource(ByteSource):
+    """An open file on a local or mounted file system.
+
+    One is opened for every clip that is read, so it makes no system call before it is asked to.
+    """
+
+    __slots__ = ("_descriptor", "_path", "_status")
+
+    def __init__(self, path: str) -> None:
+        self._path = path
+        self._descriptor = os.open(path, _READ_ONLY)
+        self._status: os.stat_result | None = None
+
+    @property
+    def size(self) -> int:
+        """The size at the last call of `stamp`, if there was one."""
+        return (self._status or os.fstat(self._descriptor)).st_size
+
+    @property
+    def is_regular(self) -> bool:
+        return stat.S_ISREG((self._status or os.fstat(self._descriptor)).st_mode)
+
+    def stamp(self) -> Stamp:
+        status = self._status = os.fstat(self._descriptor)
+        return status.st_size, status.st_mtime_ns
+
+    def read(self, offset: int, count: int) -> bytes:
+        os.lseek(self._descriptor, offset, os.SEEK_SET)
+        return os.read(self._descriptor, count)
+
+    def read_into(self, array: NDArray[Any], offset: int) -> None:
+        done = os.preadv(self._descriptor, [array.data], offset) if _HAS_PREADV else 0
+        if done == array.nbytes:
+            return
+        # A buffered file repeats short reads, and exists on every platform.
+        with open(self._descriptor, "rb", closefd=False) as file:
+            file.seek(offset)
+            if file.readinto(array.data) < array.nbytes:
+                raise BadDataError(_SHORT_READ)
+
+    def local_path(self) -> AbstractContextManager[str]:
+        return nullcontext(self._path)
+
+    def close(self) -> None:
+        os.close(self._descriptor)
+
+
+class SliceSource(ByteSource):
+    """A range of another source's bytes, such as one member of a tar archive.
+
+    It remembers its last read at offset 0, because header parsers come back there many times.
+    """
+
+    __slots__ = ("_head", "_offset", "_parent", "_size")
+
+    def __init__(self, parent: ByteSource, offset: int, size: int) -> None:
+        self._parent = parent
+        self._offset = offset
+        self._size = size
+        self._head = b""
+
+    @property
+    def size(self) -> int:
+        return self._size
+
+    def stamp(self) -> Stamp:
+        return self._parent.stamp()
+
+    def read(self, offset: int, count: int) -> bytes:
+        if offset + count <= len(self._head):
+            return self._head[offset : offset + count]
+        if offset >= self._size:
+            return b""
+        data = self._parent.read(self._offset + offset, min(count, self._size - offset))
+        if offset == 0:
+            self._head = data
+        return data
+
+    def read_into(self, array: NDArray[Any], offset: int) -> None:
+        if offset + array.nbytes > self._size:
+            raise BadDataError(_SHORT_READ)
+        self._parent.read_into(array, self._offset + offset)
+
+    def local_path(self) -> AbstractContextManager[str]:
+        is_whole = self._size == self._parent.size
+        return self._parent.local_path() if is_whole else super().local_path()
+
+
+class MemorySource(ByteSource):
+    """Bytes in memory, such as an audio file that a client has sent."""
+
+    __slots__ = ("_data",)
+
+    def __init__(self, data: bytes) -> None:
+        self._data = data
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
+
+    def stamp(self) -> Stamp:
+        return len(self._data), 0
+
+    def read(self, offset: int, count: int) -> bytes:
+        return self._data[offset : offset + count]
+
+    def read_into(self, array: NDArray[Any], offset: int) -> None:
+        if offset + array.nbytes > len(self._data):
+            raise BadDataError(_SHORT_READ)
+        array.reshape(-1)[:] = np.frombuffer(self._data, array.dtype, array.size, offset)
+
+
+@contextmanager
+def _temporary_file(data: bytes) -> Iterator[str]:
+    """The path of a temporary copy of `data`, which stays in memory where the platform allows."""
+    if sys.platform == "linux" and _HAS_MEMORY_FILES:
+        with os.fdopen(os.memfd_create("audio"), "wb") as file:
+            file.write(data)
+            file.flush()
+            yield f"/proc/self/fd/{file.fileno()}"
+    else:
+        with tempfile.TemporaryDirectory() as folder:
+            path = Path(folder, "audio")
+            path.write_bytes(data)
+            yield str(path)
+
+
+# The older interface, for the callers that do not use `ByteSource` yet.
+READ_ONLY = _READ_ONLY
+_CAN_READ_AT = _HAS_PREADV
+spilled = _temporary_file
+changed = file_changed_error
 
 
 class Extent:
@@ -39,7 +294,7 @@ class Extent:
             self._head = data
         return data
 
-    def read_all_into(self, array: Audio) -> None:
+    def read_all_into(self, array: NDArray[Any]) -> None:
         read_into(self._descriptor, array, self._offset)
 
     def as_file(self) -> AbstractContextManager[str]:
@@ -47,7 +302,7 @@ class Extent:
         return nullcontext(self._path) if self._is_whole else spilled(self.read(0, self.length))
 
 
-def read_into(descriptor: int, array: Audio, offset: int) -> None:
+def read_into(descriptor: int, array: NDArray[Any], offset: int) -> None:
     """Fill all of `array` with the bytes at `offset`."""
     done = os.preadv(descriptor, [array.data], offset) if _CAN_READ_AT else 0
     if done == array.nbytes:
@@ -56,26 +311,3 @@ def read_into(descriptor: int, array: Audio, offset: int) -> None:
         file.seek(offset)
         if file.readinto(array.data) < array.nbytes:
             raise BadDataError("truncated while it was being read")
-
-
-@contextmanager
-def spilled(data: bytes) -> Iterator[str]:
-    """A path to `data`. Decoders read a path without the GIL, but a Python object with it."""
-    if sys.platform == "linux" and _HAS_MEMORY_FILES:
-        with os.fdopen(os.memfd_create("audio"), "wb") as file:
-            file.write(data)
-            file.flush()
-            yield f"/proc/self/fd/{file.fileno()}"
-    else:
-        with tempfile.TemporaryDirectory() as folder:
-            path = Path(folder, "audio")
-            path.write_bytes(data)
-            yield str(path)
-
-
-class BadDataError(Exception):
-    """Why a file gives no samples. Whoever knows which file it was makes this a `DataError`."""
-
-
-def changed(what: str) -> BadDataError:
-    return BadDataError(f"changed since it was indexed ({what}); `feeder check` renews the index")
