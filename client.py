@@ -1,4 +1,4 @@
-"""A small text-to-mel trainer fed by Feeder: the example to copy.
+"""A small text-to-mel trainer that uses Feeder. Copy it as a starting point.
 
 python client.py [ADDRESS or CONFIG] [--checkpoint run.pt]
 torchrun --nproc-per-node 2 client.py [ADDRESS or CONFIG] [--checkpoint run.pt]
@@ -32,11 +32,11 @@ class TextToMel(nn.Module):
         )
 
     def forward(self, batch: Batch) -> Tensor:
-        """The mean absolute error over the frames that are not padding."""
+        """Return the mean absolute error over the frames that are not padding."""
         mel, lengths = batch["mel"], batch["mel_lengths"][:, None]
         frames = torch.arange(mel.shape[2], device=mel.device)
-        places = frames.minimum(lengths - 1) * batch["tokens_lengths"][:, None] // lengths
-        hidden = self.symbols(batch["tokens"].gather(1, places))
+        positions = frames.minimum(lengths - 1) * batch["tokens_lengths"][:, None] // lengths
+        hidden = self.symbols(batch["tokens"].gather(1, positions))
         hidden = hidden + self.speakers(batch["speaker"])[:, None]
         errors: Tensor = (self.layers(hidden.transpose(1, 2)) - mel).abs().mean(dim=1)
         return errors[frames < lengths].mean()
@@ -46,10 +46,10 @@ def train(loader: Loader, device: torch.device, options: argparse.Namespace) -> 
     torch.manual_seed(0)
     model = TextToMel(loader.info).to(device)
     optimizer = torch.optim.Adam(model.parameters(), lr=3e-3)
-    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
+    stateful: dict[str, Any] = {"model": model, "optimizer": optimizer, "loader": loader}
     if options.checkpoint and options.checkpoint.exists():
         for name, state in torch.load(options.checkpoint, map_location="cpu").items():
-            parts[name].load_state_dict(state)
+            stateful[name].load_state_dict(state)
 
     network: nn.Module = model
     if dist.is_initialized():
@@ -75,10 +75,10 @@ def train(loader: Loader, device: torch.device, options: argparse.Namespace) -> 
                 losses.append(loss.detach())
                 bars.update(bar, completed=batch.step + 1)
                 if is_main and len(losses) % options.checkpoint_every == 0:
-                    save(parts, options.checkpoint)
+                    save_checkpoint(stateful, options.checkpoint)
             bars.remove_task(bar)
             if is_main and losses:
-                save(parts, options.checkpoint)
+                save_checkpoint(stateful, options.checkpoint)
                 print(
                     f"Epoch {epoch + 1}: loss {torch.stack(losses).mean():.3f}, "
                     f"{loader.stats()['waited_seconds']:.3f} s spent waiting for data so far"
@@ -87,9 +87,9 @@ def train(loader: Loader, device: torch.device, options: argparse.Namespace) -> 
         print(loader.stats()["verdict"])
 
 
-def save(parts: dict[str, Any], path: Path | None) -> None:
+def save_checkpoint(stateful: dict[str, Any], path: Path | None) -> None:
     if path:
-        torch.save({name: part.state_dict() for name, part in parts.items()}, f"{path}.part")
+        torch.save({name: part.state_dict() for name, part in stateful.items()}, f"{path}.part")
         Path(f"{path}.part").replace(path)
 
 

@@ -1,4 +1,4 @@
-"""For training with Lightning."""
+"""A callback for training with PyTorch Lightning."""
 
 import sys
 from importlib import import_module
@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any
 from feeder._client.loader import Loader
 
 
-def _package() -> str:
-    """Lightning ships under two names, whose classes do not mix. The one in use goes first."""
+def _lightning_package() -> str:
+    """Choose between Lightning's two packages, whose classes do not mix. Prefer an imported one."""
     new, old = "lightning.pytorch", "pytorch_lightning"
     if loaded := [name for name in (new, old) if name in sys.modules]:
         return loaded[0]
@@ -19,28 +19,28 @@ def _package() -> str:
 if TYPE_CHECKING:
     from lightning.pytorch import Callback
 else:
-    Callback = import_module(_package()).Callback
+    Callback = import_module(_lightning_package()).Callback
 
 __all__ = ["ElasticResume"]
 
 
 class ElasticResume(Callback):
-    """Lets a checkpoint resume under another number of devices, or another batch budget.
+    """Lets Lightning resume a checkpoint with another number of devices or batch budget.
 
-    Lightning restores its count of the epoch's batches, which holds only for the old layout: it
-    would end the epoch early, or lose track of its last batch. This sets the count from the
-    steps that the Loader has left.
+    Lightning restores its count of the epoch's batches, which is right only for the old layout.
+    It would end the epoch early, or miss which batch is the last. This callback sets the count
+    from the steps that the Loader has left.
     """
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        given = trainer.fit_loop._combined_loader.flattened
-        loaders = [loader for loader in given if isinstance(loader, Loader)]
+        iterables = trainer.fit_loop._combined_loader.flattened
+        loaders = [loader for loader in iterables if isinstance(loader, Loader)]
         if not loaders or not trainer.fit_loop.restarting:
             return
         loader = max(loaders, key=len)  # the one that ends Lightning's epoch
-        batches = trainer.fit_loop.epoch_loop.batch_progress
-        if batches.is_last_batch:
+        progress = trainer.fit_loop.epoch_loop.batch_progress
+        if progress.is_last_batch:
             done = trainer.num_training_batches
         else:
-            done = len(loader) - loader._run.steps_left()
-        batches.current.increment_by(done - batches.current.ready)
+            done = len(loader) - loader._steps_left()
+        progress.current.increment_by(done - progress.current.ready)

@@ -1,4 +1,4 @@
-"""The Loader's plain arguments, checked like settings."""
+"""Checks and converts what a user passes to `Loader(...)` and to `Loader.infer`."""
 
 import json
 import os
@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Annotated, Any, Literal, NamedTuple
 
-import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
@@ -18,11 +17,14 @@ from feeder._wire.address import BatchSeconds, BatchSize, Count, Name, Seed, Wor
 from feeder._wire.limits import MAX_PREFETCH
 from feeder._wire.messages import InferItem
 
+SourceArgument = str | os.PathLike[str] | Sequence[str] | Mapping[str, Any]
 Output = Literal["torch", "numpy", "tuple"]
 OnMismatch = Literal["raise", "restart_epoch"]
 
 
 class LoaderArguments(Struct, frozen=True):
+    """The Loader's simple arguments, with the types and limits that they are checked against."""
+
     stream: Name
     rank: Count | None
     world_size: WorldSize | None
@@ -38,29 +40,30 @@ class LoaderArguments(Struct, frozen=True):
         if self.batch_size and self.batch_seconds:
             raise ValueError("`batch_size` and `batch_seconds` are both given; keep one")
 
+    @property
+    def overrides(self) -> tuple[int | None, int | None, float | None]:
+        """The arguments that replace settings of the stream."""
+        return self.seed, self.batch_size, self.batch_seconds
+
 
 def check_arguments(**given: object) -> LoaderArguments:
     plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in given.items()}
     return parse(plain, "Loader", LoaderArguments)
 
 
-# MERGED: What a Loader's `source` means: daemons' addresses, or settings for a private one.
-
-
-SourceArgument = str | os.PathLike[str] | Sequence[str] | Mapping[str, Any]
-
-
 class LoaderSource(NamedTuple):
+    """Where a Loader gets its batches: daemons' addresses, or settings for a private daemon."""
+
     addresses: Sequence[str] = ()
     settings: str | Mapping[str, Any] | None = None  # a config file, or its values
-    folder: Path = Path()  # where relative paths among the values start
+    folder: Path = Path()  # relative paths among the values start here
 
 
 def parse_source(source: SourceArgument) -> LoaderSource:
     if isinstance(source, Mapping):
         try:
             return LoaderSource(
-                settings=json.loads(json.dumps(source, default=_plain)), folder=Path.cwd()
+                settings=json.loads(json.dumps(source, default=_to_json_value)), folder=Path.cwd()
             )
         except (TypeError, ValueError) as error:
             raise SettingsError(
@@ -88,7 +91,7 @@ def parse_source(source: SourceArgument) -> LoaderSource:
     return LoaderSource(addresses=list(dict.fromkeys(source)))
 
 
-def _plain(value: object) -> object:
+def _to_json_value(value: object) -> object:
     if isinstance(value, Mapping):
         return dict(value)
     if isinstance(value, os.PathLike):
@@ -98,10 +101,9 @@ def _plain(value: object) -> object:
     raise TypeError(f"{value!r} is not")
 
 
-# MERGED: The arguments of `Loader.infer` -> a request. Audio travels as the bytes of a file.
+class _InferInput(Struct):
+    """One item that a user passes to `Loader.infer`, before its audio is encoded."""
 
-
-class _Given(msgspec.Struct):
     id: str | None = None
     text: str | None = None
     speaker: str | None = None
@@ -109,39 +111,41 @@ class _Given(msgspec.Struct):
 
 
 def pack_items(items: Iterable[str | Mapping[str, Any]]) -> tuple[list[InferItem], list[bytes]]:
-    packed: list[InferItem] = []
+    """Return the items for an `InferRequest`, and their audio as the bytes of files."""
+    encoded: list[InferItem] = []
     files: list[bytes] = []
     for row, item in enumerate([items] if isinstance(items, str | Mapping) else items):
-        place = f"Item {row} of `infer`"
-        given = parse({"text": item} if isinstance(item, str) else item, place, _Given)
+        label = f"Item {row} of `infer`"
+        given = parse({"text": item} if isinstance(item, str) else item, label, _InferInput)
         frame = None if given.audio is None else len(files)
         if given.audio is not None:
-            files.append(_file_bytes(given.audio, place))
-        packed.append(InferItem(given.id or str(row), given.text, given.speaker, frame))
-    if not packed:
+            files.append(_audio_file_bytes(given.audio, label))
+        encoded.append(InferItem(given.id or str(row), given.text, given.speaker, frame))
+    if not encoded:
         raise DataError("`infer` was given no items. Pass at least one.")
-    return packed, files
+    return encoded, files
 
 
-def _file_bytes(audio: object, place: str) -> bytes:
+def _audio_file_bytes(audio: object, label: str) -> bytes:
     if isinstance(audio, bytes | bytearray | memoryview):
         return bytes(audio)
     if isinstance(audio, str | os.PathLike):
         try:
             return Path(audio).read_bytes()
         except OSError as error:
-            raise DataError(f"{place}: cannot read {audio}: {error.strerror}.") from None
+            raise DataError(f"{label}: cannot read {audio}: {error.strerror}.") from None
     if isinstance(audio, tuple) and len(audio) == 2 and isinstance(audio[1], int | np.integer):
         samples = np.asarray(audio[0])
         if samples.ndim == 1 and samples.dtype.kind == "f" and 0 < audio[1] < 2**24:
             return _float_wav(samples.astype("<f4").tobytes(), int(audio[1]))
     raise DataError(
-        f"{place}: `audio` must be a path, the bytes of a file, or (samples, sample_rate) with "
+        f"{label}: `audio` must be a path, the bytes of a file, or (samples, sample_rate) with "
         "float samples in one dimension."
     )
 
 
 def _float_wav(data: bytes, rate: int) -> bytes:
-    layout = struct.pack("<4sIHHIIHH", b"fmt ", 16, 3, 1, rate, 4 * rate, 4, 32)
-    body = b"WAVE" + layout + struct.pack("<4sI", b"data", len(data)) + data
+    """Wrap mono float32 samples in a WAV file."""
+    format_chunk = struct.pack("<4sIHHIIHH", b"fmt ", 16, 3, 1, rate, 4 * rate, 4, 32)
+    body = b"WAVE" + format_chunk + struct.pack("<4sI", b"data", len(data)) + data
     return struct.pack("<4sI", b"RIFF", len(body)) + body

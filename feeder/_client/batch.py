@@ -1,4 +1,4 @@
-"""What a Loader hands out."""
+"""The Batch that a Loader yields: a mapping of tensors that also knows its clips and step."""
 
 import weakref
 from collections.abc import Iterator, Mapping
@@ -10,6 +10,8 @@ from feeder._wire.messages import TupleOrder
 
 
 class BatchMetadata(NamedTuple):
+    """Everything in a batch besides its fields: clip ids, epoch, step and filler rows."""
+
     ids: list[str]
     epoch: int | None
     step: int | None
@@ -17,8 +19,8 @@ class BatchMetadata(NamedTuple):
     order: TupleOrder | None = None
 
 
-class _Letter(str):
-    """A name of one character as an object of its own; Python keeps one `str` for each."""
+class _SingleCharName(str):
+    """A one-character field name with its own `id()`, which Python's shared `str` would lack."""
 
     __slots__ = ()
 
@@ -26,36 +28,40 @@ class _Letter(str):
         return str, (str(self),)
 
 
-# Frameworks that cast a mapping rebuild it as `type(batch)({name: new_value})`, and the names are
-# all that they pass on. So each batch has name objects of its own, by which it can be found.
-_owners: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary()
+# Frameworks that cast a mapping rebuild it as `type(batch)({name: new_value})`, so only the names
+# reach the new batch. Each batch therefore has its own name objects, and the new batch finds the
+# old one, and its metadata, by their `id()`.
+_batches_by_name_id: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary()
 
 
 class Batch(Mapping[str, Any]):
-    """Field name -> tensor, with `<field>_lengths` beside each padded field.
+    """A mapping from field name to tensor, with `<field>_lengths` beside each padded field.
 
-    A field of strings is a list, and so is a ragged one: an unpadded tensor for each row.
+    A field of strings is a list, and so is a ragged field: an unpadded tensor for each row.
 
     Attributes:
-        ids: the clip in each row.
-        epoch, step: the batch's place, from 0; None for `fetch` and `infer`.
-        repeated: a bool for each row, true where it is filler or stands in for an unreadable
+        ids: the id of the clip in each row.
+        epoch, step: the batch's position, counted from 0; None for `fetch` and `infer`.
+        repeated: a bool for each row, true where it is filler or a substitute for an unreadable
             clip. Evaluation should leave such rows out.
     """
 
-    def __init__(self, fields: Mapping[str, Any], _origin: BatchMetadata | None = None) -> None:
-        sources = (owner._origin for name in fields if (owner := _owners.get(id(name))))
-        origin = _origin or next(sources, BatchMetadata([], None, None, None))
-        self.ids, self.epoch, self.step, self.repeated, self._order = origin
+    def __init__(self, fields: Mapping[str, Any], _metadata: BatchMetadata | None = None) -> None:
+        inherited = (
+            owner._metadata for name in fields if (owner := _batches_by_name_id.get(id(name)))
+        )
+        metadata = _metadata or next(inherited, BatchMetadata([], None, None, None))
+        self.ids, self.epoch, self.step, self.repeated, self._order = metadata
+        # Encoding and decoding makes a new `str` object, unless the name has one character.
         self._fields = {name.encode().decode(): value for name, value in fields.items()}
         if all(len(name) == 1 for name in fields):
-            self._fields = {_Letter(name): value for name, value in fields.items()}
+            self._fields = {_SingleCharName(name): value for name, value in fields.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Batch, (self._fields, self._origin)
+        return Batch, (self._fields, self._metadata)
 
     @property
-    def _origin(self) -> BatchMetadata:
+    def _metadata(self) -> BatchMetadata:
         return BatchMetadata(self.ids, self.epoch, self.step, self.repeated, self._order)
 
     def __getitem__(self, name: str) -> Any:
@@ -65,9 +71,9 @@ class Batch(Mapping[str, Any]):
             raise KeyError(f"The batch has no {name!r}, only {', '.join(self._fields)}") from None
 
     def __iter__(self) -> Iterator[str]:
-        # Only here do the names get out.
-        own = (name for name in self._fields if len(name) > 1 or isinstance(name, _Letter))
-        _owners.update({id(name): self for name in own})
+        # Callers can get the name objects only from here, so this is where they are registered.
+        own = (name for name in self._fields if len(name) > 1 or isinstance(name, _SingleCharName))
+        _batches_by_name_id.update({id(name): self for name in own})
         return iter(self._fields)
 
     def __len__(self) -> int:
@@ -80,9 +86,9 @@ class Batch(Mapping[str, Any]):
         return f"Batch(epoch={self.epoch}, step={self.step}, {', '.join(shapes)})"
 
     def as_tuple(self) -> tuple[Any, ...]:
-        """What the recipe's order names, with None for a field that this batch lacks.
+        """Return the values in the recipe's order, with None for a field that this batch lacks.
 
-        Where the recipe gives no order: every field, each followed by its lengths.
+        If the recipe gives no order, return every field, each followed by its lengths.
         """
         if self._order is None:
             return tuple(self._fields.values())
@@ -92,7 +98,7 @@ class Batch(Mapping[str, Any]):
         )
 
     def to(self, device: Any, non_blocking: bool = False) -> "Batch":
-        """A batch of tensors on `device`. Strings stay as they are."""
+        """Return this batch with its tensors on `device`. Strings stay as they are."""
 
         def move(value: Any) -> Any:
             if value is None:
@@ -102,13 +108,11 @@ class Batch(Mapping[str, Any]):
             return as_tensor(value).to(device=device, non_blocking=non_blocking)
 
         moved = {name: move(value) for name, value in self._fields.items()}
-        return Batch(moved, self._origin._replace(repeated=move(self.repeated)))
-
-
-# MERGED: Arrays -> tensors over the same memory.
+        return Batch(moved, self._metadata._replace(repeated=move(self.repeated)))
 
 
 def as_tensor(value: Any) -> Any:
+    """Return a tensor that shares its memory with `value`."""
     import torch
 
     if not isinstance(value, np.ndarray):

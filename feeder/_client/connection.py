@@ -1,27 +1,85 @@
-"""The background thread that receives, and the trainer's way to wait for it."""
+"""Sends requests to daemons and receives their replies, on a background thread.
+
+`Connection` runs that thread, which is called the receiving thread, and lets other threads submit
+requests and wait for them. `_Dispatcher` is the thread's own state: it chooses a daemon for each
+request, and tries another if that one fails.
+"""
 
 import contextlib
+import hashlib
 import itertools
+import logging
 import math
 import queue
 import socket
 import threading
 import time
 from collections.abc import Callable, Container, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
 
 import zmq
 from msgspec.structs import replace
 
-from feeder._client.daemon_socket import READABLE
-from feeder._client.dispatcher import Dispatcher, PendingRequest, Response, Unpack
-from feeder._core.errors import DaemonError, FeederError
+from feeder._client.daemon_socket import READABLE, DaemonSocket, PollItem
+from feeder._core.errors import DaemonError, FeederError, MismatchError
 from feeder._core.keys import KeyFile
 from feeder._wire import messages as wire
-from feeder._wire.frames import Frame, check_request_size, encode
+from feeder._wire.address import StreamVersion
+from feeder._wire.frames import Frame, check_request_size, decode_reply, encode, error_of
+
+log = logging.getLogger("feeder")
+
+_OUTAGE_SECONDS = 1.0  # a request that has had no daemon for this long counts as an outage
+_GOODBYE_MS = 200
+# A replica that answers pings but delivers nothing for this long is probably stuck on its disk.
+_OVERDUE_SECONDS = 5.0
+_AVOID_SECONDS = 60.0  # for how long other replicas are then preferred
+
+# Turns a reply and its frames into the response's value, on the receiving thread. The value must
+# not refer to a read-only frame, because that is shared memory which the daemon will reuse.
+Unpack = Callable[[Any, list[Frame]], Any]
+
+
+@dataclass
+class Response:
+    """The unpacked reply to a request, and how long each stage of the request took."""
+
+    value: Any
+    seconds: dict[str, float]  # by cause, such as "disk", "network" or "copy"
+
+
+@dataclass(eq=False)
+class PendingRequest:
+    """A submitted request whose response can be waited for, like a future."""
+
+    id: int
+    frames: list[Frame]
+    stream_version: StreamVersion | None
+    reply_type: type[wire.Message]
+    unpack: Unpack
+    batch_key: bytes = b""  # names the batch of a `BatchRequest`, the same way in every job
+    overdue_seconds: float = _OVERDUE_SECONDS
+    # This queue receives exactly one value.
+    result: queue.SimpleQueue[Response | Exception] = field(default_factory=queue.SimpleQueue)
+    submitted_at: float = field(default_factory=time.monotonic)
+    daemon: DaemonSocket | None = None  # the one that is working on it
+    sent_at: float = 0.0
+    unpack_seconds_at_send: float = 0.0  # the dispatcher's running total when this was sent
+    errors: dict[DaemonSocket, FeederError] = field(default_factory=dict)
+    is_answered: bool = False
 
 
 class Connection:
-    """`check` is called during a long wait, and raises if waiting on is pointless."""
+    """A client's connection to one or more daemons, served by a background thread.
+
+    Args:
+        addresses: daemons, or directories that list replicas.
+        keys: the client's keys, if the daemons require them.
+        timeout: the seconds after which `wait` gives up.
+        check: is called during a long wait, and raises an error if no reply can come any more.
+    """
 
     def __init__(
         self,
@@ -30,16 +88,17 @@ class Connection:
         timeout: float,
         check: Callable[[], None] = lambda: None,
     ) -> None:
-        self.chore: Callable[[], float] = lambda: math.inf
-        """Done by the background thread whenever it wakes. It gives a time to be done again."""
+        # The receiving thread calls this whenever it wakes. It returns the latest time at which
+        # it must be called again.
+        self.on_wake: Callable[[], float] = lambda: math.inf
         self._timeout = timeout
         self._check = check
-        self._dispatcher = Dispatcher(addresses, keys)
+        self._dispatcher = _Dispatcher(addresses, keys)
         self._ids = itertools.count(1)
         self._inbox: queue.SimpleQueue[PendingRequest | int | None] = queue.SimpleQueue()
-        self._bell, self._clapper = socket.socketpair()
-        self._clapper.setblocking(False)
-        self._failure: FeederError | None = None
+        self._wake_reader, self._wake_writer = socket.socketpair()
+        self._wake_writer.setblocking(False)
+        self._failure: FeederError | None = None  # why the receiving thread has ended
         self._thread = threading.Thread(target=self._run, name="feeder-receiver", daemon=True)
         self._thread.start()
 
@@ -50,115 +109,388 @@ class Connection:
         files: Sequence[Frame] = (),
         unpack: Unpack = lambda reply, _: reply,
     ) -> PendingRequest:
+        """Submit a request and return at once. Pass the result to `wait` or `cancel`."""
         request = replace(request, id=next(self._ids))
         frames = [encode(request), *files]
         check_request_size(frames)
-        about = (
-            request.epoch
-            if isinstance(request, wire.BatchRequest | wire.EpochSizeRequest)
-            else request
-        )
-        call = PendingRequest(
-            request.id, frames, getattr(about, "edition", None), reply_type, unpack
-        )
+        pending = PendingRequest(request.id, frames, _version_of(request), reply_type, unpack)
         if isinstance(request, wire.BatchRequest):
-            call.batch = f"{request.epoch.number} {request.step} {request.rank}".encode()
-        self._post(call)
-        return call
+            pending.batch_key = f"{request.epoch.number} {request.step} {request.rank}".encode()
+        self._post(pending)
+        return pending
 
-    def wait(self, call: PendingRequest, patient: bool = False) -> Response:
-        """With `patient`, the timeout runs only while no daemon is there: indexing takes long."""
+    def wait(self, pending: PendingRequest, while_alive: bool = False) -> Response:
+        """Return a request's response, or raise its error.
+
+        With `while_alive`, the timeout runs only while no daemon answers pings. That is for
+        requests that may make a daemon index a corpus, which takes long.
+        """
         try:
-            outcome = call.outcome.get() if call.is_answered else self._outcome_of(call, patient)
+            if pending.is_answered:
+                result = pending.result.get()
+            else:
+                result = self._wait_for_result(pending, while_alive)
         except BaseException:
-            self.cancel(call)
+            self.cancel(pending)
             raise
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
+        if isinstance(result, Exception):
+            raise result
+        return result
+
+    def cancel(self, pending: PendingRequest) -> None:
+        if not pending.is_answered:
+            self._post(pending.id)
 
     def daemons(self) -> list[str]:
-        return self._dispatcher.daemons
-
-    def cancel(self, call: PendingRequest) -> None:
-        if not call.is_answered:
-            self._post(call.id)
+        """Return the addresses that serve batches, including replicas that a directory lists."""
+        return [daemon.address for daemon in self._dispatcher.serving_daemons()]
 
     def wake(self) -> None:
-        with contextlib.suppress(OSError):  # it is ringing already, or the thread has ended
-            self._clapper.send(b"\0")
+        """Make the receiving thread read its inbox and call `on_wake`."""
+        with contextlib.suppress(OSError):  # wake-ups are already queued, or the thread has ended
+            self._wake_writer.send(b"\0")
 
     def close(self) -> None:
+        """Stop the receiving thread. Any thread may call this, including that one."""
         self._post(None)
         if threading.current_thread() is not self._thread:
             self._thread.join()
 
-    def _outcome_of(self, call: PendingRequest, patient: bool) -> Response | Exception:
+    def _post(self, message: PendingRequest | int | None) -> None:
+        """Give the receiving thread a request to send, the id of one to cancel, or None to stop."""
+        self._inbox.put(message)
+        if message is None or threading.get_ident() != self._thread.ident:
+            self.wake()
+
+    def _wait_for_result(self, pending: PendingRequest, while_alive: bool) -> Response | Exception:
         deadline = time.monotonic() + self._timeout
-        while not call.is_answered:
+        while not pending.is_answered:
             if self._failure:
                 raise self._failure
             self._check()
-            if patient and self._dispatcher.is_answered:
+            if while_alive and self._dispatcher.has_ready_daemon:
                 deadline = time.monotonic() + self._timeout
             if (left := deadline - time.monotonic()) <= 0:
-                raise self._timed_out()
-            # In slices, because Windows delivers Ctrl-C only between waits.
+                raise self._timeout_error()
+            # Each wait is short, because Windows delivers Ctrl-C only between waits.
             with contextlib.suppress(queue.Empty):
-                return call.outcome.get(timeout=min(left, 0.5))
-        return call.outcome.get()
+                return pending.result.get(timeout=min(left, 0.5))
+        return pending.result.get()
 
-    def _timed_out(self) -> DaemonError:
+    def _timeout_error(self) -> DaemonError:
         tried = self._dispatcher.describe()
-        if self._dispatcher.is_answered:
+        if self._dispatcher.has_ready_daemon:
             return DaemonError(
                 f"No batch came within {self._timeout:g} s from {tried}. A worker may be stuck on "
                 "its disk: see `feeder status`, or raise `timeout`."
             )
         remedy = "Start one with `feeder serve CONFIG`, or check the address."
-        if self._dispatcher.is_starting:
+        if self._dispatcher.has_starting_daemon:
             remedy = "See its log, and allow it more time."
         return DaemonError(
             f"No daemon answered within {self._timeout:g} s. Tried {tried}. {remedy}"
         )
 
-    def _post(self, item: PendingRequest | int | None) -> None:
-        """A call to make, the id of one to cancel, or None to stop."""
-        self._inbox.put(item)
-        if item is None or threading.get_ident() != self._thread.ident:
-            self.wake()
+    # The receiving thread
 
     def _run(self) -> None:
-        with self._bell, self._clapper, contextlib.closing(self._dispatcher):
+        with self._wake_reader, self._wake_writer, contextlib.closing(self._dispatcher):
             try:
-                again = math.inf
+                on_wake_due = math.inf
                 while self._read_inbox():
-                    self._dispatcher.receive(self._wait(again))
-                    again = self.chore()
+                    poll_items, dispatcher_due = self._dispatcher.send()
+                    readable = self._poll(poll_items, min(dispatcher_due, on_wake_due))
+                    self._dispatcher.receive(readable)
+                    on_wake_due = self.on_wake()
                 self._failure = DaemonError("The Loader is closed. Make a new one.")
             except Exception as error:
                 failure = DaemonError(f"The Loader's receiving thread failed: {error!r}")
                 failure.__cause__ = error
                 self._failure = failure
 
-    def _wait(self, until: float) -> Container[object]:
-        """Send what can be sent. Returns the sockets and descriptors that then ended the wait."""
-        watches, due = self._dispatcher.send()
-        due = min(due, until)
-        wait = -1 if due == math.inf else math.ceil(max(due - time.monotonic(), 0) * 1000)
-        bell = self._bell.fileno()
-        stirred = dict(zmq.zmq_poll([(bell, READABLE), *watches], wait))
-        if bell in stirred:
-            self._bell.recv(4096)
-        return stirred
-
     def _read_inbox(self) -> bool:
+        """Pass new requests and cancellations to the dispatcher. Return False to stop."""
         while not self._inbox.empty():
-            item = self._inbox.get()
-            if item is None:
+            message = self._inbox.get()
+            if message is None:
                 return False
-            if isinstance(item, PendingRequest):
-                self._dispatcher.add(item)
+            if isinstance(message, PendingRequest):
+                self._dispatcher.add(message)
             else:
-                self._dispatcher.cancel(item)
+                self._dispatcher.cancel(message)
         return True
+
+    def _poll(self, poll_items: list[PollItem], until: float) -> Container[object]:
+        """Sleep until something is readable or `until` comes. Return what is readable."""
+        timeout_ms = -1 if until == math.inf else math.ceil(max(until - time.monotonic(), 0) * 1000)
+        wake_descriptor = self._wake_reader.fileno()
+        readable = dict(zmq.zmq_poll([(wake_descriptor, READABLE), *poll_items], timeout_ms))
+        if wake_descriptor in readable:
+            self._wake_reader.recv(4096)
+        return readable
+
+
+class _Dispatcher:
+    """Sends each request to one of the daemons, and to another if that one fails or is stuck.
+
+    It belongs to the receiving thread, like its sockets. Other threads may only call the four
+    read-only methods at the top, which copy the list of daemons before they go through it.
+    """
+
+    def __init__(self, addresses: Sequence[str], keys: KeyFile | None) -> None:
+        self._pending: dict[int, PendingRequest] = {}
+        self._addresses = addresses
+        self._keys = keys
+        self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
+        self._daemons: dict[str, DaemonSocket] = {}
+        self._unpack_seconds = 0.0  # a running total
+        self._outage_is_logged = False
+        self._must_update_daemons = True
+
+    def serving_daemons(self) -> list[DaemonSocket]:
+        """Return all daemons except the directories, which only list replicas."""
+        return [daemon for daemon in list(self._daemons.values()) if daemon.replicas is None]
+
+    @property
+    def has_ready_daemon(self) -> bool:
+        return any(daemon.is_ready for daemon in self.serving_daemons())
+
+    @property
+    def has_starting_daemon(self) -> bool:
+        return any(daemon.is_starting for daemon in list(self._daemons.values()))
+
+    def describe(self) -> str:
+        return "; ".join(daemon.describe() for daemon in list(self._daemons.values()))
+
+    def add(self, pending: PendingRequest) -> None:
+        # The trainer has been told why all daemons rejected it, and may have fixed that since.
+        if not self._pending and all(daemon.rejection for daemon in self.serving_daemons()):
+            for daemon in self.serving_daemons():
+                daemon.try_again()
+        self._pending[pending.id] = pending
+
+    def cancel(self, id: int) -> None:
+        if pending := self._pending.pop(id, None):
+            self._cancel_at_daemon(pending)
+
+    def close(self) -> None:
+        for daemon in self._daemons.values():
+            daemon.close(_GOODBYE_MS)
+        self._context.term()
+
+    # Sending
+
+    def send(self) -> tuple[list[PollItem], float]:
+        """Send the requests that have no daemon yet. Return what to poll, and until when."""
+        if self._must_update_daemons:
+            self._update_daemons()
+        self._cancel_overdue()
+        self._assign_requests()
+        poll_items, soonest = [], self._log_outage()
+        for daemon in self._daemons.values():
+            poll_items += daemon.poll_items()
+            if (due := daemon.deadline(bool(self._pending))) is not None:
+                soonest = min(soonest, due)
+        return poll_items, soonest
+
+    def _assign_requests(self) -> None:
+        for pending in [each for each in self._pending.values() if each.daemon is None]:
+            daemons = self.serving_daemons()
+            errors = [
+                daemon.rejection
+                or daemon.mismatches.get(pending.stream_version)
+                or pending.errors.get(daemon)
+                for daemon in daemons
+            ]
+            usable = [daemon for daemon, error in zip(daemons, errors, strict=True) if not error]
+            if ready := [daemon for daemon in usable if daemon.is_ready]:
+                self._send_to(_choose_daemon(pending, ready), pending)
+            elif pending.errors or (daemons and not usable):
+                # An error about the request itself is final. The request waits for a daemon that
+                # is down only if the others reject this client or have other data.
+                error = next(error for error in (*pending.errors.values(), *errors) if error)
+                self._set_result(pending, error)
+                for daemon in daemons:
+                    daemon.mismatches.pop(pending.stream_version, None)
+
+    def _send_to(self, daemon: DaemonSocket, pending: PendingRequest) -> None:
+        now = time.monotonic()
+        if daemon.send(pending.frames, now):
+            daemon.request_ids.add(pending.id)
+            pending.daemon, pending.sent_at = daemon, now
+            pending.unpack_seconds_at_send = self._unpack_seconds
+
+    # Receiving
+
+    def receive(self, readable: Container[object]) -> None:
+        """Handle each daemon whose sockets are readable, or whose deadline has come."""
+        for daemon in list(self._daemons.values()):
+            due = daemon.deadline(bool(self._pending))
+            if daemon.is_readable(readable) or (due is not None and due <= time.monotonic()):
+                self._receive_from(daemon)
+
+    def _receive_from(self, daemon: DaemonSocket) -> None:
+        # One reply at a time, so that the trainer's next request never waits behind many copies.
+        if frames := daemon.receive(time.monotonic()):
+            self._handle_reply(daemon, frames)
+        elif not daemon.keep_alive(time.monotonic(), bool(self._pending)):
+            if daemon.is_ready and self._pending:
+                log.warning("Lost the daemon at %s; asking again", daemon.describe())
+            self._unassign_all(daemon)
+            daemon.reconnect()
+
+    def _handle_reply(self, daemon: DaemonSocket, frames: list[Frame]) -> None:
+        try:
+            reply = decode_reply(frames[0])
+        except DaemonError as error:
+            reply = wire.ErrorReply(kind="daemon", message=str(error))
+        if isinstance(reply, wire.HelloReply):
+            daemon.handle_hello(reply)
+            self._must_update_daemons = True
+        elif isinstance(reply, wire.ErrorReply) and not reply.id:
+            daemon.rejection = DaemonError(f"{daemon.address}: {reply.message}")
+            daemon.is_ready = False
+            self._unassign_all(daemon)
+        elif (pending := self._pending.get(reply.id)) and pending.daemon is daemon:
+            self._unassign(pending)
+            if isinstance(reply, wire.ErrorReply):
+                self._record_error(pending, daemon, error_of(reply))
+            elif isinstance(reply, pending.reply_type):
+                daemon.delivered_at = time.monotonic()
+                self._complete(pending, daemon, reply, frames[1:])
+                return
+            else:
+                message = f"{daemon.address} gave the wrong kind of reply."
+                pending.errors[daemon] = DaemonError(message)
+        if lease := _lease_of(reply):  # the batch is no longer wanted
+            daemon.shared_memory.give_back(lease.number)
+
+    def _complete(
+        self, pending: PendingRequest, daemon: DaemonSocket, reply: wire.Reply, frames: list[Frame]
+    ) -> None:
+        """Unpack a reply, release its shared memory, and pass the result to the waiting thread."""
+        began, lease, failure = time.monotonic(), _lease_of(reply), None
+        try:
+            value = pending.unpack(
+                reply, daemon.shared_memory.frames(lease, frames) if lease else frames
+            )
+        except Exception as error:
+            failure = error
+        if lease and not daemon.shared_memory.give_back(lease.number):
+            return  # the memory may have changed during the copy, so the request is sent again
+        if failure:
+            self._set_result(pending, failure)
+            return
+        now = time.monotonic()
+        self._unpack_seconds += now - began
+        seconds = dict(reply.seconds) if isinstance(reply, wire.BatchReply) else {}
+        outside_daemon = max(now - pending.sent_at - sum(seconds.values()), now - began)
+        # A reply also waits for the copies of the replies before it.
+        seconds["copy"] = min(self._unpack_seconds - pending.unpack_seconds_at_send, outside_daemon)
+        seconds["network"] = seconds.get("network", 0) + outside_daemon - seconds["copy"]
+        if pending.sent_at - pending.submitted_at > _OUTAGE_SECONDS:
+            seconds["outage"] = pending.sent_at - pending.submitted_at
+        self._set_result(pending, Response(value, seconds))
+
+    def _set_result(self, pending: PendingRequest, result: Response | Exception) -> None:
+        del self._pending[pending.id]
+        pending.is_answered = True
+        pending.result.put(result)
+
+    # Failover
+
+    def _record_error(
+        self, pending: PendingRequest, daemon: DaemonSocket, error: FeederError
+    ) -> None:
+        """Remember an error reply. A mismatch applies to all requests for that stream version."""
+        if not isinstance(error, MismatchError):
+            pending.errors[daemon] = error
+            return
+        is_new = daemon.mismatches.setdefault(pending.stream_version, error) is error
+        if is_new and len(self._daemons) > 1:
+            log.warning("Not using the daemon at %s: %s", daemon.address, error)
+
+    def _cancel_overdue(self) -> None:
+        """Take batch requests away from a daemon that seems stuck, if another one is ready."""
+        if len(self._daemons) < 2 or sum(each.is_ready for each in self.serving_daemons()) < 2:
+            return
+        now = time.monotonic()
+        for pending in self._pending.values():
+            daemon = pending.daemon
+            if not (daemon and pending.batch_key):
+                continue
+            if now - max(pending.sent_at, daemon.delivered_at) > pending.overdue_seconds:
+                daemon.avoid_until = now + _AVOID_SECONDS
+                pending.overdue_seconds *= 2  # in case all daemons are just slow
+                self._cancel_at_daemon(pending)
+
+    def _cancel_at_daemon(self, pending: PendingRequest) -> None:
+        if pending.daemon:
+            pending.daemon.send([encode(wire.CancelRequest(id=pending.id))], time.monotonic())
+            self._unassign(pending)
+
+    def _unassign(self, pending: PendingRequest) -> None:
+        """Detach a request from its daemon. If it stays pending, `send` will assign it again."""
+        if pending.daemon:
+            pending.daemon.request_ids.discard(pending.id)
+            pending.daemon = None
+
+    def _unassign_all(self, daemon: DaemonSocket) -> None:
+        for id in list(daemon.request_ids):
+            self._unassign(self._pending[id])
+
+    def _update_daemons(self) -> None:
+        """Keep a socket to each address that was given, and to each replica that those list."""
+        self._must_update_daemons = False
+        given = [self._daemons[address] for address in self._addresses if address in self._daemons]
+        listed = [address for daemon in given for address in daemon.replicas or ()]
+        wanted = [*self._addresses, *listed]
+        for address in set(self._daemons).difference(wanted):
+            self._unassign_all(self._daemons[address])
+            self._daemons.pop(address).close(0)
+        for address in wanted:
+            if address not in self._daemons:
+                self._daemons[address] = DaemonSocket(self._context, address, self._keys)
+
+    def _log_outage(self) -> float:
+        """Log the start and the end of an outage. Return the time at which to check again."""
+        unassigned = (each.submitted_at for each in self._pending.values() if not each.daemon)
+        since = min(unassigned, default=None)
+        if since is None:
+            if self._outage_is_logged and self.has_ready_daemon:
+                log.warning("A daemon answers; going on")
+            self._outage_is_logged = False
+        elif not self._outage_is_logged:
+            if time.monotonic() < since + _OUTAGE_SECONDS:
+                return since + _OUTAGE_SECONDS
+            log.warning("Waiting for a daemon: %s", self.describe())
+            self._outage_is_logged = True
+        return math.inf
+
+
+def _version_of(request: wire.Request) -> StreamVersion | None:
+    """Return the stream version that a daemon must have to answer a request."""
+    if isinstance(request, wire.BatchRequest | wire.EpochSizeRequest):
+        return request.epoch.stream_version
+    if isinstance(
+        request, wire.OpenRequest | wire.RefreshRequest | wire.FetchRequest | wire.InferRequest
+    ):
+        return request.stream_version
+    return None
+
+
+def _lease_of(reply: wire.Reply) -> wire.Lease | None:
+    return reply.loan if isinstance(reply, wire.BatchReply) else None
+
+
+def _choose_daemon(pending: PendingRequest, daemons: list[DaemonSocket]) -> DaemonSocket:
+    return daemons[0] if len(daemons) == 1 else min(daemons, key=partial(_preference, pending))
+
+
+def _preference(pending: PendingRequest, daemon: DaemonSocket) -> tuple[bool, int, bytes]:
+    """Return a sort key that prefers a daemon that is not stuck and has the fewest open requests.
+
+    All jobs break a tie in the same way, so a batch that several of them need is built once.
+    """
+    tie = hashlib.blake2b(pending.batch_key + daemon.address.encode(), digest_size=4).digest()
+    return daemon.avoid_until > time.monotonic(), len(daemon.request_ids), tie

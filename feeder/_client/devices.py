@@ -1,4 +1,4 @@
-"""Arrays -> what the trainer asked for: NumPy arrays, or tensors on a device."""
+"""Copies received arrays to where the trainer wants them: NumPy arrays, or tensors on a device."""
 
 import weakref
 from collections import defaultdict, deque
@@ -10,16 +10,20 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._client.batch import as_tensor
-from feeder._client.cuda import CudaCopier
 from feeder._core.errors import SettingsError
 
-# Called on the receiving thread; its result is called on the trainer's. Read-only arrays are the
-# daemon's memory, and must have been copied when the first call returns.
+_GLIBC_BLOCK_BYTES = 31 * 2**20  # just under the largest block size that glibc adapts to
+_MIN_POOLED_BYTES = 2**20  # for smaller arrays, the C allocator is as fast as the pool
+_MAX_SPARE_BUFFERS = 8  # for each field
+
+# A copier works in two steps. The receiving thread calls it with a batch's arrays. The trainer's
+# thread then calls the function that it returned, and gets the copies. Read-only arrays are the
+# daemon's shared memory, so the first step must have finished reading them when it returns.
 Copier = Callable[[Sequence[NDArray[Any]]], Callable[[], list[Any]]]
 
 
 def choose_device(device: Any, output: str) -> Any:
-    """A torch device that exists, or None for NumPy."""
+    """Check the Loader's `device` argument. Return a torch device, or None for NumPy output."""
     if output == "numpy":
         if device is not None and str(device) not in ("cpu", "auto"):
             raise SettingsError(f'output="numpy" cannot go to {device}. Remove one of the two.')
@@ -35,7 +39,7 @@ def choose_device(device: Any, output: str) -> Any:
         "mps": torch.backends.mps.is_available,
     }
     if isinstance(device, str) and device == "auto":
-        device = next((kind for kind, is_there in available.items() if is_there()), "cpu")
+        device = next((kind for kind, is_available in available.items() if is_available()), "cpu")
     try:
         chosen = (
             torch.device("cuda", device) if type(device) is int else torch.device(device or "cpu")
@@ -62,65 +66,101 @@ def make_copier(device: Any) -> Copier:
     return PlainCopier(device)
 
 
+class CudaCopier:
+    """Copies a batch to a GPU through pinned memory, on a side stream that overlaps compute."""
+
+    def __init__(self, torch: Any, device: Any) -> None:
+        """Call this on the trainer's thread, because each thread has its own current device."""
+        self._torch = torch
+        index = torch.cuda.current_device() if device.index is None else device.index
+        self._device = torch.device("cuda", index)
+        self._stream = torch.cuda.Stream(self._device)
+
+    def __call__(self, arrays: Sequence[NDArray[Any]]) -> Callable[[], list[Any]]:
+        """Start the copies, on the receiving thread. The trainer's thread calls the result."""
+        torch = self._torch
+        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
+            # Torch does not reuse a pinned block until its copy ends, so it is safe to drop it now.
+            tensors = [self._pin(array).to(self._device, non_blocking=True) for array in arrays]
+            copied = self._stream.record_event()
+
+        def finish() -> list[Any]:
+            consumer = torch.cuda.current_stream(self._device)
+            consumer.wait_event(copied)
+            for tensor in tensors:
+                # Otherwise a later copy could reuse this memory before queued kernels have read it.
+                tensor.record_stream(consumer)
+            return tensors
+
+        return finish
+
+    def _pin(self, array: NDArray[Any]) -> Any:
+        dtype = getattr(self._torch, array.dtype.name)
+        pinned = self._torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=True)
+        # Unlike Tensor.copy_, this wakes none of the trainer's compute threads.
+        if array.dtype.name == "bfloat16":  # Torch cannot view this dtype as a NumPy array
+            np.copyto(pinned.view(self._torch.int16).numpy(), array.view(np.int16))
+        else:
+            np.copyto(pinned.numpy(), array)
+        return pinned
+
+
 class PlainCopier:
+    """Turns a batch's arrays into NumPy arrays, or into tensors on any device except CUDA."""
+
     def __init__(self, device: Any) -> None:
         self.stays_on_host = device is None or device.type == "cpu"
         self._device = device
         self._buffers = BufferPool()
 
     def __call__(self, arrays: Sequence[NDArray[Any]]) -> Callable[[], list[Any]]:
-        return partial(_hand_over, self._buffers.own(arrays), self._device)
+        return partial(_to_device, self._buffers.own(arrays), self._device)
 
 
-def _hand_over(arrays: list[NDArray[Any]], device: Any) -> list[Any]:
+def _to_device(arrays: list[NDArray[Any]], device: Any) -> list[Any]:
     if device is None:
         return arrays
     tensors = list(map(as_tensor, arrays))
-    # MPS is not safe to use from two threads, so other devices are reached from the trainer's.
+    # MPS is not safe to use from two threads, so this copy is made on the trainer's thread.
     return tensors if device.type == "cpu" else [tensor.to(device) for tensor in tensors]
 
 
-# MERGED: Memory for batches is reused: faulting it in anew would cost as much as receiving them.
-
-
-# Just under the most that glibc adapts to.
-_BLOCK_BYTES = 31 * 2**20
-_SMALL_BYTES = 2**20  # below this, the C allocator does as well
-_SPARES = 8  # for each field
-
-
 def reuse_large_blocks() -> None:
-    """Once glibc has freed a block, it keeps freed ones up to that size for reuse.
+    """Make glibc reuse the memory of ZeroMQ's frames, which saves page faults.
 
-    This serves ZeroMQ's frames. The block is never touched, so it takes no memory, and other
-    allocators ignore it.
+    Once glibc has freed a block, it keeps freed blocks up to that size for reuse. This block is
+    never touched, so it takes no memory, and other allocators ignore it.
     """
-    np.empty(_BLOCK_BYTES, np.uint8)
+    np.empty(_GLIBC_BLOCK_BYTES, np.uint8)
 
 
 class BufferPool:
-    """For one thread. A buffer comes back by itself, from any thread, with its last view."""
+    """Reuses host memory for batches, because page faults cost as much as receiving a batch.
+
+    Only one thread may take buffers. A buffer returns to the pool by itself, from any thread, when
+    its last view is dropped.
+    """
 
     def __init__(self) -> None:
         self._spares: defaultdict[int, deque[memoryview]] = defaultdict(
-            lambda: deque(maxlen=_SPARES)
+            lambda: deque(maxlen=_MAX_SPARE_BUFFERS)
         )
 
     def own(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
-        """A batch's arrays, each copied unless it is writable and aligned."""
+        """Return a batch's arrays, with a copy in place of each that is read-only or unaligned."""
         return [
             array if array.flags.behaved else self._copy(array, self._spares[field])
             for field, array in enumerate(arrays)
         ]
 
     def _copy(self, array: NDArray[Any], spares: deque[memoryview]) -> NDArray[Any]:
-        if array.nbytes < _SMALL_BYTES:
+        if array.nbytes < _MIN_POOLED_BYTES:
             return array.copy()
         buffer = spares.pop() if spares else None
         if buffer is None or len(buffer) < array.nbytes:
-            # With room for a larger batch, which takes no memory until one comes.
+            # The extra room is for a larger batch, and takes no memory until it is written.
             buffer = np.empty(array.nbytes * 3 // 2, np.uint8).data
-        # Through a memoryview, so that every view of the copy keeps `block` alive.
+        # The buffer is a memoryview, not an array, so every view of the copy keeps `block` alive.
         block = np.frombuffer(buffer, np.uint8, array.nbytes)
         weakref.finalize(block, spares.append, buffer).atexit = False
         copy = block.view(array.dtype).reshape(array.shape)

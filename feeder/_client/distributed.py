@@ -1,4 +1,7 @@
-"""Which rank this process is. Asked late, since launchers say so late."""
+"""Finds this process's rank and world size, and lets the ranks agree on values.
+
+Nothing is cached, because a launcher may set the rank after the Loader has been made.
+"""
 
 import os
 import sys
@@ -9,30 +12,36 @@ import msgspec
 
 from feeder._core.errors import SettingsError
 
-# Rank, world size and ranks on this host, as each launcher names them.
-_LAUNCHERS = (
+# Each launcher's variables for the rank, the world size and the number of ranks on this host.
+_LAUNCHER_VARIABLES = (
     ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
     # Only srun sets the step's variables; a batch script alone is one process.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
-_loaders: Counter[str] = Counter()  # by stream
+# How many Loaders this process has made for each stream, without those for one rank alone.
+_loader_counts: Counter[str] = Counter()
 
 T = TypeVar("T")
 
 
 class RankInfo(NamedTuple):
+    """This process's rank and the world size in distributed training."""
+
     rank: int
     world_size: int
 
 
-def find_placement(rank: int | None, world_size: int | None) -> RankInfo:
-    """The arguments go first, then torch.distributed, then the launcher's environment."""
+def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
+    """Use the arguments if given, else torch.distributed, else the launcher's environment."""
     if group := _process_group():
         found = group.get_rank(), group.get_world_size()
     else:
-        names = next((names for names in _LAUNCHERS if names[1] in os.environ), _LAUNCHERS[0])
-        found = _number(names[0]), _number(names[1]) or 1
+        names = next(
+            (names for names in _LAUNCHER_VARIABLES if names[1] in os.environ),
+            _LAUNCHER_VARIABLES[0],
+        )
+        found = _int_from_environment(names[0]), _int_from_environment(names[1]) or 1
     world_size = found[1] if world_size is None else world_size
     if rank is None:
         rank = 0 if world_size == 1 else found[0]
@@ -49,47 +58,51 @@ def find_placement(rank: int | None, world_size: int | None) -> RankInfo:
 
 
 def ranks_on_host() -> int:
-    for _, world, local in _LAUNCHERS:
-        if world in os.environ and (count := _number(local)):
+    for _, world, local in _LAUNCHER_VARIABLES:
+        if world in os.environ and (count := _int_from_environment(local)):
             return count
-    # Lightning's launcher does not say. It starts a rank for each GPU, or keeps to one host.
+    # Lightning's launcher sets no such variable. It starts a rank for each GPU, or uses one host.
     group = _process_group()
-    world_size = group.get_world_size() if group else _number("WORLD_SIZE") or 1
+    world_size = group.get_world_size() if group else _int_from_environment("WORLD_SIZE") or 1
     torch = sys.modules.get("torch")
     return min(world_size, (torch and world_size > 1 and torch.cuda.device_count()) or world_size)
 
 
 class RankConsensus:
-    """Lets the ranks' copies of one Loader settle on values, through the process group's store.
+    """Lets all ranks' copies of a Loader agree on a value, through torch.distributed's store.
 
-    The first rank to come wins. Unlike a collective, this never waits for another rank.
+    The first rank to propose a value wins. Unlike a collective operation, this never waits for
+    another rank. The copies are matched by the order in which each rank made its Loaders.
     """
 
     def __init__(self, stream: str, alone: bool) -> None:
-        _loaders[stream] += not alone
-        self._name = f"{stream}/{_loaders[stream]}"
-        self._counts: Counter[str] = Counter()
+        _loader_counts[stream] += not alone
+        self._name = f"{stream}/{_loader_counts[stream]}"
+        self._rounds: Counter[str] = Counter()  # by topic
 
-    def are_possible(self, placement: RankInfo) -> bool:
+    def is_available(self, rank_info: RankInfo) -> bool:
+        """Whether there is a process group that consists of exactly the Loader's ranks."""
         group = _process_group()
-        return bool(group) and 1 < placement.world_size == group.get_world_size()
+        return bool(group) and 1 < rank_info.world_size == group.get_world_size()
 
-    def settle(self, topic: str, value: object, type: type[T]) -> T:
-        self._counts[topic] += 1
+    def agree(self, topic: str, value: object, type: type[T]) -> T:
+        """Propose `value`, and return the first value that any rank proposed in the same round."""
+        self._rounds[topic] += 1
         restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        key = f"feeder/{restart}/{self._name}/{topic}/{self._counts[topic]}"
+        key = f"feeder/{restart}/{self._name}/{topic}/{self._rounds[topic]}"
         store = _process_group().distributed_c10d._get_default_store()
         winner = store.compare_set(key, "", msgspec.json.encode(value).decode())
         return msgspec.json.decode(winner, type=type)
 
 
 def _process_group() -> Any:
+    """Return the `torch.distributed` module if it is initialized. This never imports torch."""
     distributed = sys.modules.get("torch.distributed")
     is_up = distributed and distributed.is_available() and distributed.is_initialized()
     return distributed if is_up else None
 
 
-def _number(name: str) -> int | None:
+def _int_from_environment(name: str) -> int | None:
     if name not in os.environ:
         return None
     try:

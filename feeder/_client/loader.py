@@ -1,16 +1,19 @@
-"""The trainer's end of Feeder."""
+"""The Loader, which a trainer iterates over in place of a PyTorch DataLoader."""
 
 import copy
 import logging
 import math
 import os
 import time
+import uuid
+import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+from msgspec.structs import replace
 
 from feeder._client.arguments import (
     OnMismatch,
@@ -22,40 +25,54 @@ from feeder._client.arguments import (
 )
 from feeder._client.batch import Batch
 from feeder._client.devices import choose_device
-from feeder._client.position import Position
-from feeder._client.prefetch import BatchAddress
-from feeder._client.run_state import RunState
-from feeder._client.session import Session, Sessions
+from feeder._client.distributed import RankConsensus, RankInfo, find_rank
+from feeder._client.position import LoaderPosition, PositionTracker
+from feeder._client.session import BatchAddress, Session
 from feeder._client.stats import WaitStats
-from feeder._core.errors import DataError, MismatchError, SettingsError
+from feeder._core.errors import DaemonError, DataError, MismatchError, SettingsError
 from feeder._core.keys import client_keys
 from feeder._wire import messages as wire
+from feeder._wire.address import EpochAddress, EpochLayout, StreamVersion
 
 log = logging.getLogger("feeder")
 
 
-class _Sampler(NamedTuple):
+class _SamplerProxy(NamedTuple):
+    """Takes the place of a DataLoader's sampler, for code that calls `sampler.set_epoch`."""
+
     set_epoch: Callable[[int], None]
 
 
+class _RunParameters(NamedTuple):
+    """The data version, seed and batch budget, which all ranks must share to stay in step.
+
+    Ranks exchange this as a JSON array, so the order of the fields must not change.
+    """
+
+    stream_version: StreamVersion
+    seed: int
+    budget: EpochLayout  # for one rank, so its `world_size` is not used
+
+
 class Loader:
-    """One stream's batches for this rank, an epoch to each `for` loop.
+    """Iterates over one stream's batches for this rank. Each `for` loop gives one epoch.
 
     Nothing connects or starts until the Loader is first used.
 
     Args:
         source: a daemon's address, a list of replicas' addresses, or settings (a config file or
             a dict), which start a private daemon that ends with this process.
-        stream: a stream in the daemon's settings.
+        stream: the name of a stream in the daemon's settings.
         device: where tensors go: "cpu" (the default), "cuda", "cuda:1", "mps" or "auto".
         rank, world_size: by default from torch.distributed, or else the launcher's environment.
-        seed, batch_size, batch_seconds: override the stream's. The budget is for one rank.
+        seed, batch_size, batch_seconds: override the stream's settings. The batch size or
+            seconds are for one rank.
         output: `Batch`es of "torch" tensors or "numpy" arrays, or a plain "tuple" of tensors.
-        prefetch: how many batches to have on order, or waiting on the device.
+        prefetch: how many batches to request ahead, including those that wait on the device.
         timeout: seconds to wait for a batch or for a daemon; None waits for ever.
         keys: this client's secret file from `feeder keygen`.
-        on_mismatch: "restart_epoch" makes a saved state from other data or settings go on from
-            the start of its epoch, with a warning, where it would "raise".
+        on_mismatch: what to do with a saved state from other data or settings: "raise" an error,
+            or log a warning and "restart_epoch".
     """
 
     def __init__(
@@ -75,7 +92,7 @@ class Loader:
         keys: str | os.PathLike[str] | None = None,
         on_mismatch: OnMismatch = "raise",
     ) -> None:
-        self._arguments = check_arguments(
+        self._arguments = arguments = check_arguments(
             stream=stream,
             rank=rank,
             world_size=world_size,
@@ -88,12 +105,34 @@ class Loader:
             on_mismatch=on_mismatch,
         )
         secret = None if keys is None else client_keys(Path(keys))
-        self._waiting = WaitStats()
-        where = parse_source(source), secret, timeout or math.inf, choose_device(device, output)
-        self._sessions = Sessions(
-            partial(Session, *where, self._arguments.prefetch, self._waiting.report)
+        self._wait_stats = WaitStats()
+
+        # A session must hold no reference to the Loader, or a dropped Loader would never close.
+        self._start_session = partial(
+            Session,
+            source=parse_source(source),
+            keys=secret,
+            timeout=timeout or math.inf,
+            device=choose_device(device, output),
+            prefetch=arguments.prefetch,
+            report=self._wait_stats.report,
         )
-        self._run = RunState(self._arguments, self._sessions.current)
+        self._session: Session | None = None
+        self._is_closed = False
+
+        # The parameters and the tracker need a daemon's reply, so they are made on first use.
+        self._parameters: _RunParameters | None = None
+        self._tracker: PositionTracker | None = None
+        self._first_epoch = 0  # from a `set_epoch` call before there is a tracker
+        self._consensus = RankConsensus(arguments.stream, alone=arguments.world_size == 1)
+        self._has_agreed = False
+        # Until a loop, a loaded state or a refresh pins the position, it follows what the ranks
+        # agree on.
+        self._is_position_pinned = False
+
+        # Cached replies of the daemon.
+        self._open_replies: dict[StreamVersion, wire.OpenReply] = {}
+        self._epoch_steps: dict[object, int] = {}
 
     def __enter__(self) -> "Loader":
         return self
@@ -101,55 +140,63 @@ class Loader:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickled copy starts a session of its own."""
+        return self.__dict__ | {"_session": None}
+
+    def __copy__(self) -> "Loader":
+        """A shallow copy shares the position and the session, so it is this same Loader."""
+        return self
+
     def __len__(self) -> int:
-        """The steps in a whole epoch. It is the same on every rank and in every epoch."""
-        return self._run.steps(self._run.whole_epoch())
+        """The number of steps in a whole epoch. It is the same on every rank and in every epoch."""
+        return self._count_steps(self._whole_epoch())
 
     def __iter__(self) -> Iterator[Any]:
-        """The current epoch from the top, or from a loaded state's place in it."""
-        run = self._run
-        layout, rank = run.locate()
-        run.is_fixed, cursor = True, run.cursor()
-        if cursor.skips_this_loop():
+        """Yield the current epoch from its start, or from the position of a loaded state."""
+        layout, rank = self._layout_and_rank()
+        tracker = self._get_tracker()
+        self._is_position_pinned = True
+        if tracker.take_empty_loop():
             return
-        with cursor.loop() as loop:
-            epoch, first = loop.start.address(layout)
-            steps = run.steps(epoch)
+        with tracker.loop() as loop:
+            epoch, first = loop.start.next_step(layout)
+            steps = self._count_steps(epoch)
             if first >= steps:
-                cursor.advance(loop, epoch, first, steps)
+                tracker.advance(loop, epoch, first, steps)
             for step in range(first, steps):
-                # In a list, so that its memory does not outlast the trainer's use of it.
-                held = [self._take(BatchAddress(epoch, step, rank), amid_loop=step > first)]
-                cursor.advance(loop, epoch, step + 1, steps)
+                # A local variable would keep the batch's memory after the trainer has dropped it.
+                held = [self._take_batch(BatchAddress(epoch, step, rank), mid_loop=step > first)]
+                tracker.advance(loop, epoch, step + 1, steps)
                 yield held.pop()
 
     @property
     def info(self) -> dict[str, Any]:
         """What a model needs to size itself: `fields`, `sample_rates`, `symbols`, `speakers`."""
-        return copy.deepcopy(self._run.open(self._run.cursor().now.stream_version).info)
+        return copy.deepcopy(self._open_stream(self._position().stream_version).info)
 
     @property
-    def sampler(self) -> _Sampler:
+    def sampler(self) -> _SamplerProxy:
         """For code that calls `loader.sampler.set_epoch`, as Lightning does."""
-        return _Sampler(self.set_epoch)
+        return _SamplerProxy(self.set_epoch)
 
     batch_sampler = sampler
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next loop. Naming the current one changes nothing."""
+        """Choose the epoch of the next loop. Passing the current epoch changes nothing."""
         if not isinstance(epoch, int | np.integer) or not 0 <= epoch < 2**31:
             raise SettingsError(f"set_epoch({epoch!r}) is not valid. Epochs count from 0.")
-        self._run.set_epoch(int(epoch))
+        self._move_to_epoch(int(epoch))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last batch handed out, in plain values that suit any rank."""
-        return self._run.cursor().now.to_state()
+        """Return the position after the last batch yielded, as plain values that suit any rank."""
+        return self._position().to_state()
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Go on from a saved place, under any world size or batch budget."""
-        saved = Position.from_state(state)
+        """Resume from a saved position, under any world size or batch budget."""
+        saved = LoaderPosition.from_state(state)
         try:
-            self._run.load(saved)
+            self._restore(saved)
         except MismatchError as error:
             if self._arguments.on_mismatch == "raise":
                 raise MismatchError(
@@ -157,60 +204,231 @@ class Loader:
                     'with things as they are, give the Loader on_mismatch="restart_epoch".'
                 ) from None
             log.warning("Epoch %d starts again, as its state does not fit. %s", saved.epoch, error)
-            self._run.set_epoch(saved.epoch)
+            self._move_to_epoch(saved.epoch)
 
     def refresh(self) -> None:
         """From the next epoch on, use the corpus as it is now. Call it on every rank."""
-        self._run.refresh()
-        self._sessions.current().orders.forget_plan()
+        layout, rank = self._layout_and_rank()
+        position = self._position()
+        old_info = self._open_stream(position.stream_version).info
+        token = uuid.uuid4().hex
+        request = wire.RefreshRequest(
+            position.stream_version, position.seed, position.epoch, layout.world_size, rank, token
+        )
+        reply = self._get_session().request(request, wire.OpenReply)
+        stream_version = self._cache_open_reply(reply).stream_version
+        if self._consensus.is_available(RankInfo(rank, layout.world_size)):
+            stream_version = self._consensus.agree("refresh", stream_version, StreamVersion)
+        _check_tables_only_grew(old_info, self._open_stream(stream_version).info)
+        self._get_tracker().refresh(stream_version)
+        self._is_position_pinned = True
+        self._get_session().prefetcher.forget_upcoming()
 
     def fetch(self, ids: Iterable[str]) -> Any:
-        """One batch of the named clips, in that order."""
+        """Return one batch of the clips with these ids, in that order."""
         names = [ids] if isinstance(ids, str) else list(ids)
         if not names or not all(isinstance(name, str) for name in names):
             raise DataError(f"fetch({names!r}) is not valid. Give strings, as in `batch.ids`.")
-        return self._ask(
-            wire.FetchRequest(self._run.cursor().now.stream_version, list(map(str, names)))
-        )
+        request = wire.FetchRequest(self._position().stream_version, list(map(str, names)))
+        return self._request_batch(request)
 
     def infer(self, items: Iterable[str | Mapping[str, Any]]) -> Any:
-        """One batch of the fields that can be made from the caller's own items.
+        """Return one batch of the fields that can be computed from the caller's own items.
 
-        An item is a text, or a dict with any of `text`, `speaker`, `id` and `audio`: a path on
-        this host, the bytes of a file, or `(samples, sample_rate)`.
+        An item is a text, or a dict with any of `text`, `speaker`, `id` and `audio`. The audio is
+        a path on this host, the bytes of a file, or `(samples, sample_rate)`.
         """
-        packed, files = pack_items(items)
-        return self._ask(wire.InferRequest(self._run.cursor().now.stream_version, packed), *files)
+        encoded, files = pack_items(items)
+        request = wire.InferRequest(self._position().stream_version, encoded)
+        return self._request_batch(request, *files)
 
     def largest(self) -> Iterator[Any]:
-        """The epoch's batches with the most padded audio, the longest clip and the most rows.
+        """Yield the epoch's batches with the most padded audio, the longest clip and the most rows.
 
-        Every rank gets the same ones, and the run does not move. A trial step on each shows at
-        once whether the GPU's memory will do.
+        Every rank gets the same ones, and the position does not change. A trial step on each
+        shows at once whether the GPU has enough memory.
         """
-        epoch = self._run.whole_epoch()
-        for step, rank in (
-            self._sessions.current().ask(wire.EpochSizeRequest(epoch), wire.EpochSizeReply).largest
-        ):
-            yield self._ask(wire.BatchRequest(epoch, step, rank))
+        epoch = self._whole_epoch()
+        size = self._get_session().request(wire.EpochSizeRequest(epoch), wire.EpochSizeReply)
+        for step, rank in size.largest:
+            yield self._request_batch(wire.BatchRequest(epoch, step, rank))
 
     def stats(self) -> dict[str, Any]:
-        """How long the trainer has waited for data, on what, and a `verdict` in plain words."""
-        return self._waiting.stats()
+        """Return how long the trainer has waited for data, why, and a `verdict` in plain words."""
+        return self._wait_stats.stats()
 
     def close(self) -> None:
         """Stop the thread and any private daemon. `state_dict` and `stats` still work."""
-        self._sessions.close()
+        self._is_closed = True
+        self._close_session()
 
-    def _take(self, address: BatchAddress, amid_loop: bool) -> Any:
-        asked = time.perf_counter()
-        answer = self._sessions.current(amid_loop).orders.take(address, self._run.after)
-        batch = answer.value()
-        self._waiting.add(asked, time.perf_counter(), answer.seconds)
-        return self._present(batch)
+    # Getting batches
 
-    def _ask(self, request: wire.Request, *files: bytes) -> Any:
-        return self._present(self._sessions.current().ask_for_batch(request, files))
+    def _take_batch(self, address: BatchAddress, mid_loop: bool) -> Any:
+        """Wait for a loop's next batch, which has usually been prefetched."""
+        asked_at = time.perf_counter()
+        response = self._get_session(mid_loop).prefetcher.take(address, self._addresses_after)
+        batch = response.value()
+        self._wait_stats.add(asked_at, time.perf_counter(), response.seconds)
+        return self._to_output(batch)
 
-    def _present(self, batch: Batch) -> Any:
+    def _request_batch(self, request: wire.Request, *files: bytes) -> Any:
+        """Request a batch that is not part of a loop, and wait for it."""
+        return self._to_output(self._get_session().request_batch(request, files))
+
+    def _to_output(self, batch: Batch) -> Any:
         return batch.as_tuple() if self._arguments.output == "tuple" else batch
+
+    def _addresses_after(self, address: BatchAddress) -> Iterator[BatchAddress]:
+        """Yield the addresses that follow `address`, through all later epochs."""
+        epoch, step, rank = address
+        while True:
+            for later in range(step + 1, self._count_steps(epoch)):
+                yield BatchAddress(epoch, later, rank)
+            epoch, _ = self._position().start_of(epoch.number + 1).next_step(epoch.layout)
+            step = -1
+
+    # The session
+
+    def _get_session(self, mid_loop: bool = False) -> Session:
+        """Return this process's session. Start one on first use, and whenever it is out of date.
+
+        Reading the launcher's environment is slow, so it is skipped in the middle of a loop. The
+        launcher has set its variables by then.
+        """
+        if self._is_closed:
+            raise DaemonError("The Loader is closed. Make a new one.")
+        session = self._session
+        if not (session and session.is_usable) or (not mid_loop and session.has_wrong_host_share):
+            self._close_session()
+            session = self._session = self._start_session()
+            weakref.finalize(self, session.close)
+        return session
+
+    def _close_session(self) -> None:
+        if self._session:
+            self._session.close()
+            self._session = None
+
+    # The position
+
+    def _position(self) -> LoaderPosition:
+        return self._get_tracker().position
+
+    def _get_tracker(self) -> PositionTracker:
+        """Return the tracker. On first use, start on the daemon's latest version of the stream."""
+        if self._tracker is None:
+            self._parameters = self._parameters_from(self._open_stream(None))
+            self._tracker = _new_tracker(self._parameters, self._first_epoch)
+        return self._tracker
+
+    def _move_to_epoch(self, epoch: int) -> None:
+        if self._tracker:
+            self._tracker.set_epoch(epoch)
+        else:
+            self._first_epoch = epoch
+
+    def _restore(self, saved: LoaderPosition) -> None:
+        """Move to a saved position, or raise `MismatchError` if its data or seed differ."""
+        # The stream may have been renamed since the state was saved.
+        stream = self._arguments.stream
+        current = replace(saved.stream_version, stream=stream)
+        upcoming = saved.next_stream_version and replace(saved.next_stream_version, stream=stream)
+        reply = self._open_stream(current)
+        parameters = self._parameters or self._parameters_from(reply)
+        if parameters.seed != saved.seed:
+            raise MismatchError(f"Its seed is {saved.seed}, and the Loader's is {parameters.seed}.")
+        position = replace(saved, stream_version=current, next_stream_version=upcoming)
+        self._tracker = PositionTracker(position, is_restored=True)
+        self._parameters, self._is_position_pinned = parameters, True
+
+    def _whole_epoch(self) -> EpochAddress:
+        """Return the current epoch's address as if none of its batches had been yielded yet."""
+        layout, _ = self._layout_and_rank()
+        position = self._position()
+        return EpochAddress(position.stream_version, position.seed, position.epoch, layout)
+
+    def _steps_left(self) -> int:
+        """Count the steps that remain in the current epoch. `feeder.lightning` uses this."""
+        layout, _ = self._layout_and_rank()
+        epoch, step = self._position().next_step(layout)
+        return self._count_steps(epoch) - step
+
+    # What the ranks share
+
+    def _layout_and_rank(self) -> tuple[EpochLayout, int]:
+        """Look up the rank and world size, which a launcher may set after the Loader is made."""
+        rank_info = find_rank(self._arguments.rank, self._arguments.world_size)
+        self._get_tracker()  # also sets the parameters
+        if not self._has_agreed and self._consensus.is_available(rank_info):
+            self._agree_on_parameters(rank_info.rank)
+        assert self._parameters
+        return replace(self._parameters.budget, world_size=rank_info.world_size), rank_info.rank
+
+    def _agree_on_parameters(self, rank: int) -> None:
+        """Adopt the parameters of the first rank that came here with the same arguments."""
+        mine = str(self._arguments.overrides)
+        if (first := self._consensus.agree("arguments", mine, str)) != mine:
+            log.warning(
+                "Rank %d has (seed, batch_size, batch_seconds) = %s, and another rank %s. Give all "
+                "ranks the same, or they will repeat and miss clips, and may hang.",
+                *(rank, mine, first),
+            )
+        self._parameters = self._consensus.agree(mine, self._parameters, _RunParameters)
+        self._has_agreed = True
+        if not self._is_position_pinned:
+            self._tracker = _new_tracker(self._parameters, self._position().epoch)
+
+    def _parameters_from(self, reply: wire.OpenReply) -> _RunParameters:
+        """Apply the Loader's arguments on top of the stream's own seed and batch budget."""
+        seed, batch_size, batch_seconds = self._arguments.overrides
+        has_budget = batch_size or batch_seconds
+        budget = EpochLayout(1, batch_size, batch_seconds) if has_budget else reply.layout
+        return _RunParameters(reply.stream_version, reply.seed if seed is None else seed, budget)
+
+    # Cached questions to the daemon
+
+    def _open_stream(self, stream_version: StreamVersion | None) -> wire.OpenReply:
+        """Return the daemon's description of a stream version. None asks for the latest."""
+        if stream_version in self._open_replies:
+            return self._open_replies[stream_version]
+        request = wire.OpenRequest(self._arguments.stream, stream_version)
+        return self._cache_open_reply(self._get_session().request(request, wire.OpenReply))
+
+    def _cache_open_reply(self, reply: wire.OpenReply) -> wire.OpenReply:
+        """Cache this reply, and drop all earlier ones but the last."""
+        last = list(self._open_replies.items())[-1:]
+        self._open_replies = dict([*last, (reply.stream_version, reply)])
+        return reply
+
+    def _count_steps(self, epoch: EpochAddress) -> int:
+        # All epochs have the same length, except one whose layout changed in the middle.
+        key = epoch if epoch.earlier else (epoch.stream_version, epoch.layout)
+        if key not in self._epoch_steps:
+            size = self._get_session().request(wire.EpochSizeRequest(epoch), wire.EpochSizeReply)
+            self._epoch_steps[key] = size.steps
+            if size.too_long and self._arguments.batch_seconds:
+                log.warning(
+                    "%d clips of the stream `%s` are longer than batch_seconds=%g and are left out",
+                    *(size.too_long, self._arguments.stream, epoch.layout.batch_seconds),
+                )
+        return self._epoch_steps[key]
+
+
+def _new_tracker(parameters: _RunParameters, epoch: int) -> PositionTracker:
+    return PositionTracker(
+        LoaderPosition(stream_version=parameters.stream_version, seed=parameters.seed, epoch=epoch)
+    )
+
+
+def _check_tables_only_grew(old_info: dict[str, Any], new_info: dict[str, Any]) -> None:
+    """Refuse a refresh that would change the ids of the symbols or speakers that a model knows."""
+    for table in ("symbols", "speakers"):
+        old, new = old_info[table], new_info[table]
+        if new[: len(old)] != old:
+            raise MismatchError(
+                f"The refreshed table of {table} renumbers those that the run has, so the run "
+                "keeps its data. Restore the table, and add new entries only at its end."
+            )
+        if added := len(new) - len(old):
+            log.warning("The corpus has %d new %s; the model needs room for them", added, table)

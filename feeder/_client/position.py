@@ -1,4 +1,4 @@
-"""Where a run stands. This is all of a checkpoint, and it is the same on every rank."""
+"""A Loader's position in its stream, and the rules that move it. Nothing here does I/O."""
 
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -23,24 +23,30 @@ from feeder._wire.address import (
 STATE_VERSION = 1
 
 
-class Position(msgspec.Struct, frozen=True, kw_only=True, rename=STORED_KEYS):
+class LoaderPosition(msgspec.Struct, frozen=True, kw_only=True, rename=STORED_KEYS):
+    """How far a Loader has come in its stream, which is all that `state_dict()` saves.
+
+    It is the same on every rank. The field names are keys in users' checkpoints.
+    """
+
     stream_version: StreamVersion
     seed: Seed
     epoch: Count
-    # The layouts that this epoch has had, each with the batches handed out under it.
+    # The layouts that this epoch has had, each with the number of batches yielded under it.
     done: LayoutHistory = ()
+    # After a refresh, the version that the next epoch will use.
     next_stream_version: StreamVersion | None = None
 
-    def address(self, layout: EpochLayout) -> tuple[EpochAddress, int]:
-        """The plan to go on with under `layout`, and the step to go on from."""
+    def next_step(self, layout: EpochLayout) -> tuple[EpochAddress, int]:
+        """Return the epoch address and the step from which to continue under `layout`."""
         earlier, step = self.done, 0
         if earlier and earlier[-1][0] == layout:
             earlier, step = earlier[:-1], earlier[-1][1]
         return EpochAddress(self.stream_version, self.seed, self.epoch, layout, earlier), step
 
-    def top_of(self, epoch: int) -> "Position":
-        """Any other epoch than this one takes up a refreshed edition."""
-        return Position(
+    def start_of(self, epoch: int) -> "LoaderPosition":
+        """Return the start of an epoch, on the refreshed stream version if there is one."""
+        return LoaderPosition(
             stream_version=self.next_stream_version or self.stream_version,
             seed=self.seed,
             epoch=epoch,
@@ -50,7 +56,7 @@ class Position(msgspec.Struct, frozen=True, kw_only=True, rename=STORED_KEYS):
         return {"version": STATE_VERSION, **msgspec.json.decode(msgspec.json.encode(self))}
 
     @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "Position":
+    def from_state(cls, state: Mapping[str, Any]) -> "LoaderPosition":
         version = state.get("version") if isinstance(state, Mapping) else None
         if version != STATE_VERSION:
             raise MismatchError(
@@ -65,66 +71,75 @@ class Position(msgspec.Struct, frozen=True, kw_only=True, rename=STORED_KEYS):
             ) from None
 
 
-# MERGED: A run's place as loops, `set_epoch`, loaded states and refreshes move it. No I/O.
-
-
 @dataclass(eq=False)
-class Loop:
-    start: Position
+class ActiveLoop:
+    """The progress of one running `for` loop over a Loader."""
+
+    start: LoaderPosition
     done: LayoutHistory
 
 
-class Cursor:
-    def __init__(self, position: Position, is_loaded: bool = False) -> None:
-        self.now = position  # after the last batch handed out
-        self._start = position  # where the next loop begins
-        self._loops: list[Loop] = []
-        self._is_loaded = is_loaded
-        self._skips_a_loop = False
+class PositionTracker:
+    """Updates a Loader's position as batches are yielded, and on `set_epoch` and `refresh`.
+
+    Several loops can run at once, because a trainer may peek at a batch with `next(iter(loader))`
+    from inside its main loop.
+    """
+
+    def __init__(self, position: LoaderPosition, is_restored: bool = False) -> None:
+        self.position = position  # after the last batch yielded
+        self._loop_start = position  # where the next loop begins
+        self._loops: list[ActiveLoop] = []
+        self._is_restored = is_restored  # from a saved state, and not used or moved since
+        self._next_loop_is_empty = False
 
     def set_epoch(self, epoch: int) -> None:
-        # A checkpoint from an epoch's last step stands at the top of the next. A trainer that
-        # resumes by naming the old epoch has nothing left of it.
-        self._skips_a_loop = self._is_loaded and not self.now.done and epoch == self.now.epoch - 1
-        if epoch != self.now.epoch and not self._skips_a_loop:
-            self._begin(self.now.top_of(epoch))
+        # A state saved after an epoch's last step points to the start of the next epoch. If the
+        # trainer resumes by naming the old epoch, no batches are left in it.
+        self._next_loop_is_empty = (
+            self._is_restored and not self.position.done and epoch == self.position.epoch - 1
+        )
+        if epoch != self.position.epoch and not self._next_loop_is_empty:
+            self._begin_epoch(self.position.start_of(epoch))
 
     def refresh(self, stream_version: StreamVersion) -> None:
-        """Use `edition` from the next epoch on; or from this one, if it has only had a peek."""
-        handed_out = steps_in(self.now.done)
-        self.now = replace(self.now, next_stream_version=stream_version)
-        if not self._start.done and not self._loops and handed_out <= 1:
-            self._begin(self.now.top_of(self.now.epoch))
+        """Use `stream_version` from the next epoch on, or at once if this one had only a peek."""
+        yielded = steps_in(self.position.done)
+        self.position = replace(self.position, next_stream_version=stream_version)
+        if not self._loop_start.done and not self._loops and yielded <= 1:
+            self._begin_epoch(self.position.start_of(self.position.epoch))
 
-    def skips_this_loop(self) -> bool:
-        skips, self._skips_a_loop = self._skips_a_loop, False
-        return skips
+    def take_empty_loop(self) -> bool:
+        """Return whether the loop that starts now must be empty, and clear that flag."""
+        is_empty, self._next_loop_is_empty = self._next_loop_is_empty, False
+        return is_empty
 
     @contextmanager
-    def loop(self) -> Iterator[Loop]:
-        loop = Loop(self._start, self._start.done)
+    def loop(self) -> Iterator[ActiveLoop]:
+        """Register a loop for as long as it runs."""
+        loop = ActiveLoop(self._loop_start, self._loop_start.done)
         self._loops.append(loop)
-        self._is_loaded = False
+        self._is_restored = False
         try:
             yield loop
         finally:
             if loop in self._loops:
-                # A peek from inside another loop must not set that one back.
+                # A peek from inside another loop must not move the position backwards.
                 furthest = max(self._loops, key=lambda each: steps_in(each.done))
-                self.now = replace(self.now, done=furthest.done)
+                self.position = replace(self.position, done=furthest.done)
                 self._loops.remove(loop)
 
-    def advance(self, loop: Loop, epoch: EpochAddress, done: int, steps: int) -> None:
-        """`loop` has handed out `done` of the `steps` that `epoch` has under its layout."""
+    def advance(self, loop: ActiveLoop, epoch: EpochAddress, done: int, steps: int) -> None:
+        """Record that `loop` has yielded `done` of the `steps` of `epoch` under its layout."""
         if loop not in self._loops:
             return  # `set_epoch` or another loop has ended its epoch
         if done < steps:
             loop.done = (*epoch.earlier, (epoch.layout, done))
-            self.now = replace(self.now, done=loop.done)
+            self.position = replace(self.position, done=loop.done)
         else:
-            self._begin(self.now.top_of(epoch.number + 1))
+            self._begin_epoch(self.position.start_of(epoch.number + 1))
 
-    def _begin(self, position: Position) -> None:
-        self.now = self._start = position
+    def _begin_epoch(self, position: LoaderPosition) -> None:
+        self.position = self._loop_start = position
         self._loops = []
-        self._is_loaded = False
+        self._is_restored = False

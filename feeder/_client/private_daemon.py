@@ -1,4 +1,4 @@
-"""A daemon of the trainer's own, in a subprocess."""
+"""Starts and stops the daemon that a Loader runs for itself when it is given settings."""
 
 import json
 import os
@@ -18,26 +18,34 @@ from feeder._core.errors import DaemonError
 from feeder._wire.frames import error_of
 from feeder._wire.messages import ErrorReply
 
-_START = "import sys; sys.path[:] = sys.argv[1:]; from feeder._server.private import main; main()"
+_START_SCRIPT = (
+    "import sys; sys.path[:] = sys.argv[1:]; from feeder._server.private import main; main()"
+)
 
 _running: "weakref.WeakSet[subprocess.Popen[bytes]]" = weakref.WeakSet()
 
 
 class PrivateDaemon:
+    """A daemon subprocess that serves one Loader, and ends when the trainer's process does.
+
+    It reads its settings from a pipe and exits when that pipe closes, so it also ends if the
+    trainer is killed.
+    """
+
     def __init__(self, settings: str | Mapping[str, Any], folder: Path) -> None:
-        """`settings` is a config file, or its values with paths that start from `folder`."""
+        """`settings` is a config file, or its values, whose paths are relative to `folder`."""
         self.address = ""
         self._ranks_on_host = ranks_on_host()
-        self.has_failed = False  # and has been reported
-        order = {"settings": settings, "folder": str(folder), "ranks_on_host": self._ranks_on_host}
+        self.has_failed = False  # set once `check` has reported the failure
+        setup = {"settings": settings, "folder": str(folder), "ranks_on_host": self._ranks_on_host}
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
         self._process = process = subprocess.Popen(
-            [sys.executable, "-c", _START, *map(str, sys.path)],
+            [sys.executable, "-c", _START_SCRIPT, *map(str, sys.path)],
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             bufsize=0,
             env=environment,
-            # Ctrl-C is for the trainer, which may want one more batch or a checkpoint.
+            # Ctrl-C must reach only the trainer, which may want one more batch or a checkpoint.
             start_new_session=True,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
@@ -46,30 +54,34 @@ class PrivateDaemon:
         assert process.stdout
         try:
             with process.stdout:
-                process.stdin.write(json.dumps(order).encode() + b"\n")
+                process.stdin.write(json.dumps(setup).encode() + b"\n")
                 line = process.stdout.readline()
             if not line:
-                raise self._ended(process.wait())
-            answer = msgspec.json.decode(line, type=str | ErrorReply)
-            if isinstance(answer, ErrorReply):
-                raise error_of(answer)
+                raise self._exit_error(process.wait())
+            reply = msgspec.json.decode(line, type=str | ErrorReply)
+            if isinstance(reply, ErrorReply):
+                raise error_of(reply)
         except BaseException:
             self.close()
             raise
-        self.address = answer
+        self.address = reply
 
     @property
-    def has_wrong_share(self) -> bool:
-        """Whether a launcher has changed the number of ranks that it shares the host with."""
+    def has_wrong_host_share(self) -> bool:
+        """Whether the number of ranks on this host has changed since the daemon started.
+
+        Each rank's daemon takes an equal share of the host's cores and memory.
+        """
         return self._ranks_on_host != ranks_on_host()
 
     def check(self) -> None:
+        """Raise `DaemonError` if the daemon has exited."""
         if (status := self._process.poll()) is not None:
             self.has_failed = True
-            raise self._ended(status)
+            raise self._exit_error(status)
 
     def close(self) -> None:
-        _hang_up(self._process)
+        _close_pipe(self._process)
         try:
             self._process.wait(timeout=5)
         except subprocess.TimeoutExpired:
@@ -79,24 +91,24 @@ class PrivateDaemon:
         if self.address and (path := Endpoint.parse(self.address).path):
             shutil.rmtree(Path(path).parent, ignore_errors=True)
 
-    def _ended(self, status: int) -> DaemonError:
+    def _exit_error(self, status: int) -> DaemonError:
         return DaemonError(
             f"The Loader's private daemon ended with status {status}. Its messages are above; "
             "if the system killed it (-9), lower `queue_mb` under [server]."
         )
 
 
-def _hang_up(process: "subprocess.Popen[bytes]") -> None:
+def _close_pipe(process: "subprocess.Popen[bytes]") -> None:
     if process.stdin:
         process.stdin.close()
 
 
-def _disown_all() -> None:
-    """A forked child's copy of the pipe would keep the daemon alive after the trainer."""
+def _close_pipes_after_fork() -> None:
+    """A forked child's copy of the pipe would keep the daemon alive after the trainer ends."""
     for process in list(_running):
-        _hang_up(process)
-        process.returncode = 0  # not this process's child to wait for
+        _close_pipe(process)
+        process.returncode = 0  # it is the parent's child, so this process must not wait for it
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_disown_all)
+    os.register_at_fork(after_in_child=_close_pipes_after_fork)

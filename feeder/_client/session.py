@@ -1,28 +1,52 @@
-"""The part of a Loader that belongs to one process: its daemon, thread and prefetched batches."""
+"""Requests a Loader's batches ahead of time, and turns the replies into `Batch` objects."""
 
+import itertools
+import math
 import os
 import socket
-import weakref
-from collections.abc import Callable, Sequence
+import threading
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
-from typing import Any, TypeVar, cast
+from typing import Any, NamedTuple, TypeVar, cast
 
 from feeder._client.arguments import LoaderSource
 from feeder._client.batch import Batch, BatchMetadata
-from feeder._client.connection import Connection
+from feeder._client.connection import Connection, PendingRequest, Response
 from feeder._client.devices import Copier, PlainCopier, make_copier, reuse_large_blocks
-from feeder._client.dispatcher import PendingRequest
-from feeder._client.prefetch import BatchAddress, Prefetcher
 from feeder._client.private_daemon import PrivateDaemon
-from feeder._core.errors import DaemonError
+from feeder._core.errors import FeederError
 from feeder._core.keys import KeyFile
 from feeder._wire import messages as wire
+from feeder._wire.address import EpochAddress
 from feeder._wire.frames import Frame, assemble, decode_arrays
+
+# How many addresses the prefetcher lists in advance, beyond those that it has requested.
+_UPCOMING_STEPS = 128
+# Waking a thread can cost the trainer its core. So if training steps are shorter than this, the
+# receiving thread polls for batches that were taken, and the trainer does not wake it.
+_SHORT_STEP_SECONDS = 0.1
+_LOCK_RETRY_SECONDS = 0.001
 
 R = TypeVar("R", bound=wire.Message)
 
 
+class BatchAddress(NamedTuple):
+    """The epoch, step and rank that identify a batch and fully decide its contents."""
+
+    epoch: EpochAddress
+    step: int
+    rank: int
+
+
 class Session:
+    """A Loader's resources in one process: its connection, prefetcher and any private daemon.
+
+    A Loader starts a new session after a fork, after unpickling, and when its private daemon must
+    be replaced. The position is not kept here, so it survives that.
+    """
+
     def __init__(
         self,
         source: LoaderSource,
@@ -32,7 +56,7 @@ class Session:
         prefetch: int,
         report: Callable[[str], wire.TrainerStats],
     ) -> None:
-        self._name = f"{socket.gethostname()[:200]}:{os.getpid()}"
+        self._trainer_name = f"{socket.gethostname()[:200]}:{os.getpid()}"
         reuse_large_blocks()
         self._pid = os.getpid()
         self._device = device
@@ -43,32 +67,35 @@ class Session:
         else:
             self._daemon = PrivateDaemon(source.settings, source.folder)
             self._connection = Connection([self._daemon.address], None, timeout, self._daemon.check)
-        self.orders = Prefetcher(self._connection, self._want, prefetch)
+        self.prefetcher = Prefetcher(self._connection, self._submit_address, prefetch)
 
     @property
     def is_usable(self) -> bool:
-        return self._is_ours and not (self._daemon and self._daemon.has_failed)
+        return self._is_in_own_process and not (self._daemon and self._daemon.has_failed)
 
     @property
-    def has_wrong_share(self) -> bool:
-        return self._daemon is not None and self._daemon.has_wrong_share
+    def has_wrong_host_share(self) -> bool:
+        """Whether the private daemon was sized for another number of ranks on this host."""
+        return self._daemon is not None and self._daemon.has_wrong_host_share
 
-    def ask(self, request: wire.Request, reply_type: type[R]) -> R:
-        call = self._connection.call(request, reply_type)
-        return cast(R, self._connection.wait(call, patient=True).value)
+    def request(self, request: wire.Request, reply_type: type[R]) -> R:
+        """Send a request that is not for a batch, and wait for as long as a daemon is alive."""
+        pending = self._connection.call(request, reply_type)
+        return cast(R, self._connection.wait(pending, while_alive=True).value)
 
-    def ask_for_batch(self, request: wire.Request, files: Sequence[Frame] = ()) -> Batch:
-        return cast(Batch, self._connection.wait(self._order(request, files)).value())
+    def request_batch(self, request: wire.Request, files: Sequence[Frame] = ()) -> Batch:
+        """Request one batch and wait for it, without the prefetcher."""
+        return cast(Batch, self._connection.wait(self._submit(request, files)).value())
 
     def close(self) -> None:
-        if self._is_ours:
+        if self._is_in_own_process:
             self._connection.close()
-            self.orders.withdraw()
+            self.prefetcher.cancel_all()
             if self._daemon:
                 self._daemon.close()
 
     @property
-    def _is_ours(self) -> bool:
+    def _is_in_own_process(self) -> bool:
         """False in a forked child, where the thread is gone and the sockets are the parent's."""
         return self._pid == os.getpid()
 
@@ -76,64 +103,145 @@ class Session:
     def _copier(self) -> Copier:
         return make_copier(self._device)
 
-    def _want(self, address: BatchAddress) -> PendingRequest:
-        return self._order(wire.BatchRequest(*address, self._report(self._name)))
+    def _submit_address(self, address: BatchAddress) -> PendingRequest:
+        return self._submit(wire.BatchRequest(*address, self._report(self._trainer_name)))
 
-    def _order(self, request: wire.Request, files: Sequence[Frame] = ()) -> PendingRequest:
-        place: tuple[int | None, int | None] = None, None
+    def _submit(self, request: wire.Request, files: Sequence[Frame] = ()) -> PendingRequest:
+        """Request a batch without waiting. The response's value is the result of `_unpack`."""
+        epoch = step = None
         if isinstance(request, wire.BatchRequest):
-            place = request.epoch.number, request.epoch.steps_before + request.step
-        unpack = partial(_unpack, self._copier, *place)
+            epoch, step = request.epoch.number, request.epoch.steps_before + request.step
+        unpack = partial(_unpack, self._copier, epoch, step)
         return self._connection.call(request, wire.BatchReply, files, unpack)
-
-
-class Sessions:
-    """Starts a session on first use, and another after a fork or a private daemon's end."""
-
-    def __init__(self, start: Callable[[], Session]) -> None:
-        self._start = start
-        self._session: Session | None = None
-        self._is_closed = False
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_session": None}
-
-    def current(self, amid_loop: bool = False) -> Session:
-        """Amid a loop it skips the slow look at the launcher, which has spoken by then."""
-        if self._is_closed:
-            raise DaemonError("The Loader is closed. Make a new one.")
-        session = self._session
-        if not (session and session.is_usable) or (not amid_loop and session.has_wrong_share):
-            self._end()
-            session = self._session = self._start()
-            weakref.finalize(self, session.close)
-        return session
-
-    def close(self) -> None:
-        self._is_closed = True
-        self._end()
-
-    def _end(self) -> None:
-        if self._session:
-            self._session.close()
-            self._session = None
 
 
 def _unpack(
     copier: Copier,
     epoch: int | None,
     step: int | None,
-    built: wire.BatchReply,
+    reply: wire.BatchReply,
     frames: list[Frame],
 ) -> Callable[[], Batch]:
-    """Start a reply on its way to the device. The trainer's thread calls the result."""
-    hand_over = copier(decode_arrays(built, frames))
+    """Start copying a reply's arrays to the device. This runs on the receiving thread.
+
+    The trainer's thread calls the returned function to get the batch.
+    """
+    finish_copy = copier(decode_arrays(reply, frames))
 
     def finish() -> Batch:
-        fields, repeated = assemble(built, hand_over())
-        return Batch(fields, BatchMetadata(built.ids, epoch, step, repeated, built.order))
+        fields, repeated = assemble(reply, finish_copy())
+        return Batch(fields, BatchMetadata(reply.ids, epoch, step, repeated, reply.order))
 
     if not (isinstance(copier, PlainCopier) and copier.stays_on_host):
         return finish
-    batch = finish()  # here, where the trainer does not wait for it
+    batch = finish()  # on this thread, so that the trainer does not wait for it
     return lambda: batch
+
+
+class Prefetcher:
+    """Keeps the next `depth` batches requested from the daemon while the trainer computes.
+
+    The trainer's thread takes batches and lists the upcoming addresses. The receiving thread
+    requests the next address for each batch taken, so the trainer spends no time on that.
+    """
+
+    def __init__(
+        self, connection: Connection, submit: Callable[[BatchAddress], PendingRequest], depth: int
+    ):
+        self._connection = connection
+        self._submit = submit
+        self._depth = depth
+        self._awaited: PendingRequest | None = None  # the batch that the trainer is waiting for
+        self._requested: deque[tuple[BatchAddress, PendingRequest]] = deque()
+        self._upcoming: deque[BatchAddress] = deque()  # to be requested next
+        # Reentrant, because a finalizer or a signal handler may close the Loader on a thread that
+        # holds the lock.
+        self._lock = threading.RLock()
+        self._taken_at = -math.inf
+        self._step_seconds = math.inf  # the time between the last two batches taken
+        self._is_polling = False
+        connection.on_wake = self._poll
+
+    def take(
+        self,
+        address: BatchAddress,
+        addresses_after: Callable[[BatchAddress], Iterator[BatchAddress]],
+    ) -> Response:
+        """Wait for one batch. Afterwards, exactly the `depth` batches that follow are requested.
+
+        `addresses_after` may wait for the daemon, so only the trainer's thread calls it.
+        """
+        if not self._requested:
+            self._refill()
+        if not (self._upcoming and self._requested and self._requested[0][0] == address):
+            following = itertools.islice(addresses_after(address), self._depth + _UPCOMING_STEPS)
+            self._reschedule([address, *following])
+        now = time.monotonic()
+        self._step_seconds, self._taken_at = now - self._taken_at, now
+        self._awaited = pending = self._requested[0][1]
+        self._requested.popleft()
+        # A reply that has not arrived yet will wake the receiving thread anyway.
+        must_wake = pending.is_answered and not (self._is_polling and self._is_well_ahead())
+        try:
+            response = self._connection.wait(pending)
+        except FeederError:
+            self.cancel_all()  # the other requests may have failed too, for a temporary reason
+            raise
+        finally:
+            self._awaited = None
+        if must_wake:
+            self._connection.wake()
+        return response
+
+    def cancel_all(self) -> None:
+        self._reschedule([])
+
+    def forget_upcoming(self) -> None:
+        """Drop the addresses that were listed in advance, because they may have changed."""
+        with self._lock:
+            self._upcoming.clear()
+
+    def _reschedule(self, addresses: list[BatchAddress]) -> None:
+        """Request the first `depth` of these addresses, and cancel all other requests."""
+        with self._lock:
+            requested, first = dict(self._requested), addresses[: self._depth]
+            # Emptied first, so that Ctrl-C cannot leave a cancelled request in the queue.
+            self._requested, self._upcoming = deque(), deque()
+            for address in requested.keys() - first:
+                self._connection.cancel(requested[address])
+            self._requested = deque(
+                (address, requested.get(address) or self._submit(address)) for address in first
+            )
+            self._upcoming = deque(addresses[self._depth :])
+
+    def _is_well_ahead(self) -> bool:
+        """Whether the queue is at least half full, and its first batch has arrived."""
+        requested = self._requested
+        return 2 * len(requested) >= self._depth and requested[0][1].is_answered
+
+    def _poll(self) -> float:
+        """Refill the queue, on the receiving thread. Return the time at which to poll again.
+
+        If steps are short, that is a little after the trainer should have taken its next batch.
+        """
+        now, step_seconds, taken_at = time.monotonic(), self._step_seconds, self._taken_at
+        self._is_polling = step_seconds < _SHORT_STEP_SECONDS and now < taken_at + 2 * step_seconds
+        if not self._lock.acquire(blocking=False):  # its holder may be waiting for this thread
+            return now + _LOCK_RETRY_SECONDS
+        try:
+            self._refill()
+        finally:
+            self._lock.release()
+        if not self._is_polling:
+            return math.inf
+        return max(taken_at + 1.2 * step_seconds, now + step_seconds / 4)
+
+    def _refill(self) -> None:
+        with self._lock:
+            while self._upcoming and self._count_requested() < self._depth:
+                address = self._upcoming.popleft()
+                self._requested.append((address, self._submit(address)))
+
+    def _count_requested(self) -> int:
+        queued, awaited = len(self._requested), self._awaited
+        return queued + (awaited is not None and not awaited.is_answered)

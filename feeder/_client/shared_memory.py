@@ -1,4 +1,4 @@
-"""The trainer's end of shared memory: a read-only view of one daemon's arena."""
+"""Reads batches from the shared memory of a daemon on the same host."""
 
 import contextlib
 import logging
@@ -20,53 +20,68 @@ _borrowers: "weakref.WeakSet[SharedMemoryClient]" = weakref.WeakSet()
 
 
 class SharedMemoryClient:
-    """It never waits. Until the memory is mapped, and if that fails, batches come by the socket."""
+    """Maps one daemon's shared memory read-only, and releases each batch in it after the copy.
+
+    The daemon leases a batch's memory to the client. The memory's file descriptor and the releases
+    travel over a Unix socket, called the lease connection. Closing it ends all leases.
+
+    No method waits. Until the memory is mapped, and if that fails, batches come through ZeroMQ.
+    """
 
     def __init__(self) -> None:
-        self.is_broken = False  # the daemon may have lent what can no longer be read
+        self.is_broken = False  # the daemon may have leased memory that can no longer be read
         self._lifeline: socket.socket | None = None
         self._memory: memoryview | None = None
         _borrowers.add(self)
 
     def accept(self, offer: SharedMemoryOffer) -> None:
+        """Open the lease connection, and ask for the memory's file descriptor."""
         if sys.platform != "linux" or self._lifeline:
             return
         try:
-            self._lifeline = lifeline = socket.socket(socket.AF_UNIX)
-            lifeline.setblocking(False)
-            lifeline.connect(socket_address(offer.socket))
-            if not peer_is_own_user(lifeline):
+            self._lifeline = connection = socket.socket(socket.AF_UNIX)
+            connection.setblocking(False)
+            connection.connect(socket_address(offer.socket))
+            if not peer_is_own_user(connection):
                 raise PermissionError("the daemon is another user's")
-            lifeline.send(offer.ticket, socket.MSG_NOSIGNAL)
+            connection.send(offer.ticket, socket.MSG_NOSIGNAL)
         except OSError as error:
-            self._do_without(error)
+            self._fall_back_to_socket(error)
 
     @property
-    def awaited(self) -> int | None:
-        """The descriptor that turns readable when `advance` has something to do."""
-        return self._lifeline.fileno() if self._lifeline and self._memory is None else None
+    def poll_descriptor(self) -> int | None:
+        """The file descriptor that becomes readable when `try_to_map` has something to do."""
+        if self._lifeline and self._memory is None:
+            return self._lifeline.fileno()
+        return None
 
-    def advance(self) -> None:
-        """Map the memory, if its descriptor has come."""
+    def try_to_map(self) -> None:
+        """Map the memory if its file descriptor has arrived, and tell the daemon so."""
         if self._lifeline and self._memory is None:
             try:
-                self._memory = _map(self._lifeline)
+                self._memory = _receive_and_map(self._lifeline)
             except BlockingIOError:
                 return
             except (OSError, ValueError) as error:
-                self._do_without(error)
+                self._fall_back_to_socket(error)
             else:
                 self.give_back(READY)
 
-    def frames(self, loan: Lease, sent: Sequence[Frame]) -> list[Frame]:
-        """All of a batch's frames: read-only views of those that are lent, among those `sent`."""
+    def frames(self, lease: Lease, sent: Sequence[Frame]) -> list[Frame]:
+        """Return a batch's frames in order: read-only views of the leased ones, and those sent."""
         memory, rest = self._memory, iter(sent)
-        if memory is None or loan.places.count(None) != len(sent):
-            raise DaemonError("Malformed reply: its frames are neither lent nor sent.")
-        return [next(rest) if p is None else memory[p[0] : p[0] + p[1]] for p in loan.places]
+        if memory is None or lease.places.count(None) != len(sent):
+            raise DaemonError("Malformed reply: its frames are neither leased nor sent.")
+        return [
+            next(rest) if span is None else memory[span[0] : span[0] + span[1]]
+            for span in lease.places
+        ]
 
     def give_back(self, number: int) -> bool:
-        """False where the daemon has hung up: what was read from the loan may then be torn."""
+        """Release a lease. Return False if the daemon has closed the lease connection.
+
+        The daemon may then have overwritten the memory while it was being read.
+        """
         with contextlib.suppress(OSError):
             if self._lifeline and sys.platform == "linux":
                 self._lifeline.send(NUMBER.pack(number), socket.MSG_NOSIGNAL)
@@ -75,40 +90,40 @@ class SharedMemoryClient:
         return False
 
     def close(self) -> None:
-        """Ends every loan. The memory is unmapped with its last view."""
+        """End every lease. The memory is unmapped when its last view is dropped."""
         if self._lifeline:
             self._lifeline.close()
         self._lifeline = self._memory = None
 
-    def _do_without(self, error: Exception) -> None:
+    def _fall_back_to_socket(self, error: Exception) -> None:
         log.debug("Batches come by the socket, not through shared memory: %s", error)
         self.close()
 
 
-def _map(lifeline: socket.socket) -> memoryview:
+def _receive_and_map(connection: socket.socket) -> memoryview:
     if sys.platform != "linux":
         raise OSError("only Linux shares memory")
     import fcntl
 
-    # Not socket.recv_fds, which ignores its flags.
-    _, extras, _, _ = lifeline.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
-    if not extras or len(extras[0][2]) != 4:
+    # `socket.recv_fds` would be simpler, but it ignores its flags.
+    _, ancillary, _, _ = connection.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
+    if not ancillary or len(ancillary[0][2]) != 4:
         raise PermissionError("the daemon gave no memory")
-    file = int.from_bytes(extras[0][2], sys.byteorder)
+    descriptor = int.from_bytes(ancillary[0][2], sys.byteorder)
     try:
-        # Reading past the end of a file that has shrunk would be a SIGBUS.
-        if not fcntl.fcntl(file, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        # Reading past the end of a file that has shrunk would raise SIGBUS.
+        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
             raise PermissionError("the daemon's memory may shrink")
-        return memoryview(mmap.mmap(file, 0, access=mmap.ACCESS_READ))
+        return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
     finally:
-        os.close(file)
+        os.close(descriptor)
 
 
-def _close_all() -> None:
-    """A forked child's copies would keep loans and memory after the trainer and the daemon."""
-    for borrower in list(_borrowers):
-        borrower.close()
+def _close_all_after_fork() -> None:
+    """A forked child's copies would hold leases and memory after the trainer and daemon end."""
+    for client in list(_borrowers):
+        client.close()
 
 
 if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_close_all)
+    os.register_at_fork(after_in_child=_close_all_after_fork)

@@ -1,4 +1,4 @@
-"""How long the trainer has waited for data, and on what."""
+"""Measures how long the trainer waits for data, and why."""
 
 from collections import defaultdict
 from collections.abc import Mapping
@@ -6,80 +6,88 @@ from typing import Any
 
 from feeder._wire.messages import TrainerStats, verdict
 
-# The verdict is about the last hundred batches or so.
-_FADE = 0.99
-# A report may lag by this time, or by this share of the batches.
-_FRESH_SECONDS, _FRESH_SHARE = 0.25, 0.1
+# With this decay for each batch, the verdict describes about the last hundred batches.
+_DECAY = 0.99
+# A report may be out of date by this time, or by this share of the batches.
+_MAX_LAG_SECONDS, _MAX_LAG_SHARE = 0.25, 0.1
 
 
-class _Tally:
+class _WaitTotals:
+    """Sums of the batches, the elapsed time and the waiting time, by cause."""
+
     def __init__(self) -> None:
         self.batches = 0.0
         self.seconds = 0.0
         self.waited: defaultdict[str, float] = defaultdict(float)
 
-    def add(self, other: "_Tally", fade: float) -> None:
-        self.batches = self.batches * fade + other.batches
-        self.seconds = self.seconds * fade + other.seconds
+    def add(self, other: "_WaitTotals", decay: float) -> None:
+        """Multiply these sums by `decay`, then add the other sums."""
+        self.batches = self.batches * decay + other.batches
+        self.seconds = self.seconds * decay + other.seconds
         for cause in {*other.waited, *self.waited}:
-            self.waited[cause] = self.waited[cause] * fade + other.waited[cause]
+            self.waited[cause] = self.waited[cause] * decay + other.waited[cause]
 
     @property
-    def share(self) -> float:
+    def waited_share(self) -> float:
+        # The dict is copied here and below, because another thread may be changing it.
         return sum(self.waited.copy().values()) / self.seconds if self.seconds else 0.0
 
     @property
-    def cause(self) -> str | None:
+    def main_cause(self) -> str | None:
         waited = self.waited.copy()
         return max(waited, key=waited.__getitem__, default=None)
 
 
 class WaitStats:
-    def __init__(self) -> None:
-        self._startup: float | None = None
-        self._handed_out = 0.0
-        self._uncounted: list[tuple[float, float, Mapping[str, float]]] = []
-        self._total = _Tally()
-        self._recent = _Tally()
+    """Records how long the trainer waits for each batch, for `Loader.stats` and the daemon."""
 
-    def add(self, asked: float, handed_out: float, causes: Mapping[str, float]) -> None:
-        """One batch: when the trainer asked for it and got it, and its journey by cause."""
-        self._uncounted.append((asked, handed_out, causes))
-        # Counting is several times cheaper in one go, where the trainer's step leaves caches cold.
-        is_stale = handed_out > self._handed_out + _FRESH_SECONDS
-        if is_stale or len(self._uncounted) > self._total.batches * _FRESH_SHARE:
-            self._count()
+    def __init__(self) -> None:
+        self._startup_seconds: float | None = None
+        self._last_received_at = 0.0
+        self._uncounted: list[tuple[float, float, Mapping[str, float]]] = []
+        self._total = _WaitTotals()
+        self._recent = _WaitTotals()
+
+    def add(self, asked_at: float, received_at: float, causes: Mapping[str, float]) -> None:
+        """Record when the trainer asked for a batch and got it, and its seconds by cause."""
+        self._uncounted.append((asked_at, received_at, causes))
+        # A training step leaves the CPU's caches cold, so it is several times cheaper to sum many
+        # batches at once.
+        is_stale = received_at > self._last_received_at + _MAX_LAG_SECONDS
+        if is_stale or len(self._uncounted) > self._total.batches * _MAX_LAG_SHARE:
+            self._update_totals()
 
     def report(self, trainer: str) -> TrainerStats:
-        """Any thread may ask."""
+        """Summarize the recent batches for `feeder status`. Any thread may call this."""
         recent = self._recent
         return TrainerStats(
-            trainer, recent.batches / (recent.seconds or 1), recent.share, recent.cause
+            trainer, recent.batches / (recent.seconds or 1), recent.waited_share, recent.main_cause
         )
 
     def stats(self) -> dict[str, Any]:
-        self._count()
+        self._update_totals()
         return {
-            "batches": round(self._total.batches) + (self._startup is not None),
-            "startup_seconds": self._startup or 0.0,
+            "batches": round(self._total.batches) + (self._startup_seconds is not None),
+            "startup_seconds": self._startup_seconds or 0.0,
             "waited_seconds": sum(self._total.waited.values()),
-            "waited_share": self._total.share,
+            "waited_share": self._total.waited_share,
             "waited_on": dict(self._total.waited),
-            "verdict": verdict(self._recent.share, self._recent.cause),
+            "verdict": verdict(self._recent.waited_share, self._recent.main_cause),
         }
 
-    def _count(self) -> None:
-        uncounted, self._uncounted, new = self._uncounted, [], _Tally()
-        for asked, handed_out, causes in uncounted:
-            worked, waited = max(asked - self._handed_out, 0), handed_out - asked
-            self._handed_out = handed_out
-            if self._startup is None:
-                self._startup = waited
+    def _update_totals(self) -> None:
+        uncounted, self._uncounted, new = self._uncounted, [], _WaitTotals()
+        for asked_at, received_at, causes in uncounted:
+            worked, waited = max(asked_at - self._last_received_at, 0), received_at - asked_at
+            self._last_received_at = received_at
+            if self._startup_seconds is None:
+                self._startup_seconds = waited
                 continue
             new.batches += 1
             new.seconds += worked + waited
+            # The wait is split among the causes in proportion to their seconds.
             scale = waited / (sum(causes.values()) or 1.0)
             for cause, seconds in causes.items():
                 new.waited[cause] += scale * seconds
-        self._total.add(new, fade=1)
-        self._recent.add(new, _FADE**new.batches)
+        self._total.add(new, decay=1)
+        self._recent.add(new, _DECAY**new.batches)

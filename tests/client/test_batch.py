@@ -1,4 +1,4 @@
-"""Every kind of field, from the daemon's encoding to the trainer's batch."""
+"""Every kind of field arrives in the trainer's batch as the daemon encoded it."""
 
 import pickle
 
@@ -25,10 +25,11 @@ DEVICES = [
 
 
 def received(values, device=None, order=None):
-    built, arrays = encode_batch(["a", "b"], values, np.array([False, True]), order)
+    """Encode values as a daemon does, and return the batch that a Loader makes of them."""
+    reply, arrays = encode_batch(["a", "b"], values, np.array([False, True]), order)
     frames = [array.tobytes() for array in arrays]
     copier = make_copier(device and torch.device(device))
-    return _unpack(copier, 0, 0, decode_reply(encode(built)), frames)()
+    return _unpack(copier, 0, 0, decode_reply(encode(reply)), frames)()
 
 
 @pytest.mark.parametrize("device", DEVICES)
@@ -58,14 +59,14 @@ def test_padded_and_ragged_fields_of_each_dtype(dtype, device):
         (np.zeros(()), "0 axes"),
     ],
 )
-def test_what_the_wire_cannot_carry_is_named(value, message):
+def test_a_value_that_cannot_be_sent_is_named_in_the_error(value, message):
     with pytest.raises(DataError, match=message):
         received({"odd": value})
 
 
 @pytest.mark.parametrize("names", [("mel", "y"), ("x", "y")])
 @pytest.mark.parametrize(
-    "passed_on",
+    "transform",
     [
         lambda batch: batch,
         lambda batch: batch.to("cpu"),
@@ -74,12 +75,12 @@ def test_what_the_wire_cannot_carry_is_named(value, message):
     ],
     ids=["as is", "moved", "pickled", "rebuilt"],
 )
-def test_the_order_decides_the_tuple(names, passed_on):
+def test_the_order_decides_the_tuple(names, transform):
     values = dict(zip(names, np.arange(4).reshape(2, 2), strict=True))
     batch = received(values, order=(names[1], "", True, "absent", names[0], False))
-    y, nothing, yes, absent, x, no = passed_on(batch).as_tuple()
+    y, nothing, yes, absent, x, no = transform(batch).as_tuple()
     assert (x.tolist(), y.tolist()) == ([0, 1], [2, 3])
     assert nothing is absent is None
     assert yes is True
     assert no is False
-    assert [v.tolist() for v in passed_on(received(values)).as_tuple()] == [[0, 1], [2, 3]]
+    assert [v.tolist() for v in transform(received(values)).as_tuple()] == [[0, 1], [2, 3]]

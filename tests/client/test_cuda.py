@@ -1,3 +1,5 @@
+"""Copying batches to a GPU: the order of calls with a fake torch, and the results on a real GPU."""
+
 import contextlib
 import threading
 from types import SimpleNamespace
@@ -8,22 +10,22 @@ import torch
 
 from feeder import Loader
 from feeder._client import session
-from feeder._client.cuda import CudaCopier
+from feeder._client.devices import CudaCopier
 from tests.support.batches import summary, unbroken
 
 needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs an NVIDIA GPU")
 
 
-class StandInTorch:
-    """Writes down what is done, on which thread and under which stream."""
+class FakeTorch:
+    """Records each CUDA call that a copier makes, with its thread and stream."""
 
     device = torch.device
 
     def __init__(self):
-        self.notes = []
+        self.calls = []
         self._local = threading.local()
         side = SimpleNamespace(record_event=self._record_event)
-        self.consumer = SimpleNamespace(wait_event=lambda event: self.note("wait", event))
+        self.consumer = SimpleNamespace(wait_event=lambda event: self.record("wait", event))
         self.cuda = SimpleNamespace(
             current_device=lambda: 3,
             Stream=lambda device: side,
@@ -35,9 +37,9 @@ class StandInTorch:
     def __getattr__(self, dtype):
         return dtype
 
-    def note(self, what, subject):
-        place = getattr(self._local, "device", None), getattr(self._local, "on_side", None)
-        self.notes.append((threading.current_thread().name, what, subject, *place))
+    def record(self, what, subject):
+        context = getattr(self._local, "device", None), getattr(self._local, "on_side", None)
+        self.calls.append((threading.current_thread().name, what, subject, *context))
 
     def empty(self, shape, dtype, device, pin_memory):
         assert pin_memory
@@ -49,16 +51,18 @@ class StandInTorch:
         outer = self
 
         class OnDevice(np.ndarray):
+            """An array that acts as a tensor on the GPU."""
+
             def record_stream(self, stream):
                 assert stream is outer.consumer
-                outer.note("record_stream", id(self))
+                outer.record("record_stream", id(self))
 
         tensor = host.copy().view(OnDevice)
-        self.note("copy", id(tensor))
+        self.record("copy", id(tensor))
         return tensor
 
     def _record_event(self):
-        self.note("event", event := object())
+        self.record("event", event := object())
         return event
 
     @contextlib.contextmanager
@@ -69,20 +73,20 @@ class StandInTorch:
 
 
 def test_the_order_of_operations(daemon, monkeypatch):
-    expected, stand_in = unbroken(daemon.address), StandInTorch()
-    copier = CudaCopier(stand_in, torch.device("cuda"))
+    expected, fake = unbroken(daemon.address), FakeTorch()
+    copier = CudaCopier(fake, torch.device("cuda"))
     monkeypatch.setattr(session, "make_copier", lambda device: copier)
     with Loader(daemon.address, prefetch=1) as loader:
         batch = next(iter(loader))
     assert summary(batch) == expected[0]
 
     tensors = [id(tensor) for tensor in (*batch.values(), batch.repeated)]
-    event = stand_in.notes[len(tensors)][2]
-    assert stand_in.notes[: len(tensors) + 1] == [
+    event = fake.calls[len(tensors)][2]
+    assert fake.calls[: len(tensors) + 1] == [
         *(("feeder-receiver", "copy", tensor, 3, True) for tensor in tensors),
         ("feeder-receiver", "event", event, 3, True),
     ]
-    assert [note for note in stand_in.notes if note[0] == "MainThread"] == [
+    assert [call for call in fake.calls if call[0] == "MainThread"] == [
         ("MainThread", "wait", event, None, None),
         *(("MainThread", "record_stream", tensor, None, None) for tensor in tensors),
     ]
@@ -112,7 +116,7 @@ def test_the_copy_overlaps_compute():
 
     torch.cuda._sleep(10_000_000_000)
     computed = torch.cuda.current_stream().record_event()
-    hand_over = copier([array])
+    finish = copier([array])
     copier._stream.synchronize()
     assert not computed.query()
-    assert hand_over()[0].sum().item() == 2**24
+    assert finish()[0].sum().item() == 2**24

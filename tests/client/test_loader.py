@@ -1,3 +1,5 @@
+"""The Loader's public methods and arguments, against a real daemon."""
+
 import gc
 import io
 import multiprocessing
@@ -108,7 +110,7 @@ def _finish(batches, results):
 @pytest.mark.skipif(sys.platform != "linux", reason="forks")
 @pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
 @pytest.mark.parametrize("private", [False, True])
-def test_a_forked_child_goes_on_from_the_same_place(daemon, config, epochs, private):
+def test_a_forked_child_goes_on_from_the_same_position(daemon, config, epochs, private):
     forking = multiprocessing.get_context("fork")
     results = forking.SimpleQueue()
     with numpy_loader(config if private else daemon.address) as loader:
@@ -158,11 +160,11 @@ def test_outputs(daemon, loader):
 
 def test_a_batch_owns_its_memory(daemon, epochs):
     with numpy_loader(daemon.address) as loader:
-        kept = list(loader)
+        held = list(loader)
         loader.set_epoch(0)
         for batch in loader:
             batch["mel"][:] = 0
-    assert [summary(batch) for batch in kept] == unbroken(daemon.address) == epochs[0]
+    assert [summary(batch) for batch in held] == unbroken(daemon.address) == epochs[0]
 
 
 def test_a_batch_survives_being_rebuilt_and_pickled(loader):
@@ -237,10 +239,10 @@ def test_infer_builds_what_the_corpus_would(loader, corpus):
         ([], "no items"),
     ],
 )
-def test_infer_refuses(loader, items, message):
-    with pytest.raises(DataError) as refusal:
+def test_infer_rejects_bad_items(loader, items, message):
+    with pytest.raises(DataError) as raised:
         loader.infer(items)
-    assert message in str(refusal.value)
+    assert message in str(raised.value)
 
 
 @pytest.mark.parametrize(
@@ -272,7 +274,7 @@ def test_cuda_without_cuda(daemon):
 
 
 @pytest.mark.parametrize(
-    ("environment", "place"),
+    ("environment", "rank_info"),
     [
         ({"RANK": "1", "WORLD_SIZE": "3"}, (1, 3)),
         ({"SLURM_PROCID": "2", "SLURM_STEP_NUM_TASKS": "3"}, (2, 3)),
@@ -280,8 +282,10 @@ def test_cuda_without_cuda(daemon):
         ({"SLURM_PROCID": "0", "SLURM_NTASKS": "8"}, (0, 1)),
     ],
 )
-def test_the_launcher_s_environment_is_read_late(daemon, loader, monkeypatch, environment, place):
-    expected = unbroken(daemon.address, rank=place[0], world_size=place[1])
+def test_the_launcher_s_environment_is_read_late(
+    daemon, loader, monkeypatch, environment, rank_info
+):
+    expected = unbroken(daemon.address, rank=rank_info[0], world_size=rank_info[1])
     assert len(loader) == 15
     for name, value in environment.items():
         monkeypatch.setenv(name, value)

@@ -1,4 +1,7 @@
-"""What users stored with a release must open in every later one. Add cases; change none."""
+"""Files and states that a release stored must open in every later one.
+
+Add cases, but change none.
+"""
 
 import json
 

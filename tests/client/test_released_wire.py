@@ -1,4 +1,4 @@
-"""What a release said on the wire, every later one must understand. Add cases; change none.
+"""Every release must understand the messages of earlier ones. Add cases, but change none.
 
 exchange_1.jsonl holds a Loader's requests and its daemon's replies, over the `corpus` fixture.
 """
@@ -22,8 +22,8 @@ from tests.support.wire import RawClient
 EXCHANGE = list(
     map(json.loads, (Path(__file__).parent / "exchange_1.jsonl").read_text().splitlines())
 )
-# Of these, only the keys and types are promised.
-VARYING = ("seconds", "status", "message")
+# Within these values, only the keys and types must stay the same.
+VARYING_KEYS = ("seconds", "status", "message")
 
 
 def frames_of(message, **changes):
@@ -33,7 +33,7 @@ def frames_of(message, **changes):
 def assert_extends(now, then, may_vary=False):
     if isinstance(then, dict):
         for key, value in then.items():
-            assert_extends(now[key], value, may_vary or key in VARYING)
+            assert_extends(now[key], value, may_vary or key in VARYING_KEYS)
     elif may_vary:
         assert type(now) is type(then)
     else:
@@ -42,9 +42,9 @@ def assert_extends(now, then, may_vary=False):
 
 @contextmanager
 def recorded_daemon():
-    """Gives the recorded reply to each request that says all that the recorded one did."""
+    """Run a fake daemon that answers each request that matches a recorded one as recorded."""
 
-    def says_all(request, recorded):
+    def matches(request, recorded):
         keys = set(recorded) - {"id", "report", "trainer"}
         return all(request.get(key) == recorded[key] for key in keys)
 
@@ -53,9 +53,11 @@ def recorded_daemon():
             while True:
                 client, header, *_ = router.recv_multipart()
                 request = msgpack.unpackb(header)
-                for turn in EXCHANGE:
-                    if says_all(request, turn["request"]["header"]):
-                        router.send_multipart([client, *frames_of(turn["reply"], id=request["id"])])
+                for exchange in EXCHANGE:
+                    if matches(request, exchange["request"]["header"]):
+                        router.send_multipart(
+                            [client, *frames_of(exchange["reply"], id=request["id"])]
+                        )
 
     context = zmq.Context()
     router = context.socket(zmq.ROUTER)
@@ -70,13 +72,13 @@ def recorded_daemon():
 
 def test_the_daemon_answers_a_client_of_version_1(daemon):
     with RawClient(daemon.address) as client:
-        for turn in EXCHANGE:
-            client.socket.send_multipart(frames_of(turn["request"]))
-            reply, recorded = client.receive(), turn["reply"]["header"]
+        for exchange in EXCHANGE:
+            client.socket.send_multipart(frames_of(exchange["request"]))
+            reply, recorded = client.receive(), exchange["reply"]["header"]
             assert_extends(reply, recorded)
             dtypes = [spec[0] for _, spec in recorded.get("fields", ())]
             dtypes += ["bool"] * bool(dtypes)
-            pairs = zip(dtypes, reply["frames"], frames_of(turn["reply"])[1:], strict=True)
+            pairs = zip(dtypes, reply["frames"], frames_of(exchange["reply"])[1:], strict=True)
             for dtype, *frames in pairs:
                 now, then = (np.frombuffer(frame, dtype).astype(float) for frame in frames)
                 # Processors round differently, most of all in the quiet bands of a pure tone.
@@ -96,7 +98,7 @@ def test_the_loader_reads_a_daemon_of_version_1():
     assert decode_reply(frames_of(EXCHANGE[-1]["reply"])[0]).status.batches_sent == 4
 
 
-def test_a_batch_with_ragged_rows_an_order_and_a_loan():
+def test_a_batch_with_ragged_rows_an_order_and_a_lease():
     header = {
         "version": 1,
         "type": "built",
@@ -109,11 +111,11 @@ def test_a_batch_with_ragged_rows_an_order_and_a_loan():
         "order": ["half", "", True],
         "loan": {"number": 7, "places": [[64, 6], None, [128, 2]]},
     }
-    built = decode_reply(msgpack.packb(header))
-    assert built.order == ("half", "", True)
-    assert (built.loan.number, built.loan.places) == (7, [(64, 6), None, (128, 2)])
+    reply = decode_reply(msgpack.packb(header))
+    assert reply.order == ("half", "", True)
+    assert (reply.loan.number, reply.loan.places) == (7, [(64, 6), None, (128, 2)])
     frames = [b"\1\0\2\0\3\0", b"\x80\x3f\x00\xc0", b"\0\1"]
-    fields, repeated = assemble(built, decode_arrays(built, frames))
+    fields, repeated = assemble(reply, decode_arrays(reply, frames))
     assert [row.tolist() for row in fields["rows"]] == [[1], [[2], [3]]]
     assert (fields["text"], fields["half"].tolist()) == (["x", "y"], [1.0, -2.0])
     assert repeated.tolist() == [False, True]

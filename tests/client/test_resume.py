@@ -1,3 +1,5 @@
+"""Saving and loading a Loader's state, and refreshing its corpus."""
+
 import io
 import json
 import random
@@ -80,8 +82,8 @@ def test_after_changes_of_layout_each_clip_comes_once_with_its_own_crop(daemon, 
         budget = rng.choice([{"batch_size": rng.randint(1, 5)}, {"batch_seconds": 0.3}])
         states = []
         for rank in range(world_size):
-            place = {"rank": rank, "world_size": world_size}
-            with numpy_loader(daemon.address, "crops", **place, **budget) as loader:
+            rank_info = {"rank": rank, "world_size": world_size}
+            with numpy_loader(daemon.address, "crops", **rank_info, **budget) as loader:
                 loader.load_state_dict(state)
                 seen += (batch for _, batch in zip(range(steps), loader, strict=False))
                 states.append(loader.state_dict())
@@ -99,7 +101,7 @@ def test_after_changes_of_layout_each_clip_comes_once_with_its_own_crop(daemon, 
         ({"seed": 2}, "seed is 1, and the Loader's is 2"),
     ],
 )
-def test_a_state_from_other_settings_is_refused_with_a_way_on(daemon, caplog, options, message):
+def test_a_state_from_other_settings_is_refused_with_a_remedy(daemon, caplog, options, message):
     state = state_after(daemon.address, 17)
     remedy = f'{message}.*on_mismatch="restart_epoch"'
     with (
@@ -113,7 +115,7 @@ def test_a_state_from_other_settings_is_refused_with_a_way_on(daemon, caplog, op
         assert run(loader) == unbroken(daemon.address, epochs=2, **options)[len(loader) :]
 
 
-def test_a_state_that_is_none_of_ours(daemon):
+def test_a_foreign_newer_or_damaged_state_is_refused(daemon):
     state = state_after(daemon.address, 1)
     cases = [({}, "not a Loader's state"), (state | {"version": 2}, "upgrade Feeder")]
     with numpy_loader(daemon.address) as loader:

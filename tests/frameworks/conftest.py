@@ -1,3 +1,5 @@
+"""Fixtures that run real training scripts, and record the batches of each rank."""
+
 import itertools
 import json
 import sys
@@ -9,11 +11,13 @@ import pytest
 from tests.support.corpora import STREAMS, write_config
 from tests.support.processes import ROOT, Daemon, Process, free_address
 
-RECORDED = Path(__file__).with_name("recorded.py")
+RECORDER = Path(__file__).with_name("record_batches.py")
 
 
-class Run(NamedTuple):
-    ranks: list  # for each, its [epoch, step, ids]
+class TrainingRun(NamedTuple):
+    """The batches and the log of one run of a training script."""
+
+    ranks: list  # for each rank, a list of [epoch, step, ids]
     log: str
 
     def ids(self, epoch, steps=range(1000)):
@@ -23,6 +27,7 @@ class Run(NamedTuple):
 
 @pytest.fixture(scope="module")
 def accumulating(tmp_path_factory, corpus):
+    """The address of a daemon whose epochs suit gradient accumulation over two steps."""
     train = STREAMS["train"] | {"step_multiple": 2}
     with Daemon(write_config(tmp_path_factory.mktemp("config"), corpus, train=train)) as served:
         yield served.address
@@ -30,7 +35,7 @@ def accumulating(tmp_path_factory, corpus):
 
 @pytest.fixture(scope="module")
 def train(tmp_path_factory):
-    """Runs a script under torchrun, with gloo over loopback; with no `ranks`, by itself."""
+    """Runs a script under torchrun, with gloo over loopback; without `ranks`, runs it directly."""
 
     def run(script, *arguments, ranks=None, die_at=None):
         folder = tmp_path_factory.mktemp("record")
@@ -40,7 +45,7 @@ def train(tmp_path_factory):
         command = [
             sys.executable,
             *(torchrun if ranks else []),
-            RECORDED,
+            RECORDER,
             ROOT / script,
             *arguments,
         ]
@@ -50,7 +55,9 @@ def train(tmp_path_factory):
         with Process(command, env, cwd=folder) as process:
             assert (process.wait() == 0) == (die_at is None), process.log
         files = sorted(folder.glob("rank*.jsonl"))
-        return Run([[*map(json.loads, f.read_text().splitlines())] for f in files], process.log)
+        return TrainingRun(
+            [[*map(json.loads, f.read_text().splitlines())] for f in files], process.log
+        )
 
     if sys.platform == "win32":
         pytest.skip("needs signals, and gloo on a named loopback interface")

@@ -1,3 +1,5 @@
+"""The Accelerate example in the docs, on several ranks."""
+
 import re
 
 from tests.support.corpora import clip_id

@@ -1,3 +1,5 @@
+"""A daemon and trainers on separate simulated hosts."""
+
 import sys
 from contextlib import ExitStack
 

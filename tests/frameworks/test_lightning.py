@@ -1,3 +1,5 @@
+"""Training and resuming with Lightning."""
+
 from types import SimpleNamespace
 
 import lightning
@@ -6,7 +8,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from feeder import Batch, Loader
-from feeder.lightning import ElasticResume, _package
+from feeder.lightning import ElasticResume, _lightning_package
 from tests.support.batches import real_ids
 from tests.support.corpora import clip_id
 
@@ -34,6 +36,8 @@ def test_the_example_resumes_on_the_same_more_and_fewer_devices(tmp_path, accumu
 
 
 class Recorder(lightning.LightningModule):
+    """A tiny model that records the batches it is trained on, and when it is validated."""
+
     def __init__(self):
         super().__init__()
         self.layer = torch.nn.Linear(1, 1)
@@ -115,4 +119,4 @@ def test_a_loader_inside_a_dict_resumes_too(tmp_path, daemon):
 def test_the_callback_is_of_the_package_in_use(monkeypatch, loaded, installed, expected):
     monkeypatch.setattr("feeder.lightning.sys", SimpleNamespace(modules=loaded))
     monkeypatch.setattr("feeder.lightning.find_spec", installed.__contains__)
-    assert _package() == expected
+    assert _lightning_package() == expected

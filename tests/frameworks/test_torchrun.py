@@ -1,3 +1,5 @@
+"""Training on several ranks under torchrun."""
+
 import shutil
 
 import pytest
@@ -56,7 +58,7 @@ dist.destroy_process_group()
     assert (run.ids(0), run.ids(1)) == (EVERY_ID[:8], EVERY_ID[:38])
 
 
-def test_what_only_one_rank_does_unsettles_no_refresh(tmp_path, train):
+def test_ranks_agree_on_a_refresh_after_calls_on_only_one_rank(tmp_path, train):
     config = write_config(tmp_path, make_corpus(tmp_path, 8))
     (tmp_path / "script.py").write_text(f"""
 import pathlib, sys, torch.distributed as dist, feeder

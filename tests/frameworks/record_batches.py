@@ -1,6 +1,7 @@
-"""Runs a training script as it stands, and writes down the batches that each rank is handed.
+"""Runs a training script unchanged, and records the batches that each rank gets.
 
-python recorded.py SCRIPT [ARGUMENT ...], with RECORD_TO, and DIE_AT as "epoch:step" or unset.
+Usage: python record_batches.py SCRIPT [ARGUMENT ...]
+RECORD_TO names the folder for the records. DIE_AT, as "epoch:step", kills the run at that batch.
 """
 
 import json

@@ -1,3 +1,5 @@
+"""The daemon that a Loader starts for itself when it is given settings."""
+
 import os
 import sys
 import time
@@ -21,7 +23,7 @@ def private_daemons(parent=None):
 
 
 def address_of(loader):
-    return loader._sessions.current()._daemon.address
+    return loader._get_session()._daemon.address
 
 
 def test_a_file_or_a_dict_starts_a_daemon_that_ends_with_the_loader(config, corpus, daemon):
@@ -38,7 +40,7 @@ import os, sys, feeder
 loader = feeder.Loader({str(config)!r}, output="numpy")
 next(iter(loader))
 if not hasattr(os, "fork") or os.fork():
-    print("address", loader._sessions.current()._daemon.address)
+    print("address", loader._get_session()._daemon.address)
 sys.stdin.read()
 """
     with Process([sys.executable, "-c", script], stdin=-1) as trainer, trainer.popen.stdin:
