@@ -1,4 +1,4 @@
-"""One stretch of time, cut from fields of any rate and hop."""
+"""Crops the same span of time from fields of any sample rate and hop length."""
 
 import functools
 import math
@@ -20,15 +20,18 @@ ShortClips = Literal["keep", "pad", "reflect", "skip"]
 
 
 class CropInput(NamedTuple):
-    """How a field takes part in a crop."""
+    """What the cropper needs to know about one field."""
 
     feature: Feature
-    source: Feature  # the track itself, or the samples that it is computed from
+    source: Feature  # the feature itself, or the samples that it is computed from
     context: int
 
 
 class Cropper:
-    """Crops start and end on a `grid` of samples, on which every field has a frame boundary."""
+    """Chooses a crop for each example that covers the same span of time in all of its fields.
+
+    Crops start and end on a `grid` of samples, on which every field has a frame boundary.
+    """
 
     def __init__(
         self,
@@ -37,7 +40,7 @@ class Cropper:
         frames: tuple[int, int] | None,
         short_clips: ShortClips,
         place: str,
-        only_lengthens: bool,
+        only_pads: bool,
     ) -> None:
         if not fields:
             raise SettingsError(
@@ -46,7 +49,7 @@ class Cropper:
                 "crop."
             )
         self.short_clips = short_clips
-        self._only_lengthens = only_lengthens
+        self._only_pads = only_pads
         self.sample_rate = next(iter(fields.values())).feature.sample_rate or 1
         self.grid = math.lcm(*(self._hop(field.feature).numerator for field in fields.values()))
         if samples and samples % self.grid:
@@ -58,62 +61,65 @@ class Cropper:
             self._in_steps(frames, fields, place) if frames else ((samples or 0) // self.grid,) * 2
         )
         self.samples = self._steps[1] * self.grid
-        # Fields that are cut from one track are worked out once, under the first one's name.
+        # Fields that are cut from one feature are computed once, under the first one's name.
         firsts: dict[tuple[Feature, int], str] = {}
-        self._like = {
+        self._same_as = {
             name: firsts.setdefault((field.source, field.context), name)
             for name, field in fields.items()
         }
-        # Its positions for one step of the grid, and its context.
+        # Each field's number of positions in one step of the grid, and its context.
         self._fields = {
             name: (int(self.grid / self._hop(feature)), context)
             for (feature, context), name in firsts.items()
         }
 
-    def cut(self, wholes: Mapping[str, Ints], rng: BatchRng | None) -> dict[str, tuple[Ints, Ints]]:
-        """Each field's starts and lengths, given its whole lengths."""
+    def cut(
+        self, full_sizes: Mapping[str, Ints], rng: BatchRng | None
+    ) -> dict[str, tuple[Ints, Ints]]:
+        """The start and the size of the crop in each field, given the fields' full sizes."""
         fewest, most = self._steps
-        if self._only_lengthens:
+        if self._only_pads:
             return {
-                name: (0 * wholes[name], np.maximum(wholes[name], most * self._fields[like][0]))
-                for name, like in self._like.items()
-                if name in wholes
+                name: (
+                    0 * full_sizes[name],
+                    np.maximum(full_sizes[name], most * self._fields[other][0]),
+                )
+                for name, other in self._same_as.items()
+                if name in full_sizes
             }
         steps: int | Ints = most
         if rng and fewest < most:
-            steps = fewest + (rng.per_step(Purpose.CROP_LENGTH) % (most - fewest + 1)).view(
-                np.int64
-            )
-        first, last = self._starts(wholes, steps)
+            extra = rng.per_step(Purpose.CROP_LENGTH) % (most - fewest + 1)
+            steps = fewest + extra.view(np.int64)
+        first, last = self._starts(full_sizes, steps)
         choices = np.maximum(last + (1 - first), 1).view(np.uint64)
-        start = first + (
-            (rng.per_row(Purpose.CROP_START) % choices).view(np.int64) if rng else 0 * last
-        )
+        offset = (rng.per_row(Purpose.CROP_START) % choices).view(np.int64) if rng else 0 * last
+        start = first + offset
         if last.min() < first:
             centred = (first + last + 1) // 2
             placed = centred if self.short_clips == "reflect" else np.maximum(centred, 0)
             start = np.where(last < first, placed, start)
-        cuts = {}
+        spans = {}
         for name, (stride, _) in self._fields.items():
             lengths = 0 * start + steps * stride
             if self.short_clips == "keep":
-                lengths = np.minimum(lengths, wholes[name] - start * stride)
-            cuts[name] = (start * stride, lengths)
-        return {name: cuts[like] for name, like in self._like.items()}
+                lengths = np.minimum(lengths, full_sizes[name] - start * stride)
+            spans[name] = (start * stride, lengths)
+        return {name: spans[other] for name, other in self._same_as.items()}
 
     def seconds(self, whole: NDArray[np.float64]) -> NDArray[np.float64]:
-        """The most that each clip adds to a batch."""
+        """The most audio that each clip adds to a batch."""
         most = self.samples / self.sample_rate
         return np.minimum(whole, most) if self.short_clips == "keep" else np.full_like(whole, most)
 
-    def too_short(self, wholes: Mapping[str, Ints]) -> Mask:
-        first, last = self._starts(wholes, self._steps[1])
+    def too_short(self, full_sizes: Mapping[str, Ints]) -> Mask:
+        first, last = self._starts(full_sizes, self._steps[1])
         return last < first
 
     def _in_steps(
         self, frames: tuple[int, int], fields: Mapping[str, CropInput], place: str
     ) -> tuple[int, int]:
-        """From frames of the first field that has any. Another rate or hop widens the grid."""
+        """Convert frames of the first field that has frames to steps of the grid."""
         name = min(fields, key=lambda name: fields[name].feature.hop_length == 1)
         per_step = int(self.grid / self._hop(fields[name].feature))
         fewest, most = -(-frames[0] // per_step), frames[1] // per_step
@@ -124,10 +130,12 @@ class Cropper:
             )
         return fewest, most
 
-    def _starts(self, wholes: Mapping[str, Ints], steps: int | Ints) -> tuple[int, Ints]:
+    def _starts(self, full_sizes: Mapping[str, Ints], steps: int | Ints) -> tuple[int, Ints]:
         """The first and the last step at which all fields have room, with their context."""
         first = max(-(-context // stride) for stride, context in self._fields.values())
-        ends = [(wholes[n] - context) // stride for n, (stride, context) in self._fields.items()]
+        ends = [
+            (full_sizes[n] - context) // stride for n, (stride, context) in self._fields.items()
+        ]
         return first, functools.reduce(np.minimum, ends) - steps
 
     def _hop(self, feature: Feature) -> Fraction:
@@ -143,9 +151,10 @@ def padded_slice(
     fill: float | None,
     dtype: np.dtype[Any] | None = None,
 ) -> NDArray[Any]:
-    """[start, stop) of a track of this `length`: past its ends `fill`, or its mirror image.
+    """Positions [start, stop) of a feature of this `length`, which may lie outside it.
 
-    `dtype` is for a `fill` that the track's own type may not hold.
+    Outside, the values are `fill`, or reflected if that is None. `dtype` is for a `fill` that the
+    feature's own type may not hold.
     """
     if start >= 0 and stop <= length:
         return feature.get_slice(example, start, stop)

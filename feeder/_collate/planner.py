@@ -1,4 +1,4 @@
-"""What is known of batches before anything is read."""
+"""Computes a batch's shapes and size from the index, without reading audio."""
 
 import math
 from collections.abc import Hashable, Iterable, Mapping
@@ -11,43 +11,37 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._collate.crops import Cropper
-from feeder._collate.fields import PaddedField, StackedField
+from feeder._collate.fields import FieldSpans, PaddedField, StackedField
 from feeder._core.arrays import Ints
 from feeder._core.errors import DataError
 from feeder._features.examples import Example, Examples, naming_clip_in_errors
 
 
-class FieldSpans(NamedTuple):
-    """What each item takes of a field. All but `lengths` count positions of its `cut_from`."""
-
-    full_sizes: Ints
-    starts: Ints
-    sizes: Ints
-    lengths: Ints
-
-
 @dataclass(frozen=True)
 class BatchPlanGroup:
-    """Several batches' items end to end: NumPy takes hardly longer for twenty than for one."""
+    """The shared arrays of several batches that were planned together, which is cheaper."""
 
     examples: Examples
-    edges: list[int]  # batch b has the items from edges[b] to edges[b + 1]
+    edges: list[int]  # batch b has the examples from edges[b] to edges[b + 1]
     spans: dict[str, FieldSpans]
-    # Counted within each batch: the item in each row, and the row of each item.
+    # Counted within each batch: the example in each row, and the row of each example.
     order: Ints
-    places: Ints
-    # What builders work out for all the batches, when they come to the first.
+    positions: Ints
+    # What the builder computes for all the batches when it builds the first.
     cache: dict[Hashable, Any] = dataclass_field(default_factory=dict)
 
 
 class BatchPlan(NamedTuple):
-    """One batch of a sheet. Where lengths are not known yet, it has estimates."""
+    """The clips, crops, padded widths and size of one batch, before it is built.
+
+    It holds estimates for the lengths that the index does not know.
+    """
 
     group: BatchPlanGroup
     number: int
     rows: slice
     examples: Examples
-    widths: dict[str, int]  # less the context
+    widths: dict[str, int]  # not counting the context
     least_widths: Mapping[str, int]
     nbytes: int
 
@@ -58,10 +52,9 @@ class BatchPlan(NamedTuple):
         return self.group.spans[name].lengths[self.rows]
 
 
-# MERGED: A batch's shapes: from the index where that knows them, and else from its rows.
-
-
 class BatchPlanner:
+    """Computes the crops, padded widths and sizes of batches, before they are built."""
+
     def __init__(
         self,
         padded: Mapping[str, PaddedField],
@@ -71,19 +64,19 @@ class BatchPlanner:
     ) -> None:
         self._crop = crop
         self._sort_by = sort_by
-        self._served = len(served)
+        self._field_count = len(served)
         self._written = {name: field for name, field in padded.items() if name in served}
-        # A function's guessed length is that of its input, which says nothing of an embedding.
+        # A function's length is estimated from its input, which is far off for an embedding.
         self._stacked = [
             f for f in served.values() if isinstance(f, StackedField) and f.feature.has_known_length
         ]
         wanted = {sort_by, *served, *(f.padding.width_of for f in self._written.values())}
-        self._laid_out = {name: field for name, field in padded.items() if name in wanted}
-        self._sources = {field.crop_source for field in self._laid_out.values()}
-        # The fields whose rows must be made before the batch can be laid out.
-        self.late = {
+        self._planned = {name: field for name, field in padded.items() if name in wanted}
+        self._sources = {field.crop_source for field in self._planned.values()}
+        # The fields whose values must be computed before their shape is known.
+        self.measured_fields = {
             name: field
-            for name, field in self._laid_out.items()
+            for name, field in self._planned.items()
             if not field.feature.has_known_length
             or None in (field.dtype, field.feature.inner_shape)
         }
@@ -91,98 +84,98 @@ class BatchPlanner:
     def plan_batches(
         self, examples: Examples, edges: list[int], at_least: BatchPlan | None = None
     ) -> list[BatchPlan]:
+        """One plan for each batch. Batch b has the examples from `edges[b]` to `edges[b + 1]`."""
         lengths = {feature: feature.lengths(examples) for feature in self._sources}
-        wholes = {name: lengths[field.crop_source] for name, field in self._laid_out.items()}
-        # An estimate is no width to keep to.
-        least = at_least.widths if at_least and not self.late else {}
-        return self._lay_out(examples, edges, wholes, least)
+        full_sizes = {name: lengths[field.crop_source] for name, field in self._planned.items()}
+        # A width that was only an estimate need not be kept.
+        least_widths = at_least.widths if at_least and not self.measured_fields else {}
+        return self._plan(examples, edges, full_sizes, least_widths)
 
-    def load(self, example: Example) -> None:
-        """Only the reading that `measure` will need."""
-        for field in self.late.values():
+    def preload(self, example: Example) -> None:
+        """Read, but do not compute, what `measure` will need."""
+        for field in self.measured_fields.values():
             field.crop_source.preload(example)
 
     def measure(
         self, batch_plan: BatchPlan, rows: Iterable[Example]
     ) -> tuple[BatchPlan, dict[str, NDArray[Any]]]:
-        """The true lengths, and a row's values of the fields that have no known shape or type."""
-        wholes = {name: batch_plan.spans(name).full_sizes.copy() for name in self._laid_out}
+        """The plan with exact lengths, and the first values of fields of unknown shape or type."""
+        full_sizes = {name: batch_plan.spans(name).full_sizes.copy() for name in self._planned}
         first_values: dict[str, NDArray[Any]] = {}
         for example in rows:
             with naming_clip_in_errors(lambda example=example: example):  # type: ignore[misc]
-                for name, field in self.late.items():
+                for name, field in self.measured_fields.items():
                     if None in (field.dtype, field.feature.inner_shape):
                         values = field.feature.get(example)
-                        field.check_like(values, first_values.setdefault(name, values))
-                    wholes[name][example.row] = field.crop_source.exact_length(example)
-                    if not field.lengths(wholes[name][example.row : example.row + 1]).all():
+                        field.check_same_shape(values, first_values.setdefault(name, values))
+                    full_sizes[name][example.row] = field.crop_source.exact_length(example)
+                    if not field.lengths(full_sizes[name][example.row : example.row + 1]).all():
                         raise DataError(f"It is too short for one frame of `{name}`.")
         edges = [0, len(batch_plan.examples)]
-        return self._lay_out(batch_plan.examples, edges, wholes, batch_plan.least_widths)[
-            0
-        ], first_values
+        (exact,) = self._plan(batch_plan.examples, edges, full_sizes, batch_plan.least_widths)
+        return exact, first_values
 
     def shape_and_dtype(
-        self, field: PaddedField, rows: int, batch_plan: BatchPlan, example: NDArray[Any] | None
+        self, field: PaddedField, batch_plan: BatchPlan, first: NDArray[Any] | None
     ) -> tuple[tuple[int, ...], np.dtype[Any]]:
         inner, dtype = field.feature.inner_shape, field.dtype
-        if example is not None:
-            inner, dtype = example.shape[:-1], example.dtype if dtype is None else dtype
+        if first is not None:
+            inner, dtype = first.shape[:-1], first.dtype if dtype is None else dtype
             field.check_pad(dtype, f"The field `{field.name}`")
         assert inner is not None
         assert dtype is not None
         width = batch_plan.widths[field.name] + 2 * field.padding.context
-        return field.shape(rows, inner, width), dtype
+        return field.shape(len(batch_plan.examples), inner, width), dtype
 
-    def _lay_out(
+    def _plan(
         self,
         examples: Examples,
         edges: list[int],
-        wholes: Mapping[str, Ints],
-        least: Mapping[str, int],
+        full_sizes: Mapping[str, Ints],
+        least_widths: Mapping[str, int],
     ) -> list[BatchPlan]:
-        firsts, sizes = np.array(edges[:-1]), np.diff(edges)
-        crops = self._crop.cut(wholes, examples.rng) if self._crop else {}
+        first_rows, sizes = np.array(edges[:-1]), np.diff(edges)
+        crops = self._crop.cut(full_sizes, examples.rng) if self._crop else {}
         zeros = np.zeros(len(examples), np.int64)
-        cuts, widths = {}, {}
-        for name, field in self._laid_out.items():
-            starts, spans = crops.get(name) or (zeros, wholes[name])
-            cuts[name] = FieldSpans(wholes[name], starts, spans, field.lengths(spans))
-        longest = {name: np.maximum.reduceat(cut.lengths, firsts) for name, cut in cuts.items()}
-        nbytes = 8 * sizes * self._served
+        spans, widths = {}, {}
+        for name, field in self._planned.items():
+            starts, taken = crops.get(name) or (zeros, full_sizes[name])
+            spans[name] = FieldSpans(full_sizes[name], starts, taken, field.lengths(taken))
+        longest = {name: np.maximum.reduceat(s.lengths, first_rows) for name, s in spans.items()}
+        nbytes = 8 * sizes * self._field_count
         for name, field in self._written.items():
             width = field.padding.width(longest[field.padding.width_of or name])
-            width = np.maximum(width, least.get(name, 0))
+            width = np.maximum(width, least_widths.get(name, 0))
             widths[name], most = width.tolist(), width.repeat(sizes)
-            lengths = most if field.is_noise else np.minimum(cuts[name].lengths, most)
-            cuts[name] = cuts[name]._replace(lengths=lengths)
+            lengths = most if field.is_noise else np.minimum(spans[name].lengths, most)
+            spans[name] = spans[name]._replace(lengths=lengths)
             copies = 2 if field.output.ragged else 1  # its rows are joined for sending
             # As floats, since absurd settings must be refused for their size, and not overflow.
             frames = sizes * (width + 2.0 * field.padding.context)
             nbytes = nbytes + copies * frames * _frame_bytes(field)
         for stacked in self._stacked:
-            frames = np.add.reduceat(stacked.feature.lengths(examples), firsts)
+            frames = np.add.reduceat(stacked.feature.lengths(examples), first_rows)
             nbytes = nbytes + _frame_bytes(stacked) * frames
-        group = BatchPlanGroup(examples, edges, cuts, *self._sort(cuts, firsts.repeat(sizes)))
+        group = BatchPlanGroup(examples, edges, spans, *self._sort(spans, first_rows.repeat(sizes)))
         batch_plans = []
         for number, (ends, size) in enumerate(zip(pairwise(edges), nbytes.tolist(), strict=True)):
             rows, own = slice(*ends), {name: width[number] for name, width in widths.items()}
             batch_plans.append(
-                BatchPlan(group, number, rows, examples.slice(rows), own, least, int(size))
+                BatchPlan(group, number, rows, examples.slice(rows), own, least_widths, int(size))
             )
         return batch_plans
 
-    def _sort(self, cuts: Mapping[str, FieldSpans], firsts: Ints) -> tuple[Ints, Ints]:
-        """A sheet's `order` and `places`, given where each item's batch starts."""
-        order = places = np.arange(len(firsts))
+    def _sort(self, spans: Mapping[str, FieldSpans], first_rows: Ints) -> tuple[Ints, Ints]:
+        """A group's `order` and `positions`, given the first row of each example's batch."""
+        order = positions = np.arange(len(first_rows))
         if self._sort_by:
-            order = np.lexsort((-cuts[self._sort_by].lengths, firsts))
-            places = np.argsort(order)
-        return order - firsts, places - firsts
+            order = np.lexsort((-spans[self._sort_by].lengths, first_rows))
+            positions = np.argsort(order)
+        return order - first_rows, positions - first_rows
 
 
 def _frame_bytes(field: PaddedField | StackedField) -> int:
-    """What a function gives is taken to be float32, and shaped like its first input."""
+    """The result of a user's function is assumed to be float32, shaped like its first input."""
     shapes = (feature.inner_shape for feature in field.feature.walk())
     shape = next((shape for shape in shapes if shape is not None), ())
     return math.prod(shape) * (4 if field.dtype is None else field.dtype.itemsize)

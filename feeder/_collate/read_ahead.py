@@ -1,4 +1,4 @@
-"""Keeping a batch's reads in flight together, for as long as the disk is slow to answer."""
+"""Reads the clips of a batch in parallel while the disk is slow."""
 
 import contextlib
 from collections.abc import Callable, Iterable, Iterator
@@ -7,7 +7,8 @@ from concurrent.futures import ThreadPoolExecutor
 from feeder._core.stopwatch import Stopwatch
 from feeder._features.examples import Example
 
-# Seconds for one clip. Handing reads to other threads costs more than a fast disk does.
+# The seconds for each clip that turn it on and off. Handing reads to other threads costs
+# more than a fast disk does.
 _SLOW, _FAST = 0.002, 0.001
 _READS_IN_FLIGHT = 64
 
@@ -16,21 +17,25 @@ _readers = ThreadPoolExecutor(_READS_IN_FLIGHT, "feeder-reader")
 
 
 class ReadAhead:
+    """Reads a batch's clips on a thread pool. It turns itself on when reads are slow."""
+
     def __init__(self) -> None:
         self.is_on = False
 
-    def note(self, disk_seconds: float, rows: int) -> None:
-        """What a batch that was read row by row spent on the disk."""
+    def record(self, disk_seconds: float, rows: int) -> None:
+        """Record how long a batch that was read row by row waited for the disk."""
         self.is_on = disk_seconds > _SLOW * rows
 
-    def loaded(self, rows: Iterable[Example], load: Callable[[Example], None]) -> Iterator[Example]:
-        """Each item once `load` has run for it on another thread."""
+    def preloaded(
+        self, rows: Iterable[Example], preload: Callable[[Example], None]
+    ) -> Iterator[Example]:
+        """Yield each example once `preload` has run for it on another thread."""
 
         def run(example: Example) -> float:
             own, example.stopwatch = example.stopwatch, Stopwatch()
-            # The worker meets the same fault when it reads for itself, and reports it.
+            # The worker gets the same error when it reads for itself, and reports it.
             with contextlib.suppress(Exception):
-                load(example)
+                preload(example)
             own, example.stopwatch = example.stopwatch, own
             return own.seconds["disk"]
 
@@ -41,5 +46,5 @@ class ReadAhead:
             waits.append(read.result())
             example.stopwatch.lap("disk")
             yield example
-        # Not the mean: so many threads also wait for each other.
+        # A low quantile, because so many threads also wait for each other.
         self.is_on = sorted(waits)[len(waits) // 4] > _FAST

@@ -1,4 +1,4 @@
-"""What a user's function is given."""
+"""The `clip` argument of users' functions. Its methods and properties are public."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -14,7 +14,7 @@ from feeder._features.examples import Example, Examples
 
 
 class Clip:
-    """One clip. `clip["name"]` is a field among the function's `inputs`.
+    """One clip, as a user's function gets it. `clip["name"]` is a field among its `inputs`.
 
     Such a field is whole, unpadded and read-only, with time on its last axis.
     """
@@ -26,7 +26,7 @@ class Clip:
 
     @property
     def id(self) -> str:
-        """Without a corpus's prefix where the result may be stored, as streams share that."""
+        """The id. It has no corpus prefix if the result may be stored, as streams share that."""
         return self._example.table.id(self._example.clip) if self._per_draw else self.column("id")
 
     @property
@@ -39,7 +39,7 @@ class Clip:
         return self._example.in_epoch and self._per_draw
 
     def column(self, name: str) -> str:
-        """`speaker`, `language`, or a column of the corpus."""
+        """The value of `speaker`, `language`, or a column of the corpus."""
         try:
             return self._example.table.cell(self._example.clip, name)
         except KeyError:
@@ -57,7 +57,7 @@ class Clip:
         return _read_only(self._input(name).get(self._example))
 
     def length(self, name: str) -> int:
-        """Of an input; from the index, where that knows it."""
+        """The length of an input. It comes from the index, where that knows it."""
         feature, example = self._input(name), self._example
         if not feature.has_known_length:
             return feature.exact_length(example)

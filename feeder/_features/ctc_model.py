@@ -1,4 +1,7 @@
-"""The default aligner: a CTC model from Hugging Face. Torch is imported when one is made."""
+"""The default aligner: a CTC model from Hugging Face, and the mapping of symbols to its classes.
+
+Torch is imported only when a model is created.
+"""
 
 import copy
 import functools
@@ -21,20 +24,23 @@ from feeder._dsp.arrays import to_float
 _SHORTEST_SECONDS = 0.05  # The models' convolutions fail on less than 25 to 35 ms.
 _MODEL_FILES = (".json", ".safetensors", ".bin", ".txt", ".model")
 _WORD_PIECE = "\u2581"
+_APOSTROPHES = str.maketrans("\u2019\u02bc", "''")
+_LONGEST_PHONEME = 3  # code points
 
-_loaded: "weakref.WeakValueDictionary[str, _Checkpoint]" = weakref.WeakValueDictionary()
+_loaded: "weakref.WeakValueDictionary[str, _CtcCheckpoint]" = weakref.WeakValueDictionary()
 
 
 class CtcModel:
-    """For one thread to call. All that have the same `name` share one copy of the weights.
+    """Runs a Hugging Face CTC model on audio, for aligning it with its text.
 
-    `name` is a folder, or a name on the hub with an optional `@revision`.
+    An instance is for one thread, but all with the same `name` share the weights. `name` is a
+    folder, or a name on the hub with an optional `@revision`.
     """
 
     def __init__(self, name: str) -> None:
         with loading:
             identity = model_identity(name)
-            self._checkpoint = _loaded[identity] = _loaded.get(identity) or _Checkpoint(name)
+            self._checkpoint = _loaded[identity] = _loaded.get(identity) or _CtcCheckpoint(name)
         # Some layers keep state between calls, so only the weights can be shared.
         network = self._checkpoint.network
         self._network = copy.deepcopy(network, {id(p): p for p in network.parameters()})
@@ -56,7 +62,7 @@ class CtcModel:
         with torch.inference_mode():
             logits = self._network(**inputs.to(self._network.device)).logits[0].cpu().numpy().copy()
         if checkpoint.delimiter is not None:
-            _excuse_outer_delimiters(logits, checkpoint.blank, checkpoint.delimiter)
+            _blank_outer_delimiters(logits, checkpoint.blank, checkpoint.delimiter)
         return logits, classes, checkpoint.blank
 
 
@@ -74,12 +80,14 @@ def model_identity(name: str) -> str:
         files = sorted(path for path in folder.iterdir() if path.suffix in _MODEL_FILES)
         return _hash_files(tuple((p, p.stat().st_size, p.stat().st_mtime_ns) for p in files))
     except OSError as error:
-        raise _unusable(name, error) from error
+        raise _unusable_model(name, error) from error
 
 
-class _Checkpoint:
+class _CtcCheckpoint:
+    """The loaded weights, feature extractor and vocabulary of a CTC model."""
+
     def __init__(self, name: str) -> None:
-        torch, transformers = _need("torch"), _need("transformers")
+        torch, transformers = _import_extra("torch"), _import_extra("transformers")
         source, commit = (name, None) if Path(name).is_dir() else _resolve(name)
         transformers.logging.disable_progress_bar()
         verbosity = transformers.logging.get_verbosity()
@@ -95,16 +103,16 @@ class _Checkpoint:
                 source, revision=commit, do_phonemize=False, trust_remote_code=False
             )
         except Exception as error:  # Each file format, and each release, raises its own kinds.
-            raise _unusable(name, error) from error
+            raise _unusable_model(name, error) from error
         finally:
             transformers.logging.set_verbosity(verbosity)
         if any("head" in key for key in report["missing_keys"]):
-            raise _unusable(name, "it has no trained CTC layer")
+            raise _unusable_model(name, "it has no trained CTC layer")
         self.network = network.float().eval().to("cuda" if torch.cuda.is_available() else "cpu")
         self.blank: int = network.config.pad_token_id
         table = tokenizer.get_vocab()
         if sum(token.startswith(_WORD_PIECE) for token in table) > 1:
-            raise _unusable(name, "its classes are pieces of words")
+            raise _unusable_model(name, "its classes are pieces of words")
         delimiter = getattr(tokenizer, "word_delimiter_token", None)
         self.delimiter: int | None = table.get(str(delimiter), table.get(" "))
         unspoken = {self.blank, self.delimiter, *tokenizer.all_special_ids}
@@ -115,7 +123,7 @@ class _Checkpoint:
         }
 
 
-def _excuse_outer_delimiters(logits: Floats, blank: int, delimiter: int) -> None:
+def _blank_outer_delimiters(logits: Floats, blank: int, delimiter: int) -> None:
     """Models may end the last word with a delimiter, for which the text has no token.
 
     Counting it as a blank keeps it from raising the loss of short clips above that of long ones.
@@ -128,7 +136,7 @@ def _excuse_outer_delimiters(logits: Floats, blank: int, delimiter: int) -> None
 
 def _resolve(name: str) -> tuple[str, str]:
     """The repository and the commit that a name on the hub stands for."""
-    hub = _need("huggingface_hub")
+    hub = _import_extra("huggingface_hub")
     repository, _, revision = name.partition("@")
     wanted = {"repo_id": repository, "filename": "config.json", "revision": revision or None}
     try:
@@ -136,7 +144,7 @@ def _resolve(name: str) -> tuple[str, str]:
         if not isinstance(path, str):
             path = hub.hf_hub_download(**wanted)
     except Exception as error:  # The hub's HTTP library, and so its errors, vary by release.
-        raise _unusable(name, error) from error
+        raise _unusable_model(name, error) from error
     return repository, Path(path).parent.name
 
 
@@ -151,7 +159,7 @@ def _hash_files(files: tuple[tuple[Path, int, int], ...]) -> str:
     return digest.hexdigest()[:32]
 
 
-def _need(module: str) -> Any:
+def _import_extra(module: str) -> Any:
     try:
         return importlib.import_module(module)
     except ImportError as error:
@@ -160,19 +168,12 @@ def _need(module: str) -> Any:
         ) from error
 
 
-def _unusable(name: str, cause: object) -> SettingsError:
+def _unusable_model(name: str, cause: object) -> SettingsError:
     first_line = str(cause).strip().partition("\n")[0].rstrip(".")
     return SettingsError(
         f'Cannot align with "{name}": {first_line}. Name a CTC model of characters or phonemes: '
         'its folder, or a name on Hugging Face such as "facebook/wav2vec2-base-960h".'
     )
-
-
-# MERGED: A stream's symbols -> the classes of a CTC model that was trained on other spellings.
-
-
-_APOSTROPHES = str.maketrans("\u2019\u02bc", "''")
-_LONGEST_PHONEME = 3  # code points
 
 
 def find_classes(
@@ -194,10 +195,10 @@ def find_classes(
         if symbol.translate(_APOSTROPHES) == "'" and not in_word:
             classes[i] = -1  # It is a quotation mark.
     if delimiter is not None:
-        # The model says it once between two words, however they are parted.
+        # The model emits one delimiter between two words, whatever separates them.
         for before in np.flatnonzero(np.diff(spoken) > 1):
             between = range(spoken[before] + 1, spoken[before + 1])
-            breaks = [i for i in between if classes[i] < 0 and _parts_words(symbols[i])]
+            breaks = [i for i in between if classes[i] < 0 and _separates_words(symbols[i])]
             if breaks:
                 classes[breaks[-1]] = delimiter
     return classes
@@ -232,7 +233,7 @@ def _join_phonemes(symbols: Sequence[str], vocabulary: Mapping[str, int], classe
     return joined
 
 
-def _parts_words(symbol: str) -> bool:
+def _separates_words(symbol: str) -> bool:
     return len(symbol) == 1 and (
         symbol.isspace() or symbol in "|/" or unicodedata.category(symbol) == "Pd"
     )

@@ -1,4 +1,4 @@
-"""The rows of one batch as fields see them, wherever their bytes come from."""
+"""The rows of a batch as features see them, and the table of clips that they come from."""
 
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
@@ -19,11 +19,11 @@ Dependency = Literal["audio", "arrays", "tokens", "columns"]
 
 
 class ClipArray(Protocol):
-    """An array that the corpora hold for some of their clips, with time on its last axis."""
+    """One named array of the corpora, which some clips have. Time is its last axis."""
 
     dtype: np.dtype[Any]
     lengths: Ints  # -1 where a clip lacks it
-    # For each corpus that has it, what its metadata says of how it was made.
+    # For each corpus that has it, the settings that its metadata says it was made with.
     made_with: Mapping[str, Mapping[str, float]]
 
     @property
@@ -33,7 +33,7 @@ class ClipArray(Protocol):
 
 
 class ClipTable(Protocol):
-    """A table of clips: a stream's, or those that a client sent."""
+    """The clips that batches are built from: those of a stream, or those sent to `infer`."""
 
     frames: Ints
     sample_rates: Ints
@@ -57,13 +57,13 @@ class ClipTable(Protocol):
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio: ...
 
     def extents(self, clips: Ints) -> Extents | None:
-        """Where the clips lie in their files; None where they have none."""
+        """Where the clips lie in their files, for bulk reads. None if they have no files."""
 
     def joined_tokens(self, clips: Ints) -> Ints: ...
 
 
 class BatchRng(NamedTuple):
-    """The randomness of planned rows, by purpose."""
+    """Gives the rows of a batch random numbers that depend only on seed, epoch and draw."""
 
     seed: int
     epoch: int
@@ -74,7 +74,7 @@ class BatchRng(NamedTuple):
         return keyed_uint64s(self.draws, self.seed, self.epoch, purpose)
 
     def per_step(self, purpose: str) -> UInt64s:
-        """For each row, a word that its whole step has, on every rank."""
+        """One number for each row, which is the same for its whole step on every rank."""
         return keyed_uint64s(self.steps, self.seed, self.epoch, purpose)
 
     def slice(self, rows: slice) -> "BatchRng":
@@ -82,13 +82,16 @@ class BatchRng(NamedTuple):
 
 
 class Examples:
-    """Some of a table's clips. Without `chance` they are not augmented, nor cropped at random."""
+    """The clips in the rows of one or more batches.
+
+    Without `rng` they are not augmented, and are cropped at their start.
+    """
 
     def __init__(self, table: ClipTable, clips: Ints, rng: BatchRng | None = None) -> None:
         self.table = table
         self.clips = clips
         self.rng = rng
-        self._words: dict[str, UInt64s] = {}
+        self._random_numbers: dict[str, UInt64s] = {}
 
     def __len__(self) -> int:
         return len(self.clips)
@@ -106,13 +109,13 @@ class Examples:
 
     def random_uint64(self, row: int, purpose: str) -> int:
         assert self.rng is not None
-        if purpose not in self._words:
-            self._words[purpose] = self.rng.per_row(purpose)
-        return int(self._words[purpose][row])
+        if purpose not in self._random_numbers:
+            self._random_numbers[purpose] = self.rng.per_row(purpose)
+        return int(self._random_numbers[purpose][row])
 
 
 class Example:
-    """One row. What it reads or computes is kept in `made`, however many fields want it."""
+    """One row of a batch, with a `cache` so that fields share what it has read or computed."""
 
     __slots__ = ("_examples", "cache", "clip", "row", "stopwatch", "table")
 
@@ -126,11 +129,11 @@ class Example:
 
     @property
     def in_epoch(self) -> bool:
-        """Whether it belongs to an epoch, and not to `fetch` or `infer`."""
+        """False for the examples of `fetch`, `infer` and `feeder prepare`."""
         return self._examples.rng is not None
 
     def generator(self, purpose: str, per_draw: bool = True) -> np.random.Generator:
-        """Seeded by the stream's seed, the epoch and the draw; or else by the clip's id."""
+        """A generator seeded by the stream's seed, the epoch and the draw, or else by the id."""
         if per_draw and self.in_epoch:
             return np.random.default_rng(self._examples.random_uint64(self.row, purpose))
         # Not `table.id`: its prefix depends on the stream's other corpora, and store keys do not.
@@ -138,10 +141,9 @@ class Example:
         return np.random.default_rng([zlib.crc32(name.encode()) for name in names])
 
 
-# MERGED: Naming the clip that an error belongs to.
-
-
 class UnreadableClipError(DataError):
+    """The clip in one row of a batch cannot be read, so it may be replaced by another."""
+
     def __init__(self, row: int, id: str, cause: str) -> None:
         super().__init__(f"Cannot read the clip {id!r}: {cause}")
         self.row = row
@@ -150,6 +152,7 @@ class UnreadableClipError(DataError):
 
 @contextmanager
 def naming_clip_in_errors(current: Callable[[], Example]) -> Iterator[None]:
+    """Add the id of the `current` example to any error that is raised in the block."""
     try:
         yield
     except Exception as error:

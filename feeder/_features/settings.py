@@ -1,4 +1,7 @@
-"""SpecAugment's masks."""
+"""The groups of settings that several kinds of field share. docs/fields.md describes them.
+
+Fingerprints hash each group by itself, so a setting must not move to another group.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -11,9 +14,34 @@ from feeder._dsp.resampling import Resampler
 from feeder._wire.messages import DtypeName
 
 _MaskCount = Annotated[int, Meta(ge=0, le=2**20)]
+_Size = Annotated[int, Meta(ge=1, le=2**24)]
+_Count = Annotated[int, Meta(ge=0, le=2**24)]
+SampleRate = Annotated[int, Meta(ge=1000, le=768_000)]
+
+
+class PaddingSettings(Struct, frozen=True, kw_only=True):
+    """The settings that decide how wide a field is in a batch, and what pads it."""
+
+    pad_value: float | str = 0
+    pad_multiple: _Size = 1
+    pad_extra: _Count = 0
+    width_of: str | None = None
+    width_scale: Annotated[float, Meta(gt=0, le=2**24)] = 1
+    length_multiple: _Size = 1
+    context: _Count = 0
+
+    def width(self, longest: Ints) -> Ints:
+        """The padded width for each longest row, not counting the context."""
+        width = longest + self.pad_extra
+        width += -width % self.pad_multiple
+        return (
+            width if self.width_scale == 1 else np.rint(width * self.width_scale).astype(np.int64)
+        )
 
 
 class MaskSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The settings of SpecAugment's time and frequency masks."""
+
     time: _MaskCount = 2
     time_width: _MaskCount = 40
     time_share: Annotated[float, Meta(ge=0, le=1)] = 0.2
@@ -22,7 +50,7 @@ class MaskSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     value: float | None = None  # None: the clip's mean
 
     def apply(self, values: NDArray[Any], generator: np.random.Generator) -> None:
-        """In place, on one clip's [..., bands, frames]."""
+        """Mask one clip's values, of shape [..., bands, frames], in place."""
         value = values.mean(dtype=np.float32) if self.value is None else self.value
         widest = min(self.time_width, int(self.time_share * values.shape[-1]))
         axes = [(values, self.time, widest)]
@@ -35,31 +63,9 @@ class MaskSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
                 view[..., start : start + width] = value
 
 
-_Size = Annotated[int, Meta(ge=1, le=2**24)]
-
-
-_Count = Annotated[int, Meta(ge=0, le=2**24)]
-
-
-class PaddingSettings(Struct, frozen=True, kw_only=True):
-    pad_value: float | str = 0
-    pad_multiple: _Size = 1
-    pad_extra: _Count = 0
-    width_of: str | None = None
-    width_scale: Annotated[float, Meta(gt=0, le=2**24)] = 1
-    length_multiple: _Size = 1
-    context: _Count = 0
-
-    def width(self, longest: Ints) -> Ints:
-        """Less the context."""
-        width = longest + self.pad_extra
-        width += -width % self.pad_multiple
-        return (
-            width if self.width_scale == 1 else np.rint(width * self.width_scale).astype(np.int64)
-        )
-
-
 class OutputSettings(Struct, frozen=True, kw_only=True):
+    """The settings for how a field appears in a batch: its type, axes, crop and limits."""
+
     dtype: DtypeName | None = None
     lengths_dtype: Literal["int32", "int64"] = "int64"
     time_first: bool = False
@@ -74,30 +80,39 @@ class OutputSettings(Struct, frozen=True, kw_only=True):
 
 
 class AveragingSettings(Struct, frozen=True, kw_only=True):
+    """The settings that average a frame-level field over each token, or normalise it."""
+
     per: str | None = None
     normalise: bool = False
 
 
-SampleRate = Annotated[int, Meta(ge=1000, le=768_000)]
-
-
 class AudioSettings(Struct, frozen=True, kw_only=True):
+    """The settings that choose a field's audio: its file, transforms and resampler."""
+
     transforms: tuple[Any, ...] | None = None  # None: the stream's
     resampler: Resampler = "soxr"
     audio_column: str | None = None
 
 
 class CorpusArraySettings(Struct, frozen=True, kw_only=True):
+    """The `array` setting, which names an array of the corpus to serve in a field."""
+
     array: str | None = None
 
 
 class SourceFieldSettings(Struct, frozen=True, kw_only=True):
+    """The `of` setting, which names the field that this field is computed from."""
+
     of: str | None = None
 
 
 class LengthMatchSettings(Struct, frozen=True, kw_only=True):
+    """The `length_of` setting, which names a field whose length this field must have."""
+
     length_of: str | None = None
 
 
 class StoreSettings(Struct, frozen=True, kw_only=True):
+    """The `store` setting, which keeps a field's values in the feature store."""
+
     store: bool = False

@@ -1,4 +1,4 @@
-"""A track whose values are kept in the feature store."""
+"""Reads a feature from the feature store, and writes it there."""
 
 import hashlib
 import logging
@@ -14,7 +14,6 @@ from feeder._core.settings import digest
 from feeder._features.audio import ClipAudio
 from feeder._features.base import Feature
 from feeder._features.examples import ClipTable, Dependency, Example, Examples
-from feeder._features.kinds.tokens import TokensFeature
 from feeder._store.snapshot import DamagedEntryError
 from feeder._store.store import FeatureStore
 
@@ -22,13 +21,13 @@ log = logging.getLogger("feeder")
 
 # Raise it when a correction changes the values that some settings give.
 _VALUES_VERSION = 1
-# Entries that came after `found` are slower to reach, so it is renewed once they add up.
-_CLIPS_PER_SLOW_FIND = 16
+# Entries that are newer than `lookup` are slower to read, so it is renewed once there are many.
+_CLIPS_PER_SLOW_LOOKUP = 16
 
 
 @runtime_checkable
-class Keyed(Protocol):
-    """What the store needs of a table of clips."""
+class KeyedClipTable(Protocol):
+    """A clip table that can give each clip a key for the feature store."""
 
     def keys(self, uses: Collection[Dependency]) -> UInt64s:
         """128 bits for each clip, as [clips, 2], that change when any of `uses` does."""
@@ -38,7 +37,11 @@ class Keyed(Protocol):
 
 
 class StoredFeature(Feature):
-    """Missing signal features are made as they are needed, and a model's only when `preparing`."""
+    """Wraps a feature so that its values are read from the feature store, or saved there.
+
+    A missing signal feature is computed when it is needed. A model's output is computed only when
+    `preparing`.
+    """
 
     def __init__(
         self,
@@ -54,14 +57,16 @@ class StoredFeature(Feature):
                 f"`{name}` cannot be stored: the index does not watch the files of an "
                 "`audio_column`, so the store could not tell when one changes. Remove `store`."
             )
-        assert isinstance(table, Keyed)
+        assert isinstance(table, KeyedClipTable)
         self._is_as_keyed = table.is_as_keyed
         self.name = name
         self.feature = feature
         self.inputs = (feature,)
-        self._take_after(feature)
+        self._copy_shape_from(feature)
         self.is_model = is_model
-        self.key = digest(_VALUES_VERSION, _making(feature), *_spelling(feature, table))
+        self.key = digest(
+            _VALUES_VERSION, _computation_key(feature), *_symbol_table_key(feature, table)
+        )
         self.collection = store.collection(self.key, name)
         self.collection.refresh()
         self.clip_keys = table.keys(feature.dependencies)
@@ -70,7 +75,7 @@ class StoredFeature(Feature):
         """Whether only what the store holds can be served."""
         self._can_write = True
         self._first: NDArray[Any] | None = None
-        self._slow_finds = 0
+        self._slow_lookups = 0
         self._preparing = preparing
         if self.is_read_only and self.lookup.dtype is not None:
             self.dtype, inner_shape = self.lookup.dtype, self.lookup.inner_shape
@@ -83,7 +88,7 @@ class StoredFeature(Feature):
 
     @property
     def missing(self) -> Mask:
-        """The clips that nobody has tried to make yet."""
+        """The clips that nobody has tried to compute yet."""
         return ~(self.lookup.present | self.lookup.failed)
 
     def values_digest(self, clips: Ints) -> str:
@@ -100,7 +105,7 @@ class StoredFeature(Feature):
 
     def compute(self, example: Example) -> NDArray[Any]:
         try:
-            if (values := self._look_up(example.clip)) is not None:
+            if (values := self._read(example.clip)) is not None:
                 return values
         except DamagedEntryError as error:
             if self.is_read_only:
@@ -111,8 +116,8 @@ class StoredFeature(Feature):
             raise DataError(f"Its `{self.name}` is not in the store. Run `feeder prepare`.")
         values = self.feature.get(example)
         if self.is_model:
-            self._check_alike(values)
-        # After the reading, or a file's new samples could be kept under its old key.
+            self._check_same_shape(values)
+        # After the reading, or a file's new samples could be stored under its old key.
         if not self._is_as_keyed(example.clip):
             if self._preparing:
                 raise DataError("Its file has changed since this run began.")
@@ -121,18 +126,18 @@ class StoredFeature(Feature):
         return values
 
     def preload(self, example: Example, span: tuple[int, int] | None = None) -> None:
-        if not self.contains(example.clip) and not self.is_read_only:  # `holds` reads what is there
+        if not self.contains(example.clip) and not self.is_read_only:  # `contains` reads it
             self.feature.preload(example)
 
     def contains(self, clip: int) -> bool:
         """Whether the store has a clip's values by now, and intact."""
         try:
-            return self._look_up(clip) is not None
+            return self._read(clip) is not None
         except DamagedEntryError:
             return False
 
     def reload(self) -> None:
-        """Bring `found` up to what has been flushed since, by any process."""
+        """Update `lookup` with what any process has flushed to the store since."""
         self.collection.refresh()
         self.lookup = self.collection.find(self.clip_keys)
 
@@ -140,11 +145,11 @@ class StoredFeature(Feature):
         if not self.is_read_only:
             self.feature.warm_up()
 
-    def _look_up(self, clip: int) -> NDArray[Any] | None:
-        found = self.lookup
+    def _read(self, clip: int) -> NDArray[Any] | None:
+        lookup = self.lookup
         try:
-            if found.present[clip]:
-                return found.read(clip)
+            if lookup.present[clip]:
+                return lookup.read(clip)
         except DamagedEntryError:
             if self.is_read_only:
                 raise
@@ -153,17 +158,20 @@ class StoredFeature(Feature):
         values = self.collection.get(self.clip_keys[clip])
         if not isinstance(values, np.ndarray):
             return None
-        self._slow_finds += 1
-        if self._slow_finds * _CLIPS_PER_SLOW_FIND > len(self.clip_keys) and not self._preparing:
-            self._slow_finds = 0
+        self._slow_lookups += 1
+        if (
+            self._slow_lookups * _CLIPS_PER_SLOW_LOOKUP > len(self.clip_keys)
+            and not self._preparing
+        ):
+            self._slow_lookups = 0
             self.reload()
         return values
 
-    def _check_alike(self, values: NDArray[Any]) -> None:
-        """Now, and not when hours of outputs turn out to be of no use."""
+    def _check_same_shape(self, values: NDArray[Any]) -> None:
+        """Fail now, and not after hours of preparing outputs that cannot be batched."""
         first = self._first = values if self._first is None else self._first
         forms = {(each.dtype.name, each.ndim, each.shape[:-1]) for each in (first, values)}
-        # Strings differ in type by their length, and the store has its own words for them.
+        # Strings differ in type by their length, and the store has its own error for them.
         if len(forms) > 1 and values.dtype.kind != "U":
             raise SettingsError(
                 f"It is {values.dtype} {list(values.shape)}, and for an earlier clip "
@@ -176,7 +184,7 @@ class StoredFeature(Feature):
             self.collection.put(self.clip_keys[clip], values)
         except DataError as error:
             if self._preparing:
-                raise StoreError(f"`{self.name}`: {error}") from None
+                raise StoreWriteError(f"`{self.name}`: {error}") from None
             could_write, self._can_write = self._can_write, False
             if could_write:
                 log.warning(
@@ -184,19 +192,18 @@ class StoredFeature(Feature):
                 )
 
 
-class StoreError(FeederError):
-    """The store cannot be written, which is no fault of the clip."""
+class StoreWriteError(FeederError):
+    """The feature store cannot be written, so the clip is not to blame."""
 
 
-def _making(feature: Feature) -> tuple[object, ...]:
-    """All that shapes a track's values. Whether its inputs are kept does not."""
+def _computation_key(feature: Feature) -> tuple[object, ...]:
+    """Everything that decides a feature's values. It is the same whether its inputs are stored."""
     if isinstance(feature, StoredFeature):
-        return _making(feature.feature)
+        return _computation_key(feature.feature)
     own = (feature.store_tag, feature.settings, feature.sample_rate, feature.version())
-    return (*own, *map(_making, feature.inputs))
+    return (*own, *map(_computation_key, feature.inputs))
 
 
-def _spelling(feature: Feature, table: ClipTable) -> Sequence[str]:
-    """A text's symbols are in its clip's key, but ids from an array mean what the table says."""
-    has_ids = any(isinstance(each, TokensFeature) and not each.is_text for each in feature.walk())
-    return table.symbols if has_ids else ()
+def _symbol_table_key(feature: Feature, table: ClipTable) -> Sequence[str]:
+    """The symbol table, if it gives meaning to ids from an array. A text is in its clip's key."""
+    return table.symbols if any(each.has_ids_from_array for each in feature.walk()) else ()

@@ -1,4 +1,4 @@
-"""What only Matcha-TTS needs."""
+"""The text function and the batch function of the Matcha-TTS recipe."""
 
 import re
 from typing import Any
@@ -14,7 +14,7 @@ def cleaned_text(clip: Clip, generator: np.random.Generator) -> str:
 
 
 def number_speakers(batch: dict[str, Any], generator: np.random.Generator) -> None:
-    """`spks` holds the list's own numbers. Without any it goes, as one speaker's model wants."""
+    """Turn `spks` into the list's own speaker numbers, or remove it for a single speaker."""
     names = batch.get("spks")
     if not isinstance(names, list):
         return  # the stream has made `spks` another kind of field

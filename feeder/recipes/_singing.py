@@ -1,4 +1,4 @@
-"""What TacoSinger's batches hold beyond their scores."""
+"""The symbols and the batch functions of the TacoSinger recipes."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ def symbols(text: str) -> list[str]:
 
 
 def add_filler(batch: dict[str, Any], generator: np.random.Generator) -> None:
-    """One more rest in the last column, with which all rows last as long as the longest."""
+    """Add a rest in the last column, so that all rows last as long as the longest."""
     if "durations" not in batch:
         raise DataError("A text has no notes or durations. Serve score files as a corpus instead.")
     frames = batch["durations"].sum(axis=1)

@@ -16,8 +16,8 @@ from feeder._features.clip import Clip
 _WEIGHTS = (0.3, 0.7)
 
 
-class _Choice(NamedTuple):
-    """Two stretches of a song, in frames. A `weight` of 1 leaves the first as it is."""
+class _Mixup(NamedTuple):
+    """Two spans of a song to mix, in frames. A `weight` of 1 leaves the first as it is."""
 
     first: int
     second: int
@@ -26,12 +26,12 @@ class _Choice(NamedTuple):
     weight: float
 
     @classmethod
-    def of(cls, clip: Clip) -> "_Choice":
+    def of(cls, clip: Clip) -> "_Mixup":
         first, second, frames, hop_length, weight = clip["mixup"].tolist()
         return cls(int(first), int(second), int(frames), int(hop_length), weight)
 
 
-def choose(clip: Clip, generator: Generator, share: float, frames: int, hop_length: int) -> _Choice:
+def choose(clip: Clip, generator: Generator, share: float, frames: int, hop_length: int) -> _Mixup:
     if not 0 <= share <= 1 or frames < 1 or hop_length < 1:
         raise SettingsError(
             "The `arguments` of the field `mixup` need a `share` from 0 to 1, and positive "
@@ -39,17 +39,17 @@ def choose(clip: Clip, generator: Generator, share: float, frames: int, hop_leng
         )
     room = clip.length("stored_wav") // hop_length - frames
     if room < 0:
-        return _Choice(0, 0, frames, hop_length, 1)
+        return _Mixup(0, 0, frames, hop_length, 1)
     first, second = generator.integers(room + 1, size=2).tolist()
-    # A back-translated item's mel is another singer's, and cannot be made from its audio.
+    # A back-translated clip's mel is another singer's, and cannot be made from its audio.
     is_original = clip.column("speaker_id") == clip.column("mel_speaker_id")
     is_mixed = is_original and clip.is_drawn and generator.random() < share
     weight = generator.uniform(*_WEIGHTS) if is_mixed else 1
-    return _Choice(first, second, frames, hop_length, weight)
+    return _Mixup(first, second, frames, hop_length, weight)
 
 
 def mix(clip: Clip, generator: Generator) -> dict[str, NDArray[Any]]:
-    choice = _Choice.of(clip)
+    choice = _Mixup.of(clip)
 
     def mixed(name: str, per_frame: int) -> NDArray[Any]:
         def stretch(start: int) -> NDArray[Any]:
@@ -64,7 +64,7 @@ def mix(clip: Clip, generator: Generator) -> dict[str, NDArray[Any]]:
 
 
 def mel(clip: Clip, generator: Generator) -> NDArray[Any]:
-    choice = _Choice.of(clip)
+    choice = _Mixup.of(clip)
     if choice.weight < 1:
         return clip["mixed_mel"]
     # Frames are centred, so there is one more than there are hops.

@@ -1,4 +1,4 @@
-"""What only GPT-SoVITS needs."""
+"""The text function and the field functions of the GPT-SoVITS recipes."""
 
 from typing import Any
 

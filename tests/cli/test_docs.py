@@ -7,17 +7,19 @@ from feeder._config.config import ServerSettings, StreamSettings, SubsetSettings
 from feeder._config.recipes import RECIPES, tomllib
 from feeder._corpus.settings import CorpusSettings
 from feeder._dsp.settings import MelSettings, SpectrumSettings
-from feeder._features import settings, spec, transforms
+from feeder._features import settings, transforms
+from feeder._features.registry import KINDS
 from feeder._sampling.settings import SamplerSettings, SplitSettings
 from tests.support.docs import PAGES, blocks
 from tests.support.processes import ROOT
 
-FIELD_BLOCKS = {block for blocks in spec.BLOCKS.values() for block in blocks}
-PROSODY_BLOCKS = {*spec.BLOCKS["pitch"], *spec.BLOCKS["durations"]} - {*spec.BLOCKS["mel"]}
+FIELD_BLOCKS = {block for kind in KINDS.values() for block in kind.groups}
+PROSODY_BLOCKS = {*KINDS["pitch"].groups, *KINDS["durations"].groups} - {*KINDS["mel"].groups}
 BLOCKS = {
     "settings.md": [ServerSettings, StreamSettings, SamplerSettings, SplitSettings, SubsetSettings],
     "fields.md": [
-        *(BatchSettings, settings.MaskSettings, transforms.Common, *transforms.STEPS.values()),
+        *(BatchSettings, settings.MaskSettings, transforms.CommonTransformSettings),
+        *transforms.TRANSFORMS.values(),
         *(FIELD_BLOCKS - PROSODY_BLOCKS - {MelSettings, SpectrumSettings}),
     ],
     "store.md": PROSODY_BLOCKS,

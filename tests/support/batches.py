@@ -30,6 +30,6 @@ def unbroken(source, stream="train", epochs=1, **options):
 
 
 def real_ids(batches):
-    """The ids of the rows that are neither filler nor stand-ins."""
+    """The ids of the rows that are neither filler nor substitutes."""
     rows = (row for batch in batches for row in zip(batch.ids, batch.repeated, strict=True))
     return [id for id, repeated in rows if not repeated]

@@ -1,1 +1,1 @@
-"""One module for each kind of field."""
+"""One module for each kind of field, with its settings, its shape and its computation."""

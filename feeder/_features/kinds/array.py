@@ -1,18 +1,76 @@
-"""Arrays that the corpora hold."""
+"""The `array` kind of field, and the `array` setting of other kinds."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
+from msgspec import Meta, Struct
+from msgspec.structs import asdict
 from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints
 from feeder._core.errors import SettingsError
+from feeder._core.settings import SettingsTable, suggest
 from feeder._features.base import MISSING, Feature
 from feeder._features.examples import ClipArray, Dependency, Example, Examples
+from feeder._features.graph import FeatureGraph, FeatureSpec
+from feeder._features.settings import (
+    CorpusArraySettings,
+    LengthMatchSettings,
+    OutputSettings,
+    PaddingSettings,
+    SampleRate,
+)
+from feeder._features.spec import FieldSpec, FingerprintRule
+
+
+class TimingSettings(Struct, frozen=True, kw_only=True):
+    """The settings that say how the frames of a corpus's array line up with the audio."""
+
+    sample_rate: SampleRate | None = None
+    hop_length: Annotated[int, Meta(ge=1, le=2**24)] | None = None
+
+
+class ArraySpec(FeatureSpec):
+    """A field of kind `array`: an array that the corpus holds for each clip."""
+
+    kind = "array"
+    groups = (
+        PaddingSettings,
+        TimingSettings,
+        OutputSettings,
+        CorpusArraySettings,
+        LengthMatchSettings,
+    )
+    fingerprint = FingerprintRule(
+        "Array",
+        (PaddingSettings, TimingSettings),
+        (OutputSettings, CorpusArraySettings, LengthMatchSettings),
+    )
+
+    def make_feature(self, graph: FeatureGraph) -> Feature:
+        name, table = self[CorpusArraySettings].array or self.name, graph.sources.table
+        if table is None or not graph.sources.has_corpora:
+            return PlaceholderArray()
+        if name not in table.arrays:
+            raise SettingsError(
+                f"{self.place}: its corpora hold no array `{name}`. {suggest(name, table.arrays)}"
+            )
+        # What the field does not say of the timing comes from the corpora, which must agree.
+        array, given = table.arrays[name], asdict(self[TimingSettings])
+        timing = {key: value for key, value in given.items() if value}
+        for made_with in array.made_with.values():
+            timing = {key: int(made_with[key]) for key in given if key in made_with} | timing
+        _check_made_with(name, array, timing, self.place)
+        return CorpusArray(name, array, (timing.get("sample_rate"), timing.get("hop_length", 1)))
+
+    def _defaults(self, table: SettingsTable, others: Mapping[str, FieldSpec]) -> Mapping[str, Any]:
+        return {"array": self.name}
 
 
 class CorpusArray(Feature):
+    """Reads an array that the corpus holds for each clip, such as a precomputed mel."""
+
     store_tag = "CorpusArray"
     own_dependencies = ("arrays",)
 
@@ -33,9 +91,8 @@ class CorpusArray(Feature):
         values = example.cache.get(key := (self, start, stop))
         if values is None:
             example.stopwatch.lap("features")
-            values = example.cache[key] = self._array.read(
-                example.clip, start, stop, example.stopwatch
-            )
+            values = self._array.read(example.clip, start, stop, example.stopwatch)
+            example.cache[key] = values
         return values
 
     def preload(self, example: Example, span: tuple[int, int] | None = None) -> None:
@@ -46,13 +103,13 @@ class CorpusArray(Feature):
 
 
 class ArrayWithFallback(Feature):
-    """The corpus's array where a clip has one; else the track that it was made like."""
+    """Reads the corpus's array for the clips that have one, and computes it for the others."""
 
     store_tag = "ArrayOrElse"
 
     def __init__(self, array: CorpusArray, other: Feature, has_array: NDArray[np.bool_]) -> None:
         self.inputs = (array, other)
-        self._take_after(other)
+        self._copy_shape_from(other)
         self._has_array = has_array
 
     def lengths(self, examples: Examples) -> Ints:
@@ -60,60 +117,20 @@ class ArrayWithFallback(Feature):
         return np.where(stored == MISSING, computed, stored)
 
     def compute(self, example: Example) -> NDArray[Any]:
-        return self._of(example).get(example)
+        return self._choose(example).get(example)
 
     def get_slice(self, example: Example, start: int, stop: int) -> NDArray[Any]:
-        return self._of(example).get_slice(example, start, stop)
+        return self._choose(example).get_slice(example, start, stop)
 
     def preload(self, example: Example, span: tuple[int, int] | None = None) -> None:
-        self._of(example).preload(example, span)
+        self._choose(example).preload(example, span)
 
-    def _of(self, example: Example) -> Feature:
+    def _choose(self, example: Example) -> Feature:
         return self.inputs[0 if self._has_array[example.clip] else 1]
 
 
-def with_timing(name: str, array: ClipArray, given: Mapping[str, int], place: str) -> Feature:
-    """At the `sample_rate` and `hop_length` that the field gives, or its corpora agree on."""
-    timing = dict(given)
-    for facts in array.made_with.values():
-        timing = {k: int(facts[k]) for k in ("sample_rate", "hop_length") if k in facts} | timing
-    _check_made_with(name, array, timing, place)
-    return CorpusArray(name, array, (timing.get("sample_rate"), timing.get("hop_length", 1)))
-
-
-def in_place_of(
-    computed: Feature, name: str, array: ClipArray, settings: Mapping[str, Any], place: str
-) -> Feature:
-    _check_made_with(name, array, settings, place)
-    if array.inner_shape != computed.inner_shape:
-        raise SettingsError(
-            f"{place}: the corpus's `{name}` has frames of shape {list(array.inner_shape)}, and "
-            f"the field {list(computed.inner_shape or ())}. Give the field the corpus's settings."
-        )
-    stored = CorpusArray(name, array, (computed.sample_rate, computed.hop_length))
-    has_array = array.lengths >= 0
-    if np.all(has_array):
-        stored.dtype = computed.dtype
-        return stored
-    return ArrayWithFallback(stored, computed, has_array)
-
-
-def _check_made_with(name: str, array: ClipArray, wanted: Mapping[str, Any], place: str) -> None:
-    for corpus, facts in array.made_with.items():
-        differing = [key for key in facts if wanted.get(key) not in (None, facts[key])]
-        if differing:
-            theirs, ours = (
-                ", ".join(f"{key} = {values[key]:g}" for key in differing)
-                for values in (facts, wanted)
-            )
-            raise SettingsError(
-                f"{place}: the corpus `{corpus}` holds `{name}` made with {theirs}, and the field "
-                f"has {ours}. Give the field the corpus's settings, or prepare the corpus again."
-            )
-
-
 class PlaceholderArray(Feature):
-    """Stands for an array where there is no corpus to hold it."""
+    """Takes the place of a corpus's array when there is no corpus, as when settings are checked."""
 
     store_tag = "Blank"
     own_dependencies: tuple[Dependency, ...] = ("arrays",)
@@ -123,3 +140,43 @@ class PlaceholderArray(Feature):
 
     def compute(self, example: Example) -> NDArray[np.float32]:
         return np.zeros(1, np.float32)
+
+
+def or_corpus_array(
+    graph: FeatureGraph, spec: FieldSpec, computed: Feature, settings: Mapping[str, Any]
+) -> Feature:
+    """The array that a field's `array` setting names, and `computed` for clips without it.
+
+    The corpus must have made its array with the same `settings`.
+    """
+    name, table = spec[CorpusArraySettings].array, graph.sources.table
+    if name is None or table is None or name not in table.arrays:
+        return computed
+    array = table.arrays[name]
+    _check_made_with(name, array, settings, spec.place)
+    if array.inner_shape != computed.inner_shape:
+        raise SettingsError(
+            f"{spec.place}: the corpus's `{name}` has frames of shape {list(array.inner_shape)}, "
+            f"and the field {list(computed.inner_shape or ())}. Give the field the corpus's "
+            "settings."
+        )
+    from_corpus = CorpusArray(name, array, (computed.sample_rate, computed.hop_length))
+    has_array = array.lengths >= 0
+    if np.all(has_array):
+        from_corpus.dtype = computed.dtype
+        return from_corpus
+    return ArrayWithFallback(from_corpus, computed, has_array)
+
+
+def _check_made_with(name: str, array: ClipArray, wanted: Mapping[str, Any], place: str) -> None:
+    for corpus, made_with in array.made_with.items():
+        differing = [key for key in made_with if wanted.get(key) not in (None, made_with[key])]
+        if differing:
+            theirs, ours = (
+                ", ".join(f"{key} = {values[key]:g}" for key in differing)
+                for values in (made_with, wanted)
+            )
+            raise SettingsError(
+                f"{place}: the corpus `{corpus}` holds `{name}` made with {theirs}, and the field "
+                f"has {ours}. Give the field the corpus's settings, or prepare the corpus again."
+            )

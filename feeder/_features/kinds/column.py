@@ -1,25 +1,66 @@
-"""Fields of one number or string for each clip, which the index alone can give."""
+"""The `column` kind of field."""
 
+import json
+from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, Literal
 
+import msgspec
 import numpy as np
 from msgspec import Struct
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from feeder._core.errors import DataError
+from feeder._core.errors import DataError, SettingsError
+from feeder._core.settings import SettingsTable
 from feeder._features.base import ValueField
 from feeder._features.examples import Examples
+from feeder._features.spec import FieldSpec, FingerprintRule, ValueSpec
 
 
 class ColumnSettings(Struct, frozen=True, kw_only=True):
+    """The settings that choose a manifest's column, and turn its values into numbers."""
+
     column: str
     dtype: Literal["string", "int32", "int64", "float32"] = "string"
     ids: dict[str, int] | str | None = None
     channel_axis: bool = False
 
 
+class ColumnSpec(ValueSpec):
+    """A field of kind `column`: a clip's value in a column of the manifest."""
+
+    kind = "column"
+    groups = (ColumnSettings,)
+    fingerprint = FingerprintRule("Column", (ColumnSettings,))
+
+    def __init__(
+        self, name: str, values: object, place: str, folder: Path, others: Mapping[str, FieldSpec]
+    ) -> None:
+        super().__init__(name, values, place, folder, others)
+        # The fingerprint must cover the file's content, and not its name.
+        if isinstance(file := self[ColumnSettings].ids, str):
+            ids = self._read_ids(folder / file)
+            self._settings[ColumnSettings] = replace(self[ColumnSettings], ids=ids)
+
+    def make_field(self) -> ValueField:
+        return ColumnField(self[ColumnSettings])
+
+    def _defaults(self, table: SettingsTable, others: Mapping[str, FieldSpec]) -> Mapping[str, Any]:
+        return {"column": self.name}
+
+    def _read_ids(self, path: Path) -> dict[str, int]:
+        try:
+            return msgspec.convert(json.loads(path.read_bytes()), dict[str, int])
+        except (OSError, ValueError, RecursionError, msgspec.ValidationError) as error:
+            raise SettingsError(
+                f"{self.place}: cannot read `ids` from {path}: {error}. Name a JSON file that "
+                "maps each value to a whole number."
+            ) from None
+
+
 class ColumnField(ValueField):
-    """A manifest's column, or a clip's `text`, `speaker` or `language`."""
+    """Gives each clip's value in a manifest column, or its `text`, `speaker` or `language`."""
 
     def __init__(self, settings: ColumnSettings) -> None:
         self.column = settings.column

@@ -1,8 +1,8 @@
-"""Each token's frames, and values averaged over them."""
+"""The `durations` kind of field."""
 
 import threading
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -11,16 +11,28 @@ from numpy.typing import NDArray
 from feeder._core.arrays import Ints
 from feeder._core.errors import DataError, FeederError, SettingsError
 from feeder._core.user_code import UserCode, is_reference
-from feeder._dsp import alignment, prosody
+from feeder._dsp import alignment
 from feeder._dsp.arrays import to_float
 from feeder._dsp.resampling import resample
 from feeder._features import ctc_model
 from feeder._features.base import MISSING, Feature, SignalFeature
 from feeder._features.examples import Example, Examples
+from feeder._features.graph import FeatureGraph, FeatureSpec
+from feeder._features.kinds.energy import EnergyFeature
 from feeder._features.kinds.function import as_array
+from feeder._features.kinds.spectrogram import stft_input
+from feeder._features.settings import (
+    OutputSettings,
+    PaddingSettings,
+    SourceFieldSettings,
+)
+from feeder._features.spec import FingerprintRule
+from feeder._features.stored import StoredFeature
 
 
 class DurationSettings(Struct, frozen=True, kw_only=True):
+    """The settings that choose the aligner and the tokens of a `durations` field."""
+
     aligner: str = "facebook/wav2vec2-base-960h"
     arguments: dict[str, Any] | None = None
     tokens: str = "tokens"
@@ -29,6 +41,8 @@ class DurationSettings(Struct, frozen=True, kw_only=True):
 
 
 class OutlierSettings(Struct, frozen=True, kw_only=True):
+    """The settings that leave out the clips whose alignment loss is far above the mean."""
+
     outlier_deviations: Annotated[float, Meta(gt=0)] = 3.5
     outlier_min_clips: Annotated[int, Meta(ge=1)] = 300
 
@@ -39,8 +53,48 @@ class OutlierSettings(Struct, frozen=True, kw_only=True):
         return float(losses.mean() + self.outlier_deviations * losses.std(ddof=1))
 
 
+class DurationsSpec(FeatureSpec):
+    """A field of kind `durations`: how many spectrogram frames each token lasts."""
+
+    kind = "durations"
+    groups = (
+        PaddingSettings,
+        DurationSettings,
+        OutputSettings,
+        OutlierSettings,
+        SourceFieldSettings,
+    )
+    fingerprint = FingerprintRule(
+        "Durations",
+        (PaddingSettings, DurationSettings),
+        (OutputSettings, OutlierSettings, SourceFieldSettings),
+    )
+    defaults: ClassVar = {"of": "mel"}
+
+    @property
+    def is_stored(self) -> bool:
+        return True
+
+    @property
+    def needs_exact_resampling(self) -> bool:
+        return True
+
+    def make_feature(self, graph: FeatureGraph) -> Feature:
+        settings = self[DurationSettings]
+        key = ("aligner", settings.aligner, settings.arguments)
+        aligner = graph.user_code.get(lambda: Aligner(settings, self.folder), *key)
+        ids = graph.input(self, "tokens", settings.tokens, kinds=("tokens",))
+        frames = EnergyFeature(*stft_input(graph, self))
+        durations = DurationsFeature(ids, frames, aligner, settings)
+        stored = graph.with_store(self, durations, is_model=True)
+        loss = graph.with_store(self, AlignmentLoss(durations), is_model=True, suffix=" loss")
+        if isinstance(loss, StoredFeature):
+            graph.losses[self.name] = loss
+        return stored
+
+
 class Aligner:
-    """A Hugging Face CTC model, or a user's function that gives what such a model does."""
+    """Gets CTC logits for a clip from a Hugging Face model, or from a user's function."""
 
     def __init__(self, settings: DurationSettings, folder: Path) -> None:
         name = settings.aligner
@@ -53,7 +107,7 @@ class Aligner:
                 "Remove them."
             )
         self._name = str(folder / name) if not self.code and (folder / name).is_dir() else name
-        self._of_thread = threading.local()
+        self._thread_local = threading.local()
 
     def version(self) -> str:
         return self.code.source_version if self.code else ctc_model.model_identity(self._name)
@@ -61,9 +115,9 @@ class Aligner:
     def __call__(self, audio: NDArray[np.float32], sample_rate: int, symbols: list[str]) -> Any:
         if self.code:
             return self.code.call(audio, sample_rate, symbols)
-        if not hasattr(self._of_thread, "model"):
-            self._of_thread.model = ctc_model.CtcModel(self._name)
-        model = self._of_thread.model
+        if not hasattr(self._thread_local, "model"):
+            self._thread_local.model = ctc_model.CtcModel(self._name)
+        model = self._thread_local.model
         try:
             return model(resample(audio, sample_rate, model.sample_rate), symbols)
         except ValueError as error:
@@ -71,7 +125,7 @@ class Aligner:
 
 
 class DurationsFeature(Feature):
-    """The durations. The same search gives the CTC loss."""
+    """Aligns a clip's tokens with its audio, and gives the number of frames of each token."""
 
     store_tag = "Alignment"
     dtype = np.dtype(np.int64)
@@ -90,27 +144,27 @@ class DurationsFeature(Feature):
         return np.where(frames == MISSING, MISSING, tokens)
 
     def compute(self, example: Example) -> Ints:
-        return self._search(example)[0]
+        return self._cached_alignment(example)[0]
 
     def loss(self, example: Example) -> float:
-        return self._search(example)[1]
+        return self._cached_alignment(example)[1]
 
     def version(self) -> str:
         return f"{alignment.VERSION} {self._aligner.version()}"
 
-    def _search(self, example: Example) -> tuple[Ints, float]:
-        if (key := (self, "search")) not in example.cache:
+    def _cached_alignment(self, example: Example) -> tuple[Ints, float]:
+        if (key := (self, "alignment")) not in example.cache:
             try:
                 example.cache[key] = self._align(example)
             except FeederError as error:
-                example.cache[key] = error  # or the loss would run the model again, to the same end
+                example.cache[key] = error  # or the loss would run the model again
         if isinstance(example.cache[key], FeederError):
             raise example.cache[key]
         return example.cache[key]  # type: ignore[no-any-return]
 
     def _align(self, example: Example) -> tuple[Ints, float]:
         symbols = [example.table.symbols[id] for id in self.inputs[0].get(example).tolist()]
-        logits, classes, blank = self._listen(example, symbols)
+        logits, classes, blank = self._run_aligner(example, symbols)
         try:
             return alignment.align(
                 logits,
@@ -124,7 +178,7 @@ class DurationsFeature(Feature):
         except ValueError as error:
             raise DataError(f"It cannot be aligned: {error}") from None
 
-    def _listen(self, example: Example, symbols: list[str]) -> tuple[NDArray[Any], Ints, int]:
+    def _run_aligner(self, example: Example, symbols: list[str]) -> tuple[NDArray[Any], Ints, int]:
         audio = np.array(to_float(self._frames.samples.get(example)))
         assert self._frames.sample_rate is not None
         name = self.settings.aligner
@@ -138,6 +192,8 @@ class DurationsFeature(Feature):
 
 
 class AlignmentLoss(Feature):
+    """Gives the CTC loss of a clip's alignment, which is high if its text is wrong."""
+
     store_tag = "AlignmentLoss"
 
     def __init__(self, source: DurationsFeature) -> None:
@@ -149,31 +205,3 @@ class AlignmentLoss(Feature):
 
     def compute(self, example: Example) -> NDArray[np.float32]:
         return np.array(self._source.loss(example), np.float32)
-
-
-class AveragedFeature(Feature):
-    """Frame values averaged over each token's frames, or divided by their mean, or both."""
-
-    store_tag = "Averaged"
-
-    def __init__(
-        self, frames: Feature, durations: Feature | None, normalise: bool, skip_zeros: bool
-    ) -> None:
-        self.inputs = (frames, durations) if durations else (frames,)
-        self.settings = (normalise, skip_zeros)
-        self._durations, self._normalise, self._skip_zeros = durations, normalise, skip_zeros
-        if not durations:
-            self._take_after(frames)
-
-    def lengths(self, examples: Examples) -> Ints:
-        return self.inputs[-1].lengths(examples)
-
-    def compute(self, example: Example) -> NDArray[np.float32]:
-        values = self.inputs[0].get(example)
-        if self._durations:
-            durations = self._durations.get(example)
-            try:
-                values = prosody.average_per_token(values, durations, skip_zeros=self._skip_zeros)
-            except ValueError as error:
-                raise DataError(f"Its durations do not fit its frames: {error}") from None
-        return prosody.divide_by_mean(values) if self._normalise else values

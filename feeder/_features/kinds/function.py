@@ -1,4 +1,4 @@
-"""What a user's function makes of a clip."""
+"""The `function` kind of field."""
 
 from collections.abc import Mapping
 from typing import Annotated, Any
@@ -9,13 +9,24 @@ from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints
 from feeder._core.errors import DataError, SettingsError
+from feeder._core.settings import digest
 from feeder._core.user_code import UserCode
 from feeder._features.base import MISSING, Feature
 from feeder._features.clip import Clip
 from feeder._features.examples import Example, Examples
+from feeder._features.graph import FeatureGraph, FeatureSpec
+from feeder._features.settings import (
+    LengthMatchSettings,
+    OutputSettings,
+    PaddingSettings,
+    StoreSettings,
+)
+from feeder._features.spec import FieldSpec, FingerprintRule
 
 
 class FunctionSettings(Struct, frozen=True, kw_only=True):
+    """The settings that name a user's function, its arguments and its input fields."""
+
     function: str
     arguments: dict[str, Any] | None = None
     inputs: tuple[str, ...] = ()
@@ -25,8 +36,36 @@ class FunctionSettings(Struct, frozen=True, kw_only=True):
     hop_length: Annotated[int, Meta(ge=1)] = 1
 
 
+class FunctionSpec(FeatureSpec):
+    """A field of kind `function`: what a user's function or model returns for a clip."""
+
+    kind = "function"
+    groups = (PaddingSettings, FunctionSettings, OutputSettings, LengthMatchSettings, StoreSettings)
+    fingerprint = FingerprintRule(
+        "Function", (PaddingSettings, FunctionSettings), (OutputSettings, LengthMatchSettings)
+    )
+
+    @property
+    def input_fields(self) -> tuple[str, ...]:
+        return self[FunctionSettings].inputs
+
+    def has_estimated_length(self, specs: Mapping[str, FieldSpec]) -> bool:
+        return not (self.is_stored or self[LengthMatchSettings].length_of)
+
+    def make_feature(self, graph: FeatureGraph) -> Feature:
+        settings = self[FunctionSettings]
+        key = (settings.function, settings.arguments)
+        code = graph.user_code.get(lambda: UserCode(*key, self.folder, "function"), *key)
+        inputs = {name: graph.input(self, "inputs", name) for name in settings.inputs}
+        per_draw = settings.random and not self.is_stored
+        # It seeds the function's generator, so its parts must never change.
+        name = digest(*key, settings.inputs)
+        call = graph.shared((name, per_draw), lambda: FunctionCall(name, code, inputs, per_draw))
+        return graph.with_store(self, FunctionFeature(call, settings), is_model=True)
+
+
 class FunctionCall:
-    """Made once for a row, however many fields take an `output` of it."""
+    """Calls a user's function once for each example, however many fields use its result."""
 
     def __init__(
         self, name: str, code: UserCode, inputs: Mapping[str, Feature], per_draw: bool
@@ -40,13 +79,14 @@ class FunctionCall:
     def result(self, example: Example) -> object:
         if self not in example.cache:
             generator = example.generator(self._name, self.per_draw)
-            example.cache[self] = self.code.call(
-                Clip(example, self.inputs, self.per_draw), generator
-            )
+            clip = Clip(example, self.inputs, self.per_draw)
+            example.cache[self] = self.code.call(clip, generator)
         return example.cache[self]
 
 
 class FunctionFeature(Feature):
+    """Gives the result of a user's function as an array."""
+
     store_tag = "FunctionOutput"
     dtype = None
     inner_shape = None
@@ -65,7 +105,7 @@ class FunctionFeature(Feature):
         return False
 
     def lengths(self, examples: Examples) -> Ints:
-        """A guess, for the queue's accounts: as long as its first input, or as the audio."""
+        """An estimate, to reserve memory by: the length of its first input, or of the audio."""
         if not self.inputs:
             return examples.table.frames[examples.clips] // self.hop_length + 1
         given = np.array([feature.lengths(examples) for feature in self.inputs])
@@ -87,7 +127,7 @@ class FunctionFeature(Feature):
         return values
 
     def preload(self, example: Example, span: tuple[int, int] | None = None) -> None:
-        """Nothing: it may want only a part of its inputs."""
+        """Read nothing, because the function may need only a part of its inputs."""
 
     def version(self) -> str:
         return self._call.code.source_version

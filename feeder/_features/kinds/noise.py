@@ -1,10 +1,50 @@
-"""TODO."""
+"""The `noise` kind of field."""
 
+import numpy as np
+
+from feeder._core.arrays import Floats
+from feeder._core.errors import SettingsError
+from feeder._features.base import Feature
+from feeder._features.examples import Example
+from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.kinds.array import PlaceholderArray
+from feeder._features.settings import (
+    OutputSettings,
+    PaddingSettings,
+)
+from feeder._features.spec import FingerprintRule
+
+
+class NoiseSpec(FeatureSpec):
+    """A field of kind `noise`: Gaussian noise as wide as another field, for a vocoder's input."""
+
+    kind = "noise"
+    groups = (PaddingSettings, OutputSettings)
+    fingerprint = FingerprintRule("Noise", (PaddingSettings, OutputSettings))
+    has_own_length = False
+
+    def validate(self) -> None:
+        padding = self[PaddingSettings]
+        if padding.width_of is None:
+            raise SettingsError(f"{self.place}: noise needs `width_of`. Name a field there.")
+        if padding.length_multiple > 1 or not self[OutputSettings].padded:
+            raise SettingsError(
+                f"{self.place}: noise has no length of its own. Remove `length_multiple` and "
+                "`padded`."
+            )
+
+    def make_feature(self, graph: FeatureGraph) -> Feature:
+        return NoiseFeature(self.name)
 
 
 class NoiseFeature(PlaceholderArray):
-    """Has no length of its own: its field fills a width that it takes from another."""
+    """Gives Gaussian noise of any shape, since its width is known only for a whole batch."""
 
     store_tag = "Noise"
     own_dependencies = ()
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+
+    def sample(self, example: Example, shape: tuple[int, ...]) -> Floats:
+        return example.generator(self._name).standard_normal(shape, np.float32)

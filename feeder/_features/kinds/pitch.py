@@ -1,24 +1,72 @@
-"""TODO."""
+"""The `pitch` kind of field."""
+
+from typing import ClassVar
+
+from msgspec import Struct
 
 from feeder._core.arrays import Audio, Floats
 from feeder._dsp import pitch
+from feeder._dsp.pitch import PitchSettings
 from feeder._dsp.settings import SpectrumSettings
 from feeder._dsp.spectrogram import Spectrogram
 from feeder._features.base import Feature
-from feeder._features.kinds.spectrogram import StftFeature
+from feeder._features.graph import FeatureGraph, FeatureSpec
+from feeder._features.kinds.energy import averaged
+from feeder._features.kinds.spectrogram import StftFeature, stft_input
+from feeder._features.settings import (
+    AveragingSettings,
+    OutputSettings,
+    PaddingSettings,
+    SourceFieldSettings,
+    StoreSettings,
+)
+from feeder._features.spec import FingerprintRule
+
+
+class UnvoicedSettings(Struct, frozen=True, kw_only=True):
+    """The setting for whether frames without pitch get an interpolated one."""
+
+    fill_unvoiced: bool = True
+
+
+class PitchSpec(FeatureSpec):
+    """A field of kind `pitch`: the F0 of each frame of a spectrogram, or of each token."""
+
+    kind = "pitch"
+    groups = (
+        PaddingSettings,
+        PitchSettings,
+        OutputSettings,
+        UnvoicedSettings,
+        AveragingSettings,
+        SourceFieldSettings,
+        StoreSettings,
+    )
+    fingerprint = FingerprintRule(
+        "Pitch",
+        (PaddingSettings, PitchSettings),
+        (OutputSettings, UnvoicedSettings, AveragingSettings, SourceFieldSettings),
+    )
+    defaults: ClassVar = {"of": "mel"}
+    is_framed = True
+
+    @property
+    def needs_exact_resampling(self) -> bool:
+        return True
+
+    def make_feature(self, graph: FeatureGraph) -> Feature:
+        fill = self[UnvoicedSettings].fill_unvoiced
+        frames = PitchFeature(*stft_input(graph, self), self[PitchSettings], fill)
+        return averaged(graph, self, frames, skip_zeros=True)
 
 
 class PitchFeature(StftFeature):
-    """In Hz, at the centre of each frame."""
+    """Tracks the pitch in Hz at the centre of each STFT frame."""
 
     store_tag = "FramePitch"
 
     def __init__(
-        self,
-        samples: Feature,
-        spectrum: SpectrumSettings,
-        tracking: pitch.PitchSettings,
-        fill: bool,
+        self, samples: Feature, spectrum: SpectrumSettings, tracking: PitchSettings, fill: bool
     ) -> None:
         super().__init__(samples, Spectrogram(spectrum))
         self.settings = (spectrum, tracking, fill)
@@ -26,7 +74,7 @@ class PitchFeature(StftFeature):
         self._fill_unvoiced = fill
 
     def fill(self, audio: Audio, row: Floats, pad: float) -> None:
-        spectrum, frames = self.spectrum, self._frames_of(len(audio))
+        spectrum, frames = self.spectrum, self._count_frames(len(audio))
         row[frames:] = pad
         row[:frames] = pitch.track_pitch(
             audio,

@@ -1,14 +1,25 @@
-"""TODO."""
+"""The `position` kind of field."""
 
 import numpy as np
 
 from feeder._core.arrays import Ints
 from feeder._features.base import ValueField
 from feeder._features.examples import Examples
+from feeder._features.spec import FingerprintRule, ValueSpec
+
+
+class PositionSpec(ValueSpec):
+    """A field of kind `position`: where each row stood before the rows were sorted."""
+
+    kind = "position"
+    fingerprint = FingerprintRule("Position")
+
+    def make_field(self) -> ValueField:
+        return PositionField()
 
 
 class PositionField(ValueField):
-    """Where each row stood before the rows were sorted."""
+    """Numbers the rows of a batch in their order before `sort_rows_by`."""
 
     def values(self, examples: Examples) -> Ints:
         return np.arange(len(examples), dtype=np.int64)

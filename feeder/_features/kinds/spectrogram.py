@@ -1,24 +1,100 @@
-"""Waveforms, spectrograms, energy and pitch."""
+"""The `spectrogram` and `mel` kinds of field."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from typing import Any, ClassVar
 
-import numpy as np
-from numpy.typing import NDArray
+from msgspec import Struct
+from msgspec.structs import asdict
 
-from feeder._core.arrays import Audio, Ints
+from feeder._core.arrays import Audio, Floats, Ints
+from feeder._core.errors import SettingsError
+from feeder._core.settings import SettingsTable, suggest
 from feeder._dsp.arrays import PackedClips
-from feeder._dsp.settings import MelSettings, SpectrumSettings
+from feeder._dsp.filters import faintest_noise
+from feeder._dsp.settings import PRESETS, MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram import Energy, Spectrogram
 from feeder._features.base import Feature, Output, SignalFeature
-
-Row = NDArray[np.float32]
+from feeder._features.graph import FeatureGraph, FeatureSpec
+from feeder._features.kinds.array import or_corpus_array
+from feeder._features.settings import (
+    AudioSettings,
+    CorpusArraySettings,
+    OutputSettings,
+    PaddingSettings,
+    SourceFieldSettings,
+    StoreSettings,
+)
+from feeder._features.spec import FieldSpec, FingerprintRule, SettingsGroups
 
 # Parts of the keys in the feature store, so they must never change.
 _MEL_TAG, _LINEAR_TAG = "MelSettings", "SpectrumSettings"
+_RESAMPLER_ROUNDING = 2e-6  # how far the samples of our own resampler may be from soxr's
+_SOURCES = (AudioSettings, CorpusArraySettings, SourceFieldSettings)
+
+
+class PresetSettings(Struct, frozen=True, kw_only=True):
+    """The `preset` setting, which names a set of defaults for a spectrogram."""
+
+    preset: str = "hifigan"
+
+
+class SpectrogramSpec(FeatureSpec):
+    """A field of kind `spectrogram`: the magnitudes of an STFT."""
+
+    kind = "spectrogram"
+    groups: ClassVar[SettingsGroups] = (
+        PaddingSettings,
+        SpectrumSettings,
+        OutputSettings,
+        PresetSettings,
+        *_SOURCES,
+        StoreSettings,
+    )
+    fingerprint = FingerprintRule(
+        "Spectral", (PaddingSettings, SpectrumSettings), (OutputSettings, *_SOURCES)
+    )
+    is_framed = True
+
+    @property
+    def sample_rate(self) -> int:
+        return self[SpectrumSettings].sample_rate
+
+    def make_feature(self, graph: FeatureGraph) -> Feature:
+        settings = self[SpectrumSettings]
+        computed = graph.with_store(self, SpectrogramFeature(graph.audio(self), settings))
+        return or_corpus_array(graph, self, computed, asdict(settings))
+
+    def _defaults(self, table: SettingsTable, others: Mapping[str, FieldSpec]) -> Mapping[str, Any]:
+        name = table.read(PresetSettings).preset
+        if name not in PRESETS:
+            raise SettingsError(f"{self.place}: unknown preset `{name}`. {suggest(name, PRESETS)}")
+        return PRESETS[name]
+
+
+class MelSpec(SpectrogramSpec):
+    """A field of kind `mel`: a log-mel spectrogram."""
+
+    kind = "mel"
+    groups = (
+        PaddingSettings,
+        MelSettings,
+        OutputSettings,
+        PresetSettings,
+        *_SOURCES,
+        StoreSettings,
+    )
+    fingerprint = FingerprintRule(
+        "Spectral", (PaddingSettings, MelSettings), (OutputSettings, *_SOURCES)
+    )
+
+    @property
+    def needs_exact_resampling(self) -> bool:
+        """Upsampled audio has bands with only rounding noise, which a low floor makes visible."""
+        return faintest_noise(self[MelSettings]) < _RESAMPLER_ROUNDING
 
 
 class StftFeature(SignalFeature):
-    """One column for each frame of an STFT."""
+    """The base of the features that have one column for each frame of an STFT."""
 
     def __init__(self, samples: Feature, transform: Spectrogram | Energy) -> None:
         super().__init__(samples)
@@ -30,7 +106,7 @@ class StftFeature(SignalFeature):
     def frames(self, samples: Ints) -> Ints:
         return self._transform.frames(samples)
 
-    def fill(self, audio: Audio, row: Row, pad: float) -> None:
+    def fill(self, audio: Audio, row: Floats, pad: float) -> None:
         self._transform.write(audio, row, pad=pad)
 
     def warm_up(self) -> None:
@@ -38,14 +114,14 @@ class StftFeature(SignalFeature):
 
 
 class SpectrogramFeature(StftFeature):
-    """A linear or a mel spectrogram."""
+    """Computes a linear or a mel spectrogram."""
 
     store_tag = "Spectral"
 
     def __init__(self, samples: Feature, settings: SpectrumSettings) -> None:
         super().__init__(samples, transform := Spectrogram(settings))
         self.inner_shape = (transform.bins,)
-        # The two kinds' defaults look alike to a digest.
+        # A digest leaves out defaults, so it needs a tag to tell the two kinds apart.
         self.settings = (_MEL_TAG if isinstance(settings, MelSettings) else _LINEAR_TAG, settings)
         self._spectrogram = transform
 
@@ -53,8 +129,18 @@ class SpectrogramFeature(StftFeature):
         self._spectrogram.write_rows(packed, output[0], pad=output[1])
 
     def paired_with(self, other: Feature) -> Callable[[PackedClips, Output, Output], None] | None:
-        """`fill_rows` for both from one FFT, where they can share it."""
-        pair = isinstance(other, SpectrogramFeature) and self._spectrogram.paired_with(
-            other._spectrogram
-        )
+        """A `fill_rows` that writes both spectrograms from one FFT, if they can share it."""
+        if not isinstance(other, SpectrogramFeature):
+            return None
+        pair = self._spectrogram.paired_with(other._spectrogram)
         return pair.write_rows if pair else None
+
+
+def stft_input(graph: FeatureGraph, spec: FieldSpec) -> tuple[Feature, SpectrumSettings]:
+    """The audio and the STFT settings of the spectrogram that a field's `of` names."""
+    name = spec[SourceFieldSettings].of
+    graph.input(spec, "of", name, kinds=(MelSpec.kind, SpectrogramSpec.kind))
+    source = graph.specs[name or ""]
+    values = asdict(source[SpectrumSettings])
+    spectrum = SpectrumSettings(**{key: values[key] for key in SpectrumSettings.__struct_fields__})
+    return graph.audio(source), spectrum

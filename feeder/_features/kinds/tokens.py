@@ -1,4 +1,4 @@
-"""Symbol ids, with marks and blanks."""
+"""The `tokens` kind of field."""
 
 from typing import Any
 
@@ -7,17 +7,54 @@ from msgspec import Struct
 from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints
+from feeder._core.errors import SettingsError
 from feeder._features.base import Feature
 from feeder._features.examples import ClipTable, Example, Examples
+from feeder._features.graph import FeatureGraph, FeatureSpec
+from feeder._features.kinds.array import or_corpus_array
+from feeder._features.settings import (
+    CorpusArraySettings,
+    OutputSettings,
+    PaddingSettings,
+)
+from feeder._features.spec import FingerprintRule
 
 
 class TokenSettings(Struct, frozen=True, kw_only=True):
+    """The settings that add start, end and blank symbols to a field of tokens."""
+
     blanks: bool = False
     start: str | None = None
     end: str | None = None
 
 
+class TokensSpec(FeatureSpec):
+    """A field of kind `tokens`: the ids of the symbols of a clip's text."""
+
+    kind = "tokens"
+    groups = (PaddingSettings, TokenSettings, OutputSettings, CorpusArraySettings)
+    fingerprint = FingerprintRule(
+        "Tokens", (PaddingSettings, TokenSettings), (OutputSettings, CorpusArraySettings)
+    )
+
+    @property
+    def special_symbols(self) -> list[str]:
+        marks = self[TokenSettings].start, self[TokenSettings].end
+        return [*(mark for mark in marks if mark is not None), *super().special_symbols]
+
+    def make_feature(self, graph: FeatureGraph) -> Feature:
+        settings = self[TokenSettings]
+        start, end = (
+            [] if mark is None else [graph.symbol_id(self, mark)]
+            for mark in (settings.start, settings.end)
+        )
+        ids = or_corpus_array(graph, self, TextTokenIds(), {})
+        return TokensFeature(ids, start, end, settings.blanks)
+
+
 class TextTokenIds(Feature):
+    """Gives the symbol ids of a clip's tokenised text."""
+
     store_tag = "TextIds"
     dtype = np.dtype(np.int64)
     own_dependencies = ("tokens",)
@@ -30,6 +67,8 @@ class TextTokenIds(Feature):
 
 
 class TokensFeature(Feature):
+    """Adds the start, end and blank symbols to a sequence of token ids."""
+
     store_tag = "Tokens"
     dtype = np.dtype(np.int64)
 
@@ -37,18 +76,16 @@ class TokensFeature(Feature):
         self.inputs = (ids,)
         self.settings = (start, end, blanks)
         self._start, self._end, self._blanks = start, end, blanks
+        self.is_text = isinstance(ids, TextTokenIds)
+        self.has_ids_from_array = not self.is_text
 
     def lengths(self, examples: Examples) -> Ints:
         counts = self.inputs[0].lengths(examples)
         marked = counts + len(self._start) + len(self._end)
         return np.where(counts > 0, 2 * marked + 1 if self._blanks else marked, counts)
 
-    @property
-    def is_text(self) -> bool:
-        return isinstance(self.inputs[0], TextTokenIds)
-
     def fill_all(self, table: ClipTable, clips: Ints, rows: NDArray[Any], pad: float) -> None:
-        """`make` for a whole batch, in a few steps of NumPy. Only where it `is_text`."""
+        """Write a whole batch with a few NumPy calls. It works only if `is_text`."""
         counts = table.token_counts[clips][:, None]
         rows[...] = pad
         if self._blanks:
@@ -71,3 +108,12 @@ class TokensFeature(Feature):
         spread = np.zeros(2 * len(ids) + 1, np.int64)
         spread[1::2] = ids
         return spread
+
+    def check_integer_dtype(
+        self, dtype: np.dtype[Any], table: ClipTable | None, place: str
+    ) -> None:
+        if self.is_text and table is not None and len(table.symbols) - 1 > np.iinfo(dtype).max:
+            raise SettingsError(
+                f"{place}: {dtype} cannot hold the ids of {len(table.symbols):,} symbols. Use a "
+                "wider `dtype`."
+            )

@@ -1,6 +1,6 @@
-"""Overlapping windows of a track, as speaker encoders take them."""
+"""The `windows` kind of field."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 import numpy as np
 from msgspec import Meta, Struct
@@ -11,9 +11,18 @@ from feeder._core.errors import DataError
 from feeder._dsp.waveform import reflected
 from feeder._features.base import Feature
 from feeder._features.examples import Example, Examples
+from feeder._features.graph import FeatureGraph, FeatureSpec
+from feeder._features.settings import (
+    OutputSettings,
+    PaddingSettings,
+    SourceFieldSettings,
+)
+from feeder._features.spec import FingerprintRule
 
 
 class WindowSettings(Struct, frozen=True, kw_only=True):
+    """The number, size, overlap and position of the windows of a `windows` field."""
+
     count: Annotated[int, Meta(ge=1, le=4096)] = 5
     frames: Annotated[int, Meta(ge=1, le=2**24)] = 64
     overlap: Annotated[int, Meta(ge=0)] = 32
@@ -25,10 +34,30 @@ class WindowSettings(Struct, frozen=True, kw_only=True):
             raise ValueError(f"`overlap = {self.overlap}` must be below `frames = {self.frames}`")
 
 
+class WindowsSpec(FeatureSpec):
+    """A field of kind `windows`: overlapping windows of another field, for a speaker encoder."""
+
+    kind = "windows"
+    groups = (PaddingSettings, WindowSettings, OutputSettings, SourceFieldSettings)
+    fingerprint = FingerprintRule(
+        "Windows", (PaddingSettings, WindowSettings), (OutputSettings, SourceFieldSettings)
+    )
+    defaults: ClassVar = {"of": "mel"}
+
+    @property
+    def input_fields(self) -> tuple[str | None]:
+        return (self[SourceFieldSettings].of,)
+
+    def make_feature(self, graph: FeatureGraph) -> Feature:
+        source = graph.input(self, "of", self[SourceFieldSettings].of)
+        return WindowsFeature(self.name, source, self[WindowSettings])
+
+
 class WindowsFeature(Feature):
-    """[count, ..., frames]"""
+    """Cuts overlapping windows from another feature. Its shape is [count, ..., frames]."""
 
     store_tag = "Windows"
+    spreads_rows = True
     settings: WindowSettings
 
     def __init__(self, name: str, source: Feature, settings: WindowSettings) -> None:
@@ -40,7 +69,7 @@ class WindowsFeature(Feature):
         self.inner_shape = None if inner is None else (settings.count, *inner)
         self._name = name
         stride = settings.frames - settings.overlap
-        self._places = stride * np.arange(settings.count)[:, None] + np.arange(settings.frames)
+        self._indices = stride * np.arange(settings.count)[:, None] + np.arange(settings.frames)
 
     def lengths(self, examples: Examples) -> Ints:
         given = self.inputs[0].lengths(examples)
@@ -51,7 +80,7 @@ class WindowsFeature(Feature):
         length = values.shape[-1]
         if not length:
             raise DataError(f"It is too short for one frame of `{self._name}`.")
-        spare = length - int(self._places[-1, -1]) - 1
+        spare = length - int(self._indices[-1, -1]) - 1
         if spare < 0 and settings.short_clips == "repeat":
             windows = np.zeros((settings.count, *values.shape[:-1], settings.frames), values.dtype)
             windows[..., :length] = values[..., : settings.frames]
@@ -62,4 +91,4 @@ class WindowsFeature(Feature):
             start = int(example.generator(self._name).integers(spare + 1))
         else:
             start = spare // 2
-        return np.moveaxis(values[..., reflected(self._places + start, length)], -2, 0)
+        return np.moveaxis(values[..., reflected(self._indices + start, length)], -2, 0)

@@ -62,15 +62,15 @@ def spans(corpus, tmp_path):
 @pytest.mark.skipif(sys.platform != "linux", reason="other systems read clip by clip")
 @pytest.mark.parametrize("settings", [{}, {"crop_samples": 2048}, {"sort_rows_by": "tokens"}])
 @pytest.mark.parametrize("several", [False, True])
-def test_shortcuts_change_no_value(make, spans, monkeypatch, reads, settings, several):
+def test_the_fast_path_changes_no_value(make, spans, monkeypatch, reads, settings, several):
     stream = make(spans if several else spans["a"], FIELDS, sampler="random", **settings)
     monkeypatch.setattr(fast_path, "_BYTES_AT_ONCE", 60_000)
-    monkeypatch.setattr(fast_path, "_of_thread", threading.local())
+    monkeypatch.setattr(fast_path, "_thread_buffers", threading.local())
     monkeypatch.setattr("feeder._collate.read_ahead._SLOW", np.inf)
     quick = contents(epoch(stream))
     assert not reads
-    for shortcut in (fast_path.PlainText, fast_path.PlainAudio):
-        monkeypatch.setattr(shortcut, "fill", lambda *_: [])
+    for writer in (fast_path.BulkTokenWriter, fast_path.BulkAudioWriter):
+        monkeypatch.setattr(writer, "fill", lambda *_: [])
     assert contents(epoch(stream)) == quick
     assert len(reads) == len(stream.filter_result.clips)
 
@@ -83,7 +83,7 @@ def test_only_the_batch_of_an_unusual_file_is_read_clip_by_clip(make, tmp_path, 
     stream = make(manifest, FIELDS, sampler="random", batch_size=4)
     quick = contents(epoch(stream))
     assert len(reads) == 4
-    monkeypatch.setattr(fast_path.PlainAudio, "fill", lambda *_: [])
+    monkeypatch.setattr(fast_path.BulkAudioWriter, "fill", lambda *_: [])
     assert contents(epoch(stream)) == quick
 
 
@@ -101,12 +101,12 @@ def test_flac_and_other_rates_are_read_in_bulk_too(
         soundfile.write(tmp_path / names[-1], samples, rate, subtype)
     (tmp_path / "list.txt").write_text("".join(f"{name}|ann|abc\n" for name in names))
     monkeypatch.setattr(fast_path, "_BYTES_AT_ONCE", 70_000)
-    monkeypatch.setattr(fast_path, "_of_thread", threading.local())
+    monkeypatch.setattr(fast_path, "_thread_buffers", threading.local())
     monkeypatch.setattr("feeder._collate.read_ahead._SLOW", np.inf)
     stream = make(tmp_path / "list.txt", fields, sampler="random", sort_rows_by="mel")
     quick = contents(epoch(stream))
     assert len(reads) == by_python
-    monkeypatch.setattr(fast_path.PlainAudio, "fill", lambda *_: [])
+    monkeypatch.setattr(fast_path.BulkAudioWriter, "fill", lambda *_: [])
     assert contents(epoch(stream)) == quick
 
 
