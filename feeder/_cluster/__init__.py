@@ -1,1 +1,1 @@
-"""Replicas of the daemon on a Ray cluster."""
+"""Runs replicas of the daemon, and the workers of `feeder prepare`, on a Ray cluster."""

@@ -1,16 +1,21 @@
-"""The one stable address of a group of replicas. It lists them, and carries no batches."""
+"""Runs replicas of the daemon as Ray actors, and lists them at one stable address.
+
+Trainers ask that address for the list, and get their batches straight from the replicas.
+"""
 
 import asyncio
 import contextlib
 import logging
+import threading
+from concurrent.futures import Future
 from pathlib import Path
 from typing import Any
 
-from feeder._cluster.joining import connect, node_resources, with_server
-from feeder._cluster.replica import Replica
-from feeder._config.config import Config
+from feeder._cluster.connection import connect, node_resources, with_server_settings
+from feeder._config.config import Config, parse_config
 from feeder._config.recipes import read_toml
 from feeder._core.errors import DaemonError, FeederError, SettingsError
+from feeder._server.daemon import run_daemon
 from feeder._server.metrics import metrics_address
 from feeder._server.router import Router, is_local
 from feeder._server.signals import run_loop
@@ -27,37 +32,40 @@ _RETRY_SECONDS = 5
 def run_on_ray(
     file: Path, config: Config, cluster: str, count: int, insecure: bool, display: Display
 ) -> None:
+    """Keeps `count` replicas running until a signal stops the command."""
     keys = Path(config.server.keys) if config.server.keys else None
     with contextlib.ExitStack() as stack:
         router = stack.enter_context(contextlib.closing(Router(config.server.bind, keys, insecure)))
         ray = connect(cluster)
         stack.callback(ray.shutdown)
-        # Indexed here first, so that a fault in the settings shows once and at once.
+        # Index here first, so that an error in the settings is reported early, and only once.
         for stream in StreamCatalog(config, display).latest.values():
             log_summary(stream)
-        run_loop(_Directory(ray, router, file, config, count, insecure).run())
+        run_loop(_ReplicaSupervisor(ray, router, file, config, count, insecure).run())
 
 
-class _Directory:
+class _ReplicaSupervisor:
+    """Starts daemon replicas on Ray, replaces any that die, and gives clients their addresses."""
+
     def __init__(
         self, ray: Any, router: Router, file: Path, config: Config, count: int, insecure: bool
     ) -> None:
         self._ray = ray
         self._router = router
-        self._values = read_toml(file)  # once, so that an edit cannot reach only some replicas
+        self._values = read_toml(file)  # read once, so that all replicas get the same settings
         self._config = config
         self._count = count
         self._insecure = insecure
         self._is_public = not is_local(router.address)
-        self._addresses: dict[int, str] = {}
-        self._workers = self._workers_each()
+        self._addresses: dict[int, str] = {}  # by replica number
+        self._workers = self._workers_per_replica()
 
     async def run(self) -> None:
-        self._router.listen(self._answer)
+        self._router.listen(self._handle)
         log.info("Listening on %s, for %d replicas on Ray", self._router.address, self._count)
         await asyncio.gather(*(self._keep_running(number) for number in range(self._count)))
 
-    def _answer(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
+    def _handle(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
         if isinstance(request, wire.HelloRequest):
             replicas = list(self._addresses.values())
             self._router.reply(client, wire.HelloReply(id=request.id, replicas=replicas))
@@ -68,7 +76,7 @@ class _Directory:
     async def _keep_running(self, number: int) -> None:
         has_served = False
         while True:
-            replica = self._place(number)
+            replica = self._start_replica(number)
             try:
                 address = self._addresses[number] = await replica.address.remote()
                 has_served = True
@@ -85,17 +93,17 @@ class _Directory:
             if self._addresses.pop(number, None) is None:
                 await asyncio.sleep(_RETRY_SECONDS)
 
-    def _place(self, number: int) -> Any:
+    def _start_replica(self, number: int) -> Any:
         server: dict[str, object] = {"workers": self._workers, "cache": str(self._config.cache)}
         if self._config.server.metrics is not None:
             host, port = metrics_address(self._config.server.metrics)
             server["metrics"] = f"{host}:{port and port + number}"
         actor = self._ray.remote(num_cpus=self._workers, scheduling_strategy="SPREAD")(Replica)
-        values = with_server(self._values, **server)
+        values = with_server_settings(self._values, **server)
         return actor.remote(values, self._config.folder, self._is_public, self._insecure)
 
-    def _workers_each(self) -> int:
-        """As set, or else the most with which all the replicas fit the cluster as it is."""
+    def _workers_per_replica(self) -> int:
+        """Returns the `workers` setting, or else the most that lets every replica fit."""
         cores = [int(node.get("CPU", 0)) for node in node_resources(self._ray)]
         if len(cores) > 1 and not self._is_public:
             raise SettingsError(
@@ -103,15 +111,47 @@ class _Directory:
                 "this one. Bind to an address that trainers can reach, with `keys` or --insecure."
             )
 
-        def fit(workers: int) -> bool:
+        def fits(workers: int) -> bool:
             return sum(node // workers for node in cores) >= self._count
 
         workers = self._config.server.workers or max(
-            filter(fit, range(1, max(cores) + 1)), default=1
+            filter(fits, range(1, max(cores) + 1)), default=1
         )
-        if not fit(workers):
+        if not fits(workers):
             log.warning(
                 "The Ray cluster has %d CPUs; some of %d replicas with %d workers each must wait",
                 *(sum(cores), self._count, workers),
             )
         return workers
+
+
+class Replica:
+    """A Ray actor that runs one daemon on a background thread."""
+
+    def __init__(self, values: dict[str, Any], folder: Path, is_public: bool, insecure: bool):
+        self._address: Future[str] = Future()
+        self._thread = threading.Thread(
+            target=self._run, args=[values, folder, is_public, insecure], daemon=True
+        )
+        self._thread.start()
+
+    def address(self) -> str:
+        """Waits until the daemon serves and returns its address, or raises its start-up error."""
+        return self._address.result()
+
+    def wait(self) -> None:
+        """Blocks until the daemon ends."""
+        self._thread.join()
+
+    def _run(self, values: dict[str, Any], folder: Path, is_public: bool, insecure: bool) -> None:
+        import ray
+
+        logging.basicConfig(format="%(message)s", level=logging.WARNING)
+        host = ray.util.get_node_ip_address() if is_public else "127.0.0.1"
+        try:
+            config = parse_config(values, folder, "The config").with_server(bind=f"tcp://{host}:*")
+            run_daemon(config, insecure=insecure, on_ready=self._address.set_result)
+        except Exception as error:
+            if self._address.done():
+                raise
+            self._address.set_exception(error)

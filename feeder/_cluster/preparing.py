@@ -1,4 +1,4 @@
-"""Workers of `feeder prepare`, as Ray actors that write to the one store."""
+"""Runs the workers of `feeder prepare` as Ray actors, which all write to the same feature store."""
 
 import logging
 import tempfile
@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from feeder._cluster.joining import connect, node_resources, with_server
+from feeder._cluster.connection import connect, node_resources, with_server_settings
 from feeder._config.config import parse_config
 from feeder._core.errors import FeederError, SettingsError
 from feeder._prepare.job import PrepareJob
@@ -21,41 +21,20 @@ log = logging.getLogger("feeder")
 # Small actors fit beside a cluster's other jobs, and their threads wait less for the GIL.
 _DEFAULT_THREADS = 4
 _WAITING_NOTICE_SECONDS = 60
-_SHARED = "Every node needs the corpora, the config's folder and the store at the same paths."
-
-
-class Preparer:
-    """It has threads of its own, since Ray's forget their thread-local models between calls."""
-
-    def start(
-        self, values: dict[str, Any], folder: Path, names: list[str], marker: Path, threads: int
-    ) -> str:
-        if not marker.exists():
-            raise SettingsError(f"A Ray node does not share the store, {marker.parent}. {_SHARED}")
-        config = parse_config(values, folder, "The config on a Ray node")
-        catalog = StreamCatalog(config, lenient=True, preparing=True, is_surveyed=True)
-        streams = [catalog.stream(name) for name in names]
-        self._threads = ThreadWorkers(streams, threads)
-        return keys_digest(streams)
-
-    def do(self, task: Task) -> list[EntryResult]:
-        outcomes = self._threads.submit(task).result()
-        self._threads.flush()  # so that an actor's death loses only tasks that are given out again
-        return outcomes
-
-    def close(self) -> None:
-        self._threads.close()
+_ADVICE = "Every node needs the corpora, the config's folder and the store at the same paths."
 
 
 class Actors:
+    """Runs the tasks of `feeder prepare` on actors across a Ray cluster."""
+
     most_clips = 64
 
     def __init__(self, cluster: str, values: dict[str, Any], job: PrepareJob) -> None:
         """`values` are the settings that the job's catalog was made from."""
         config = job.catalog.config
-        values = with_server(values, cache=str(config.cache), store=str(config.store))
+        values = with_server_settings(values, cache=str(config.cache), store=str(config.store))
         self._keys_digest = keys_digest(job.streams)
-        self._ready: list[Any] = []
+        self._started_actors: list[Any] = []
         with ExitStack() as stack:
             self._ray = connect(cluster)
             stack.callback(self._ray.shutdown)
@@ -63,29 +42,31 @@ class Actors:
             marker = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(".ray", ".", config.store))
             )
-            shapes = actor_shapes(node_resources(self._ray), config.server.workers, job.runs_models)
+            resources = actor_shapes(
+                node_resources(self._ray), config.server.workers, job.runs_models
+            )
             names = [stream.config.name for stream in job.streams]
-            self._starting = {}
-            for threads, gpus in shapes:
+            self._starting = {}  # the actor and its number of threads, for each call of `start`
+            for threads, gpus in resources:
                 actor = self._ray.remote(
                     num_cpus=threads, num_gpus=gpus, max_concurrency=threads + 1
-                )(Preparer).remote()
+                )(PrepareActor).remote()
                 started = actor.start.remote(values, config.folder, names, marker, threads)
                 self._starting[started] = (actor, threads)
-            self.workers = sum(threads for threads, _ in shapes)
+            self.workers = sum(threads for threads, _ in resources)
             self._stack = stack.pop_all()
 
     def run(self, tasks: Iterable[Task]) -> Iterator[list[EntryResult]]:
-        """Each actor joins in as it starts, and the tasks of one that dies go to the others."""
-        waiting = iter(tasks)
-        queue = deque([next(waiting)])
-        idle: deque[Any] = deque()  # an actor once for each free thread
+        """Each actor gets tasks once it has started. If one dies, the others redo its tasks."""
+        remaining = iter(tasks)
+        queue = deque([next(remaining)])
+        idle: deque[Any] = deque()  # an actor is listed once for each of its free threads
         running: dict[Any, tuple[Any, Task]] = {}
         while queue or running:
             while queue and idle:
                 actor, task = idle.popleft(), queue.popleft()
-                running[actor.do.remote(task)] = (actor, task)
-                queue.extend(filter(None, [next(waiting, None)]))
+                running[actor.run_task.remote(task)] = (actor, task)
+                queue.extend(filter(None, [next(remaining, None)]))
             call = self._next_result([*running, *self._starting])
             try:
                 result = self._get(call)
@@ -99,16 +80,16 @@ class Actors:
                 yield result
             elif result == self._keys_digest:
                 actor, threads = self._starting.pop(call)
-                self._ready.append(actor)
+                self._started_actors.append(actor)
                 idle.extend([actor] * threads)
             else:
                 raise SettingsError(
-                    f"A Ray node sees other files, functions or models than this host. {_SHARED}"
+                    f"A Ray node sees other files, functions or models than this host. {_ADVICE}"
                 )
 
     def close(self) -> None:
         with self._stack:
-            for call in [actor.close.remote() for actor in self._ready]:
+            for call in [actor.close.remote() for actor in self._started_actors]:
                 with suppress(self._ray.exceptions.RayActorError):
                     self._get(call)
 
@@ -119,7 +100,7 @@ class Actors:
                 "kept: see Ray's logs, and run the command again."
             )
         while not (done := self._ray.wait(calls, timeout=_WAITING_NOTICE_SECONDS)[0]):
-            if not self._ready:
+            if not self._started_actors:
                 log.info("Waiting for Ray to start a worker. Do other jobs hold its CPUs or GPUs?")
         return done[0]
 
@@ -133,17 +114,50 @@ class Actors:
             ) from None
 
 
+class PrepareActor:
+    """A Ray actor that computes features and writes them to the feature store.
+
+    It has threads of its own, because Ray's threads lose their thread-local models between calls.
+    """
+
+    def start(
+        self, values: dict[str, Any], folder: Path, names: list[str], marker: Path, threads: int
+    ) -> str:
+        """Opens the named streams, and returns a digest of their store keys for comparison.
+
+        `marker` is a folder that the command made in the store, to test that the node shares it.
+        """
+        if not marker.exists():
+            raise SettingsError(f"A Ray node does not share the store, {marker.parent}. {_ADVICE}")
+        config = parse_config(values, folder, "The config on a Ray node")
+        catalog = StreamCatalog(config, lenient=True, preparing=True, is_surveyed=True)
+        streams = [catalog.stream(name) for name in names]
+        self._threads = ThreadWorkers(streams, threads)
+        return keys_digest(streams)
+
+    def run_task(self, task: Task) -> list[EntryResult]:
+        results = self._threads.submit(task).result()
+        # Flush before returning, so that an actor's death loses only tasks that will be run again.
+        self._threads.flush()
+        return results
+
+    def close(self) -> None:
+        self._threads.close()
+
+
 def actor_shapes(
     nodes: list[dict[str, float]], workers: int | None, runs_models: bool
 ) -> list[tuple[int, int]]:
-    """The threads and GPUs of each actor. Models go to GPUs if there are any, one actor on each."""
+    """Returns each actor's threads and GPUs. Models run on GPUs, if any, with one actor on each."""
     sizes = [(int(node.get("CPU", 0)), int(node.get("GPU", 0))) for node in nodes]
     on_gpus = runs_models and any(cpus and gpus for cpus, gpus in sizes)
     wanted = workers or _DEFAULT_THREADS
-    shapes = []
+    resources = []
     for cpus, gpus in sizes:
         count = min(cpus, gpus) if on_gpus else -(-cpus // wanted)
-        shapes += [(min(wanted, (cpus + number) // count), int(on_gpus)) for number in range(count)]
-    if not shapes:
+        resources += [
+            (min(wanted, (cpus + number) // count), int(on_gpus)) for number in range(count)
+        ]
+    if not resources:
         raise SettingsError("The Ray cluster has no CPUs to give. Add a node, and try again.")
-    return shapes
+    return resources

@@ -1,1 +1,1 @@
-"""What every package needs: errors, settings, array types, keys and socket addresses."""
+"""The basics that the other packages share, such as errors, settings, array types and keys."""

@@ -1,7 +1,7 @@
 """Short names for the types of NumPy arrays.
 
-Native functions are compiled for the types that they are annotated with, so the number of axes is
-part of the names that they use.
+Kernels are compiled for the types in their annotations, so arrays with more than one axis have
+names of their own.
 """
 
 from typing import Annotated, Any

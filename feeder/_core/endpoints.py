@@ -1,4 +1,4 @@
-"""ZeroMQ addresses, checked before a socket sees them."""
+"""Parses and checks ZeroMQ addresses before they are given to a socket."""
 
 import re
 from dataclasses import dataclass
@@ -10,8 +10,10 @@ from feeder._core.errors import SettingsError
 
 @dataclass(frozen=True)
 class Endpoint:
+    """A parsed ZeroMQ address: the host and port of tcp://, or the path of ipc://."""
+
     host: str = ""
-    port: int = 0  # 0 where the system is to choose
+    port: int = 0  # 0 lets the system choose
     path: str = ""
 
     @classmethod

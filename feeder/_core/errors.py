@@ -2,7 +2,7 @@
 
 
 class FeederError(Exception):
-    """Root of every error that Feeder raises on purpose."""
+    """The base class of every error that Feeder raises on purpose."""
 
 
 class SettingsError(FeederError):

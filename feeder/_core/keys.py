@@ -1,4 +1,4 @@
-"""The files of CURVE keys.
+"""Creates and reads the key files for CURVE, which is ZeroMQ's encryption.
 
 A key folder holds `daemon.secret`, and for each client `NAME.secret` and `NAME.public`. The daemon
 admits the clients whose public file is there. A client needs only its own secret file.
@@ -21,14 +21,16 @@ _Key = Annotated[str, msgspec.Meta(pattern=r"^[0-9a-zA-Z.\-:+=^!/*?&<>()\[\]{}@%
 
 
 class KeyFile(msgspec.Struct, frozen=True, omit_defaults=True):
+    """The contents of a JSON file that holds the encryption keys of a daemon or a client."""
+
     version: Literal[1]
     public: _Key
-    secret: _Key | None = None
-    daemon: _Key | None = None
+    secret: _Key | None = None  # only in a .secret file
+    daemon: _Key | None = None  # the daemon's public key, in a client's .secret file
 
 
 def make_keys(folder: Path, clients: list[str]) -> list[Path]:
-    """Write the clients' keys, and the daemon's unless it has some. Overwrites nothing."""
+    """Writes new keys for the clients, and for the daemon if it has none. Overwrites nothing."""
     for name in clients:
         if name == DAEMON or not re.fullmatch(r"\w[\w.-]*", name):
             raise SettingsError(f"{name!r} cannot name a client. Use letters, digits and `._-`.")
@@ -51,7 +53,7 @@ def daemon_keys(folder: Path) -> KeyFile:
 
 
 def client_keys(path: Path) -> KeyFile:
-    """`path` is a client's secret file, or a folder with the default client's."""
+    """Reads a client's secret file. If `path` is a folder, reads the default client's file."""
     return _read(path / f"{DEFAULT_CLIENT}.secret" if path.is_dir() else path, "daemon")
 
 
@@ -73,7 +75,7 @@ def _write(path: Path, keys: KeyFile) -> Path:
     return path
 
 
-def _read(path: Path, needed: str) -> KeyFile:
+def _read(path: Path, required_key: str) -> KeyFile:
     try:
         keys = msgspec.json.decode(path.read_bytes(), type=KeyFile)
     except (OSError, ValueError, msgspec.MsgspecError) as error:
@@ -81,7 +83,7 @@ def _read(path: Path, needed: str) -> KeyFile:
         raise SettingsError(
             f"Cannot read the key file {path}: {cause}. `feeder keygen FOLDER` makes keys."
         ) from None
-    if getattr(keys, needed) is None:
+    if getattr(keys, required_key) is None:
         raise SettingsError(
             f"{path} is the wrong kind of key file. A trainer needs its own NAME.secret, and a "
             f"daemon the folder that holds {DAEMON}.secret."

@@ -1,4 +1,4 @@
-"""Slow set-up, such as compiling, that is done on first use."""
+"""Delays slow set-up, such as compiling, until its first use."""
 
 import functools
 import threading
@@ -9,13 +9,13 @@ T = TypeVar("T")
 
 
 def once(make: Callable[[], T]) -> Callable[[], T]:
-    """Like `functools.cache`, which alone would let threads that arrive together each make one."""
-    lock, made = threading.Lock(), functools.cache(make)
+    """Caches the result of `make`. Unlike `functools.cache`, concurrent threads share one call."""
+    lock, cached_make = threading.Lock(), functools.cache(make)
 
     @functools.cache
     @functools.wraps(make)
     def get() -> T:
         with lock:
-            return made()
+            return cached_make()
 
     return get

@@ -1,10 +1,10 @@
-"""Work on many files at once, with progress."""
+"""Runs a function on many files in parallel threads, and reports its progress."""
 
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
-Progress = Callable[[int, int], None]
+Progress = Callable[[int, int], None]  # receives the number done and the total
 
 _Input = TypeVar("_Input")
 _Result = TypeVar("_Result")
@@ -18,9 +18,9 @@ def in_parallel(
     workers: int,
     progress: Progress | None,
 ) -> Iterator[_Result]:
-    """The results in order. `progress` is called in this thread with (done, total)."""
-    step = min(_MAX_FILES_PER_TASK, len(items) // (8 * workers) + 1)
-    tasks = (items[start : start + step] for start in range(0, len(items), step))
+    """Yields `work(item)` for each item, in order. `progress` is called on the calling thread."""
+    chunk_size = min(_MAX_FILES_PER_TASK, len(items) // (8 * workers) + 1)
+    tasks = (items[start : start + chunk_size] for start in range(0, len(items), chunk_size))
     pool = ThreadPoolExecutor(workers, thread_name_prefix="feeder-index")
     try:
         done = 0

@@ -1,1 +1,6 @@
-"""The daemon: a socket loop, a scheduler, worker threads and metrics."""
+"""The daemon, which builds batches and sends them to trainers.
+
+A batch request passes through `router` (the socket), `handler`, `plan_cache` (which clips are in
+the batch), `scheduler` (when to build it) and `worker_pool`. The batch is built in the `arena`, and
+leaves by the socket or through `shared_memory`. `daemon` connects these parts.
+"""

@@ -1,7 +1,7 @@
-"""The queue's memory: one allocation, handed out in blocks.
+"""The memory in which the daemon builds batches: one large allocation, divided into blocks.
 
-With batches of every size coming and going, malloc would hold half as much again as the queue, and
-fault the large ones in page by page.
+Batches of every size come and go. With malloc, the process would hold one and a half times the size
+of the queue, and each large batch would cause a page fault for every page.
 """
 
 import bisect
@@ -23,57 +23,64 @@ ALIGNMENT = 64
 
 
 class Arena:
-    """For one thread. A block comes back by itself, from any thread, when its last view is gone."""
+    """A fixed pool of memory from which each batch gets one block.
+
+    Only one thread may allocate. A block is freed automatically, from any thread, when its last
+    NumPy view is gone.
+    """
 
     def __init__(self, capacity: int, shared: SharedMemory | None = None) -> None:
         self._shared = shared
         # Pages take memory only once they are used, and low addresses are used first.
         self._memory = shared.view if shared else _private_memory(capacity)
         self._address = _address(np.frombuffer(self._memory, np.uint8))
-        self._gaps = [(0, capacity)]
-        self._returned: deque[tuple[int, int]] = deque()
+        self._free_ranges = [(0, capacity)]  # the start and end of each free range, sorted
+        self._freed: deque[tuple[int, int]] = deque()  # not yet merged into the free ranges
 
-    def has_gap(self, nbytes: int) -> bool:
-        self._collect()
-        return any(start + _aligned(nbytes) <= end for start, end in self._gaps)
+    def has_free_block(self, nbytes: int) -> bool:
+        self._merge_freed()
+        return any(start + _aligned(nbytes) <= end for start, end in self._free_ranges)
 
-    def take(self, nbytes: int) -> Bytes | None:
-        """None where no gap is large enough."""
-        self._collect()
-        for place, (start, gap_end) in enumerate(self._gaps):
-            if (end := start + _aligned(nbytes)) <= gap_end:
-                self._gaps[place : place + 1] = [(end, gap_end)] if end < gap_end else []
-                # Through a memoryview, so that views of the block keep it, not the arena, alive.
+    def allocate(self, nbytes: int) -> Bytes | None:
+        """Returns a block from the first free range that is large enough, or None."""
+        self._merge_freed()
+        for index, (start, free_end) in enumerate(self._free_ranges):
+            if (end := start + _aligned(nbytes)) <= free_end:
+                self._free_ranges[index : index + 1] = [(end, free_end)] if end < free_end else []
+                # Through a memoryview, NumPy makes the block the base of its views, not the arena.
                 block = np.frombuffer(self._memory[start:end], np.uint8)
-                weakref.finalize(block, self._returned.append, (start, end)).atexit = False
+                weakref.finalize(block, self._freed.append, (start, end)).atexit = False
                 return block
         return None
 
     def allocator(self, block: Bytes | None) -> "BlockAllocator":
-        """For the thread that will write the block, since getting its pages may take long."""
+        """Call this on the thread that writes the block: committing its pages may be slow."""
         if block is None:
             return BlockAllocator(None)
         end = _address(block) - self._address + len(block)
-        is_usable = not self._shared or self._shared.back(end)
+        is_usable = not self._shared or self._shared.commit(end)
         return BlockAllocator(block if is_usable else None, self._address)
 
-    def _collect(self) -> None:
-        while self._returned:
-            self._add_gap(*self._returned.popleft())
+    def _merge_freed(self) -> None:
+        while self._freed:
+            self._add_free_range(*self._freed.popleft())
 
-    def _add_gap(self, start: int, end: int) -> None:
-        first = last = bisect.bisect(self._gaps, (start, end))
-        if first and self._gaps[first - 1][1] == start:
+    def _add_free_range(self, start: int, end: int) -> None:
+        first = last = bisect.bisect(self._free_ranges, (start, end))
+        if first and self._free_ranges[first - 1][1] == start:
             first -= 1
-            start = self._gaps[first][0]
-        if last < len(self._gaps) and self._gaps[last][0] == end:
-            end = self._gaps[last][1]
+            start = self._free_ranges[first][0]
+        if last < len(self._free_ranges) and self._free_ranges[last][0] == end:
+            end = self._free_ranges[last][1]
             last += 1
-        self._gaps[first:last] = [(start, end)]
+        self._free_ranges[first:last] = [(start, end)]
 
 
 class BlockAllocator:
-    """Cuts one batch's arrays from a block; or allocates them, where it has none or is used up."""
+    """Allocates the arrays of one batch inside its block of the arena, like `np.empty`.
+
+    It uses ordinary memory if it has no block, or if the block is full.
+    """
 
     def __init__(self, block: Bytes | None, arena_address: int = 0) -> None:
         self._block = block
@@ -86,8 +93,11 @@ class BlockAllocator:
             return np.empty(shape, dtype)
         return np.ndarray(shape, dtype, self._block, start)
 
-    def take_in(self, frame: Bytes) -> tuple[Bytes, MemorySpan | None]:
-        """The frame and its place in the arena. One from elsewhere moves in, if there is room."""
+    def move_into_block(self, frame: Bytes) -> tuple[Bytes, MemorySpan | None]:
+        """Copies a frame into the block, unless it is there already or does not fit.
+
+        Returns the frame and its span in the arena, which is None if the frame stays outside.
+        """
         block, size = self._block, len(frame)
         if block is None:
             return frame, None

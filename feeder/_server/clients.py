@@ -1,4 +1,4 @@
-"""The trainers that a daemon has heard from lately."""
+"""Keeps track of the trainers that have recently asked the daemon for batches."""
 
 import time
 from collections import Counter, OrderedDict
@@ -8,79 +8,88 @@ from dataclasses import dataclass
 from feeder._wire.limits import MAX_CLIENTS
 from feeder._wire.messages import BatchRequest, TrainerStats, TrainerStatus, verdict
 
-_FORGET_SECONDS = 2 * 3600
-# The share of the queue that a lone job's first batches may keep, for one that starts just after.
-_HEAD_START = 1 / 8
+_MAX_SILENT_SECONDS = 2 * 3600  # after this, a trainer is no longer shown in the status
+# While a training job is alone, only its first batches are cached, up to this share of the queue.
+# They are for a second job that starts just after it.
+_LONE_JOB_CACHE_SHARE = 1 / 8
 
 
 @dataclass
-class _Trainer:
-    course: Hashable  # the same for trainers that ask for the same batches
-    want: BatchRequest
-    seen: float = 0.0
-    ordered_bytes: int = 0
+class _TrainerRecord:
+    """What the daemon remembers about one trainer, mainly its latest batch request."""
+
+    sequence_key: Hashable  # equal for trainers that ask for the same sequence of batches
+    last_request: BatchRequest
+    last_seen: float = 0.0
+    requested_bytes: int = 0  # an estimate for all ranks of its job together
 
 
 class ClientRegistry:
-    def __init__(self) -> None:
-        self._trainers: OrderedDict[bytes, _Trainer] = OrderedDict()
-        self._courses: Counter[Hashable] = Counter()
+    """Tracks the daemon's trainers, to report their status and to decide which batches to cache."""
 
-    def note(self, client: bytes, want: BatchRequest) -> None:
-        course = want.epoch.stream_version.stream, want.epoch.seed, want.epoch.layout, want.rank
+    def __init__(self) -> None:
+        self._trainers: OrderedDict[bytes, _TrainerRecord] = OrderedDict()  # least recent first
+        self._trainers_per_sequence: Counter[Hashable] = Counter()
+
+    def record(self, client: bytes, request: BatchRequest) -> None:
+        epoch = request.epoch
+        sequence_key = epoch.stream_version.stream, epoch.seed, epoch.layout, request.rank
         trainer = self._trainers.get(client)
-        if trainer is None or trainer.course != course:
-            self.forget(client)
-            trainer = self._trainers[client] = _Trainer(course, want)
-            self._courses[course] += 1
-        trainer.want, trainer.seen = want, time.monotonic()
+        if trainer is None or trainer.sequence_key != sequence_key:
+            self.remove(client)
+            trainer = self._trainers[client] = _TrainerRecord(sequence_key, request)
+            self._trainers_per_sequence[sequence_key] += 1
+        trainer.last_request, trainer.last_seen = request, time.monotonic()
         self._trainers.move_to_end(client)
         if len(self._trainers) > MAX_CLIENTS:
-            self.forget(next(iter(self._trainers)))
+            self.remove(next(iter(self._trainers)))
 
-    def is_worth_keeping(self, client: bytes, nbytes: int, capacity: int) -> bool:
-        """Counts the client's next batch, and says whether another job may come to ask for it.
+    def should_cache(self, client: bytes, nbytes: int, capacity: int) -> bool:
+        """Counts the client's next batch, and returns whether another job may ask for it too.
 
-        Keeping them all would fill the queue, and have every batch written to cold memory.
+        Caching every batch would fill the queue, so that each one is written to cold memory.
         """
         if (trainer := self._trainers.get(client)) is None:
             return False
-        trainer.ordered_bytes += nbytes * trainer.want.epoch.layout.world_size
-        return self._courses[trainer.course] > 1 or trainer.ordered_bytes <= capacity * _HEAD_START
-
-    def forget(self, client: bytes) -> None:
-        if trainer := self._trainers.pop(client, None):
-            self._courses[trainer.course] -= 1
-            if not self._courses[trainer.course]:
-                del self._courses[trainer.course]
-
-    def trainers(self, borrowers: Container[bytes]) -> list[TrainerStatus]:
-        now = time.monotonic()
-        found = (
-            _status(client, trainer.want, now - trainer.seen, client in borrowers)
-            for client, trainer in self._trainers.items()
-            if now - trainer.seen < _FORGET_SECONDS
+        trainer.requested_bytes += nbytes * trainer.last_request.epoch.layout.world_size
+        return (
+            self._trainers_per_sequence[trainer.sequence_key] > 1
+            or trainer.requested_bytes <= capacity * _LONE_JOB_CACHE_SHARE
         )
-        # A trainer that has reconnected stands here twice; its later entry wins.
-        trainers = {(each.stream, each.rank, each.name): each for each in found}
-        return [trainers[key] for key in sorted(trainers)]
+
+    def remove(self, client: bytes) -> None:
+        if trainer := self._trainers.pop(client, None):
+            self._trainers_per_sequence[trainer.sequence_key] -= 1
+            if not self._trainers_per_sequence[trainer.sequence_key]:
+                del self._trainers_per_sequence[trainer.sequence_key]
+
+    def statuses(self, using_shared_memory: Container[bytes]) -> list[TrainerStatus]:
+        now = time.monotonic()
+        statuses = (
+            _status(client, each.last_request, now - each.last_seen, client in using_shared_memory)
+            for client, each in self._trainers.items()
+            if now - each.last_seen < _MAX_SILENT_SECONDS
+        )
+        # A trainer that has reconnected has two records. The later one wins.
+        unique = {(each.stream, each.rank, each.name): each for each in statuses}
+        return [unique[key] for key in sorted(unique)]
 
 
 def _status(
-    client: bytes, want: BatchRequest, silent_seconds: float, borrows: bool
+    client: bytes, request: BatchRequest, silent_seconds: float, uses_shared_memory: bool
 ) -> TrainerStatus:
-    report = want.report or TrainerStats(f"client {client.hex()}", 0.0, 0.0, None)
+    stats = request.report or TrainerStats(f"client {client.hex()}", 0.0, 0.0, None)
     return TrainerStatus(
-        name=report.trainer,
-        stream=want.epoch.stream_version.stream,
-        rank=want.rank,
-        world_size=want.epoch.layout.world_size,
-        epoch=want.epoch.number,
-        step=want.epoch.steps_before + want.step,
-        batches_per_second=report.batches_per_second,
-        waiting=report.waiting,
-        cause=report.cause,
-        verdict=verdict(report.waiting, report.cause),
+        name=stats.trainer,
+        stream=request.epoch.stream_version.stream,
+        rank=request.rank,
+        world_size=request.epoch.layout.world_size,
+        epoch=request.epoch.number,
+        step=request.epoch.steps_before + request.step,
+        batches_per_second=stats.batches_per_second,
+        waiting=stats.waiting,
+        cause=stats.cause,
+        verdict=verdict(stats.waiting, stats.cause),
         silent_seconds=silent_seconds,
-        transport="memory" if borrows else "socket",
+        transport="memory" if uses_shared_memory else "socket",
     )

@@ -1,4 +1,4 @@
-"""Puts a daemon together: bind, index, serve."""
+"""Runs a daemon: binds its socket, indexes its corpora, and serves requests."""
 
 import asyncio
 import contextlib
@@ -29,20 +29,25 @@ def run_daemon(
     display: Display = no_display,
     on_ready: Callable[[str], object] = lambda _: None,
 ) -> None:
-    """Serve until a signal raises KeyboardInterrupt. `on_ready` is given the real address."""
+    """Serves until a signal raises KeyboardInterrupt.
+
+    `on_ready` receives the address with its real port, once requests are being answered. With
+    `cache_sent` off, no sent batch is cached for other trainers.
+    """
 
     async def serve() -> None:
         capacity = round(config.server.queue_mb * 2**20)
-        if shared := try_shared_memory(capacity) if config.server.shared_memory else None:
+        shared = try_shared_memory(capacity) if config.server.shared_memory else None
+        if shared:
             stack.callback(shared.close)
         worker_pool = stack.enter_context(
             contextlib.closing(WorkerPool(config.workers, capacity, keep_sent, shared))
         )
         plan_cache = stack.enter_context(contextlib.closing(PlanCache(catalog)))
-        lender = SharedMemoryServer()
+        memory_server = SharedMemoryServer()
         if shared:
-            await lender.listen(shared)
-        handler = RequestHandler(router, plan_cache, worker_pool, lender)
+            await memory_server.listen(shared)
+        handler = RequestHandler(router, plan_cache, worker_pool, memory_server)
         if config.server.metrics is not None:
             stack.enter_context(serve_metrics(config.server.metrics, handler.status))
         router.listen(handler.handle)
@@ -50,17 +55,18 @@ def run_daemon(
             "Listening on %s%s with %d workers and a queue of %g MB",
             *(router.address, " (encrypted)" * bool(keys), config.workers, config.server.queue_mb),
         )
-        with contextlib.closing(lender):
+        with contextlib.closing(memory_server):
             on_ready(router.address)
             await asyncio.Future()
 
     keys = Path(config.server.keys) if config.server.keys else None
     with contextlib.ExitStack() as stack:
-        # The address is claimed first, so that a clash shows before a long indexing.
+        # Bind first, so that an address that is in use is reported before the slow indexing.
         router = stack.enter_context(contextlib.closing(Router(config.server.bind, keys, insecure)))
         catalog = StreamCatalog(config, display)
         for stream in catalog.latest.values():
             log_summary(stream)
             stream.builder.warm_up()
-        gc.freeze()  # or each full collection would walk all of Numba while workers wait
+        # Otherwise each full garbage collection would visit all of Numba while the workers wait.
+        gc.freeze()
         run_loop(serve())

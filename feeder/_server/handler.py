@@ -1,4 +1,7 @@
-"""Answers requests. Each carries its whole address, so none depends on an earlier one."""
+"""Answers the requests of clients.
+
+Each request carries its whole address, so none depends on an earlier one.
+"""
 
 import asyncio
 import logging
@@ -14,269 +17,289 @@ from feeder._sampling.plan import EpochPlan
 from feeder._server.clients import ClientRegistry
 from feeder._server.plan_cache import PlanCache
 from feeder._server.router import Router
-from feeder._server.scheduler import Claim
+from feeder._server.scheduler import ScheduledRequest
 from feeder._server.shared_memory import SharedMemoryServer
 from feeder._server.worker_pool import EncodedBatch, WorkerPool
 from feeder._stream.stream import BatchJob, Stream
 from feeder._wire import messages as wire
-from feeder._wire.frames import Frame, encode, error_reply, sendable
+from feeder._wire.frames import Frame, encode, error_reply, escape_surrogates
 from feeder._wire.limits import MAX_CLIENTS, MAX_OPEN_BYTES, MAX_OPEN_REQUESTS
 
 log = logging.getLogger("feeder")
 
-# Large requests are refused first, so that they cannot crowd out the trainers' small ones.
+# Only requests above this size are refused for lack of memory, so that large ones cannot crowd out
+# the small ones that trainers send.
 _SMALL_REQUEST_BYTES = 4096
 
 
 @dataclass(eq=False)
-class _OpenRequest:
-    """An open request. It has a task only while it waits for an edition, a plan or a size."""
+class _RequestState:
+    """The handler's record of a request that it has accepted and not yet finished."""
 
     client: bytes
     id: int
-    size: int
-    began: float = field(default_factory=time.monotonic)
+    nbytes: int  # the size of the request's own frames
+    received_at: float = field(default_factory=time.monotonic)
+    # Set only while the request waits for a stream version, an epoch plan or its batch's size.
     task: asyncio.Task[None] | None = None
-    claim: Claim | None = None
-    is_leaving: bool = False
+    scheduled: ScheduledRequest | None = None  # set once the worker pool has been asked for a batch
+    is_sending: bool = False
 
 
 class RequestHandler:
+    """Answers clients' requests, and passes those that need a batch to the worker pool.
+
+    It runs on the event loop. A client is known by the routing id that ZeroMQ gave it.
+    """
+
     def __init__(
         self,
         router: Router,
         plan_cache: PlanCache,
         worker_pool: WorkerPool,
-        lender: SharedMemoryServer,
+        memory_server: SharedMemoryServer,
     ) -> None:
-        self._lender = lender
         self._router = router
         self._plan_cache = plan_cache
         self._worker_pool = worker_pool
+        self._memory_server = memory_server
         self._clients = ClientRegistry()
-        self._open: dict[bytes, set[_OpenRequest]] = {}
+        self._open_requests: dict[bytes, set[_RequestState]] = {}  # by client
         self._open_bytes = 0
-        self._began = time.monotonic()
-        self._batches_sent = self._batches_lent = 0
+        self._started_at = time.monotonic()
+        self._batches_sent = self._batches_leased = 0
 
     def handle(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
+        """Answers a request now, or starts the work for it. `frames` includes its header."""
         match request:
             case wire.HelloRequest():
-                offer = self._lender.offer(client) if request.borrow else None
+                offer = self._memory_server.offer(client) if request.borrow else None
                 self._router.reply(client, wire.HelloReply(id=request.id, offer=offer))
             case wire.StatusRequest():
                 self._router.reply(client, wire.StatusReply(id=request.id, status=self.status()))
             case wire.CancelRequest():
-                self._withdraw(client, request.id)
+                self._cancel(client, request.id)
             case wire.GoodbyeRequest():
-                self._forget(client)
+                self._remove_client(client)
             case _:
                 self._accept(client, request, frames)
 
     def status(self) -> wire.DaemonStatus:
-        worker_pool, scheduler = self._worker_pool, self._worker_pool.scheduler
+        pool, scheduler = self._worker_pool, self._worker_pool.scheduler
         streams = self._plan_cache.catalog.latest
-        uptime = time.monotonic() - self._began
+        uptime = time.monotonic() - self._started_at
         return wire.DaemonStatus(
             uptime_seconds=uptime,
-            workers=worker_pool.workers,
-            workers_busy=worker_pool.workers - scheduler.idle_workers,
-            worker_load=sum(worker_pool.stage_seconds.values())
-            / max(uptime * worker_pool.workers, 1e-9),
-            stage_seconds=dict(worker_pool.stage_seconds),
+            workers=pool.workers,
+            workers_busy=pool.workers - scheduler.idle_workers,
+            worker_load=sum(pool.stage_seconds.values()) / max(uptime * pool.workers, 1e-9),
+            stage_seconds=dict(pool.stage_seconds),
             queue_capacity_bytes=scheduler.capacity,
-            queue_reserved_bytes=scheduler.reserved,
-            queue_kept_bytes=scheduler.kept_bytes,
+            queue_reserved_bytes=scheduler.reserved_bytes,
+            queue_kept_bytes=scheduler.cached_bytes,
             batches_sent=self._batches_sent,
-            batches_lent=self._batches_lent,
+            batches_lent=self._batches_leased,
             streams=[
                 wire.StreamStatus(
                     name=name,
                     clips=len(stream.filter_result.clips),
                     left_out=stream.filter_result.counts(stream.table).total(),
                     hours=stream.total_seconds / 3600,
-                    batches_built=worker_pool.batches_built[name],
+                    batches_built=pool.batches_built[name],
                 )
                 for name, stream in streams.items()
             ],
-            trainers=self._clients.trainers(borrowers=self._lender.lifelines),
+            trainers=self._clients.statuses(using_shared_memory=self._memory_server.connections),
             bad_clips=[
-                wire.UnreadableClipStatus(name, id, sendable(cause))
+                wire.UnreadableClipStatus(name, id, escape_surrogates(cause))
                 for name, stream in streams.items()
                 for id, cause in stream.unreadable_clips.causes().items()
             ],
         )
 
     def _accept(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
-        matters = self._open.get(client, set())
-        size = sum(map(len, frames))
-        if len(matters) >= MAX_OPEN_REQUESTS:
-            excess = f"A client may have {MAX_OPEN_REQUESTS} requests open. Lower `prefetch`."
-        elif not matters and len(self._open) >= MAX_CLIENTS:
-            excess = f"The daemon serves {MAX_CLIENTS:,} clients at once. Add a replica."
-        elif size > _SMALL_REQUEST_BYTES and self._open_bytes + size > MAX_OPEN_BYTES:
-            excess = f"The daemon holds {MAX_OPEN_BYTES >> 20} MB of requests already. Ask later."
+        """Starts on a request, unless that would exceed one of the daemon's limits."""
+        open_requests = self._open_requests.get(client, set())
+        nbytes = sum(map(len, frames))
+        if len(open_requests) >= MAX_OPEN_REQUESTS:
+            reason = f"A client may have {MAX_OPEN_REQUESTS} requests open. Lower `prefetch`."
+        elif not open_requests and len(self._open_requests) >= MAX_CLIENTS:
+            reason = f"The daemon serves {MAX_CLIENTS:,} clients at once. Add a replica."
+        elif nbytes > _SMALL_REQUEST_BYTES and self._open_bytes + nbytes > MAX_OPEN_BYTES:
+            reason = f"The daemon holds {MAX_OPEN_BYTES >> 20} MB of requests already. Ask later."
         else:
-            matter = _OpenRequest(client, request.id, size)
-            self._open.setdefault(client, matters).add(matter)
-            self._open_bytes += size
-            self._begin(matter, request, frames[1:])
+            state = _RequestState(client, request.id, nbytes)
+            self._open_requests.setdefault(client, open_requests).add(state)
+            self._open_bytes += nbytes
+            self._start(state, request, frames[1:])
             return
-        self._router.reply(client, error_reply(request.id, DaemonError(excess)))
+        self._router.reply(client, error_reply(request.id, DaemonError(reason)))
 
-    def _begin(self, matter: _OpenRequest, request: wire.Request, files: list[Frame]) -> None:
+    def _start(self, state: _RequestState, request: wire.Request, files: list[Frame]) -> None:
         if isinstance(request, wire.BatchRequest):
-            self._clients.note(matter.client, request)
-            if at_hand := self._plan_cache.at_hand(request.epoch):
+            self._clients.record(state.client, request)
+            # Nearly all requests are for an epoch that is already planned, and need no task.
+            if stream_and_plan := self._plan_cache.get_if_ready(request.epoch):
                 try:
-                    self._order_step(matter, request, *at_hand)
+                    self._submit_step(state, request, *stream_and_plan)
                 except Exception as error:
-                    self._refuse(matter, error)
+                    self._fail(state, error)
                 return
-        matter.task = asyncio.create_task(self._answer_or_refuse(matter, request, files))
+        state.task = asyncio.create_task(self._answer_or_fail(state, request, files))
 
-    async def _answer_or_refuse(
-        self, matter: _OpenRequest, request: wire.Request, files: list[Frame]
+    async def _answer_or_fail(
+        self, state: _RequestState, request: wire.Request, files: list[Frame]
     ) -> None:
         try:
-            if reply := await self._answer(matter, request, files):
-                self._router.reply(matter.client, reply)
-                self._finish(matter)
+            if reply := await self._answer(state, request, files):
+                self._router.reply(state.client, reply)
+                self._finish(state)
         except Exception as error:
-            self._refuse(matter, error)
+            self._fail(state, error)
         finally:
-            matter.task = None
+            state.task = None
 
     async def _answer(
-        self, matter: _OpenRequest, request: wire.Request, files: list[Frame]
+        self, state: _RequestState, request: wire.Request, files: list[Frame]
     ) -> wire.Reply | None:
-        """None where a batch has been ordered."""
-        plan_cache = self._plan_cache
+        """Returns the reply, or None if the reply is a batch that the worker pool will build."""
+        cache = self._plan_cache
         match request:
             case wire.OpenRequest(stream_version=None):
-                return _opened(request, plan_cache.catalog.stream(request.stream))
+                return _open_reply(request, cache.catalog.stream(request.stream))
             case wire.OpenRequest(stream_version=stream_version) if stream_version:
-                return _opened(request, await plan_cache.stream(stream_version))
+                return _open_reply(request, await cache.get_stream(stream_version))
             case wire.RefreshRequest():
-                return _opened(request, await plan_cache.refresh(request))
+                return _open_reply(request, await cache.refresh(request))
             case wire.EpochSizeRequest():
-                stream = await plan_cache.stream(request.epoch.stream_version)
-                plan = await plan_cache.plan(stream, request.epoch)
-                return await plan_cache.on_planner(partial(_measured, request, stream, plan))
+                stream = await cache.get_stream(request.epoch.stream_version)
+                plan = await cache.get_plan(stream, request.epoch)
+                return await cache.run_on_planner(partial(_epoch_size_reply, request, stream, plan))
             case wire.BatchRequest():
-                stream = await plan_cache.stream(request.epoch.stream_version)
-                self._order_step(
-                    matter, request, stream, await plan_cache.plan(stream, request.epoch)
-                )
+                stream = await cache.get_stream(request.epoch.stream_version)
+                plan = await cache.get_plan(stream, request.epoch)
+                self._submit_step(state, request, stream, plan)
             case wire.FetchRequest():
-                stream = await plan_cache.stream(request.stream_version)
-                self._order(
-                    matter, stream, await plan_cache.aside(partial(stream.fetch, request.ids))
-                )
+                stream = await cache.get_stream(request.stream_version)
+                job = await cache.run_ad_hoc(partial(stream.fetch, request.ids))
+                self._submit(state, stream, job)
             case wire.InferRequest():
-                stream = await plan_cache.stream(request.stream_version)
-                job = await plan_cache.aside(partial(stream.infer, request.items, files))
-                self._order(matter, stream, job)
+                stream = await cache.get_stream(request.stream_version)
+                job = await cache.run_ad_hoc(partial(stream.infer, request.items, files))
+                self._submit(state, stream, job)
         return None
 
-    def _order_step(
-        self, matter: _OpenRequest, want: wire.BatchRequest, stream: Stream, plan: EpochPlan
+    def _submit_step(
+        self, state: _RequestState, request: wire.BatchRequest, stream: Stream, plan: EpochPlan
     ) -> None:
-        job = self._plan_cache.lookahead.job(stream, want.epoch, plan, want.step, want.rank)
+        """Submits one step of an epoch. Requests for the same step and rank share one build."""
+        epoch, step, rank = request.epoch, request.step, request.rank
+        job = self._plan_cache.lookahead.job(stream, epoch, plan, step, rank)
         capacity = self._worker_pool.scheduler.capacity
-        keep = self._clients.is_worth_keeping(matter.client, job.nbytes, capacity)
-        self._order(matter, stream, job, (want.epoch, want.step, want.rank), keep)
+        should_cache = self._clients.should_cache(state.client, job.nbytes, capacity)
+        self._submit(state, stream, job, (epoch, step, rank), should_cache)
 
-    def _order(
+    def _submit(
         self,
-        matter: _OpenRequest,
+        state: _RequestState,
         stream: Stream,
         job: BatchJob,
         key: Hashable = None,
-        keep: bool = False,
+        should_cache: bool = False,
     ) -> None:
-        deliver = partial(self._deliver, matter, time.monotonic() - matter.began)
-        matter.claim = self._worker_pool.order(
-            matter.client, matter.id, stream.config.name, key or object(), job, keep, deliver
+        """Asks the worker pool for a batch. Without a `key`, no other request can share it."""
+        on_done = partial(self._on_batch_done, state, time.monotonic() - state.received_at)
+        state.scheduled = self._worker_pool.submit(
+            state.client, state.id, stream.config.name, key or object(), job, should_cache, on_done
         )
-        self._worker_pool.advance()
+        self._worker_pool.dispatch()
 
-    def _deliver(
+    def _on_batch_done(
         self,
-        matter: _OpenRequest,
-        planning: float,
+        state: _RequestState,
+        planning_seconds: float,
         batch: EncodedBatch | BaseException,
         seconds: dict[str, float],
     ) -> None:
         if isinstance(batch, BaseException):
-            self._refuse(matter, batch)
+            self._fail(state, batch)
             return
-        seconds["planning"] = planning
-        matter.is_leaving = True
+        seconds["planning"] = planning_seconds
+        state.is_sending = True
         try:
-            is_sent = self._send(matter, batch, seconds)
+            is_sent = self._send_batch(state, batch, seconds)
         except Exception as error:
-            self._refuse(matter, error)
+            self._fail(state, error)
             return
         self._batches_sent += is_sent
         if not is_sent:
-            self._forget(matter.client)
+            self._remove_client(state.client)
 
-    def _send(self, matter: _OpenRequest, parcel: EncodedBatch, seconds: dict[str, float]) -> bool:
-        """False where the client is gone. The matter is finished when the batch has left."""
-        client, on_left = matter.client, partial(self._finish, matter)
-        header = replace(parcel.header, id=matter.id, seconds=seconds)
-        lifeline = self._lender.lifelines.get(client)
-        if not lifeline or not any(parcel.places):
-            return self._router.send_batch(client, encode(header), parcel.frames, on_left)
-        loan = wire.Lease(lifeline.lend(parcel, on_left), parcel.places)
-        rest = [frame for frame, place in zip(parcel.frames, loan.places, strict=True) if not place]
-        is_lent = False
+    def _send_batch(
+        self, state: _RequestState, batch: EncodedBatch, seconds: dict[str, float]
+    ) -> bool:
+        """Sends a batch by the socket or shared memory. Returns False if the client is gone.
+
+        The request finishes later, when ZeroMQ has freed the batch or its lease has ended.
+        """
+        client, on_freed = state.client, partial(self._finish, state)
+        header = replace(batch.header, id=state.id, seconds=seconds)
+        connection = self._memory_server.connections.get(client)
+        if not connection or not any(batch.spans):
+            return self._router.send_batch(client, encode(header), batch.frames, on_freed)
+        lease = wire.Lease(connection.start_lease(batch, on_freed), batch.spans)
+        by_socket = [
+            frame for frame, span in zip(batch.frames, batch.spans, strict=True) if not span
+        ]
+        is_sent = False
         try:
-            is_lent = self._router.reply(client, replace(header, loan=loan), rest)
+            is_sent = self._router.reply(client, replace(header, loan=lease), by_socket)
         finally:
-            if not is_lent:
-                lifeline.end_loan(loan.number)
-        self._batches_lent += is_lent
-        return is_lent
+            if not is_sent:
+                connection.end_lease(lease.number)
+        self._batches_leased += is_sent
+        return is_sent
 
-    def _refuse(self, matter: _OpenRequest, error: BaseException) -> None:
+    def _fail(self, state: _RequestState, error: BaseException) -> None:
+        """Answers a request with an error reply."""
         if not isinstance(error, FeederError):
             log.error("A request failed", exc_info=error)
             error = DaemonError(f"The daemon failed: {error!r}. See its log.")
-        self._router.reply(matter.client, error_reply(matter.id, error))
-        self._finish(matter)
+        self._router.reply(state.client, error_reply(state.id, error))
+        self._finish(state)
 
-    def _finish(self, matter: _OpenRequest) -> None:
-        self._close(matter)
-        self._worker_pool.advance()
+    def _finish(self, state: _RequestState) -> None:
+        self._release(state)
+        self._worker_pool.dispatch()
 
-    def _close(self, matter: _OpenRequest) -> None:
-        if matter not in (matters := self._open.get(matter.client, set())):
+    def _release(self, state: _RequestState) -> None:
+        """Forgets a request and frees what it holds. A second call does nothing."""
+        if state not in (open_requests := self._open_requests.get(state.client, set())):
             return
-        matters.remove(matter)
-        if not matters:
-            del self._open[matter.client]
-        self._open_bytes -= matter.size
-        if matter.claim:
-            self._worker_pool.release(matter.claim)
+        open_requests.remove(state)
+        if not open_requests:
+            del self._open_requests[state.client]
+        self._open_bytes -= state.nbytes
+        if state.scheduled:
+            self._worker_pool.release(state.scheduled)
 
-    def _withdraw(self, client: bytes, only: int | None = None) -> None:
-        for matter in list(self._open.get(client, ())):
-            # A batch that is on its way keeps its room until it has left.
-            if only in (matter.id, None) and not matter.is_leaving:
-                if matter.task:
-                    matter.task.cancel()
-                self._close(matter)
-        # Later, so that a trainer's other orders are withdrawn before any is begun.
-        asyncio.get_running_loop().call_soon(self._worker_pool.advance)
+    def _cancel(self, client: bytes, request_id: int | None = None) -> None:
+        """Cancels one request of a client, or all of them if no id is given."""
+        for state in list(self._open_requests.get(client, ())):
+            # A batch that is being sent stays reserved until it has left the process.
+            if request_id in (state.id, None) and not state.is_sending:
+                if state.task:
+                    state.task.cancel()
+                self._release(state)
+        # Dispatch later, so that no build starts for a request that the trainer cancels next.
+        asyncio.get_running_loop().call_soon(self._worker_pool.dispatch)
 
-    def _forget(self, client: bytes) -> None:
-        self._withdraw(client)
-        self._clients.forget(client)
+    def _remove_client(self, client: bytes) -> None:
+        self._cancel(client)
+        self._clients.remove(client)
 
 
-def _opened(request: wire.Message, stream: Stream) -> wire.OpenReply:
+def _open_reply(request: wire.Message, stream: Stream) -> wire.OpenReply:
     settings = stream.config.settings
     return wire.OpenReply(
         id=request.id,
@@ -287,7 +310,7 @@ def _opened(request: wire.Message, stream: Stream) -> wire.OpenReply:
     )
 
 
-def _measured(
+def _epoch_size_reply(
     request: wire.EpochSizeRequest, stream: Stream, plan: EpochPlan
 ) -> wire.EpochSizeReply:
     too_long = len(stream.too_long(request.epoch.layout))

@@ -1,4 +1,4 @@
-"""The figures of `feeder status`, for Prometheus."""
+"""Serves the numbers of `feeder status` over HTTP, for Prometheus."""
 
 import asyncio
 import logging
@@ -16,11 +16,11 @@ if TYPE_CHECKING:
 
 log = logging.getLogger("feeder")
 
-_Samples = list[tuple[dict[str, str], float]]
+_Samples = list[tuple[dict[str, str], float]]  # the labels and the value of each sample
 
 
 def metrics_address(setting: int | str) -> tuple[str, int]:
-    """A bare port means loopback."""
+    """Parses the `metrics` setting into a host and a port. A port alone means loopback."""
     if not (parts := re.fullmatch(r"(?:(.+):)?([0-9]+)", str(setting))):
         raise SettingsError(f'`metrics = {setting!r}` is not valid. Give a port, or "HOST:PORT".')
     return parts[1] or "127.0.0.1", int(parts[2])
@@ -28,7 +28,7 @@ def metrics_address(setting: int | str) -> tuple[str, int]:
 
 @contextmanager
 def serve_metrics(address: int | str, status: Callable[[], DaemonStatus]) -> Iterator[None]:
-    """`status` is called on the running loop."""
+    """Serves metrics from a background thread. `status` is called on the running event loop."""
     from wsgiref.simple_server import WSGIRequestHandler, make_server
 
     from prometheus_client import CollectorRegistry, make_wsgi_app
@@ -36,24 +36,30 @@ def serve_metrics(address: int | str, status: Callable[[], DaemonStatus]) -> Ite
 
     loop = asyncio.get_running_loop()
 
-    async def on_loop() -> DaemonStatus:
+    async def status_on_loop() -> DaemonStatus:
         return status()
 
-    class Collector:
-        def collect(self) -> Iterator["Metric"]:
-            return _metrics(asyncio.run_coroutine_threadsafe(on_loop(), loop).result())
+    class StatusCollector:
+        """Gives Prometheus the daemon's current status as metrics."""
 
-    class Quiet(WSGIRequestHandler):
+        def collect(self) -> Iterator["Metric"]:
+            return _metrics(asyncio.run_coroutine_threadsafe(status_on_loop(), loop).result())
+
+    class QuietHttpHandler(WSGIRequestHandler):
+        """Handles an HTTP request without logging it."""
+
         timeout = 10
 
         def log_message(self, format: str, *arguments: object) -> None:
             pass
 
     registry = CollectorRegistry()
-    registry.register(Collector())
+    registry.register(StatusCollector())
     host, port = metrics_address(address)
     try:
-        server = make_server(host, port, make_wsgi_app(registry), ThreadingWSGIServer, Quiet)
+        server = make_server(
+            host, port, make_wsgi_app(registry), ThreadingWSGIServer, QuietHttpHandler
+        )
     except (OSError, OverflowError) as error:
         raise SettingsError(
             f"Cannot serve metrics at {address}: {error}. Set `metrics` to a free port, like 9100."
@@ -68,21 +74,23 @@ def serve_metrics(address: int | str, status: Callable[[], DaemonStatus]) -> Ite
 def _metrics(status: DaemonStatus) -> Iterator["Metric"]:
     from prometheus_client import Metric
 
-    for name, meaning, samples in _figures(status):
+    for name, help_text, samples in _metric_table(status):
         kind = "counter" if name.endswith("_total") else "gauge"
-        metric = Metric(f"feeder_{name.removesuffix('_total')}", meaning, kind)
+        metric = Metric(f"feeder_{name.removesuffix('_total')}", help_text, kind)
         for labels, value in samples if isinstance(samples, list) else [({}, samples)]:
             metric.add_sample(f"feeder_{name}", labels, value)
         yield metric
 
 
-def _figures(status: DaemonStatus) -> list[tuple[str, str, float | _Samples]]:
-    def by_stream(figure: str) -> _Samples:
-        return [({"stream": stream.name}, getattr(stream, figure)) for stream in status.streams]
+def _metric_table(status: DaemonStatus) -> list[tuple[str, str, float | _Samples]]:
+    """Returns each metric's name, its help text, and its value or its labelled samples."""
 
-    def by_trainer(figure: str) -> _Samples:
+    def by_stream(attribute: str) -> _Samples:
+        return [({"stream": stream.name}, getattr(stream, attribute)) for stream in status.streams]
+
+    def by_trainer(attribute: str) -> _Samples:
         return [
-            ({"trainer": t.name, "stream": t.stream, "rank": str(t.rank)}, getattr(t, figure))
+            ({"trainer": t.name, "stream": t.stream, "rank": str(t.rank)}, getattr(t, attribute))
             for t in status.trainers
         ]
 
@@ -99,7 +107,7 @@ def _figures(status: DaemonStatus) -> list[tuple[str, str, float | _Samples]]:
         ("stage_seconds_total", "Worker time by stage", stages),
         ("queue_capacity_bytes", "The size of the queue", status.queue_capacity_bytes),
         ("queue_reserved_bytes", "Batches being built or sent", status.queue_reserved_bytes),
-        ("queue_kept_bytes", "Sent batches kept for sharing", status.queue_kept_bytes),
+        ("queue_kept_bytes", "Sent batches cached for sharing", status.queue_kept_bytes),
         ("batches_sent_total", "Batches sent", status.batches_sent),
         ("batches_lent_total", "Batches sent through shared memory", status.batches_lent),
         ("batches_built_total", "Batches built", by_stream("batches_built")),

@@ -1,4 +1,4 @@
-"""Editions and plans, made off the event loop, once each, and kept while they are recent."""
+"""Caches what is needed before a batch is built: stream versions, epoch plans and batch jobs."""
 
 import asyncio
 from collections import OrderedDict, deque
@@ -15,81 +15,122 @@ from feeder._wire.address import EpochAddress, StreamVersion
 from feeder._wire.messages import RefreshRequest
 
 T = TypeVar("T")
+_JobKey = tuple[Stream, EpochAddress, int, int]  # the last two are the step and the rank
 
-_OLD_STREAM_VERSIONS = 8
-# Small plans are kept by the hundred, for many jobs; large ones by the handful.
-_PLAN_BYTES, _FEWEST_PLANS, _MOST_PLANS = 64 * 2**20, 8, 256
+_MAX_OLD_STREAM_VERSIONS = 8
+# The cache holds hundreds of small plans, for many training jobs, or a few large ones.
+_PLAN_CACHE_BYTES = 64 * 2**20
+_MIN_PLANS, _MAX_PLANS = 8, 256
+
+# How many steps and rows `JobLookahead` plans in one call.
+_FIRST_LOOKAHEAD_STEPS, _MAX_LOOKAHEAD_STEPS = 4, 32
+_MAX_LOOKAHEAD_ROWS = 512
+# A job that nobody asks for is dropped once this many newer ones have been planned.
+_MAX_LOOKAHEAD_JOBS = 1024
 
 
 class PlanCache:
+    """Computes stream versions and epoch plans on background threads, and caches recent ones."""
+
     def __init__(self, catalog: StreamCatalog) -> None:
         self.catalog = catalog
-        # Indexing can take minutes, and must hold up neither planning nor the other editions.
+        # Indexing can take minutes, and must delay neither planning nor the other stream versions.
         self._indexer = ThreadPoolExecutor(1, "feeder-indexer")
         self._planners = ThreadPoolExecutor(2, "feeder-planner")
-        self._guests = ThreadPoolExecutor(1, "feeder-sizer")
-        self._stream_versions: _Recent[Stream] = _Recent(self._indexer)
-        self._plans: _Recent[EpochPlan] = _Recent(self._planners)
-        self._served = dict(catalog.latest)
-        # Begun anew whenever an edition may have left, which its jobs would keep in memory.
+        self._ad_hoc_planner = ThreadPoolExecutor(1, "feeder-ad-hoc-planner")
+        self._old_streams: _AsyncLruCache[Stream] = _AsyncLruCache(self._indexer)
+        self._plans: _AsyncLruCache[EpochPlan] = _AsyncLruCache(self._planners)
+        self._latest_before_refresh = dict(catalog.latest)
+        # Replaced whenever a stream version may have been dropped, which its jobs would keep alive.
         self.lookahead = JobLookahead()
 
-    def at_hand(self, epoch: EpochAddress) -> tuple[Stream, EpochPlan] | None:
-        """The epoch's stream and plan, unless one has to be waited for."""
-        stream = self._current(epoch.stream_version) or self._stream_versions.find(
-            epoch.stream_version
-        )
+    def get_if_ready(self, epoch: EpochAddress) -> tuple[Stream, EpochPlan] | None:
+        """Returns an epoch's stream and plan, or None if either has to be computed first."""
+        stream = self._find_stream(epoch.stream_version)
         plan = self._plans.find(epoch)
         return None if stream is None or plan is None else (stream, plan)
 
-    async def stream(self, stream_version: StreamVersion) -> Stream:
-        if stream := self._current(stream_version) or self._stream_versions.find(stream_version):
+    async def get_stream(self, version: StreamVersion) -> Stream:
+        if stream := self._find_stream(version):
             return stream
-        stream = await self._stream_versions.get(
-            stream_version, partial(self.catalog.restore, stream_version)
-        )
-        self._stream_versions.trim(_OLD_STREAM_VERSIONS)
+        stream = await self._old_streams.get(version, partial(self.catalog.restore, version))
+        self._old_streams.trim(_MAX_OLD_STREAM_VERSIONS)
         self.lookahead = JobLookahead()
         return stream
 
+    async def get_plan(self, stream: Stream, epoch: EpochAddress) -> EpochPlan:
+        plan = await self._plans.get(epoch, partial(stream.plan, epoch))
+        self._plans.trim(min(max(_PLAN_CACHE_BYTES // plan.nbytes, _MIN_PLANS), _MAX_PLANS))
+        return plan
+
     async def refresh(self, request: RefreshRequest) -> Stream:
-        # Runs that stay on what was the latest edition go on without waiting for the indexer.
-        self._served = dict(self.catalog.latest)
+        """Scans the corpora again, and returns the stream version that the trainer moves to."""
+        # Runs that stay on the version that was the latest go on without waiting for the indexer.
+        self._latest_before_refresh = dict(self.catalog.latest)
         self.lookahead = JobLookahead()
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._indexer, refresh, self.catalog, request)
 
-    async def plan(self, stream: Stream, epoch: EpochAddress) -> EpochPlan:
-        plan = await self._plans.get(epoch, partial(stream.plan, epoch))
-        self._plans.trim(min(max(_PLAN_BYTES // plan.nbytes, _FEWEST_PLANS), _MOST_PLANS))
-        return plan
-
-    async def on_planner(self, work: Callable[[], T]) -> T:
+    async def run_on_planner(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._planners, work)
 
-    async def aside(self, work: Callable[[], T]) -> T:
-        """For work whose size a client chooses, which must not hold up the trainers' plans."""
-        return await asyncio.get_running_loop().run_in_executor(self._guests, work)
+    async def run_ad_hoc(self, work: Callable[[], T]) -> T:
+        """Runs work whose size a client chooses on its own thread, so it delays no epoch plan."""
+        return await asyncio.get_running_loop().run_in_executor(self._ad_hoc_planner, work)
 
     def close(self) -> None:
-        for threads in (self._indexer, self._planners, self._guests):
-            threads.shutdown(wait=False, cancel_futures=True)
+        for executor in (self._indexer, self._planners, self._ad_hoc_planner):
+            executor.shutdown(wait=False, cancel_futures=True)
 
-    def _current(self, stream_version: StreamVersion) -> Stream | None:
-        for streams in (self.catalog.latest, self._served):
-            if (
-                stream := streams.get(stream_version.stream)
-            ) and stream.stream_version == stream_version:
+    def _find_stream(self, version: StreamVersion) -> Stream | None:
+        for streams in (self.catalog.latest, self._latest_before_refresh):
+            stream = streams.get(version.stream)
+            if stream and stream.stream_version == version:
                 return stream
-        return None
+        return self._old_streams.find(version)
 
 
-class _Recent(Generic[T]):
-    """Results by key. Those who ask at once share one computation; a failure is not kept."""
+class JobLookahead:
+    """Plans a rank's next batches together with the requested one, which costs almost nothing more.
 
-    def __init__(self, threads: Executor) -> None:
-        self._threads = threads
+    It looks further ahead while the rank asks for consecutive steps. It is not thread-safe.
+    """
+
+    def __init__(self) -> None:
+        # The job of each planned step. For the step after those, the number of steps to plan next.
+        self._ahead: dict[_JobKey, BatchJob | int] = {}
+        self._keys: deque[_JobKey] = deque()  # oldest first
+
+    def job(
+        self, stream: Stream, epoch: EpochAddress, plan: EpochPlan, step: int, rank: int
+    ) -> BatchJob:
+        job_or_count = self._ahead.pop((stream, epoch, step, rank), _FIRST_LOOKAHEAD_STEPS)
+        if isinstance(job_or_count, BatchJob):
+            return job_or_count
+        count = job_or_count
+        batches, rows = len(plan.edges) - 1, max(len(plan.draws), 1)
+        max_steps = min(_MAX_LOOKAHEAD_ROWS * batches // rows, _MAX_LOOKAHEAD_STEPS)
+        job, *later_jobs = stream.jobs(epoch, plan, step, rank, max(min(count, max_steps), 1))
+        next_count = [min(4 * count, max_steps)] if step + len(later_jobs) + 1 < plan.steps else []
+        entries: list[BatchJob | int] = [*later_jobs, *next_count]
+        for later_step, entry in enumerate(entries, step + 1):
+            self._keys.append(key := (stream, epoch, later_step, rank))
+            self._ahead[key] = entry
+        while len(self._keys) > _MAX_LOOKAHEAD_JOBS:
+            self._ahead.pop(self._keys.popleft(), None)
+        return job
+
+
+class _AsyncLruCache(Generic[T]):
+    """A least-recently-used cache that computes its missing values on background threads.
+
+    Callers that ask for a key at the same time share one computation. A failure is not cached.
+    """
+
+    def __init__(self, executor: Executor) -> None:
+        self._executor = executor
         self._results: OrderedDict[Hashable, T] = OrderedDict()
+        # Each running computation, with a marker for every caller that waits for it.
         self._running: dict[Hashable, tuple[asyncio.Future[T], set[object]]] = {}
 
     def find(self, key: Hashable) -> T | None:
@@ -97,60 +138,25 @@ class _Recent(Generic[T]):
             self._results.move_to_end(key)
         return result
 
-    async def get(self, key: Hashable, make: Callable[[], T]) -> T:
+    async def get(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._results:
-            self._results[key] = await self._share(key, make)
+            self._results[key] = await self._compute_once(key, compute)
         self._results.move_to_end(key)
         return self._results[key]
 
-    def trim(self, count: int) -> None:
-        while len(self._results) > count:
+    def trim(self, max_size: int) -> None:
+        while len(self._results) > max_size:
             self._results.popitem(last=False)
 
-    async def _share(self, key: Hashable, make: Callable[[], T]) -> T:
+    async def _compute_once(self, key: Hashable, compute: Callable[[], T]) -> T:
         if key not in self._running:
-            self._running[key] = asyncio.wrap_future(self._threads.submit(make)), set()
-        future, askers = self._running[key]
-        askers.add(me := object())
+            self._running[key] = asyncio.wrap_future(self._executor.submit(compute)), set()
+        future, waiters = self._running[key]
+        waiters.add(waiter := object())
         try:
             return await asyncio.shield(future)
         finally:
-            askers.remove(me)
-            if not askers:
+            waiters.remove(waiter)
+            if not waiters:
                 future.cancel()
                 del self._running[key]
-
-
-# MERGED: Sizing a rank's next steps along with the one that it asks for, which costs next to nothing.
-
-
-_FIRST_STEPS, _MOST_STEPS, _MOST_ROWS = 4, 32, 512  # to size at once
-_MOST_KEPT = 1024  # what is not asked for goes once so many newer ones have come
-
-_Key = tuple[Stream, EpochAddress, int, int]
-
-
-class JobLookahead:
-    """For one thread. It looks further ahead for as long as a rank goes on step by step."""
-
-    def __init__(self) -> None:
-        # Each step's job; and for the step after the last, how many to size from there on.
-        self._ahead: dict[_Key, BatchJob | int] = {}
-        self._keys: deque[_Key] = deque()
-
-    def job(
-        self, stream: Stream, epoch: EpochAddress, plan: EpochPlan, step: int, rank: int
-    ) -> BatchJob:
-        found = self._ahead.pop((stream, epoch, step, rank), _FIRST_STEPS)
-        if isinstance(found, BatchJob):
-            return found
-        most = min(_MOST_ROWS * (len(plan.edges) - 1) // max(len(plan.draws), 1), _MOST_STEPS)
-        job, *later = stream.jobs(epoch, plan, step, rank, max(min(found, most), 1))
-        further = [min(4 * found, most)] if step + len(later) + 1 < plan.steps else []
-        entries: list[BatchJob | int] = [*later, *further]
-        for number, entry in enumerate(entries, step + 1):
-            self._keys.append(key := (stream, epoch, number, rank))
-            self._ahead[key] = entry
-        while len(self._keys) > _MOST_KEPT:
-            self._ahead.pop(self._keys.popleft(), None)
-        return job

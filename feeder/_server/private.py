@@ -1,7 +1,7 @@
-"""The daemon that a Loader starts for itself.
+"""The entry point of the private daemon that a Loader starts for itself.
 
-It reads one line of JSON, answers with one line (its address, or a refusal), and ends when its
-standard input does, which the system sees to however the trainer ends.
+It reads its options as one line of JSON, and answers with one line: its address, or an error reply.
+It exits when its standard input closes, which happens however the trainer ends.
 """
 
 import json
@@ -26,39 +26,41 @@ from feeder._wire.frames import error_reply
 
 
 def main() -> None:
-    order = json.loads(sys.stdin.buffer.readline())
+    options = json.loads(sys.stdin.buffer.readline())
     # On Windows, a thread that waits on descriptor 0 blocks the loading of libraries.
-    lifeline = os.dup(0)
+    trainer_pipe = os.dup(0)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    # A user's function may print, and must not be taken for the answer.
+    # A user's function may print, and that output must not be mistaken for the answer.
     answer = os.fdopen(os.dup(1), "wb", buffering=0)
     os.dup2(2, 1)
     folder = Path(tempfile.mkdtemp(prefix="feeder-"))  # only its owner can enter
-    threading.Thread(target=_end_with_trainer, args=[lifeline, folder], daemon=True).start()
+    threading.Thread(target=_exit_with_trainer, args=[trainer_pipe, folder], daemon=True).start()
     logging.basicConfig(format="feeder: %(message)s", level=logging.WARNING)
+
+    def send_address(address: str) -> None:
+        answer.write(json.dumps(address).encode() + b"\n")
+
     try:
         with stopped_by_signals():
-            _serve(
-                order, folder, lambda address: answer.write(json.dumps(address).encode() + b"\n")
-            )
+            _serve(options, folder, send_address)
     except FeederError as error:
         answer.write(msgspec.json.encode(error_reply(0, error)) + b"\n")
     finally:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _serve(order: dict[str, Any], folder: Path, on_ready: Callable[[str], object]) -> None:
-    settings = order["settings"]
+def _serve(options: dict[str, Any], folder: Path, on_ready: Callable[[str], object]) -> None:
+    settings = options["settings"]
     if isinstance(settings, str):
         config = load_config(Path(settings))
     else:
-        config = parse_config(settings, Path(order["folder"]), "The Loader's settings")
+        config = parse_config(settings, Path(options["folder"]), "The Loader's settings")
     path = folder / "socket"
     has_ipc = zmq.has("ipc") and sys.platform != "win32" and len(bytes(path)) < zmq.IPC_PATH_MAX_LEN
     config = config.with_server(
         bind=f"ipc://{path}" if has_ipc else "tcp://127.0.0.1:*",
-        workers=_share_of_workers(config, order["ranks_on_host"]),
-        queue_mb=config.server.queue_mb / order["ranks_on_host"],
+        workers=_share_of_workers(config, options["ranks_on_host"]),
+        queue_mb=config.server.queue_mb / options["ranks_on_host"],
         keys=None,
         metrics=None,
     )
@@ -66,19 +68,17 @@ def _serve(order: dict[str, Any], folder: Path, on_ready: Callable[[str], object
 
 
 def _share_of_workers(config: Config, ranks: int) -> int:
+    """Returns the number of workers for one of the `ranks` private daemons on this host."""
     # srun and mpirun may have bound each rank to cores of its own; torchrun's ranks share theirs.
-    is_bound = "LOCAL_WORLD_SIZE" not in os.environ and config.workers * ranks <= (
-        os.cpu_count() or 1
-    )
-    return (
-        config.workers
-        if is_bound and not config.server.workers
-        else max(config.workers // ranks, 1)
-    )
+    cores = os.cpu_count() or 1
+    has_own_cores = "LOCAL_WORLD_SIZE" not in os.environ and config.workers * ranks <= cores
+    if has_own_cores and not config.server.workers:
+        return config.workers
+    return max(config.workers // ranks, 1)
 
 
-def _end_with_trainer(lifeline: int, folder: Path) -> None:
-    while os.read(lifeline, 4096):
+def _exit_with_trainer(trainer_pipe: int, folder: Path) -> None:
+    while os.read(trainer_pipe, 4096):
         pass
     shutil.rmtree(folder, ignore_errors=True)
     os._exit(0)

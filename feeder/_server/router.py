@@ -1,4 +1,4 @@
-"""A ROUTER socket on the event loop: binding, admission, and bounded receiving."""
+"""The daemon's ZeroMQ socket: binding it, authenticating clients, receiving and sending."""
 
 import asyncio
 import contextlib
@@ -22,17 +22,25 @@ from feeder._wire import limits
 from feeder._wire.frames import Frame, decode_request, encode, error_reply, request_id
 from feeder._wire.messages import Message, Request
 
-Handler = Callable[[bytes, Request, list[Frame]], None]
+log = logging.getLogger("feeder")
 
-_MESSAGES_PER_TURN = 16
+# Receives the client's routing id, the decoded request, and all of the request's frames.
+RequestCallback = Callable[[bytes, Request, list[Frame]], None]
+
+_MESSAGES_PER_CALLBACK = 16  # after these, the event loop gets to do other work
 # The kernel ends a TCP connection whose peer has vanished, or has taken no data for this long.
-# ZeroMQ's own heartbeats would cut healthy peers on slow links.
+# ZeroMQ's own heartbeats would disconnect healthy peers on slow links.
 _DEAD_PEER_SECONDS = 60
-# As plain numbers: arithmetic on pyzmq's flags costs more than sending a frame does.
+# These are plain numbers because arithmetic on pyzmq's flags costs more than sending a frame.
 _READABLE, _LAST, _MORE = int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 class Router:
+    """The daemon's ZeroMQ ROUTER socket, through which requests arrive and replies leave.
+
+    `keys` is a key folder, and turns on encryption. `insecure` allows a public address without it.
+    """
+
     def __init__(self, address: str, keys: Path | None, insecure: bool) -> None:
         self._is_closed = False
         self._context = zmq.Context()
@@ -50,15 +58,15 @@ class Router:
         socket.tcp_maxrt = _DEAD_PEER_SECONDS * 1000
         try:
             if keys:
-                self._cleanup.enter_context(admit_listed_clients(socket, keys))
-            self.address = bind(socket, address, may_be_public=bool(keys) or insecure)
+                self._cleanup.enter_context(_authenticate_clients(socket, keys))
+            self.address = _bind(socket, address, may_be_public=bool(keys) or insecure)
         except BaseException:
             self.close()
             raise
-        self._cleanup.callback(unbind, self.address)
+        self._cleanup.callback(_remove_socket_file, self.address)
 
-    def listen(self, handler: Handler) -> None:
-        """Pass each well-formed request and its frames to `handler`; refuse the rest."""
+    def listen(self, handler: RequestCallback) -> None:
+        """Passes each well-formed request to `handler`, and answers the others with an error."""
         self._loop = asyncio.get_running_loop()
         self._handler = handler
         self._loop.add_reader(self._socket.fileno(), self._receive)
@@ -66,7 +74,7 @@ class Router:
         self._receive()
 
     def reply(self, client: bytes, message: Message, arrays: Sequence[NDArray[Any]] = ()) -> bool:
-        """False where the client is gone, or takes nothing."""
+        """Sends a reply. Returns False if the client is gone, or has stopped reading."""
         return self._send([client, encode(message), *arrays])
 
     def send_batch(
@@ -74,16 +82,16 @@ class Router:
         client: bytes,
         header: bytes,
         arrays: Sequence[NDArray[Any]],
-        on_left: Callable[[], None],
+        on_freed: Callable[[], None],
     ) -> bool:
-        """Send without copying. `on_left` is called when the arrays have left, or were dropped."""
-        # ZeroMQ frees a message's frames in order, so the last large one speaks for all.
-        large = (place for place, array in enumerate(arrays) if array.nbytes >= zmq.COPY_THRESHOLD)
-        place = max(large, default=len(arrays) - 1)
-        watched = arrays[place].view()
-        weakref.finalize(watched, self._call_on_loop, on_left).atexit = False
+        """Sends without copying. Calls `on_freed` once ZeroMQ has sent or dropped the arrays."""
+        # ZeroMQ frees a message's frames in order, so it is enough to watch the last large one.
+        large = (index for index, array in enumerate(arrays) if array.nbytes >= zmq.COPY_THRESHOLD)
+        index = max(large, default=len(arrays) - 1)
+        watched = arrays[index].view()
+        weakref.finalize(watched, self._call_on_loop, on_freed).atexit = False
         frame = zmq.Frame(watched, copy=False)
-        return self._send([client, header, *arrays[:place], frame, *arrays[place + 1 :]])
+        return self._send([client, header, *arrays[:index], frame, *arrays[index + 1 :]])
 
     def close(self) -> None:
         self._is_closed = True
@@ -101,7 +109,7 @@ class Router:
         except zmq.ZMQError:
             return False
         finally:
-            # The socket's descriptor is edge-triggered, and sending can swallow an edge.
+            # The socket's descriptor is edge-triggered, and a send can use up the read event.
             if self._is_readable():
                 self._loop.call_soon(self._receive)
         return True
@@ -110,7 +118,7 @@ class Router:
         return not self._is_closed and bool(int(self._socket.get(zmq.EVENTS)) & _READABLE)
 
     def _receive(self) -> None:
-        for _ in range(_MESSAGES_PER_TURN):
+        for _ in range(_MESSAGES_PER_CALLBACK):
             if not self._is_readable():
                 return
             client, frames = self._read_message()
@@ -123,7 +131,7 @@ class Router:
         self._loop.call_soon(self._receive)
 
     def _read_message(self) -> tuple[bytes, list[Frame]]:
-        """Keeps just enough of a message that is past a limit to show that it is."""
+        """Returns the client and its frames. It discards frames once a limit has been exceeded."""
         client = self._socket.recv()
         frames: list[Frame] = []
         size, has_more = 0, True
@@ -136,14 +144,11 @@ class Router:
         return client, frames
 
 
-# MERGED: Binding a socket where that is safe, with errors that say what to do.
-
-
-def bind(socket: zmq.Socket[bytes], address: str, may_be_public: bool) -> str:
-    """Returns the address with the real port, where it gave 0 or *."""
+def _bind(socket: zmq.Socket[bytes], address: str, may_be_public: bool) -> str:
+    """Binds the socket if that is safe. Returns the address, with the real port for 0 or *."""
     endpoint = Endpoint.parse(address)
     if endpoint.path:
-        _check_vacant(Path(endpoint.path))
+        _check_path_is_free(Path(endpoint.path))
     elif not may_be_public and not is_local(address):
         raise SettingsError(
             f"{address} is open to other hosts, and anyone who reaches it could read the corpus. "
@@ -155,7 +160,7 @@ def bind(socket: zmq.Socket[bytes], address: str, may_be_public: bool) -> str:
         socket.bind(address.replace("//localhost:", "//127.0.0.1:"))
     except zmq.ZMQError as error:
         if error.errno == zmq.EADDRINUSE:
-            raise _in_use(address) from None
+            raise _address_in_use_error(address) from None
         raise SettingsError(
             f"Cannot listen on {address}: {zmq.strerror(error.errno or 0)}. Give an IP address of "
             "this host and a port from 1024 up, or a short ipc:// path in a folder that exists."
@@ -163,21 +168,21 @@ def bind(socket: zmq.Socket[bytes], address: str, may_be_public: bool) -> str:
     return socket.get_string(zmq.LAST_ENDPOINT)
 
 
-def unbind(address: str) -> None:
+def _remove_socket_file(address: str) -> None:
     if path := Endpoint.parse(address).path:
         Path(path).unlink(missing_ok=True)
 
 
 def is_local(address: str) -> bool:
-    """Whether only this host can reach the address."""
+    """Returns whether only this host can reach the address."""
     host = Endpoint.parse(address).host
     with contextlib.suppress(ValueError):
         return ipaddress.ip_address(host.strip("[]")).is_loopback
     return host in ("", "localhost", "lo", "lo0")
 
 
-def _check_vacant(path: Path) -> None:
-    """ZeroMQ would replace whatever is there, even a live daemon's socket."""
+def _check_path_is_free(path: Path) -> None:
+    """Raises if the path is in use. ZeroMQ would replace anything, even a live daemon's socket."""
     if not path.exists():
         return
     if not path.is_socket():
@@ -187,30 +192,25 @@ def _check_vacant(path: Path) -> None:
         with contextlib.suppress(ConnectionRefusedError):
             with contextlib.suppress(PermissionError, TimeoutError, BlockingIOError):
                 probe.connect(str(path))
-            raise _in_use(f"ipc://{path}")
+            raise _address_in_use_error(f"ipc://{path}")
 
 
-def _in_use(address: str) -> SettingsError:
+def _address_in_use_error(address: str) -> SettingsError:
     return SettingsError(
         f"{address} is already in use. Stop what listens there, or choose another address with "
         "--bind or `bind` under [server]."
     )
 
 
-# MERGED: Encrypts a socket with CURVE, and admits only the clients whose keys are in a folder.
-
-
-log = logging.getLogger("feeder")
-
-
 @contextmanager
-def admit_listed_clients(socket: zmq.Socket[bytes], folder: Path) -> Iterator[None]:
+def _authenticate_clients(socket: zmq.Socket[bytes], folder: Path) -> Iterator[None]:
+    """Encrypts the socket with CURVE, and admits only clients whose public keys are in `folder`."""
     keys = daemon_keys(folder)
     # Without an authenticator, CURVE admits anyone who knows the daemon's public key.
     authenticator = ThreadAuthenticator(socket.context)
     authenticator.start()
     try:
-        authenticator.configure_curve_callback(credentials_provider=_ClientList(folder))
+        authenticator.configure_curve_callback(credentials_provider=_ClientKeyChecker(folder))
         socket.curve_server = True
         socket.curve_secretkey = str(keys.secret).encode()
         yield
@@ -219,8 +219,11 @@ def admit_listed_clients(socket: zmq.Socket[bytes], folder: Path) -> Iterator[No
         authenticator.stop()
 
 
-class _ClientList:
-    """Reads the folder at each connection, so adding or removing a client needs no restart."""
+class _ClientKeyChecker:
+    """Tells ZeroMQ's authenticator whether a client's public key is in the key folder.
+
+    It reads the folder for each connection, so adding or removing a client needs no restart.
+    """
 
     def __init__(self, folder: Path) -> None:
         self._folder = folder

@@ -1,18 +1,18 @@
-"""Decides what to build and send next. A state machine, without sockets, threads or a clock.
+"""Decides which batch to build or send next, within the memory limit of the daemon's queue.
 
-A trainer's request is a claim on a batch. A batch's bytes are reserved from the start of its build
-until the last claim on it is released; then, if a claim said so, it is kept for others until its
-room is needed.
+A batch's bytes are reserved from the start of its build until the last request for it is released.
+Then, if one of those requests asked for it, the batch is cached for other trainers until its memory
+is needed. The rules are:
 
 - Trainers take turns, and each gets its earliest request first.
-- A trainer that has nothing under way goes before those that only work ahead, and they may hold
-  no more than an equal share of the queue.
-- While all that is asked for is quick to build, handing over takes as long as building. So several
-  times as many are lined up for each worker, and may be on their way to each trainer.
-- A batch waits for its room to be free in one piece.
-- A batch larger than the whole queue runs when nothing else is reserved.
-- A trainer that does not take what was sent gets no more, and when room is short, the bytes that
-  wait for it stop counting.
+- A trainer with no request in flight goes before those that are only prefetching. Each of those may
+  hold no more than an equal share of the queue.
+- While all requested batches are fast to build, handing one over takes as long as building it. So
+  several times as many builds are queued for each worker, and may be on their way to each trainer.
+- A batch waits until enough memory is free in one piece.
+- A batch larger than the whole queue is built when nothing else is reserved.
+- A trainer that does not take what was sent gets no more. When memory is short, the batches that
+  wait for such a stalled trainer stop counting as reserved.
 """
 
 import bisect
@@ -21,256 +21,280 @@ from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-STALL_SECONDS = 2.0
-QUICK_DEPTH = 4
-MAX_SENDING = 2
-MAX_KEPT = 4096  # each costs a little beyond its bytes
+STALL_SECONDS = 2.0  # a trainer is stalled if it has not taken a sent batch within this time
+MAX_SENDING = 2  # batches on their way to one trainer
+FAST_DEPTH = 4  # while builds are fast, this multiplies MAX_SENDING and the builds for each worker
+MAX_CACHED = 4096  # each cached batch costs a little memory beyond its bytes
 
 
 @dataclass(eq=False)
 class QueueEntry:
-    """A batch that is being built, or has been."""
+    """A batch in the daemon's queue, being built or finished, with the requests that share it."""
 
     key: Hashable
     nbytes: int
-    claims: list["Claim"] = field(default_factory=list)
-    result: Any = None
-    keep: bool = False
+    requests: list["ScheduledRequest"] = field(default_factory=list)
+    result: Any = None  # None until the build has finished
+    should_cache: bool = False
 
 
 @dataclass(eq=False)
-class Claim:
+class ScheduledRequest:
+    """One client's request for a batch, as the scheduler tracks it until it is released."""
+
     client: Hashable
-    order: int
-    key: Hashable
+    priority: int  # among one client's requests, the lowest goes first
+    key: Hashable  # requests with equal keys share one batch
     nbytes: int
-    keep: bool
-    is_quick: bool
-    entry: QueueEntry | None = None
+    should_cache: bool
+    is_fast: bool
+    entry: QueueEntry | None = None  # None while it waits, and after its trainer has stalled
     sent_at: float | None = None
-    # Why it was last passed over while a worker was free: "queue" or "network".
-    held_by: str | None = None
+    # Why it last had to wait although a worker was free: "queue" or "network".
+    blocked_by: str | None = None
 
 
-class Build(NamedTuple):
-    claim: Claim
+class BuildAction(NamedTuple):
+    """The scheduler's instruction to start building the batch for a request."""
+
+    request: ScheduledRequest
     entry: QueueEntry
 
 
-class Send(NamedTuple):
-    claim: Claim
+class SendAction(NamedTuple):
+    """The scheduler's instruction to send a finished build to the client that requested it."""
+
+    request: ScheduledRequest
     result: Any
 
 
 @dataclass
-class _Client:
-    waiting: list[Claim] = field(default_factory=list)
-    under_way: list[Claim] = field(default_factory=list)
-    sending: int = 0  # of those under way
+class _ClientQueue:
+    """The requests of one client: those that wait to start, and those being built or sent."""
+
+    waiting: list[ScheduledRequest] = field(default_factory=list)  # sorted by priority
+    in_flight: list[ScheduledRequest] = field(default_factory=list)
+    sending: int = 0  # how many of those in flight are being sent
 
 
 class Scheduler:
-    """`has_gap` says whether so many bytes are free in one piece."""
+    """Decides which requested batch to build or send next, sharing workers and memory fairly.
+
+    It is a state machine without sockets, threads or a clock. `capacity` is in bytes, and
+    `has_free_block` says whether a number of bytes is free in one piece.
+    """
 
     def __init__(
         self,
         capacity: int,
         workers: int,
-        keep_sent: bool = True,
-        has_gap: Callable[[int], bool] = lambda _: True,
+        cache_sent: bool = True,
+        has_free_block: Callable[[int], bool] = lambda _: True,
     ) -> None:
         self.capacity = capacity
         self.workers = workers
-        self.building = 0  # those that are lined up included
-        self.reserved = 0
-        self.kept_bytes = 0
-        # When `next` may have something to do though nothing else happens.
+        self.building = 0  # includes the builds that are queued for a worker
+        self.reserved_bytes = 0
+        self.cached_bytes = 0
+        # The time at which to call `next_action` again, even if no event has happened.
         self.deadline: float | None = None
-        self._keep_sent = keep_sent
-        self._has_gap = has_gap
-        self._clients: OrderedDict[Hashable, _Client] = OrderedDict()
-        self._entries: dict[Hashable, QueueEntry] = {}
-        self._kept: OrderedDict[Hashable, QueueEntry] = OrderedDict()
-        self._sendable: list[Claim] = []
+        self._cache_sent = cache_sent
+        self._has_free_block = has_free_block
+        self._queues: OrderedDict[Hashable, _ClientQueue] = OrderedDict()  # by client, next first
+        self._entries: dict[Hashable, QueueEntry] = {}  # all that can be shared, by key
+        self._cached: OrderedDict[Hashable, QueueEntry] = OrderedDict()  # oldest first
+        self._ready_to_send: list[ScheduledRequest] = []
 
     @property
     def idle_workers(self) -> int:
         return max(self.workers - self.building, 0)
 
-    def ask(
+    def submit(
         self,
         client: Hashable,
-        order: int,
+        priority: int,
         key: Hashable,
         nbytes: int,
-        keep: bool = True,
-        is_quick: bool = False,
-    ) -> Claim:
-        claim = Claim(client, order, key, nbytes, keep and self._keep_sent, is_quick)
-        self._enqueue(claim)
-        return claim
+        should_cache: bool = True,
+        is_fast: bool = False,
+    ) -> ScheduledRequest:
+        should_cache = should_cache and self._cache_sent
+        request = ScheduledRequest(client, priority, key, nbytes, should_cache, is_fast)
+        self._enqueue(request)
+        return request
 
     def finish(self, entry: QueueEntry, result: object, shareable: bool = True) -> None:
-        """A build has ended. A result that is not shareable goes to one claim only."""
+        """Records the end of a build.
+
+        A result that is not shareable goes to the first request only. Others wait for new builds.
+        """
         self.building -= 1
         entry.result = result
         if not shareable:
             del self._entries[entry.key]
-            for claim in entry.claims[1:]:
-                self._clients[claim.client].under_way.remove(claim)
-                self._detach(claim)
-                self._enqueue(claim)
-        self._sendable += entry.claims
-        self._settle(entry)
+            for request in entry.requests[1:]:
+                self._queues[request.client].in_flight.remove(request)
+                self._detach(request)
+                self._enqueue(request)
+        self._ready_to_send += entry.requests
+        self._unreserve_if_unused(entry)
 
-    def release(self, claim: Claim) -> None:
-        """The claim's batch has left the process, or is no longer wanted."""
-        client = self._clients[claim.client]
-        (client.waiting if claim in client.waiting else client.under_way).remove(claim)
-        client.sending -= claim.sent_at is not None
-        if claim in self._sendable:
-            self._sendable.remove(claim)
-        self._detach(claim)
-        if not client.waiting and not client.under_way:
-            del self._clients[claim.client]
+    def release(self, request: ScheduledRequest) -> None:
+        """Removes a request whose batch has left the process, or is no longer wanted."""
+        queue = self._queues[request.client]
+        (queue.waiting if request in queue.waiting else queue.in_flight).remove(request)
+        queue.sending -= request.sent_at is not None
+        if request in self._ready_to_send:
+            self._ready_to_send.remove(request)
+        self._detach(request)
+        if not queue.waiting and not queue.in_flight:
+            del self._queues[request.client]
 
-    def next(self, now: float) -> Build | Send | None:
-        """The next thing to do. Call it after every event until it gives None."""
+    def next_action(self, now: float) -> BuildAction | SendAction | None:
+        """Returns the next thing to do. Call it after every event, until it returns None."""
         self.deadline = None
-        while not self._sendable:
-            claim = self._next_shared() or self._next_to_build(now)
-            if claim is None:
+        while not self._ready_to_send:
+            request = self._next_to_share() or self._next_to_build(now)
+            if request is None:
                 return None
-            if build := self._attach(claim):
+            if build := self._attach(request):
                 return build
-        claim = self._sendable.pop(0)
-        claim.sent_at = now
-        self._clients[claim.client].sending += 1
-        assert claim.entry is not None
-        return Send(claim, claim.entry.result)
+        request = self._ready_to_send.pop(0)
+        request.sent_at = now
+        self._queues[request.client].sending += 1
+        assert request.entry is not None
+        return SendAction(request, request.entry.result)
 
-    def drop_oldest(self) -> bool:
-        """Give up the batch that has been kept longest, if there is one."""
-        if not self._kept:
+    def evict_oldest(self) -> bool:
+        """Drops the batch that has been cached longest. Returns False if none is cached."""
+        if not self._cached:
             return False
-        key, entry = self._kept.popitem(last=False)
-        self.kept_bytes -= entry.nbytes
+        key, entry = self._cached.popitem(last=False)
+        self.cached_bytes -= entry.nbytes
         del self._entries[key]
         return True
 
-    def _enqueue(self, claim: Claim) -> None:
-        if (client := self._clients.get(claim.client)) is None:
-            client = self._clients[claim.client] = _Client()
-        bisect.insort(client.waiting, claim, key=lambda claim: claim.order)
+    def _enqueue(self, request: ScheduledRequest) -> None:
+        if (queue := self._queues.get(request.client)) is None:
+            queue = self._queues[request.client] = _ClientQueue()
+        bisect.insort(queue.waiting, request, key=lambda request: request.priority)
 
-    def _next_shared(self) -> Claim | None:
-        for client in self._clients.values():
-            is_open = client.waiting and client.sending < MAX_SENDING
-            if is_open and client.waiting[0].key in self._entries:
-                return client.waiting[0]
+    def _next_to_share(self) -> ScheduledRequest | None:
+        """Finds a waiting request whose batch is already built or being built."""
+        for queue in self._queues.values():
+            can_start = queue.waiting and queue.sending < MAX_SENDING
+            if can_start and queue.waiting[0].key in self._entries:
+                return queue.waiting[0]
         return None
 
-    def _next_to_build(self, now: float) -> Claim | None:
-        if self.building >= self.workers * QUICK_DEPTH:
+    def _next_to_build(self, now: float) -> ScheduledRequest | None:
+        if self.building >= self.workers * FAST_DEPTH:
             return None
-        asking = [client for client in self._clients.values() if client.waiting]
-        depth = QUICK_DEPTH if all(client.waiting[0].is_quick for client in asking) else 1
-        if not asking or self.building >= self.workers * depth:
+        candidates = [queue for queue in self._queues.values() if queue.waiting]
+        depth = FAST_DEPTH if all(queue.waiting[0].is_fast for queue in candidates) else 1
+        if not candidates or self.building >= self.workers * depth:
             return None
-        for client in asking:
-            if not client.under_way:
-                # Nothing overtakes it, or a large batch could wait for ever.
-                if self._has_room(client.waiting[0], now):
-                    return client.waiting[0]
-                for other in asking:
-                    self._pass_over(other.waiting[0], "queue")
+        for queue in candidates:
+            if not queue.in_flight:
+                # No other request may overtake this one, or a large batch could wait for ever.
+                if self._make_room(queue.waiting[0], now):
+                    return queue.waiting[0]
+                for other in candidates:
+                    self._mark_blocked(other.waiting[0], "queue")
                 return None
-        share = self.capacity / len(self._clients)
-        for client in asking:
-            claim = client.waiting[0]
-            held = sum(other.nbytes for other in client.under_way)
-            if client.sending >= MAX_SENDING * depth:
-                self._pass_over(claim, "network")
-            elif held + claim.nbytes > share or not self._has_room(claim, now):
-                self._pass_over(claim, "queue")
+        fair_share = self.capacity / len(self._queues)
+        for queue in candidates:
+            request = queue.waiting[0]
+            held_bytes = sum(other.nbytes for other in queue.in_flight)
+            if queue.sending >= MAX_SENDING * depth:
+                self._mark_blocked(request, "network")
+            elif held_bytes + request.nbytes > fair_share or not self._make_room(request, now):
+                self._mark_blocked(request, "queue")
             else:
-                return claim
+                return request
         return None
 
-    def _pass_over(self, claim: Claim, cause: str) -> None:
+    def _mark_blocked(self, request: ScheduledRequest, cause: str) -> None:
         if self.idle_workers:
-            claim.held_by = cause
+            request.blocked_by = cause
 
-    def _has_room(self, claim: Claim, now: float) -> bool:
-        if self._fits(claim.nbytes):
+    def _make_room(self, request: ScheduledRequest, now: float) -> bool:
+        """Frees memory for a request's batch if needed. Returns whether its build can start."""
+        if self._fits(request.nbytes):
             return True
-        self._write_off_stalled(now)
-        return self._fits(claim.nbytes)
+        self._unreserve_stalled(now)
+        return self._fits(request.nbytes)
 
     def _fits(self, nbytes: int) -> bool:
-        is_within = self.reserved + nbytes <= self.capacity
-        return not self.reserved or (is_within and self._clear_gap(nbytes))
+        is_within_capacity = self.reserved_bytes + nbytes <= self.capacity
+        return not self.reserved_bytes or (is_within_capacity and self._evict_for_block(nbytes))
 
-    def _clear_gap(self, nbytes: int) -> bool:
-        """False where a gap is worth waiting for, which it is not behind a stalled trainer."""
-        while not self._has_gap(nbytes):
-            if not self.drop_oldest():
-                claims = (claim for client in self._clients.values() for claim in client.under_way)
-                return any(claim.entry is None for claim in claims)
+    def _evict_for_block(self, nbytes: int) -> bool:
+        """Evicts batches until a block is free. Returns False if the build should wait for one.
+
+        A stalled trainer may never free its blocks. So while there is one, the build does not wait,
+        and uses memory outside the arena.
+        """
+        while not self._has_free_block(nbytes):
+            if not self.evict_oldest():
+                in_flight = (each for queue in self._queues.values() for each in queue.in_flight)
+                return any(request.entry is None for request in in_flight)
         return True
 
-    def _write_off_stalled(self, now: float) -> None:
-        for client in self._clients.values():
-            for claim in client.under_way:
-                if claim.sent_at is None or claim.entry is None:
+    def _unreserve_stalled(self, now: float) -> None:
+        """Stops counting the batches of stalled trainers, and sets `deadline` for the others."""
+        for queue in self._queues.values():
+            for request in queue.in_flight:
+                if request.sent_at is None or request.entry is None:
                     continue
-                due = claim.sent_at + STALL_SECONDS
+                due = request.sent_at + STALL_SECONDS
                 if due <= now:
-                    self._detach(claim)
+                    self._detach(request)
                 else:
                     self.deadline = min(self.deadline or due, due)
 
-    def _attach(self, claim: Claim) -> Build | None:
-        client = self._clients[claim.client]
-        client.under_way.append(client.waiting.pop(0))
-        self._clients.move_to_end(claim.client)
-        entry = self._entries.get(claim.key)
+    def _attach(self, request: ScheduledRequest) -> BuildAction | None:
+        """Links a waiting request to its batch. Returns an action if the batch must be built."""
+        queue = self._queues[request.client]
+        queue.in_flight.append(queue.waiting.pop(0))
+        self._queues.move_to_end(request.client)
+        entry = self._entries.get(request.key)
         is_new = entry is None
         if entry is None:
-            entry = self._entries[claim.key] = QueueEntry(claim.key, claim.nbytes)
+            entry = self._entries[request.key] = QueueEntry(request.key, request.nbytes)
             self.building += 1
-        was_kept = self._kept.pop(claim.key, None) is not None
-        self.kept_bytes -= entry.nbytes * was_kept
-        self.reserved += entry.nbytes * (is_new or was_kept)
-        self._evict()
-        entry.claims.append(claim)
-        entry.keep |= claim.keep
-        claim.entry = entry
+        was_cached = self._cached.pop(request.key, None) is not None
+        self.cached_bytes -= entry.nbytes * was_cached
+        self.reserved_bytes += entry.nbytes * (is_new or was_cached)
+        self._trim_cache()
+        entry.requests.append(request)
+        entry.should_cache |= request.should_cache
+        request.entry = entry
         if entry.result is not None:
-            self._sendable.append(claim)
-        return Build(claim, entry) if is_new else None
+            self._ready_to_send.append(request)
+        return BuildAction(request, entry) if is_new else None
 
-    def _detach(self, claim: Claim) -> None:
-        entry, claim.entry = claim.entry, None
+    def _detach(self, request: ScheduledRequest) -> None:
+        entry, request.entry = request.entry, None
         if entry is not None:
-            entry.claims.remove(claim)
-            self._settle(entry)
+            entry.requests.remove(request)
+            self._unreserve_if_unused(entry)
 
-    def _settle(self, entry: QueueEntry) -> None:
-        """End the reservation of a built batch that nobody claims."""
-        if entry.claims or entry.result is None:
+    def _unreserve_if_unused(self, entry: QueueEntry) -> None:
+        """Caches or drops a finished batch once no request needs it."""
+        if entry.requests or entry.result is None:
             return
-        self.reserved -= entry.nbytes
-        if self._entries.get(entry.key) is not entry:
+        self.reserved_bytes -= entry.nbytes
+        if self._entries.get(entry.key) is not entry:  # it was not shareable
             return
-        if entry.keep:
-            self._kept[entry.key] = entry
-            self.kept_bytes += entry.nbytes
-            self._evict()
+        if entry.should_cache:
+            self._cached[entry.key] = entry
+            self.cached_bytes += entry.nbytes
+            self._trim_cache()
         else:
             del self._entries[entry.key]
 
-    def _evict(self) -> None:
-        room = self.capacity - self.reserved
-        while self._kept and (self.kept_bytes > room or len(self._kept) > MAX_KEPT):
-            self.drop_oldest()
+    def _trim_cache(self) -> None:
+        room = self.capacity - self.reserved_bytes
+        while self._cached and (self.cached_bytes > room or len(self._cached) > MAX_CACHED):
+            self.evict_oldest()

@@ -1,4 +1,10 @@
-"""Memory that the daemon writes, and that trainers on its host may be let to read."""
+"""Hands batches to trainers on the daemon's host through shared memory.
+
+The reply to a client's `HelloRequest` holds a one-time token. The client sends that token over a
+Unix socket, its lease connection, and receives a read-only descriptor of the memory. From then on
+each batch is leased to it: the batch's block is not reused until the client ends the lease, or the
+connection closes. The system closes the connection however the trainer ends.
+"""
 
 import asyncio
 import contextlib
@@ -17,18 +23,19 @@ from typing import Any
 
 from feeder._wire.limits import MAX_CLIENTS
 from feeder._wire.messages import SharedMemoryOffer
-from feeder._wire.shared_memory import NUMBER, READY, TICKET_BYTES, peer_is_own_user, socket_address
+from feeder._wire.shared_memory import NUMBER, READY, TOKEN_BYTES, peer_is_own_user, socket_address
 
 log = logging.getLogger("feeder")
 
-_SEAL_FUTURE_WRITE = 0x10  # Linux 5.1; `fcntl` lacks the name
-_GROWTH_BYTES = 2**21
+_SEAL_FUTURE_WRITE = 0x10  # since Linux 5.1; `fcntl` has no name for it
+_COMMIT_STEP_BYTES = 2**21  # pages are committed in steps of this size
 
 
 class SharedMemory:
-    """It has no name, so it ends with its last user, and the size of /dev/shm does not bound it.
+    """An anonymous memory file (a memfd) that the daemon writes and trainers can only read.
 
-    Raises OSError where the system has no such thing, or refuses it.
+    It has no name, so it disappears with its last user, and the size of /dev/shm does not limit it.
+    Creating it raises OSError if the system has no such files, or refuses one.
     """
 
     view: memoryview
@@ -39,8 +46,8 @@ class SharedMemory:
             raise OSError(errno.ENOSYS, "this system has no memfd_create")
         import fcntl
 
-        self._backed = 0
-        self._growing = threading.Lock()
+        self._committed_bytes = 0
+        self._lock = threading.Lock()
         self._has_run_out = False
         with contextlib.ExitStack() as files:
             self._file: int = os.memfd_create("feeder", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
@@ -49,38 +56,41 @@ class SharedMemory:
             self.view = memoryview(mmap.mmap(self._file, size))
             self.descriptor = os.open(f"/proc/self/fd/{self._file}", os.O_RDONLY)
             files.callback(os.close, self.descriptor)
-            os.fchmod(self._file, 0)  # or it could be opened again through /proc
+            os.fchmod(self._file, 0)  # otherwise it could be opened again through /proc
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE)
             seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
             fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, seals)
             self._files: contextlib.ExitStack = files.pop_all()
 
-    def back(self, end: int) -> bool:
-        """Get the pages up to `end`. One that the system refused on first use would be a SIGBUS."""
-        if end > self._backed:
-            with self._growing:
-                self._grow(min(end + -end % _GROWTH_BYTES, len(self.view)))
-        return end <= self._backed
+    def commit(self, end: int) -> bool:
+        """Makes the system allocate the pages up to offset `end`, and returns whether it did.
+
+        Without this, a page that the system refuses on first use would cause a SIGBUS.
+        """
+        if end > self._committed_bytes:
+            with self._lock:
+                self._commit_up_to(min(end + -end % _COMMIT_STEP_BYTES, len(self.view)))
+        return end <= self._committed_bytes
 
     def close(self) -> None:
-        """The memory stays for as long as a view of it does."""
-        with self._growing:
+        """Closes the file. The memory stays mapped for as long as a view of it exists."""
+        with self._lock:
             self._files.close()
             self._file = -1
 
-    def _grow(self, end: int) -> None:
-        if sys.platform != "linux" or end <= self._backed or self._file < 0:
+    def _commit_up_to(self, end: int) -> None:
+        if sys.platform != "linux" or end <= self._committed_bytes or self._file < 0:
             return
         try:
-            os.posix_fallocate(self._file, self._backed, end - self._backed)
-            self._backed = end
+            os.posix_fallocate(self._file, self._committed_bytes, end - self._committed_bytes)
+            self._committed_bytes = end
         except OSError as error:
             if not self._has_run_out:
                 log.warning(
                     "Shared memory ran out at %d MB (%s), so batches beyond that go by the "
                     "socket. Lower `queue_mb`.",
-                    *(self._backed >> 20, error.strerror),
+                    *(self._committed_bytes >> 20, error.strerror),
                 )
             self._has_run_out = True
 
@@ -93,110 +103,109 @@ def try_shared_memory(size: int) -> SharedMemory | None:
         return None
 
 
-# MERGED: Lends blocks of the shared arena to trainers on this host.
-# MERGED:
-# MERGED: A trainer redeems a ticket, which it got as an admitted client, on a Unix socket: its lifeline. A
-# MERGED: block stays out of use until its loan is returned there, or the lifeline ends, which the system sees
-# MERGED: to however the trainer ends.
-# MERGED:
-
-
 class SharedMemoryServer:
+    """Gives trainers on the daemon's host read access to its shared memory, over a Unix socket."""
+
     def __init__(self) -> None:
-        self.lifelines: dict[
-            bytes, LeaseConnection
-        ] = {}  # of the clients that have mapped the memory
-        self._name = secrets.token_hex(16)
+        # The connection of each client that has mapped the memory.
+        self.connections: dict[bytes, LeaseConnection] = {}
+        self._socket_name = secrets.token_hex(16)
         self._server: asyncio.AbstractServer | None = None
-        self._tickets: OrderedDict[bytes, bytes] = OrderedDict()  # to clients
+        self._client_of_token: OrderedDict[bytes, bytes] = OrderedDict()
 
     async def listen(self, memory: SharedMemory) -> None:
-        """Without this, nothing is offered."""
+        """Starts to accept connections. Until this has succeeded, `offer` returns None."""
         try:
             self._server = await asyncio.get_running_loop().create_unix_server(
                 lambda: LeaseConnection(self, memory),
-                socket_address(self._name),
+                socket_address(self._socket_name),
                 backlog=MAX_CLIENTS,
             )
         except OSError as error:
-            log.info("Every batch will go by the socket, as memory cannot be lent: %s", error)
+            log.info("Every batch will go by the socket, as memory cannot be leased: %s", error)
 
     def offer(self, client: bytes) -> SharedMemoryOffer | None:
+        """Creates a one-time token with which the client can connect."""
         if self._server is None:
             return None
-        ticket = secrets.token_bytes(TICKET_BYTES)
-        self._tickets[ticket] = client
-        if len(self._tickets) > MAX_CLIENTS:  # clients on other hosts never redeem theirs
-            self._tickets.popitem(last=False)
-        return SharedMemoryOffer(self._name, ticket)
+        token = secrets.token_bytes(TOKEN_BYTES)
+        self._client_of_token[token] = client
+        if len(self._client_of_token) > MAX_CLIENTS:  # clients on other hosts never use theirs
+            self._client_of_token.popitem(last=False)
+        return SharedMemoryOffer(self._socket_name, token)
 
-    def redeem(self, ticket: bytes) -> bytes | None:
-        """The client that was given the ticket, which is good once."""
-        return self._tickets.pop(ticket, None)
+    def use_token(self, token: bytes) -> bytes | None:
+        """Returns the client that was given the token, or None if it is unknown or already used."""
+        return self._client_of_token.pop(token, None)
 
     def close(self) -> None:
         if self._server:
             self._server.close()
-        for lifeline in list(self.lifelines.values()):
-            lifeline.hang_up()
+        for connection in list(self.connections.values()):
+            connection.close()
 
 
 class LeaseConnection(asyncio.Protocol):
-    def __init__(self, lender: SharedMemoryServer, memory: SharedMemory) -> None:
-        self._lender = lender
-        self._memory = memory
-        self._client: bytes | None = None
-        self._unread = b""
-        self._numbers = itertools.count(READY + 1)
-        self._loans: dict[int, tuple[object, Callable[[], None]]] = {}
+    """A trainer's Unix socket connection, which tracks the shared-memory batches it still reads."""
 
-    def lend(self, block: object, on_end: Callable[[], None]) -> int:
-        """Keeps `block` alive until the loan ends. Gives the loan's number."""
-        number = next(self._numbers)
-        self._loans[number] = block, on_end
+    def __init__(self, server: SharedMemoryServer, memory: SharedMemory) -> None:
+        self._server = server
+        self._memory = memory
+        self._client: bytes | None = None  # None until a valid token has arrived
+        self._unread = b""
+        self._lease_numbers = itertools.count(READY + 1)
+        self._leases: dict[int, tuple[object, Callable[[], None]]] = {}
+
+    def start_lease(self, batch: object, on_end: Callable[[], None]) -> int:
+        """Keeps `batch` and its block alive until the lease ends. Returns the lease's number."""
+        number = next(self._lease_numbers)
+        self._leases[number] = batch, on_end
         return number
 
-    def end_loan(self, number: int) -> None:
-        if number in self._loans:
-            on_end = self._loans.pop(number)[1]
+    def end_lease(self, number: int) -> None:
+        if number in self._leases:
+            on_end = self._leases.pop(number)[1]
             on_end()
 
-    def hang_up(self) -> None:
-        # First, so that a trainer that is still copying cannot return its loan, and drops the copy.
+    def close(self) -> None:
+        """Closes the connection and ends all its leases."""
+        # Shut down before any block is reused. A trainer that is still copying then fails to end
+        # its lease, and so knows that it must discard the copy.
         with contextlib.suppress(OSError):
             self._transport.get_extra_info("socket").shutdown(socket.SHUT_RDWR)
         self._transport.abort()
-        if self._client is not None and self._lender.lifelines.get(self._client) is self:
-            del self._lender.lifelines[self._client]
-        for number in list(self._loans):
-            self.end_loan(number)
+        if self._client is not None and self._server.connections.get(self._client) is self:
+            del self._server.connections[self._client]
+        for number in list(self._leases):
+            self.end_lease(number)
 
     def connection_made(self, transport: Any) -> None:
         self._transport = transport
         if not peer_is_own_user(transport.get_extra_info("socket")):
-            self.hang_up()
+            self.close()
 
     def connection_lost(self, exc: Exception | None) -> None:
-        self.hang_up()
+        self.close()
 
     def data_received(self, data: bytes) -> None:
         self._unread += data
         if self._client is None:
-            if len(self._unread) >= TICKET_BYTES:
-                self._admit()
+            if len(self._unread) >= TOKEN_BYTES:
+                self._authenticate()
             return
-        whole = len(self._unread) - len(self._unread) % NUMBER.size
-        for (number,) in NUMBER.iter_unpack(self._unread[:whole]):
+        complete = len(self._unread) - len(self._unread) % NUMBER.size
+        for (number,) in NUMBER.iter_unpack(self._unread[:complete]):
             if number == READY:
-                self._lender.lifelines.setdefault(self._client, self)
+                self._server.connections.setdefault(self._client, self)
             else:
-                self.end_loan(number)
-        self._unread = self._unread[whole:]
+                self.end_lease(number)
+        self._unread = self._unread[complete:]
 
-    def _admit(self) -> None:
-        self._client, self._unread = self._lender.redeem(self._unread), b""
+    def _authenticate(self) -> None:
+        """Sends the memory's descriptor if the token is valid, and closes the connection if not."""
+        self._client, self._unread = self._server.use_token(self._unread), b""
         if self._client is not None and sys.platform == "linux":
             with contextlib.suppress(OSError), self._transport.get_extra_info("socket").dup() as to:
                 socket.send_fds(to, [b"\0"], [self._memory.descriptor])
                 return
-        self.hang_up()
+        self.close()

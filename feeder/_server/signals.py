@@ -1,4 +1,4 @@
-"""Running an event loop until a signal stops it, on any platform."""
+"""Runs an event loop until SIGTERM or Ctrl-C stops it, on any platform."""
 
 import asyncio
 import contextlib
@@ -17,7 +17,7 @@ _GRACE_SECONDS = 3
 
 @contextlib.contextmanager
 def stopped_by_signals() -> Iterator[None]:
-    """Ends the block quietly on SIGTERM or Ctrl-C; the process must then end too."""
+    """Leaves the `with` block quietly on SIGTERM or Ctrl-C. The process must then exit."""
     if threading.current_thread() is threading.main_thread():
         signal.signal(signal.SIGTERM, signal.default_int_handler)
         signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -32,8 +32,8 @@ def stopped_by_signals() -> Iterator[None]:
 
 
 def run_loop(main: Coroutine[Any, Any, None]) -> None:
-    """Run `main` until it ends or a signal comes, on a loop that can watch sockets on Windows."""
-    with contextlib.closing(asyncio.SelectorEventLoop()) as loop, _waking_on_signals(loop):
+    """Runs `main` until it ends or a signal comes, on a loop that can watch sockets on Windows."""
+    with contextlib.closing(asyncio.SelectorEventLoop()) as loop, _cancel_tasks_on_signal(loop):
         try:
             loop.run_until_complete(main)
         except asyncio.CancelledError:
@@ -45,8 +45,8 @@ def run_loop(main: Coroutine[Any, Any, None]) -> None:
 
 
 @contextlib.contextmanager
-def _waking_on_signals(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
-    """Lets the loop see a signal between callbacks, whichever thread the system gave it to."""
+def _cancel_tasks_on_signal(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """Cancels the loop's tasks on a signal, between callbacks, whichever thread receives it."""
     if threading.current_thread() is not threading.main_thread():
         yield
         return

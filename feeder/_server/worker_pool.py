@@ -1,4 +1,4 @@
-"""The worker threads, run by the scheduler from the event loop."""
+"""Builds batches on worker threads, in the order that the scheduler chooses."""
 
 import asyncio
 import contextlib
@@ -16,7 +16,7 @@ from feeder._core.arrays import Bytes
 from feeder._core.errors import SettingsError
 from feeder._core.stopwatch import Stopwatch
 from feeder._server.arena import ALIGNMENT, Arena, BlockAllocator
-from feeder._server.scheduler import Build, Claim, QueueEntry, Scheduler
+from feeder._server.scheduler import BuildAction, QueueEntry, ScheduledRequest, Scheduler
 from feeder._server.shared_memory import SharedMemory
 from feeder._stream.stream import BatchJob, BuiltBatch
 from feeder._wire.frames import encode_batch
@@ -26,179 +26,199 @@ from feeder._wire.messages import BatchReply, MemorySpan
 log = logging.getLogger("feeder")
 
 _MEGABYTE = 2**20
-_SLACK_BYTES = 16 * ALIGNMENT  # for aligning a batch's arrays
-_QUICK_SECONDS = 0.004
+_PADDING_BYTES = 16 * ALIGNMENT  # added to a batch's size, so that its arrays can be aligned
+_FAST_BUILD_SECONDS = 0.004
 
 
 class EncodedBatch(NamedTuple):
-    header: BatchReply  # without `id`, `seconds` and `loan`
+    """A batch that is ready to send: its reply header, and its arrays as frames of bytes."""
+
+    header: BatchReply  # without `id`, `seconds` and `lease`, which differ between requests
     frames: list[Bytes]
-    places: list[MemorySpan | None]  # of each frame in the arena
+    spans: list[MemorySpan | None]  # where each frame is in the arena; None if it is outside
     is_shareable: bool
 
 
-# Is given the batch, and the seconds that it took by cause.
-Receiver = Callable[[EncodedBatch | BaseException, dict[str, float]], None]
+# Receives the batch or the error of its build, and the seconds that the request took, by cause.
+BatchCallback = Callable[[EncodedBatch | BaseException, dict[str, float]], None]
 
 
 @dataclass
-class _Outcome:
-    batch: EncodedBatch | BaseException
-    stages: dict[str, float]
+class _SubmittedJob:
+    """A batch job that was submitted to the pool, with the callback for its result."""
 
-
-@dataclass
-class _Order:
-    stream: str
+    stream_name: str
     job: BatchJob
-    receive: Receiver
-    asked_at: float
+    on_done: BatchCallback
+    submitted_at: float
 
 
 @dataclass
-class _Task:
+class _BuildTask:
+    """What a worker thread needs to build one batch: the job, and the memory to build it in."""
+
     entry: QueueEntry
-    stream: str
+    stream_name: str
     job: BatchJob
-    block: Bytes | None
+    block: Bytes | None  # None if the arena had no room
+
+
+@dataclass
+class _BuildResult:
+    """What a worker thread returns: the batch or the error, and the time spent in each stage."""
+
+    batch: EncodedBatch | BaseException
+    stage_seconds: dict[str, float]
 
 
 class WorkerPool:
-    """It works by callbacks, which cost each batch fewer turns of the loop than tasks do."""
+    """Builds the requested batches on threads, and passes each one to its request's callback.
+
+    Call it only from the event loop. It uses callbacks because they cost each batch fewer
+    iterations of the loop than asyncio tasks do.
+    """
 
     def __init__(
-        self, workers: int, capacity: int, keep_sent: bool, shared: SharedMemory | None
+        self, workers: int, capacity: int, cache_sent: bool, shared: SharedMemory | None
     ) -> None:
         self.workers = workers
         self._arena = Arena(capacity, shared)
-        self.scheduler = Scheduler(capacity, workers, keep_sent, self._arena.has_gap)
+        self.scheduler = Scheduler(capacity, workers, cache_sent, self._arena.has_free_block)
         self.stage_seconds = Stopwatch().seconds
-        self.batches_built: Counter[str] = Counter()
+        self.batches_built: Counter[str] = Counter()  # by stream
         self._loop = asyncio.get_running_loop()
-        self._tasks: queue.SimpleQueue[_Task | None] = queue.SimpleQueue()
-        self._orders: dict[Claim, _Order] = {}
+        self._tasks: queue.SimpleQueue[_BuildTask | None] = queue.SimpleQueue()
+        self._submitted: dict[ScheduledRequest, _SubmittedJob] = {}
         self._timer: asyncio.TimerHandle | None = None
-        self._last_seconds: dict[str, float] = {}  # of each stream's latest build
-        self._oversized: set[str] = set()
-        self._is_advancing = self._is_closed = False
-        self._threads = 0
+        self._last_build_seconds: dict[str, float] = {}  # by stream
+        self._warned_streams: set[str] = set()
+        self._is_dispatching = self._is_closed = False
+        self._thread_count = 0
 
-    def order(
+    def submit(
         self,
         client: bytes,
-        id: int,
-        stream: str,
+        request_id: int,
+        stream_name: str,
         key: Hashable,
         job: BatchJob,
-        keep: bool,
-        to: Receiver,
-    ) -> Claim:
-        """The batch's room is held until `release`. Follow either with `advance`."""
-        self._check_size(stream, job.nbytes)
-        is_quick = self._last_seconds.get(stream, math.inf) < _QUICK_SECONDS
-        claim = self.scheduler.ask(client, id, key, job.nbytes + _SLACK_BYTES, keep, is_quick)
-        self._orders[claim] = _Order(stream, job, to, time.monotonic())
-        return claim
+        should_cache: bool,
+        on_done: BatchCallback,
+    ) -> ScheduledRequest:
+        """Queues a request, whose batch stays reserved until `release`. Call `dispatch` next."""
+        self._check_size(stream_name, job.nbytes)
+        is_fast = self._last_build_seconds.get(stream_name, math.inf) < _FAST_BUILD_SECONDS
+        nbytes = job.nbytes + _PADDING_BYTES
+        request = self.scheduler.submit(client, request_id, key, nbytes, should_cache, is_fast)
+        self._submitted[request] = _SubmittedJob(stream_name, job, on_done, time.monotonic())
+        return request
 
-    def release(self, claim: Claim) -> None:
-        del self._orders[claim]
-        self.scheduler.release(claim)
+    def release(self, request: ScheduledRequest) -> None:
+        """Removes a request that is finished or cancelled. Call `dispatch` next."""
+        del self._submitted[request]
+        self.scheduler.release(request)
 
-    def advance(self) -> None:
-        """Start and hand out what can be."""
-        if self._is_advancing or self._is_closed:  # a receiver may have called
+    def dispatch(self) -> None:
+        """Starts all builds and delivers all batches that the scheduler now allows."""
+        if self._is_dispatching or self._is_closed:  # a callback may call this again
             return
-        self._is_advancing = True
+        self._is_dispatching = True
         try:
-            while self._do_next():
+            while self._run_next_action():
                 pass
         finally:
-            self._is_advancing = False
+            self._is_dispatching = False
         if self._timer:
             self._timer.cancel()
         deadline = self.scheduler.deadline
-        self._timer = None if deadline is None else self._loop.call_at(deadline, self.advance)
+        self._timer = None if deadline is None else self._loop.call_at(deadline, self.dispatch)
 
     def close(self) -> None:
         self._is_closed = True
-        for _ in range(self._threads):
+        for _ in range(self._thread_count):
             self._tasks.put(None)
 
-    def _do_next(self) -> bool:
-        if (action := self.scheduler.next(self._loop.time())) is None:
+    def _run_next_action(self) -> bool:
+        if (action := self.scheduler.next_action(self._loop.time())) is None:
             return False
-        order = self._orders[action.claim]
-        if isinstance(action, Build):
-            self._start(action.entry, order)
+        submitted = self._submitted[action.request]
+        if isinstance(action, BuildAction):
+            self._start_build(action.entry, submitted)
         else:
-            seconds = _by_cause(time.monotonic() - order.asked_at, action.result, action.claim)
-            order.receive(action.result.batch, seconds)
+            elapsed = time.monotonic() - submitted.submitted_at
+            seconds = _seconds_by_cause(elapsed, action.result, action.request)
+            submitted.on_done(action.result.batch, seconds)
         return True
 
-    def _start(self, entry: QueueEntry, order: _Order) -> None:
-        block = self._arena.take(entry.nbytes)
-        while block is None and self.scheduler.drop_oldest():
-            block = self._arena.take(entry.nbytes)
-        self._tasks.put(_Task(entry, order.stream, order.job, block))
-        if self._threads < self.workers - self.scheduler.idle_workers:
-            threading.Thread(target=self._work, name=f"feeder-worker_{self._threads}").start()
-            self._threads += 1
+    def _start_build(self, entry: QueueEntry, submitted: _SubmittedJob) -> None:
+        block = self._arena.allocate(entry.nbytes)
+        while block is None and self.scheduler.evict_oldest():
+            block = self._arena.allocate(entry.nbytes)
+        self._tasks.put(_BuildTask(entry, submitted.stream_name, submitted.job, block))
+        if self._thread_count < self.workers - self.scheduler.idle_workers:
+            name = f"feeder-worker_{self._thread_count}"
+            threading.Thread(target=self._worker_loop, name=name).start()
+            self._thread_count += 1
 
-    def _work(self) -> None:
+    def _worker_loop(self) -> None:
         while task := self._tasks.get():
-            # In a list that the loop empties, so that no view of the block lingers on this thread.
-            done = [(task.entry, task.stream, _run(task.job, self._arena, task.block))]
+            # The event loop empties this list, so that this thread keeps no view of the block.
+            done = [(task.entry, task.stream_name, _build(task.job, self._arena, task.block))]
             del task
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._finish, done)
+                self._loop.call_soon_threadsafe(self._finish_build, done)
 
-    def _finish(self, done: list[tuple[QueueEntry, str, _Outcome]]) -> None:
-        entry, stream, outcome = done.pop()
-        for stage, seconds in outcome.stages.items():
+    def _finish_build(self, done: list[tuple[QueueEntry, str, _BuildResult]]) -> None:
+        entry, stream_name, result = done.pop()
+        for stage, seconds in result.stage_seconds.items():
             self.stage_seconds[stage] += seconds
-        self.batches_built[stream] += 1
-        shareable = isinstance(outcome.batch, EncodedBatch) and outcome.batch.is_shareable
-        self._last_seconds[stream] = sum(outcome.stages.values())
-        self.scheduler.finish(entry, outcome, shareable)
-        del entry, outcome  # a batch that nobody waits for frees its block for the next
-        self.advance()
+        self.batches_built[stream_name] += 1
+        shareable = isinstance(result.batch, EncodedBatch) and result.batch.is_shareable
+        self._last_build_seconds[stream_name] = sum(result.stage_seconds.values())
+        self.scheduler.finish(entry, result, shareable)
+        del entry, result  # if nobody waits for the batch, this frees its block for the next build
+        self.dispatch()
 
-    def _check_size(self, stream: str, nbytes: int) -> None:
+    def _check_size(self, stream_name: str, nbytes: int) -> None:
         if nbytes > MAX_BATCH_BYTES:
             raise SettingsError(
-                f"A batch of the stream `{stream}` would take {nbytes / _MEGABYTE:,.0f} MB, past "
-                f"the limit of {MAX_BATCH_BYTES // _MEGABYTE:,}. Make the batches smaller."
+                f"A batch of the stream `{stream_name}` would take {nbytes / _MEGABYTE:,.0f} MB, "
+                f"past the limit of {MAX_BATCH_BYTES // _MEGABYTE:,}. Make the batches smaller."
             )
-        if nbytes > self.scheduler.capacity and stream not in self._oversized:
-            self._oversized.add(stream)
+        if nbytes > self.scheduler.capacity and stream_name not in self._warned_streams:
+            self._warned_streams.add(stream_name)
             log.warning(
                 "A batch of the stream `%s` takes %.1f MB, more than queue_mb = %.1f. Such batches "
                 "are built one at a time; raise queue_mb to use every worker.",
-                *(stream, nbytes / _MEGABYTE, self.scheduler.capacity / _MEGABYTE),
+                *(stream_name, nbytes / _MEGABYTE, self.scheduler.capacity / _MEGABYTE),
             )
 
 
-def _run(job: BatchJob, arena: Arena, block: Bytes | None) -> _Outcome:
+def encode_in_block(batch: BuiltBatch, allocator: BlockAllocator) -> EncodedBatch:
+    """Encodes a batch once for all its clients, with its frames in the block where they fit."""
+    header, frames = encode_batch(batch.ids, batch.values, batch.repeated, batch.order, allocator)
+    frames, spans = map(list, zip(*map(allocator.move_into_block, frames), strict=True))
+    return EncodedBatch(header, frames, spans, not batch.has_substitutes)
+
+
+def _build(job: BatchJob, arena: Arena, block: Bytes | None) -> _BuildResult:
     allocator = arena.allocator(block)
     stopwatch = Stopwatch()
     try:
-        return _Outcome(pack(job.build(stopwatch, allocator), allocator), stopwatch.seconds)
+        batch = encode_in_block(job.build(stopwatch, allocator), allocator)
+        return _BuildResult(batch, stopwatch.seconds)
     except BaseException as error:  # a user's function may call sys.exit
-        return _Outcome(error, stopwatch.seconds)
+        return _BuildResult(error, stopwatch.seconds)
 
 
-def _by_cause(total: float, outcome: _Outcome, claim: Claim) -> dict[str, float]:
-    """Time in line for a busy worker counts toward the stages that keep workers busy."""
-    building = max(sum(outcome.stages.values()), 1e-9)
-    held = {claim.held_by: max(total - building, 0)} if claim.held_by else {}
-    scale = (total - sum(held.values())) / building
-    return {stage: seconds * scale for stage, seconds in outcome.stages.items()} | held
+def _seconds_by_cause(
+    total: float, result: _BuildResult, request: ScheduledRequest
+) -> dict[str, float]:
+    """Splits a request's time in the pool among the build stages and whatever blocked it.
 
-
-# MERGED: A built batch, packed once on its worker for all who will be sent it.
-
-
-def pack(batch: BuiltBatch, allocator: BlockAllocator) -> EncodedBatch:
-    header, frames = encode_batch(batch.ids, batch.values, batch.repeated, batch.order, allocator)
-    frames, places = map(list, zip(*map(allocator.take_in, frames), strict=True))
-    return EncodedBatch(header, frames, places, not batch.has_substitutes)
+    Time spent waiting for a busy worker counts toward the stages, since those keep workers busy.
+    """
+    building = max(sum(result.stage_seconds.values()), 1e-9)
+    blocked = {request.blocked_by: max(total - building, 0)} if request.blocked_by else {}
+    scale = (total - sum(blocked.values())) / building
+    return {stage: seconds * scale for stage, seconds in result.stage_seconds.items()} | blocked

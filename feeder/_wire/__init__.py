@@ -1,1 +1,1 @@
-"""Messages <-> frames, as `docs/protocol.md` gives them. No sockets."""
+"""The protocol of `docs/protocol.md`: its messages and their encoding. It opens no sockets."""

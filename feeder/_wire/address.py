@@ -1,4 +1,8 @@
-"""The parts of a batch's address. A batch is a pure function of them."""
+"""The parts of a batch's address, which decides everything about the batch's contents.
+
+An address is an `EpochAddress`, a step and a rank. These structs are sent in messages and saved in
+loader states, so their keys must never change.
+"""
 
 from typing import Annotated
 
@@ -13,12 +17,12 @@ WorldSize = Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
 BatchSize = Annotated[int, Meta(ge=1, le=MAX_BATCH_SIZE)]
 BatchSeconds = Annotated[float, Meta(gt=0, le=1e6)]
 
-# The keys that messages and saved states have for these attributes. They must never change.
+# Attributes that have another key in messages and saved states. The keys must never change.
 STORED_KEYS = {"stream_version": "edition", "next_stream_version": "next_edition"}
 
 
 class EpochLayout(Struct, frozen=True):
-    """How an epoch is dealt out: the number of ranks, and each rank's batch budget."""
+    """How an epoch is divided into batches: the number of ranks, and each rank's batch budget."""
 
     world_size: WorldSize
     batch_size: BatchSize | None = None
@@ -30,32 +34,35 @@ class EpochLayout(Struct, frozen=True):
 
 
 class Fingerprint(Struct, frozen=True):
-    data: Name
-    tables: Name
-    sampling: Name
-    fields: Name
+    """Hashes of a stream's data and settings, in four parts so errors can say which differs."""
+
+    data: Name  # the indexes of the corpora
+    tables: Name  # the symbols, speakers and tokens
+    sampling: Name  # the settings that choose and order the clips
+    fields: Name  # the settings that decide what a batch holds
 
 
 class DataSnapshot(Struct, frozen=True):
-    """What a daemon needs to find a run's data again after the corpus has grown.
+    """Identifies the data that a run trains on, so a daemon can find it after the corpus has grown.
 
-    The counts are of lists that only append.
+    The counts are the lengths of saved lists, which only ever grow at their end.
     """
 
-    corpora: tuple[Name, ...]
+    corpora: tuple[Name, ...]  # the digest of each corpus's index
     symbols: Count
     speakers: Count
     held_out: Count = 0
 
 
 class StreamVersion(Struct, frozen=True):
-    """A stream as one run sees it."""
+    """Identifies one version of a stream, by its name, data snapshot and fingerprint."""
 
     stream: Name
     snapshot: DataSnapshot
     fingerprint: Fingerprint
 
 
+# The layouts that an epoch has had before, each with the number of steps taken under it.
 LayoutHistory = Annotated[
     tuple[tuple[EpochLayout, Count], ...], Meta(max_length=MAX_LAYOUT_CHANGES)
 ]
@@ -66,7 +73,7 @@ def steps_in(history: LayoutHistory) -> int:
 
 
 class EpochAddress(Struct, frozen=True, rename=STORED_KEYS):
-    """Everything that decides a plan. `earlier` holds the epoch's past layouts and their steps."""
+    """Identifies one epoch of a run. It holds everything that decides the epoch's plan."""
 
     stream_version: StreamVersion
     seed: Seed
@@ -76,4 +83,5 @@ class EpochAddress(Struct, frozen=True, rename=STORED_KEYS):
 
     @property
     def steps_before(self) -> int:
+        """The number of steps that this epoch has taken under its earlier layouts."""
         return steps_in(self.earlier)

@@ -1,4 +1,8 @@
-"""Messages <-> frames. Whatever is wrong with incoming frames, the result is a `DaemonError`."""
+"""Encodes messages and batches as frames of bytes, and decodes them again.
+
+A message is a msgpack header, followed by any number of raw frames. Whatever is wrong with incoming
+frames, decoding raises `DaemonError`.
+"""
 
 import importlib
 import itertools
@@ -30,7 +34,12 @@ from feeder._wire.messages import (
 
 T = TypeVar("T")
 Frame = bytes | memoryview
+_FieldValues = Mapping[str, NDArray[Any] | list[NDArray[Any]] | list[str]]
 
+DTYPE_NAMES: tuple[DtypeName, ...] = get_args(DtypeName)
+_BYTE = np.dtype(np.uint8)
+
+# The exception for each `ErrorReply.kind`. Any other kind is a `DaemonError`.
 _ERRORS: dict[str, type[FeederError]] = {
     "settings": SettingsError,
     "data": DataError,
@@ -39,15 +48,15 @@ _ERRORS: dict[str, type[FeederError]] = {
 
 
 class _Envelope(msgspec.Struct):
-    """The keys that every version of the protocol has."""
+    """The two keys that a message header has in every version of the protocol."""
 
     version: int
     id: RequestId = 0
 
 
-_ENVELOPES = msgspec.msgpack.Decoder(_Envelope)
-_REQUESTS: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
-_REPLIES: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
+_ENVELOPE_DECODER = msgspec.msgpack.Decoder(_Envelope)
+_REQUEST_DECODER: msgspec.msgpack.Decoder[Request] = msgspec.msgpack.Decoder(Request)
+_REPLY_DECODER: msgspec.msgpack.Decoder[Reply] = msgspec.msgpack.Decoder(Reply)
 
 
 def encode(message: Message) -> bytes:
@@ -55,11 +64,11 @@ def encode(message: Message) -> bytes:
 
 
 def decode_request(frames: Sequence[Frame]) -> Request:
-    """The header of a request; the caller keeps the frames after it."""
+    """Checks a request's size and decodes its header, which is the first frame."""
     if not frames:
         raise DaemonError("Malformed request: it has no header.")
     check_request_size(frames)
-    return _decode(_REQUESTS, frames[0], "request", "trainer")
+    return _decode(_REQUEST_DECODER, frames[0], "request", "trainer")
 
 
 def check_request_size(frames: Sequence[Frame]) -> None:
@@ -77,25 +86,25 @@ def check_request_size(frames: Sequence[Frame]) -> None:
 def decode_reply(header: Frame) -> Reply:
     if len(header) > limits.MAX_REPLY_HEADER_BYTES:
         raise DaemonError(f"Malformed reply: its header has {len(header):,} bytes.")
-    return _decode(_REPLIES, header, "reply", "daemon")
+    return _decode(_REPLY_DECODER, header, "reply", "daemon")
 
 
 def request_id(frames: Sequence[Frame]) -> int:
-    """The id to refuse a bad request under; 0 where it has none."""
+    """Returns the id for the error reply to a malformed request, or 0 if it cannot be read."""
     try:
-        return _ENVELOPES.decode(frames[0]).id
+        return _ENVELOPE_DECODER.decode(frames[0]).id
     except (IndexError, ValueError, msgspec.MsgspecError, RecursionError):
         return 0
 
 
-def sendable(text: str) -> str:
-    """File names that are not UTF-8 hold surrogates, which msgpack cannot carry."""
+def escape_surrogates(text: str) -> str:
+    """Escapes the surrogates in file names that are not UTF-8, which msgpack cannot encode."""
     return text.encode(errors="backslashreplace").decode()
 
 
 def error_reply(id: int, error: FeederError) -> ErrorReply:
     kind = next((kind for kind, type_ in _ERRORS.items() if isinstance(error, type_)), "daemon")
-    return ErrorReply(id=id, kind=kind, message=sendable(str(error)))
+    return ErrorReply(id=id, kind=kind, message=escape_surrogates(str(error)))
 
 
 def error_of(reply: ErrorReply) -> FeederError:
@@ -104,7 +113,7 @@ def error_of(reply: ErrorReply) -> FeederError:
 
 def _decode(decoder: msgspec.msgpack.Decoder[T], header: Frame, what: str, sender: str) -> T:
     try:
-        version = _ENVELOPES.decode(header).version
+        version = _ENVELOPE_DECODER.decode(header).version
         if version != PROTOCOL_VERSION:
             raise DaemonError(
                 f"The {sender} speaks protocol version {version}, and its peer version "
@@ -115,40 +124,31 @@ def _decode(decoder: msgspec.msgpack.Decoder[T], header: Frame, what: str, sende
         raise DaemonError(f"Malformed {what}: {str(error)[:300]}.") from None
 
 
-# MERGED: A batch's fields <-> a `built` header and flat arrays of bytes.
-
-
-Values = Mapping[str, NDArray[Any] | list[NDArray[Any]] | list[str]]
-
-
-_BYTE = np.dtype(np.uint8)
-
-DTYPE_NAMES: tuple[DtypeName, ...] = get_args(DtypeName)
-
-
 @cache
 def dtype_named(name: str) -> np.dtype[Any]:
     if name == "bfloat16":
-        importlib.import_module("ml_dtypes")  # which teaches NumPy the name
+        importlib.import_module("ml_dtypes")  # importing it registers the type with NumPy
     return np.dtype(name)
 
 
 def encode_batch(
     ids: list[str],
-    values: Values,
+    values: _FieldValues,
     repeated: NDArray[np.bool_],
     order: TupleOrder | None = None,
     allocate: Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]] = np.empty,
 ) -> tuple[BatchReply, list[Bytes]]:
-    """A header that lacks only `id` and `seconds`, and the frames to send after it."""
+    """Returns a batch's header, still without `id` and `seconds`, and the frames that follow it."""
     fields: list[tuple[str, ArrayHeader | None]] = []
     strings: dict[str, list[str]] = {}
     ragged: dict[str, RaggedHeader] = {}
     frames = []
     for name, value in values.items():
-        spec = None
+        array_header = None
         if not isinstance(value, list):
-            spec = ArrayHeader(_check(name, value.dtype, value.ndim), list(value.shape))
+            array_header = ArrayHeader(
+                _check_array(name, value.dtype, value.ndim), list(value.shape)
+            )
             frames.append(_as_bytes(value))
         elif not value or isinstance(value[0], str):
             strings[name] = cast(list[str], value)
@@ -157,48 +157,50 @@ def encode_batch(
             ragged[name] = RaggedHeader(_check_rows(name, rows), [list(row.shape) for row in rows])
             frame = allocate((sum(row.nbytes for row in rows),), _BYTE)
             frames.append(np.concatenate([_as_bytes(row) for row in rows], out=frame))
-        fields.append((name, spec))
-    built = BatchReply(
+        fields.append((name, array_header))
+    reply = BatchReply(
         ids=ids, fields=fields, strings=strings, seconds={}, ragged=ragged, order=order
     )
-    return built, [*frames, _as_bytes(repeated)]
+    return reply, [*frames, _as_bytes(repeated)]
 
 
-def decode_arrays(built: BatchReply, frames: Sequence[Frame]) -> list[NDArray[Any]]:
-    """An array over each frame. Like the frame, it may be read-only or unaligned."""
-    specs = []
-    for name, spec in built.fields:
-        if spec is not None:
-            specs.append(spec)
-        elif ragged := built.ragged.get(name):
-            specs.append(ArrayHeader(ragged.dtype, [sum(map(_count, ragged.shapes))]))
-        elif name not in built.strings:
+def decode_arrays(reply: BatchReply, frames: Sequence[Frame]) -> list[NDArray[Any]]:
+    """Returns an array that views each frame. Like the frame, it may be read-only or unaligned."""
+    array_headers = []
+    for name, array_header in reply.fields:
+        if array_header is not None:
+            array_headers.append(array_header)
+        elif ragged := reply.ragged.get(name):
+            array_headers.append(
+                ArrayHeader(ragged.dtype, [sum(map(_element_count, ragged.shapes))])
+            )
+        elif name not in reply.strings:
             raise DaemonError(f"Malformed reply: the field {name!r} has no values.")
-    specs.append(ArrayHeader("bool", [len(built.ids)]))
-    if len(frames) != len(specs):
-        raise DaemonError(f"Malformed reply: {len(frames)} frames for {len(specs)} arrays.")
-    return list(map(_decode_array, specs, frames))
+    array_headers.append(ArrayHeader("bool", [len(reply.ids)]))
+    if len(frames) != len(array_headers):
+        raise DaemonError(f"Malformed reply: {len(frames)} frames for {len(array_headers)} arrays.")
+    return list(map(_decode_array, array_headers, frames))
 
 
-def assemble(built: BatchReply, arrays: Sequence[Any]) -> tuple[dict[str, Any], Any]:
-    """The fields and `repeated`, from what `decode_arrays` gave, or from tensors made of that."""
+def assemble(reply: BatchReply, arrays: Sequence[Any]) -> tuple[dict[str, Any], Any]:
+    """Returns a batch's fields and `repeated`, from the arrays of `decode_arrays` or tensors."""
     rest = iter(arrays)
     fields: dict[str, Any] = {}
-    for name, spec in built.fields:
-        if spec is not None:
+    for name, array_header in reply.fields:
+        if array_header is not None:
             fields[name] = next(rest)
-        elif ragged := built.ragged.get(name):
-            fields[name] = _split(next(rest), ragged.shapes)
+        elif ragged := reply.ragged.get(name):
+            fields[name] = _split_rows(next(rest), ragged.shapes)
         else:
-            fields[name] = built.strings[name]
+            fields[name] = reply.strings[name]
     return fields, next(rest)
 
 
-@lru_cache(1024)  # NumPy works out a type's name anew each time, in Python
-def _check(field: str, dtype: np.dtype[Any], axes: int) -> DtypeName:
-    """The name of the type, if the wire can carry such an array."""
+@lru_cache(1024)  # NumPy computes a dtype's name in Python each time
+def _check_array(field: str, dtype: np.dtype[Any], axes: int) -> DtypeName:
+    """Returns the name of the dtype, or raises if the protocol cannot carry such an array."""
     if dtype.name not in DTYPE_NAMES:
-        raise _unfit_types(field, [dtype.name])
+        raise _dtype_error(field, [dtype.name])
     if not 1 <= axes <= limits.MAX_AXES:
         raise DataError(
             f"The field `{field}` holds an array of {axes} axes, which a batch cannot "
@@ -208,13 +210,13 @@ def _check(field: str, dtype: np.dtype[Any], axes: int) -> DtypeName:
 
 
 def _check_rows(field: str, rows: Sequence[NDArray[Any]]) -> DtypeName:
-    names = sorted({_check(field, row.dtype, row.ndim) for row in rows})
+    names = sorted({_check_array(field, row.dtype, row.ndim) for row in rows})
     if len(names) > 1:
-        raise _unfit_types(field, names)
+        raise _dtype_error(field, names)
     return names[0]
 
 
-def _unfit_types(field: str, names: Sequence[str]) -> DataError:
+def _dtype_error(field: str, names: Sequence[str]) -> DataError:
     return DataError(
         f"The field `{field}` holds {' and '.join(names)}, which a batch cannot carry. "
         f"Give all its rows one of: {', '.join(DTYPE_NAMES)}."
@@ -231,21 +233,23 @@ def _as_bytes(array: NDArray[Any]) -> Bytes:
     return array.ravel().view(_BYTE)
 
 
-def _count(shape: list[int]) -> int:
-    # An axis of size 0 must not hide others that no array can have.
+def _element_count(shape: list[int]) -> int:
+    # Ignore axes of size 0 here, or they would hide other axes that are impossibly large.
     if math.prod(filter(None, shape)) > limits.MAX_BATCH_BYTES:
         raise DaemonError(f"Malformed reply: no array has the shape {shape}.")
     return math.prod(shape)
 
 
-def _decode_array(spec: ArrayHeader, frame: Frame) -> NDArray[Any]:
-    dtype = dtype_named(spec.dtype)
-    if _count(spec.shape) * dtype.itemsize != len(frame):
-        raise DaemonError(f"Malformed reply: {len(frame)} bytes for {spec.dtype} {spec.shape}.")
-    array: NDArray[Any] = np.ndarray(spec.shape, _little_endian(dtype), frame)
+def _decode_array(array_header: ArrayHeader, frame: Frame) -> NDArray[Any]:
+    dtype = dtype_named(array_header.dtype)
+    if _element_count(array_header.shape) * dtype.itemsize != len(frame):
+        raise DaemonError(
+            f"Malformed reply: {len(frame)} bytes for {array_header.dtype} {array_header.shape}."
+        )
+    array: NDArray[Any] = np.ndarray(array_header.shape, _little_endian(dtype), frame)
     return array if np.little_endian else array.astype(dtype)
 
 
-def _split(flat: Any, shapes: list[list[int]]) -> list[Any]:
+def _split_rows(flat: Any, shapes: list[list[int]]) -> list[Any]:
     edges = itertools.pairwise(itertools.accumulate(map(math.prod, shapes), initial=0))
     return [flat[a:b].reshape(shape) for (a, b), shape in zip(edges, shapes, strict=True)]

@@ -1,4 +1,9 @@
-"""The headers of requests and replies. Unknown keys are ignored, so fields can be added."""
+"""The requests and replies that clients and daemons exchange.
+
+Each is the header of a message: a msgpack map whose `type` is the class's tag. Tags and keys must
+never change; `rename` gives the key of an attribute that has another name. Unknown keys are
+ignored, so new ones can be added.
+"""
 
 from typing import Annotated, Any, Literal
 
@@ -19,11 +24,19 @@ from feeder._wire.limits import MAX_AXES, MAX_BATCH_SIZE, MAX_FRAMES
 PROTOCOL_VERSION = 1
 
 RequestId = Annotated[int, Meta(ge=0, le=2**63 - 1)]
-Figure = Annotated[float, Meta(ge=0, le=1e12)]
+Measurement = Annotated[float, Meta(ge=0, le=1e12)]
+Size = Annotated[int, Meta(ge=0, le=2**62)]
+MemorySpan = tuple[Size, Size]  # an offset in the shared memory and a length, in bytes
+Shape = Annotated[list[Count], Meta(min_length=1, max_length=MAX_AXES)]
+DtypeName = Literal[
+    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
+]
+# The items that `Batch.as_tuple` returns, as field names and constants.
+TupleOrder = tuple[str | bool, ...]
 
 
 class Message(Struct, frozen=True, kw_only=True, tag_field="type", rename=STORED_KEYS):
-    """A reply carries the `id` of its request."""
+    """The base class of all requests and replies. A reply carries the `id` of its request."""
 
     version: int = PROTOCOL_VERSION
     id: RequestId = 0
@@ -32,56 +45,73 @@ class Message(Struct, frozen=True, kw_only=True, tag_field="type", rename=STORED
 # Requests
 
 
-class HelloRequest(Message, frozen=True, tag="hello"):
-    """Greets a daemon, and later asks whether it is still there."""
+class HelloRequest(Message, frozen=True, tag="hello", rename={"wants_shared_memory": "borrow"}):
+    """Asks whether a daemon is there: a client's first message, and later its ping.
 
-    borrow: bool = False  # asks for an `Offer`
+    The answer is a `HelloReply`.
+    """
+
+    borrow: bool = False
 
 
 class OpenRequest(Message, frozen=True, tag="open"):
-    """Asks for a stream's latest edition, or whether the given one can be served."""
+    """Asks for a stream's latest version, or whether the given version can be served.
+
+    The answer is an `OpenReply`.
+    """
 
     stream: Name
     stream_version: StreamVersion | None = None
 
 
 class RefreshRequest(Message, frozen=True, tag="refresh"):
-    """Asks for the corpus as it is now. Ranks that leave one epoch get one answer."""
+    """Asks the daemon to scan a stream's corpora again, and to return the newest stream version.
+
+    The answer is an `OpenReply`. All ranks that refresh at the same epoch get the same version.
+    """
 
     stream_version: StreamVersion
     seed: Seed
     epoch: Count
     world_size: WorldSize
     rank: Count
-    trainer: Name
+    trainer: Name  # a token that is new for each refresh, and stays the same for its retries
 
 
 class EpochSizeRequest(Message, frozen=True, tag="measure"):
+    """Asks how many steps an epoch has. The answer is an `EpochSizeReply`."""
+
     epoch: EpochAddress
 
 
 class TrainerStats(Struct, frozen=True):
-    """How a trainer has fared lately, for `feeder status`."""
+    """A trainer's recent speed and waiting time, which it reports for `feeder status`."""
 
     trainer: Name
-    batches_per_second: Figure
-    waiting: Figure
-    cause: Name | None
+    batches_per_second: Measurement
+    waiting: Measurement  # the share of its time that it waits for data
+    cause: Name | None  # the main cause of that waiting
 
 
 class BatchRequest(Message, frozen=True, tag="want"):
+    """Asks for the batch of one rank at one step of an epoch. The answer is a `BatchReply`."""
+
     epoch: EpochAddress
-    step: Count
+    step: Count  # counts from 0 under the epoch's current layout
     rank: Count
     report: TrainerStats | None = None
 
 
 class FetchRequest(Message, frozen=True, tag="fetch"):
+    """Asks for a batch of the clips with the given ids. The answer is a `BatchReply`."""
+
     stream_version: StreamVersion
     ids: Annotated[list[str], Meta(min_length=1, max_length=MAX_BATCH_SIZE)]
 
 
 class InferItem(Struct, frozen=True):
+    """One example that a client supplies for inference: its text, speaker and audio."""
+
     id: str
     text: str | None = None
     speaker: str | None = None
@@ -89,20 +119,22 @@ class InferItem(Struct, frozen=True):
 
 
 class InferRequest(Message, frozen=True, tag="infer"):
+    """Asks for a batch built from the client's own text and audio. The answer is a `BatchReply`."""
+
     stream_version: StreamVersion
     items: Annotated[list[InferItem], Meta(min_length=1, max_length=MAX_FRAMES - 1)]
 
 
 class CancelRequest(Message, frozen=True, tag="cancel"):
-    """Withdraws the request with this `id`. It gets no reply."""
+    """Cancels the client's earlier request with the same `id`. It gets no reply."""
 
 
 class GoodbyeRequest(Message, frozen=True, tag="goodbye"):
-    """Withdraws all of a client's requests. It gets no reply."""
+    """Tells the daemon that the client is leaving, which cancels its requests. It gets no reply."""
 
 
 class StatusRequest(Message, frozen=True, tag="inspect"):
-    pass
+    """Asks for the daemon's status, as `feeder status` shows it. The answer is a `StatusReply`."""
 
 
 Request = (
@@ -122,77 +154,82 @@ Request = (
 # Replies
 
 
-class SharedMemoryOffer(Struct, frozen=True):
-    """Where a client on the daemon's host gets its shared memory."""
+class SharedMemoryOffer(Struct, frozen=True, rename={"token": "ticket"}):
+    """The Unix socket and one-time token with which a local client can get the shared memory."""
 
     socket: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
     ticket: Annotated[bytes, Meta(max_length=256)]
 
 
 class HelloReply(Message, frozen=True, tag="welcome"):
-    """With `replicas`, the sender serves nothing itself, and names the daemons that do."""
+    """Answers a `HelloRequest`, and may offer shared memory or list replicas.
+
+    If `replicas` is set, the sender serves nothing itself, and these are the daemons that do.
+    """
 
     replicas: list[Name] | None = None
     offer: SharedMemoryOffer | None = None
 
 
 class OpenReply(Message, frozen=True, tag="opened"):
+    """Answers an `OpenRequest` or a `RefreshRequest` with a stream's version and description."""
+
     stream_version: StreamVersion
     seed: Seed
-    layout: EpochLayout  # the stream's own budget, for one rank
-    info: dict[str, Any]
+    layout: EpochLayout  # the batch budget in the stream's settings, with a world size of 1
+    info: dict[str, Any]  # becomes `Loader.info`
 
 
 class EpochSizeReply(Message, frozen=True, tag="measured"):
+    """Answers an `EpochSizeRequest` with the epoch's number of steps and its largest batches."""
+
     steps: Count
-    too_long: Count
-    largest: list[tuple[Count, Count]]
-
-
-DtypeName = Literal[
-    "bool", "uint8", "int8", "int16", "int32", "int64", "float16", "bfloat16", "float32", "float64"
-]
-Shape = Annotated[list[Count], Meta(min_length=1, max_length=MAX_AXES)]
-# What `Batch.as_tuple` gives: fields by name, and constants.
-TupleOrder = tuple[str | bool, ...]
+    too_long: Count  # the number of clips that are left out for exceeding the batch budget
+    largest: list[tuple[Count, Count]]  # the step and rank of each
 
 
 class ArrayHeader(Struct, frozen=True, array_like=True):
+    """The dtype and shape of an array in a batch, whose bytes travel in a separate frame."""
+
     dtype: DtypeName
     shape: Shape
 
 
 class RaggedHeader(Struct, frozen=True, array_like=True):
-    """An unpadded array for each row. They travel end to end, in one frame."""
+    """The dtype and shapes of a field with one unpadded array per row, all sent in one frame."""
 
     dtype: DtypeName
     shapes: list[Shape]
 
 
-Size = Annotated[int, Meta(ge=0, le=2**62)]
-MemorySpan = tuple[Size, Size]  # an offset in the shared memory, and a length
+class Lease(Struct, frozen=True, rename={"spans": "places"}):
+    """Says where a batch lies in shared memory, which stays unchanged until the client is done.
 
-
-class Lease(Struct, frozen=True):
-    """Where each of a batch's frames lies; None for one that follows the header all the same."""
+    The client ends the lease by sending `number` on its lease connection.
+    """
 
     number: RequestId
-    places: list[MemorySpan | None]
+    places: list[MemorySpan | None]  # one for each frame; None if it comes by the socket instead
 
 
-class BatchReply(Message, frozen=True, tag="built"):
-    """A batch. One frame follows for each field but the strings, then one for `repeated`."""
+class BatchReply(Message, frozen=True, tag="built", rename={"lease": "loan"}):
+    """Answers a batch, fetch or infer request by describing the batch whose arrays follow it.
+
+    There is one frame for each field that does not hold strings, and then one for `repeated`.
+    """
 
     ids: list[str]
-    fields: list[tuple[str, ArrayHeader | None]]
+    fields: list[tuple[str, ArrayHeader | None]]  # None for a field in `strings` or `ragged`
     strings: dict[str, list[str]]
-    seconds: dict[Name, Figure]  # the request's time in the daemon, by cause
+    seconds: dict[Name, Measurement]  # the request's time in the daemon, by cause
     ragged: dict[str, RaggedHeader] = {}
     order: TupleOrder | None = None
     loan: Lease | None = None
 
 
 class StreamStatus(Struct, frozen=True):
+    """The size of one stream and the number of its batches built, for `feeder status`."""
+
     name: str
     clips: int
     left_out: int
@@ -201,6 +238,8 @@ class StreamStatus(Struct, frozen=True):
 
 
 class TrainerStatus(Struct, frozen=True):
+    """The position, speed and waiting time of one trainer, for `feeder status`."""
+
     name: str
     stream: str
     rank: int
@@ -211,37 +250,48 @@ class TrainerStatus(Struct, frozen=True):
     waiting: float
     cause: str | None
     verdict: str
-    silent_seconds: float
+    silent_seconds: float  # since its last batch request
     transport: str = "socket"  # or "memory"
 
 
 class UnreadableClipStatus(Struct, frozen=True):
+    """A clip that the daemon has failed to read, and why, for `feeder status`."""
+
     stream: str
     id: str
     cause: str
 
 
 class DaemonStatus(Struct, frozen=True):
+    """The state of a daemon's workers, queue, streams and trainers, for `feeder status`.
+
+    The attribute names are also the keys of its JSON output.
+    """
+
     uptime_seconds: float
     workers: int
     workers_busy: int
-    worker_load: float
+    worker_load: float  # the share of the workers' time spent building, since the start
     stage_seconds: dict[str, float]
     queue_capacity_bytes: int
-    queue_reserved_bytes: int
-    queue_kept_bytes: int
+    queue_reserved_bytes: int  # batches that are being built or sent
+    queue_kept_bytes: int  # sent batches that are cached for other trainers
     batches_sent: int
     streams: list[StreamStatus]
     trainers: list[TrainerStatus]
     bad_clips: list[UnreadableClipStatus]
-    batches_lent: int = 0  # of those sent, the ones that went through shared memory
+    batches_lent: int = 0  # how many of those sent went through shared memory
 
 
 class StatusReply(Message, frozen=True, tag="inspected"):
+    """Answers a `StatusRequest` with the daemon's status."""
+
     status: DaemonStatus
 
 
 class ErrorReply(Message, frozen=True, tag="refusal"):
+    """Answers a request that has failed, with the kind and text of the error."""
+
     kind: str  # "settings", "data", "mismatch" or "daemon"
     message: str
 
@@ -249,11 +299,11 @@ class ErrorReply(Message, frozen=True, tag="refusal"):
 Reply = HelloReply | OpenReply | EpochSizeReply | BatchReply | StatusReply | ErrorReply
 
 
-# MERGED: A trainer's waiting, in plain words. `loader.stats()` and `feeder status` say the same.
+# The text of `TrainerStatus.verdict`. `Loader.stats()` reports the same sentence.
 
-NOTABLE_WAITING = 0.05
-
+_NOTABLE_WAITING = 0.05
 _MORE_WORKERS = "raise `workers` under [server], with `prefetch` at least as high, or add a replica"
+# For each cause of waiting: its description, and what helps.
 _ADVICE = {
     "disk": ("the disk", f"Move the corpus to a faster disk, or {_MORE_WORKERS}."),
     "decoding": ("decoding audio", f"Keep it as WAV at the stream's rate, or {_MORE_WORKERS}."),
@@ -267,8 +317,8 @@ _ADVICE = {
 
 
 def verdict(waiting: float, cause: str | None) -> str:
-    """`waiting` is the share of its time that the trainer waits, mostly on `cause`."""
-    if round(waiting, 3) < NOTABLE_WAITING:
+    """Says in words whether a trainer waits for data. `waiting` is a share of its time."""
+    if round(waiting, 3) < _NOTABLE_WAITING:
         return f"The trainer is not held up by data: it waits {waiting:.1%} of its time."
     what, advice = _ADVICE.get(cause or "", ("the daemon", "See `feeder status`."))
     return f"The trainer waits {waiting:.0%} of its time, mostly on {what}. {advice}"

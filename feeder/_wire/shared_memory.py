@@ -1,4 +1,4 @@
-"""What both ends know of the Unix socket over which a daemon lends its memory to a trainer."""
+"""The protocol of the lease connection, the Unix socket over which a daemon shares its memory."""
 
 import os
 import socket
@@ -7,16 +7,17 @@ import sys
 
 IS_POSSIBLE = sys.platform == "linux"
 
-TICKET_BYTES = 16
-# What a trainer sends after its ticket: READY, and then the number of each loan that it returns.
+TOKEN_BYTES = 16
+# After its token, a trainer sends numbers in this format: READY once it has mapped the memory, and
+# then the number of each lease that it ends.
 NUMBER = struct.Struct("<Q")
 READY = 0
 
-_CREDENTIALS = struct.Struct("iII")
+_CREDENTIALS = struct.Struct("iII")  # the process, user and group ids
 
 
 def socket_address(name: str) -> str:
-    """In the abstract namespace, where nothing outlasts its process."""
+    """Returns an address in Linux's abstract namespace, which leaves no file behind."""
     return f"\0feeder-{name}"
 
 

@@ -1,3 +1,5 @@
+"""Replicas of the daemon on a Ray cluster."""
+
 import sys
 import tempfile
 
@@ -7,7 +9,7 @@ from tests.support.ray_cluster import RAY, assert_passes_with_ray
 
 
 def test_replicas_are_placed_replaced_and_reached_through_one_address(config):
-    assert_passes_with_ray("tests.cluster.inside", config)
+    assert_passes_with_ray("tests.cluster.inside_ray", config)
 
 
 def test_without_a_cluster_it_says_how_to_start_one(config):

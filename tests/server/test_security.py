@@ -1,3 +1,5 @@
+"""Keys, encryption, and the limits on what a client may request."""
+
 import os
 import pickle
 import random
@@ -30,7 +32,7 @@ def keys(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def locked(keys, corpus):
+def encrypted_daemon(keys, corpus):
     with Daemon(write_config(keys, corpus, server={"keys": "ours"}, **STREAMS)) as served:
         yield served
 
@@ -53,13 +55,17 @@ def test_keygen_keeps_secrets_private_and_overwrites_nothing(keys):
     assert {path.name: path.read_bytes() for path in (keys / "theirs").iterdir()} == before
 
 
-def test_a_listed_client_gets_the_same_batches_encrypted(tmp_path, keys, locked, daemon, transport):
+def test_a_listed_client_gets_the_same_batches_encrypted(
+    tmp_path, keys, encrypted_daemon, daemon, transport
+):
     secret = shutil.copy(keys / "ours/trainer.secret", tmp_path)
-    with Relay(locked.address) as hidden, Relay(daemon.address) as plain:
+    with Relay(encrypted_daemon.address) as hidden, Relay(daemon.address) as plain:
         assert unbroken(hidden.address, keys=secret) == unbroken(plain.address)
     assert b"wavs/000.wav" in plain.seen
     assert b"wavs/" not in hidden.seen
-    assert status_command(locked.address, "--keys", keys / "ours")[0]["batches_sent"] >= 15
+    assert (
+        status_command(encrypted_daemon.address, "--keys", keys / "ours")[0]["batches_sent"] >= 15
+    )
 
 
 @pytest.mark.parametrize(
@@ -70,10 +76,10 @@ def test_a_listed_client_gets_the_same_batches_encrypted(tmp_path, keys, locked,
         (None, "admits only clients with keys"),
     ],
 )
-def test_a_refused_client_is_told_why_and_does_not_time_out(keys, locked, secret, reason):
+def test_a_refused_client_is_told_why_and_does_not_time_out(keys, encrypted_daemon, secret, reason):
     for _ in range(5):
         with pytest.raises(DaemonError, match=reason):
-            unbroken(locked.address, keys=secret and keys / secret)
+            unbroken(encrypted_daemon.address, keys=secret and keys / secret)
 
 
 def test_keys_for_a_daemon_that_has_none_and_files_that_are_no_keys(keys, daemon):
@@ -85,7 +91,9 @@ def test_keys_for_a_daemon_that_has_none_and_files_that_are_no_keys(keys, daemon
             numpy_loader(daemon.address, keys=keys / "ours" / name)
 
 
-def test_a_tunnel_with_no_daemon_yet_is_not_taken_for_a_refusal(keys, locked, start):
+def test_a_tunnel_with_no_daemon_yet_is_not_mistaken_for_a_refused_key(
+    keys, encrypted_daemon, start
+):
     address = free_address()
     with (
         Relay(address) as tunnel,
@@ -94,10 +102,10 @@ def test_a_tunnel_with_no_daemon_yet_is_not_taken_for_a_refusal(keys, locked, st
         assert len(unbroken(tunnel.address, keys=keys / "ours")) == 15
 
 
-def test_removing_and_adding_a_client_needs_no_restart(keys, locked):
-    assert unbroken(locked.address, keys=keys / "ours/leaver.secret")
+def test_removing_and_adding_a_client_needs_no_restart(keys, encrypted_daemon):
+    assert unbroken(encrypted_daemon.address, keys=keys / "ours/leaver.secret")
     away = (keys / "ours/leaver.public").rename(keys / "away")
-    with numpy_loader(locked.address, keys=keys / "ours/leaver.secret") as loader:
+    with numpy_loader(encrypted_daemon.address, keys=keys / "ours/leaver.secret") as loader:
         with pytest.raises(DaemonError, match="does not list"):
             run(loader)
         away.rename(keys / "ours/leaver.public")
@@ -107,7 +115,7 @@ def test_removing_and_adding_a_client_needs_no_restart(keys, locked):
 def test_requests_past_the_limits_are_refused_while_a_trainer_goes_on(daemon, corpus):
     with RawClient(daemon.address) as client, numpy_loader(daemon.address) as loader:
         epoch = client.epoch()
-        stream_version, want = epoch["edition"], {"step": 0, "rank": 0}
+        stream_version, position = epoch["edition"], {"step": 0, "rank": 0}
         elsewhere = stream_version | {
             "snapshot": stream_version["snapshot"] | {"corpora": ["../../config"]}
         }
@@ -120,9 +128,9 @@ def test_requests_past_the_limits_are_refused_while_a_trainer_goes_on(daemon, co
             ("header bytes", "hello", [], {"x": bytes(limits.MAX_HEADER_BYTES)}),
             ("1,024 frames", "hello", [b""] * 20_000, {}),
             ("67,108,864 bytes", "hello", [half, half], {}),
-            ("world_size", "want", [], want | {"epoch": epoch | {"layout": huge}}),
-            ("no step 15", "want", [], want | {"epoch": epoch, "step": 15}),
-            ("for rank 1", "want", [], want | {"epoch": epoch, "rank": 1}),
+            ("world_size", "want", [], position | {"epoch": epoch | {"layout": huge}}),
+            ("no step 15", "want", [], position | {"epoch": epoch, "step": 15}),
+            ("for rank 1", "want", [], position | {"epoch": epoch, "rank": 1}),
             ("differ in data", "open", [], {"stream": "train", "edition": elsewhere}),
             ("has no clip", "fetch", [], {"edition": stream_version, "ids": [str(corpus)]}),
             (
@@ -162,21 +170,21 @@ def test_a_frame_past_the_limit_ends_only_its_own_connection(daemon):
 
 
 def test_too_many_open_requests_clients_or_bytes(config):
-    """The daemon's workers are held, so that requests stay open."""
+    """The daemon's workers are blocked, so that requests stay open."""
     patch = "BatchBuilder.build = lambda *_: threading.Event().wait()\n"
     patch += "handler.MAX_CLIENTS, handler.MAX_OPEN_BYTES = 3, 2**20"
     with patched_daemon(config, patch) as served, ExitStack() as stack:
         address = served.address
         clients = [stack.enter_context(RawClient(address)) for _ in range(4)]
-        want = {"epoch": clients[0].epoch(), "step": 0, "rank": 0}
+        request = {"epoch": clients[0].epoch(), "step": 0, "rank": 0}
         for _ in range(limits.MAX_OPEN_REQUESTS):
-            clients[0].send("want", **want)
-        assert "Lower `prefetch`" in clients[0].ask("want", **want)["message"]
-        assert "MB of requests" in clients[1].ask("want", bytes(2**20), **want)["message"]
+            clients[0].send("want", **request)
+        assert "Lower `prefetch`" in clients[0].ask("want", **request)["message"]
+        assert "MB of requests" in clients[1].ask("want", bytes(2**20), **request)["message"]
         for client in clients[1:3]:
-            client.send("want", **want)
+            client.send("want", **request)
             client.ask("hello")
-        assert "3 clients at once" in clients[3].ask("want", **want)["message"]
+        assert "3 clients at once" in clients[3].ask("want", **request)["message"]
 
         clients[0].send("goodbye")
         assert any(clients[3].ask("open", stream="train")["type"] == "opened" for _ in range(999))

@@ -1,3 +1,5 @@
+"""A daemon in normal use: starting, serving, sharing builds and stopping."""
+
 import signal
 import socket
 import sys
@@ -44,7 +46,7 @@ def test_a_clip_longer_than_the_budget_is_reported_at_the_start(tmp_path, corpus
         unbroken(served.address, batch_seconds=0.01)
 
 
-def test_server_py_and_client_py_work_as_they_stand(tmp_path):
+def test_server_py_and_client_py_work_unchanged(tmp_path):
     command = [sys.executable, "server.py", "--bind", "tcp://127.0.0.1:*"]
     with Process(command, cwd=ROOT) as server:
         (address,) = server.expect(r"Listening on (\S+)")
@@ -74,18 +76,18 @@ def test_ipc_and_a_clean_end_in_mid_epoch(tmp_path_factory, config, daemon, star
 def test_an_idle_daemon_never_wakes(tmp_path, corpus, start):
     served = start(write_config(tmp_path, corpus, server={"metrics": 0}))
 
-    def wakings():
+    def wakeups():
         threads = psutil.Process(served.pid).threads()
         return sum(psutil.Process(thread.id).num_ctx_switches().voluntary for thread in threads)
 
-    def is_still_for(seconds):
-        before = wakings()
+    def sleeps_for(seconds):
+        before = wakeups()
         time.sleep(seconds)  # the span that is measured
-        return wakings() == before
+        return wakeups() == before
 
     with numpy_loader(served.address) as loader:
         next(iter(loader))
-        assert any(is_still_for(1.5) for _ in range(10))
+        assert any(sleeps_for(1.5) for _ in range(10))
 
 
 def test_an_error_in_a_worker_names_the_clip_and_the_daemon_goes_on(tmp_path, start):
@@ -103,11 +105,11 @@ def test_a_client_written_from_the_protocol_page_gets_the_loader_s_batch(daemon)
         assert client.ask("hello")["type"] == "welcome"
         epoch, expected = client.epoch(), next(iter(loader))
         assert client.ask("measure", epoch=epoch)["steps"] == len(loader)
-        built = client.ask("want", epoch=epoch, step=0, rank=0)
-    assert built["ids"] == expected.ids
-    for (name, (dtype, shape)), frame in zip(built["fields"], built["frames"][:-1], strict=True):
+        reply = client.ask("want", epoch=epoch, step=0, rank=0)
+    assert reply["ids"] == expected.ids
+    for (name, (dtype, shape)), frame in zip(reply["fields"], reply["frames"][:-1], strict=True):
         np.testing.assert_array_equal(np.frombuffer(frame, dtype).reshape(shape), expected[name])
-    assert built["frames"][-1] == bytes(len(expected.ids))
+    assert reply["frames"][-1] == bytes(len(expected.ids))
 
 
 def test_jobs_near_one_position_share_builds(config, start):

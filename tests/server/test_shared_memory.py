@@ -1,4 +1,4 @@
-"""Handing batches over in shared memory, and doing without it."""
+"""Sending batches through shared memory, and falling back to the socket."""
 
 import mmap
 import os
@@ -15,7 +15,7 @@ from feeder._client import session, shared_memory
 from feeder._client.devices import BufferPool
 from feeder._server.arena import Arena
 from feeder._server.shared_memory import SharedMemory
-from feeder._server.worker_pool import pack
+from feeder._server.worker_pool import encode_in_block
 from feeder._stream.stream import BuiltBatch
 from tests.support.batches import numpy_loader, run, summary, unbroken
 from tests.support.corpora import STREAMS, write_config
@@ -28,10 +28,10 @@ LARGE = {"stream": "vits", "batch_size": 30}
 
 @pytest.fixture(scope="module")
 def small(tmp_path_factory, corpus):
-    """A daemon whose arena is written over every few batches.
+    """A daemon whose arena is overwritten every few batches.
 
-    A file named `full` makes the system refuse it more pages, and `stranger` makes all trainers
-    seem another user's.
+    While a file named `full` exists, the system refuses it more pages. While `stranger` exists, all
+    trainers seem to belong to another user.
     """
     folder = tmp_path_factory.mktemp("small")
     config = write_config(folder, corpus, server={"queue_mb": 16}, **STREAMS)
@@ -58,26 +58,26 @@ def expected(daemon):
     return unbroken(daemon.address, epochs=4, **LARGE)
 
 
-def redeem(offer):
-    """The lifeline, and the descriptors that came over it."""
-    lifeline = socket.socket(socket.AF_UNIX)
-    lifeline.settimeout(PATIENCE)
-    lifeline.connect(f"\0feeder-{offer['socket']}")
+def connect_to_offer(offer):
+    """Opens a lease connection. Returns it, and the descriptors that came over it."""
+    connection = socket.socket(socket.AF_UNIX)
+    connection.settimeout(PATIENCE)
+    connection.connect(f"\0feeder-{offer['socket']}")
     try:
-        lifeline.send(offer["ticket"])
-        return lifeline, socket.recv_fds(lifeline, 1, 1)[1]
+        connection.send(offer["ticket"])
+        return connection, socket.recv_fds(connection, 1, 1)[1]
     except ConnectionError:
-        return lifeline, []
+        return connection, []
 
 
 @contextmanager
-def raw_borrower(address):
-    """A client that knows only what docs/protocol.md says, with its lifeline and the memory."""
+def raw_shared_memory_client(address):
+    """A client that knows only what docs/protocol.md says, its lease connection, and the memory."""
     with RawClient(address) as client:
-        lifeline, (file,) = redeem(client.ask("hello", borrow=True)["offer"])
-        with lifeline, os.fdopen(file, "rb") as memory:
-            lifeline.send(struct.pack("<Q", 0))
-            yield client, lifeline, memory
+        connection, (file,) = connect_to_offer(client.ask("hello", borrow=True)["offer"])
+        with connection, os.fdopen(file, "rb") as memory:
+            connection.send(struct.pack("<Q", 0))
+            yield client, connection, memory
 
 
 def mappings(pid="self"):
@@ -88,7 +88,7 @@ def transports(address):
     return {trainer["transport"] for trainer in status(address)["trainers"]}
 
 
-def test_batches_are_lent_and_outlive_their_slots(small, expected):
+def test_batches_are_leased_and_outlive_their_blocks(small, expected):
     before, mapped = status(small.address), mappings()
     with numpy_loader(small.address, **LARGE) as loader:
         batches = [batch for _ in range(4) for batch in loader]
@@ -107,11 +107,11 @@ def test_trainers_on_both_transports_share_one_build(daemon, request):
     first = unbroken(daemon.address, seed=4321, epochs=2)[:15]
     before = await_status(daemon.address, lambda status: not status["workers_busy"]), built()
     assert unbroken(daemon.address, seed=4321) == first
-    lent = status(daemon.address)["batches_lent"]
+    leased = status(daemon.address)["batches_lent"]
     request.getfixturevalue("by_socket")
     assert unbroken(daemon.address, seed=4321) == first
     assert built() == before[1]
-    assert status(daemon.address)["batches_lent"] == lent > before[0]["batches_lent"]
+    assert status(daemon.address)["batches_lent"] == leased > before[0]["batches_lent"]
 
 
 def test_where_the_system_refuses_pages_batches_go_by_the_socket(small, expected):
@@ -122,7 +122,9 @@ def test_where_the_system_refuses_pages_batches_go_by_the_socket(small, expected
 
 
 @pytest.mark.parametrize("obstacle", ["another host", "another user's daemon", "no address space"])
-def test_a_trainer_that_cannot_borrow_uses_the_socket(small, expected, monkeypatch, obstacle):
+def test_a_trainer_that_cannot_map_the_memory_uses_the_socket(
+    small, expected, monkeypatch, obstacle
+):
     def refuse(*_, **__):
         raise OSError(12, "Cannot allocate memory")
 
@@ -142,10 +144,10 @@ def test_a_trainer_that_cannot_borrow_uses_the_socket(small, expected, monkeypat
         assert transports(small.address) == {"socket"}
 
 
-def test_only_the_daemons_user_with_an_unused_ticket_gets_the_memory(small):
+def test_only_the_daemons_user_with_an_unused_token_gets_the_memory(small):
     def gets_memory(offer):
-        lifeline, files = redeem(offer)
-        lifeline.close()
+        connection, files = connect_to_offer(offer)
+        connection.close()
         return bool([os.close(file) for file in files])
 
     with RawClient(small.address) as client:
@@ -162,7 +164,7 @@ def test_only_the_daemons_user_with_an_unused_ticket_gets_the_memory(small):
 
 
 def test_a_trainer_can_neither_write_nor_resize_the_memory(small):
-    with raw_borrower(small.address) as (_, _, memory):
+    with raw_shared_memory_client(small.address) as (_, _, memory):
         file = memory.fileno()
         assert os.fstat(file).st_mode & 0o777 == 0
         for change in (
@@ -174,18 +176,18 @@ def test_a_trainer_can_neither_write_nor_resize_the_memory(small):
                 change()
 
 
-def test_a_stalled_readers_slots_are_retired_and_come_back_when_it_ends(small, expected):
-    with raw_borrower(small.address) as (client, _, file):
+def test_a_stalled_readers_blocks_are_not_reused_until_it_ends(small, expected):
+    with raw_shared_memory_client(small.address) as (client, _, file):
         memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
         epoch = client.epoch("vits", layout={"world_size": 1, "batch_size": 30}, seed=9)
         before = status(small.address)["batches_sent"]
         for number in range(100):
             client.send("want", epoch=epoch | {"number": number}, step=0, rank=0)
-        built = client.receive()
-        assert built["frames"] == []
-        lent = [memory[start : start + size] for start, size in built["loan"]["places"]]
+        reply = client.receive()
+        assert reply["frames"] == []
+        leased = [memory[start : start + size] for start, size in reply["loan"]["places"]]
         assert unbroken(small.address, epochs=4, **LARGE) == expected
-        assert lent == [memory[start : start + size] for start, size in built["loan"]["places"]]
+        assert leased == [memory[start : start + size] for start, size in reply["loan"]["places"]]
         assert status(small.address)["batches_sent"] < before + len(expected) + 12
         memory.close()
         client.send("goodbye")
@@ -194,7 +196,7 @@ def test_a_stalled_readers_slots_are_retired_and_come_back_when_it_ends(small, e
     assert status(small.address)["batches_lent"] >= before["batches_lent"] + len(expected)
 
 
-def test_a_copy_made_after_the_loan_has_ended_is_dropped(small, expected, monkeypatch):
+def test_a_copy_made_after_the_lease_has_ended_is_dropped(small, expected, monkeypatch):
     unpack, torn = session._unpack, []
 
     def unpack_too_late(*arguments):
@@ -235,18 +237,18 @@ os._exit(0)
         await_status(small.address, lambda status: status["queue_reserved_bytes"] == 0)
 
 
-def test_arrays_from_elsewhere_move_in_where_there_is_room():
+def test_outside_arrays_move_into_the_block_where_there_is_room():
     shared = SharedMemory(4096)
     arena = Arena(4096, shared)
-    first, allocator = arena.take(64), arena.allocator(arena.take(512))
-    carved = allocator((2, 4), np.dtype(np.int32))
-    carved[:] = 7
+    first, allocator = arena.allocate(64), arena.allocator(arena.allocate(512))
+    in_block = allocator((2, 4), np.dtype(np.int32))
+    in_block[:] = 7
     rows = [np.arange(3, dtype=np.int8), np.arange(2, dtype=np.int8)]
-    values = {"carved": carved, "large": np.ones((2, 99)), "small": np.ones(2), "rows": rows}
-    parcel = pack(BuiltBatch(["a", "b"], values, np.array([True, False])), allocator)
-    assert parcel.places[:2] == [(len(first), 32), None]
-    lent = [bytes(shared.view[start:][:size]) for start, size in filter(None, parcel.places)]
-    assert lent == [carved.tobytes(), np.ones(2).tobytes(), b"\0\1\2\0\1", b"\1\0"]
+    values = {"in_block": in_block, "large": np.ones((2, 99)), "small": np.ones(2), "rows": rows}
+    encoded = encode_in_block(BuiltBatch(["a", "b"], values, np.array([True, False])), allocator)
+    assert encoded.spans[:2] == [(len(first), 32), None]
+    leased = [bytes(shared.view[start:][:size]) for start, size in filter(None, encoded.spans)]
+    assert leased == [in_block.tobytes(), np.ones(2).tobytes(), b"\0\1\2\0\1", b"\1\0"]
     shared.close()
 
 
@@ -263,23 +265,26 @@ def test_a_trainers_buffer_is_reused_only_when_its_last_view_is_gone():
     assert receive(3).ctypes.data == address
 
 
-def test_the_slots_of_failed_builds_come_back_without_a_garbage_collection(tmp_path, corpus):
+def test_the_blocks_of_failed_builds_are_freed_without_a_garbage_collection(tmp_path, corpus):
     config = write_config(tmp_path, corpus, server={"queue_mb": 16}, **STREAMS)
     patch = """
 import gc
 gc.disable()
-build, faults = BatchBuilder.build, [SystemExit, *[ValueError] * 7]
+build, errors = BatchBuilder.build, [SystemExit, *[ValueError] * 7]
 def fail_at_first(*arguments):
-    if faults:
-        raise faults.pop()
+    if errors:
+        raise errors.pop()
     return build(*arguments)
 BatchBuilder.build = fail_at_first
 """
-    with patched_daemon(config, patch) as served, raw_borrower(served.address) as (client, _, _):
+    with (
+        patched_daemon(config, patch) as served,
+        raw_shared_memory_client(served.address) as (client, _, _),
+    ):
         epoch = client.epoch("vits", layout={"world_size": 1, "batch_size": 30})
-        *failed, built = (client.ask("want", epoch=epoch, step=0, rank=0) for _ in range(9))
+        *failed, reply = (client.ask("want", epoch=epoch, step=0, rank=0) for _ in range(9))
     assert {reply["type"] for reply in failed} == {"refusal"}
-    assert built["loan"]
+    assert reply["loan"]
 
 
 def test_reconnecting_leaves_no_descriptor_or_mapping_behind(small, expected):

@@ -1,4 +1,4 @@
-"""Real processes, waited for by what they print."""
+"""Starts real processes for tests, and waits for what they print."""
 
 import os
 import re
@@ -10,17 +10,17 @@ from contextlib import contextmanager
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-PATIENCE = 90
+PATIENCE = 90  # how many seconds a test waits for anything
 
 
 def feeder(*arguments, **options):
-    """Run a command to its end."""
+    """Runs a `feeder` command to its end."""
     command = [sys.executable, "-m", "feeder", *map(str, arguments)]
     return subprocess.run(command, capture_output=True, text=True, timeout=PATIENCE, **options)
 
 
 def error_of(result):
-    """The one message of a command that failed."""
+    """Checks that a command failed without a traceback, and returns its message."""
     assert result.returncode != 0
     assert "Traceback" not in result.stderr
     return result.stderr
@@ -33,6 +33,8 @@ def free_address():
 
 
 class Process:
+    """A subprocess whose output is collected in `log`. Leaving its `with` block kills it."""
+
     def __init__(self, command, env=None, **options):
         self.popen = subprocess.Popen(
             list(map(str, command)),
@@ -45,7 +47,7 @@ class Process:
         self.pid = self.popen.pid
         self.log = ""
         self._ended = False
-        self._news = threading.Condition()
+        self._output_changed = threading.Condition()
         threading.Thread(target=self._read, daemon=True).start()
 
     def __enter__(self):
@@ -55,9 +57,9 @@ class Process:
         self.kill()
 
     def expect(self, pattern, count=1):
-        """Wait until the output has matched `count` times, and return the matches."""
-        with self._news:
-            self._news.wait_for(
+        """Waits until the output has matched `count` times, and returns the matches."""
+        with self._output_changed:
+            self._output_changed.wait_for(
                 lambda: self._ended or len(re.findall(pattern, self.log)) >= count, PATIENCE
             )
         found = re.findall(pattern, self.log)
@@ -65,9 +67,9 @@ class Process:
         return found
 
     def wait(self, patience=PATIENCE):
-        """The exit status, once all output is in."""
-        with self._news:
-            assert self._news.wait_for(lambda: self._ended, patience), self.log
+        """Waits for the end of the output, and returns the exit status."""
+        with self._output_changed:
+            assert self._output_changed.wait_for(lambda: self._ended, patience), self.log
         return self.popen.wait()
 
     def kill(self):
@@ -77,15 +79,17 @@ class Process:
     def _read(self):
         with self.popen.stdout as lines:
             for line in lines:
-                with self._news:
+                with self._output_changed:
                     self.log += line
-                    self._news.notify_all()
-        with self._news:
+                    self._output_changed.notify_all()
+        with self._output_changed:
             self._ended = True
-            self._news.notify_all()
+            self._output_changed.notify_all()
 
 
 class Daemon(Process):
+    """A `feeder serve` process that is listening on `address`."""
+
     def __init__(self, config, *flags, bind="tcp://127.0.0.1:*", prefix=(), **options):
         command = [*prefix, sys.executable, "-m", "feeder", "serve", config, "--bind", bind, *flags]
         super().__init__(command, **options)
@@ -98,7 +102,7 @@ class Daemon(Process):
 
 @contextmanager
 def patched_daemon(config, patch):
-    """A daemon in which `patch` has slowed or stopped something."""
+    """Starts a daemon that first runs the Python source `patch`, to slow or stop something."""
     script = f"""
 import os, sys, threading, time
 from feeder._collate.builder import BatchBuilder

@@ -1,4 +1,4 @@
-"""Ray probes its surroundings as it starts, so it runs where there is only a loopback."""
+"""Runs tests with Ray. Ray probes the network as it starts, so it is given only a loopback."""
 
 import secrets
 import sys

@@ -13,6 +13,8 @@ from tests.support.processes import PATIENCE, feeder
 
 
 class RawClient:
+    """A client that sends and receives plain msgpack maps, without using Feeder's code."""
+
     def __init__(self, address, **options):
         self.socket = zmq.Context.instance().socket(zmq.DEALER)
         self.socket.linger = 0
@@ -42,6 +44,7 @@ class RawClient:
         return self.receive()
 
     def epoch(self, stream="train", **changes):
+        """Opens a stream, and returns the address of its first epoch with the given changes."""
         opened = self.ask("open", stream=stream)
         return {key: opened[key] for key in ("edition", "seed", "layout")} | {"number": 0} | changes
 
@@ -58,7 +61,7 @@ def status_command(address, *flags):
 
 
 def await_status(address, condition):
-    """Ask until `condition` holds. Each turn waits for the daemon's own reply."""
+    """Asks for the status until `condition` holds. Waiting for each reply paces the loop."""
     deadline = time.monotonic() + PATIENCE
     with RawClient(address) as client:
         while not condition(found := client.ask("inspect")["status"]):
@@ -94,7 +97,7 @@ class Relay:
                 each.shutdown(socket.SHUT_RDWR)
 
     def silence(self):
-        """The open connections swallow everything from now on, and never close."""
+        """Makes the open connections discard all data from now on, without ever closing."""
         self._silent.update(self._sockets)
 
     def _accept(self):
@@ -109,9 +112,9 @@ class Relay:
                 self._sockets += near, far
                 for pair in ((near, far), (far, near)):
                     pair[0].setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                    threading.Thread(target=self._pass_on, args=pair, daemon=True).start()
+                    threading.Thread(target=self._forward, args=pair, daemon=True).start()
 
-    def _pass_on(self, source, sink):
+    def _forward(self, source, sink):
         with contextlib.suppress(OSError):
             while data := source.recv(65_536):
                 self.seen += data

@@ -1,3 +1,5 @@
+"""Encoding and decoding messages and batches, including damaged ones."""
+
 import random
 
 import msgpack
@@ -47,8 +49,8 @@ VALUES = {
 
 
 def batch_frames():
-    built, arrays = encode_batch(["a", "b"], VALUES, np.array([False, True]), ("mel", True))
-    return [encode(built), *(array.tobytes("A") for array in arrays)]
+    reply, arrays = encode_batch(["a", "b"], VALUES, np.array([False, True]), ("mel", True))
+    return [encode(reply), *(array.tobytes("A") for array in arrays)]
 
 
 def decode_whole_reply(frames):

@@ -1,4 +1,4 @@
-"""Batches that were sized together are those that are sized alone."""
+"""Batches that are planned ahead, several at once, equal those that are planned one by one."""
 
 import asyncio
 import gc
@@ -29,8 +29,19 @@ def contents(job):
 
 
 @pytest.fixture
-def sized(monkeypatch):
-    """How many steps each call of `Stream.jobs` was for."""
+def make(tmp_path):
+    """Makes a stream with just the given fields, and a cache of its own."""
+
+    def make(corpus, fields, **settings):
+        train, server = {"fields": fields} | settings, {"cache": str(tmp_path / ".cache")}
+        return catalog(corpus, tmp_path, server=server, train=train).latest["train"]
+
+    return make
+
+
+@pytest.fixture
+def planned_steps(monkeypatch):
+    """The number of steps that each call of `Stream.jobs` has planned."""
     counts, jobs = [], Stream.jobs
     monkeypatch.setattr(Stream, "jobs", lambda *given: counts.append(given[-1]) or jobs(*given))
     return counts
@@ -46,7 +57,7 @@ def sized(monkeypatch):
     ],
 )
 @pytest.mark.parametrize("fields", [FIELDS, {name: FIELDS[name] for name in ("tokens", "mel")}])
-def test_sizing_ahead_changes_nothing(make, corpus, fields, settings):
+def test_planning_ahead_changes_nothing(make, corpus, fields, settings):
     stream, ahead = make(corpus, fields, sampler="random", batch_size=3, **settings), JobLookahead()
     plan = stream.plan(epoch := stream.epoch(1, world_size=2))
     assert plan.steps > 4
@@ -56,7 +67,7 @@ def test_sizing_ahead_changes_nothing(make, corpus, fields, settings):
             assert contents(ahead.job(stream, epoch, plan, step, rank)) == contents(alone)
 
 
-def test_it_looks_far_ahead_only_for_a_rank_that_goes_step_by_step(make, corpus, sized):
+def test_it_looks_far_ahead_only_for_a_rank_that_goes_step_by_step(make, corpus, planned_steps):
     stream = make(corpus, FIELDS, batch_size=1)
     plan = stream.plan(epoch := stream.epoch())
     steady, skipping = JobLookahead(), JobLookahead()
@@ -64,19 +75,19 @@ def test_it_looks_far_ahead_only_for_a_rank_that_goes_step_by_step(make, corpus,
         steady.job(stream, epoch, plan, step, 0)
     for step in range(0, 21, 7):
         skipping.job(stream, epoch, plan, step, 0)
-    assert sized == [4, 16, 32, 4, 4, 4]
+    assert planned_steps == [4, 16, 32, 4, 4, 4]
 
 
-def test_what_nobody_comes_for_is_dropped(make, corpus, sized, monkeypatch):
-    monkeypatch.setattr(plan_cache, "_MOST_KEPT", 8)
+def test_jobs_that_nobody_requests_are_dropped(make, corpus, planned_steps, monkeypatch):
+    monkeypatch.setattr(plan_cache, "_MAX_LOOKAHEAD_JOBS", 8)
     stream, ahead = make(corpus, FIELDS, batch_size=1), JobLookahead()
     epochs = [replace(stream.epoch(), seed=seed) for seed in range(3)]
     for epoch, step in [*((epoch, 0) for epoch in epochs), (epochs[2], 1), (epochs[0], 1)]:
         ahead.job(stream, epoch, stream.plan(epoch), step, 0)
-    assert len(sized) == 4
+    assert len(planned_steps) == 4
 
 
-def test_jobs_that_nobody_came_for_do_not_keep_a_replaced_stream_in_memory(corpus):
+def test_unrequested_jobs_do_not_keep_a_replaced_stream_in_memory(corpus):
     cache = PlanCache(catalog(corpus, train={"recipe": "tts", "batch_size": 1}))
     stream = cache.catalog.latest["train"]
     cache.lookahead.job(stream, epoch := stream.epoch(), stream.plan(epoch), 0, 0)
@@ -90,7 +101,7 @@ def test_jobs_that_nobody_came_for_do_not_keep_a_replaced_stream_in_memory(corpu
         rank=0,
         trainer="a",
     )
-    for _ in range(2):  # the first one keeps it for the runs that stay on it
+    for _ in range(2):  # the first refresh keeps the stream for the runs that stay on it
         asyncio.run(cache.refresh(request))
     cache.close()
     gc.collect()

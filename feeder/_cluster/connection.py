@@ -1,4 +1,4 @@
-"""Joining a Ray cluster, and what its nodes have and are told."""
+"""Connects to a Ray cluster, and has the helpers that replicas and prepare workers share."""
 
 import logging
 import os
@@ -8,6 +8,7 @@ from feeder._core.errors import DaemonError, SettingsError
 
 
 def connect(cluster: str) -> Any:
+    """Joins the cluster at the given address, and returns the `ray` module."""
     os.environ.setdefault("RAY_USAGE_STATS_ENABLED", "0")
     try:
         import ray
@@ -27,6 +28,6 @@ def node_resources(ray: Any) -> list[dict[str, float]]:
     return [node["Resources"] for node in ray.nodes() if node["Alive"]]
 
 
-def with_server(values: dict[str, Any], **changes: object) -> dict[str, Any]:
-    """A config's values, with other settings under [server]."""
+def with_server_settings(values: dict[str, Any], **changes: object) -> dict[str, Any]:
+    """Returns a config's values with some of the settings under [server] replaced."""
     return values | {"server": values.get("server", {}) | changes}

@@ -1,4 +1,4 @@
-"""Real processes fail, and every batch is compared with an unbroken run's."""
+"""Makes real processes fail, and compares every batch with that of a run without failures."""
 
 import signal
 import sys
@@ -13,7 +13,7 @@ from tests.support.processes import Daemon, Process, free_address, patched_daemo
 from tests.support.wire import RawClient, Relay, await_status, status
 
 posix = pytest.mark.skipif(sys.platform == "win32", reason="needs SIGSTOP")
-# Batches of several megabytes, which no socket buffer swallows.
+# Batches of several megabytes, which do not fit in a socket buffer.
 LARGE = {"stream": "vits", "batch_size": 30}
 
 
@@ -28,9 +28,9 @@ def expected_large(daemon):
 
 
 @pytest.fixture(scope="module")
-def cramped(tmp_path_factory, corpus):
+def small_queue(tmp_path_factory, corpus):
     """A daemon with room for a few large batches."""
-    folder = tmp_path_factory.mktemp("cramped")
+    folder = tmp_path_factory.mktemp("small_queue")
     with Daemon(write_config(folder, corpus, server={"queue_mb": 20}, **STREAMS)) as served:
         yield served
 
@@ -85,7 +85,7 @@ def test_a_daemon_with_another_fingerprint_is_never_trained_on(
     with numpy_loader([wrong, right.address], "crops") as loader:
         assert loader.info
         start(other, bind=wrong)
-        for _ in range(100):  # until the Loader has found the newcomer
+        for _ in range(100):  # until the Loader has found the new daemon
             loader.set_epoch(0)
             assert run(loader, 3) == expected
             if "Not using the daemon" in caplog.text:
@@ -98,10 +98,10 @@ def test_a_daemon_with_another_fingerprint_is_never_trained_on(
             run(loader)
 
 
-@pytest.mark.parametrize("fault", ["cut", "silence"])
-def test_a_broken_connection_is_made_again(daemon, expected, fault, transport):
+@pytest.mark.parametrize("failure", ["cut", "silence"])
+def test_a_broken_connection_is_made_again(daemon, expected, failure, transport):
     with Relay(daemon.address) as relay, numpy_loader(relay.address, "crops") as loader:
-        events = dict.fromkeys((3, 14, 15) if fault == "cut" else (14,), getattr(relay, fault))
+        events = dict.fromkeys((3, 14, 15) if failure == "cut" else (14,), getattr(relay, failure))
         assert run_with(loader, events) == expected
 
 
@@ -134,28 +134,28 @@ def test_the_replica_with_the_fewest_open_requests_gets_the_next(
 
 
 @posix
-@pytest.mark.parametrize("fault", ["SIGKILL", "SIGSTOP", "pause"])
+@pytest.mark.parametrize("failure", ["SIGKILL", "SIGSTOP", "pause"])
 def test_a_trainer_that_dies_or_pauses_holds_up_no_other_and_leaks_nothing(
-    cramped, expected_large, fault, transport
+    small_queue, expected_large, failure, transport
 ):
-    served, lent = cramped, status(cramped.address)["batches_lent"]
+    served, leased = small_queue, status(small_queue.address)["batches_lent"]
     script = f"""
 import os, signal, threading, feeder._client.daemon_socket
 feeder._client.daemon_socket.IS_POSSIBLE = {transport == "memory"}
 loader = feeder.Loader({served.address!r}, output="numpy", prefetch=64, seed=9, **{LARGE})
 next(iter(loader))
 print("got one")
-if {fault != "pause"}:
-    os.kill(os.getpid(), signal.{fault})
+if {failure != "pause"}:
+    os.kill(os.getpid(), signal.{failure})
 threading.Event().wait()
 """
     with Process([sys.executable, "-c", script]) as trainer:
         trainer.expect("got one")
         assert unbroken(served.address, epochs=4, **LARGE) == expected_large
-        if fault == "SIGSTOP":  # what waits for it is given up only when another needs the room
+        if failure == "SIGSTOP":  # its batches stay reserved until another trainer needs the room
             trainer.popen.send_signal(signal.SIGCONT)
         found = await_status(served.address, lambda status: status["queue_reserved_bytes"] == 0)
-    assert (found["batches_lent"] > lent) == (transport == "memory")
+    assert (found["batches_lent"] > leased) == (transport == "memory")
 
 
 def test_a_trainer_that_takes_nothing_cannot_fill_the_queue(tmp_path, corpus, daemon, start):
@@ -170,7 +170,7 @@ def test_a_trainer_that_takes_nothing_cannot_fill_the_queue(tmp_path, corpus, da
     await_status(served.address, lambda status: status["queue_reserved_bytes"] == 0)
 
 
-def test_a_batch_larger_than_the_queue_is_served_and_remarked_once(
+def test_a_batch_larger_than_the_queue_is_served_with_one_warning(
     tmp_path, corpus, expected_large, start
 ):
     served = start(write_config(tmp_path, corpus, server={"queue_mb": 0.5}, **STREAMS))
@@ -197,7 +197,7 @@ def test_a_clip_that_turns_unreadable_keeps_the_ranks_in_step(tmp_path, start):
     assert [clip["id"] for clip in status(served.address)["bad_clips"]] == [clip_id(4)]
 
 
-def test_a_replica_that_answers_but_delivers_nothing_is_passed_over(config, daemon, expected):
+def test_a_replica_that_answers_but_delivers_nothing_is_avoided(config, daemon, expected):
     with patched_daemon(
         config, "BatchBuilder.build = lambda *_: threading.Event().wait()"
     ) as stuck:
@@ -206,7 +206,7 @@ def test_a_replica_that_answers_but_delivers_nothing_is_passed_over(config, daem
         assert status(stuck.address)["workers_busy"]
 
 
-def test_after_a_passing_fault_a_loop_can_go_on_from_the_batch_that_failed(tmp_path, start):
+def test_after_a_temporary_error_a_loop_can_go_on_from_the_batch_that_failed(tmp_path, start):
     config = write_config(tmp_path, make_corpus(tmp_path, 40))
     expected, seen = unbroken(config), []
     served = start(config)

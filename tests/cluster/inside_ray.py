@@ -1,4 +1,4 @@
-"""The Ray test's own process, run inside a network namespace: python inside.py CONFIG FOLDER"""
+"""The body of the Ray test. It runs in a network namespace: python inside_ray.py CONFIG FOLDER"""
 
 import contextlib
 import signal
@@ -19,7 +19,7 @@ RAY += ["--disable-usage-stats", "--include-dashboard=false", "--object-store-me
 
 
 def process_of(address, ray):
-    """The replica that listens there, among the processes under the Ray that was started here."""
+    """Finds the replica that listens on `address`, among the children of this test's Ray."""
     port = int(address.rpartition(":")[2])
     for child in psutil.Process(ray.pid).children(recursive=True):
         if any(c.status == "LISTEN" and c.laddr.port == port for c in child.net_connections()):

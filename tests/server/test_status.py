@@ -1,4 +1,4 @@
-"""Each cause of waiting is brought about, and must be named."""
+"""`feeder status`, the metrics, and whether each cause of waiting is correctly reported."""
 
 import itertools
 import json
