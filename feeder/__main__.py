@@ -1,4 +1,4 @@
-"""`feeder` and `python -m feeder`."""
+"""The entry point of `feeder` and `python -m feeder`."""
 
 from feeder._cli import main
 

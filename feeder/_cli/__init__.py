@@ -1,6 +1,6 @@
-"""The commands, one to a file. All printing lives here.
+"""The command line, with one file for each command. All printing is done here.
 
-A command imports the daemon's packages only when it runs, so that the others start at once.
+Each command imports the heavy packages only when it runs, so that the other commands start quickly.
 """
 
 import os
@@ -22,7 +22,7 @@ from feeder._cli import (
     status,
     store,
 )
-from feeder._cli.terminal import errors, log_to_terminal, plain, say
+from feeder._cli.terminal import escape_controls, log_to_terminal, print_line, stderr_console
 from feeder._core.errors import FeederError
 
 app = typer.Typer(
@@ -45,28 +45,28 @@ for command in (
     status.status,
     keygen.keygen,
 ):
-    # Left to itself, the list of commands cuts each sentence short.
+    # Without `short_help`, the list of commands would truncate each description.
     app.command(short_help=command.__doc__)(command)
 
 
-def _say_version(is_asked: bool) -> None:
+def _print_version(is_asked: bool) -> None:
     if is_asked:
         from importlib.metadata import version
 
-        say(f"feeder {version('speech-feeder')}")
+        print_line(f"feeder {version('speech-feeder')}")
         raise typer.Exit
 
 
 @app.callback()
-def _before_any(
+def _before_command(
     context: typer.Context,
     version: Annotated[
-        bool, typer.Option("--version", callback=_say_version, help="Print the version and exit.")
+        bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
     """Keeps GPUs fed while speech models train. Start with `feeder demo` or `feeder init`."""
     if context.invoked_subcommand in ("serve", "prepare", "bench"):
-        # The workers are the parallelism; BLAS would add a thread per core to each.
+        # The workers already use all cores, and BLAS would add a thread per core to each of them.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
         os.environ.setdefault("OMP_NUM_THREADS", "1")
 
@@ -76,8 +76,10 @@ def main(arguments: list[str] | None = None) -> None:
     try:
         app(arguments, prog_name="feeder")
     except FeederError as error:
-        errors.print(f"Error: {plain(error)}")
+        stderr_console.print(f"Error: {escape_controls(error)}")
         sys.exit(1)
     except OSError as error:
-        errors.print(f"Error: {error}. Check that the path exists, and its permissions and space.")
+        stderr_console.print(
+            f"Error: {error}. Check that the path exists, and its permissions and space."
+        )
         sys.exit(1)

@@ -1,15 +1,45 @@
-from typing import Annotated
+"""`feeder bench` measures the speed of a stream on this host, and prints advice."""
+
+import textwrap
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Annotated
 
 import msgspec
 from typer import Option
 
 from feeder._cli.configs import open_config
 from feeder._cli.options import CONFIG, AsJson, ConfigFile, Stream
-from feeder._cli.terminal import progress_bar, say_json, working
+from feeder._cli.terminal import (
+    format_count,
+    format_duration,
+    print_json,
+    print_line,
+    print_table,
+    progress_bar,
+    reserving_stdout,
+)
 from feeder._core.errors import SettingsError
 from feeder._wire.limits import MAX_WORLD_SIZE
 
-_SHORTEST_SECONDS, _LONGEST_SECONDS = 0.001, 3600
+if TYPE_CHECKING:
+    from feeder._tools.bench.measure import BenchResult
+    from feeder._tools.bench.sizing import DaemonSizing, JobSizing
+    from feeder._tools.bench.trial import TrialResult
+
+_MIN_SECONDS, _MAX_SECONDS = 0.001, 3600
+_LINE_WIDTH = 88
+_DEFAULT_PREFETCH = 4
+_LOW_WORKER_LOAD = 0.7
+_HIGH_HOST_LOAD = 0.5
+_NEGLIGIBLE_DISK_MB = 1  # loading libraries and the index alone reads this much
+_STORE_ADVICE = "set `store = true` on the field and run `feeder prepare`"
+_ADVICE = {
+    "planning": "Lengthen short epochs with `repeat`, or make the batches larger.",
+    "disk": "Move the corpus to a faster disk, or raise `workers` past the cores.",
+    "decoding": f"Keep the audio as 16-bit WAV at the stream's rate, or {_STORE_ADVICE}.",
+    "features": f"Add workers and cores; for a costly feature, such as pitch, {_STORE_ADVICE}.",
+    "handover": "Remove `fields` that go unused, or give large ones a smaller `dtype`.",
+}
 
 
 def bench(
@@ -25,30 +55,149 @@ def bench(
     as_json: AsJson = False,
 ) -> None:
     """Measure what this host delivers of a stream, by stage, and size a job's workers."""
-    from feeder._cli.bench_text import say_measurement, say_sizing
-    from feeder._tools.bench.measuring import measure
-    from feeder._tools.bench.sizing import size
+    from feeder._tools.bench.measure import measure_stream
+    from feeder._tools.bench.sizing import size_job
 
-    with working(as_json):
-        _check_time("--seconds", seconds)
+    with reserving_stdout(as_json):
+        _check_seconds("--seconds", seconds)
         if step_seconds is not None:
-            _check_time("--step-seconds", step_seconds)
+            _check_seconds("--step-seconds", step_seconds)
         elif gpus > 1:
             raise SettingsError("--gpus needs --step-seconds, the time of one training step.")
-        measured = measure(open_config(config), config, stream, seconds, progress_bar)
+        result = measure_stream(open_config(config), config, stream, seconds, progress_bar)
 
-    sizing = size(measured, step_seconds, gpus) if step_seconds else None
+    sizing = size_job(result, step_seconds, gpus) if step_seconds else None
     if as_json:
-        say_json(msgspec.structs.asdict(measured) | {"sizing": sizing})
+        print_json(msgspec.structs.asdict(result) | {"sizing": sizing})
         return
-    say_measurement(measured)
+    print_result(result)
     if sizing:
-        say_sizing(sizing, measured)
+        print_sizing(sizing, result)
 
 
-def _check_time(flag: str, seconds: float) -> None:
-    if not _SHORTEST_SECONDS <= seconds <= _LONGEST_SECONDS:  # NaN too
+def _check_seconds(flag: str, seconds: float) -> None:
+    if not _MIN_SECONDS <= seconds <= _MAX_SECONDS:  # this rejects NaN too
         raise SettingsError(
-            f"{flag} {seconds:g} is not valid. Give seconds, from {_SHORTEST_SECONDS} to "
-            f"{_LONGEST_SECONDS}."
+            f"{flag} {seconds:g} is not valid. Give seconds, from {_MIN_SECONDS} to {_MAX_SECONDS}."
         )
+
+
+def print_result(result: "BenchResult") -> None:
+    trials = result.trials
+
+    def row(name: str, cell: Callable[["TrialResult"], str]) -> list[str]:
+        return [name, *map(cell, trials)]
+
+    print_line(
+        f"Stream `{result.stream}`: {format_count(result.clips, 'clip')}, "
+        f"{format_duration(result.audio_seconds)}, "
+        f"{_format_number(result.mb_per_batch)} MB a batch, "
+        f"on {format_count(result.cores, 'core')}"
+    )
+    print_line("")
+    rows = [
+        row("", lambda trial: format_count(trial.workers, "worker")),
+        row("", _transport_name),
+        row("Batches/s", lambda trial: _format_number(trial.batches_per_second)),
+        row("Audio s/s", lambda trial: _format_number(trial.audio_seconds_per_second)),
+        row("MB/s", lambda trial: _format_number(trial.mb_per_second)),
+        row("Workers busy", lambda trial: f"{trial.worker_load:.0%}"),
+        row("Clips on their first read", lambda trial: f"{trial.first_reads:.0%}"),
+    ]
+    if trials[0].disk_mb is not None:
+        rows.append(row("MB from the disk", lambda trial: f"{trial.disk_mb:,.0f}"))
+    rows += [
+        [f"{stage.capitalize()}, ms a batch"]
+        + [f"{1000 * trial.stage_seconds[stage]:,.2f}" for trial in trials]
+        for stage in trials[0].stage_seconds
+    ]
+    print_table(rows)
+    print_line("")
+    for note in (*_advice(trials), *_caveats(result)):
+        _print_wrapped(note)
+
+
+def print_sizing(sizing: "JobSizing", result: "BenchResult") -> None:
+    print_line("")
+    print_line(
+        f"{format_count(sizing.gpus, 'GPU')} at {sizing.step_seconds:g} s a step: "
+        f"{_format_number(sizing.batches_per_second)} batches/s. "
+        f"To build {sizing.headroom:g} times that:"
+    )
+    same_host, other_hosts = sizing.same_host, sizing.other_hosts
+    print_line(f"  On the trainers' host: {_format_settings(same_host)}")
+    hosts = format_count(other_hosts.replicas, "host")
+    print_line(f"  Over the network: {hosts} like this, {_format_settings(other_hosts)}")
+    per_host = sizing.gbit_per_second / other_hosts.replicas
+    each = f", {per_host:.2f} from each host" if other_hosts.replicas > 1 else ""
+    print_line(f"  The ranks draw {sizing.gbit_per_second:,.2f} Gbit/s{each}")
+    if same_host.is_estimate or other_hosts.is_estimate:
+        _print_wrapped(
+            f"An estimate goes beyond the {format_count(result.trials[-1].workers, 'worker')} "
+            "measured. It assumes a free core for each worker, and that disk and network keep up."
+        )
+
+
+def _format_settings(daemons: "DaemonSizing") -> str:
+    prefetch = f", prefetch = {daemons.prefetch:,}" * (daemons.prefetch > _DEFAULT_PREFETCH)
+    mark = " (estimate)" * daemons.is_estimate
+    return f"workers = {daemons.workers}, queue_mb = {daemons.queue_mb}{prefetch}{mark}"
+
+
+def _transport_name(trial: "TrialResult") -> str:
+    if trial.transport == "memory":
+        return "shared memory"
+    return "encrypted TCP" if trial.encrypted else "loopback TCP"
+
+
+def _advice(trials: list["TrialResult"]) -> Iterator[str]:
+    # With one worker, no stage's time includes waiting for a core.
+    stages = trials[0].stage_seconds
+    slowest = max(stages, key=stages.__getitem__)
+    share = stages[slowest] / sum(stages.values())
+    yield f"With one worker, {share:.0%} of a batch's time goes to {slowest}. {_ADVICE[slowest]}"
+    if any(trial.worker_load < _LOW_WORKER_LOAD for trial in trials):
+        yield (
+            f"Where workers are under {_LOW_WORKER_LOAD:.0%} busy, the limit lies elsewhere: "
+            "planning, the handover, `queue_mb`, or a lack of free cores."
+        )
+
+
+def _caveats(result: "BenchResult") -> Iterator[str]:
+    """Yields the reasons why a real job may see other speeds than these."""
+    trials = result.trials
+    cache_note = "A corpus that does not fit in memory may be slower."
+    if result.epochs_read > 1:
+        yield (
+            f"The trials went round the corpus {_format_number(result.epochs_read)} times, and "
+            f"files that are read again come from the page cache. {cache_note}"
+        )
+    elif trials[0].disk_mb is None:
+        yield f"This system does not tell whether files came from the page cache. {cache_note}"
+    elif all((trial.disk_mb or 0) < _NEGLIGIBLE_DISK_MB for trial in trials):
+        yield (
+            "The system counted next to no disk reads: files came from the page cache. "
+            f"{cache_note}"
+        )
+    if result.host_load is not None and result.host_load > _HIGH_HOST_LOAD:
+        yield (
+            f"Just before, the host's load was {result.host_load:.0%} of its cores. "
+            "An idle one may be faster."
+        )
+    for name, share in result.stored.items():
+        if share < 1:
+            yield (
+                f"The store held `{name}` for {int(100 * share)}% of the clips, and filled as the "
+                "trials ran. For steady figures, run `feeder prepare` first."
+            )
+    if unreadable := max(trial.unreadable_clips for trial in trials):
+        yield f"{format_count(unreadable, 'clip')} could not be read. See `feeder check --deep`."
+
+
+def _format_number(value: float) -> str:
+    return f"{value:,.{0 if value >= 100 else 1 if value >= 1 else 3}f}"
+
+
+def _print_wrapped(text: str) -> None:
+    for line in textwrap.wrap(text, _LINE_WIDTH, subsequent_indent="  "):
+        print_line(line)

@@ -1,4 +1,8 @@
+"""`feeder check` reports which clips are served, left out or suspect."""
+
 import sys
+import unicodedata
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -7,12 +11,25 @@ from typer import Argument, Option
 
 from feeder._cli.configs import is_config, open_config
 from feeder._cli.options import CONFIG, AsJson, AudioRoot, Columns, Encoding, Format, WorldSize
-from feeder._cli.terminal import EXAMPLES, counted, progress_bar, say, say_json, working
+from feeder._cli.terminal import (
+    MAX_EXAMPLES,
+    format_count,
+    format_duration,
+    print_json,
+    print_line,
+    progress_bar,
+    reserving_stdout,
+    shorten_list,
+)
 from feeder._core.errors import DataError, SettingsError
 
 if TYPE_CHECKING:
-    from feeder._tools.check.report import Report
-    from feeder._tools.check.usage import Survey
+    from feeder._corpus.entry import SkippedClip
+    from feeder._tools.check.findings import Finding
+    from feeder._tools.check.report import ArrayReport, CheckReport, StreamReport
+    from feeder._tools.check.scan import ConfigScan
+
+_BAR_COLUMNS = 40
 
 
 def check(
@@ -42,82 +59,223 @@ def check(
     audio_root: AudioRoot = None,
 ) -> None:
     """Report what a config or a corpus serves, and what it leaves out and why."""
-    from feeder._tools.check.deep import listen_to_all
-    from feeder._tools.check.findings import write_exclude
+    from feeder._tools.check.deep import decode_all
+    from feeder._tools.check.exclude import write_exclude
     from feeder._tools.check.report import make_report
     from feeder._tools.corpus_options import expanded
 
     exclude_file = exclude_file and expanded(exclude_file)
     added = None
-    with working(as_json):
+    with reserving_stdout(as_json):
         if exclude_file and not exclude_file.exists():
             exclude_file.touch()  # the config may name it already
-        survey = _survey(path, format, columns, encoding, audio_root)
-        hearings = listen_to_all(survey, progress_bar) if deep or exclude_file else None
-        report = make_report(survey, world_size, hearings)
-        # Where nothing can be decoded, the disk is at fault and not the clips.
+        scan = _scan(path, format, columns, encoding, audio_root)
+        deep_scans = decode_all(scan, progress_bar) if deep or exclude_file else None
+        report = make_report(scan, world_size, deep_scans)
+        # If nothing can be decoded, the cause is the disk, and the clips must not be excluded.
         if exclude_file and not report.error:
-            added = write_exclude(exclude_file, path, survey, report.findings or ())
+            added = write_exclude(exclude_file, path, scan, report.findings or ())
 
     if as_json:
         excluded = {"newly_excluded": added} if exclude_file else {}
-        say_json(_as_object(survey, report, with_items) | excluded)
+        print_json(_as_json_object(scan, report, with_items) | excluded)
     else:
-        _say_report(survey, report, with_items)
+        _print_report(scan, report, with_items)
         if added is not None:
-            say("")
-            say(
-                f"Added {counted(added, 'clip')} to {exclude_file}. Streams that name it in "
+            print_line("")
+            print_line(
+                f"Added {format_count(added, 'clip')} to {exclude_file}. Streams that name it in "
                 "`exclude` do without them."
             )
 
-    sys.stdout.flush()  # or the verdict would come first where both go to one log
+    sys.stdout.flush()  # in a log of both stdout and stderr, the error must follow the report
     if report.error:
         raise DataError(report.error)
-    if strict and (survey.skipped or report.findings):
+    if strict and (scan.skipped or report.findings):
         raise DataError(
-            f"{path} has {counted(len(survey.skipped), 'clip')} left out and "
-            f"{counted(len(report.findings or ()), 'finding')}, and --strict allows none. "
-            "Mend or remove those clips."
+            f"{path} has {format_count(len(scan.skipped), 'clip')} left out and "
+            f"{format_count(len(report.findings or ()), 'finding')}, and --strict allows none. "
+            "Fix or remove those clips."
         )
 
 
-def _survey(
+def _scan(
     path: Path,
     format: str | None,
     columns: str | None,
     encoding: str | None,
     audio_root: Path | None,
-) -> "Survey":
-    from feeder._tools.check.usage import survey_config, survey_corpus
+) -> "ConfigScan":
+    from feeder._tools.check.scan import scan_config, scan_corpus
     from feeder._tools.corpus_options import corpus_settings
 
     if not is_config(path):
         settings = corpus_settings(path, format, columns, encoding, audio_root)
-        return survey_corpus(settings, progress_bar)
+        return scan_corpus(settings, progress_bar)
     config = open_config(path)
     if format or columns or encoding or audio_root:
         raise SettingsError(
             "--format, --columns, --encoding and --audio-root are for a corpus without a config. "
             f"Set them under [corpora.NAME] in {path}."
         )
-    return survey_config(config, progress_bar)
+    return scan_config(config, progress_bar)
 
 
-def _as_object(survey: "Survey", report: "Report", with_items: bool) -> dict[str, object]:
-    from feeder._tools.check.report import items
+def _as_json_object(
+    scan: "ConfigScan", report: "CheckReport", with_items: bool
+) -> dict[str, object]:
+    from feeder._tools.check.report import clip_reports
 
     result = msgspec.structs.asdict(report)
     if with_items:
-        result |= {"items": list(items(survey)), "skipped": [s._asdict() for s in survey.skipped]}
+        result |= {
+            "items": list(clip_reports(scan)),
+            "skipped": [s._asdict() for s in scan.skipped],
+        }
     return result
 
 
-def _say_report(survey: "Survey", report: "Report", with_items: bool) -> None:
-    from feeder._cli.check_text import describe
-    from feeder._tools.check.report import items
+def _print_report(scan: "ConfigScan", report: "CheckReport", with_items: bool) -> None:
+    from feeder._tools.check.report import clip_reports
 
-    for item in items(survey) if with_items else ():
-        say(f"{item.id}  {item.seconds:.2f} s  {item.speaker or '-'}  {item.text}".rstrip())
-    for line in describe(report, survey.skipped, None if with_items else EXAMPLES):
-        say(line)
+    for clip in clip_reports(scan) if with_items else ():
+        print_line(f"{clip.id}  {clip.seconds:.2f} s  {clip.speaker or '-'}  {clip.text}".rstrip())
+    for line in _report_lines(report, scan.skipped, None if with_items else MAX_EXAMPLES):
+        print_line(line)
+
+
+def _report_lines(
+    report: "CheckReport", skipped: list["SkippedClip"], limit: int | None
+) -> Iterator[str]:
+    """`limit` is the most examples that each list shows."""
+    from feeder._tools.check.report import FailedStreamReport, general_cause
+
+    yield from _overview_lines(report)
+    if report.similar_speakers:
+        yield from ("", "Speakers that are spelt almost alike, and get an id each")
+        groups = [", ".join(map(ascii, names)) for names in report.similar_speakers]
+        yield from _shortened(groups, limit, "  ")
+    if report.unknown_symbols:
+        yield from ("", "Unknown symbols: append them to the symbol table, or fix the text")
+        lines = [
+            f"{_format_symbol(each.symbol)} in {format_count(each.clips, 'clip')}, "
+            f"first at {_format_place(each.file, each.line)}"
+            for each in report.unknown_symbols
+        ]
+        yield from _shortened(lines, limit and 5 * limit, "  ")
+
+    yield from ("", f"Left out: {format_count(len(skipped), 'clip') if skipped else 'nothing'}")
+    yield from _grouped_lines(
+        ((general_cause(s.cause), f"{_format_place(s.file, s.line)}: {s.cause}") for s in skipped),
+        limit,
+    )
+    if (findings := report.findings) is not None:
+        yield from ("", f"Flagged, but still served: {len(findings) or 'nothing'}")
+        yield from _grouped_lines(((each.kind, _format_finding(each)) for each in findings), limit)
+    for name, stream in report.streams.items():
+        yield ""
+        if isinstance(stream, FailedStreamReport):
+            yield f"Stream `{name}` cannot be served"
+        else:
+            yield from _stream_lines(name, stream, report.world_size)
+        for cause, count in report.not_chosen.get(name, {}).items():
+            yield f"  Not asked for: {format_count(count, 'clip')} {cause}"
+    yield from (f"Warning: {warning}" for warning in report.warnings)
+
+
+def _overview_lines(report: "CheckReport") -> Iterator[str]:
+    from feeder._tools.corpus_options import NOMINAL_NOTE, passed_over_note
+
+    for name, corpus in report.corpora.items():
+        size = f"{format_count(corpus.clips, 'clip')}, {format_duration(corpus.hours * 3600)}"
+        path = corpus.manifest or corpus.path
+        yield f'Corpus `{name}`: {path}, read as "{corpus.format}": {size}'
+        if corpus.passed_over:
+            yield f"  {passed_over_note(corpus.passed_over)}"
+        for key, array in corpus.arrays.items():
+            yield f"  Array `{key}`: {_format_array(array, corpus.clips)}"
+        if not corpus.has_audio:
+            yield f"  {NOMINAL_NOTE if corpus.nominal_lengths else 'It has no audio.'}"
+    yield ""
+    yield f"Usable:    {format_count(report.clips, 'clip')}, {format_duration(report.hours * 3600)}"
+    if not report.clips:
+        return
+    speakers = f"{len(report.speakers):,}: {_format_clip_counts(report.speakers)}"
+    yield f"Speakers:  {speakers if report.speakers else 'none named'}"
+    rates = _format_clip_counts(
+        {f"{rate} Hz": clips for rate, clips in report.sample_rates.items()}
+    )
+    yield f"Rates:     {rates or 'none stated'}"
+    yield "Lengths:"
+    tallest = max(bar.clips for bar in report.lengths)
+    for bar in report.lengths:
+        hashes = "#" * -(-bar.clips * _BAR_COLUMNS // tallest)
+        lengths = f"{bar.from_seconds:g} to {bar.to_seconds:g} s"
+        yield f"  {lengths:>16} {bar.clips:>9,}  {hashes}".rstrip()
+
+
+def _format_array(array: "ArrayReport", clips: int) -> str:
+    lengths = " to ".join(map(str, sorted({array.min_length, array.max_length})))
+    text = f"{array.dtype} [{', '.join([*map(str, array.inner_shape), lengths])}]"
+    if array.sample_rate:
+        hop = "" if array.hop_length == 1 else f", hop {array.hop_length}"
+        text += f"{hop} at {array.sample_rate} Hz"
+    return text if array.clips == clips else f"{text}, in only {format_count(array.clips, 'clip')}"
+
+
+def _stream_lines(name: str, stream: "StreamReport", world_size: int) -> Iterator[str]:
+    batch = stream.largest_batch
+    duration = format_duration(stream.hours * 3600)
+    yield f"Stream `{name}`: {format_count(stream.clips, 'clip')}, {duration}"
+    yield (
+        f"  {format_count(stream.steps, 'step')} an epoch on {format_count(world_size, 'rank')}, "
+        f"with {stream.padding:.1%} padding"
+    )
+    if stream.filler_rows:
+        filler = format_count(stream.filler_rows, "row")
+        yield f"  {filler} of filler, so that every rank has a batch"
+    yield (
+        f"  Largest batch: {format_count(batch.rows, 'row')}, "
+        f"{batch.padded_seconds:,.1f} s padded, "
+        f"{batch.bytes / 2**20:,.1f} MB (step {batch.step}, rank {batch.rank})"
+    )
+    for field, feature in (stream.features or {}).items():
+        yield f"  `{field}`: mean = {feature.mean:.6g}, std = {feature.std:.6g}"
+
+
+def _format_finding(finding: "Finding") -> str:
+    location = _format_place(finding.file, finding.line)
+    is_named = Path(location).as_posix().endswith(finding.id)
+    return (
+        f"{location}: {finding.cause}" if is_named else f"{location}: {finding.id}: {finding.cause}"
+    )
+
+
+def _grouped_lines(entries: Iterable[tuple[str, str]], limit: int | None) -> Iterator[str]:
+    """Groups (heading, line) pairs under their headings, with the largest group first."""
+    groups: dict[str, list[str]] = {}
+    for heading, line in entries:
+        groups.setdefault(heading, []).append(line)
+    for heading, lines in sorted(groups.items(), key=lambda group: -len(group[1])):
+        yield f"  {heading} ({len(lines):,})"
+        yield from _shortened(lines, limit, "    ")
+
+
+def _shortened(lines: list[str], limit: int | None, indent: str) -> list[str]:
+    return shorten_list(lines, limit, indent, "; --items lists them all")
+
+
+def _format_clip_counts(clips: dict[str, int]) -> str:
+    parts = [f"{name} ({format_count(count, 'clip')})" for name, count in clips.items()]
+    return ", ".join(parts if len(parts) <= 6 else [*parts[:3], "...", parts[-1]])
+
+
+def _format_symbol(symbol: str) -> str:
+    """Adds the code point, since look-alikes and invisible marks are the usual cause."""
+    if len(symbol) != 1:
+        return repr(symbol)
+    return f"{symbol!r} (U+{ord(symbol):04X} {unicodedata.name(symbol, 'unnamed').lower()})"
+
+
+def _format_place(file: str, line: int) -> str:
+    return f"{file}:{line}" if line else file

@@ -1,4 +1,4 @@
-"""The config that a command is given."""
+"""Opens the config file that is named on the command line."""
 
 import re
 from pathlib import Path
@@ -13,7 +13,7 @@ _TABLE = re.compile(rb"(?m)^\s*\[(corpora|streams)[.\]]")
 
 
 def is_config(path: Path) -> bool:
-    """As against a corpus, by its name or its first lines."""
+    """Tells a config from a corpus, by the name of the file or its first lines."""
     if not path.is_file():
         return path.suffix.lower() == ".toml"
     with path.open("rb") as file:
@@ -21,7 +21,7 @@ def is_config(path: Path) -> bool:
 
 
 def read_config(path: Path) -> dict[str, Any]:
-    """Points to `feeder init` where there is no config yet, or a corpus in its place."""
+    """Reads the TOML. If the file is missing or is a corpus, the error suggests `feeder init`."""
     from feeder._config.recipes import read_toml
 
     remedy = "`feeder init CORPUS` writes a config for your data."
@@ -36,7 +36,7 @@ def read_config(path: Path) -> dict[str, Any]:
 
 
 def open_config(path: Path, values: dict[str, Any] | None = None) -> "Config":
-    """`values` are the file's, where it has been read already."""
+    """Pass the file's `values` if it has been read already."""
     from feeder._config.config import parse_config
 
     return parse_config(values or read_config(path), path.parent.resolve(), str(path))

@@ -1,9 +1,11 @@
+"""`feeder demo` runs the example daemon and trainer on a generated corpus."""
+
 import importlib.util
 import runpy
 from contextlib import closing
 from pathlib import Path
 
-from feeder._cli.terminal import say
+from feeder._cli.terminal import print_line
 
 _PACKAGE = Path(__file__).parents[1]
 
@@ -12,11 +14,11 @@ def demo() -> None:
     """Generate a small corpus, start a daemon, and train a small model from it."""
     from feeder._client.private_daemon import PrivateDaemon
 
-    # A wheel carries copies of the examples that a checkout has at its top.
+    # A checkout has the examples at its top level, and a wheel has copies inside the package.
     examples = _PACKAGE / "_examples" if (_PACKAGE / "_examples").is_dir() else _PACKAGE.parent
-    say("Starting a daemon on a generated corpus. The first start compiles its kernel.")
+    print_line("Starting a daemon on a generated corpus. The first start compiles its kernel.")
     with closing(PrivateDaemon(str(examples / "config.toml"), examples)) as daemon:
-        say(f"The daemon listens on {daemon.address}")
+        print_line(f"The daemon listens on {daemon.address}")
         if importlib.util.find_spec("torch"):
             runpy.run_path(str(examples / "client.py"))["main"]([daemon.address])
         else:
@@ -26,8 +28,8 @@ def demo() -> None:
 def _stream_arrays(address: str) -> None:
     from feeder._client.loader import Loader
 
-    say("PyTorch is not installed, so this streams NumPy batches and trains nothing.")
+    print_line("PyTorch is not installed, so this streams NumPy batches and trains nothing.")
     with Loader(address, output="numpy") as loader:
         for batch in loader:
-            say(repr(batch))
-    say("Run `pip install torch` to see a model train.")
+            print_line(repr(batch))
+    print_line("Run `pip install torch` to see a model train.")

@@ -1,3 +1,5 @@
+"""`feeder init` writes a first config for a corpus."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -5,7 +7,7 @@ from typer import Argument, Option
 
 from feeder._cli.configs import is_config
 from feeder._cli.options import AudioRoot, Columns, Encoding, Format
-from feeder._cli.terminal import counted, duration, progress_bar, say
+from feeder._cli.terminal import format_count, format_duration, print_line, progress_bar
 from feeder._core.errors import SettingsError
 
 
@@ -21,7 +23,7 @@ def init(
 ) -> None:
     """Write config.toml and the symbol and speaker tables for a corpus, in the current folder."""
     from feeder._tools.corpus_options import corpus_settings, expanded
-    from feeder._tools.init.project import start_project
+    from feeder._tools.init.project import init_project
 
     if is_config(path):
         raise SettingsError(
@@ -29,23 +31,28 @@ def init(
         )
     settings = corpus_settings(path, format, columns, encoding, audio_root)
     relative = not expanded(path).is_absolute()
-    started = start_project(settings, Path.cwd(), segment, relative, progress_bar)
+    result = init_project(settings, Path.cwd(), segment, relative, progress_bar)
 
-    index = started.index
+    index = result.index
     seconds = float(index.seconds.sum())
     named = sum(map(bool, index.speakers.names))
-    say(
-        f'Read {index.manifest or path} as "{index.format}": {counted(len(index), "clip")}, '
-        f"{duration(seconds)}, {counted(named, 'speaker') if named else 'no speaker names'}."
+    speakers = format_count(named, "speaker") if named else "no speaker names"
+    print_line(
+        f'Read {index.manifest or path} as "{index.format}": {format_count(len(index), "clip")}, '
+        f"{format_duration(seconds)}, {speakers}."
     )
     if index.skipped:
-        clips = counted(len(index.skipped), "more clip")
-        say(f"Left out: {clips}. `feeder check` on the corpus gives each one's line and cause.")
-    for note in started.notes:
-        say(note)
-    say(f"Wrote {', '.join(file.name for file in started.files)}.")
-    say("")
-    say("Next:")
-    say("  feeder check                      # what is served, and what is left out")
-    say("  feeder show                       # a batch to look at and listen to")
-    say('  Loader("config.toml", "train")    # in your trainer, after `from feeder import Loader`')
+        clips = format_count(len(index.skipped), "more clip")
+        print_line(
+            f"Left out: {clips}. `feeder check` on the corpus gives each one's line and cause."
+        )
+    for note in result.notes:
+        print_line(note)
+    print_line(f"Wrote {', '.join(file.name for file in result.files)}.")
+    print_line("")
+    print_line("Next:")
+    print_line("  feeder check                      # what is served, and what is left out")
+    print_line("  feeder show                       # a batch to look at and listen to")
+    print_line(
+        '  Loader("config.toml", "train")    # in your trainer, after `from feeder import Loader`'
+    )

@@ -1,9 +1,11 @@
+"""`feeder keygen` makes the keys for encrypted connections."""
+
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
-from feeder._cli.terminal import say
+from feeder._cli.terminal import print_line
 from feeder._core.keys import DEFAULT_CLIENT, make_keys
 
 
@@ -16,8 +18,8 @@ def keygen(
     """Make the keys that encrypt batches and admit trainers."""
     clients = clients or [DEFAULT_CLIENT]
     for path in make_keys(folder, clients):
-        say(f"Wrote {path}")
-    say("")
-    say(f'For the daemon, under [server]:  keys = "{folder.absolute().as_posix()}"')
+        print_line(f"Wrote {path}")
+    print_line("")
+    print_line(f'For the daemon, under [server]:  keys = "{folder.absolute().as_posix()}"')
     secret = (folder / f"{clients[0]}.secret").absolute().as_posix()
-    say(f'For a trainer:  Loader(address, keys="{secret}")')
+    print_line(f'For a trainer:  Loader(address, keys="{secret}")')

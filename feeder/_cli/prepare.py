@@ -1,3 +1,5 @@
+"""`feeder prepare` fills the feature store, and prints what was made."""
+
 import signal
 import sys
 import time
@@ -9,13 +11,13 @@ from typer import Exit, Option
 from feeder._cli.configs import open_config, read_config
 from feeder._cli.options import CONFIG, ConfigFile
 from feeder._cli.terminal import (
-    counted,
-    errors,
+    format_count,
+    print_examples,
+    print_line,
+    print_table,
     progress_bar,
-    say,
-    say_examples,
-    say_table,
-    working,
+    reserving_stdout,
+    stderr_console,
 )
 
 if TYPE_CHECKING:
@@ -50,22 +52,24 @@ def prepare(
     values = read_config(config)  # once, so that an edit cannot reach only some of Ray's workers
     settings = open_config(config, values)
     try:
-        with working():
+        with reserving_stdout():
             catalog = StreamCatalog(settings, progress_bar, lenient=True, preparing=True)
             job = PrepareJob(catalog, stream or (), verify)
-            job.run(partial(_hire, ray, values), progress_bar)
+            job.run(partial(_start_workers, ray, values), progress_bar)
     except KeyboardInterrupt:
-        errors.print("Stopped. What was made is kept, and the next run goes on from there.")
+        stderr_console.print("Stopped. What was made is kept, and the next run goes on from there.")
         raise Exit(130) from None
     if not job.streams:
-        say("Nothing to prepare: no field is of kind `durations`, or has `store = true`.")
+        print_line("Nothing to prepare: no field is of kind `durations`, or has `store = true`.")
         return
-    say(f"Prepared {settings.store} in {time.monotonic() - began:,.1f} s")
-    _say_totals(job.totals)
-    _say_losses(job, worst)
+    print_line(f"Prepared {settings.store} in {time.monotonic() - began:,.1f} s")
+    _print_totals(job.totals)
+    _print_losses(job, worst)
 
 
-def _hire(cluster: str | None, values: dict[str, object], job: "PrepareJob") -> "PrepareWorkers":
+def _start_workers(
+    cluster: str | None, values: dict[str, object], job: "PrepareJob"
+) -> "PrepareWorkers":
     if cluster:
         from feeder._cluster.preparing import Actors
 
@@ -75,7 +79,7 @@ def _hire(cluster: str | None, values: dict[str, object], job: "PrepareJob") -> 
     return ThreadWorkers(job.streams, job.catalog.config.workers)
 
 
-def _say_totals(totals: "PrepareProgress") -> None:
+def _print_totals(totals: "PrepareProgress") -> None:
     from feeder._prepare.job import size
 
     rows = [["Field", "Made", "Kept", "Failed", "Added", "Audio s/s per worker"]]
@@ -83,36 +87,41 @@ def _say_totals(totals: "PrepareProgress") -> None:
         counts = (f"{count:,}" for count in (each.made, each.stored, len(each.failures)))
         speed = f"{each.audio_made / each.seconds:,.1f}" if each.seconds else "-"
         rows.append([each.name, *counts, size(each.nbytes), speed])
-    say_table(rows)
+    print_table(rows)
     if totals.reading_seconds:
-        say(f"Reading and decoding took the workers another {totals.reading_seconds:,.1f} s.")
+        print_line(
+            f"Reading and decoding took the workers another {totals.reading_seconds:,.1f} s."
+        )
     for each in totals.features:
         if failures := sorted(each.failures):
-            say("")
-            say(
-                f"`{each.name}` failed for {counted(len(failures), 'clip')}, to be tried next time:"
-            )
-            say_examples([f"{id}  {cause}" for id, cause in failures])
+            print_line("")
+            clips = format_count(len(failures), "clip")
+            print_line(f"`{each.name}` failed for {clips}, to be tried next time:")
+            print_examples([f"{id}  {cause}" for id, cause in failures])
 
 
-def _say_losses(job: "PrepareJob", worst: int) -> None:
+def _print_losses(job: "PrepareJob", worst: int) -> None:
     from feeder._prepare.losses import rank_losses
 
     sys.stdout.flush()
     for stream in job.streams:
         if not any(stored.is_model for stored in stream.builder.stored):
             continue
-        # This also shows now, and not at serving, if the outputs leave the stream unusable.
+        # If the model's outputs leave the stream unusable, this reports it now and not at serving.
         name = stream.config.name
         for ranking in rank_losses(job.catalog.rebuild(name, preparing=False), worst):
-            say("")
-            say(f"Stream `{name}`, `{ranking.field}`: the median CTC loss is {ranking.median:.3f}")
-            _say_clips(f"{counted(len(ranking.outliers), 'outlier')}, left out:", ranking.outliers)
-            _say_clips("The worst of those served:", ranking.worst)
+            print_line("")
+            print_line(
+                f"Stream `{name}`, `{ranking.field}`: the median CTC loss is {ranking.median:.3f}"
+            )
+            _print_clips(
+                f"{format_count(len(ranking.outliers), 'outlier')}, left out:", ranking.outliers
+            )
+            _print_clips("The worst of those served:", ranking.worst)
 
 
-def _say_clips(heading: str, clips: "list[Loss]") -> None:
+def _print_clips(heading: str, clips: "list[Loss]") -> None:
     if clips:
-        say(heading)
+        print_line(heading)
     for id, loss, text in clips:
-        say(f"  {id}  {loss:.3f}  {text}".rstrip())
+        print_line(f"  {id}  {loss:.3f}  {text}".rstrip())

@@ -1,9 +1,11 @@
+"""`feeder recipes` lists or prints the built-in recipes."""
+
 from pathlib import Path
 from typing import Annotated
 
 from typer import Argument
 
-from feeder._cli.terminal import say
+from feeder._cli.terminal import print_line
 from feeder._core.errors import SettingsError
 
 
@@ -18,18 +20,18 @@ def recipes(
     if name is None:
         width = max(map(len, known))
         for each, path in known.items():
-            say(f"{each:{width}}  {_lines(path)[0].removeprefix('# ')}")
+            print_line(f"{each:{width}}  {_lines(path)[0].removeprefix('# ')}")
         return
     if name not in known:
         raise SettingsError(f"There is no built-in recipe `{name}`. {suggest(name, list(known))}")
     for line in _lines(known[name]):
-        say(line)
-    # What it builds on is shown as comments, so that the output can be saved as a recipe.
+        print_line(line)
+    # The base recipes are printed as comments, so that the output can be saved as a recipe.
     while base := read_toml(known[name]).get("recipe"):
-        say("")
-        say(f"# ---- `{name}` builds on `{base}`: ----")
+        print_line("")
+        print_line(f"# ---- `{name}` builds on `{base}`: ----")
         for line in _lines(known[base]):
-            say(f"# {line}".rstrip())
+            print_line(f"# {line}".rstrip())
         name = base
 
 

@@ -1,3 +1,5 @@
+"""`feeder serve` runs a daemon, or several replicas on Ray."""
+
 from typing import Annotated
 
 from typer import Option

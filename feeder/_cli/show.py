@@ -1,3 +1,5 @@
+"""`feeder show` writes one batch as an HTML page."""
+
 from pathlib import Path
 from typing import Annotated
 
@@ -5,7 +7,7 @@ from typer import Option
 
 from feeder._cli.configs import open_config
 from feeder._cli.options import CONFIG, ConfigFile, Stream, WorldSize
-from feeder._cli.terminal import counted, progress_bar, say, say_examples
+from feeder._cli.terminal import format_count, print_examples, print_line, progress_bar
 from feeder._core.errors import SettingsError
 
 
@@ -22,8 +24,9 @@ def show(
     output: Annotated[Path, Option(help="The page to write.")] = Path("batch.html"),
 ) -> None:
     """Write an HTML page of one real batch: its features and padding, text, and audio to play."""
-    from feeder._tools.show.page import render, rows_shown
-    from feeder._tools.show.preview import Step, open_stream, preview_ids, preview_step
+    from feeder._tools.show.page import audio_of_shown_rows, render_page
+    from feeder._tools.show.preview import preview_ids, preview_step
+    from feeder._tools.stream_option import open_stream
 
     if ids and (step or epoch or rank or world_size > 1):
         raise SettingsError(
@@ -32,24 +35,26 @@ def show(
         )
     if rank >= world_size:
         raise SettingsError(f"--rank {rank} needs a --world-size of at least {rank + 1}.")
-    # The page replaces an earlier one, but a slip must not cost a config or a manifest.
+    # The page replaces an earlier one, but a typing error must not overwrite a config or manifest.
     if output.suffix.lower() not in (".html", ".htm"):
         raise SettingsError(f"--output {output} is not a page. Give a name that ends in .html.")
 
-    served = open_stream(open_config(config), stream, progress_bar)
-    address = Step(step, epoch, rank, world_size)
-    preview = preview_ids(served, ids) if ids else preview_step(served, address)
-    heard = rows_shown(preview)
-    page = render(preview, heard)
+    opened = open_stream(open_config(config), stream, progress_bar)
+    if ids:
+        preview = preview_ids(opened, ids)
+    else:
+        preview = preview_step(opened, epoch=epoch, step=step, rank=rank, world_size=world_size)
+    audio_rows = audio_of_shown_rows(preview)
+    page = render_page(preview, audio_rows)
     output.parent.mkdir(parents=True, exist_ok=True)
     output.write_bytes(page.encode())
 
     rows = preview.batch.ids
-    say(f"Stream `{served.config.name}`, {preview.place}: {counted(len(rows), 'row')}")
+    print_line(f"Stream `{opened.config.name}`, {preview.title}: {format_count(len(rows), 'row')}")
     cells = (
         (id, preview.cell(row, "speaker"), preview.cell(row, "text")) for row, id in enumerate(rows)
     )
-    say_examples(["  ".join(each).rstrip() for each in cells])
-    shown = len(heard)
-    part = f", with the first {counted(shown, 'row')}" if shown < len(rows) else ""
-    say(f"Wrote {output}{part}. Open it in a browser: {output.absolute().as_uri()}")
+    print_examples(["  ".join(each).rstrip() for each in cells])
+    shown = len(audio_rows)
+    part = f", with the first {format_count(shown, 'row')}" if shown < len(rows) else ""
+    print_line(f"Wrote {output}{part}. Open it in a browser: {output.absolute().as_uri()}")

@@ -1,16 +1,21 @@
+"""`feeder status` asks running daemons for their status, and prints it."""
+
 import logging
 import time
+from collections.abc import Sequence
 from contextlib import ExitStack, closing
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import msgspec
+from rich.console import Group, RenderableType
 from rich.live import Live
+from rich.table import Table
+from rich.text import Text
 from typer import Argument, Option
 
 from feeder._cli.options import AsJson
-from feeder._cli.status_text import describe
-from feeder._cli.terminal import output, say_json
+from feeder._cli.terminal import escape_controls, print_json, stdout_console
 from feeder._core.errors import DaemonError
 from feeder._core.keys import client_keys
 from feeder._wire.messages import DaemonStatus, StatusReply, StatusRequest
@@ -19,6 +24,7 @@ if TYPE_CHECKING:
     from feeder._client.connection import Connection
 
 _TIMEOUT_SECONDS = 3
+_MEGABYTE = 2**20
 
 
 def status(
@@ -33,43 +39,45 @@ def status(
 
     Endpoint.parse(address)
     logging.getLogger("feeder").setLevel(logging.ERROR)
-    secret = client_keys(keys) if keys else None
+    key_file = client_keys(keys) if keys else None
     with ExitStack() as stack:
         connections: dict[str, Connection] = {}
 
-        def connect(to: str) -> Connection:
-            if to not in connections:
-                connections[to] = stack.enter_context(
-                    closing(Connection([to], secret, _TIMEOUT_SECONDS))
+        def connect(daemon_address: str) -> Connection:
+            if daemon_address not in connections:
+                connections[daemon_address] = stack.enter_context(
+                    closing(Connection([daemon_address], key_file, _TIMEOUT_SECONDS))
                 )
-            return connections[to]
+            return connections[daemon_address]
 
-        _ask(connect(address))  # also learns of the replicas, where the address lists some
-        live = stack.enter_context(Live(console=output)) if watch and output.is_terminal else None
+        # The first reply also names the replicas, if the address lists any.
+        _request_status(connect(address))
+        is_live = watch and stdout_console.is_terminal
+        live = stack.enter_context(Live(console=stdout_console)) if is_live else None
         while True:
-            daemons = {to: _ask_or_explain(connect(to)) for to in connect(address).daemons()}
+            daemons = {each: _status_or_error(connect(each)) for each in connect(address).daemons()}
             if as_json:
-                say_json(_as_object(daemons))
+                print_json(_as_json_object(daemons))
             else:
-                (live.update if live else output.print)(describe(daemons))
+                (live.update if live else stdout_console.print)(_render(daemons))
             if not watch:
                 return
             time.sleep(1)
 
 
-def _ask(connection: "Connection") -> DaemonStatus:
+def _request_status(connection: "Connection") -> DaemonStatus:
     reply: StatusReply = connection.wait(connection.call(StatusRequest(), StatusReply)).value
     return reply.status
 
 
-def _ask_or_explain(connection: "Connection") -> DaemonStatus | str:
+def _status_or_error(connection: "Connection") -> DaemonStatus | str:
     try:
-        return _ask(connection)
+        return _request_status(connection)
     except DaemonError as error:
         return str(error)
 
 
-def _as_object(daemons: dict[str, DaemonStatus | str]) -> object:
+def _as_json_object(daemons: dict[str, DaemonStatus | str]) -> object:
     return {
         "daemons": [
             {"address": address}
@@ -77,3 +85,56 @@ def _as_object(daemons: dict[str, DaemonStatus | str]) -> object:
             for address, status in daemons.items()
         ]
     }
+
+
+def _render(daemons: dict[str, DaemonStatus | str]) -> Group:
+    """A daemon that did not answer has an error message in place of its status."""
+    return Group(*(part for daemon in daemons.items() for part in _render_daemon(*daemon)))
+
+
+def _render_daemon(address: str, status: DaemonStatus | str) -> list[RenderableType]:
+    if isinstance(status, str):
+        return [Text(escape_controls(status))]
+    total_seconds = sum(status.stage_seconds.values()) or 1
+    stages = ", ".join(
+        f"{name} {s / total_seconds:.0%}" for name, s in status.stage_seconds.items()
+    )
+    reserved, cached = status.queue_reserved_bytes / _MEGABYTE, status.queue_kept_bytes / _MEGABYTE
+    summary = (
+        f"{address}: up {status.uptime_seconds:,.0f} s, {status.batches_sent:,} batches sent, "
+        f"{status.batches_lent:,} through shared memory\n"
+        f"Workers: {status.workers_busy} of {status.workers} busy, "
+        f"{status.worker_load:.0%} load since the start ({stages})\n"
+        f"Queue: {reserved:,.0f} of {status.queue_capacity_bytes / _MEGABYTE:,.0f} MB in use, "
+        f"and {cached:,.0f} MB cached for sharing"
+    )
+    streams = [
+        (s.name, f"{s.clips:,}", f"{s.left_out:,}", f"{s.hours:.2f}", f"{s.batches_built:,}")
+        for s in status.streams
+    ]
+    trainers = [
+        (
+            *(t.name, t.stream, f"{t.rank}/{t.world_size}", t.epoch, t.step),
+            *(f"{t.batches_per_second:.1f}", f"{t.waiting:.0%}", f"{t.silent_seconds:.0f} s ago"),
+            t.transport,
+        )
+        for t in status.trainers
+    ]
+    parts: list[RenderableType] = [
+        Text(escape_controls(summary)),
+        _table("Stream|Clips|Left out|Hours|Batches built", streams),
+    ]
+    if trainers:
+        longest_waiting = max(status.trainers, key=lambda trainer: trainer.waiting)
+        parts.append(_table("Trainer|Stream|Rank|Epoch|Step|Batches/s|Waits|Heard|By", trainers))
+        parts.append(Text(escape_controls(f"{longest_waiting.name}: {longest_waiting.verdict}")))
+    if unreadable := [(clip.stream, clip.id, clip.cause) for clip in status.bad_clips]:
+        parts.append(_table("Stream|Unreadable clip|Cause", unreadable))
+    return parts
+
+
+def _table(header: str, rows: Sequence[Sequence[object]]) -> Table:
+    table = Table(*header.split("|"))
+    for row in rows:
+        table.add_row(*(Text(escape_controls(cell), overflow="fold") for cell in row))
+    return table

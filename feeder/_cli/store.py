@@ -1,3 +1,5 @@
+"""`feeder store` shows the size of the feature store, and prunes it."""
+
 from collections import defaultdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -6,7 +8,7 @@ from typer import Argument, Option
 
 from feeder._cli.configs import open_config
 from feeder._cli.options import CONFIG
-from feeder._cli.terminal import progress_bar, say, say_table, working
+from feeder._cli.terminal import print_line, print_table, progress_bar, reserving_stdout
 from feeder._core.errors import SettingsError
 
 if TYPE_CHECKING:
@@ -32,29 +34,29 @@ def store(
 
     if force and not prune:
         raise SettingsError("--force is for --prune. Add that, or leave it out.")
-    catalogs = _open(configs or [CONFIG])
-    shared, used = catalogs[0].store, _used_keys(catalogs)
-    # Settings without a file are known by their folder, and taken for part of the project there.
-    ours = {path for catalog in catalogs for path in (catalog.user, catalog.config.folder)}
-    others = [user for user in shared.users() if user not in ours]
-    if prune and others and not force:
+    catalogs = _open_catalogs(configs or [CONFIG])
+    feature_store, used_keys = catalogs[0].store, _find_used_keys(catalogs)
+    # The store knows settings without a file by their folder. They count as part of that project.
+    own_users = {path for catalog in catalogs for path in (catalog.user, catalog.config.folder)}
+    other_users = [user for user in feature_store.users() if user not in own_users]
+    if prune and other_users and not force:
         raise SettingsError(
-            f"Nothing was pruned: {shared.folder} has also been used by "
-            f"{', '.join(map(str, others))}. Name those configs too, or add --force to delete "
+            f"Nothing was pruned: {feature_store.folder} has also been used by "
+            f"{', '.join(map(str, other_users))}. Name those configs too, or add --force to delete "
             "what only they use."
         )
     if prune:
-        say(f"Freed {size(shared.prune(used))}")
-        for user in others:
-            shared.forget_user(user)
-    _say_usage(shared, used)
-    if not prune and (unused := shared.prune(used, dry_run=True)):
-        say(f"{size(unused)} is not used by these settings; --prune would remove it.")
-    for user in () if prune else others:
-        say(f"Also used by {user}")
+        print_line(f"Freed {size(feature_store.prune(used_keys))}")
+        for user in other_users:
+            feature_store.forget_user(user)
+    _print_usage(feature_store, used_keys)
+    if not prune and (unused := feature_store.prune(used_keys, dry_run=True)):
+        print_line(f"{size(unused)} is not used by these settings; --prune would remove it.")
+    for user in () if prune else other_users:
+        print_line(f"Also used by {user}")
 
 
-def _open(files: list[Path]) -> "list[StreamCatalog]":
+def _open_catalogs(files: list[Path]) -> "list[StreamCatalog]":
     from feeder._stream.catalog import StreamCatalog
 
     configs = [open_config(file) for file in files]
@@ -64,12 +66,12 @@ def _open(files: list[Path]) -> "list[StreamCatalog]":
                 f"{files[0]} has its store in {configs[0].store}, and {file} in {config.store}. "
                 "Run the command once for each store."
             )
-    with working():
+    with reserving_stdout():
         return [StreamCatalog(config, progress_bar, preparing=True) for config in configs]
 
 
-def _used_keys(catalogs: "list[StreamCatalog]") -> "dict[str, Keys]":
-    """Of clips that are left out too: a stored value may be what leaves one out."""
+def _find_used_keys(catalogs: "list[StreamCatalog]") -> "dict[str, Keys]":
+    """Includes clips that are left out, since a stored value may be the reason for that."""
     import numpy as np
 
     keys = defaultdict(list)
@@ -79,14 +81,16 @@ def _used_keys(catalogs: "list[StreamCatalog]") -> "dict[str, Keys]":
     return {key: np.concatenate(parts) for key, parts in keys.items()}
 
 
-def _say_usage(shared: "FeatureStore", used: "dict[str, Keys]") -> None:
+def _print_usage(feature_store: "FeatureStore", used_keys: "dict[str, Keys]") -> None:
     from feeder._prepare.job import size
 
-    usages = sorted(shared.usage(used), key=lambda usage: (not usage.used, usage.description))
-    say(f"{shared.folder} holds {size(sum(usage.bytes for usage in usages))}")
+    usages = sorted(
+        feature_store.usage(used_keys), key=lambda usage: (not usage.used, usage.description)
+    )
+    print_line(f"{feature_store.folder} holds {size(sum(usage.bytes for usage in usages))}")
     rows = [["Field", "Size", "Entries", "Failed", "In use", "Folder"]]
     for usage in usages:
         counts = (f"{count:,}" for count in (usage.entries, usage.failures, usage.used))
         rows.append([usage.description, size(usage.bytes), *counts, usage.key])
     if usages:
-        say_table(rows)
+        print_table(rows)

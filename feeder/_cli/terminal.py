@@ -1,4 +1,7 @@
-"""Printing, logging and progress bars. What comes from a corpus or the wire stays plain text."""
+"""Printing, logging and progress bars.
+
+Text from a corpus or from the network is always shown as it is, and never acts on the terminal.
+"""
 
 import json
 import logging
@@ -13,83 +16,89 @@ from rich.progress import MofNCompleteColumn, Progress
 
 from feeder._core.errors import FeederError
 
-EXAMPLES = 10
+MAX_EXAMPLES = 10
 
-output = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
-errors = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
+stdout_console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True)
+stderr_console = Console(markup=False, highlight=False, emoji=False, soft_wrap=True, stderr=True)
 
 
-def plain(text: object) -> str:
-    """With control characters spelt out, since a terminal would obey them."""
+def escape_controls(text: object) -> str:
+    """Replaces control characters by escapes, since a terminal would obey them."""
     return re.sub(
         r"[\x00-\x09\x0b-\x1f\x7f-\x9f\ud800-\udfff]", lambda m: repr(m[0])[1:-1], str(text)
     )
 
 
-def say(line: str) -> None:
-    """Print one line as it is, whatever a corpus put in it and whatever the terminal encodes."""
-    line = plain(line).replace("\n", "\\n")
-    encoding = output.encoding
+def print_line(line: str) -> None:
+    """Prints exactly one line, escaping control characters and what the terminal cannot encode."""
+    line = escape_controls(line).replace("\n", "\\n")
+    encoding = stdout_console.encoding
     sys.stdout.write(line.encode(encoding, "backslashreplace").decode(encoding) + "\n")
 
 
-def say_table(rows: Sequence[Sequence[str]]) -> None:
-    """The first column goes to the left, and the others to the right."""
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    """Aligns the first column to the left, and the others to the right."""
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for name, *figures in rows:
-        say("  ".join([name.ljust(widths[0]), *map(str.rjust, figures, widths[1:])]))
+    for name, *cells in rows:
+        print_line("  ".join([name.ljust(widths[0]), *map(str.rjust, cells, widths[1:])]))
 
 
-def say_examples(lines: Sequence[str]) -> None:
-    for line in examples(lines, EXAMPLES):
-        say(line)
+def print_examples(lines: Sequence[str]) -> None:
+    for line in shorten_list(lines, MAX_EXAMPLES):
+        print_line(line)
 
 
-def say_json(result: object) -> None:
-    # ASCII, which every console and pipe carries unharmed.
+def print_json(result: object) -> None:
+    # The output is ASCII, which passes unchanged through every console and pipe.
     sys.stdout.write(json.dumps(msgspec.to_builtins(result)) + "\n")
     sys.stdout.flush()
 
 
 @contextmanager
-def working(as_json: bool = False) -> Iterator[None]:
-    """Keeps stdout for the report, though a user's function may print; a script gets the error."""
+def reserving_stdout(as_json: bool = False) -> Iterator[None]:
+    """Sends what users' functions print to stderr, so that stdout holds only the report.
+
+    With `as_json`, an error is also printed to stdout as JSON, for scripts to read.
+    """
     try:
         with redirect_stdout(sys.stderr):
             yield
     except (FeederError, OSError) as error:
         if as_json:
-            say_json({"error": str(error)})
+            print_json({"error": str(error)})
         raise
 
 
-def examples(
-    lines: Sequence[str], most: int | None, indent: str = "  ", hint: str = ""
+def shorten_list(
+    lines: Sequence[str], limit: int | None, indent: str = "  ", hint: str = ""
 ) -> list[str]:
-    shown = list(lines[:most])
+    """Indents the first `limit` lines, and adds a line that counts the rest."""
+    shown = list(lines[:limit])
     if more := len(lines) - len(shown):
         shown.append(f"... and {more:,} more{hint}")
     return [indent + line for line in shown]
 
 
-def counted(count: int, noun: str) -> str:
+def format_count(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
 
 
-def duration(seconds: float) -> str:
+def format_duration(seconds: float) -> str:
     if seconds < 360:
         return f"{seconds:.1f} s"
     return f"{seconds / 3600:,.2f} hours"
 
 
-class _PlainFormatter(logging.Formatter):
+class _EscapingFormatter(logging.Formatter):
+    """A log formatter that escapes control characters."""
+
     def format(self, record: logging.LogRecord) -> str:
-        return plain(super().format(record))
+        return escape_controls(super().format(record))
 
 
 def log_to_terminal() -> None:
     handler = logging.StreamHandler(sys.stderr)
-    handler.setFormatter(_PlainFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(_EscapingFormatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     log = logging.getLogger("feeder")
     log.handlers, log.propagate = [handler], False
     log.setLevel(logging.INFO)
@@ -97,18 +106,18 @@ def log_to_terminal() -> None:
 
 @contextmanager
 def progress_bar(task: str) -> Iterator[Callable[[int, int], None]]:
-    """Appears once there is progress to show, and only on a terminal."""
+    """Yields `update(done, total)`. The bar appears at the first call, and only on a terminal."""
     columns = *Progress.get_default_columns(), MofNCompleteColumn()
     bars = Progress(*columns, console=Console(stderr=True), transient=True)
     bar = bars.add_task(task.replace("[", "("))
 
     def update(done: int, total: int) -> None:
         bars.update(bar, completed=done, total=total)
-        if errors.is_terminal:
+        if stderr_console.is_terminal:
             bars.start()
 
     try:
         yield update
     finally:
-        if errors.is_terminal:
+        if stderr_console.is_terminal:
             bars.stop()

@@ -1,3 +1,5 @@
+"""Fixtures that run `feeder` commands in the test's own process."""
+
 import json
 from typing import NamedTuple
 
@@ -6,7 +8,9 @@ import pytest
 from feeder._cli import main
 
 
-class Result(NamedTuple):
+class CommandResult(NamedTuple):
+    """The exit status and the output of one command."""
+
     code: int
     out: str
     err: str
@@ -39,6 +43,6 @@ def feeder(here, capsys, monkeypatch):
     def run(*arguments):
         with pytest.raises(SystemExit) as exit:
             main(list(map(str, arguments)))
-        return Result(exit.value.code, *capsys.readouterr())
+        return CommandResult(exit.value.code, *capsys.readouterr())
 
     return run

@@ -1,3 +1,5 @@
+"""`feeder bench`."""
+
 import json
 import socket
 import sys
@@ -6,10 +8,10 @@ import pytest
 from msgspec.structs import replace
 
 from feeder._cli import main
-from feeder._cli.bench_text import say_measurement, say_sizing
-from feeder._tools.bench.batches import Batches
-from feeder._tools.bench.figures import Measurement, Trial
-from feeder._tools.bench.sizing import Supply, size
+from feeder._cli.bench import print_result, print_sizing
+from feeder._tools.bench.measure import BenchResult
+from feeder._tools.bench.sizing import DaemonSizing, size_job
+from feeder._tools.bench.trial import BatchSequence, TrialResult
 from tests.support.corpora import RATE, write_config
 from tests.support.processes import feeder
 from tests.support.streams import stream
@@ -18,7 +20,7 @@ STAGES = {"planning": 0.001, "disk": 0.001, "decoding": 0.006, "features": 0.001
 
 
 def trial(workers, transport, rate):
-    return Trial(
+    return TrialResult(
         workers=workers,
         transport=transport,
         encrypted=False,
@@ -35,7 +37,7 @@ def trial(workers, transport, rate):
     )
 
 
-HOST = Measurement(
+HOST = BenchResult(
     stream="train",
     clips=50_000,
     audio_seconds=360_000,
@@ -50,7 +52,7 @@ HOST = Measurement(
 
 
 @pytest.mark.parametrize(
-    ("step_seconds", "gpus", "near", "replicas", "far"),
+    ("step_seconds", "gpus", "same_host_workers", "replicas", "other_hosts_workers"),
     [
         (1, 1, 1, 1, 1),
         (0.1, 8, 1, 1, 2),  # 120 batches/s with headroom: just what one worker gave
@@ -61,53 +63,60 @@ HOST = Measurement(
         (0.1, 512, 86, 16, 8),
     ],
 )
-def test_sizing_covers_the_demand_with_headroom(step_seconds, gpus, near, replicas, far):
-    sizing = size(HOST, step_seconds, gpus)
-    assert (sizing.same_host.replicas, sizing.same_host.workers) == (1, near)
-    assert (sizing.other_hosts.replicas, sizing.other_hosts.workers) == (replicas, far)
-    assert sizing.same_host.is_estimate == (near > 8)
+def test_sizing_covers_the_demand_with_headroom(
+    step_seconds, gpus, same_host_workers, replicas, other_hosts_workers
+):
+    sizing = size_job(HOST, step_seconds, gpus)
+    assert (sizing.same_host.replicas, sizing.same_host.workers) == (1, same_host_workers)
+    assert (sizing.other_hosts.replicas, sizing.other_hosts.workers) == (
+        replicas,
+        other_hosts_workers,
+    )
+    assert sizing.same_host.is_estimate == (same_host_workers > 8)
     assert sizing.other_hosts.is_estimate == (replicas > 1)
 
 
 def test_sizing_gives_bandwidth_queue_and_prefetch():
-    sizing = size(HOST, 0.1, 64)
+    sizing = size_job(HOST, 0.1, 64)
     assert sizing.batches_per_second == pytest.approx(640)
     assert sizing.gbit_per_second == pytest.approx(53.687, abs=1e-3)
-    assert sizing.other_hosts == Supply(
+    assert sizing.other_hosts == DaemonSizing(
         replicas=2, workers=8, queue_mb=16 * (16 + 32), prefetch=2, is_estimate=True
     )
-    assert size(HOST, 0.0025, 1).same_host == Supply(
+    assert size_job(HOST, 0.0025, 1).same_host == DaemonSizing(
         replicas=1, workers=7, queue_mb=256, prefetch=8, is_estimate=False
     )
 
 
 def test_without_shared_memory_the_socket_sizes_both():
-    sizing = size(replace(HOST, trials=[trial(1, "socket", 100), trial(8, "socket", 480)]), 0.1, 16)
+    sizing = size_job(
+        replace(HOST, trials=[trial(1, "socket", 100), trial(8, "socket", 480)]), 0.1, 16
+    )
     assert sizing.same_host == sizing.other_hosts
     assert sizing.same_host.workers == 4
 
 
-def words(capsys):
+def printed_text(capsys):
     return " ".join(capsys.readouterr().out.split())
 
 
 def test_the_report_advises_on_the_largest_stage_and_marks_estimates(capsys):
-    say_measurement(HOST)
-    say_sizing(size(HOST, 0.1, 8), HOST)
-    text = words(capsys)
+    print_result(HOST)
+    print_sizing(size_job(HOST, 0.1, 8), HOST)
+    text = printed_text(capsys)
     assert "Batches/s 120 720 480" in text
     assert "60% of a batch's time goes to decoding" in text
     assert "`store = true`" in text
     assert "page cache" not in text
     assert "estimate" not in text
-    say_sizing(size(HOST, 0.1, 48), HOST)
-    text = words(capsys)
+    print_sizing(size_job(HOST, 0.1, 48), HOST)
+    text = printed_text(capsys)
     assert "host: workers = 8, queue_mb = 1024 Over" in text
     assert "2 hosts like this, workers = 6, queue_mb = 576 (estimate)" in text
 
 
 @pytest.mark.parametrize(
-    ("changes", "of_trials", "caution"),
+    ("changes", "trial_changes", "caveat"),
     [
         ({"epochs_read": 2.5}, {}, "went round the corpus 2.5 times"),
         ({}, {"disk_mb": 0}, "files came from the page cache"),
@@ -118,18 +127,18 @@ def test_the_report_advises_on_the_largest_stage_and_marks_estimates(capsys):
         ({}, {"unreadable_clips": 2}, "2 clips could not be read"),
     ],
 )
-def test_the_report_says_what_skews_it(capsys, changes, of_trials, caution):
-    say_measurement(HOST)
-    assert caution not in words(capsys)
-    trials = [replace(each, **of_trials) for each in HOST.trials]
-    say_measurement(replace(HOST, trials=trials, **changes))
-    assert caution in words(capsys)
+def test_the_report_says_what_skews_it(capsys, changes, trial_changes, caveat):
+    print_result(HOST)
+    assert caveat not in printed_text(capsys)
+    trials = [replace(each, **trial_changes) for each in HOST.trials]
+    print_result(replace(HOST, trials=trials, **changes))
+    assert caveat in printed_text(capsys)
 
 
 def test_clips_count_as_new_only_on_their_first_read(corpus):
     served = stream(corpus, recipe="tts", batch_size=4)
-    batches = Batches(served)
-    first, second = (batches.tally([batches.take() for _ in range(15)]) for _ in range(2))
+    batches = BatchSequence(served)
+    first, second = (batches.mark_read([batches.take() for _ in range(15)]) for _ in range(2))
     assert first == (pytest.approx(served.total_seconds), 60, 60)
     assert second == (pytest.approx(served.total_seconds), 60, 0)
 
@@ -152,10 +161,10 @@ def test_a_run_adds_up_and_leaves_the_configs_addresses_alone(tmp_path, corpus):
     assert result.returncode == 0, result.stderr
     report = json.loads(result.stdout)
     trials = report["trials"]
-    ways = [(1, "socket"), (2, "socket")]
+    expected = [(1, "socket"), (2, "socket")]
     if sys.platform == "linux":
-        ways = [(1, "memory"), (2, "memory"), (2, "socket")]
-    assert [(each["workers"], each["transport"]) for each in trials] == ways
+        expected = [(1, "memory"), (2, "memory"), (2, "socket")]
+    assert [(each["workers"], each["transport"]) for each in trials] == expected
     assert (report["stream"], report["clips"]) == ("crops", 60)
     # Four rows of float32, their lengths, and `repeated`.
     assert report["mb_per_batch"] * 2**20 == pytest.approx(4 * (4096 * 4 + 8 + 1))
@@ -181,7 +190,7 @@ def test_a_run_adds_up_and_leaves_the_configs_addresses_alone(tmp_path, corpus):
         ("--stream trian", "There is no stream `trian`"),
     ],
 )
-def test_slips_are_refused(config, capsys, monkeypatch, flags, message):
+def test_bad_arguments_are_rejected(config, capsys, monkeypatch, flags, message):
     monkeypatch.setattr("feeder._cli.log_to_terminal", lambda: None)
     for name in ("OPENBLAS_NUM_THREADS", "OMP_NUM_THREADS"):
         monkeypatch.setenv(name, "1")  # so that what the command sets ends with the test

@@ -1,16 +1,19 @@
 """`feeder check --deep`."""
 
 import itertools
+import json
 
 import numpy as np
 import pytest
 import soundfile
 
 from feeder._corpus.index.index import CorpusIndex
-from feeder._tools.audio_levels import in_parallel
+from feeder._tools.chunks import map_in_threads
+from tests.support import processes
 from tests.support.batches import numpy_loader
 from tests.support.corpora import write_config
-from tests.tools.sounds import RATE, damage, make_list, noise, quiet, save
+from tests.support.models import Project
+from tests.tools.audio_files import RATE, damage, make_list, noise, quiet, save
 
 TEXT = "ann|twelve chars"
 
@@ -40,7 +43,7 @@ def test_silence_and_clipping(feeder, tmp_path, samples, kinds):
     assert result.code == len(kinds)
 
 
-def test_copies_are_found_across_containers_but_silence_is_no_copy(feeder, tmp_path):
+def test_duplicates_are_found_across_containers_but_not_among_silent_clips(feeder, tmp_path):
     silent = np.zeros(RATE), TEXT
     manifest = make_list(tmp_path, (1, TEXT), (1, TEXT), silent, silent)
     save(tmp_path / "copy.flac", soundfile.read(tmp_path / "2.wav", dtype="int16")[0])
@@ -51,7 +54,7 @@ def test_copies_are_found_across_containers_but_silence_is_no_copy(feeder, tmp_p
     assert result.code == 0
 
 
-def test_text_is_held_to_the_pace_of_its_corpus(feeder, tmp_path):
+def test_text_length_is_compared_with_the_speaking_rate_of_its_corpus(feeder, tmp_path):
     odd = [(2, "a" * 90), (6, "a" * 8), (0.2, "a" * 8)]
     few = make_list(tmp_path / "few", *odd, (1, "a" * 200), (8, "a"))
     assert flagged(feeder("check", few, "--deep", "--json")) == [
@@ -124,14 +127,14 @@ def test_mean_and_std_are_of_the_served_values_less_padding(feeder, config, daem
     assert reported[field] == pytest.approx({"mean": values.mean(), "std": values.std()})
 
 
-def test_a_long_recording_is_read_in_pieces_and_to_its_end(feeder, here, tmp_path, monkeypatch):
+def test_a_long_recording_is_read_in_chunks_and_to_its_end(feeder, here, tmp_path, monkeypatch):
     samples = np.r_[noise(129), np.sign(noise(1))]
     folder = save(tmp_path / "long/talk.wav", samples).parent
     sizes, read = [], CorpusIndex.read
 
     def counting(*arguments):
-        sizes.append(len(piece := read(*arguments)))
-        return piece
+        sizes.append(len(chunk := read(*arguments)))
+        return chunk
 
     monkeypatch.setattr(CorpusIndex, "read", counting)
     wav = {"wav": {"kind": "waveform", "sample_rate": RATE}}
@@ -143,9 +146,18 @@ def test_a_long_recording_is_read_in_pieces_and_to_its_end(feeder, here, tmp_pat
     assert std == pytest.approx(samples.std(), rel=1e-3)
 
 
+def test_clips_are_checked_before_they_are_prepared(tmp_path):
+    project = Project(tmp_path, 5)
+    config = project.configure(train=project.fastspeech())
+    result = processes.feeder("check", config, "--deep", "--json")
+    report = json.loads(result.stdout)
+    assert (result.returncode, report["clips"]) == (1, 5)
+    assert "feeder prepare" in report["error"]
+
+
 def test_threads_take_tasks_only_a_little_ahead():
     tasks = itertools.count()
-    results = in_parallel(str, tasks, workers=2)
+    results = map_in_threads(str, tasks, workers=2)
     assert list(itertools.islice(results, 100)) == list(map(str, range(100)))
     results.close()
     assert next(tasks) < 200

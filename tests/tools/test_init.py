@@ -11,15 +11,15 @@ from feeder._config.config import load_config
 from feeder._stream.catalog import StreamCatalog
 from tests.support.batches import numpy_loader, real_ids
 from tests.support.corpora import clip_id, make_corpus, write_config
-from tests.tools.sounds import make_list, noise, save
+from tests.tools.audio_files import make_list, noise, save
 
 
-def table(here, name):
+def id_table(here, name):
     return json.loads((here / f"{name}.json").read_text("utf-8"))
 
 
-def served(feeder):
-    """The clips of each stream, once a batch of each has been built."""
+def served_clips(feeder):
+    """Builds a batch of each stream, and returns the number of clips in each."""
     result = feeder("check", "--json", "--strict")
     assert result.code == 0, result.err
     streams = result.json["streams"]
@@ -31,8 +31,8 @@ def test_from_a_folder_to_batches(feeder, here, corpus):
     result = feeder("init", corpus.parent)
     assert "60 clips" in result.out
     assert 'Loader("config.toml", "train")' in result.out
-    assert table(here, "symbols") == ["<pad>", *"abcdefgh"]
-    assert table(here, "speakers") == ["ann", "bob", "cy"]
+    assert id_table(here, "symbols") == ["<pad>", *"abcdefgh"]
+    assert id_table(here, "speakers") == ["ann", "bob", "cy"]
     ids = {}
     for stream in ("train", "dev"):
         with numpy_loader(here / "config.toml", stream) as loader:
@@ -47,15 +47,15 @@ def test_from_a_folder_to_batches(feeder, here, corpus):
 )
 def test_real_corpora_serve_as_written(shared, feeder, name, clips):
     assert feeder("init", shared / "corpora" / name).code == 0
-    assert sum(served(feeder).values()) == clips
+    assert sum(served_clips(feeder).values()) == clips
 
 
 @pytest.mark.parametrize(("clips", "expected"), [(1, {"train": 1}), (2, {"train": 1, "dev": 1})])
 def test_tiny_corpora_of_one_unnamed_speaker(feeder, here, tmp_path, clips, expected):
     result = feeder("init", make_list(tmp_path / "My Voice", *[(12.5, "hello")] * clips))
     assert ("too few clips" in result.out) == (clips == 1)
-    assert served(feeder) == expected
-    assert table(here, "speakers") == ["my-voice"]
+    assert served_clips(feeder) == expected
+    assert id_table(here, "speakers") == ["my-voice"]
 
 
 def test_a_corpus_without_transcripts_gets_crops_at_its_own_rate(feeder, here, tmp_path):
@@ -63,7 +63,7 @@ def test_a_corpus_without_transcripts_gets_crops_at_its_own_rate(feeder, here, t
         save(tmp_path / f"audio/{number}.wav", noise(2, number))
     assert "no transcripts" in feeder("init", "../audio").out
     assert not (here / "symbols.json").exists()
-    assert sum(served(feeder).values()) == 3
+    assert sum(served_clips(feeder).values()) == 3
     builder = load_config(here / "config.toml").stream("train").batch_spec.unbound_builder
     assert list(builder.fields) == ["mel", "wav", "speaker"]
     assert (builder.crop.samples, builder.crop.sample_rate) == (8192, 8000)
@@ -78,7 +78,7 @@ def test_a_few_long_clips_are_left_out_and_init_says_so(feeder, tmp_path):
 
 def test_only_long_recordings_still_serve(feeder, tmp_path):
     assert "without their transcripts" in feeder("init", make_list(tmp_path, (40, "a"))).out
-    assert served(feeder) == {"train": 1}
+    assert served_clips(feeder) == {"train": 1}
 
 
 def test_ids_are_those_that_the_daemon_has_already_given(feeder, here, tmp_path):
@@ -87,8 +87,8 @@ def test_ids_are_those_that_the_daemon_has_already_given(feeder, here, tmp_path)
     StreamCatalog(earlier)
     make_corpus(tmp_path / "grown", 3, first=3, letters="a", speakers=("p1",))
     feeder("init", manifest)
-    assert table(here, "symbols") == ["<pad>", "x", "y", "a"]
-    assert table(here, "speakers") == ["p2", "p10", "p1"]
+    assert id_table(here, "symbols") == ["<pad>", "x", "y", "a"]
+    assert id_table(here, "speakers") == ["p2", "p10", "p1"]
 
 
 def test_a_second_try_forgets_the_symbols_of_the_first(feeder, here, tmp_path):
@@ -96,7 +96,7 @@ def test_a_second_try_forgets_the_symbols_of_the_first(feeder, here, tmp_path):
     for file in here.iterdir():
         file.unlink()
     feeder("init", make_list(tmp_path, (1, "a")))
-    assert table(here, "symbols") == ["<pad>", "a"]
+    assert id_table(here, "symbols") == ["<pad>", "a"]
 
 
 def test_tables_are_closed_until_the_user_appends(feeder, here, tmp_path):
@@ -104,18 +104,18 @@ def test_tables_are_closed_until_the_user_appends(feeder, here, tmp_path):
     assert "until you append" in (here / "config.toml").read_text()
     make_corpus(tmp_path / "grown", 1, first=8, letters="z")
     assert feeder("check", "--json").json["left_out"] == {"with symbols that the table lacks": 1}
-    (here / "symbols.json").write_text(json.dumps([*table(here, "symbols"), "z"]))
-    assert sum(served(feeder).values()) == 9
+    (here / "symbols.json").write_text(json.dumps([*id_table(here, "symbols"), "z"]))
+    assert sum(served_clips(feeder).values()) == 9
 
 
-def test_the_comments_advice_works(feeder, here, corpus):
+def test_the_advice_in_the_comments_works(feeder, here, corpus):
     feeder("init", corpus)
     config = here / "config.toml"
     written = config.read_text()
     for old, new in (('recipe = "tts"', 'recipe = "vits"'), ("# fields.", "fields.")):
         assert old in written
         config.write_text(written.replace(old, new))
-        assert sum(served(feeder).values()) == 60
+        assert sum(served_clips(feeder).values()) == 60
 
 
 @pytest.mark.parametrize("place", ["inside", "../données 'x'", "./~", "."])
@@ -139,8 +139,8 @@ def test_options_go_into_the_config(feeder, here, tmp_path):
     assert feeder("init", "../list.txt").failed_with("UTF-8", "--encoding")
     options = ["--encoding=gbk", "--columns=text,audio", "--audio-root=../elsewhere/deep"]
     feeder("init", "../list.txt", "--format=list", *options)
-    assert table(here, "symbols") == ["<pad>", "你", "好"]
-    assert served(feeder) == {"train": 1}
+    assert id_table(here, "symbols") == ["<pad>", "你", "好"]
+    assert served_clips(feeder) == {"train": 1}
 
 
 @pytest.mark.parametrize("name", ["config.toml", "symbols.json", "speakers.json", "segments.jsonl"])
@@ -150,7 +150,7 @@ def test_nothing_is_overwritten(feeder, here, corpus, name):
     assert [(file.name, file.read_text()) for file in here.iterdir()] == [(name, "mine")]
 
 
-def test_a_late_failure_takes_back_what_was_written(feeder, here, corpus, monkeypatch):
+def test_a_late_failure_removes_the_written_files(feeder, here, corpus, monkeypatch):
     def full_disk_for_speakers(entries):
         if "ann" in entries:
             raise OSError("No space left on device")
@@ -182,7 +182,7 @@ def test_a_name_that_begins_with_a_tilde(feeder, here):
     make_list(here / "~data", (1, "a"))
     assert feeder("check", "~data", "--json").json["clips"] == 1
     assert feeder("init", "~data").code == 0
-    assert served(feeder) == {"train": 1}
+    assert served_clips(feeder) == {"train": 1}
 
 
 def test_the_manifest_is_named_and_pinned(feeder, tmp_path):
@@ -199,10 +199,10 @@ def test_the_format_is_pinned(feeder, tmp_path):
         save(tmp_path / f"data/{name}.wav", noise(1))
     feeder("init", "../data")
     (tmp_path / "data/bad_files.txt").write_text("a.wav")
-    assert sum(served(feeder).values()) == 2
+    assert sum(served_clips(feeder).values()) == 2
 
 
-def test_text_files_that_were_passed_over_are_named(feeder, tmp_path):
+def test_unread_text_files_are_named(feeder, tmp_path):
     save(tmp_path / "data/a.wav", noise(1))
     (tmp_path / "data/README.txt").write_text("Hello.")
     (script := tmp_path / "data/script.txt").write_text("Go on.")

@@ -19,10 +19,12 @@ from tests.support.corpora import clip_id, make_corpus, write_config
 from tests.support.prepared import make_toucan
 from tests.support.streams import jobs, stream
 from tests.support.toucan_models import fill_store, make_recordings, square
-from tests.tools.sounds import RATE, make_list, noise, save
+from tests.tools.audio_files import RATE, make_list, noise, save
 
 
 class Page(HTMLParser):
+    """Parses the page that `feeder show` wrote."""
+
     def __init__(self, path):
         super().__init__()
         self.elements, self.text = [], ""
@@ -91,21 +93,23 @@ def test_clips_by_id(feeder, here, config, corpus):
         np.testing.assert_array_equal(played, soundfile.read(corpus.parent / id)[0])
 
 
-def test_what_the_corpus_says_stays_text(feeder, here, tmp_path):
+def test_text_from_the_corpus_is_escaped(feeder, here, tmp_path):
     save(tmp_path / "a.wav", noise(1))
-    said = {
+    record = {
         "id": "<u>a,b</u>",
         "speaker": '"><iframe src=x>',
         "text": "</p><script>x()</script> &amp; [bold]\x1b[2J 你",
         "note": "<em>\x07",
     }
-    (tmp_path / "m.jsonl").write_text(json.dumps({"audio": "a.wav"} | said))
+    (tmp_path / "m.jsonl").write_text(json.dumps({"audio": "a.wav"} | record))
     stream = {"recipe": "tts", "fields": {"note": {"kind": "column"}}}
-    result = feeder("show", write_config(here, tmp_path / "m.jsonl", s=stream), "--ids", said["id"])
+    result = feeder(
+        "show", write_config(here, tmp_path / "m.jsonl", s=stream), "--ids", record["id"]
+    )
     page = Page(here / "batch.html")
-    spelt = [value.replace("\x1b", r"\x1b").replace("\x07", r"\x07") for value in said.values()]
-    assert all(value in page.text for value in spelt)
-    assert "  ".join(spelt[:3]) in result.out
+    escaped = [value.replace("\x1b", r"\x1b").replace("\x07", r"\x07") for value in record.values()]
+    assert all(value in page.text for value in escaped)
+    assert "  ".join(escaped[:3]) in result.out
     assert not {"u", "iframe", "script", "em"} & {tag for tag, _ in page.elements}
     assert "\x1b" not in page.source
 
@@ -158,7 +162,7 @@ def test_bad_arguments(feeder, here, config, arguments, words):
     assert not list(here.iterdir())
 
 
-def test_a_corpus_is_no_config(feeder, corpus):
+def test_a_corpus_is_not_accepted_as_a_config(feeder, corpus):
     assert feeder("show", corpus).failed_with("feeder init")
 
 
@@ -225,7 +229,7 @@ def keep_a_sum(batch, generator):
     return {"total": batch["mel"].sum(axis=(1, 2))}
 
 
-def test_a_batch_function_meets_nothing_new(feeder, here, corpus):
+def test_a_batch_function_gets_only_its_usual_fields(feeder, here, corpus):
     page = show(feeder, here, corpus, recipe="tts", batch_function=f"{__name__}:keep_a_sum")
     assert "totalfloat32[3]" in page.text
     assert len(pictures(page)) == len(page.audio) == 3
@@ -242,8 +246,8 @@ def test_audio_that_no_field_reads_may_be_damaged(feeder, here, tmp_path):
     assert "cannot be played" in page.text
 
 
-def levels(page, role):
-    """(start, height, end) of each level or point in the first curve."""
+def curve_points(page, role):
+    """Returns the starts, heights and ends of the lines or points in the first curve."""
     path = re.search(rf'<svg class="{role}"[^>]*><path d="([^"]*)"', page.source)[1]
     return np.array(re.findall(r"([\d.]+),([\d.]+)H([\d.]+)", path), float).T
 
@@ -256,7 +260,7 @@ def test_token_values_without_audio(feeder, here, tmp_path):
     assert "s of audio" not in page.text
     spoken = clip["durations"] > 0
     for role in ("pitch", "energy"):
-        starts, heights, ends = levels(page, role)
+        starts, heights, ends = curve_points(page, role)
         assert (ends - starts).tolist() == clip["durations"][spoken].tolist()
         assert np.corrcoef(heights, clip[role][spoken])[0, 1] < -0.999
     assert [picture.shape for picture in pictures(page)] == [clip["text"].T.shape, (24, 24)]
@@ -280,9 +284,9 @@ def test_durations_pitch_and_energy_lie_over_the_mel(feeder, here, tmp_path, hid
     assert re.findall("<text[^>]*>(.*?)</text>", figure) == ["a", "&lt;"]
     boxes = [float(a["x"].rstrip("%")) for tag, a in page.elements if tag == "rect"]
     assert boxes == pytest.approx([0, 100 * 32 / 63], abs=0.01)
-    starts, heights, ends = levels(page, "pitch")
+    starts, heights, ends = curve_points(page, "pitch")
     assert (starts.tolist(), ends.tolist()) == ([0, 32], [32, 63])
     assert (97 - heights[1]) / (97 - heights[0]) == pytest.approx(2, rel=0.05)
-    places, heights, _ = levels(page, "energy")
+    places, heights, _ = curve_points(page, "energy")
     assert places.tolist() == [frame + 0.5 for frame in range(63)]
     assert (97 - heights[10]) / (97 - heights[50]) == pytest.approx(3, rel=0.05)

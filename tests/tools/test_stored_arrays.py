@@ -21,16 +21,16 @@ def mels(tmp_path):
 
 
 def test_deep_reads_every_array(feeder, mels):
-    sound = feeder("check", mels, "--deep", "--json", "--strict")
-    assert (sound.code, sound.json["clips"], sound.json["findings"]) == (0, 12, [])
+    clean = feeder("check", mels, "--deep", "--json", "--strict")
+    assert (clean.code, clean.json["clips"], clean.json["findings"]) == (0, 12, [])
 
     members = dict(np.load(mels / "03.npz"))
     np.savez(mels / "copy", **members)
     members["mel"][7, 2] = np.inf
-    np.savez(mels / "spoilt", **members)
-    spoilt, copy = feeder("check", mels, "--deep", "--json").json["findings"]
-    assert (spoilt["kind"], spoilt["id"]) == ("unreadable", "spoilt")
-    assert "`mel` holds NaN or infinity, first in frame 7" in spoilt["cause"]
+    np.savez(mels / "with_inf", **members)
+    damaged, copy = feeder("check", mels, "--deep", "--json").json["findings"]
+    assert (damaged["kind"], damaged["id"]) == ("unreadable", "with_inf")
+    assert "`mel` holds NaN or infinity, first in frame 7" in damaged["cause"]
     assert (copy["id"], copy["cause"]) == ("copy", "the same arrays as '03' of `mels`")
 
 

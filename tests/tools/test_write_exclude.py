@@ -8,14 +8,14 @@ from tests.support.corpora import RATE, clip_id, make_corpus, write_config
 TRAIN = {"recipe": "tts", "batch_size": 2, "exclude": "bad.txt"}
 
 
-def silence(folder, number):
+def make_silent(folder, number):
     file = folder / clip_id(number)
     soundfile.write(file, np.zeros(soundfile.info(file).frames, np.int16), RATE)
 
 
 def test_flagged_clips_are_added_and_no_line_is_lost(feeder, here, tmp_path):
     corpus = make_corpus(tmp_path / "corpus", 6)
-    silence(corpus.parent, 1)
+    make_silent(corpus.parent, 1)
     write_config(here, corpus, train=TRAIN)
     assert feeder("check").failed_with("`exclude`", "bad.txt")
     assert "Added 1 clip to bad.txt" in feeder("check", "--write-exclude", "bad.txt").out
@@ -24,8 +24,8 @@ def test_flagged_clips_are_added_and_no_line_is_lost(feeder, here, tmp_path):
     assert first.endswith(f"\n{clip_id(1)}\n")
 
     (here / "bad.txt").write_text(first + "my own", encoding="utf-16")
-    silence(corpus.parent, 4)
-    for added in (1, 0):  # the bare corpus flags the listed clips again
+    make_silent(corpus.parent, 4)
+    for added in (1, 0):  # without the config, the listed clips are flagged again
         result = feeder("check", str(corpus), "--write-exclude", "bad.txt", "--json").json
         assert (result["newly_excluded"], len(result["findings"])) == (added, 2)
     assert (here / "bad.txt").read_text().startswith(first + "my own\n# silence")
@@ -38,7 +38,7 @@ def test_flagged_clips_are_added_and_no_line_is_lost(feeder, here, tmp_path):
 
 def test_an_id_that_two_corpora_have_is_written_with_its_corpus(feeder, here, tmp_path):
     corpora = {"a": make_corpus(tmp_path / "a", 3), "b": make_corpus(tmp_path / "b", 2, first=2)}
-    silence(tmp_path / "b", 2)
+    make_silent(tmp_path / "b", 2)
     write_config(here, corpora, train=TRAIN)
     assert feeder("check", "--write-exclude", "bad.txt").code == 0
     assert (here / "bad.txt").read_text().splitlines()[1:] == [f"b:{clip_id(2)}"]
@@ -47,7 +47,7 @@ def test_an_id_that_two_corpora_have_is_written_with_its_corpus(feeder, here, tm
 
 def test_source_files_are_not_written(feeder, here, tmp_path):
     corpus = make_corpus(tmp_path / "corpus", 3)
-    silence(corpus.parent, 1)
+    make_silent(corpus.parent, 1)
     config = write_config(here, corpus.parent)
     for file in (corpus, config, corpus.parent / clip_id(0)):
         before = file.read_bytes()
@@ -55,7 +55,7 @@ def test_source_files_are_not_written(feeder, here, tmp_path):
         assert file.read_bytes() == before
 
 
-def test_clips_that_are_not_chosen_are_no_problem(feeder, here, corpus):
+def test_clips_that_are_not_chosen_pass_a_strict_check(feeder, here, corpus):
     write_config(here, corpus, train={"recipe": "tts", "where": {"speaker": "ann"}})
     result = feeder("check", "--strict", "--json", "--items")
     assert (result.code, result.json["clips"], result.json["skipped"]) == (0, 20, [])

@@ -1,4 +1,5 @@
-"""The work of `feeder bench`.
+"""What `feeder bench` computes.
 
-`measuring` gives each `trial` a `daemon` and its share of the `batches`; `sizing` does the sums.
+`measure` runs up to three trials. Each `trial` times batches from a `daemon` of its own. `sizing`
+turns the results into settings for a training job.
 """

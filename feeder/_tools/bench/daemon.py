@@ -1,4 +1,7 @@
-"""A daemon for one trial: the config's own, on a free loopback port, keeping no batch."""
+"""Starts a daemon for one trial, from the user's config.
+
+It listens on a free loopback port and caches no sent batches, so that every batch is really built.
+"""
 
 import contextlib
 import logging
@@ -24,16 +27,18 @@ _GRACE_SECONDS = 5
 
 @dataclass(frozen=True)
 class TrialDaemon:
+    """A daemon subprocess that `feeder bench` has started in order to measure it."""
+
     address: str
     keys: KeyFile | None
     process: multiprocessing.process.BaseProcess
 
-    def check(self) -> None:
+    def check_alive(self) -> None:
         if not self.process.is_alive():
-            raise _ended(self.process)
+            raise _ended_error(self.process)
 
     def disk_bytes(self) -> int | None:
-        """What it has read that the page cache did not hold. Only Linux tells."""
+        """Returns how much it has read from outside the page cache. Only Linux reports this."""
         with contextlib.suppress(OSError):
             for line in Path(f"/proc/{self.process.pid}/io").read_text().splitlines():
                 if line.startswith("read_bytes:"):
@@ -42,7 +47,7 @@ class TrialDaemon:
 
 
 @contextlib.contextmanager
-def trial_daemon(
+def start_trial_daemon(
     config: Path, *, workers: int, shared_memory: bool, encrypted: bool
 ) -> Iterator[TrialDaemon]:
     with contextlib.ExitStack() as stack:
@@ -51,7 +56,7 @@ def trial_daemon(
             folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="feeder-"))
             make_keys(Path(folder), [DEFAULT_CLIENT])
             keys = client_keys(Path(folder))
-        changes = {
+        overrides = {
             "bind": "tcp://127.0.0.1:*",
             "workers": workers,
             "shared_memory": shared_memory,
@@ -59,47 +64,48 @@ def trial_daemon(
             "metrics": None,
         }
         context = multiprocessing.get_context("spawn")
-        ours, theirs = context.Pipe()
-        process = context.Process(target=_serve, args=(config, changes, theirs))
-        with theirs:
+        parent_end, child_end = context.Pipe()
+        process = context.Process(target=_serve, args=(config, overrides, child_end))
+        with child_end:
             process.start()
         try:
             try:
-                answer = ours.recv()
+                address_or_error = parent_end.recv()
             except EOFError:
                 process.join()
-                raise _ended(process) from None
-            if isinstance(answer, ErrorReply):
-                raise error_of(answer)
-            yield TrialDaemon(answer, keys, process)
+                raise _ended_error(process) from None
+            if isinstance(address_or_error, ErrorReply):
+                raise error_of(address_or_error)
+            yield TrialDaemon(address_or_error, keys, process)
         finally:
-            ours.close()
+            parent_end.close()
             process.join(_GRACE_SECONDS)
             process.kill()
             process.join()
 
 
-def _ended(process: multiprocessing.process.BaseProcess) -> DaemonError:
+def _ended_error(process: multiprocessing.process.BaseProcess) -> DaemonError:
     return DaemonError(
         f"The daemon under test ended with status {process.exitcode}. Its messages are above; "
         "if the system killed it (-9), lower `queue_mb` under [server]."
     )
 
 
-def _serve(config: Path, changes: dict[str, Any], pipe: Any) -> None:
-    os.dup2(2, 1)  # a user's function may print, and must not spoil the report
+def _serve(config: Path, overrides: dict[str, Any], pipe: Any) -> None:
+    """Runs in the subprocess, and sends the daemon's address or an error through the pipe."""
+    os.dup2(2, 1)  # what a user's function prints must not end up in the report
     logging.getLogger("feeder").setLevel(logging.ERROR)  # or every trial would repeat each warning
-    threading.Thread(target=_end_with_parent, args=[pipe], daemon=True).start()
+    threading.Thread(target=_exit_with_parent, args=[pipe], daemon=True).start()
     try:
         with stopped_by_signals():
-            settings = load_config(config).with_server(**changes)
+            settings = load_config(config).with_server(**overrides)
             run_daemon(settings, keep_sent=False, on_ready=pipe.send)
     except FeederError as error:
         pipe.send(error_reply(0, error))
 
 
-def _end_with_parent(pipe: Any) -> None:
-    """The system closes the pipe however the parent ends."""
+def _exit_with_parent(pipe: Any) -> None:
+    """Waits for the pipe to close, which the system does even if the parent is killed."""
     with contextlib.suppress(OSError):
         pipe.poll(None)
     os._exit(0)

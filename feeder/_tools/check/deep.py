@@ -1,25 +1,43 @@
-"""Decodes every served clip and reads its arrays once, and keeps a few numbers about each."""
+"""Decodes every served clip and reads its arrays once, and keeps a few statistics of each."""
 
 import hashlib
 from collections.abc import Hashable
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
-from feeder._core.arrays import Mask
+from feeder._core.arrays import Audio, Mask
 from feeder._core.errors import DataError
 from feeder._corpus.index.index import CorpusIndex
+from feeder._dsp.resampling import resample
+from feeder._features.audio import ClipAudio
+from feeder._features.base import Feature
+from feeder._features.kinds.spectrogram import SpectrogramFeature
+from feeder._features.kinds.waveform import WaveformFeature
+from feeder._features.stored import StoredFeature
 from feeder._stream.catalog import Display
-from feeder._tools.audio_levels import SILENCE_DB, array_pieces, in_parallel, levels, pieces
-from feeder._tools.check.feature_stats import Moments, Signal, audio_fields, moments
-from feeder._tools.check.usage import Corpus, Survey, Use
+from feeder._stream.stream import Stream
+from feeder._tools.check.scan import CheckedCorpus, CheckedStream, ConfigScan
+from feeder._tools.chunks import (
+    SILENCE_DB,
+    array_chunks,
+    audio_chunks,
+    frame_levels,
+    map_in_threads,
+)
 
 FULL_SCALE = 0.99
 QUIET_BELOW_PEAK_DB = 40
 
+MeasuredFeature = WaveformFeature | SpectrogramFeature
+"""The kinds of feature whose mean and standard deviation are reported."""
+Moments = NDArray[np.float64]
+"""The last axis holds the number of values, their sum, and the sum of their squares."""
 
-class Sound(NamedTuple):
-    """What one clip sounds like."""
+
+class ClipStats(NamedTuple):
+    """The hash and the loudness of one decoded clip, for finding copies, silence and clipping."""
 
     digest: int
     peak_db: float
@@ -27,91 +45,131 @@ class Sound(NamedTuple):
     full_scale_samples: int
 
 
-_SOUND = np.dtype(list(zip(Sound._fields, ("u8", "f4", "f4", "i8"), strict=True)))
+_CLIP_STATS_DTYPE = np.dtype(list(zip(ClipStats._fields, ("u8", "f4", "f4", "i8"), strict=True)))
 
 
-class Hearing:
-    """What decoding found in one corpus, by row."""
+class DeepScan:
+    """Decodes the clips of one corpus for `feeder check --deep`, and holds their statistics."""
 
-    def __init__(self, corpus: Corpus, uses: list[Use]) -> None:
+    def __init__(self, corpus: CheckedCorpus, streams: list[CheckedStream]) -> None:
+        count = len(corpus.index)
         self.corpus = corpus
-        self.faults: dict[int, str] = {}
-        self.heard = np.zeros(len(corpus.index), dtype=bool)
-        self.sounds = np.zeros(len(corpus.index), _SOUND)
-        # Streams often have a field in common, and it is computed once for them all.
-        self._wanted: dict[Hashable, tuple[Signal, Mask]] = {}
-        for use in uses:
-            for field in audio_fields(use.stream).values():
-                _, rows = self._wanted.setdefault(_identity(field), (field, self.heard.copy()))
-                rows[use.rows[corpus.name]] = True
-        self._sums = {identity: np.zeros((len(corpus.index), 3)) for identity in self._wanted}
+        self.errors: dict[int, str] = {}
+        self.decoded = np.zeros(count, dtype=bool)
+        self.stats = np.zeros(count, _CLIP_STATS_DTYPE)
+        # Streams often have a feature in common. It is computed once, for the rows of them all.
+        self._features: dict[Hashable, tuple[MeasuredFeature, Mask]] = {}
+        for checked in streams:
+            for feature in measured_features(checked.stream).values():
+                _, rows = self._features.setdefault(_key(feature), (feature, np.zeros(count, bool)))
+                rows[checked.rows[corpus.name]] = True
+        self._moments = {key: np.zeros((count, 3)) for key in self._features}
 
-    def listen(self, row: int) -> None:
-        """Threads may call this at once, each for rows of its own."""
-        fields = [field for field, rows in self._wanted.values() if rows[row]]
+    def decode(self, row: int) -> None:
+        """Several threads may call this at once, each for different rows."""
+        features = [feature for feature, rows in self._features.values() if rows[row]]
         try:
-            self.sounds[row], sums = _measure(self.corpus.index, row, fields)
+            self.stats[row], moments = _measure_clip(self.corpus.index, row, features)
         except DataError as error:
-            self.faults[row] = str(error)
+            self.errors[row] = str(error)
             return
-        self.heard[row] = True
-        for field, field_sums in zip(fields, sums, strict=True):
-            self._sums[_identity(field)][row] = field_sums
+        self.decoded[row] = True
+        for feature, feature_moments in zip(features, moments, strict=True):
+            self._moments[_key(feature)][row] = feature_moments
 
-    def moments(self, field: Signal, use: Use) -> Moments:
-        sums: Moments = self._sums[_identity(field)][use.rows[self.corpus.name]].sum(axis=0)
-        return sums
+    def moments(self, feature: MeasuredFeature, stream: CheckedStream) -> Moments:
+        """Sums a feature's moments over the clips that the stream serves from this corpus."""
+        total: Moments = self._moments[_key(feature)][stream.rows[self.corpus.name]].sum(axis=0)
+        return total
 
 
-def listen_to_all(survey: Survey, display: Display) -> dict[str, Hearing]:
-    hearings = {}
-    for name, corpus in survey.corpora.items():
-        hearing = Hearing(corpus, [use for use in survey.uses.values() if name in use.rows])
+def decode_all(scan: ConfigScan, display: Display) -> dict[str, DeepScan]:
+    """Decodes every served clip, and returns the results by the name of the corpus."""
+    deep_scans = {}
+    for name, corpus in scan.corpora.items():
+        deep = DeepScan(corpus, [s for s in scan.served_streams.values() if name in s.rows])
         rows = corpus.served_rows()
         with display(f"Decoding {name}") as progress:
-            for done, _ in enumerate(in_parallel(hearing.listen, rows, survey.workers), 1):
+            for done, _ in enumerate(map_in_threads(deep.decode, rows, scan.workers), 1):
                 if progress:
                     progress(done, len(rows))
-        hearings[name] = hearing
-    return hearings
+        deep_scans[name] = deep
+    return deep_scans
 
 
-def _measure(index: CorpusIndex, row: int, fields: list[Signal]) -> tuple[Sound, Moments]:
-    arrays_digest = _read_arrays(index, row)
-    sums = np.zeros((len(fields), 3))
+def measured_features(stream: Stream) -> dict[str, MeasuredFeature]:
+    """Returns the waveform and spectrogram fields that come straight from a clip's own audio."""
+    builder, measured = stream.builder, {}
+    for name, field in builder.features.items():
+        feature = _without_store(field)
+        if name in builder.fields and isinstance(feature, WaveformFeature | SpectrogramFeature):
+            audio = _without_store(feature.samples)
+            if isinstance(audio, ClipAudio) and not audio.column:
+                measured[name] = feature
+    return measured
+
+
+def mean_and_std(moments: Moments) -> tuple[float, float]:
+    count, total, squares = moments.tolist()
+    mean = total / count
+    return mean, max(squares / count - mean**2, 0) ** 0.5
+
+
+def _measure_clip(
+    index: CorpusIndex, row: int, features: list[MeasuredFeature]
+) -> tuple[ClipStats, Moments]:
+    arrays_digest = _hash_arrays(index, row)
+    moments = np.zeros((len(features), 3))
     if not index.has_audio:
-        return Sound(arrays_digest, peak_db=0, quiet_share=0, full_scale_samples=0), sums
+        return ClipStats(arrays_digest, peak_db=0, quiet_share=0, full_scale_samples=0), moments
     rate = index.sample_rates.item(row)
     hasher = hashlib.blake2b(str(rate).encode(), digest_size=8)
-    frames, full_scale = [], 0
-    for piece in pieces(index, row):
-        hasher.update(piece.data)
-        frames.append(levels(piece, rate))
-        full_scale += int(np.count_nonzero(np.abs(piece) >= FULL_SCALE))
-        sums += moments(fields, piece, rate)
-    if not np.isfinite(sums).all():
+    chunk_levels, full_scale = [], 0
+    for chunk in audio_chunks(index, row):
+        hasher.update(chunk.data)
+        chunk_levels.append(frame_levels(chunk, rate))
+        full_scale += int(np.count_nonzero(np.abs(chunk) >= FULL_SCALE))
+        moments += _feature_moments(features, chunk, rate)
+    if not np.isfinite(moments).all():
         raise DataError("Its features are not finite: the samples are far beyond full scale.")
-    loudness = np.concatenate(frames)
-    peak = float(loudness.max())
-    quiet = float(np.mean(loudness < max(SILENCE_DB, peak - QUIET_BELOW_PEAK_DB)))
-    return Sound(int.from_bytes(hasher.digest(), "little"), peak, quiet, full_scale), sums
+    levels = np.concatenate(chunk_levels)
+    peak = float(levels.max())
+    quiet = float(np.mean(levels < max(SILENCE_DB, peak - QUIET_BELOW_PEAK_DB)))
+    return ClipStats(int.from_bytes(hasher.digest(), "little"), peak, quiet, full_scale), moments
 
 
-def _read_arrays(index: CorpusIndex, row: int) -> int:
-    """A digest of a clip's stored values. Raises where they are damaged or not finite."""
-    # Clips that have no arrays are no copies of each other.
+def _feature_moments(features: list[MeasuredFeature], samples: Audio, sample_rate: int) -> Moments:
+    """Returns [features, 3], of the values that the daemon would serve, without padding."""
+    rates = {feature.sample_rate or sample_rate for feature in features} - {sample_rate}
+    resampled = {rate: resample(samples, sample_rate, rate) for rate in rates}
+    moments = np.zeros((len(features), 3))
+    for number, feature in enumerate(features):
+        values = feature.from_audio(resampled.get(feature.sample_rate or sample_rate, samples))
+        squares = np.square(values, dtype=np.float64)
+        moments[number] = values.size, values.sum(dtype=np.float64), squares.sum()
+    return moments
+
+
+def _hash_arrays(index: CorpusIndex, row: int) -> int:
+    """Hashes a clip's stored arrays. Raises DataError if one is damaged or not finite."""
+    # Without arrays the id is hashed, so that such clips are not taken for copies of each other.
     hasher = hashlib.blake2b(b"" if index.arrays else index.ids[row].encode(), digest_size=8)
     for name, array in index.arrays.items():
-        for start, piece in array_pieces(array, row):
-            if not (finite := np.isfinite(piece)).all():
+        for start, chunk in array_chunks(array, row):
+            if not (finite := np.isfinite(chunk)).all():
                 frame = start + np.nonzero(~finite)[-1].min()
                 raise DataError(
                     f"Its array `{name}` holds NaN or infinity, first in frame {frame:,} "
                     f"({array.place(row)})."
                 )
-            hasher.update(piece.tobytes())
+            hasher.update(chunk.tobytes())
     return int.from_bytes(hasher.digest(), "little")
 
 
-def _identity(field: Signal) -> Hashable:
-    return field.settings, field.sample_rate
+def _without_store(feature: Feature) -> Feature:
+    return feature.feature if isinstance(feature, StoredFeature) else feature
+
+
+def _key(feature: MeasuredFeature) -> Hashable:
+    """Features with equal keys compute equal values."""
+    return feature.settings, feature.sample_rate

@@ -1,4 +1,7 @@
-"""A survey in figures. The field names are the keys of `feeder check --json`, and never change."""
+"""Summarises a scan as the report of `feeder check`.
+
+The field names of these structs are the keys of `feeder check --json`, and must never change.
+"""
 
 import re
 import unicodedata
@@ -11,17 +14,18 @@ from numpy.typing import NDArray
 
 from feeder._core.errors import FeederError
 from feeder._corpus.index.array_reader import ArrayReader
-from feeder._tools.check.deep import Hearing
-from feeder._tools.check.feature_stats import audio_fields, mean_and_std
-from feeder._tools.check.findings import Finding, find_all
-from feeder._tools.check.usage import Corpus, Survey, Use
+from feeder._tools.check.deep import DeepScan, mean_and_std, measured_features
+from feeder._tools.check.findings import Finding, find_problems
+from feeder._tools.check.scan import CheckedCorpus, CheckedStream, ConfigScan
 from feeder._wire.limits import MAX_BATCH_BYTES
 
-_HISTOGRAM_BARS = 12
-_BAR_SECONDS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300, 600, 1800, 3600, 7200, 14400)
+_HISTOGRAM_BINS = 12
+_BIN_WIDTHS_SECONDS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300, 600, 1800, 3600, 7200, 14400)
 
 
 class ArrayReport(Struct):
+    """The type, shape and timing of one of a corpus's stored arrays, as `feeder check` reports."""
+
     clips: int
     dtype: str
     inner_shape: tuple[int, ...]
@@ -32,24 +36,30 @@ class ArrayReport(Struct):
 
 
 class CorpusReport(Struct):
+    """The format and size of one corpus before any filtering, as `feeder check` reports them."""
+
     path: str
     format: str
     clips: int
     hours: float
     manifest: str | None
-    passed_over: list[str]
+    passed_over: list[str]  # text files that were not read as transcripts
     has_audio: bool
     nominal_lengths: bool
     arrays: dict[str, ArrayReport]
 
 
-class LengthBar(Struct):
+class HistogramBin(Struct):
+    """One bin of the histogram of clip lengths."""
+
     from_seconds: float
     to_seconds: float
     clips: int
 
 
 class UnknownSymbol(Struct):
+    """A symbol that transcripts use but the symbol table lacks, and where it first occurs."""
+
     symbol: str
     clips: int
     file: str
@@ -57,6 +67,8 @@ class UnknownSymbol(Struct):
 
 
 class LargestBatch(Struct):
+    """The position and size of the batch that takes the most bytes in a stream's first epoch."""
+
     step: int
     rank: int
     rows: int
@@ -65,11 +77,15 @@ class LargestBatch(Struct):
 
 
 class FeatureStats(Struct):
+    """The mean and standard deviation of one field's values over a stream, without padding."""
+
     mean: float
     std: float
 
 
 class StreamReport(Struct):
+    """The size, steps and padding of one stream's first epoch, as `feeder check` reports."""
+
     clips: int
     hours: float
     steps: int
@@ -79,11 +95,15 @@ class StreamReport(Struct):
     features: dict[str, FeatureStats] | None
 
 
-class StreamFailure(Struct):
+class FailedStreamReport(Struct):
+    """The entry in the report of `feeder check` for a stream that cannot be served."""
+
     error: str
 
 
 class ClipReport(Struct):
+    """One served clip, as `feeder check --items` lists it."""
+
     id: str
     path: str
     text: str
@@ -91,7 +111,9 @@ class ClipReport(Struct):
     seconds: float
 
 
-class Report(Struct):
+class CheckReport(Struct):
+    """The whole report of `feeder check`. docs/checking.md explains each key."""
+
     error: str | None
     corpora: dict[str, CorpusReport]
     clips: int
@@ -99,18 +121,20 @@ class Report(Struct):
     speakers: dict[str, int]
     similar_speakers: list[list[str]]
     sample_rates: dict[str, int]
-    lengths: list[LengthBar]
+    lengths: list[HistogramBin]
     unknown_symbols: list[UnknownSymbol]
     left_out: dict[str, int]
     world_size: int
-    streams: dict[str, StreamReport | StreamFailure]
+    streams: dict[str, StreamReport | FailedStreamReport]
     findings: list[Finding] | None
     not_chosen: dict[str, dict[str, int]]
     warnings: list[str]
 
 
-def make_report(survey: Survey, world_size: int, hearings: dict[str, Hearing] | None) -> Report:
-    corpora = list(survey.corpora.values())
+def make_report(
+    scan: ConfigScan, world_size: int, deep_scans: dict[str, DeepScan] | None
+) -> CheckReport:
+    corpora = list(scan.corpora.values())
     seconds = np.concatenate([corpus.seconds[corpus.served] for corpus in corpora])
     rates = np.concatenate(
         [
@@ -119,37 +143,41 @@ def make_report(survey: Survey, world_size: int, hearings: dict[str, Hearing] | 
         ]
     )
     streams = {
-        name: StreamFailure(use) if isinstance(use, str) else _stream(use, world_size, hearings)
-        for name, use in survey.streams.items()
+        name: FailedStreamReport(checked)
+        if isinstance(checked, str)
+        else _stream_report(checked, world_size, deep_scans)
+        for name, checked in scan.streams.items()
     }
-    causes = Counter(general_cause(clip.cause) for clip in survey.skipped)
-    speakers = sum(map(_speakers, corpora), Counter[str]())
-    memberships = {name: use.stream.filter_result for name, use in survey.uses.items()}
-    return Report(
-        error=_error(streams, hearings),
-        corpora={each.name: _corpus(each) for each in corpora},
+    causes = Counter(general_cause(clip.cause) for clip in scan.skipped)
+    speakers = sum(map(_clips_per_speaker, corpora), Counter[str]())
+    filter_results = {
+        name: checked.stream.filter_result for name, checked in scan.served_streams.items()
+    }
+    return CheckReport(
+        error=_error_message(streams, deep_scans),
+        corpora={each.name: _corpus_report(each) for each in corpora},
         clips=len(seconds),
         hours=_hours(seconds.sum()),
         speakers=dict(speakers.most_common()),
-        similar_speakers=_spelt_alike(speakers),
+        similar_speakers=_similar_names(speakers),
         sample_rates={str(rate): count for rate, count in Counter(rates.tolist()).most_common()},
-        lengths=_histogram(seconds),
+        lengths=_length_histogram(seconds),
         unknown_symbols=_unknown_symbols(corpora),
         left_out=dict(causes.most_common()),
         world_size=world_size,
         streams=streams,
-        findings=find_all(survey, hearings) if hearings else None,
+        findings=find_problems(scan, deep_scans) if deep_scans else None,
         not_chosen={
             name: {cause: len(clips) for cause, clips in filter_result.not_chosen.items()}
-            for name, filter_result in memberships.items()
+            for name, filter_result in filter_results.items()
             if filter_result.not_chosen
         },
-        warnings=list(dict.fromkeys(w for each in memberships.values() for w in each.warnings)),
+        warnings=list(dict.fromkeys(w for each in filter_results.values() for w in each.warnings)),
     )
 
 
-def items(survey: Survey) -> Iterator[ClipReport]:
-    for corpus, row in survey.clips():
+def clip_reports(scan: ConfigScan) -> Iterator[ClipReport]:
+    for corpus, row in scan.served_clips():
         index = corpus.index
         speaker = index.speakers.name_of(row) or None
         seconds = corpus.seconds.item(row)
@@ -157,12 +185,12 @@ def items(survey: Survey) -> Iterator[ClipReport]:
 
 
 def general_cause(cause: str) -> str:
-    """A cause without what is particular to one clip, so that like causes count together."""
+    """Removes the details of one clip from a cause, so that similar causes count together."""
     general = re.sub(r" \(.*", "", cause.partition(": ")[0])
     return re.sub(r'"[^"]*"|(?<= )-?\d[\d.,]*\b(?!-[a-z])', "...", general)
 
 
-def _corpus(corpus: Corpus) -> CorpusReport:
+def _corpus_report(corpus: CheckedCorpus) -> CorpusReport:
     index = corpus.index
     return CorpusReport(
         path=corpus.path,
@@ -173,11 +201,11 @@ def _corpus(corpus: Corpus) -> CorpusReport:
         passed_over=index.unread_text_files,
         has_audio=index.has_audio,
         nominal_lengths=index.has_nominal_lengths,
-        arrays={name: _array(array) for name, array in index.arrays.items()},
+        arrays={name: _array_report(array) for name, array in index.arrays.items()},
     )
 
 
-def _array(array: ArrayReader) -> ArrayReport:
+def _array_report(array: ArrayReader) -> ArrayReport:
     lengths = array.lengths[array.lengths >= 0]
     return ArrayReport(
         clips=len(lengths),
@@ -190,15 +218,15 @@ def _array(array: ArrayReader) -> ArrayReport:
     )
 
 
-def _stream(
-    use: Use, world_size: int, hearings: dict[str, Hearing] | None
-) -> StreamReport | StreamFailure:
-    stream = use.stream
+def _stream_report(
+    checked: CheckedStream, world_size: int, deep_scans: dict[str, DeepScan] | None
+) -> StreamReport | FailedStreamReport:
+    stream = checked.stream
     epoch = stream.epoch(0, world_size)
     try:
         plan = stream.plan(epoch)
     except FeederError as error:
-        return StreamFailure(str(error))
+        return FailedStreamReport(str(error))
     rows, longest = plan.shapes(stream.seconds)
     padded = rows * longest
     batches = [
@@ -207,55 +235,59 @@ def _stream(
     ]
     largest = max(batches, key=lambda batch: batch.bytes)
     if largest.bytes > MAX_BATCH_BYTES:
-        return StreamFailure(
+        return FailedStreamReport(
             f"{stream.config.place}: its largest batch takes {largest.bytes / 2**30:.1f} GiB, and "
             f"the limit is {MAX_BATCH_BYTES // 2**30}. Lower its batch budget or `max_seconds`."
         )
     return StreamReport(
-        clips=sum(map(len, use.rows.values())),
-        hours=_hours(_served_seconds(use)),
+        clips=sum(map(len, checked.rows.values())),
+        hours=_hours(_served_seconds(checked)),
         steps=plan.steps,
         padding=max(0.0, 1 - float(stream.seconds[plan.draws.clips].sum() / padded.sum())),
         filler_rows=len(plan.draws) - plan.filler_from,
         largest_batch=largest,
-        features=_features(use, hearings) if hearings else None,
+        features=_feature_stats(checked, deep_scans) if deep_scans else None,
     )
 
 
-def _served_seconds(use: Use) -> float:
-    sources = use.stream.table.corpora
-    return sum(float(each.index.seconds[use.rows[each.name]].sum()) for each in sources)
+def _served_seconds(checked: CheckedStream) -> float:
+    corpora = checked.stream.table.corpora
+    return sum(float(each.index.seconds[checked.rows[each.name]].sum()) for each in corpora)
 
 
-def _features(use: Use, hearings: dict[str, Hearing]) -> dict[str, FeatureStats]:
-    features = {}
-    for name, field in audio_fields(use.stream).items():
-        sums = np.sum([hearings[corpus].moments(field, use) for corpus in use.rows], axis=0)
-        if sums.any():
-            features[name] = FeatureStats(*mean_and_std(sums))
-    return features
+def _feature_stats(
+    checked: CheckedStream, deep_scans: dict[str, DeepScan]
+) -> dict[str, FeatureStats]:
+    stats = {}
+    for name, feature in measured_features(checked.stream).items():
+        moments = np.sum(
+            [deep_scans[corpus].moments(feature, checked) for corpus in checked.rows], axis=0
+        )
+        if moments.any():
+            stats[name] = FeatureStats(*mean_and_std(moments))
+    return stats
 
 
-def _error(
-    streams: dict[str, StreamReport | StreamFailure], hearings: dict[str, Hearing] | None
+def _error_message(
+    streams: dict[str, StreamReport | FailedStreamReport], deep_scans: dict[str, DeepScan] | None
 ) -> str | None:
-    # Streams that share a table file fail with the same words.
-    errors = dict.fromkeys(s.error for s in streams.values() if isinstance(s, StreamFailure))
-    for name, hearing in (hearings or {}).items():
-        if hearing.faults and not hearing.heard.any():
-            fault = hearing.faults[min(hearing.faults)]
-            errors[f"No clip of `{name}` can be decoded. {fault} Restore the audio files."] = None
+    # Streams that share a table file fail with the same message.
+    errors = dict.fromkeys(s.error for s in streams.values() if isinstance(s, FailedStreamReport))
+    for name, deep in (deep_scans or {}).items():
+        if deep.errors and not deep.decoded.any():
+            error = deep.errors[min(deep.errors)]
+            errors[f"No clip of `{name}` can be decoded. {error} Restore the audio files."] = None
     return "\n".join(errors) or None
 
 
-def _speakers(corpus: Corpus) -> Counter[str]:
+def _clips_per_speaker(corpus: CheckedCorpus) -> Counter[str]:
     codes, names = corpus.index.speakers
     counts = np.bincount(codes[corpus.served], minlength=len(names)).tolist()
     return Counter({name: count for name, count in zip(names, counts, strict=True) if name})
 
 
-def _spelt_alike(names: Iterable[str]) -> list[list[str]]:
-    """Groups such as "Ann" and "ann.", which get an id each but are probably one person."""
+def _similar_names(names: Iterable[str]) -> list[list[str]]:
+    """Groups names such as "Ann" and "ann.", which get an id each but are probably one person."""
     groups: dict[str, list[str]] = {}
     for name in sorted(names):
         key = "".join(unicodedata.normalize("NFKC", name).casefold().split()).strip(".,;")
@@ -263,20 +295,20 @@ def _spelt_alike(names: Iterable[str]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _histogram(seconds: NDArray[np.float64]) -> list[LengthBar]:
-    """Bars of a round width. A few very long clips share the last, or they would flatten all."""
+def _length_histogram(seconds: NDArray[np.float64]) -> list[HistogramBin]:
+    """Bins have a round width. Outliers share the last bin, so that the others stay narrow."""
     if not len(seconds):
         return []
-    most = np.percentile(seconds, 99, method="nearest")
-    width = next(each for each in _BAR_SECONDS if most < each * _HISTOGRAM_BARS)
-    bars = np.floor(seconds / width + 1e-9).astype(np.int64)
-    counts = np.bincount(np.minimum(bars, _HISTOGRAM_BARS)).tolist()
-    edges = [round(width * bar, 1) for bar in [*range(len(counts)), int(bars.max()) + 1]]
-    used = range(bars.min(), len(counts))
-    return [LengthBar(edges[bar], edges[bar + 1], counts[bar]) for bar in used]
+    percentile_99 = np.percentile(seconds, 99, method="nearest")
+    width = next(each for each in _BIN_WIDTHS_SECONDS if percentile_99 < each * _HISTOGRAM_BINS)
+    bins = np.floor(seconds / width + 1e-9).astype(np.int64)
+    counts = np.bincount(np.minimum(bins, _HISTOGRAM_BINS)).tolist()
+    edges = [round(width * number, 1) for number in [*range(len(counts)), int(bins.max()) + 1]]
+    used = range(bins.min(), len(counts))
+    return [HistogramBin(edges[number], edges[number + 1], counts[number]) for number in used]
 
 
-def _unknown_symbols(corpora: list[Corpus]) -> list[UnknownSymbol]:
+def _unknown_symbols(corpora: list[CheckedCorpus]) -> list[UnknownSymbol]:
     found: dict[str, UnknownSymbol] = {}
     for corpus in corpora:
         for row, symbols in sorted(corpus.unknown_symbols.items()):

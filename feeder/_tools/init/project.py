@@ -1,4 +1,4 @@
-"""Writes the files that a corpus needs to be served: all of them, or none."""
+"""Writes the files that are needed to serve a corpus: either all of them, or none."""
 
 import os
 import shutil
@@ -23,39 +23,47 @@ from feeder._tools.corpus_options import (
     passed_over_note,
     pin_corpus,
 )
-from feeder._tools.init.config_template import MAX_SECONDS, SPEAKERS, SYMBOLS, Draft, too_long
-from feeder._tools.init.segments import MANIFEST, cut_at_silences
+from feeder._tools.init.config_template import (
+    MAX_SECONDS,
+    SPEAKERS_FILE,
+    SYMBOLS_FILE,
+    ConfigTemplate,
+    too_long,
+)
+from feeder._tools.init.segments import MANIFEST_FILE, cut_at_silences
 
-CONFIG = "config.toml"
-# For formats that hold clips out themselves: the train stream's recipe, and the dev stream's.
+CONFIG_FILE = "config.toml"
+# Maps the train recipe to the dev recipe, for formats that have their own dev clips.
 _DEV_RECIPES = {"waveglow": "waveglow-eval"}
 
 
 @dataclass(frozen=True)
-class Started:
+class InitResult:
+    """What `feeder init` did: the corpus that it read, the files it wrote, and notes to print."""
+
     index: CorpusIndex
-    """Of the corpus as it was given."""
+    """The index of the original corpus, before any cutting."""
     files: list[Path]
     notes: list[str]
 
 
-def start_project(
+def init_project(
     settings: CorpusSettings, folder: Path, segment: bool, relative: bool, display: Display
-) -> Started:
-    """`relative` spells paths outside `folder` from there too, and not in full."""
-    names = [CONFIG, SYMBOLS, SPEAKERS, *([MANIFEST] if segment else [])]
-    if taken := [name for name in names if os.path.lexists(folder / name)]:
+) -> InitResult:
+    """With `relative`, paths outside `folder` are also written relative to it."""
+    names = [CONFIG_FILE, SYMBOLS_FILE, SPEAKERS_FILE, *([MANIFEST_FILE] if segment else [])]
+    if existing := [name for name in names if os.path.lexists(folder / name)]:
         raise SettingsError(
-            f"{folder} already has {', '.join(taken)}, and `feeder init` overwrites nothing. "
+            f"{folder} already has {', '.join(existing)}, and `feeder init` overwrites nothing. "
             "Run it in another folder, or move what is there."
         )
 
-    def spell(path: str) -> str:
-        return _spelling(path, folder, relative)
+    def format_path(path: str) -> str:
+        return _format_path(path, folder, relative)
 
     name, notes = corpus_name(settings), []
     settings = pin_corpus(settings)
-    index = given = open_corpus(settings, display)
+    index = original_index = open_corpus(settings, display)
     if index.unread_text_files:
         notes.append(passed_over_note(index.unread_text_files))
     if index.has_nominal_lengths:
@@ -64,34 +72,39 @@ def start_project(
         raise DataError(
             f"--segment cuts audio files, but {settings.path} holds stored arrays. Leave it out."
         )
-    segmented = segment and bool(too_long(index).any())
-    if segment and not segmented:
+    is_segmented = segment and bool(too_long(index).any())
+    if segment and not is_segmented:
         notes.append(f"No clip is longer than {MAX_SECONDS} s, so --segment cut nothing.")
 
     with _all_or_nothing() as files:
-        if segmented:
-            segments = cut_at_silences(index, display)
-            files.create(folder / MANIFEST, segments.lines(spell))
-            notes += segments.notes()
-            settings = CorpusSettings(path=str(folder / MANIFEST), format="nemo")
+        if is_segmented:
+            manifest = cut_at_silences(index, display)
+            files.create(folder / MANIFEST_FILE, manifest.lines(format_path))
+            notes += manifest.notes()
+            settings = CorpusSettings(path=str(folder / MANIFEST_FILE), format="nemo")
             index = open_corpus(settings, display)
-        draft = Draft(name, _corpus_table(settings, spell), index, segmented)
+        template = ConfigTemplate(name, _corpus_table(settings, format_path), index, is_segmented)
         try:
-            draft, vocabulary = _settle(replace(draft, recipe=index.recipe), folder, display)
+            template, vocabulary = _choose_dev_stream(
+                replace(template, recipe=index.recipe), folder, display
+            )
         except (DataError, SettingsError) as error:
             if not index.recipe:
                 raise
             notes.append(f'The recipe "{index.recipe}" suits this format, but needs more. {error}')
-            draft, vocabulary = _settle(draft, folder, display)
-        if draft.has_text:
-            files.create(folder / SYMBOLS, [table_text(vocabulary.symbols)])
-        files.create(folder / SPEAKERS, [table_text(vocabulary.speakers)])
-        files.create(folder / CONFIG, [draft.text(with_tables=True)])
-    return Started(given, files.paths[::-1], [*notes, *draft.notes()])
+            template, vocabulary = _choose_dev_stream(template, folder, display)
+        if template.has_text:
+            files.create(folder / SYMBOLS_FILE, [table_text(vocabulary.symbols)])
+        files.create(folder / SPEAKERS_FILE, [table_text(vocabulary.speakers)])
+        files.create(folder / CONFIG_FILE, [template.render(with_id_tables=True)])
+    return InitResult(original_index, files.paths[::-1], [*notes, *template.notes()])
 
 
-class _Rehearsal(StreamCatalog):
-    """Numbers entries as the daemon would, and leaves what the daemon remembers as it was."""
+class _DryRunCatalog(StreamCatalog):
+    """A stream catalog that tries out a new config without changing the cache's saved lists.
+
+    It works on copies of those lists, so symbols and speakers get the ids that a daemon would give.
+    """
 
     def __init__(self, config: Config, scratch: Path, display: Display) -> None:
         self._scratch = scratch
@@ -105,46 +118,51 @@ class _Rehearsal(StreamCatalog):
         return copy
 
 
-def _settle(draft: Draft, folder: Path, display: Display) -> tuple[Draft, Vocabulary]:
-    """The draft with the best dev stream that can be served: the corpus's own, a split, or none."""
-    own = _DEV_RECIPES.get(draft.recipe or "")
-    for choice in [replace(draft, dev_recipe=own), draft] if own else [draft]:
+def _choose_dev_stream(
+    template: ConfigTemplate, folder: Path, display: Display
+) -> tuple[ConfigTemplate, Vocabulary]:
+    """Takes the first dev stream that can be served: the corpus's own, a split, or none at all."""
+    dev_recipe = _DEV_RECIPES.get(template.recipe or "")
+    candidates = [replace(template, dev_recipe=dev_recipe)] if dev_recipe else []
+    for candidate in [*candidates, template]:
         with suppress(DataError):
-            return choice, _rehearse(choice, folder, display)
-    draft = replace(draft, has_dev=False)
-    return draft, _rehearse(draft, folder, display)
+            return candidate, _dry_run(candidate, folder, display)
+    template = replace(template, has_dev=False)
+    return template, _dry_run(template, folder, display)
 
 
-def _rehearse(draft: Draft, folder: Path, display: Display) -> Vocabulary:
-    """Raises unless every stream of the draft has clips to serve."""
+def _dry_run(template: ConfigTemplate, folder: Path, display: Display) -> Vocabulary:
+    """Returns the symbols and speakers. Raises unless every stream has clips to serve."""
     with TemporaryDirectory() as scratch:
-        file = Path(scratch, CONFIG)
-        file.write_text(draft.text(with_tables=False), encoding="utf-8")
-        config = parse_config(read_toml(file), folder, f"The config for `{draft.name}`")
-        return _Rehearsal(config, Path(scratch), display).latest["train"].vocabulary
+        file = Path(scratch, CONFIG_FILE)
+        file.write_text(template.render(with_id_tables=False), encoding="utf-8")
+        config = parse_config(read_toml(file), folder, f"The config for `{template.name}`")
+        return _DryRunCatalog(config, Path(scratch), display).latest["train"].vocabulary
 
 
-def _corpus_table(settings: CorpusSettings, spell: Callable[[str], str]) -> dict[str, object]:
+def _corpus_table(settings: CorpusSettings, format_path: Callable[[str], str]) -> dict[str, object]:
     table = {
-        "path": spell(settings.path),
+        "path": format_path(settings.path),
         "format": settings.format,
         "columns": settings.columns,
         "encoding": settings.encoding,
-        "audio_root": settings.audio_root and spell(settings.audio_root),
+        "audio_root": settings.audio_root and format_path(settings.audio_root),
     }
     return {key: value for key, value in table.items() if value}
 
 
-def _spelling(path: str, folder: Path, relative: bool) -> str:
-    spelt = Path(path)
-    same_drive = spelt.anchor == folder.anchor
-    if spelt.is_relative_to(folder) or (relative and same_drive):
-        spelt = Path(os.path.relpath(path, folder))
+def _format_path(path: str, folder: Path, relative: bool) -> str:
+    result = Path(path)
+    same_drive = result.anchor == folder.anchor
+    if result.is_relative_to(folder) or (relative and same_drive):
+        result = Path(os.path.relpath(path, folder))
     # A leading tilde would be read as a home folder.
-    return (Path(path) if str(spelt).startswith("~") else spelt).as_posix()
+    return (Path(path) if str(result).startswith("~") else result).as_posix()
 
 
 class _NewFiles:
+    """Creates files and remembers their paths, so that they can be removed after an error."""
+
     def __init__(self) -> None:
         self.paths: list[Path] = []
 

@@ -1,4 +1,4 @@
-"""A batch as one HTML page that needs no other file, no script and no network."""
+"""Renders a batch as one HTML page that needs no other file, no script and no network."""
 
 from collections.abc import Iterator
 from importlib.resources import files
@@ -8,58 +8,60 @@ import numpy as np
 
 from feeder._collate.builder import Value
 from feeder._core.errors import DataError
-from feeder._tools.show.figures import Figures
-from feeder._tools.show.pictures import sound, text
-from feeder._tools.show.playback import Sound, sounds
-from feeder._tools.show.preview import Preview
+from feeder._tools.show.figures import FigureRenderer
+from feeder._tools.show.media import escape, wav_url
+from feeder._tools.show.playback import RowAudio, row_audio
+from feeder._tools.show.preview import BatchPreview
 
-# Browsers labour under more players, or more audio, than this.
+# Browsers become slow with more audio players, or more seconds of audio, than this.
 MAX_ROWS, MAX_SECONDS = 200, 1200
 
-_MAX_NUMBERS_SPELT = 8
-_POLICY = "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
+_MAX_NUMBERS_AS_TEXT = 8
+_CONTENT_SECURITY_POLICY = (
+    "default-src 'none'; img-src data:; media-src data:; style-src 'unsafe-inline'"
+)
 
-Heard = Sound | DataError | None
+AudioOrError = RowAudio | DataError | None
 
 
-def rows_shown(preview: Preview) -> list[Heard]:
-    """The audio of each row that the page has room for."""
-    heard: list[Heard] = []
+def audio_of_shown_rows(preview: BatchPreview) -> list[AudioOrError]:
+    """Returns the audio of the first rows, as many as the page has room for."""
+    audio_rows: list[AudioOrError] = []
     seconds = 0.0
-    for each in islice(sounds(preview), MAX_ROWS):
-        seconds += each.seconds if isinstance(each, Sound) else 0
-        if heard and seconds > MAX_SECONDS:
+    for each in islice(row_audio(preview), MAX_ROWS):
+        seconds += each.seconds if isinstance(each, RowAudio) else 0
+        if audio_rows and seconds > MAX_SECONDS:
             break
-        heard.append(each)
-    return heard
+        audio_rows.append(each)
+    return audio_rows
 
 
-def render(preview: Preview, heard: list[Heard]) -> str:
-    name, rows = text(preview.stream.config.name), preview.batch.ids
+def render_page(preview: BatchPreview, audio_rows: list[AudioOrError]) -> str:
+    name, rows = escape(preview.stream.config.name), preview.batch.ids
     style = files("feeder._tools.show").joinpath("page.css").read_text(encoding="utf-8")
-    drawn = [name for name in preview.builder.fields if not _is_spelt(preview, name)]
-    figures = Figures(preview, drawn, len(heard))
-    articles = (_row(preview, row, audio, figures) for row, audio in enumerate(heard))
+    drawn = [name for name in preview.builder.fields if not _is_shown_as_text(preview, name)]
+    figures = FigureRenderer(preview, drawn, len(audio_rows))
+    articles = (_render_row(preview, row, audio, figures) for row, audio in enumerate(audio_rows))
     return f"""<!doctype html>
 <html lang="en">
 <head>
 <meta charset="utf-8">
-<meta http-equiv="Content-Security-Policy" content="{_POLICY}">
+<meta http-equiv="Content-Security-Policy" content="{_CONTENT_SECURITY_POLICY}">
 <meta name="viewport" content="width=device-width, initial-scale=1">
-<title>{name}: {preview.place}</title>
+<title>{name}: {preview.title}</title>
 <style>
 {style}</style>
 </head>
 <body>
 <header>
 <div>
-<h1>{name} <span>{preview.place}</span></h1>
-<p>{len(rows):,} {"rows" if len(rows) > 1 else "row"}{_extent(preview, heard)}
+<h1>{name} <span>{preview.title}</span></h1>
+<p>{len(rows):,} {"rows" if len(rows) > 1 else "row"}{_summary_text(preview, audio_rows)}
 <span class="padding key"></span> is padding.</p>
 </div>
 <table>
 <tr><th>Field</th><th>Type</th><th>Shape</th><th>Padding</th></tr>
-{"".join(_summaries(preview))}</table>
+{"".join(_field_table_rows(preview))}</table>
 </header>
 <main>
 {"".join(articles)}</main>
@@ -68,17 +70,17 @@ def render(preview: Preview, heard: list[Heard]) -> str:
 """
 
 
-def _extent(preview: Preview, heard: list[Heard]) -> str:
-    seconds = sum(each.seconds for each in heard if isinstance(each, Sound))
-    words = f" and {seconds:,.1f} s of audio." if seconds else "."
-    if len(heard) < len(preview.batch.ids):
-        words = f". The first {len(heard)} rows are shown."
+def _summary_text(preview: BatchPreview, audio_rows: list[AudioOrError]) -> str:
+    seconds = sum(each.seconds for each in audio_rows if isinstance(each, RowAudio))
+    summary = f" and {seconds:,.1f} s of audio." if seconds else "."
+    if len(audio_rows) < len(preview.batch.ids):
+        summary = f". The first {len(audio_rows)} rows are shown."
     if preview.values is not preview.batch.values:
-        words += " They are drawn as the batch function gets them; the table lists its result."
-    return words
+        summary += " They are drawn as the batch function gets them; the table lists its result."
+    return summary
 
 
-def _summaries(preview: Preview) -> Iterator[str]:
+def _field_table_rows(preview: BatchPreview) -> Iterator[str]:
     padded, served = preview.builder.padded, preview.batch.values
     lengths = {f"{name}_lengths" for name in padded if name in served}
     for name, value in served.items():
@@ -87,10 +89,10 @@ def _summaries(preview: Preview) -> Iterator[str]:
         padding = ""
         if name in padded and isinstance(before := preview.values.get(name), np.ndarray):
             real = preview.lengths(name).mean() + 2 * padded[name].padding.context
-            is_alike = isinstance(value, np.ndarray) and value.shape == before.shape
-            padding = f"{1 - real / preview.width(name):.1%}" if is_alike else ""
+            has_same_shape = isinstance(value, np.ndarray) and value.shape == before.shape
+            padding = f"{1 - real / preview.width(name):.1%}" if has_same_shape else ""
         cells = (name, *_type_and_shape(value), padding)
-        yield f"<tr>{''.join(f'<td>{text(cell)}</td>' for cell in cells)}</tr>\n"
+        yield f"<tr>{''.join(f'<td>{escape(cell)}</td>' for cell in cells)}</tr>\n"
 
 
 def _type_and_shape(value: Value) -> tuple[object, object]:
@@ -104,34 +106,36 @@ def _type_and_shape(value: Value) -> tuple[object, object]:
     return arrays[0].dtype, f"{len(arrays)} of [{', '.join(sizes)}]"
 
 
-def _is_spelt(preview: Preview, name: str) -> bool:
-    is_small = preview.of_row(name, 0).size <= _MAX_NUMBERS_SPELT
+def _is_shown_as_text(preview: BatchPreview, name: str) -> bool:
+    is_small = preview.row_values(name, 0).size <= _MAX_NUMBERS_AS_TEXT
     return is_small and name not in preview.builder.padded
 
 
-def _row(preview: Preview, row: int, audio: Heard, figures: Figures) -> str:
-    facts, player = [f"<bdi>{text(preview.cell(row, 'speaker'))}</bdi>"], ""
-    if isinstance(audio, Sound):
-        facts.append(f"{audio.seconds:.2f} s")
-        player = f'<audio controls src="{sound(*audio)}"></audio>'
-    facts += [
-        f"{text(name)} = <bdi>{text(preview.values[name][row])}</bdi>"
+def _render_row(
+    preview: BatchPreview, row: int, audio: AudioOrError, figures: FigureRenderer
+) -> str:
+    details, player = [f"<bdi>{escape(preview.cell(row, 'speaker'))}</bdi>"], ""
+    if isinstance(audio, RowAudio):
+        details.append(f"{audio.seconds:.2f} s")
+        player = f'<audio controls src="{wav_url(*audio)}"></audio>'
+    details += [
+        f"{escape(name)} = <bdi>{escape(preview.values[name][row])}</bdi>"
         for name in preview.builder.fields
-        if _is_spelt(preview, name)
+        if _is_shown_as_text(preview, name)
     ]
     if isinstance(audio, DataError):
-        facts.append(f"<mark>cannot be played: {text(audio)}</mark>")
+        details.append(f"<mark>cannot be played: {escape(audio)}</mark>")
     if preview.batch.repeated[row]:
-        facts.append("<mark>repeated: filler, or a stand-in for an unreadable clip</mark>")
-    said = preview.cell(row, "text")
+        details.append("<mark>repeated: filler, or a substitute for an unreadable clip</mark>")
+    transcript = preview.cell(row, "text")
     return f"""<article>
 <div class="top">
 <div>
-<h2><span>{row}</span> <bdi>{text(preview.batch.ids[row])}</bdi></h2>
-<ul>{"".join(f"<li>{fact}</li>" for fact in facts)}</ul>
+<h2><span>{row}</span> <bdi>{escape(preview.batch.ids[row])}</bdi></h2>
+<ul>{"".join(f"<li>{detail}</li>" for detail in details)}</ul>
 </div>
 {player}
 </div>
-{f'<p class="text" dir="auto">{text(said)}</p>' if said else ""}
-{"".join(figures.of_row(row))}</article>
+{f'<p class="text" dir="auto">{escape(transcript)}</p>' if transcript else ""}
+{"".join(figures.render_row(row))}</article>
 """

@@ -1,4 +1,4 @@
-"""The audio that each row of a batch was made from."""
+"""Recovers the audio that each row of a batch was made from, so that the page can play it."""
 
 from collections.abc import Iterator
 from fractions import Fraction
@@ -14,10 +14,12 @@ from feeder._dsp.arrays import to_float
 from feeder._features.audio import ClipAudio
 from feeder._features.base import MISSING, Feature, SignalFeature
 from feeder._features.examples import Example, Examples
-from feeder._tools.show.preview import Preview
+from feeder._tools.show.preview import BatchPreview
 
 
-class Sound(NamedTuple):
+class RowAudio(NamedTuple):
+    """The audio that `feeder show` plays for one row of a batch, with its crop and transforms."""
+
     samples: Floats
     sample_rate: int
 
@@ -26,70 +28,84 @@ class Sound(NamedTuple):
         return len(self.samples) / self.sample_rate
 
 
-def sounds(preview: Preview) -> Iterator[Sound | DataError | None]:
-    """None for a clip without audio; an error where it is damaged, but no field reads it."""
-    spans = _crops(preview)
+def row_audio(preview: BatchPreview) -> Iterator[RowAudio | DataError | None]:
+    """Yields each row's audio, or None if its clip has none.
+
+    Damaged audio yields an error. That happens only if no field of the batch reads the audio.
+    """
+    spans = _crop_times(preview)
     for row in range(len(preview.batch.ids)):
-        item = preview.item(row)
+        example = preview.example(row)
         try:
-            yield _sound(preview, item, spans[item.row] if spans else None)
+            yield _audio_of(preview, example, spans[example.row] if spans else None)
         except DataError as error:
             yield error
 
 
-def _sound(preview: Preview, item: Example, span: tuple[Fraction, Fraction] | None) -> Sound | None:
-    alone = Examples(item.table, np.array([item.clip]))
-    features = (t for t in _sample_features(preview, item) if t.lengths(alone)[0] != MISSING)
+def _audio_of(
+    preview: BatchPreview, example: Example, span: tuple[Fraction, Fraction] | None
+) -> RowAudio | None:
+    single = Examples(example.table, np.array([example.clip]))
+    features = (
+        each for each in _audio_sources(preview, example) if each.lengths(single)[0] != MISSING
+    )
     if (feature := next(features, None)) is None:
         return None
     rate, crop = feature.sample_rate, preview.builder.crop
     assert rate is not None
     if crop is None or span is None:
-        return Sound(to_float(feature.get(item)), rate)
+        return RowAudio(to_float(feature.get(example)), rate)
     length = (
-        int(feature.lengths(alone)[0]) if feature.has_known_length else feature.exact_length(item)
+        int(feature.lengths(single)[0])
+        if feature.has_known_length
+        else feature.exact_length(example)
     )
     start, stop = (round(time * rate) for time in span)
     fill = None if crop.short_clips == "reflect" else 0
-    return Sound(to_float(padded_slice(feature, item, start, stop, length, fill)), rate)
+    return RowAudio(to_float(padded_slice(feature, example, start, stop, length, fill)), rate)
 
 
-def _sample_features(preview: Preview, item: Example) -> Iterator[Feature]:
-    """What the fields are computed from, transforms included; then the plain recording."""
+def _audio_sources(preview: BatchPreview, example: Example) -> Iterator[Feature]:
+    """Yields the audio that the fields are computed from, best first, and last the plain clip."""
     builder = preview.builder
 
-    def rank(name: str) -> tuple[bool, bool]:
-        # A function's input says less of what a trainer gets than a spectrogram's does.
+    def priority(name: str) -> tuple[bool, bool]:
+        # A spectrogram's input is closer to what the trainer gets than a function's input is.
         return preview.specs[name].kind == "function", name not in builder.fields
 
-    for name in sorted(builder.features, key=rank):
+    for name in sorted(builder.features, key=priority):
         if preview.specs[name].kind == "waveform":
             yield builder.features[name]
         else:
             yield from (
-                t.samples for t in builder.features[name].walk() if isinstance(t, SignalFeature)
+                each.samples
+                for each in builder.features[name].walk()
+                if isinstance(each, SignalFeature)
             )
-    yield ClipAudio(int(item.table.sample_rates[item.clip]), "soxr", None)
+    yield ClipAudio(int(example.table.sample_rates[example.clip]), "soxr", None)
 
 
-def _crops(preview: Preview) -> list[tuple[Fraction, Fraction]] | None:
-    """The second at which each item's crop starts, and that at which it ends."""
-    crop, items = preview.builder.crop, preview.items
+def _crop_times(preview: BatchPreview) -> list[tuple[Fraction, Fraction]] | None:
+    """Returns the start and the end of each example's crop in seconds, or None without crops."""
+    crop, examples = preview.builder.crop, preview.examples
     if crop is None:
         return None
     features = {name: f.crop_source for name, f in preview.builder.padded.items() if f.cropped}
-    cuts = crop.cut(
-        {name: _lengths(feature, items) for name, feature in features.items()}, items.rng
+    crops = crop.cut(
+        {name: _lengths(feature, examples) for name, feature in features.items()}, examples.rng
     )
     name = next(iter(features))
-    step = Fraction(features[name].hop_length, features[name].sample_rate)
-    starts, spans = (column.tolist() for column in cuts[name])
+    hop_seconds = Fraction(features[name].hop_length, features[name].sample_rate)
+    starts, sizes = (column.tolist() for column in crops[name])
     return [
-        (start * step, (start + span) * step) for start, span in zip(starts, spans, strict=True)
+        (start * hop_seconds, (start + size) * hop_seconds)
+        for start, size in zip(starts, sizes, strict=True)
     ]
 
 
-def _lengths(feature: Feature, items: Examples) -> Ints:
+def _lengths(feature: Feature, examples: Examples) -> Ints:
     if feature.has_known_length:
-        return feature.lengths(items)
-    return np.array([feature.exact_length(item) for item in items.iterate(Stopwatch())], np.int64)
+        return feature.lengths(examples)
+    return np.array(
+        [feature.exact_length(example) for example in examples.iterate(Stopwatch())], np.int64
+    )

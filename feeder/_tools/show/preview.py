@@ -1,58 +1,53 @@
-"""Builds one batch as the daemon would, and takes it apart into rows."""
+"""Builds one batch as the daemon would, and gives access to its rows."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feeder._collate.builder import BatchBuilder, BatchOptions
 from feeder._collate.fields import PaddedField
-from feeder._config.config import Config
 from feeder._core.errors import SettingsError
 from feeder._core.stopwatch import Stopwatch
 from feeder._features.examples import Example
-from feeder._stream.catalog import Display, StreamCatalog
 from feeder._stream.stream import BatchJob, BuiltBatch, Stream
 from feeder._wire.limits import MAX_BATCH_BYTES
 
 
-class Step(NamedTuple):
-    number: int
-    epoch: int
-    rank: int
-    world_size: int
+class BatchPreview:
+    """A batch that was built for `feeder show`, with access to the values of each row."""
 
-
-class Preview:
-    def __init__(self, stream: Stream, place: str, batch: BuiltBatch) -> None:
-        """`place` says which batch this is, in words."""
+    def __init__(self, stream: Stream, title: str, batch: BuiltBatch) -> None:
+        """`title` says which batch this is, such as "epoch 0, step 3 of 15"."""
         assert batch.batch_plan is not None
         assert batch.rows is not None
-        self.stream, self.place, self.batch = stream, place, batch
+        self.stream, self.title, self.batch = stream, title, batch
         self.builder = stream.builder
         self.specs = stream.config.batch_spec.specs
-        self.items = batch.batch_plan.examples
-        self._rows = batch.rows.tolist()
+        self.examples = batch.batch_plan.examples
+        self._example_rows = batch.rows.tolist()
         self.values = batch.values
         """The fields before any `batch_function`, whose result could hold anything."""
         if (settings := stream.config.batch_spec.settings).batch_function:
-            plain = BatchOptions(self.builder.crop, settings.sort_rows_by, None, None)
-            builder = BatchBuilder(self.builder.all_fields, plain)
+            options = BatchOptions(self.builder.crop, settings.sort_rows_by, None, None)
+            builder = BatchBuilder(self.builder.all_fields, options)
             self.values, _ = builder.build(batch.batch_plan, Stopwatch(), np.empty)
 
-    def item(self, row: int) -> Example:
-        """From which any track can be made again, with the chance that the row had."""
-        drawn = self._rows[row]
-        return Example(self.items, drawn, int(self.items.clips[drawn]), Stopwatch())
+    def example(self, row: int) -> Example:
+        """Returns a row's example, which recomputes any feature with the same random numbers."""
+        example_row = self._example_rows[row]
+        return Example(
+            self.examples, example_row, int(self.examples.clips[example_row]), Stopwatch()
+        )
 
-    def of_row(self, name: str, row: int) -> NDArray[Any]:
-        """A row of a field with time last, and with its context but no padding."""
+    def row_values(self, name: str, row: int) -> NDArray[Any]:
+        """Returns one row of a field with time as the last axis, with context but no padding."""
         field, values = self.builder.fields[name], self.values[name]
         if not isinstance(field, PaddedField):
             return np.asarray(values[row])
         if isinstance(values, np.ndarray) and field.spreads_rows:
-            values = values.reshape(len(self._rows), -1, *values.shape[1:])
+            values = values.reshape(len(self._example_rows), -1, *values.shape[1:])
         padded = field.time_last(np.asarray(values[row])[None])[0]
         return np.asarray(padded[..., : self.lengths(name)[row] + 2 * field.padding.context])
 
@@ -60,7 +55,7 @@ class Preview:
         return np.asarray(self.values[f"{name}_lengths"], np.int64)
 
     def width(self, name: str) -> int:
-        """Of a padded field, with its context. For a ragged one, that of the longest row."""
+        """Returns the padded length of a field with its context; if ragged, of its longest row."""
         field, values = self.builder.padded[name], self.values[name]
         if isinstance(values, list):
             return int(self.lengths(name).max()) + 2 * field.padding.context
@@ -68,39 +63,34 @@ class Preview:
         return int(values.shape[-2 if is_swapped else -1])
 
     def cell(self, row: int, column: str) -> str:
-        return self.stream.table.cell(self.item(row).clip, column)
+        return self.stream.table.cell(self.example(row).clip, column)
 
 
-def open_stream(config: Config, name: str | None, display: Display) -> Stream:
-    """The named stream; by default `train`, or else the first."""
-    name = name or ("train" if "train" in config.streams else next(iter(config.streams)))
-    name = config.stream(name).name  # a slip is refused before any indexing
-    return StreamCatalog(config, display, lenient=True).stream(name)
+def preview_step(
+    stream: Stream, *, epoch: int, step: int, rank: int, world_size: int
+) -> BatchPreview:
+    address = stream.epoch(epoch, world_size)
+    plan = stream.plan(address)
+    title = f"epoch {epoch}, step {step} of {plan.steps:,}"
+    if world_size > 1:
+        title += f", rank {rank} of {world_size}"
+    return _build_preview(stream, title, stream.job(address, plan, step, rank))
 
 
-def preview_step(stream: Stream, step: Step) -> Preview:
-    epoch = stream.epoch(step.epoch, step.world_size)
-    plan = stream.plan(epoch)
-    place = f"epoch {step.epoch}, step {step.number} of {plan.steps:,}"
-    if step.world_size > 1:
-        place += f", rank {step.rank} of {step.world_size}"
-    return _build(stream, place, stream.job(epoch, plan, step.number, step.rank))
-
-
-def preview_ids(stream: Stream, lists: Sequence[str]) -> Preview:
-    """Commas separate ids, except in what is itself the id of a clip."""
+def preview_ids(stream: Stream, id_lists: Sequence[str]) -> BatchPreview:
+    """Each string holds ids separated by commas, unless the whole string is the id of a clip."""
     ids: list[str] = []
-    for given in lists:
-        is_one = stream.table.find(given) is not None
-        ids += [given] if is_one else [id.strip() for id in given.strip(", ").split(",")]
-    return _build(stream, "chosen clips", stream.fetch(ids))
+    for given in id_lists:
+        is_single_id = stream.table.find(given) is not None
+        ids += [given] if is_single_id else [id.strip() for id in given.strip(", ").split(",")]
+    return _build_preview(stream, "chosen clips", stream.fetch(ids))
 
 
-def _build(stream: Stream, place: str, job: BatchJob) -> Preview:
+def _build_preview(stream: Stream, title: str, job: BatchJob) -> BatchPreview:
     if job.nbytes > MAX_BATCH_BYTES:
         raise SettingsError(
             f"{stream.config.place}: this batch takes {job.nbytes / 2**30:.1f} GiB, and the limit "
             f"is {MAX_BATCH_BYTES // 2**30}. Lower the batch budget, or name a few clips with "
             "--ids."
         )
-    return Preview(stream, place, job.build(Stopwatch()))
+    return BatchPreview(stream, title, job.build(Stopwatch()))

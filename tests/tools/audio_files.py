@@ -1,4 +1,4 @@
-"""Audio and lists with known content."""
+"""Writes audio files and manifests with known content."""
 
 import numpy as np
 import soundfile
@@ -21,7 +21,7 @@ def save(path, samples, rate=RATE):
 
 
 def make_list(folder, *clips, rate=RATE):
-    """Each clip is (samples or seconds, the rest of its line). They are 1.wav, 2.wav and so on."""
+    """Writes 1.wav, 2.wav... and a manifest. A clip is (samples or seconds, rest of its line)."""
     lines = []
     for line, (audio, rest) in enumerate(clips, 1):
         samples = noise(audio, seed=line, rate=rate) if np.isscalar(audio) else audio
@@ -32,7 +32,7 @@ def make_list(folder, *clips, rate=RATE):
 
 
 def damage(flac):
-    """Spoil the middle of a FLAC file, which only decoding notices."""
+    """Overwrites the middle of a FLAC file, which only decoding notices."""
     data = bytearray(flac.read_bytes())
     data[len(data) // 3 : len(data) // 3 + 2000] = bytes(2000)
     flac.write_bytes(data)
