@@ -1,1 +1,1 @@
-"""Speed and memory, as ratios within one run. See docs/performance.md."""
+"""Benchmarks of speed and memory, which compare loaders within one run. See docs/performance.md."""

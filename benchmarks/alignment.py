@@ -1,9 +1,9 @@
-"""Whether durations follow the sound, and whether the CTC loss finds swapped transcripts.
+"""Checks whether durations follow the sound, and whether the CTC loss finds swapped transcripts.
 
     python -m benchmarks.alignment LJSPEECH_FOLDER [--model NAME] [--clips 32]
 
-No true boundaries are at hand, so the scores are judged by what the signal shows. Each column is a
-share of frames, and higher is better:
+No true boundaries are available, so the scores are judged by what the signal shows. Each column is
+a share of frames, and higher is better:
 
     pauses    in 150 ms or more that is 40 dB under the peak: given to spaces or punctuation
     speech    within 25 dB of the peak: given to letters
@@ -31,7 +31,9 @@ from feeder._features.ctc_model import CtcModel
 HOP = 256
 
 
-class Clip(NamedTuple):
+class AlignedClip(NamedTuple):
+    """A clip's audio and symbols, with the CTC model's output for them."""
+
     audio: np.ndarray
     rate: int
     symbols: list[str]
@@ -44,12 +46,14 @@ class Clip(NamedTuple):
         return len(self.audio) // HOP
 
 
-def read_clips(folder, model, count):
+def read_clips(folder, model: CtcModel, count):
     for line in (folder / "metadata.csv").read_text("utf-8").splitlines()[:count]:
         name, *_, text = line.split("|")
         audio, rate = soundfile.read(folder / "wavs" / f"{name}.wav", dtype="float32")
         symbols = list(text.lower())
-        yield Clip(audio, rate, symbols, *model(resample(audio, rate, model.sample_rate), symbols))
+        yield AlignedClip(
+            audio, rate, symbols, *model(resample(audio, rate, model.sample_rate), symbols)
+        )
 
 
 def by_score(clip, score):
@@ -76,8 +80,8 @@ METHODS = {
 }
 
 
-def judge(clip, durations):
-    """For each column, whether each frame that it concerns went where it should."""
+def score_frames(clip, durations):
+    """Returns, for each column, whether each frame that it counts went to a fitting token."""
     windows = np.lib.stride_tricks.sliding_window_view(np.pad(clip.audio, HOP // 2), 2 * HOP)
     power = np.abs(np.fft.rfft(windows[::HOP][: clip.frames] * np.hanning(2 * HOP))) ** 2
     total = power.sum(axis=1)
@@ -106,19 +110,21 @@ def judge(clip, durations):
 
 def compare_scores(clips):
     for number, (name, method) in enumerate(METHODS.items()):
-        verdicts = [judge(clip, method(clip)) for clip in clips]
+        results = [score_frames(clip, method(clip)) for clip in clips]
         if not number:
-            print(" " * 18, *(f"{column:>8}" for column in verdicts[0]))
-        shares = (np.concatenate([v[column] for v in verdicts]).mean() for column in verdicts[0])
+            print(" " * 18, *(f"{column:>8}" for column in results[0]))
+        shares = (np.concatenate([v[column] for v in results]).mean() for column in results[0])
         print(f"{name:18}", *(f"{share:8.1%}" for share in shares))
 
 
 def swap_transcripts(clips):
     """Each clip gets the text of the clip nearest in length, which is the hardest to tell."""
 
-    def loss(heard, read):
+    def loss(audio_clip, text_clip):
         try:
-            return ctc_loss(heard.logits, read.classes[read.classes >= 0], heard.blank)
+            return ctc_loss(
+                audio_clip.logits, text_clip.classes[text_clip.classes >= 0], audio_clip.blank
+            )
         except ValueError:
             return np.inf  # The text does not even fit.
 

@@ -1,4 +1,4 @@
-"""A warm start, what sharing builds saves, and what encryption costs.
+"""Measures a warm start, what sharing builds saves, and what encryption costs.
 
 python -m benchmarks.daemon
 """
@@ -25,8 +25,8 @@ streams.train = { recipe = "tts", batch_size = 32 }
 """
 
 
-def warm_start(folder):
-    """From a trainer's first line to its first batch, with a private daemon."""
+def time_warm_start(folder):
+    """Returns the seconds from a trainer's start to its first batch, with a private daemon."""
     (folder / "config.toml").write_text(SETTINGS)
     script = "import feeder; next(iter(feeder.Loader('config.toml', output='numpy'))); print()"
     environment = os.environ | {"FEEDER_CACHE": str(folder.parent / "cache")}
@@ -41,8 +41,8 @@ def warm_start(folder):
     return statistics.median(times[1:])
 
 
-def cost(folder, trainers):
-    """Builds and worker seconds for two epochs. Each trainer starts 0.2 s after the one before."""
+def measure_builds(folder, trainers):
+    """Returns the builds and worker seconds for two epochs. The trainers start 0.2 s apart."""
 
     def train(number):
         time.sleep(0.2 * number)
@@ -56,7 +56,7 @@ def cost(folder, trainers):
     return np.array([found["streams"][0]["batches_built"], sum(found["stage_seconds"].values())])
 
 
-def speed(folder, keys):
+def batches_per_second(folder, keys):
     settings = SETTINGS + "server.shared_memory = false\n"
     settings += "server.keys = 'keys'" if keys else ""
     with (
@@ -73,10 +73,15 @@ if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
         (folder := Path(scratch, "corpus")).mkdir()
         make_corpus(folder, 2048)
-        print(f"Warm start to the first batch: {warm_start(folder):.2f} s")
-        builds, seconds = np.median([cost(folder, 4) / cost(folder, 1) for _ in range(5)], axis=0)
+        print(f"Warm start to the first batch: {time_warm_start(folder):.2f} s")
+        builds, seconds = np.median(
+            [measure_builds(folder, 4) / measure_builds(folder, 1) for _ in range(5)], axis=0
+        )
         print(f"Four trainers over one: {builds:.2f}x the builds, {seconds:.2f}x the worker time")
         keygen = [sys.executable, "-m", "feeder", "keygen"]
         subprocess.run(keygen, cwd=folder, check=True, capture_output=True)
-        ratios = [speed(folder, folder / "keys") / speed(folder, None) for _ in range(3)]
+        ratios = [
+            batches_per_second(folder, folder / "keys") / batches_per_second(folder, None)
+            for _ in range(3)
+        ]
         print(f"With keys over without: {statistics.median(ratios):.2f}x the batches a second")

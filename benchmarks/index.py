@@ -1,4 +1,4 @@
-"""Time and memory to build, open and renew the index of a large corpus.
+"""Measures the time and memory to build, open and renew the index of a large corpus.
 
     python -m benchmarks.index [--clips 100000 1000000] [--workers 2] [--folder DIR]
 
@@ -48,7 +48,7 @@ def make_corpus(folder: Path, clips: int) -> Path:
 
 
 def measure(manifest: Path, cache: Path, workers: int) -> tuple[float, float, float]:
-    """Seconds until a clip is read, peak megabytes, and cached bytes per clip beyond its text."""
+    """Returns seconds until a clip is read, peak MB, and cached bytes per clip beyond its text."""
     began = time.perf_counter()
     index = open_index(CorpusSettings(path=str(manifest)), cache, workers=workers)
     index.read(len(index) - 1)
@@ -66,7 +66,7 @@ def report(step: str, clips: int, manifest: Path, cache: Path, workers: int) -> 
 
 
 def report_serving(clips: int, corpus: Path) -> None:
-    """From a daemon's start to a trainer's first batch, with index and tokens cached."""
+    """Times a daemon from its start to the first batch, with index and tokens cached."""
     settings = "corpora.main.path = 'list.txt'\nstreams.train.recipe = 'tts'"
     with serving(corpus, settings):
         pass

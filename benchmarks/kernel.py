@@ -1,4 +1,4 @@
-"""The spectrogram kernel on one core, beside librosa and torch.stft.
+"""Compares the spectrogram kernel on one core with librosa and torch.stft.
 
     python -m benchmarks.kernel [FOLDER_OF_WAVS]
 
@@ -79,7 +79,7 @@ def fill_row(out, values):
 
 
 def read_clips(folder):
-    """The folder's first clips, or noise of similar lengths. Their rates do not matter here."""
+    """Returns the folder's first clips, or noise of similar lengths. Rates do not matter here."""
     if folder is None:
         random = np.random.default_rng(0)
         lengths = random.integers(140_000, 150_000, CLIPS)
@@ -90,8 +90,8 @@ def read_clips(folder):
     return [soundfile.read(path, dtype="int16", always_2d=True)[0][:, 0].copy() for path in paths]
 
 
-def measure(settings, clips, rounds):
-    """Each side's speed, in seconds of audio per second."""
+def measure(settings: SpectrumSettings, clips, rounds):
+    """Returns each side's speed, in seconds of audio per second."""
     spectrogram = Spectrogram(settings)
     writers = {
         "feeder": spectrogram.write,

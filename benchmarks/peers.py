@@ -1,7 +1,9 @@
-"""One adapter for each loader, on two workers.
+"""Adapters that run Feeder and the loaders that it is compared with, each on two workers.
+
+A "side" is one loader in a comparison, and a "peer" is any side other than Feeder.
 
 An adapter is a context manager that takes a workload and a corpus, and yields an endless iterator
-of batches, with every clip read and computed anew. The peers never drain between epochs.
+of batches, with every clip read and computed anew. The peers keep prefetching across epochs.
 """
 
 import collections
@@ -11,8 +13,10 @@ import os
 import random
 import tempfile
 import warnings
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -20,78 +24,81 @@ from torch.utils.data import DataLoader
 
 from benchmarks.support import RATE, serving, status
 from benchmarks.transforms import TunedFields, UsualClips, read_tuned, unpack, usual_collate
-from benchmarks.workloads import FLOOR, HOP, LINEAR_OFFSET, MELS, N_FFT, PAD, Batch, resample
+from benchmarks.workloads import FLOOR, HOP, LINEAR_OFFSET, MELS, N_FFT, PAD, BenchBatch, resample
 
 WORKERS, BATCH_SIZE = 2, 32
 READERS = 64  # for a slow disk
 
 
-def feeder_settings(work, corpus, workers=WORKERS):
+def feeder_settings(workload, corpus, workers=WORKERS):
     return f"""
         server.workers = {workers}
-        server.queue_mb = {work.queue_mb}
-        server.shared_memory = {str(work.shared_memory).lower()}
+        server.queue_mb = {workload.queue_mb}
+        server.shared_memory = {str(workload.shared_memory).lower()}
         corpora.main.path = '{corpus.manifest}'
-        streams.train.recipe = "{work.recipe}"
-        streams.train.batch_size = {work.batch_size}
+        streams.train.recipe = "{workload.recipe}"
+        streams.train.batch_size = {workload.batch_size}
     """
 
 
 @contextmanager
-def feeder(work, corpus, **options):
-    with feeder_loader(work, corpus, **options) as batches:
-        yield as_batches(work, batches)
+def feeder(workload, corpus, **options):
+    with feeder_loader(workload, corpus, **options) as batches:
+        yield as_batches(workload, batches)
 
 
-def as_batches(work, batches):
-    lengths = f"{work.fields[0]}_lengths"
-    return (Batch(batch.ids, batch, batch[lengths].numpy()) for batch in batches)
+def as_batches(workload, batches):
+    lengths = f"{workload.fields[0]}_lengths"
+    return (BenchBatch(batch.ids, batch, batch[lengths].numpy()) for batch in batches)
 
 
 @contextmanager
-def feeder_loader(work, corpus, workers=WORKERS, store=False, environment=None):
-    """Gives what a trainer gets, epoch after epoch."""
+def feeder_loader(workload, corpus, workers=WORKERS, store=False, environment=None):
+    """Yields an endless iterator of Feeder's batches, as a trainer gets them."""
     from feeder import Loader
 
-    settings = feeder_settings(work, corpus, workers)
+    settings = feeder_settings(workload, corpus, workers)
     with tempfile.TemporaryDirectory() as empty:
         if store:
             settings += f"server.store = '{empty}'\nstreams.train.fields.mel.store = true"
         with serving(corpus.manifest.parent, settings, environment) as daemon:
             # As many batches in flight as the tuned DataLoader has, where they are small.
-            with Loader(daemon.address, prefetch=8 if work.crop else 4) as loader:
+            with Loader(daemon.address, prefetch=8 if workload.crop else 4) as loader:
                 yield itertools.chain.from_iterable(itertools.repeat(loader))
                 taken = loader.stats()["batches"]
-            found = status(daemon.address)
-    built, lent = found["streams"][0]["batches_built"], found["batches_lent"]
+            final_status = status(daemon.address)
+    built, leased = final_status["streams"][0]["batches_built"], final_status["batches_lent"]
     assert built >= taken, f"only {built} of {taken} batches were built"
-    assert bool(lent) == work.shared_memory, f"{lent} batches went through shared memory"
+    assert bool(leased) == workload.shared_memory, f"{leased} batches went through shared memory"
 
 
-def endless_batches(work, corpus, by_length=True):
-    rng, size = np.random.default_rng(), work.batch_size
+def endless_batches(workload, corpus, by_length=True):
+    rng, size = np.random.default_rng(), workload.batch_size
     while True:
         order = rng.permutation(len(corpus.paths))
-        if by_length and not work.crop:
+        if by_length and not workload.crop:
             order = np.argsort(corpus.samples * rng.uniform(0.98, 1.02, len(order)))
         batches = np.split(order, range(size, len(order), size))
         yield from (batches[batch].tolist() for batch in rng.permutation(len(batches)))
 
 
 @contextmanager
-def usual_dataloader(work, corpus):
-    clips, sampler = UsualClips(work, corpus), endless_batches(work, corpus, by_length=False)
+def usual_dataloader(workload, corpus):
+    clips, sampler = (
+        UsualClips(workload, corpus),
+        endless_batches(workload, corpus, by_length=False),
+    )
     yield iter(
         DataLoader(clips, batch_sampler=sampler, num_workers=WORKERS, collate_fn=usual_collate)
     )
 
 
 class TunedBatches:
-    """Builds a whole batch in one call. With `readers`, that many threads read its clips."""
+    """A dataset that builds a whole batch in one call, reading clips on `readers` threads."""
 
-    def __init__(self, work, corpus, readers=0):
-        self.paths, self.fields, self.readers = corpus.paths, TunedFields(work), readers
-        self._read = functools.partial(read_tuned, work, corpus)
+    def __init__(self, workload, corpus, readers=0):
+        self.paths, self.fields, self.readers = corpus.paths, TunedFields(workload), readers
+        self._read = functools.partial(read_tuned, workload, corpus)
 
     def __getitem__(self, clips):
         return self.fields(*self.read(clips))
@@ -112,20 +119,20 @@ def tuned_workers(dataset, sampler, **options):
 
 
 @contextmanager
-def tuned_dataloader(work, corpus, readers=0):
-    batches, sampler = TunedBatches(work, corpus, readers), endless_batches(work, corpus)
+def tuned_dataloader(workload, corpus, readers=0):
+    batches, sampler = TunedBatches(workload, corpus, readers), endless_batches(workload, corpus)
     yield itertools.starmap(unpack, tuned_workers(batches, sampler, collate_fn=tuple))
 
 
 @contextmanager
-def spdl(work, corpus, readers=0):
+def spdl(workload, corpus, readers=0):
     from spdl.pipeline import PipelineBuilder
 
     def pipe(function, **options):
         builder.pipe(function, concurrency=WORKERS, output_order="input", **options)
 
-    batches = TunedBatches(work, corpus, readers)
-    builder = PipelineBuilder().add_source(endless_batches(work, corpus))
+    batches = TunedBatches(workload, corpus, readers)
+    builder = PipelineBuilder().add_source(endless_batches(workload, corpus))
     if readers:  # in a stage of their own, so that reading overlaps computing
         pipe(batches.read, executor=ThreadPoolExecutor(WORKERS))
         pipe(lambda read: batches.fields(*read))
@@ -137,16 +144,16 @@ def spdl(work, corpus, readers=0):
 
 
 class LhotseBatches:
-    """Lhotse's cuts and audio loading, with the tuned fields in place of its slower extractors."""
+    """A dataset that loads audio with Lhotse, and replaces its extractors by the tuned ones."""
 
-    def __init__(self, work):
-        self.work, self.fields = work, TunedFields(work)
+    def __init__(self, workload):
+        self.workload, self.fields = workload, TunedFields(workload)
 
     def __getitem__(self, cuts):
         return self.fields([cut.id for cut in cuts], [self._load(cut) for cut in cuts])
 
     def _load(self, cut):
-        if crop := self.work.crop:
+        if crop := self.workload.crop:
             start = random.randint(0, cut.num_samples - crop)
             return cut.recording.load_audio(offset=start / RATE, duration=crop / RATE)[0]
         audio = cut.load_audio()[0]
@@ -154,7 +161,7 @@ class LhotseBatches:
 
 
 @contextmanager
-def lhotse(work, corpus):
+def lhotse(workload, corpus):
     from lhotse import CutSet, Recording
     from lhotse.dataset import DynamicBucketingSampler, SimpleCutSampler
 
@@ -165,31 +172,33 @@ def lhotse(work, corpus):
 
     cuts = CutSet([Recording.from_file(path, path.name).to_cut() for path in corpus.paths])
     warnings.filterwarnings("ignore", ".*eagerly read CutSet")  # lazy reading would be slower
-    if work.crop:
-        sampler = SimpleCutSampler(cuts, max_cuts=work.batch_size, shuffle=True)
+    if workload.crop:
+        sampler = SimpleCutSampler(cuts, max_cuts=workload.batch_size, shuffle=True)
     else:
         sampler = DynamicBucketingSampler(
-            cuts, max_cuts=work.batch_size, num_buckets=8, shuffle=True
+            cuts, max_cuts=workload.batch_size, num_buckets=8, shuffle=True
         )
-    yield itertools.starmap(unpack, tuned_workers(LhotseBatches(work), endless(), collate_fn=tuple))
+    yield itertools.starmap(
+        unpack, tuned_workers(LhotseBatches(workload), endless(), collate_fn=tuple)
+    )
 
 
 @contextmanager
-def dali(work, corpus):
-    """DALI's operators, fed by the tuned reader: its own reads no part of a WAV and has no soxr."""
+def dali(workload, corpus):
+    """Uses the tuned reader, since DALI's own cannot read part of a WAV file and has no soxr."""
     from nvidia.dali import Pipeline, fn, math, types
 
     def source():
-        for clips in endless_batches(work, corpus):
+        for clips in endless_batches(workload, corpus):
             ids, audio = reader.read(clips)
-            under_way.append((ids, np.array([len(clip) // HOP for clip in audio])))
+            in_flight.append((ids, np.array([len(clip) // HOP for clip in audio])))
             yield audio
 
     def batches():
         while True:
             outputs = [torch.from_dlpack(output.as_tensor()) for output in pipeline.run()]
-            ids, frames = under_way.popleft()
-            yield Batch(ids, dict(zip(work.fields, outputs, strict=True)), frames)
+            ids, frames = in_flight.popleft()
+            yield BenchBatch(ids, dict(zip(workload.fields, outputs, strict=True)), frames)
 
     def make(field):
         if field == "wav":
@@ -199,9 +208,9 @@ def dali(work, corpus):
         mel = fn.mel_filter_bank(spectrum, nfilter=80, sample_rate=RATE, freq_high=MELS[field])
         return math.log(math.max(mel, FLOOR))
 
-    is_wav, under_way = work.suffix == "wav", collections.deque()
-    reader = TunedBatches(work, corpus, readers=0 if is_wav else WORKERS)
-    with Pipeline(work.batch_size, WORKERS, device_id=None, prefetch_queue_depth=4) as pipeline:
+    is_wav, in_flight = workload.suffix == "wav", collections.deque()
+    reader = TunedBatches(workload, corpus, readers=0 if is_wav else WORKERS)
+    with Pipeline(workload.batch_size, WORKERS, device_id=None, prefetch_queue_depth=4) as pipeline:
         audio = fn.external_source(source())
         if is_wav:
             audio = fn.cast(audio, dtype=types.FLOAT) * (1 / 32768)
@@ -211,27 +220,35 @@ def dali(work, corpus):
             window_step=HOP,
             window_fn=torch.hann_window(N_FFT).tolist(),
             center_windows=False,
-            power=2 if "spec" in work.fields else 1,
+            power=2 if "spec" in workload.fields else 1,
         )
-        pipeline.set_outputs(*(make(f) if work.crop else fn.pad(make(f)) for f in work.fields))
+        pipeline.set_outputs(
+            *(make(f) if workload.crop else fn.pad(make(f)) for f in workload.fields)
+        )
     yield batches()
 
 
-# Each side's title, adapter, and the package that it needs.
-Side = collections.namedtuple("Side", "title open needs", defaults=["torch"])
+class LoaderSpec(NamedTuple):
+    """A loader that can be benchmarked: its title, its adapter, and the package that it needs."""
+
+    title: str
+    open: Callable
+    requires: str = "torch"
+
+
 SIDES = {
-    "feeder": Side("Feeder", feeder),
-    "store": Side("Feeder, from the store", functools.partial(feeder, store=True)),
-    "usual": Side("DataLoader as usually written", usual_dataloader),
-    "tuned": Side("DataLoader, tuned", tuned_dataloader),
-    "spdl": Side("SPDL", spdl, "spdl"),
-    "lhotse": Side("Lhotse", lhotse, "lhotse"),
-    "dali": Side("DALI on the CPU", dali, "nvidia.dali"),
-    "tuned-readers": Side(
+    "feeder": LoaderSpec("Feeder", feeder),
+    "store": LoaderSpec("Feeder, from the store", functools.partial(feeder, store=True)),
+    "usual": LoaderSpec("DataLoader as usually written", usual_dataloader),
+    "tuned": LoaderSpec("DataLoader, tuned", tuned_dataloader),
+    "spdl": LoaderSpec("SPDL", spdl, "spdl"),
+    "lhotse": LoaderSpec("Lhotse", lhotse, "lhotse"),
+    "dali": LoaderSpec("DALI on the CPU", dali, "nvidia.dali"),
+    "tuned-readers": LoaderSpec(
         f"DataLoader, tuned, {READERS} reading threads",
         functools.partial(tuned_dataloader, readers=READERS // WORKERS),
     ),
-    "spdl-readers": Side(
+    "spdl-readers": LoaderSpec(
         f"SPDL, {READERS} reading threads", functools.partial(spdl, readers=READERS), "spdl"
     ),
 }

@@ -1,4 +1,4 @@
-"""The default pitch tracker beside Praat: agreement, and speed on one core.
+"""Compares the default pitch tracker with Praat, in agreement and in speed on one core.
 
     python -m benchmarks.pitch FOLDER_OF_AUDIO [--fmin 60] [--fmax 600]
 
@@ -19,8 +19,8 @@ from feeder._dsp.pitch import PitchSettings, track_pitch, warm
 HOP = 256
 
 
-def track_both(audio, rate, settings):
-    """Praat's pitch and ours, and the seconds that each took."""
+def track_both(audio, rate, settings: PitchSettings):
+    """Returns Praat's pitch and ours, and the seconds that each took."""
     start = time.process_time()
     praat = parselmouth.Sound(audio.astype(np.float64), rate).to_pitch(
         time_step=HOP / rate, pitch_floor=settings.fmin, pitch_ceiling=settings.fmax

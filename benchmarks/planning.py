@@ -1,4 +1,4 @@
-"""Padding, waiting for the slowest rank, and the time to plan.
+"""Measures padding, waiting for the slowest rank, and the time to plan an epoch.
 
 python -m benchmarks.planning
 """
@@ -18,10 +18,10 @@ if __name__ == "__main__":
     print("| Clips | Padding | With waiting | Seconds to plan an epoch |\n|--:|--:|--:|--:|")
     for clips in (50_000, 1_000_000, 10_000_000):
         seconds = np.random.RandomState(0).lognormal(np.log(5), 0.6, clips).clip(0.6, 30)
-        selection = ClipSelector(seconds, np.zeros(clips, int), np.array([clips]))
+        selector = ClipSelector(seconds, np.zeros(clips, int), np.array([clips]))
         began = time.perf_counter()
         plan = plan_epoch(
-            selection, SamplerSettings(), 0, 0, EpochLayout(RANKS, batch_seconds=200.0)
+            selector, SamplerSettings(), 0, 0, EpochLayout(RANKS, batch_seconds=200.0)
         )
         elapsed = time.perf_counter() - began
         padded = np.multiply(*plan.shapes(seconds))

@@ -1,4 +1,4 @@
-"""What decides Feeder's speed on other hosts: memory, workers, the GIL, waiting and slow disks.
+"""Measures what decides the speed on other hosts: memory, workers, the GIL, waiting and disks.
 
     python -m benchmarks.scaling [--parts workers gil] [--recordings LJSpeech-1.1/wavs]
 
@@ -22,7 +22,13 @@ from benchmarks.peers import SIDES, as_batches, feeder, feeder_loader, feeder_se
 from benchmarks.shims import shim
 from benchmarks.support import RATE, print_table
 from benchmarks.throughput import print_sides
-from benchmarks.turns import installed, skip_prefetched, started, time_batches, wait_until_idle
+from benchmarks.timing import (
+    installed_sides,
+    skip_prefetched,
+    start_sides,
+    time_batches,
+    wait_until_idle,
+)
 from benchmarks.workloads import HOP, WORKLOADS, add_corpus_options, corpora
 
 STEP_OVER_INTERVAL = 1.5
@@ -42,8 +48,8 @@ threading.Thread(target=mix, args=[float(sys.argv[1])]).start()
 """
 
 
-def memory(works, options):
-    """The peak PSS of a loader's processes, but for the trainer and the batches on their way."""
+def memory(workloads, options):
+    """Measures the peak PSS of a loader's processes, without the trainer and queued batches."""
 
     def pss_mb():
         maps = (m for child in psutil.Process().children(True) for m in child.memory_maps())
@@ -51,16 +57,16 @@ def memory(works, options):
 
     def peak(side):
         # In shared memory the queue is a mapping of its own, which can be told from the rest.
-        with SIDES[side].open(work._replace(shared_memory=True), corpus) as batches:
+        with SIDES[side].open(workload._replace(shared_memory=True), corpus) as batches:
             return max(pss_mb() for _ in itertools.islice(batches, 0, 64, 8))
 
-    _, work, corpus = works[0]
+    _, workload, corpus = workloads[0]
     sizes = {side: peak(side) for side in ("feeder", "usual", "tuned")}
     rows = [[SIDES[s].title, f"{n:.0f}", f"{sizes['feeder'] / n:.2f}x"] for s, n in sizes.items()]
     print_table("Memory beyond the queue:", ["Loader", "PSS, MB", "Feeder over it"], rows)
 
 
-def workers(works, options):
+def workers(workloads, options):
     def two_over_one(speed):
         pairs = [(speed(1), speed(2)) for _ in range(options.rounds)]
         ratio = statistics.median(two / one for one, two in pairs)
@@ -71,18 +77,19 @@ def workers(works, options):
         return time_batches((one, two)[count - 1], options.seconds)["speed"]
 
     rows = []
-    for _, work, corpus in works:
-        with feeder(work, corpus, workers=1) as one, feeder(work, corpus, workers=2) as two:
+    for _, workload, corpus in workloads:
+        with feeder(workload, corpus, workers=1) as one, feeder(workload, corpus, workers=2) as two:
             for batches in (one, two):
-                _warm(batches)
+                _warm_up(batches)
             through_daemon = two_over_one(served)
-        rows.append([work.title, through_daemon, two_over_one(_bare(work, corpus, options))])
+        bare_threads = two_over_one(_without_daemon(workload, corpus, options))
+        rows.append([workload.title, through_daemon, bare_threads])
     header = ["Work", "Through the daemon", "Bare threads"]
     print_table("Two workers over one, and one's audio s/s:", header, rows)
 
 
-def _bare(work, corpus, options):
-    """A function from a number of threads to audio s/s, with no daemon and no trainer."""
+def _without_daemon(workload, corpus, options):
+    """Returns a function that measures the audio s/s of N threads, with no daemon or trainer."""
     from feeder._config.config import load_config
     from feeder._core.stopwatch import Stopwatch
     from feeder._server.arena import BlockAllocator
@@ -91,19 +98,19 @@ def _bare(work, corpus, options):
 
     folder = corpus.manifest.parent
     cache = f"server.cache = '{folder}-cache'"
-    (folder / "bare.toml").write_text(feeder_settings(work, corpus) + cache)
+    (folder / "bare.toml").write_text(feeder_settings(workload, corpus) + cache)
     stream = StreamCatalog(load_config(folder / "bare.toml")).stream("train")
     plan = stream.plan(epoch := stream.epoch())
     largest = max(stream.job(epoch, plan, step, 0).nbytes for step in range(plan.steps))
     blocks = np.ones((2, largest + 4096), np.uint8)
 
     def build(thread):
-        count, frames, ahead, began = 0, 0, JobLookahead(), time.perf_counter()
+        count, frames, lookahead, began = 0, 0, JobLookahead(), time.perf_counter()
         while (elapsed := time.perf_counter() - began) < options.seconds:
             step = (count + thread * plan.steps // 2) % plan.steps
-            job = ahead.job(stream, epoch, plan, step, 0)
+            job = lookahead.job(stream, epoch, plan, step, 0)
             batch = job.build(Stopwatch(), BlockAllocator(blocks[thread]))
-            frames += int(batch.values[f"{work.fields[0]}_lengths"].sum())
+            frames += int(batch.values[f"{workload.fields[0]}_lengths"].sum())
             count += 1
         return frames * HOP / RATE / elapsed
 
@@ -115,7 +122,7 @@ def _bare(work, corpus, options):
     return speed
 
 
-def gil(works, options):
+def gil(workloads, options):
     rows = []
     with shim("gil") as (environment, counters):
         for seconds in (10e-6, 50e-6):
@@ -124,25 +131,29 @@ def gil(works, options):
             known = float(subprocess.check_output(command, env=os.environ | environment))
             found = counters[3] / max(counters[4], 1)
             print(f"A mix that holds the GIL for {known:.1%} of its time measures {found:.1%}.")
-            assert abs(found - known) < 0.015, "a busy machine, or a Python of another make"
-        for _, work, corpus in works:
-            with feeder(work, corpus, environment=environment) as batches:
-                _warm(batches)
+            assert abs(found - known) < 0.015, (
+                "a busy machine, or a Python whose GIL is built differently"
+            )
+        for _, workload, corpus in workloads:
+            with feeder(workload, corpus, environment=environment) as batches:
+                _warm_up(batches)
                 counters[:], count = 0, 0
                 end = time.perf_counter() + options.seconds * options.rounds
                 while time.perf_counter() < end:
                     count += bool(next(batches))
-                loop, _, _, held, cpu, takes = counters[:6].tolist()
-            shares = (f"{part / cpu:.1%}" for part in (held, held + loop))
-            each = (f"{part / count:,.0f}" for part in (held / 1e3, loop / 1e3, takes))
-            rows.append([work.title, *shares, *each])
+                socket_thread, _, _, held, cpu, acquisitions = counters[:6].tolist()
+            shares = (f"{part / cpu:.1%}" for part in (held, held + socket_thread))
+            each = (
+                f"{part / count:,.0f}" for part in (held / 1e3, socket_thread / 1e3, acquisitions)
+            )
+            rows.append([workload.title, *shares, *each])
     header = ["Work", "Workers", "With the socket thread"]
     header += ["Workers' us a batch", "Socket thread's", "Takes a batch"]
     print_table("Time with the GIL, over the workers' CPU time:", header, rows)
 
 
-def waiting(works, options):
-    """The trainer sleeps through its step, as one does that waits for a GPU."""
+def waiting(workloads, options):
+    """Measures the waits of a trainer that sleeps during its step, as if it waited for a GPU."""
 
     def train(batches, interval):
         waits, began = [], time.perf_counter()
@@ -154,38 +165,40 @@ def waiting(works, options):
         return waits, asked - began
 
     rows = []
-    for _, work, corpus in works:
-        with feeder_loader(work, corpus) as batches:
-            _warm(timed := as_batches(work, batches))
+    for _, workload, corpus in workloads:
+        with feeder_loader(workload, corpus) as batches:
+            _warm_up(timed := as_batches(workload, batches))
             interval = 1 / time_batches(timed, 2 * options.seconds)["batches"]
-            train(batches, interval)  # in which both sides fault in the memory for a full stock
+            train(batches, interval)  # untimed: both processes fault in their buffers
             waits, elapsed = train(batches, interval)
         times = interval, (elapsed - sum(waits)) / len(waits), statistics.median(waits)
         share = f"{sum(waits) / elapsed:.2%}"
-        rows.append([work.title, *(f"{each * 1e3:.3f}" for each in times), share])
+        rows.append([workload.title, *(f"{each * 1e3:.3f}" for each in times), share])
     header = ["Work", "Build interval, ms", "Step, ms", "Median wait, ms", "Time spent waiting"]
     print_table(f"A trainer whose step takes {STEP_OVER_INTERVAL}x the interval:", header, rows)
 
 
-def disk(works, options):
-    name, work, corpus = works[0]
-    sides = list(installed(options.sides))
+def disk(workloads, options):
+    name, workload, corpus = workloads[0]
+    sides = list(installed_sides(options.sides))
     with shim("slow_open") as (environment, counters):
-        figures = {}
+        results = {}
         for side in sides:
             counters[:] = 0  # indexing and the checked epoch are not delayed
-            with started(name, corpus, [side], environment) as take_turns:
+            with start_sides(name, corpus, [side], environment) as run_rounds:
                 counters[0] = OPEN_DELAY_NS
-                figures |= take_turns(1, options.seconds * options.rounds)
+                results |= run_rounds(1, options.seconds * options.rounds)
                 counters[0] = 0
-            clips = figures[side]["speed"] * options.seconds * options.rounds
-            clips /= work.crop / work.rate or corpus.samples.max() / work.rate
-            assert counters[1] >= clips, f"{SIDES[side].title} opens files behind the shim's back"
-    print_sides(f"{work.title}, with {OPEN_DELAY_NS / 1e6:.0f} ms added to each open:", figures)
+            clips = results[side]["speed"] * options.seconds * options.rounds
+            clips /= workload.crop / workload.rate or corpus.samples.max() / workload.rate
+            assert counters[1] >= clips, (
+                f"{SIDES[side].title} opens files in a way that the shim misses"
+            )
+    print_sides(f"{workload.title}, with {OPEN_DELAY_NS / 1e6:.0f} ms added to each open:", results)
 
 
-def _warm(batches):
-    """Past compiling, and past the first fill of the queue."""
+def _warm_up(batches):
+    """Runs until the kernels are compiled and the queue has been filled once."""
     skip_prefetched(batches)
     time_batches(batches, 0.5)
 
@@ -204,10 +217,12 @@ def main():
     options = parser.parse_args()
     torch.set_num_threads(1)
     with corpora(options) as corpus_for:
-        works = [(name, WORKLOADS[name], corpus_for(WORKLOADS[name])) for name in options.workloads]
+        workloads = [
+            (name, WORKLOADS[name], corpus_for(WORKLOADS[name])) for name in options.workloads
+        ]
         for name, part in PARTS.items():
             if name in options.parts:
-                part(works, options)
+                part(workloads, options)
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""64 trainers for ten minutes, while daemons are killed at random.
+"""Runs 64 trainers for ten minutes, while daemons are killed at random.
 
     python -m benchmarks.soak [--minutes 10]
 
@@ -20,7 +20,7 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from benchmarks.support import Daemon, make_corpus, serving
+from benchmarks.support import DaemonProcess, make_corpus, serving
 from feeder import Loader
 
 JOBS, RANKS, EPOCHS, QUEUE_MB, STEP_SECONDS = 8, 8, 12, 256, 0.5
@@ -33,7 +33,7 @@ streams.train = {{ recipe = "tts", batch_seconds = 100 }}
 
 
 def checksums(source, job, rank):
-    """Goes round the same epochs for ever."""
+    """Yields each batch's position, ids and checksums, repeating the same epochs for ever."""
     with Loader(source, seed=job, rank=rank, world_size=RANKS, output="numpy") as loader:
         for epoch in itertools.cycle(range(EPOCHS)):
             loader.set_epoch(epoch)
@@ -41,18 +41,18 @@ def checksums(source, job, rank):
                 yield batch.epoch, batch.step, batch.ids, [*map(zlib.crc32, batch.values())]
 
 
-def unbroken(address, job, rank):
+def reference_checksums(address, job, rank):
     with Loader(address, world_size=RANKS, rank=rank, output="numpy") as loader:
         return list(itertools.islice(checksums(address, job, rank), EPOCHS * len(loader)))
 
 
 def train(addresses, trainer, expected, stop):
-    tally = Counter()
-    for got, wanted in zip(checksums(addresses, *trainer), itertools.cycle(expected)):
-        tally["right" if got == wanted else "wrong"] += 1
+    counts = Counter()
+    for got, reference in zip(checksums(addresses, *trainer), itertools.cycle(expected)):
+        counts["right" if got == reference else "wrong"] += 1
         if stop.wait(STEP_SECONDS):
             break
-    return tally
+    return counts
 
 
 def free_address():
@@ -62,9 +62,9 @@ def free_address():
 
 def soak(folder, minutes):
     with serving(folder, SETTINGS) as daemon:
-        expected = {trainer: unbroken(daemon.address, *trainer) for trainer in TRAINERS}
+        expected = {trainer: reference_checksums(daemon.address, *trainer) for trainer in TRAINERS}
     rng, stop, kills = random.Random(0), threading.Event(), 0
-    daemons = [Daemon(folder, SETTINGS, free_address()) for _ in range(3)]
+    daemons = [DaemonProcess(folder, SETTINGS, free_address()) for _ in range(3)]
     addresses, watched = [daemon.address for daemon in daemons], daemons[2].process
     idle, peaks = watched.memory_info().rss / 2**20, Counter()
     with ThreadPoolExecutor(len(TRAINERS)) as threads:
@@ -79,16 +79,16 @@ def soak(folder, minutes):
                     daemons[victim].kill()
                     kills += 1
                 elif rng.random() < 0.05 and daemons[victim].process.poll() is not None:
-                    daemons[victim] = Daemon(folder, SETTINGS, addresses[victim])
+                    daemons[victim] = DaemonProcess(folder, SETTINGS, addresses[victim])
         finally:
             stop.set()
-            tally = sum((run.result() for run in runs), Counter())
+            counts = sum((run.result() for run in runs), Counter())
             for daemon in daemons:
                 daemon.kill()
-    print(f"{tally['right']:,} right and {tally['wrong']} wrong batches, over {kills} kills")
+    print(f"{counts['right']:,} right and {counts['wrong']} wrong batches, over {kills} kills")
     print(f"Resident MB of the surviving daemon, with queue_mb = {QUEUE_MB}: {idle:.0f} when idle;")
     print("peak in each minute:", ", ".join(f"{peak:.0f}" for peak in peaks.values()))
-    return tally["wrong"]
+    return counts["wrong"]
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""GPT-SoVITS v2 batches of 32 on two workers: `sovits-v2` beside DataLoaders, in one run.
+"""Compares `sovits-v2` with DataLoaders, on GPT-SoVITS v2 batches of 32 and two workers.
 
     python -m benchmarks.sovits
 
@@ -28,11 +28,11 @@ from torch.utils.data import DataLoader
 
 from benchmarks.peers import BATCH_SIZE, WORKERS
 from benchmarks.support import cpu_seconds, memory_mb, serving
-from benchmarks.throughput import ONE_THREAD, REUSE_MEMORY
+from benchmarks.timing import ONE_THREAD, REUSE_MEMORY
 
 RATE, N_FFT, HOP, PAD = 32_000, 2048, 640, 704
 FRAMES_AT_ONCE = 64
-WARM_STEPS = 12  # for buffers that are used again to be faulted in
+WARM_STEPS = 12  # enough to fault in the buffers that are reused
 SYMBOLS = [f"P{number}" for number in range(732)]
 SETTINGS = f"""
 server.workers = {WORKERS}
@@ -42,7 +42,7 @@ streams.train = {{ recipe = "sovits-v2", symbols = "symbols.json", batch_size = 
 
 
 def make_experiment(folder, count):
-    """Noise of 2 to 10 s, with features stored as upstream's preparation does on a GPU."""
+    """Writes noise of 2 to 10 s, with features stored as upstream's preparation does on a GPU."""
     rng, lines = np.random.default_rng(0), []
     for name in ("4-cnhubert", "5-wav32k"):
         (folder / name).mkdir(parents=True)
@@ -64,7 +64,7 @@ def read_texts(folder):
 
 
 def planned_batches(folder):
-    """Without end, so that the workers never drain between epochs."""
+    """Repeats the batches for ever, so that the workers keep prefetching across epochs."""
     return itertools.cycle(json.loads((folder.parent / "batches.json").read_text()))
 
 
@@ -81,7 +81,7 @@ def feeder(folder):
 
 
 class UsualClips:
-    """Upstream's steps, but without the ffmpeg process that it starts for each clip."""
+    """A dataset like that of GPT-SoVITS, but without its ffmpeg process for each clip."""
 
     def __init__(self, folder):
         self.folder, self.texts, self.window = folder, read_texts(folder), torch.hann_window(N_FFT)
@@ -135,7 +135,7 @@ class TunedBatches:
         self.slots = torch.empty(0).set_(memory).view(slots, size)
 
     def __getitem__(self, job):
-        """A worker's part. It sends back nothing but the job."""
+        """Fills a slot in a worker process, which sends back only the job."""
         ssl, _, spec, _, wav, *_ = self.batch(*job)
         for row, name in enumerate(self._sorted(job[1])):
             self._write(name, ssl[row], spec[row], wav[row, 0].numpy())

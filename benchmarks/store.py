@@ -1,4 +1,4 @@
-"""Mels stored from FLAC against mels computed from WAV, and the speed of preparing each feature.
+"""Compares stored mels with computed ones, and measures the speed of preparing each feature.
 
     python -m benchmarks.store [--recordings LJSpeech-1.1/wavs]
 
@@ -69,8 +69,8 @@ def digests(loader):
     }
 
 
-def take_turn(loader, seconds):
-    """Audio seconds a second, and CPU seconds for an hour of audio."""
+def time_round(loader, seconds):
+    """Returns audio seconds a second, and CPU seconds for an hour of audio."""
     me = psutil.Process()
     frames, cpu, began = 0, cpu_seconds(me), time.perf_counter()
     while (elapsed := time.perf_counter() - began) < seconds:
@@ -80,7 +80,7 @@ def take_turn(loader, seconds):
 
 
 def compare_serving(scratch, corpora, options):
-    turns = {side: [] for side in SIDES}
+    rounds = {side: [] for side in SIDES}
     with contextlib.ExitStack() as stack:
         loaders = {
             side: start(stack, scratch / side, corpora[suffix], is_stored)
@@ -90,16 +90,16 @@ def compare_serving(scratch, corpora, options):
         assert len(first) == options.clips
         assert all(other == first for other in others), "the sides' mels differ"
         for side in list(SIDES) * options.rounds:
-            turns[side].append(take_turn(loaders[side], options.seconds))
+            rounds[side].append(time_round(loaders[side], options.seconds))
 
-    def median(side, figure):
-        return statistics.median(turn[figure] for turn in turns[side])
+    def median(side, column):
+        return statistics.median(result[column] for result in rounds[side])
 
     rows = [
         [
             side,
             f"{median(side, 0):,.0f}",
-            f"{min(turns[side])[0]:,.0f}-{max(turns[side])[0]:,.0f}",
+            f"{min(rounds[side])[0]:,.0f}-{max(rounds[side])[0]:,.0f}",
             f"{median(side, 0) / median(BASELINE, 0):.2f}x",
             f"{median(side, 1):.2f}",
         ]
@@ -109,7 +109,7 @@ def compare_serving(scratch, corpora, options):
 
 
 def time_preparing(folder, corpus, field):
-    """Audio seconds a CPU second, and MB for an hour of audio."""
+    """Returns audio seconds a CPU second, and MB for an hour of audio."""
     fields = {"mel": {"kind": "mel"}, "feature": field}
     settings = {
         "server": {"store": "store"},
@@ -117,12 +117,12 @@ def time_preparing(folder, corpus, field):
         "streams": {"train": {"fields": fields}},
     }
     job = PrepareJob(StreamCatalog(parse_config(settings, folder, "the benchmark"), preparing=True))
-    pool = ThreadWorkers(job.streams, 1)  # which compiles
+    pool = ThreadWorkers(job.streams, 1)  # this compiles the kernels, before the timing
     began = time.process_time()
     job.run(lambda _: pool, no_display)
-    (account,) = job.totals.features
-    audio = account.audio_made
-    return audio / (time.process_time() - began), account.nbytes / audio * 3600 / 1e6
+    (progress,) = job.totals.features
+    audio = progress.audio_made
+    return audio / (time.process_time() - began), progress.nbytes / audio * 3600 / 1e6
 
 
 def compare_preparing(scratch, corpora):

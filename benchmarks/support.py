@@ -1,4 +1,4 @@
-"""A corpus to measure on, daemons, and what a tree of processes uses."""
+"""Helpers that generate a corpus, start daemons, and measure the CPU and memory of processes."""
 
 import contextlib
 import json
@@ -19,14 +19,16 @@ import soxr
 RATE = 22_050
 
 
-class Corpus(NamedTuple):
+class BenchCorpus(NamedTuple):
+    """A generated corpus: its manifest, its audio files, and each file's length in samples."""
+
     manifest: Path
     paths: list[Path]
     samples: np.ndarray
 
 
 def make_corpus(folder, count, recordings=None, suffix="wav", rate=RATE):
-    """Copies of the mono WAV files in `recordings`, or else noise of 1 to 10 s."""
+    """Writes copies of the mono WAV files in `recordings`, or else noise of 1 to 10 s."""
     rng = np.random.RandomState(0)
     originals = sorted(recordings.rglob("*.wav")) if recordings else []
     if recordings and not originals:
@@ -52,10 +54,12 @@ def make_corpus(folder, count, recordings=None, suffix="wav", rate=RATE):
 def read_corpus(folder):
     manifest = folder / "list.txt"
     paths = [folder / line.partition("|")[0] for line in manifest.read_text().splitlines()]
-    return Corpus(manifest, paths, np.load(folder / "samples.npy"))
+    return BenchCorpus(manifest, paths, np.load(folder / "samples.npy"))
 
 
-class Daemon:
+class DaemonProcess:
+    """Runs `feeder serve` in a subprocess, and waits until it listens."""
+
     def __init__(self, folder, settings, bind="tcp://127.0.0.1:*", environment=None):
         (folder / "config.toml").write_text(settings)
         command = [sys.executable, "-m", "feeder", "serve", folder / "config.toml", "--bind", bind]
@@ -80,7 +84,7 @@ class Daemon:
 
 @contextlib.contextmanager
 def serving(folder, settings, environment=None):
-    daemon = Daemon(folder, settings, environment=environment)
+    daemon = DaemonProcess(folder, settings, environment=environment)
     try:
         yield daemon
     finally:
@@ -93,12 +97,12 @@ def status(address):
 
 
 def cpu_seconds(process):
-    """Of a process and its descendants, those that have ended included."""
+    """Sums over a process and its descendants, including those that have ended."""
     return sum(_over_tree(process, lambda each: sum(each.cpu_times()[:4])))
 
 
 def memory_mb(process):
-    """PSS where the system has it, so that shared pages count once."""
+    """Uses PSS where the system has it, so that shared pages count once."""
 
     def size(each):
         info = each.memory_full_info()

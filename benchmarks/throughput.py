@@ -1,4 +1,4 @@
-"""Audio files to padded batches on two workers: Feeder beside its peers, in one run.
+"""Compares Feeder with other loaders, from audio files to padded batches on two workers.
 
     python -m benchmarks.throughput [--recordings LJSpeech-1.1/wavs] [--json results.json]
 
@@ -12,12 +12,10 @@ from pathlib import Path
 
 from benchmarks.peers import SIDES
 from benchmarks.support import print_table
-from benchmarks.turns import ONE_THREAD, REUSE_MEMORY, installed, started
+from benchmarks.timing import installed_sides, start_sides
 from benchmarks.workloads import WORKLOADS, add_corpus_options, corpora
 
-__all__ = ["ONE_THREAD", "REUSE_MEMORY", "print_sides"]
-
-USUAL_SIDES = ["feeder", "store", "usual", "tuned", "spdl", "lhotse", "dali"]
+DEFAULT_SIDES = ["feeder", "store", "usual", "tuned", "spdl", "lhotse", "dali"]
 
 
 def print_sides(title, sides):
@@ -40,22 +38,24 @@ def print_sides(title, sides):
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     add_corpus_options(parser)
-    parser.add_argument("--sides", nargs="+", choices=SIDES, default=USUAL_SIDES)
+    parser.add_argument("--sides", nargs="+", choices=SIDES, default=DEFAULT_SIDES)
     parser.add_argument("--rounds", type=int, default=4)
     parser.add_argument("--seconds", type=float, default=1, help="of each turn, at least")
     parser.add_argument("--json", type=Path, help="where to write the results")
     options = parser.parse_args()
-    chosen, results = list(installed(options.sides)), {}
+    chosen, results = list(installed_sides(options.sides)), {}
     with corpora(options) as corpus_for:
         for name in options.workloads:
-            work = WORKLOADS[name]
-            corpus = corpus_for(work)
-            sides = [side for side in chosen if side != "store" or work.can_store]
-            with started(name, corpus, sides) as take_turns:
-                figures = take_turns(options.rounds, options.seconds)
-            hours = corpus.samples.sum() / work.rate / 3600
-            print_sides(f"{work.title} ({len(corpus.paths):,} clips, {hours:.1f} hours):", figures)
-            results[name] = {"title": work.title, "sides": figures}
+            workload = WORKLOADS[name]
+            corpus = corpus_for(workload)
+            sides = [side for side in chosen if side != "store" or workload.can_store]
+            with start_sides(name, corpus, sides) as run_rounds:
+                side_results = run_rounds(options.rounds, options.seconds)
+            hours = corpus.samples.sum() / workload.rate / 3600
+            print_sides(
+                f"{workload.title} ({len(corpus.paths):,} clips, {hours:.1f} hours):", side_results
+            )
+            results[name] = {"title": workload.title, "sides": side_results}
             if options.json:
                 options.json.write_text(json.dumps(results, indent=1) + "\n")
 

@@ -1,4 +1,4 @@
-"""How the peers read clips and make fields: as trainers write it, and tuned."""
+"""How the other loaders read clips and compute fields, in a usual and in a tuned version."""
 
 import math
 import os
@@ -16,7 +16,7 @@ from benchmarks.workloads import (
     MELS,
     N_FFT,
     PAD,
-    Batch,
+    BenchBatch,
     mel_bank,
     resample,
 )
@@ -26,23 +26,25 @@ FRAMES_AT_ONCE, MELS_AT_ONCE, BINS = 256, 20, N_FFT // 2 + 1
 
 
 class UsualClips:
-    """One clip at a time, read whole, with one `torch.stft` for each field."""
+    """A dataset as usually written: it reads a whole clip, and calls `torch.stft` per field."""
 
-    def __init__(self, work, corpus):
-        self.work, self.paths, self.window = work, corpus.paths, torch.hann_window(N_FFT)
+    def __init__(self, workload, corpus):
+        self.workload, self.paths, self.window = workload, corpus.paths, torch.hann_window(N_FFT)
         self.banks = {field: torch.from_numpy(mel_bank(field)).float() for field in MELS}
 
     def __getitem__(self, clip):
         audio = torch.from_numpy(self._read(self.paths[clip]))
-        if self.work.crop:
-            audio = audio[random.randint(0, len(audio) - self.work.crop) :][: self.work.crop]
-        fields = {field: self._make(field, audio) for field in self.work.fields}
+        if self.workload.crop:
+            audio = audio[random.randint(0, len(audio) - self.workload.crop) :][
+                : self.workload.crop
+            ]
+        fields = {field: self._make(field, audio) for field in self.workload.fields}
         return self.paths[clip].name, fields, len(audio) // HOP
 
     def _read(self, path):
         from scipy.io import wavfile
 
-        if self.work.suffix == "wav":
+        if self.workload.suffix == "wav":
             return wavfile.read(path)[1].astype(np.float32) / 32768
         return resample(*soundfile.read(path, dtype="float32"))
 
@@ -65,16 +67,16 @@ def usual_collate(items):
         fields[field] = torch.zeros(len(rows), *first.shape[:-1], width)
         for padded, row in zip(fields[field], rows, strict=True):
             padded[..., : row[field].shape[-1]] = row[field]
-    return Batch(list(ids), fields, np.array(frames))
+    return BenchBatch(list(ids), fields, np.array(frames))
 
 
-def read_tuned(work, corpus, clip):
-    """Only the samples needed, as int16 where they are not resampled, and with no WAV parser."""
-    if work.suffix != "wav":
+def read_tuned(workload, corpus, clip):
+    """Reads only the needed samples, as int16 unless they are resampled, with no WAV parser."""
+    if workload.suffix != "wav":
         audio, rate = soundfile.read(corpus.paths[clip], dtype="int16")
         return resample(np.multiply(audio, 1 / 32768, dtype="f4"), rate)
     whole = int(corpus.samples[clip])
-    count = work.crop or whole
+    count = workload.crop or whole
     start = random.randint(0, whole - count)
     file = os.open(corpus.paths[clip], os.O_RDONLY)
     try:
@@ -84,27 +86,27 @@ def read_tuned(work, corpus, clip):
 
 
 class TunedFields:
-    """The fastest of the mixes of NumPy, SciPy and torch that were tried.
+    """Computes a batch's fields with the fastest mix of NumPy, SciPy and torch that was tried.
 
     It works in single precision, in blocks that stay in cache, on only the bins that a bank uses.
     Two mels share one transform, and crops are transformed as one batch. All fields go into one
-    flat tensor, since each tensor that leaves a worker process costs a file descriptor's journey.
+    flat tensor, since a worker process must pass a file descriptor for each tensor that it returns.
     """
 
-    def __init__(self, work):
-        self.work, self.window = work, torch.hann_window(N_FFT)
-        self.bands = {field: list(_bands(field)) for field in work.fields if field in MELS}
+    def __init__(self, workload):
+        self.workload, self.window = workload, torch.hann_window(N_FFT)
+        self.bands = {field: list(_bands(field)) for field in workload.fields if field in MELS}
         self.bins = max((bands[-1][1].stop for bands in self.bands.values()), default=BINS)
 
     def __call__(self, ids, clips):
-        """The arguments of `unpack`."""
+        """Returns the arguments for `unpack`."""
         samples = np.array([len(clip) for clip in clips])
         longest = int(samples.max())
         rows = {"wav": (longest,), "spec": (self.bins, longest // HOP)}
-        shapes = {f: (len(clips), *rows.get(f, (80, longest // HOP))) for f in self.work.fields}
+        shapes = {f: (len(clips), *rows.get(f, (80, longest // HOP))) for f in self.workload.fields}
         packed = ids, _allocate(sum(map(math.prod, shapes.values()))), shapes, samples // HOP
         fields = unpack(*packed).fields
-        if self.work.crop:
+        if self.workload.crop:
             self._write(np.stack(clips), fields)
         else:
             for row, clip in enumerate(clips):
@@ -140,7 +142,7 @@ class TunedFields:
 
 
 def _bands(field):
-    """The mel bank in a few pieces, each without the bins that it gives no weight."""
+    """Splits the mel bank into a few bands, each without the bins that it gives no weight."""
     for first in range(0, 80, MELS_AT_ONCE):
         bank = mel_bank(field)[mels := slice(first, first + MELS_AT_ONCE)]
         used = np.flatnonzero(bank.any(axis=0)).tolist()
@@ -151,7 +153,7 @@ def _bands(field):
 def unpack(ids, flat, shapes, frames):
     parts = flat.split([math.prod(shape) for shape in shapes.values()])
     fields = {field: part.view(shapes[field]) for field, part in zip(shapes, parts, strict=True)}
-    return Batch(ids, fields, frames)
+    return BenchBatch(ids, fields, frames)
 
 
 def _allocate(size):

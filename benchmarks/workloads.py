@@ -16,10 +16,12 @@ N_FFT, HOP, PAD = 1024, 256, 384
 MEL_OFFSET, LINEAR_OFFSET, FLOOR = 1e-9, 1e-6, 1e-5
 # Besides these mels, given by their highest frequency, a field is "spec" or "wav".
 MELS = {"mel": 8000, "mel_loss": RATE / 2}
-MOST_MEAN_ERROR = {"mel": 2e-3, "mel_loss": 2e-3, "spec": 1e-5, "wav": 0}
+MAX_MEAN_ERROR = {"mel": 2e-3, "mel_loss": 2e-3, "spec": 1e-5, "wav": 0}
 
 
 class Workload(NamedTuple):
+    """A task for the loaders: the corpus to read, and the fields and batch size to deliver."""
+
     title: str
     recipe: str
     fields: tuple[str, ...]
@@ -49,7 +51,9 @@ WORKLOADS = {
 }
 
 
-class Batch(NamedTuple):
+class BenchBatch(NamedTuple):
+    """A batch from any of the compared loaders, in a common form."""
+
     ids: list[str]
     fields: dict  # of padded tensors
     frames: np.ndarray  # in each row
@@ -68,16 +72,16 @@ def add_corpus_options(parser):
 
 @contextlib.contextmanager
 def corpora(options):
-    """A function that gives a workload's corpus, and makes it when first asked."""
+    """Yields a function that returns a workload's corpus, and generates it on first use."""
 
-    def corpus_for(work):
-        clips = options.clips or work.clips
+    def corpus_for(workload):
+        clips = options.clips or workload.clips
         source = options.recordings.resolve().name if options.recordings else "noise"
-        folder = Path(options.keep or scratch).resolve() / f"{source}-{clips}-{work.suffix}"
+        folder = Path(options.keep or scratch).resolve() / f"{source}-{clips}-{workload.suffix}"
         if (folder / "samples.npy").exists():
             return read_corpus(folder)
         folder.mkdir(parents=True, exist_ok=True)
-        return make_corpus(folder, clips, options.recordings, work.suffix, work.rate)
+        return make_corpus(folder, clips, options.recordings, workload.suffix, workload.rate)
 
     with tempfile.TemporaryDirectory() as scratch:
         yield corpus_for
@@ -85,7 +89,7 @@ def corpora(options):
 
 @functools.cache
 def mel_bank(field):
-    """Slaney's 80 filters. librosa's would bring Numba into the peers, and swell their memory."""
+    """Returns Slaney's 80 filters. librosa would add Numba to the peers' memory."""
     step = np.log(6.4) / 27
     mels = np.linspace(0, 15 + np.log(MELS[field] / 1000) / step, 82)
     edges = np.where(mels < 15, mels * 200 / 3, 1000 * np.exp((mels - 15) * step))
@@ -104,30 +108,30 @@ def reference(field, audio):
     return np.log(np.maximum(mel_bank(field) @ np.sqrt(power + MEL_OFFSET), FLOOR))
 
 
-def check(work, corpus, batch):
+def check_batch(workload, corpus, batch):
     """Compares the shortest row, which has the most padding. Returns its worst mean error."""
     row = int(batch.frames.argmin())
     audio = soundfile.read(corpus.manifest.parent / batch.ids[row])[0]
-    if work.rate != RATE:
-        audio = resample(audio, work.rate)
-    if work.crop:
+    if workload.rate != RATE:
+        audio = resample(audio, workload.rate)
+    if workload.crop:
         start = audio.astype("f4").tobytes().find(batch.fields["wav"][row].numpy().tobytes())
         assert start >= 0, f"the crop is no part of {batch.ids[row]}"
-        audio = audio[start // 4 :][: work.crop]
+        audio = audio[start // 4 :][: workload.crop]
     assert batch.frames[row] == len(audio) // HOP, f"{batch.ids[row]} has the wrong length"
     errors = []
-    for field in work.fields:
+    for field in workload.fields:
         expected, found = reference(field, audio), batch.fields[field][row].numpy()
         found, padding = np.split(found, [expected.shape[-1]], axis=-1)
         errors.append(float(np.abs(found - expected).mean()))
-        assert errors[-1] <= MOST_MEAN_ERROR[field], f"`{field}` is off by {errors[-1]}"
+        assert errors[-1] <= MAX_MEAN_ERROR[field], f"`{field}` is off by {errors[-1]}"
         assert found.dtype == np.float32, f"`{field}` is {found.dtype}"
         assert not padding.any(), f"the padding of `{field}` is not zero"
     return max(errors)
 
 
 def resample(audio, rate):
-    """With soxr's HQ filter, to librosa's length."""
+    """Resamples with soxr's HQ filter, to the length that librosa would give."""
     resampled = soxr.resample(audio, rate, RATE, "HQ")
     missing = -(-len(audio) * RATE // rate) - len(resampled)
     return np.concatenate([resampled, np.zeros(missing, audio.dtype)]) if missing else resampled

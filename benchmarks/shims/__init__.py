@@ -10,7 +10,7 @@ import numpy as np
 
 @contextlib.contextmanager
 def shim(name):
-    """The environment that loads NAME.c, and the counters that it shares."""
+    """Compiles NAME.c, and yields the environment that loads it and the counters that it shares."""
     with tempfile.TemporaryDirectory() as folder:
         source, library = Path(__file__).with_name(f"{name}.c"), f"{folder}/{name}.so"
         flags = ["-O2", "-shared", "-fPIC", "-U_FORTIFY_SOURCE", "-fno-builtin"]
