@@ -1,4 +1,4 @@
-"""What a reader says of stored arrays: where each lies, and what holds for the whole corpus."""
+"""References to arrays that stay in their files: dtype, shape and offset, without the values."""
 
 import math
 from typing import Any, Literal
@@ -8,11 +8,11 @@ import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from feeder._codecs.pickle_opcodes import Blob, PickleError
 from feeder._core.errors import DataError
+from feeder._io.source import open_file
 
 AUDIO = "audio"
-"""The array of this name is the samples of a clip that has no audio file."""
+"""The name of the array that holds the samples of a clip without an audio file."""
 MEL = "mel"
 
 BFLOAT16 = "bfloat16"
@@ -28,35 +28,36 @@ Encoding = Literal["latin1", "deflate"]
 
 
 class EncodedSpan(msgspec.Struct, frozen=True, array_like=True):
-    """Bytes of a file that must be decoded as a whole."""
+    """A compressed or text-encoded range of a file, which must be decoded as a whole."""
 
     encoding: Encoding
-    """"latin1": UTF-8 text with one character for each byte. "deflate": as in a zip archive."""
+    """Either "latin1", UTF-8 text with one character for each byte, or zip's "deflate"."""
     offset: int
     size: int
 
 
 class ArrayRef(msgspec.Struct, frozen=True, array_like=True):
-    """Where the values of one clip's array lie."""
+    """A reference to one clip's array: its dtype, its shape and where in a file its values are."""
 
     path: str
-    """Absolute; empty where `data` holds the values."""
+    """An absolute path, or empty if `data` holds the values."""
     dtype: str
-    """One of `DTYPES`, which are spelt as `numpy.dtype.str` does."""
+    """One of `DTYPES`, which are spelt like `numpy.dtype.str`."""
     shape: tuple[int, ...]
-    """With time last."""
+    """Time is the last axis."""
     offset: int = 0
-    """Of the first value, in bytes: in the file, or in what `packed` decodes to."""
+    """The byte offset of the first value: in the file, or in what `packed` decodes to."""
     strides: tuple[int, ...] | None = None
-    """In bytes, none negative. By default, those of C order."""
+    """In bytes, and never negative. None means C order."""
     packed: EncodedSpan | None = None
+    """The range of the file to decode first, if the values are not stored as they are."""
     checksum: int = 0
-    """Any 32 bits that depend on the values. With them, other values give another digest."""
+    """Any 32 bits that depend on the values. They are part of the index's digest."""
     data: bytes = b""
 
     @classmethod
     def inline(cls, values: NDArray[Any]) -> "ArrayRef":
-        """A few values, such as token ids, which the index itself will hold."""
+        """Refer to a few values, such as token ids, that will be stored in the index itself."""
         return cls("", values.dtype.str, values.shape, data=values.tobytes())
 
     @property
@@ -65,7 +66,7 @@ class ArrayRef(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def steps(self) -> tuple[int, ...]:
-        """The strides, stated or not."""
+        """The strides in bytes, computed for C order if `strides` is None."""
         if self.strides is not None:
             return self.strides
         size = self.itemsize
@@ -73,7 +74,7 @@ class ArrayRef(msgspec.Struct, frozen=True, array_like=True):
 
     @property
     def end(self) -> int:
-        """The position after the last value."""
+        """The byte offset just after the last value."""
         if 0 in self.shape:
             return self.offset
         reach = sum((count - 1) * step for count, step in zip(self.shape, self.steps, strict=True))
@@ -81,10 +82,11 @@ class ArrayRef(msgspec.Struct, frozen=True, array_like=True):
 
     def transposed(self) -> "ArrayRef":
         """The same values with the axes reversed, such as [D, T] of a stored [T, D]."""
-        return msgspec.structs.replace(self, shape=self.shape[::-1], strides=self.steps[::-1])
+        return replace(self, shape=self.shape[::-1], strides=self.steps[::-1])
 
 
 def stored_dtype(dtype: str) -> "np.dtype[Any]":
+    """The NumPy dtype with which to view the bytes in the file."""
     return np.dtype("<u2" if dtype == BFLOAT16 else dtype)
 
 
@@ -93,47 +95,12 @@ def widen_bfloat16(bits: NDArray[Any]) -> NDArray[np.float32]:
 
 
 def served_dtype(dtype: str) -> "np.dtype[Any]":
-    """NumPy has no bfloat16, and torch takes only the machine's own byte order."""
+    """The dtype in a batch. NumPy has no bfloat16, and torch takes only the native byte order."""
     return np.dtype(np.float32) if dtype == BFLOAT16 else np.dtype(dtype).newbyteorder("=")
 
 
-# MERGED: `ArrayRef`s as the decoders make them, and as readers reshape and inspect them.
-
-
-_MAX_AXES = 8
-_MAX_SIZE = 1 << 40
-
-
-def view_of(
-    path: str,
-    blob: Blob,
-    dtype: str,
-    shape: tuple[int, ...],
-    strides: tuple[int, ...],
-    start: int = 0,
-) -> ArrayRef:
-    """An array inside `blob`. `strides` and `start` count bytes. Raises `Damage`."""
-    ref = ArrayRef(path, dtype, shape, start, strides, checksum=blob.checksum)
-    size = math.prod(filter(None, shape)) * ref.itemsize
-    # Strides of 0 could make a huge array of a few bytes, so the values are counted too.
-    if size >= _MAX_SIZE or (all(shape) and max(ref.end, size) > blob.size):
-        raise PickleError(f"an array of shape {list(shape)} in only {blob.size:,} bytes")
-    if blob.stored == blob.size:
-        return replace(ref, offset=blob.offset + start)
-    return replace(ref, packed=EncodedSpan("latin1", blob.offset, blob.stored))
-
-
-def checked_sizes(values: Any) -> tuple[int, ...]:
-    """A shape or strides, as a file states them. Raises `Damage`."""
-    if not isinstance(values, tuple) or len(values) > _MAX_AXES:
-        raise PickleError(f"an array whose shape is not a tuple of up to {_MAX_AXES} sizes")
-    if not all(type(each) is int and 0 <= each < _MAX_SIZE for each in values):
-        raise PickleError("an array with an impossible shape")
-    return values
-
-
 def squeezed(ref: ArrayRef, axis: int) -> ArrayRef:
-    """`ref` without `axis` if that has size 1, and is not its only one."""
+    """Remove `axis` if it has size 1 and is not the only axis."""
     if len(ref.shape) <= max(axis, 1) or ref.shape[axis] != 1:
         return ref
     shape, strides = (each[:axis] + each[axis + 1 :] for each in (ref.shape, ref.steps))
@@ -141,19 +108,19 @@ def squeezed(ref: ArrayRef, axis: int) -> ArrayRef:
 
 
 def peek(ref: ArrayRef) -> NDArray[Any]:
-    """The values of a decoded array, for the few that indexing must look at."""
+    """Read an array of a pickle or a torch file, for the few values that indexing needs."""
     dtype = stored_dtype(ref.dtype)
     if 0 in ref.shape:
         values = np.empty(ref.shape, dtype)
     else:
-        values = np.ndarray(ref.shape, dtype, _span(ref), strides=ref.steps)
+        values = np.ndarray(ref.shape, dtype, _read_bytes(ref), strides=ref.steps)
     return widen_bfloat16(values) if ref.dtype == BFLOAT16 else values
 
 
-def _span(ref: ArrayRef) -> bytes:
+def _read_bytes(ref: ArrayRef) -> bytes:
     size = ref.end - ref.offset
     try:
-        with open(ref.path, "rb") as file:  # noqa: PTH123
+        with open_file(ref.path) as file:
             file.seek(ref.packed.offset if ref.packed else ref.offset)
             data = file.read(ref.packed.size if ref.packed else size)
         if ref.packed:

@@ -1,211 +1,174 @@
-"""Mono samples from a file of known layout. This is the daemon's hot path."""
+"""Probes and reads audio in any supported format, through the table of codecs.
 
-import os
-import stat
+`probe_audio` finds a file's `AudioInfo` once, from its content and never from its name.
+`read_audio` then uses that to read any range of samples. It is the daemon's hot path.
+
+To add a codec, write a module that defines a `Codec`, and name it in `CODECS`. A container that
+is new to Feeder also needs its signature in containers.py.
+"""
+
+from contextlib import closing
 
 import numpy as np
 
-from feeder._codecs import containers, ffmpeg, flac, mp3, pcm, sndfile, wav
+from feeder._codecs import containers, ffmpeg, mp3, pcm, sndfile, wav
 from feeder._codecs.audio_info import (
-    BARE_MP3,
-    DECODED,
-    FFMPEG,
     MAX_CHANNELS,
     MAX_SAMPLE_RATE,
     MAX_SAMPLES_PER_READ,
-    SOUNDFILE,
     AudioHeader,
     AudioInfo,
     check_length,
 )
+from feeder._codecs.codec import Codec
 from feeder._core.arrays import Audio
 from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
-from feeder._io.source import READ_ONLY, BadDataError, Extent, changed, read_into, spilled
+from feeder._io.source import (
+    BadDataError,
+    ByteSource,
+    MemorySource,
+    file_changed_error,
+    open_source,
+)
+
+CODECS: dict[str, Codec] = {
+    "wav": wav.CODEC,
+    "mp3": mp3.CODEC,
+    "flac": sndfile.CODEC,
+    "ogg": sndfile.CODEC,
+    "aiff": sndfile.CODEC,
+    "w64": sndfile.CODEC,
+    "sphere": sndfile.CODEC,
+    "au": sndfile.CODEC,
+    "caf": sndfile.CODEC,
+    **dict.fromkeys(ffmpeg.CONTAINERS, ffmpeg.CODEC),
+}
+"""The codec that probes each container."""
+
+# A read goes by the id in the index, so it need not look at the container first.
+_CODECS_BY_ID = {codec_id: codec for codec in CODECS.values() for codec_id in codec.ids}
+
+SUFFIXES = (
+    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm", ".aac", ".mp4", ".oga"),
+    *(".sph", ".aiff", ".aif", ".aifc", ".w64", ".rf64", ".caf", ".au", ".wma", ".amr", ".mka"),
+)
+"""The endings by which corpus readers tell audio files from other files."""
 
 _INT16 = np.dtype("<i2")
-_FETCH_BYTES, _LEAST_MARGIN = 1 << 18, 1 << 14
+
+
+def is_audio_name(name: str) -> bool:
+    return name.lower().endswith(SUFFIXES)
+
+
+def probe_audio(path: str, offset: int = 0, length: int = -1) -> AudioInfo:
+    """Probe an audio file, or the archive member of `length` bytes at `offset`.
+
+    Raises `BadDataError` or `OSError`.
+    """
+    with closing(open_source(path)) as source:
+        return _probe(source, offset, length)
 
 
 def read_audio(
-    path: str,
-    layout: AudioInfo,
+    source: ByteSource,
+    info: AudioInfo,
     start: int,
     frames: int,
     channel: int = -1,
     stopwatch: Stopwatch | None = None,
 ) -> Audio:
-    """Exactly `frames` samples of a channel, or of their mean. Raises `Unreadable` or `OSError`."""
-    codec, _, channels, _, header, offset, length, size, modified = layout
+    """Read exactly `frames` samples of one channel, or with -1 of the mean of all channels.
+
+    `source` is the whole file that was probed, which may be an archive. Raises `BadDataError` or
+    `OSError`.
+    """
+    codec_id, _, channels, _, header_bytes, offset, length, indexed_size, indexed_time = info
     if frames * channels > MAX_SAMPLES_PER_READ:
         raise BadDataError(
             f"too long to read at once: {frames * channels:,} samples, where the limit is "
             f"{MAX_SAMPLES_PER_READ:,}; cut it into shorter clips"
         )
-    descriptor = os.open(path, READ_ONLY)
-    try:
-        status = os.fstat(descriptor)
-        if status.st_size != size:
-            raise changed(f"{status.st_size:,} bytes, not {size:,}")
-        if codec in DECODED:
-            extent = Extent(path, descriptor, size, offset, length)
-            samples = _decode(extent, layout, start, frames, stopwatch)
-        else:
-            if status.st_mtime_ns != modified:
-                _check_header(Extent(path, descriptor, size, offset, length), layout)
-            if codec == pcm.INT16 and channels == 1:
-                samples = np.empty(frames, _INT16)
-                read_into(descriptor, samples, offset + header + 2 * start)
-                if stopwatch:
-                    stopwatch.lap("disk")
-                return samples
-            raw = pcm.fetch(descriptor, layout, start, frames)
-            if stopwatch:
-                stopwatch.lap("disk")
-            samples = pcm.convert(raw, layout)
-    finally:
-        os.close(descriptor)
-    samples = _to_mono(samples, channel)
-    if samples.dtype.kind == "f":
-        pcm.check_finite(samples)
+    size, modified_ns = source.stamp()
+    if size != indexed_size:
+        raise file_changed_error(f"{size:,} bytes, not {indexed_size:,}")
+    # Uncompressed samples are read without their header. Other decoders check it at every read.
+    if modified_ns != indexed_time and codec_id in pcm.SAMPLE_BYTES:
+        wav.check_same_header(source.slice(offset, length), info)
+
+    # The most common audio needs no decoding at all.
+    if codec_id == pcm.INT16 and channels == 1:
+        samples = np.empty(frames, _INT16)
+        source.read_into(samples, offset + header_bytes + 2 * start)
+        if stopwatch:
+            stopwatch.lap("disk")
+        return samples
+
+    member = source.slice(offset, length)
+    decoded = _CODECS_BY_ID[codec_id].decode(member, info, start, frames, stopwatch)
+    if decoded is None:
+        decoded = sndfile.decode(member, info, start, frames, stopwatch)
+    if len(decoded) < frames:
+        raise BadDataError(f"truncated or damaged: it gave {len(decoded):,} of {frames:,} samples")
+    mono = _to_mono(decoded, channel)
+    if mono.dtype.kind == "f":
+        pcm.check_finite(mono)
     if stopwatch:
         stopwatch.lap("decoding")
-    return samples
+    return mono
 
 
 def decode_audio(data: bytes) -> tuple[Audio, int]:
-    """The mono samples and the sample rate of an audio file's bytes."""
+    """Decode the bytes of a whole audio file into mono samples and their sample rate."""
+    source = MemorySource(data)
     try:
-        with spilled(data) as path:
-            layout = probe_audio(path)
-            return read_audio(path, layout, 0, layout.frames), layout.sample_rate
+        info = _probe(source, 0, -1)
+        return read_audio(source, info, 0, info.frames), info.sample_rate
     except (BadDataError, OSError) as error:
         raise DataError(f"Cannot use the audio that was sent: {error}.") from error
 
 
-def _check_header(extent: Extent, layout: AudioInfo) -> None:
-    """A file that was only touched or copied is still good; one that was rewritten may not be."""
-    container, start = containers.identify(extent)
-    signal = wav.parse(extent, start) if container == "wav" else None
-    if not signal or signal != layout[: len(signal)]:
-        raise changed("another header")
+def _probe(source: ByteSource, offset: int, length: int) -> AudioInfo:
+    size, modified_ns = source.stamp()
+    if not source.is_regular:
+        raise BadDataError("not audio but a folder or a device")
+    if length < 0:
+        length = size
+    if length == 0:
+        raise BadDataError("empty file")
+    if offset + length > size:
+        raise BadDataError("truncated: the archive ends inside it")
+
+    member = source.slice(offset, length)
+    container = containers.identify(member)
+    containers.check_complete(member, container)
+    header = CODECS[container.name].probe(member, container) or sndfile.probe(member, container)
+    _check_limits(header)
+    info = AudioInfo(*header, offset, length, size, modified_ns)
+    if info.codec in pcm.FLOAT_IDS:
+        pcm.check_all_finite(member, info)
+    return info
 
 
-def _decode(
-    extent: Extent, layout: AudioInfo, start: int, frames: int, stopwatch: Stopwatch | None
-) -> Audio:
-    is_whole = layout.codec == SOUNDFILE and frames == layout.frames
-    if is_whole and (samples := flac.decode(extent, layout, stopwatch)) is not None:
-        return samples
-    if stopwatch:
-        _fetch(extent, layout, start, frames)
-        stopwatch.lap("disk")
-    container, begin = containers.identify(extent)
-    if layout.codec == FFMPEG and container in ffmpeg.CONTAINERS:
-        with extent.as_file() as path:
-            samples = ffmpeg.decode(path, container, layout, start, frames)
-    else:
-        is_bare = layout.codec == BARE_MP3 and container == "mp3"
-        with (
-            spilled(mp3.with_length_header(extent, begin)) if is_bare else extent.as_file() as path
-        ):
-            samples = sndfile.decode(path, layout, start, frames)
-    if len(samples) < frames:
-        raise BadDataError(f"truncated or damaged: it gave {len(samples):,} of {frames:,} samples")
-    return samples
-
-
-def _fetch(extent: Extent, layout: AudioInfo, start: int, frames: int) -> None:
-    """Draw roughly the bytes needed into the page cache, so that the decoder need not wait."""
-    first = extent.length * start // layout.frames if layout.codec != FFMPEG else 0
-    last = extent.length * (start + frames) // layout.frames
-    margin = min(max((last - first) // 4, _LEAST_MARGIN), _FETCH_BYTES)
-    for at in range(max(0, first - margin), last + margin, _FETCH_BYTES):
-        extent.read(at, min(_FETCH_BYTES, last + margin - at))
+def _check_limits(header: AudioHeader) -> None:
+    if header.frames == 0:
+        raise BadDataError("no samples")
+    if not 0 < header.sample_rate <= MAX_SAMPLE_RATE or header.channels > MAX_CHANNELS:
+        raise BadDataError(
+            f"damaged header: {header.channels} channels at {header.sample_rate:,} Hz"
+        )
+    check_length(header.frames, header.sample_rate)
 
 
 def _to_mono(samples: Audio, channel: int) -> Audio:
     channels = samples.shape[1]
     if channel >= 0 or channels == 1:
         return np.ascontiguousarray(samples[:, max(channel, 0)])
-    # Column by column: NumPy sums along a short axis many times more slowly.
+    # Channels are added one by one, because NumPy sums along a short axis many times more slowly.
     mix = samples[:, 0].astype(np.float32)
     with np.errstate(over="ignore", invalid="ignore"):
         for other in range(1, channels):
             mix += samples[:, other]
         mix /= channels * (32768 if samples.dtype.kind == "i" else 1)
     return mix
-
-
-# MERGED: Learns the layout of an audio file from its content; its name counts for nothing.
-
-
-_SCAN_SAMPLES = 1 << 20
-
-
-def probe_audio(path: str, offset: int = 0, length: int = -1) -> AudioInfo:
-    """The layout of a file, or of `length` bytes of it. Raises `Unreadable` or `OSError`."""
-    descriptor = os.open(path, READ_ONLY)
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise BadDataError("not audio but a folder or a device")
-        if length < 0:
-            length = status.st_size
-        if length == 0:
-            raise BadDataError("empty file")
-        if offset + length > status.st_size:
-            raise BadDataError("truncated: the archive ends inside it")
-        signal = _measure(Extent(path, descriptor, status.st_size, offset, length))
-        _check(signal)
-        layout = AudioInfo(*signal, offset, length, status.st_size, status.st_mtime_ns)
-        if layout.codec.endswith((b"f4", b"f8")):
-            _scan_floats(descriptor, layout)
-        return layout
-    finally:
-        os.close(descriptor)
-
-
-def _measure(extent: Extent) -> AudioHeader:
-    container, start = containers.identify(extent)
-    if container == "wav" and (signal := wav.parse(extent, start)):
-        return signal
-    if container == "mp3" and not mp3.states_length(extent, start):
-        with spilled(mp3.with_length_header(extent, start)) as path:
-            return sndfile.measure(path, BARE_MP3)
-    containers.check_whole(extent, container)
-    with extent.as_file() as path:
-        if container in ffmpeg.CONTAINERS:
-            return ffmpeg.measure(path, container)
-        return sndfile.measure(path, SOUNDFILE)
-
-
-def _check(signal: AudioHeader) -> None:
-    if signal.frames == 0:
-        raise BadDataError("no samples")
-    if not 0 < signal.sample_rate <= MAX_SAMPLE_RATE or signal.channels > MAX_CHANNELS:
-        raise BadDataError(
-            f"damaged header: {signal.channels} channels at {signal.sample_rate:,} Hz"
-        )
-    check_length(signal.frames, signal.sample_rate)
-
-
-def _scan_floats(descriptor: int, layout: AudioInfo) -> None:
-    """Find NaN now, while the clip can still be left out, and not in the middle of a run."""
-    step = _SCAN_SAMPLES // layout.channels
-    for start in range(0, layout.frames, step):
-        raw = pcm.fetch(descriptor, layout, start, min(step, layout.frames - start))
-        pcm.check_finite(pcm.convert(raw, layout))
-
-
-# MERGED: Audio files: `probe` learns a file's `Layout` once, and `read` uses it to fetch samples.
-
-
-SUFFIXES = (
-    *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm", ".aac", ".mp4", ".oga"),
-    *(".sph", ".aiff", ".aif", ".aifc", ".w64", ".rf64", ".caf", ".au", ".wma", ".amr", ".mka"),
-)
-
-
-def is_audio_name(name: str) -> bool:
-    return name.lower().endswith(SUFFIXES)

@@ -1,5 +1,6 @@
-"""What must be known of an audio file to read any part of it."""
+"""What the index records about an audio file, and the limits on audio."""
 
+import struct
 from typing import NamedTuple
 
 from feeder._io.source import BadDataError
@@ -9,42 +10,53 @@ MAX_SAMPLES_PER_READ = 1 << 28  # over all channels; 1 GiB as float32
 MAX_SAMPLE_RATE = 768_000
 MAX_CHANNELS = 255
 
-# Plain samples are named as in NumPy, such as b"<i2". Everything else needs a decoder:
+FLAC_SLACK_BYTES = 64
+"""Room after a FLAC stream for zeros, which the decoder may read before it checks its position."""
+
+# Codec ids have three bytes. Snapshots store them, so their values must never change.
+# The ids of uncompressed samples are spelt like NumPy dtypes, such as b"<i2"; pcm.py lists them.
 SOUNDFILE = b"snd"
-BARE_MP3 = b"mp3"  # soundfile too, once it is given the length header that the file lacks
+BARE_MP3 = b"mp3"  # an MP3 file without a correct length header
 FFMPEG = b"ffm"
-DECODED = frozenset({SOUNDFILE, BARE_MP3, FFMPEG})
 
 
 class AudioHeader(NamedTuple):
-    """What a file's own bytes say."""
+    """The codec, sample rate, channels and length that a codec finds when it probes audio."""
 
     codec: bytes
     sample_rate: int
     channels: int
     frames: int
-    header: int = 0
-    """The bytes before plain samples begin."""
+    """The number of samples in each channel."""
+    header_bytes: int = 0
+    """For uncompressed audio, the number of bytes before the first sample."""
 
 
 class AudioInfo(NamedTuple):
-    """A `Signal`, and the bytes that it was found in."""
+    """An audio file's format, position and version: all that is needed to read any part of it.
+
+    The first five fields are those of `AudioHeader`.
+    """
 
     codec: bytes
     sample_rate: int
     channels: int
     frames: int
-    header: int
+    header_bytes: int
     offset: int
+    """Where the audio begins in the file, in bytes. It is 0 unless the file is an archive."""
     length: int
-    """With `offset`: the audio's place in the file, which may be an archive."""
+    """The size of the audio in bytes."""
     size: int
-    modified: int
+    """The size of the whole file when it was probed, in bytes."""
+    modified_ns: int
+    """The modification time of the file when it was probed."""
+
+
+PACKED_AUDIO_INFO = struct.Struct("<3sIBqqqqqq")
+"""An `AudioInfo` as snapshots store it: one record, which the hot path unpacks in one call."""
 
 
 def check_length(frames: int, sample_rate: int) -> None:
     if frames > MAX_RECORDING_SECONDS * sample_rate:
         raise BadDataError(f"longer than {MAX_RECORDING_SECONDS // 3600} hours; split the file")
-
-
-FLAC_SLACK_BYTES = 64  # zeros after the stream, which a read of bits may touch before it is checked

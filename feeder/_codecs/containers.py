@@ -1,9 +1,9 @@
-"""Which container a file's first bytes announce, and whether all of it is there."""
+"""Identifies an audio file's container from its first bytes, and checks that it is complete."""
 
 import re
+from typing import NamedTuple
 
-from feeder._codecs import mp3
-from feeder._io.source import BadDataError, Extent
+from feeder._io.source import BadDataError, ByteSource
 
 _SIGNATURES = {
     "wav": rb"(?:RIFF|RIFX|RF64|BW64)....WAVE",
@@ -24,28 +24,36 @@ _SIGNATURE = re.compile(
     b"|".join(b"(?P<%s>%s)" % (name.encode(), magic) for name, magic in _SIGNATURES.items()),
     re.DOTALL,
 )
-_LARGEST_OGG_PAGE = 65307
+_MAX_OGG_PAGE_BYTES = 65307
 _MAX_TAGS = 16
 _MAX_BOXES = 100_000
 
 
-def identify(extent: Extent) -> tuple[str, int]:
-    """The container's name and its start, which is after any ID3 tags."""
+class Container(NamedTuple):
+    """The file format of an audio file, such as "wav", and the offset at which it begins."""
+
+    name: str
+    start: int
+    """In bytes. It is 0 unless ID3 tags come first."""
+
+
+def identify(source: ByteSource) -> Container:
+    """Find the container, or raise `BadDataError` if the file is not audio."""
     start = 0
-    head = extent.read(0, 512)
+    head = source.read(0, 512)
     for _ in range(_MAX_TAGS):
         if not head.startswith(b"ID3"):
             break
         head = head.ljust(10, b"\0")
         size = sum((byte & 0x7F) << 7 * place for place, byte in enumerate(head[9:5:-1]))
         start += size + (20 if head[5] & 0x10 else 10)
-        padded = extent.read(start, 4096)
+        padded = source.read(start, 4096)
         head = padded.lstrip(b"\0")
         start += len(padded) - len(head)
     if match := _SIGNATURE.match(head):
-        return str(match.lastgroup), start
-    if mp3.is_frame(head):
-        return "mp3", start
+        return Container(str(match.lastgroup), start)
+    if _is_mp3_frame(head):
+        return Container("mp3", start)
     if start and not head:
         raise BadDataError("truncated before its samples begin")
     if head.startswith(b"version https://git-lfs"):
@@ -53,30 +61,43 @@ def identify(extent: Extent) -> tuple[str, int]:
     raise BadDataError(f"not audio in a known format: it begins with {head[:16]!r}")
 
 
-def check_whole(extent: Extent, container: str) -> None:
-    """Refuse a file that was cut short, which decoders would take for a shorter clip."""
-    measure = _STATED_LENGTHS.get(container)
-    # A last pad byte is often missing.
-    if measure and (stated := measure(extent)) > extent.length + 1:
-        raise BadDataError(f"truncated: it holds {extent.length:,} of at least {stated:,} bytes")
+def check_complete(source: ByteSource, container: Container) -> None:
+    """Reject a truncated file, which a decoder would mistake for a shorter clip."""
+    stated_length = _STATED_LENGTHS.get(container.name)
+    # The last padding byte is often missing.
+    if stated_length and (stated := stated_length(source)) > source.size + 1:
+        raise BadDataError(f"truncated: it holds {source.size:,} of at least {stated:,} bytes")
 
 
-def _aiff_length(extent: Extent) -> int:
-    return 8 + int.from_bytes(extent.read(4, 4), "big")
+def _is_mp3_frame(head: bytes) -> bool:
+    """Whether `head` begins a frame of MPEG audio, layer III."""
+    return (
+        len(head) >= 4
+        and head[0] == 0xFF
+        and head[1] & 0xE6 == 0xE2
+        # The version, the bit rate and the sample rate each have one invalid value.
+        and head[1] >> 3 & 3 != 1
+        and head[2] >> 4 != 15
+        and head[2] >> 2 & 3 != 3
+    )
 
 
-def _w64_length(extent: Extent) -> int:
-    stated = int.from_bytes(extent.read(16, 8), "little")
+def _aiff_length(source: ByteSource) -> int:
+    return 8 + int.from_bytes(source.read(4, 4), "big")
+
+
+def _w64_length(source: ByteSource) -> int:
+    stated = int.from_bytes(source.read(16, 8), "little")
     return stated if stated < 2**63 - 1 else 0
 
 
-def _au_length(extent: Extent) -> int:
-    header, samples = (int.from_bytes(extent.read(at, 4), "big") for at in (4, 8))
+def _au_length(source: ByteSource) -> int:
+    header, samples = (int.from_bytes(source.read(at, 4), "big") for at in (4, 8))
     return header + samples if samples != 0xFFFFFFFF else 0
 
 
-def _sphere_length(extent: Extent) -> int:
-    header = extent.read(0, 1024)
+def _sphere_length(source: ByteSource) -> int:
+    header = source.read(0, 1024)
     if b"shorten" in header:
         raise BadDataError("unsupported sample format (shorten); convert it with sph2pipe")
     fields = {name: int(value) for name, value in re.findall(rb"(\w+) -i (\d+)", header)}
@@ -84,9 +105,9 @@ def _sphere_length(extent: Extent) -> int:
     return len(header) + fields.get(b"sample_count", 0) * frame_bytes
 
 
-def _ogg_length(extent: Extent) -> int:
-    start = max(0, extent.length - _LARGEST_OGG_PAGE)
-    tail = extent.read(start, _LARGEST_OGG_PAGE)
+def _ogg_length(source: ByteSource) -> int:
+    start = max(0, source.size - _MAX_OGG_PAGE_BYTES)
+    tail = source.read(start, _MAX_OGG_PAGE_BYTES)
     at = max(0, tail.rfind(b"OggS\0"))
     page = tail[at:].ljust(27, b"\0")
     if not page[5] & 4:
@@ -95,10 +116,10 @@ def _ogg_length(extent: Extent) -> int:
     return start + at + 27 + segments + sum(page[27 : 27 + segments])
 
 
-def _mp4_length(extent: Extent) -> int:
+def _mp4_length(source: ByteSource) -> int:
     at = 0
     for _ in range(_MAX_BOXES):
-        box = extent.read(at, 16)
+        box = source.read(at, 16)
         size = int.from_bytes(box[:4], "big")
         if size == 1:
             size = int.from_bytes(box[8:], "big")
@@ -108,10 +129,10 @@ def _mp4_length(extent: Extent) -> int:
     return at
 
 
-def _caf_length(extent: Extent) -> int:
+def _caf_length(source: ByteSource) -> int:
     at = 8
     for _ in range(_MAX_BOXES):
-        chunk = extent.read(at, 12)
+        chunk = source.read(at, 12)
         size = int.from_bytes(chunk[4:], "big", signed=True)
         if len(chunk) < 12 or size < 0:
             break
@@ -119,17 +140,18 @@ def _caf_length(extent: Extent) -> int:
     return at
 
 
-def _matroska_length(extent: Extent) -> int:
-    head = extent.read(0, 256)
-    at = head.find(b"\x18\x53\x80\x67") + 4  # the segment, which holds all else
+def _matroska_length(source: ByteSource) -> int:
+    head = source.read(0, 256)
+    at = head.find(b"\x18\x53\x80\x67") + 4  # the Segment element, which holds everything
     if not 4 <= at < len(head):
         return 0
     width = 9 - head[at].bit_length()
-    unknown = (1 << 7 * width) - 1  # as live recorders leave it
+    unknown = (1 << 7 * width) - 1  # live recorders write this size
     size = int.from_bytes(head[at : at + width], "big") & unknown
     return at + width + size if size != unknown else 0
 
 
+# Each function gives the size in bytes that a file's own structure states, or 0 if it states none.
 _STATED_LENGTHS = {
     "aiff": _aiff_length,
     "w64": _w64_length,

@@ -1,7 +1,7 @@
-"""Whole files of 16-bit mono FLAC, as speech corpora have them, faster than libsndfile reads them.
+"""Decodes whole 16-bit mono FLAC files, the usual kind in speech corpora, faster than libsndfile.
 
-It gives samples only for a stream whose every checksum holds. Anything else is left to libsndfile,
-which also says what is wrong.
+It gives samples only if every checksum of the stream is correct. Any other file is left to
+libsndfile, which can also say what is wrong. The compiled code is in flac_kernel.py.
 """
 
 import threading
@@ -10,52 +10,68 @@ from collections.abc import Callable
 import numpy as np
 
 from feeder._codecs.audio_info import FLAC_SLACK_BYTES, AudioInfo
-from feeder._core.arrays import Audio, Bytes, Ints2D, Shorts
+from feeder._core.arrays import Audio, Bytes, Ints, Ints2D, Shorts
 from feeder._core.once import once
 from feeder._core.stopwatch import Stopwatch
-from feeder._io.source import Extent
+from feeder._io.source import ByteSource
 
-_MAX_BYTES = 2**26
-_POLYNOMIAL = 0x8005
+_MAX_FILE_BYTES = 2**26
+_CRC16_POLYNOMIAL = 0x8005
 
-_of_thread = threading.local()
+_thread_local = threading.local()
 
 
-def decode(extent: Extent, layout: AudioInfo, stopwatch: Stopwatch | None) -> Audio | None:
-    """[frames, 1], or None."""
-    if layout.channels != 1 or extent.length > _MAX_BYTES:
+def decode_whole(source: ByteSource, info: AudioInfo, stopwatch: Stopwatch | None) -> Audio | None:
+    """Decode a file into [frames, 1], or return None if it is not intact 16-bit mono FLAC."""
+    size = source.size
+    if info.channels != 1 or size > _MAX_FILE_BYTES:
         return None
-    # All of it is needed whatever it holds, and a look at the head first would be two more calls.
-    data = np.empty(extent.length + FLAC_SLACK_BYTES, np.uint8)
-    extent.read_all_into(data[: extent.length])
+    # Any decoder needs all of the file, and reading the header first would add two system calls.
+    data = np.empty(size + FLAC_SLACK_BYTES, np.uint8)
+    source.read_into(data[:size], 0)
     if stopwatch:
         stopwatch.lap("disk")
-    samples = np.empty(layout.frames, np.int16)
-    stream = np.array([(0, extent.length, layout.sample_rate, layout.frames, 0)], np.int64)
-    return samples[:, None] if decode_all(data, stream, samples) else None
+    samples = np.empty(info.frames, np.int16)
+    streams = stream_table(0, size, info.sample_rate, info.frames, 0)
+    return samples[:, None] if decode_all(data, streams, samples) else None
+
+
+def stream_table(
+    data_starts: Ints | int,
+    data_lengths: Ints | int,
+    sample_rates: Ints | int,
+    frames: Ints | int,
+    out_starts: Ints | int,
+) -> Ints2D:
+    """Build the [files, 5] table for `decode_all`, from five arrays or, for one file, five numbers.
+
+    A file has `data_lengths` bytes at `data_starts` in the input. It must hold `frames` samples at
+    `sample_rates`, which go to `out_starts` in the output.
+    """
+    columns = np.array((data_starts, data_lengths, sample_rates, frames, out_starts), np.int64)
+    return np.ascontiguousarray(columns.reshape(5, -1).T)
 
 
 def decode_all(data: Bytes, streams: Ints2D, out: Shorts) -> bool:
-    """Whether each stream held just the samples that were expected.
+    """Decode the files of a `stream_table` into `out`. Returns whether all were as it says.
 
-    A row of `streams` is a file's start and length in `data`, where `SLACK_BYTES` after it are
-    overwritten; its rate and number of samples; and their place in `out`.
+    The `FLAC_SLACK_BYTES` that follow each file in `data` are overwritten.
     """
-    return _decoder()(data, streams, out)
+    return _load_decoder()(data, streams, out)
 
 
 @once
-def _decoder() -> Callable[[Bytes, Ints2D, Shorts], bool]:
+def _load_decoder() -> Callable[[Bytes, Ints2D, Shorts], bool]:
     from feeder._codecs import flac_kernel
     from feeder._dsp.kernel import crc
     from feeder._jit import compiler
 
-    program = compiler.compile_program(flac_kernel.decode_streams)
-    tables = crc.tables(_POLYNOMIAL, 16, lowest_first=False)
+    kernel = compiler.compile_program(flac_kernel.decode_streams)
+    crc_tables = crc.tables(_CRC16_POLYNOMIAL, 16, lowest_first=False)
 
-    def run(data: Bytes, streams: Ints2D, out: Shorts) -> bool:
-        if not hasattr(_of_thread, "work"):
-            _of_thread.work = flac_kernel.work()
-        return program(data, streams, tables, _of_thread.work, out)
+    def decode(data: Bytes, streams: Ints2D, out: Shorts) -> bool:
+        if not hasattr(_thread_local, "scratch"):
+            _thread_local.scratch = flac_kernel.work()
+        return kernel(data, streams, crc_tables, _thread_local.scratch, out)
 
-    return run
+    return decode

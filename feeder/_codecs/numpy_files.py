@@ -14,7 +14,7 @@ from msgspec.structs import replace
 
 from feeder._codecs.array_refs import DTYPES, MAX_ARRAY_BYTES, ArrayRef, EncodedSpan
 from feeder._codecs.zips import member_start
-from feeder._io.source import BadDataError
+from feeder._io.source import BadDataError, open_file
 from feeder._io.text import MAX_LINE_CHARACTERS
 
 _MAGIC = b"\x93NUMPY"
@@ -32,23 +32,25 @@ _ZIP_ERRORS = (
 
 
 class NumpyFileContents(Struct, array_like=True):
+    """The arrays and the scalars in one `.npy` or `.npz` file, by name."""
+
     arrays: dict[str, ArrayRef]
-    """With their axes as they were saved."""
+    """Their axes are in the order in which they were saved."""
     scalars: dict[str, str]
     """Single numbers and strings, as text."""
 
 
 def look_into(path: str) -> NumpyFileContents:
-    """What a file holds, whatever its suffix says. The one array of an `.npy` file is named ""."""
+    """List what a file holds, whatever its suffix. The one array of an `.npy` file is named ""."""
     contents = NumpyFileContents({}, {})
-    with open(path, "rb") as file:  # noqa: PTH123
-        opening = file.read(len(_MAGIC))
-        size = os.fstat(file.fileno()).st_size
+    with open_file(path) as file:
+        prefix = file.read(len(_MAGIC))
+        size = file.seek(0, os.SEEK_END)
         file.seek(0)
-        if opening == _MAGIC:
-            _take(contents, "", file, size, ArrayRef(path, "", ()))
-        elif opening.startswith(b"PK"):
-            _take_members(contents, file, path, size)
+        if prefix == _MAGIC:
+            _add_array(contents, "", file, size, ArrayRef(path, "", ()))
+        elif prefix.startswith(b"PK"):
+            _add_members(contents, file, path, size)
         else:
             raise BadDataError(
                 "not a NumPy file: no signature at offset 0" if size else "empty file"
@@ -56,7 +58,7 @@ def look_into(path: str) -> NumpyFileContents:
     return contents
 
 
-def _take_members(contents: NumpyFileContents, file: BinaryIO, path: str, size: int) -> None:
+def _add_members(contents: NumpyFileContents, file: BinaryIO, path: str, size: int) -> None:
     try:
         archive = zipfile.ZipFile(file)
     except _ZIP_ERRORS:
@@ -73,26 +75,26 @@ def _take_members(contents: NumpyFileContents, file: BinaryIO, path: str, size: 
             if (start := member_start(file, at)) is None:
                 raise BadDataError("damaged: not where the zip directory says")
             if member.compress_type == zipfile.ZIP_STORED:
-                place = ArrayRef(path, "", (), start)
+                location = ArrayRef(path, "", (), start)
             else:
-                place = ArrayRef(
+                location = ArrayRef(
                     path, "", (), 0, None, EncodedSpan("deflate", start, member.compress_size)
                 )
             # Reading a member to its end checks its CRC.
             with archive.open(member) as stream:
-                _take(contents, name, stream, member.file_size, place)
+                _add_array(contents, name, stream, member.file_size, location)
         except BadDataError as error:
             raise BadDataError(f"{error} (in `{name}`, the member at offset {at:,})") from None
         except _ZIP_ERRORS as error:
             raise BadDataError(f"damaged: the member at offset {at:,} ({error})") from None
 
 
-def _take(
-    contents: NumpyFileContents, name: str, stream: IO[bytes], size: int, place: ArrayRef
+def _add_array(
+    contents: NumpyFileContents, name: str, stream: IO[bytes], size: int, location: ArrayRef
 ) -> None:
-    """Add the one array in `stream`, whose `size` bytes begin at `place`."""
-    header, header_size = _header(stream)
-    dtype, shape, is_fortran = _parse(header)
+    """Add the one array in `stream`, whose `size` bytes begin at `location`."""
+    header, header_size = _read_header(stream)
+    dtype, shape, is_fortran = _parse_header(header)
     needed = math.prod(shape) * np.dtype(dtype).itemsize
     if needed > (MAX_ARRAY_BYTES if shape else _MAX_SCALAR_BYTES):
         raise BadDataError(f"too large: the values at offset {header_size} take {needed:,} bytes")
@@ -106,27 +108,28 @@ def _take(
     if found != needed:
         raise BadDataError(f"half written or damaged: it ends at offset {header_size + found:,}")
     if not shape:
-        contents.scalars[name] = _as_text(data, dtype, header_size)
+        contents.scalars[name] = _scalar_to_text(data, dtype, header_size)
         return
-    ref = replace(place, dtype=dtype, offset=place.offset + header_size, checksum=checksum)
+    ref = replace(location, dtype=dtype, offset=location.offset + header_size, checksum=checksum)
     ref = replace(ref, shape=shape[::-1]).transposed() if is_fortran else replace(ref, shape=shape)
     contents.arrays[name] = ref
 
 
-def _header(stream: IO[bytes]) -> tuple[bytes, int]:
-    """The header's text, and the offset of the values."""
-    opening = stream.read(len(_MAGIC) + 2)
-    if not opening.startswith(_MAGIC) or opening[6:] not in (b"\1\0", b"\2\0", b"\3\0"):
+def _read_header(stream: IO[bytes]) -> tuple[bytes, int]:
+    """Read the header's text. Also returns the offset of the values."""
+    prefix = stream.read(len(_MAGIC) + 2)
+    if not prefix.startswith(_MAGIC) or prefix[6:] not in (b"\1\0", b"\2\0", b"\3\0"):
         raise BadDataError("not a NumPy array: no known signature at offset 0")
-    opening += stream.read(2 if opening[6] == 1 else 4)
-    length = int.from_bytes(opening[8:], "little")
+    prefix += stream.read(2 if prefix[6] == 1 else 4)
+    length = int.from_bytes(prefix[8:], "little")
     header = stream.read(min(length, _MAX_HEADER_BYTES))
     if len(header) < length or not header.endswith(b"\n"):
         raise BadDataError("half written or damaged: the header at offset 8 has no end")
-    return header, len(opening) + length
+    return header, len(prefix) + length
 
 
-def _parse(header: bytes) -> tuple[str, tuple[int, ...], bool]:
+def _parse_header(header: bytes) -> tuple[str, tuple[int, ...], bool]:
+    """The dtype, the shape, and whether the values are in Fortran order."""
     dtype, order, shape = (pattern.search(header) for pattern in (_DTYPE, _ORDER, _SHAPE))
     if not (dtype and order and shape):
         raise BadDataError("not plain numbers, or damaged: the header at offset 8")
@@ -141,7 +144,7 @@ def _parse(header: bytes) -> tuple[str, tuple[int, ...], bool]:
     return name, counts, order[1] == b"True"
 
 
-def _as_text(data: bytes, dtype: str, offset: int) -> str:
+def _scalar_to_text(data: bytes, dtype: str, offset: int) -> str:
     if dtype in DTYPES:
         number = np.frombuffer(data, dtype)[0]
         return str(int(number) if dtype == "|b1" else number)

@@ -1,8 +1,8 @@
-"""Pickles of plain data and numeric NumPy arrays. Each array comes back as an `ArrayRef`."""
+"""Loads pickles of plain data and numeric NumPy arrays. Each array comes back as an `ArrayRef`."""
 
+import math
 import os
 import re
-import stat
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from functools import partial
@@ -10,18 +10,27 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
+from msgspec.structs import replace
 
-from feeder._codecs.array_refs import ArrayRef, checked_sizes, peek, view_of
-from feeder._codecs.pickle_opcodes import Blob, Machine, Maker, PickleError, Unfinished
+from feeder._codecs.array_refs import ArrayRef, EncodedSpan, peek
+from feeder._codecs.pickle_opcodes import (
+    AllowedCallable,
+    ByteRange,
+    PendingObject,
+    PickleError,
+    RestrictedUnpickler,
+)
 from feeder._core.errors import DataError
-from feeder._io.source import READ_ONLY, BadDataError
+from feeder._io.source import BadDataError, open_file
 
 _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]")
-_NDARRAY = object()
+_NDARRAY = object()  # what the name `numpy.ndarray` loads as
+_MAX_AXES = 8
+_MAX_SIZE = 1 << 40
 
 
 class UnloadableFileError(DataError):
-    """A file that gives no data. `cause` does without its name."""
+    """A pickle or torch file cannot be loaded. `cause` is the reason, without the file's name."""
 
     def __init__(self, path: str | Path, cause: str) -> None:
         super().__init__(f"Cannot load {path}: {cause}.")
@@ -29,38 +38,44 @@ class UnloadableFileError(DataError):
 
 
 def load_pickle(path: str | Path) -> Any:
-    """The value in a pickle file. Raises `DataError`."""
+    """Load the value in a pickle file. Raises `DataError`."""
     with opened(path) as file:
-        return run_pickle(path, file, os.fstat(file.fileno()).st_size)
+        size = file.seek(0, os.SEEK_END)
+        file.seek(0)
+        return unpickle(path, file, size)
 
 
-def run_pickle(
+def unpickle(
     path: str | Path,
     file: BinaryIO,
     end: int,
     names: Mapping[str, Any] = {},
     resolve: Callable[[Any], Any] | None = None,
 ) -> Any:
-    """The pickle at the file's position, which may also use `names` and data outside itself."""
-    machine = Machine(file, end, {**_numpy_names(str(path)), **names}, resolve)
+    """Load the pickle between the file's position and `end`.
+
+    `names` and `resolve` are as in `RestrictedUnpickler`. NumPy's names are always allowed.
+    """
+    unpickler = RestrictedUnpickler(file, end, {**_numpy_names(str(path)), **names}, resolve)
     try:
-        return machine.run()
+        return unpickler.load()
     except PickleError as error:
-        raise damaged(path, machine.offset, str(error)) from None
+        raise damaged_file_error(path, unpickler.offset, str(error)) from None
 
 
 @contextmanager
 def opened(path: str | Path) -> Iterator[BinaryIO]:
+    """Open a regular file. Any failure to open or read it raises `UnloadableFileError`."""
     try:
-        with open(path, "rb", opener=lambda name, _: os.open(name, READ_ONLY)) as file:
-            if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
-                raise UnloadableFileError(path, "not a file but a pipe or a device")
+        with open_file(path, regular_only=True) as file:
             yield file
+    except BadDataError as error:
+        raise UnloadableFileError(path, str(error)) from None
     except OSError as error:
         raise UnloadableFileError(path, f"cannot read the file ({error.strerror})") from error
 
 
-def damaged(path: str | Path, offset: int, cause: str) -> UnloadableFileError:
+def damaged_file_error(path: str | Path, offset: int, cause: str) -> UnloadableFileError:
     return UnloadableFileError(
         path, f"at offset {offset:,}, {cause}; copy or prepare the file again"
     )
@@ -68,23 +83,52 @@ def damaged(path: str | Path, offset: int, cause: str) -> UnloadableFileError:
 
 @contextmanager
 def as_unreadable() -> Iterator[None]:
-    """Where a file is one clip of many, its damage leaves out only that clip."""
+    """Turn `UnloadableFileError` into `BadDataError`, so that only this file's clip is skipped."""
     try:
         yield
     except UnloadableFileError as error:
         raise BadDataError(error.cause) from None
 
 
+def array_in_range(
+    path: str,
+    data: ByteRange,
+    dtype: str,
+    shape: tuple[int, ...],
+    strides: tuple[int, ...],
+    start: int = 0,
+) -> ArrayRef:
+    """Refer to an array inside `data`. `strides` and `start` count bytes. Raises `PickleError`."""
+    ref = ArrayRef(path, dtype, shape, start, strides, checksum=data.checksum)
+    size = math.prod(filter(None, shape)) * ref.itemsize
+    # Strides of 0 could make a huge array of a few bytes, so the values are counted too.
+    if size >= _MAX_SIZE or (all(shape) and max(ref.end, size) > data.size):
+        raise PickleError(f"an array of shape {list(shape)} in only {data.size:,} bytes")
+    if data.stored_size == data.size:
+        return replace(ref, offset=data.offset + start)
+    return replace(ref, packed=EncodedSpan("latin1", data.offset, data.stored_size))
+
+
+def checked_sizes(values: Any) -> tuple[int, ...]:
+    """Check a shape or strides that a file states. Raises `PickleError`."""
+    if not isinstance(values, tuple) or len(values) > _MAX_AXES:
+        raise PickleError(f"an array whose shape is not a tuple of up to {_MAX_AXES} sizes")
+    if not all(type(each) is int and 0 <= each < _MAX_SIZE for each in values):
+        raise PickleError("an array with an impossible shape")
+    return values
+
+
 def _numpy_names(path: str) -> dict[str, Any]:
-    names = {"numpy.ndarray": _NDARRAY, "numpy.dtype": Maker(_dtype)}
+    """Replacements for the NumPy functions and classes that pickled arrays name."""
+    names = {"numpy.ndarray": _NDARRAY, "numpy.dtype": AllowedCallable(_dtype)}
     for core in ("numpy.core", "numpy._core"):  # of NumPy 1 and 2
-        names[f"{core}.multiarray._reconstruct"] = Maker(partial(_reconstruct, path))
-        names[f"{core}.multiarray.scalar"] = Maker(partial(_scalar, path))
-        names[f"{core}.numeric._frombuffer"] = Maker(partial(_from_buffer, path))
+        names[f"{core}.multiarray._reconstruct"] = AllowedCallable(partial(_reconstruct, path))
+        names[f"{core}.multiarray.scalar"] = AllowedCallable(partial(_scalar, path))
+        names[f"{core}.numeric._frombuffer"] = AllowedCallable(partial(_from_buffer, path))
     return names
 
 
-def _dtype(name: Any, *_: Any) -> Unfinished:
+def _dtype(name: Any, *_: Any) -> PendingObject:
     if not isinstance(name, str) or not _NUMERIC.fullmatch(name):
         raise PickleError("an array of something other than plain numbers")
 
@@ -94,38 +138,38 @@ def _dtype(name: Any, *_: Any) -> Unfinished:
         dtype: np.dtype[Any] = np.dtype(state[1] + name)
         return dtype
 
-    return Unfinished(finish)
+    return PendingObject(finish)
 
 
-def _reconstruct(path: str, kind: Any, *_: Any) -> Unfinished:
+def _reconstruct(path: str, kind: Any, *_: Any) -> PendingObject:
     if kind is not _NDARRAY:
         raise TypeError
 
     def finish(state: Any) -> ArrayRef:
-        _, shape, dtype, is_fortran, blob = state
-        return _from_buffer(path, blob, dtype, shape, "F" if is_fortran else "C")
+        _, shape, dtype, is_fortran, data = state
+        return _from_buffer(path, data, dtype, shape, "F" if is_fortran else "C")
 
-    return Unfinished(finish)
+    return PendingObject(finish)
 
 
 def _from_buffer(
-    path: str, blob: Any, dtype: Any, shape: Any, order: Any, axes: Any = None
+    path: str, data: Any, dtype: Any, shape: Any, order: Any, axes: Any = None
 ) -> ArrayRef:
-    if not isinstance(blob, Blob) or not isinstance(dtype, np.dtype):
+    if not isinstance(data, ByteRange) or not isinstance(dtype, np.dtype):
         raise TypeError
     shape = checked_sizes(shape)
     strides, step = [0] * len(shape), dtype.itemsize
     for axis in range(len(shape))[:: 1 if order == "F" else -1]:
         strides[axis], step = step, step * shape[axis]
-    if step != blob.size or order not in ("C", "F", "K"):
-        raise PickleError(f"an array of shape {list(shape)} in {blob.size:,} bytes")
+    if step != data.size or order not in ("C", "F", "K"):
+        raise PickleError(f"an array of shape {list(shape)} in {data.size:,} bytes")
     # Recent NumPy keeps the memory order of any transposed array.
     axes = range(len(shape)) if axes is None else checked_sizes(axes)
     if sorted(axes) != list(range(len(shape))):
         raise ValueError
     shape, steps = tuple(shape[axis] for axis in axes), tuple(strides[axis] for axis in axes)
-    return view_of(path, blob, dtype.str, shape, steps)
+    return array_in_range(path, data, dtype.str, shape, steps)
 
 
-def _scalar(path: str, dtype: Any, blob: Any) -> Any:
-    return peek(_from_buffer(path, blob, dtype, (), "C")).item()
+def _scalar(path: str, dtype: Any, data: Any) -> Any:
+    return peek(_from_buffer(path, data, dtype, (), "C")).item()

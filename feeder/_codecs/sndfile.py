@@ -1,4 +1,4 @@
-"""Decoding through libsndfile: FLAC, MP3, Ogg, AIFF, SPHERE and compressed WAV."""
+"""The codec that uses libsndfile: FLAC, MP3, Ogg, AIFF, SPHERE, compressed WAV and others."""
 
 import os
 import sys
@@ -8,70 +8,100 @@ from contextlib import contextmanager
 import numpy as np
 import soundfile
 
+from feeder._codecs import containers, flac
 from feeder._codecs.audio_info import BARE_MP3, SOUNDFILE, AudioHeader, AudioInfo, check_length
+from feeder._codecs.codec import Codec, prefetch
+from feeder._codecs.containers import Container
 from feeder._core.arrays import Audio
-from feeder._io.source import BadDataError, changed
+from feeder._core.stopwatch import Stopwatch
+from feeder._io.source import BadDataError, ByteSource, file_changed_error
 
-_FITS_INT16 = frozenset({"PCM_16", "ULAW", "ALAW"})
-_LOSSY = frozenset({"MPEG_LAYER_III", "VORBIS", "OPUS"})
+_INT16_SUBTYPES = frozenset({"PCM_16", "ULAW", "ALAW"})
+_LOSSY_SUBTYPES = frozenset({"MPEG_LAYER_III", "VORBIS", "OPUS"})
 _UNKNOWN_LENGTH = 2**63 - 1
-_BLOCK = 1 << 16
-# After a seek a lossy decoder needs a run-up, and even then rounds otherwise than in an unbroken
-# read, while the MP3 decoder may grumble on stderr. So only long recordings are worth a seek.
-_RUN_UP_SECONDS = 1
-_WORTH_SEEKING_SECONDS = 30
+_BLOCK_FRAMES = 1 << 16
+# After a seek, a lossy decoder must first decode some earlier audio. Even then it rounds
+# differently from a read that began at the start, and the MP3 decoder may print warnings. So we
+# seek only far into a recording.
+_PREROLL_SECONDS = 1
+_MIN_SEEK_SECONDS = 30
 
 
-class _Sound(soundfile.SoundFile):  # type: ignore[misc]
-    def seekable(self) -> bool:
-        # Otherwise soundfile seeks after each read, to where it already is. That is slow for
-        # FLAC, fails at the end of a stream of unknown length, and upsets the MP3 decoder.
-        return False
+def probe(source: ByteSource, container: Container) -> AudioHeader:
+    return read_header(source, SOUNDFILE)
 
 
-def measure(path: str, codec: bytes) -> AudioHeader:
-    with _opened(path) as sound:
+def decode(
+    source: ByteSource, info: AudioInfo, start: int, frames: int, stopwatch: Stopwatch | None
+) -> Audio:
+    is_whole = info.codec == SOUNDFILE and frames == info.frames
+    if is_whole and (samples := flac.decode_whole(source, info, stopwatch)) is not None:
+        return samples
+    if stopwatch:
+        prefetch(source, info, start, start + frames, stopwatch)
+    containers.identify(source)  # gives a clear error if the file is no longer audio
+    return read_frames(source, info, start, frames)
+
+
+CODEC = Codec([SOUNDFILE], probe, decode)
+
+
+def read_header(source: ByteSource, codec_id: bytes) -> AudioHeader:
+    """Ask libsndfile for the format. If the length is not stated, decode the file to count it."""
+    with _open(source) as sound:
         frames = sound.frames
-        if frames == _UNKNOWN_LENGTH or codec == BARE_MP3:
-            frames = _discard(sound, _UNKNOWN_LENGTH)
-        elif frames and sound.format == "FLAC" and not _reaches_end(sound):
+        if frames == _UNKNOWN_LENGTH or codec_id == BARE_MP3:
+            frames = _skip_frames(sound, _UNKNOWN_LENGTH)
+        elif frames and sound.format == "FLAC" and not _has_last_frame(sound):
             raise BadDataError(f"truncated: it ends before the {frames:,} samples that it states")
-        return AudioHeader(codec, sound.samplerate, sound.channels, frames)
+        return AudioHeader(codec_id, sound.samplerate, sound.channels, frames)
 
 
-def decode(path: str, layout: AudioInfo, start: int, frames: int) -> Audio:
-    """Up to `frames` frames, as [frames, channels]."""
-    with _opened(path) as sound:
-        if (sound.samplerate, sound.channels) != (layout.sample_rate, layout.channels):
-            raise changed("another sample rate or channel count")
-        if layout.codec == SOUNDFILE and sound.frames not in (layout.frames, _UNKNOWN_LENGTH):
-            raise changed(f"{sound.frames:,} samples, not {layout.frames:,}")
-        if entry := _entry_point(sound, start):
-            sound.seek(entry)
-        _discard(sound, start - entry)
-        dtype = np.int16 if sound.subtype in _FITS_INT16 else np.float32
-        samples: Audio = sound.read(out=np.empty((frames, layout.channels), dtype))
+def read_frames(source: ByteSource, info: AudioInfo, start: int, frames: int) -> Audio:
+    """Decode up to `frames` frames with libsndfile, as [frames, channels]."""
+    with _open(source) as sound:
+        if (sound.samplerate, sound.channels) != (info.sample_rate, info.channels):
+            raise file_changed_error("another sample rate or channel count")
+        if info.codec == SOUNDFILE and sound.frames not in (info.frames, _UNKNOWN_LENGTH):
+            raise file_changed_error(f"{sound.frames:,} samples, not {info.frames:,}")
+        if position := _seek_position(sound, start):
+            sound.seek(position)
+        _skip_frames(sound, start - position)
+        dtype = np.int16 if sound.subtype in _INT16_SUBTYPES else np.float32
+        samples: Audio = sound.read(out=np.empty((frames, info.channels), dtype))
         return samples
 
 
+class _SequentialSoundFile(soundfile.SoundFile):  # type: ignore[misc]
+    """A `soundfile.SoundFile` that seeks only when it is told to."""
+
+    def seekable(self) -> bool:
+        # Otherwise soundfile seeks after each read, to where it already is. That is slow for
+        # FLAC, fails at the end of a stream of unknown length, and disturbs the MP3 decoder.
+        return False
+
+
 @contextmanager
-def _opened(path: str) -> Iterator[_Sound]:
+def _open(source: ByteSource) -> Iterator[_SequentialSoundFile]:
     try:
-        with _Sound(path if sys.platform == "win32" else os.fsencode(path)) as sound:
+        with (
+            source.local_path() as path,
+            _SequentialSoundFile(path if sys.platform == "win32" else os.fsencode(path)) as sound,
+        ):
             yield sound
     except soundfile.LibsndfileError as error:
         raise BadDataError(f"damaged or unsupported audio ({error.error_string})") from error
 
 
-def _entry_point(sound: _Sound, start: int) -> int:
-    """Where to begin decoding, to get the right samples from `start` on."""
+def _seek_position(sound: _SequentialSoundFile, start: int) -> int:
+    """The frame at which decoding must begin, to get correct samples from `start` on."""
     rate: int = sound.samplerate
-    if sound.subtype in _LOSSY:
-        return start - _RUN_UP_SECONDS * rate if start > _WORTH_SEEKING_SECONDS * rate else 0
+    if sound.subtype in _LOSSY_SUBTYPES:
+        return start - _PREROLL_SECONDS * rate if start > _MIN_SEEK_SECONDS * rate else 0
     return start if soundfile.SoundFile.seekable(sound) else 0
 
 
-def _reaches_end(sound: _Sound) -> bool:
+def _has_last_frame(sound: _SequentialSoundFile) -> bool:
     try:
         sound.seek(sound.frames - 1)
         return len(sound.read(1)) == 1
@@ -79,10 +109,12 @@ def _reaches_end(sound: _Sound) -> bool:
         return False
 
 
-def _discard(sound: _Sound, frames: int) -> int:
-    """Decode up to `frames` frames, and count them."""
+def _skip_frames(sound: _SequentialSoundFile, frames: int) -> int:
+    """Decode and discard up to `frames` frames. Returns how many there were."""
     done = 0
-    while done < frames and (count := len(sound.read(min(_BLOCK, frames - done), "float32"))):
+    while done < frames:
+        if not (count := len(sound.read(min(_BLOCK_FRAMES, frames - done), "float32"))):
+            break
         done += count
         check_length(done, sound.samplerate)
     return done

@@ -1,4 +1,9 @@
-"""TFRecord framing: length, checksum, payload, checksum; the file as a whole may be compressed."""
+"""Reads TFRecord files without TensorFlow.
+
+A record is a length, its checksum, a payload and its checksum. The file as a whole may be
+compressed. Each payload is the protobuf message `tf.train.Example`, which holds named lists of
+byte strings, floats or integers.
+"""
 
 import os
 import struct
@@ -16,12 +21,19 @@ _FOOTER_BYTES = 4
 _BLOCK_BYTES = 1 << 20
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 
+# Protobuf's wire types
+_VARINT, _EIGHT_BYTES, _LENGTH_DELIMITED, _FOUR_BYTES = 0, 1, 2, 5
+_FIXED_SIZES = {_EIGHT_BYTES: 8, _FOUR_BYTES: 4}
+_MAX_VARINT_BYTES = 10
+
 
 class Record(NamedTuple):
+    """One record of a TFRecord file whose checksums are correct."""
+
     number: int
-    """From 0."""
+    """Its position among the records, from 0."""
     offset: int
-    """Of its header."""
+    """The byte offset of its header."""
     payload: bytes
     checksum: int
 
@@ -31,24 +43,29 @@ class Record(NamedTuple):
 
 
 class DamagedRecord(NamedTuple):
+    """A record of a TFRecord file that cannot be used, and the reason."""
+
     number: int
     offset: int
     cause: str
 
 
 class DecompressionError(Exception):
-    """Why a compressed file cannot be unpacked to its end."""
+    """A compressed TFRecord file is damaged or truncated."""
 
 
 def read_records(file: BinaryIO) -> Iterator[Record | DamagedRecord]:
-    """The records of a plain file. A damaged payload costs one; other damage, all that follow."""
+    """Yield the records of an uncompressed file.
+
+    A damaged payload loses only its own record. Any other damage also loses all later records.
+    """
     size = file.seek(0, os.SEEK_END)
     offset = file.seek(0)
     number = 0
     while offset < size:
         header = file.read(_HEADER.size)
-        if fault := _header_fault(header, size - offset):
-            yield DamagedRecord(number, offset, fault)
+        if cause := _header_error(header, size - offset):
+            yield DamagedRecord(number, offset, cause)
             return
         payload = file.read(_HEADER.unpack(header)[0])
         checksum = int.from_bytes(file.read(_FOOTER_BYTES), "little")
@@ -61,9 +78,10 @@ def read_records(file: BinaryIO) -> Iterator[Record | DamagedRecord]:
 
 
 def is_compressed(file: BinaryIO) -> bool:
-    """A record's length can begin like a gzip or zlib stream, so its checksum decides first."""
+    """Whether the file is a gzip or zlib stream."""
     file.seek(0)
     head = file.read(_HEADER.size)
+    # A record's length can begin like such a stream, so a correct record header is checked first.
     if len(head) < 2 or _is_header(head):
         return False
     is_zlib = head[0] & 0x8F == zlib.DEFLATED and int.from_bytes(head[:2], "big") % 31 == 0
@@ -71,12 +89,12 @@ def is_compressed(file: BinaryIO) -> bool:
 
 
 def unpack(file: BinaryIO) -> Iterator[bytes]:
-    """The plain bytes of a compressed file, in pieces of bounded size. Raises `BrokenStream`."""
+    """Decompress a file, in pieces of bounded size. Raises `DecompressionError`."""
     file.seek(0)
     stream = zlib.decompressobj(_GZIP_OR_ZLIB)
     while data := file.read(_BLOCK_BYTES):
         while data:
-            if stream.eof:  # files that were joined
+            if stream.eof:  # several compressed files were concatenated
                 stream = zlib.decompressobj(_GZIP_OR_ZLIB)
             try:
                 yield stream.decompress(data, _BLOCK_BYTES)
@@ -93,7 +111,7 @@ def unpack(file: BinaryIO) -> Iterator[bytes]:
         )
 
 
-def _header_fault(header: bytes, remaining: int) -> str | None:
+def _header_error(header: bytes, remaining: int) -> str | None:
     if len(header) < _HEADER.size:
         return "truncated: the file ends inside the header"
     if not _is_header(header):
@@ -115,30 +133,22 @@ def _checksum(data: bytes) -> int:
     return (((crc >> 15) | (crc << 17)) + 0xA282EAD8) & 0xFFFFFFFF
 
 
-# MERGED: Decodes the protobuf message `tf.train.Example`: named lists of bytes, floats or integers.
-
-
-_VARINT, _EIGHT_BYTES, _SIZED, _FOUR_BYTES = 0, 1, 2, 5
-_FIXED_SIZES = {_EIGHT_BYTES: 8, _FOUR_BYTES: 4}
-_MAX_VARINT_BYTES = 10
-
-
 @dataclass
 class ExampleFeature:
-    """At most one of the lists has values."""
+    """The values of one key in a `tf.train.Example`. At most one of the lists is not empty."""
 
     strings: list[slice] = field(default_factory=list)
-    """Where each lies in the payload, so that it can be read from the file later."""
+    """The position of each string in the payload, so that it can be read from the file later."""
     floats: list[float] = field(default_factory=list)
     integers: list[int] = field(default_factory=list)
 
 
 class MalformedExampleError(Exception):
-    """Why a payload is no Example."""
+    """A record's payload is not a valid `tf.train.Example`."""
 
 
 def parse_example(payload: bytes) -> dict[str, ExampleFeature]:
-    """As protobuf has it: repeated messages merge, and the last of a repeated key wins."""
+    """Parse a `tf.train.Example`. As in protobuf, repeated messages merge and the last key wins."""
     features = {}
     for _, entries in _messages(payload, slice(0, len(payload)), 1):
         for _, entry in _messages(payload, entries, 1):
@@ -163,48 +173,48 @@ def _feature(payload: bytes, lists: list[tuple[int, slice]]) -> ExampleFeature:
     for kind, values in lists:
         if kind != latest:  # a list of another kind replaces what came before
             feature, latest = ExampleFeature(), kind
-        for number, wire_type, run in _fields(payload, values):
-            if (kind, number, wire_type) == (1, 1, _SIZED):
-                feature.strings.append(run)
-            elif (kind, number) == (2, 1) and wire_type in (_SIZED, _FOUR_BYTES):
-                feature.floats += _floats(payload, run)
-            elif (kind, number) == (3, 1) and wire_type in (_SIZED, _VARINT):
-                feature.integers += _integers(payload, run)
+        for number, wire_type, content in _fields(payload, values):
+            if (kind, number, wire_type) == (1, 1, _LENGTH_DELIMITED):
+                feature.strings.append(content)
+            elif (kind, number) == (2, 1) and wire_type in (_LENGTH_DELIMITED, _FOUR_BYTES):
+                feature.floats += _floats(payload, content)
+            elif (kind, number) == (3, 1) and wire_type in (_LENGTH_DELIMITED, _VARINT):
+                feature.integers += _integers(payload, content)
     return feature
 
 
-def _floats(payload: bytes, run: slice) -> tuple[float, ...]:
-    count, rest = divmod(run.stop - run.start, 4)
+def _floats(payload: bytes, content: slice) -> tuple[float, ...]:
+    count, rest = divmod(content.stop - content.start, 4)
     if rest:
-        raise MalformedExampleError(f"the floats at byte {run.start:,} end inside a value")
-    return struct.unpack_from(f"<{count}f", payload, run.start)
+        raise MalformedExampleError(f"the floats at byte {content.start:,} end inside a value")
+    return struct.unpack_from(f"<{count}f", payload, content.start)
 
 
-def _integers(payload: bytes, run: slice) -> Iterator[int]:
-    at = run.start
-    while at < run.stop:
-        value, at = _varint(payload, at, run.stop)
+def _integers(payload: bytes, content: slice) -> Iterator[int]:
+    at = content.start
+    while at < content.stop:
+        value, at = _varint(payload, at, content.stop)
         yield value - (1 << 64) if value >> 63 else value
 
 
 def _messages(payload: bytes, message: slice, *numbers: int) -> Iterator[tuple[int, slice]]:
-    """The fields that have a length and one of `numbers`. Unknown ones are passed over."""
+    """Yield the length-delimited fields that have one of `numbers`, and skip all others."""
     for number, wire_type, content in _fields(payload, message):
-        if number in numbers and wire_type == _SIZED:
+        if number in numbers and wire_type == _LENGTH_DELIMITED:
             yield number, content
 
 
 def _fields(payload: bytes, message: slice) -> Iterator[tuple[int, int, slice]]:
-    """The number, wire type and content of each field."""
+    """Yield the number, the wire type and the content of each field."""
     at, stop = message.start, message.stop
     while at < stop:
         tag, start = _varint(payload, at, stop)
         number, wire_type = divmod(tag, 8)
-        if not number or wire_type not in (_VARINT, _SIZED, *_FIXED_SIZES):
+        if not number or wire_type not in (_VARINT, _LENGTH_DELIMITED, *_FIXED_SIZES):
             raise MalformedExampleError(f"byte {at:,} begins no field")
         if wire_type == _VARINT:
             _, end = _varint(payload, start, stop)
-        elif wire_type == _SIZED:
+        elif wire_type == _LENGTH_DELIMITED:
             length, start = _varint(payload, start, stop)
             end = start + length
         else:
@@ -216,7 +226,7 @@ def _fields(payload: bytes, message: slice) -> Iterator[tuple[int, int, slice]]:
 
 
 def _varint(payload: bytes, at: int, stop: int) -> tuple[int, int]:
-    """The value, and where it ends."""
+    """Decode a variable-length integer. Also returns the offset after it."""
     value = 0
     for count, byte in enumerate(payload[at : min(stop, at + _MAX_VARINT_BYTES)]):
         value |= (byte & 0x7F) << 7 * count

@@ -1,69 +1,86 @@
-"""The headers of WAV files: RIFF, big-endian RIFX and RF64."""
+"""The codec for uncompressed WAV files: RIFF, big-endian RIFX and RF64.
+
+This module parses the header, and pcm.py reads the samples.
+"""
 
 import re
 import struct
 
-from feeder._codecs import pcm
-from feeder._codecs.audio_info import AudioHeader
-from feeder._io.source import BadDataError, Extent
+from feeder._codecs import containers, pcm
+from feeder._codecs.audio_info import AudioHeader, AudioInfo
+from feeder._codecs.codec import Codec
+from feeder._codecs.containers import Container
+from feeder._io.source import BadDataError, ByteSource, file_changed_error
 
-_INTEGER, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE
+_INTEGER, _FLOAT, _EXTENSIBLE = 1, 3, 0xFFFE  # format tags
 _MAX_CHUNKS = 1000
 _MAX_STRAY_BYTES = 4096
 _CHUNK_NAME = re.compile(rb"[A-Za-z_][\w ]{3}")
 _TRAILER = re.compile(rb"\0?(?:[A-Za-z_][\w ]{3}|ID3|TAG)|\0{64}")
 
 
-def parse(extent: Extent, start: int) -> AudioHeader | None:
-    """The plain samples of the WAV file at `start`, or None if it needs a decoder."""
-    order = ">" if extent.read(start, 4) == b"RIFX" else "<"
-    description = b""
-    long_size = None
-    at = start + 12
+def probe(source: ByteSource, container: Container) -> AudioHeader | None:
+    """Parse the header, or return None if the samples are compressed."""
+    order = ">" if source.read(container.start, 4) == b"RIFX" else "<"
+    format_chunk = b""
+    rf64_size = None
+    at = container.start + 12
     for _ in range(_MAX_CHUNKS):
-        chunk = extent.read(at, 8)
+        chunk = source.read(at, 8)
         if len(chunk) < 8:
             raise BadDataError("truncated before its samples begin")
         name, size = struct.unpack(order + "4sI", chunk)
         at += 8
         if name == b"data":
-            size = _data_bytes(extent, at, size if long_size is None else long_size, order)
-            return _describe(description, order, at, size)
+            size = _data_bytes(source, at, size if rf64_size is None else rf64_size, order)
+            return _parse_format(format_chunk, order, at, size)
         if name == b"fmt ":
-            description = extent.read(at, min(size, 40))
+            format_chunk = source.read(at, min(size, 40))
         elif name == b"ds64":
-            long_size = int.from_bytes(extent.read(at + 8, 8), "little")
+            rf64_size = int.from_bytes(source.read(at + 8, 8), "little")
         at += size
         # A chunk of odd size is padded, though some writers forget.
-        if size % 2 and not _CHUNK_NAME.match(extent.read(at, 4)):
+        if size % 2 and not _CHUNK_NAME.match(source.read(at, 4)):
             at += 1
     raise BadDataError("damaged WAV header: no samples found")
 
 
-def _data_bytes(extent: Extent, at: int, stated: int, order: str) -> int:
-    available = extent.length - at
+CODEC = Codec(pcm.SAMPLE_BYTES.keys(), probe, pcm.decode)
+
+
+def check_same_header(source: ByteSource, info: AudioInfo) -> None:
+    """Check a file with a new time. It is still good if it was only touched or copied."""
+    container = containers.identify(source)
+    header = probe(source, container) if container.name == "wav" else None
+    if not header or header != info[: len(header)]:
+        raise file_changed_error("another header")
+
+
+def _data_bytes(source: ByteSource, at: int, stated: int, order: str) -> int:
+    """The real size of the data chunk, whose header says `stated`."""
+    available = source.size - at
     # A program that writes to a pipe leaves the size at 0, or near the largest it can state.
     if stated == 0:
-        following = extent.read(at, 8).ljust(8, b"\0")
+        following = source.read(at, 8).ljust(8, b"\0")
         name, size = struct.unpack(order + "4sI", following)
         return 0 if _CHUNK_NAME.match(name) and size <= available else available
     if stated > available:
         if min(abs(stated - 2**31), abs(stated - 2**32)) <= 2**16:
             return available
         raise BadDataError(f"truncated: it holds {available:,} of {stated:,} bytes of samples")
-    if available - stated > _MAX_STRAY_BYTES and not _TRAILER.match(extent.read(at + stated, 64)):
+    if available - stated > _MAX_STRAY_BYTES and not _TRAILER.match(source.read(at + stated, 64)):
         raise BadDataError(
             f"damaged WAV header: it states {stated:,} bytes of samples, but {available:,} follow"
         )
     return stated
 
 
-def _describe(description: bytes, order: str, at: int, size: int) -> AudioHeader | None:
-    if len(description) < 16:
+def _parse_format(format_chunk: bytes, order: str, at: int, size: int) -> AudioHeader | None:
+    if len(format_chunk) < 16:
         raise BadDataError("damaged WAV header: no sample format")
-    tag, channels, sample_rate, _, block, bits = struct.unpack_from(order + "HHIIHH", description)
-    if tag == _EXTENSIBLE and len(description) >= 28:
-        (tag,) = struct.unpack_from(order + "I", description, 24)
+    tag, channels, sample_rate, _, block, bits = struct.unpack_from(order + "HHIIHH", format_chunk)
+    if tag == _EXTENSIBLE and len(format_chunk) >= 28:
+        (tag,) = struct.unpack_from(order + "I", format_chunk, 24)
     if tag not in (_INTEGER, _FLOAT):
         return None
     width = (bits + 7) // 8
@@ -73,6 +90,6 @@ def _describe(description: bytes, order: str, at: int, size: int) -> AudioHeader
         )
     kind = "f" if tag == _FLOAT else "u" if width == 1 else "i"
     codec = f"{order}{kind}{width}".encode()
-    if codec not in pcm.CODECS:
+    if codec not in pcm.SAMPLE_BYTES:
         raise BadDataError(f"unsupported sample format ({bits} bits); convert it to 16 or 24 bits")
     return AudioHeader(codec, sample_rate, channels, size // block, at)

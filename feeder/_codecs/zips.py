@@ -1,4 +1,4 @@
-"""Where a zip member's bytes lie, which `zipfile` does not tell."""
+"""Finds the offset of a zip member's data, which `zipfile` does not expose."""
 
 import os
 import struct
@@ -9,7 +9,7 @@ _LOCAL_HEADER = struct.Struct("<4s22xHH")
 
 
 def member_start(file: BinaryIO, header_offset: int) -> int | None:
-    """The offset of the bytes that follow a member's header, if there is such a header."""
+    """The offset of the data after the member header at `header_offset`; None if there is none."""
     if not 0 <= header_offset < file.seek(0, os.SEEK_END):
         return None
     file.seek(header_offset)

@@ -15,11 +15,14 @@ from numpy.typing import NDArray
 from feeder._core.arrays import Arrays
 
 # Lets file names that are not UTF-8 survive the round trip.
-_ERRORS = "surrogateescape"
+_UNICODE_ERRORS = "surrogateescape"
 
 
 class StringColumn(Sequence[str]):
-    """An immutable column: row `i` is the UTF-8 in `data[offsets[i]:offsets[i + 1]]`."""
+    """An immutable sequence of strings that is stored in two NumPy arrays.
+
+    Row `i` is the UTF-8 text in `data[offsets[i]:offsets[i + 1]]`.
+    """
 
     def __init__(self, data: NDArray[np.uint8], offsets: NDArray[np.int64]) -> None:
         self.data = data.view()
@@ -62,26 +65,28 @@ class StringColumn(Sequence[str]):
     def __getitem__(self, row: int | slice) -> str | list[str]:
         if isinstance(row, slice):
             return [self[each] for each in range(len(self))[row]]
-        return str(self._bytes[self._starts[row] : self._stops[row]], "utf-8", _ERRORS)
+        return str(self._bytes[self._starts[row] : self._stops[row]], "utf-8", _UNICODE_ERRORS)
 
     def take(self, rows: NDArray[np.integer]) -> list[str]:
         data, starts, stops = self._bytes, self._starts, self._stops
-        return [str(data[starts[row] : stops[row]], "utf-8", _ERRORS) for row in rows.tolist()]
+        return [
+            str(data[starts[row] : stops[row]], "utf-8", _UNICODE_ERRORS) for row in rows.tolist()
+        ]
 
     def __iter__(self) -> Iterator[str]:
         for start, stop in pairwise(self.offsets.data):
-            yield str(self._bytes[start:stop], "utf-8", _ERRORS)
+            yield str(self._bytes[start:stop], "utf-8", _UNICODE_ERRORS)
 
 
 class StringColumnBuilder:
-    """Gathers `Strings` row by row."""
+    """Builds a `StringColumn`, row by row."""
 
     def __init__(self) -> None:
         self._data = bytearray()
         self._offsets = array("q", [0])
 
     def append(self, string: str) -> None:
-        self._data += string.encode("utf-8", _ERRORS)
+        self._data += string.encode("utf-8", _UNICODE_ERRORS)
         self._offsets.append(len(self._data))
 
     def pad(self, rows: int) -> None:
@@ -95,7 +100,10 @@ class StringColumnBuilder:
 
 
 class CategoryColumn(NamedTuple):
-    """A column of few distinct strings: row `i` is `names[codes[i]]`. Names are sorted."""
+    """A column with few distinct strings, such as speakers, stored as integer codes.
+
+    Row `i` is `names[codes[i]]`. The names are sorted.
+    """
 
     codes: NDArray[np.int32]
     names: StringColumn
@@ -120,7 +128,7 @@ class CategoryColumn(NamedTuple):
 
 
 class CategoryColumnBuilder:
-    """Gathers `Labels` row by row."""
+    """Builds a `CategoryColumn`, row by row."""
 
     def __init__(self) -> None:
         self._codes = array("i")
@@ -136,7 +144,7 @@ class CategoryColumnBuilder:
 
 
 class PathColumn:
-    """A column of paths, as `split_paths` stores it."""
+    """A column of file paths, stored as folders and file names by `split_paths`."""
 
     def __init__(self, arrays: Arrays, prefix: str = "") -> None:
         self.folders = CategoryColumn.from_arrays(arrays, f"{prefix}folders")
@@ -148,7 +156,7 @@ class PathColumn:
 
 
 def split_paths(paths: StringColumn, prefix: str = "") -> Arrays:
-    """Folders are long and few, so each is stored once."""
+    """Make the arrays of a `PathColumn`. Folders are long and few, so each is stored only once."""
     folders, names = CategoryColumnBuilder(), StringColumnBuilder()
     for path in paths:
         folder, separator, name = path.rpartition(os.sep)

@@ -1,8 +1,7 @@
-"""Lets a reader look into many files in parallel, and only into those that have changed."""
+"""Lets a format's reader scan many files in parallel, and skip those that have not changed."""
 
 import hashlib
 import os
-import stat
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -13,61 +12,71 @@ import numpy as np
 
 from feeder._core.parallel import Progress, in_parallel
 from feeder._corpus.entry import SkippedClip
-from feeder._corpus.file_watcher import MAX_WATCHED_FAULTS, FileWatcher
+from feeder._corpus.file_watcher import MAX_WATCHED_BAD_FILES, FileWatcher
 from feeder._io.cache_files import load_arrays, save_arrays, write_pieces
-from feeder._io.source import BadDataError
+from feeder._io.source import BadDataError, Stamp, stat_file
 
 Found = TypeVar("Found")
 
 UNPACKED = "unpacked"
-_MEMORY = "found-v1"
+"""The cache's subfolder for decompressed copies of files."""
+_RESULTS_ARRAY = "found-v1"
 
-# By path: the size, the time of change, and what was found, still encoded.
-_Memory = dict[bytes, tuple[int, int, bytes]]
+# For each path: the file's size, its modification time, and the encoded result of its scan.
+_SavedResults = dict[bytes, tuple[int, int, bytes]]
 
 
 class FileScanner:
-    """Keeps its findings in `home`, whose lock the caller holds; without one, it keeps none."""
+    """Runs a function on many files in parallel, and caches each result until its file changes.
+
+    The results are saved in `cache_folder`, whose lock the caller holds. Without that folder,
+    nothing is saved.
+    """
 
     def __init__(
         self,
-        watch: FileWatcher,
-        home: Path | None = None,
+        watcher: FileWatcher,
+        cache_folder: Path | None = None,
         workers: int = 1,
         progress: Progress | None = None,
     ) -> None:
-        self._watch = watch
-        self._home = home
+        self._watcher = watcher
+        self._cache_folder = cache_folder
         self._workers = workers
         self._progress = progress
-        self._stamps: dict[str, tuple[int, int]] = {}
+        self._stamps: dict[str, Stamp] = {}
 
     def scan(
-        self, paths: Sequence[str], look: Callable[[str], Found], kind: type[Found], name: str
+        self,
+        paths: Sequence[str],
+        scan_file: Callable[[str], Found],
+        result_type: type[Found],
+        name: str,
     ) -> Iterator[Found | SkippedClip]:
-        """`look(path)` for each path in order, or why it raised `Unreadable` or `OSError`.
+        """Yield `scan_file(path)` for each path, in order.
 
-        Findings are kept under `name`, so `look` may depend only on the file and the corpus's
-        settings, and must return a `kind` that msgspec can encode.
+        If it raises `BadDataError` or `OSError`, a `SkippedClip` is yielded instead. Results are
+        cached under `name`, so `scan_file` may depend only on the file and the corpus's settings,
+        and must return a `result_type` that msgspec can encode.
         """
-        file = self._home / f"examined-{name}.arrays" if self._home else None
-        settled, earlier = _recall(file)
-        decoder = msgspec.msgpack.Decoder(kind)
-        memory: _Memory = {}
+        file = self._cache_folder / f"examined-{name}.arrays" if self._cache_folder else None
+        settled, earlier = _load_results(file)
+        decoder = msgspec.msgpack.Decoder(result_type)
+        to_save: _SavedResults = {}
 
-        def examine_one(path: str) -> Found | SkippedClip:
+        def scan_one(path: str) -> Found | SkippedClip:
             try:
-                status = os.stat(path)  # noqa: PTH116
-                if not stat.S_ISREG(status.st_mode):
+                status = stat_file(path)
+                if not status.is_regular:
                     raise BadDataError("not a file but a folder or a device")
                 key = os.fsencode(path)
-                stamp = self._stamps[path] = status.st_size, status.st_mtime_ns
+                stamp = self._stamps[path] = status.stamp
                 known = earlier.get(key)
-                if known and known[:2] == stamp and max(stamp[1], status.st_ctime_ns) < settled:
+                if known and known[:2] == stamp and status.is_older_than(settled):
                     with suppress(msgspec.DecodeError):
-                        memory[key] = known
+                        to_save[key] = known
                         return decoder.decode(known[2])
-                found = look(path)
+                found = scan_file(path)
             except BadDataError as error:
                 return SkippedClip(path, 0, str(error))
             except (FileNotFoundError, NotADirectoryError):
@@ -75,42 +84,43 @@ class FileScanner:
             except OSError as error:
                 return SkippedClip(path, 0, f"cannot read the file ({error.strerror})")
             with suppress(UnicodeEncodeError, OverflowError):
-                memory[key] = (*stamp, msgspec.msgpack.encode(found))
+                to_save[key] = (*stamp, msgspec.msgpack.encode(found))
             return found
 
-        faults = 0
-        results = in_parallel(examine_one, paths, self._workers, self._progress)
+        bad_files = 0
+        results = in_parallel(scan_one, paths, self._workers, self._progress)
         for done, (path, found) in enumerate(zip(paths, results, strict=True), 1):
-            self._watch.add_folder_of(path)
-            # Mending a file, or finishing its copy, leaves the time of its folder as it was.
-            if isinstance(found, SkippedClip) and (faults := faults + 1) <= MAX_WATCHED_FAULTS:
-                self._watch.add(path)
-            # Before the last is given, as a reader need not ask for more.
+            self._watcher.add_folder_of(path)
+            # Fixing a file, or finishing its copy, does not change the time of its folder.
+            if (
+                isinstance(found, SkippedClip)
+                and (bad_files := bad_files + 1) <= MAX_WATCHED_BAD_FILES
+            ):
+                self._watcher.add(path)
+            # Save before the last result is yielded, because the reader may not ask for more.
             if file and done == len(paths):
-                encoded = msgspec.msgpack.encode((self._watch.settled, memory))
-                save_arrays(file, {_MEMORY: np.frombuffer(encoded, np.uint8)})
+                encoded = msgspec.msgpack.encode((self._watcher.settled, to_save))
+                save_arrays(file, {_RESULTS_ARRAY: np.frombuffer(encoded, np.uint8)})
             yield found
 
-    def stamp(self, path: str) -> tuple[int, int]:
-        """A file's size and time of change; from before it was examined, if it was."""
-        if stamp := self._stamps.get(path):
-            return stamp
-        status = os.stat(path)  # noqa: PTH116
-        return status.st_size, status.st_mtime_ns
+    def stamp(self, path: str) -> Stamp:
+        """A file's size and modification time. If it was scanned, they are from before that."""
+        return self._stamps.get(path) or stat_file(path).stamp
 
     def unpack(self, path: str, name: str, pieces: Iterable[bytes]) -> str:
-        """Keep `pieces`, the content of the compressed file `path`, in the cache. Says where."""
+        """Save `pieces`, the content of the compressed file `path`, and return the copy's path."""
         key = hashlib.blake2b(os.fsencode(name), digest_size=8).hexdigest()
-        copy = (self._home or self._watch.cache) / UNPACKED / key
+        copy = (self._cache_folder or self._watcher.cache) / UNPACKED / key
         _, modified = self.stamp(path)
         write_pieces(copy, pieces)
-        # So unpacking the same file again changes nothing for those who read the copy.
+        # With the original's time, unpacking it again does not make the copy look changed.
         os.utime(copy, ns=(modified, modified))
         return str(copy.absolute())
 
 
-def _recall(file: Path | None) -> tuple[int, _Memory]:
+def _load_results(file: Path | None) -> tuple[int, _SavedResults]:
+    """Load the `settled` time and the results of the previous scan."""
     arrays = load_arrays(file) if file else None
-    if not arrays or _MEMORY not in arrays:
+    if not arrays or _RESULTS_ARRAY not in arrays:
         return 0, {}
-    return msgspec.msgpack.decode(arrays[_MEMORY].data, type=tuple[int, _Memory])
+    return msgspec.msgpack.decode(arrays[_RESULTS_ARRAY].data, type=tuple[int, _SavedResults])

@@ -1,4 +1,4 @@
-"""Tells cheaply whether the manifests and folders behind an index have changed."""
+"""Checks cheaply whether the manifests and folders that an index was built from have changed."""
 
 import os
 import time
@@ -7,31 +7,39 @@ from contextlib import suppress
 from pathlib import Path
 
 from feeder._io.cache_files import checksum_of
+from feeder._io.source import open_file, stat_file
 
-# File times may be as coarse as this (FAT), so a second change that soon can leave no trace.
+# File times may be as coarse as this (on FAT), so a second change within it may not show.
 TICK_NS = 2_000_000_000
 
-MAX_WATCHED_FAULTS = 10_000
+MAX_WATCHED_BAD_FILES = 10_000
 
 Stamps = dict[str, list[int]]
+"""For each path: its size, modification time and change time, or nothing if it is missing.
+
+A path that changed very recently also has a checksum of its content.
+"""
 
 
 class FileWatcher:
-    """Stamps each manifest and folder, just before it is read."""
+    """Records the size and times of manifests and folders, so that later changes can be detected.
+
+    Add each path just before it is read.
+    """
 
     def __init__(self, cache: Path) -> None:
         self.cache = cache.resolve()
-        """Never part of a corpus, though it may lie inside one."""
+        """The cache folder. It is never part of a corpus, though it may be inside one."""
         self.settled = time.time_ns() - TICK_NS
-        """A file last changed before this time cannot change again unnoticed."""
+        """If a file last changed before this time (in ns), any further change alters its times."""
         self.stamps: Stamps = {}
 
     def add(self, path: str | Path) -> None:
         path = str(path)
         if path not in self.stamps:
-            stamp = _times(path)
+            stamp = _size_and_times(path)
             if stamp and max(stamp[1:]) >= self.settled:
-                stamp.append(_content(path))
+                stamp.append(_content_checksum(path))
             self.stamps[path] = stamp
 
     def add_folder_of(self, path: str) -> None:
@@ -39,26 +47,29 @@ class FileWatcher:
 
 
 def unchanged(stamps: Stamps) -> bool:
+    """Whether every path is still as a `FileWatcher` recorded it."""
     return all(
-        _times(path) == stamp[:3] and (len(stamp) <= 3 or _content(path) == stamp[3])
+        _size_and_times(path) == stamp[:3]
+        and (len(stamp) <= 3 or _content_checksum(path) == stamp[3])
         for path, stamp in stamps.items()
     )
 
 
-def _times(path: str) -> list[int]:
+def _size_and_times(path: str) -> list[int]:
     try:
-        status = Path(path).stat()
+        status = stat_file(Path(path))
     except (OSError, ValueError):
         return []
-    return [status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+    return [status.size, status.modified_ns, status.changed_ns]
 
 
-def _content(path: str) -> int:
+def _content_checksum(path: str) -> int:
+    """A checksum of a file's bytes or of the names in a folder, or -1 if it cannot be read."""
     with suppress(OSError):
         if Path(path).is_dir():
             with os.scandir(os.fsencode(path)) as children:
                 return sum(zlib.crc32(child.name) for child in children)
-        if Path(path).is_file():
-            with Path(path).open("rb") as file:
+        if stat_file(Path(path)).is_regular:
+            with open_file(path) as file:
                 return checksum_of(file)
     return -1

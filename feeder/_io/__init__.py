@@ -1,1 +1,1 @@
-"""Reading and writing bytes. Only this package opens the files of a corpus."""
+"""Reads and writes bytes. Only this package opens the data files of a corpus: see source.py."""

@@ -1,7 +1,8 @@
-"""Bytes from many files in one native call, which is several times cheaper for the GIL.
+"""The batched form of the byte source: reads ranges of many local files in one native call.
 
-It handles only what is in order: Linux, and files that have not changed. For anything else the
-caller reads clip by clip, and so learns the cause.
+For each file it does what `open_source`, `stamp` and `read_into` do in source.py, but it holds the
+GIL for several times less. It works only on Linux, and only for files that have not changed. If it
+fails, the caller reads clip by clip through source.py, which reports the cause.
 """
 
 import ctypes
@@ -15,35 +16,44 @@ from feeder._core.arrays import Bytes, Ints, Ints2D
 from feeder._core.once import once
 
 _MAX_PATH_BYTES = 4096
-_STATUS_WORDS = 32  # of Linux's struct statx
+_STATX_INTEGERS = 32  # the size of Linux's struct statx, in 64-bit integers
 
-# Where clips lie. `file` is the address and the length of a folder's name and of a file's, which
-# the index holds, and then the file's size and time.
+# Where one clip's bytes are stored:
+# - `file`: the address and length of the folder's name in the index's memory, the same for the
+#   file's name, and then the size and modification time that the file must still have.
+# - `offset`: the clip's first byte in the file.
+# - `coded_bytes`: the size of audio that may be 16-bit mono FLAC, or one of the two values below.
 EXTENT = np.dtype([("file", np.int64, 6), ("offset", np.int64), ("coded_bytes", np.int64)])
 Extents = NDArray[np.void]
-# `coded_bytes` of bare 16-bit mono samples, and of a clip that cannot be read in bulk. For any
-# other it is the length of what may be 16-bit mono FLAC.
-PLAIN, OTHER = 0, -1
+PLAIN = 0  # uncompressed 16-bit mono samples
+OTHER = -1  # a clip that cannot be read in a batched call
 
 
-def orders(extents: Extents, skips: Ints, counts: Ints, at: Ints) -> Ints2D:
-    """To read so many bytes of each clip, past the first `skips`, to its place `at`."""
-    columns = extents["file"], extents["offset"] + skips, counts, at
+def orders(locations: Extents, skips: Ints, counts: Ints, out_starts: Ints) -> Ints2D:
+    """Build the table for `read_all`, with a row for each clip.
+
+    A row skips `skips` bytes of its clip, then reads `counts` bytes to `out_starts` in the output.
+    """
+    columns = locations["file"], locations["offset"] + skips, counts, out_starts
     return np.ascontiguousarray(np.column_stack(columns), np.int64)
 
 
-def read_all(orders: Ints2D, out: Bytes) -> bool:
-    """Whether every order was met. The indexes that they are from must still be open."""
-    program = load()
-    path, status = np.empty(_MAX_PATH_BYTES, np.uint8), np.empty(_STATUS_WORDS, np.int64)
-    return program is not None and program(orders, path, status, out)
+def read_all(requests: Ints2D, out: Bytes) -> bool:
+    """Do all the reads, and return whether every one succeeded.
+
+    `requests` points into the memory of corpus indexes, which must still be open.
+    """
+    kernel = load()
+    path, status = np.empty(_MAX_PATH_BYTES, np.uint8), np.empty(_STATX_INTEGERS, np.int64)
+    return kernel is not None and kernel(requests, path, status, out)
 
 
 @once
 def load() -> Callable[..., bool] | None:
-    is_fit = sys.platform == "linux" and sys.byteorder == "little" and sys.maxsize > 2**32
+    """Compile or load the native reader, or return None if this platform cannot run it."""
+    is_supported = sys.platform == "linux" and sys.byteorder == "little" and sys.maxsize > 2**32
     if (
-        not is_fit
+        not is_supported
         or sys.getfilesystemencoding() != "utf-8"
         or not hasattr(ctypes.CDLL(None), "statx")
     ):

@@ -1,6 +1,6 @@
-"""Cache files that are whole or absent, whenever their writer dies.
+"""Writes Feeder's own cache files so that each is complete or absent, even if its writer dies.
 
-An arrays file holds a preamble, a line of JSON that lists the contents, and the aligned arrays.
+An `.arrays` file holds a preamble, a line of JSON that lists the contents, and the aligned arrays.
 """
 
 import errno
@@ -33,7 +33,7 @@ def write_atomically(path: Path, data: bytes) -> None:
 
 
 def cached_arrays(folder: Path, build: Callable[[], Mapping[str, NDArray[Any]]]) -> Arrays:
-    """The read-only arrays kept in `folder`. One process builds them if absent or damaged."""
+    """Map the read-only arrays in `folder`. If they are absent or damaged, one process builds."""
     path = folder / "columns.arrays"
     if (arrays := load_arrays(path)) is not None:
         return arrays
@@ -45,9 +45,9 @@ def cached_arrays(folder: Path, build: Callable[[], Mapping[str, NDArray[Any]]])
 
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """Make `folder`, and be its only writer. The lock dies with the process."""
+    """Create `folder` and hold its write lock. The lock is released if the process dies."""
     lock = FileLock(folder / "lock")
-    with _explaining_failure(folder):
+    with _explain_write_errors(folder):
         folder.mkdir(parents=True, exist_ok=True)
         try:
             lock.acquire()
@@ -60,7 +60,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
-    """Write `arrays` while holding the lock, and return them mapped from the file."""
+    """Write `arrays`, and return them mapped from the file. The caller holds the folder's lock."""
     contents = {}
     pieces: list[bytes | memoryview] = []
     offset = 0
@@ -79,7 +79,7 @@ def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
             abandoned.unlink()
     write_pieces(path, [_PREAMBLE.pack(_MAGIC, checksum), table, *pieces])
     with path.open("rb") as file:
-        return _map(file)
+        return _map_arrays(file)
 
 
 def load_arrays(path: Path) -> Arrays | None:
@@ -89,7 +89,7 @@ def load_arrays(path: Path) -> Arrays | None:
             magic, checksum = _PREAMBLE.unpack(file.read(_PREAMBLE.size))
             if magic != _MAGIC or checksum != checksum_of(file):
                 return None
-            return _map(file)
+            return _map_arrays(file)
     except (OSError, ValueError, struct.error):
         return None
 
@@ -102,7 +102,7 @@ def checksum_of(file: BinaryIO) -> int:
     return checksum
 
 
-def _map(file: BinaryIO) -> Arrays:
+def _map_arrays(file: BinaryIO) -> Arrays:
     memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     body = memory.find(b"\n", _PREAMBLE.size) + 1
     return {
@@ -112,9 +112,9 @@ def _map(file: BinaryIO) -> Arrays:
 
 
 def write_pieces(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
-    """Like `write_atomically`, for more than memory should hold."""
+    """Like `write_atomically`, for data that is too large to hold in memory at once."""
     temporary = path.with_name(f".{path.name}.{secrets.token_hex(4)}.tmp")
-    with _explaining_failure(path):
+    with _explain_write_errors(path):
         path.parent.mkdir(parents=True, exist_ok=True)
         try:
             with temporary.open("xb") as file:
@@ -127,7 +127,7 @@ def write_pieces(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
 
 
 @contextmanager
-def _explaining_failure(path: Path) -> Iterator[None]:
+def _explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:

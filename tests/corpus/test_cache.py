@@ -30,17 +30,17 @@ def probed(monkeypatch):
     """The names of the files that are opened for indexing."""
     names, probe = [], audio.probe_audio
 
-    def spy(path, *extent):
+    def spy(path, *member):
         names.append(os.path.split(path)[1])
-        return probe(path, *extent)
+        return probe(path, *member)
 
-    monkeypatch.setattr(audio, "probe", spy)
+    monkeypatch.setattr(audio, "probe_audio", spy)
     return names
 
 
 @pytest.fixture
 def settled(monkeypatch):
-    """Takes even files that were just written for long settled."""
+    """Treats even files that were just written as old enough to trust their times."""
     monkeypatch.setattr(file_watcher, "TICK_NS", 0)
 
 
@@ -99,7 +99,9 @@ def test_a_copy_elsewhere_has_the_same_digest(tmp_path, manifest, index_of):
     assert index.digest == index_of(manifest).digest
 
 
-def test_a_renewal_with_the_same_digest_keeps_its_folder_but_not_old_facts(manifest, index_of):
+def test_a_renewal_with_the_same_digest_keeps_its_folder_but_updates_file_details(
+    manifest, index_of
+):
     before = index_of(manifest)
     write(before.folder / "tokens", b"derived")
     write(manifest.parent / "a.wav", encoded(noise("a"), "FLAC"))
@@ -110,7 +112,7 @@ def test_a_renewal_with_the_same_digest_keeps_its_folder_but_not_old_facts(manif
     assert (list(before.ids), before.origin(0)[1]) == (["x", "y"], 2)
 
 
-def test_an_unchanged_corpus_is_not_looked_at_again(manifest, index_of):
+def test_an_unchanged_corpus_is_not_scanned_again(manifest, index_of):
     calls = []
     index_of(manifest, progress=lambda *counts: calls.append(counts))
     assert calls == [(1, 2), (2, 2)]
@@ -131,7 +133,7 @@ def test_growth_probes_only_what_is_new_and_keeps_the_old_snapshot(
 
 def test_changes_are_noticed_when_file_times_stand_still(manifest, index_of, monkeypatch):
     stamp = [0, 2**62, 2**62]
-    monkeypatch.setattr(file_watcher, "_times", lambda path: list(stamp))
+    monkeypatch.setattr(file_watcher, "_size_and_times", lambda path: list(stamp))
     index_of(manifest)
     assert index_of(write(manifest, TABLE.replace("Go.", "So."))).texts[0] == "So."
     index_of(manifest.parent, format="folder")
@@ -139,7 +141,7 @@ def test_changes_are_noticed_when_file_times_stand_still(manifest, index_of, mon
     assert len(index_of(manifest.parent, format="folder")) == 4
 
 
-def test_audio_that_arrives_or_is_mended_is_noticed(manifest, index_of):
+def test_audio_that_arrives_or_is_fixed_is_noticed(manifest, index_of):
     write(manifest, "a.wav\nb.wav\nnew/d.wav")
     write(manifest.parent / "b.wav", b"")
     assert_holds(index_of(manifest), "a")
@@ -211,9 +213,9 @@ print(open_index(settings, Path(sys.argv[2]), workers=2, progress=progress).dige
 """
 
 
-def open_at_once(manifest, cache, *fates):
-    """The words printed by processes that all open the index at one signal."""
-    commands = [[sys.executable, "-c", OPENER, manifest, cache, fate] for fate in fates]
+def open_at_once(manifest, cache, *modes):
+    """Open the index in several processes at the same moment, and return the words they print."""
+    commands = [[sys.executable, "-c", OPENER, manifest, cache, mode] for mode in modes]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     processes = [subprocess.Popen(command, **pipes) for command in commands]
     for process in processes:

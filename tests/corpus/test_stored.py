@@ -1,4 +1,4 @@
-"""What readers may say of stored arrays, and the identity of clips in audio files."""
+"""The array references that a format's reader may give, and the source hashes of clips."""
 
 import json
 import os
@@ -11,7 +11,7 @@ import soundfile
 
 from feeder._codecs.array_refs import ArrayRef, EncodedSpan
 from feeder._core.errors import DataError
-from feeder._corpus import formats
+from feeder._corpus import detect
 from feeder._corpus.entry import ClipEntry, FrameTiming
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.parsing.files import CorpusFormat
@@ -25,7 +25,7 @@ SAMPLES = np.arange(800, dtype=np.int16)
 @pytest.fixture
 def index_by(tmp_path, index_of, monkeypatch):
     def index_by(read, **settings):
-        monkeypatch.setattr(formats, "FORMATS", [CorpusFormat("own", lambda _: True, read)])
+        monkeypatch.setattr(detect, "FORMATS", [CorpusFormat("own", lambda _: True, read)])
         return index_of(tmp_path, verify=True, **settings)
 
     return index_by
@@ -48,7 +48,7 @@ def test_every_way_to_store_values(tmp_path, index_by):
     index = index_by(
         clips(
             ArrayRef(stored("plain", VALUES.tobytes()), "<f4", (2, 3, 4), 3),
-            ArrayRef(stored("turned", VALUES.T.tobytes()), "<f4", (4, 3, 2), 3).transposed(),
+            ArrayRef(stored("transposed", VALUES.T.tobytes()), "<f4", (4, 3, 2), 3).transposed(),
             ArrayRef(stored("halves", halves), "bfloat16", (2, 3, 4), 3),
             ArrayRef(
                 stored("text", text), "<f4", (2, 3, 4), 1, None, EncodedSpan("latin1", 3, len(text))
@@ -63,10 +63,10 @@ def test_every_way_to_store_values(tmp_path, index_by):
         np.testing.assert_array_equal(index.arrays["x"].read(row, 1, 3), VALUES[..., 1:3])
 
 
-def test_impossible_places_are_left_out(tmp_path, index_by):
+def test_invalid_array_references_are_skipped(tmp_path, index_by):
     (file := tmp_path / "data").write_bytes(bytes(16))
     path = str(file)
-    faults = {
+    invalid = {
         "ends at offset 20, but data at 16": ArrayRef(path, "<f4", (4,), 4),
         "ends at offset 17": ArrayRef(path, "<f4", (4,), packed=EncodedSpan("deflate", 1, 16)),
         "is damaged": ArrayRef(path, "<f4", (4,), 12, (-4,)),
@@ -76,9 +76,9 @@ def test_impossible_places_are_left_out(tmp_path, index_by):
         "cannot be read": ArrayRef(f"{path}.lost", "<f4", (4,)),
     }
     index = index_by(
-        clips(*faults.values(), ArrayRef(path, "<f4", (4,), 0, None, EncodedSpan("deflate", 2, 9)))
+        clips(*invalid.values(), ArrayRef(path, "<f4", (4,), 0, None, EncodedSpan("deflate", 2, 9)))
     )
-    for line, (cause, skipped) in enumerate(zip(faults, index.skipped, strict=True), 1):
+    for line, (cause, skipped) in enumerate(zip(invalid, index.skipped, strict=True), 1):
         assert (skipped.line, cause in skipped.cause) == (line, True)
     with pytest.raises(DataError, match="data, at offset 2: damaged"):
         index.arrays["x"].read(0)

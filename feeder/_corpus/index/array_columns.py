@@ -1,4 +1,4 @@
-"""Gathers the entries' `ArrayRef`s into columns."""
+"""Collects the `ArrayRef`s of a corpus's entries into columns, and converts them for the index."""
 
 import math
 import os
@@ -22,23 +22,24 @@ from feeder._codecs.array_refs import (
 from feeder._core.arrays import Arrays
 from feeder._corpus.columns import StringColumn, split_paths
 from feeder._corpus.entry import CorpusMetadata
+from feeder._io.source import Stamp
 
 MAX_INNER_AXES = 3
 ENCODINGS = (None, *get_args(Encoding))
 INLINE = -1
-"""In place of a file's number."""
+"""The file number of an array whose values are stored in the index itself."""
 
-PLACE = struct.Struct(f"<iBBqqqq{MAX_INNER_AXES}q")
-"""One clip's array as one record, which the hot path unpacks in one call."""
-PLACE_FIELDS = np.dtype(
+PACKED_ARRAY_LOCATION = struct.Struct(f"<iBBqqqq{MAX_INNER_AXES}q")
+"""Where one clip's array is stored, as one record, which the hot path unpacks in one call."""
+ARRAY_LOCATION_DTYPE = np.dtype(
     [
         ("file", "<i4"),
         ("dtype", "u1"),
         ("encoding", "u1"),
         ("packed", "<i8", 2),
         ("offset", "<i8"),
-        ("step", "<i8"),
-        ("inner_steps", "<i8", MAX_INNER_AXES),
+        ("stride", "<i8"),
+        ("inner_strides", "<i8", MAX_INNER_AXES),
     ]
 )
 """The same record, for work on all rows at once."""
@@ -47,30 +48,37 @@ _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
 class ArrayColumn(NamedTuple):
-    """The arrays of one name. Only `rows` have one, and the other columns run along those."""
+    """The locations and shapes of one named array, such as "mel", for all clips that have it."""
 
     rows: NDArray[np.int64]
-    places: NDArray[Any]
+    """The rows that have this array. The next four fields have one value for each of them."""
+    locations: NDArray[Any]
     lengths: NDArray[np.int64]
     checksums: NDArray[np.int64]
     shape_codes: NDArray[np.int64]
+    """Positions in `inner_shapes`."""
     inner_shapes: list[tuple[int, ...]]
+    """The distinct shapes, without the time axis."""
     inline: NDArray[np.uint8]
+    """The values of the arrays that are stored in the index."""
 
 
 class ArrayColumns(NamedTuple):
+    """The `ArrayColumn` of every array name in a corpus, and the files that hold the values."""
+
     columns: dict[str, ArrayColumn]
     paths: StringColumn
     stamps: NDArray[np.int64]
-    """[files, 2]: size and time of change."""
+    """[files, 2]: each file's size and modification time."""
 
 
 class ArraysBuilder:
-    """Gathers arrays row by row. `stamp` gives a file's size and time from before it was read."""
+    """Builds `ArrayColumns` from the array references of one clip after another."""
 
-    def __init__(self, stamp: Callable[[str], tuple[int, int]]) -> None:
+    def __init__(self, stamp: Callable[[str], Stamp]) -> None:
+        """`stamp` gives the size and time that a file had before it was scanned."""
         self._stamp = stamp
-        self._columns: dict[str, _ColumnBuilder] = {}
+        self._columns: dict[str, _ArrayColumnBuilder] = {}
         self._files: dict[str, int] = {}
         self._stamps = array("q")
 
@@ -78,16 +86,16 @@ class ArraysBuilder:
         return len(self._columns)
 
     def faults(self, refs: dict[str, ArrayRef]) -> Iterator[str]:
-        """Why `refs` could not be served."""
+        """Yield the reason for each of `refs` that could not be served."""
         for name, ref in refs.items():
-            if fault := _impossible(ref) or self._outside(ref):
-                yield f"its array `{name}` {fault}"
+            if cause := _check_reference(ref) or self._check_bounds(ref):
+                yield f"its array `{name}` {cause}"
 
     def append(self, row: int, refs: dict[str, ArrayRef]) -> None:
-        """Add `refs`, which have no faults."""
+        """Add the arrays of a clip. They must have been checked, and have no errors."""
         for name, ref in refs.items():
             if name not in self._columns:
-                self._columns[name] = _ColumnBuilder()
+                self._columns[name] = _ArrayColumnBuilder()
             self._columns[name].append(row, ref, self._files[ref.path] if ref.path else INLINE)
 
     def finish(self) -> ArrayColumns:
@@ -95,7 +103,8 @@ class ArraysBuilder:
         stamps = np.frombuffer(self._stamps, np.int64).reshape(-1, 2)
         return ArrayColumns(columns, StringColumn.of(self._files), stamps)
 
-    def _outside(self, ref: ArrayRef) -> str | None:
+    def _check_bounds(self, ref: ArrayRef) -> str | None:
+        """Check that the array fits in its file. A file that is new also gets its number here."""
         size = len(ref.data)
         if ref.path:
             if ref.path not in self._files:
@@ -111,7 +120,7 @@ class ArraysBuilder:
         return None
 
 
-def _impossible(ref: ArrayRef) -> str | None:
+def _check_reference(ref: ArrayRef) -> str | None:
     if ref.dtype not in _DTYPE_CODES:
         return f"holds values of type {ref.dtype}, not plain numbers"
     if not 1 <= len(ref.shape) <= MAX_INNER_AXES + 1:
@@ -127,9 +136,11 @@ def _impossible(ref: ArrayRef) -> str | None:
     return None
 
 
-class _ColumnBuilder:
+class _ArrayColumnBuilder:
+    """Builds the `ArrayColumn` of one array name, row by row."""
+
     def __init__(self) -> None:
-        self._places = bytearray()
+        self._locations = bytearray()
         self._inline = bytearray()
         self._integers = array("q")
         self._shapes: dict[tuple[int, ...], int] = {}
@@ -143,25 +154,24 @@ class _ColumnBuilder:
         packed = (0, 0, 0)
         if ref.packed:
             packed = ENCODINGS.index(ref.packed.encoding), ref.packed.offset, ref.packed.size
-        *inner, step = ref.steps
+        *inner, stride = ref.steps
         inner += [0] * (MAX_INNER_AXES - len(inner))
-        self._places += PLACE.pack(file, _DTYPE_CODES[ref.dtype], *packed, offset, step, *inner)
+        self._locations += PACKED_ARRAY_LOCATION.pack(
+            file, _DTYPE_CODES[ref.dtype], *packed, offset, stride, *inner
+        )
         shape_code = self._shapes.setdefault(tuple(ref.shape[:-1]), len(self._shapes))
         self._integers.extend((row, ref.shape[-1], checksum, shape_code))
 
     def finish(self) -> ArrayColumn:
         rows, lengths, checksums, codes = np.frombuffer(self._integers, np.int64).reshape(-1, 4).T
-        places = np.frombuffer(self._places, PLACE_FIELDS)
+        locations = np.frombuffer(self._locations, ARRAY_LOCATION_DTYPE)
         inline = np.frombuffer(self._inline, np.uint8)
-        return ArrayColumn(rows, places, lengths, checksums, codes, list(self._shapes), inline)
+        return ArrayColumn(rows, locations, lengths, checksums, codes, list(self._shapes), inline)
 
 
-# MERGED: Makes the index's columns of the gathered arrays.
-
-
-def odd_shapes(gathered: ArrayColumns, keep: NDArray[np.bool_]) -> Iterator[tuple[int, str]]:
-    """The rows whose arrays could not share a batch with most others, each with the cause."""
-    for name, column in gathered.columns.items():
+def mismatched_shapes(arrays: ArrayColumns, keep: NDArray[np.bool_]) -> Iterator[tuple[int, str]]:
+    """Yield the rows whose arrays differ in shape from most others, each with a message."""
+    for name, column in arrays.columns.items():
         kept = keep[column.rows]
         if len(column.inner_shapes) > 1 and kept.any():
             usual = int(np.bincount(column.shape_codes[kept]).argmax())
@@ -175,42 +185,46 @@ def odd_shapes(gathered: ArrayColumns, keep: NDArray[np.bool_]) -> Iterator[tupl
 
 
 def lengths_of(column: ArrayColumn, rows: int) -> NDArray[np.int64]:
-    """For each of all `rows`; -1 where it has no such array."""
+    """The array's length in each of the corpus's `rows` rows, or -1 where a row has none."""
     lengths = np.full(rows, -1, np.int64)
     lengths[column.rows] = column.lengths
     return lengths
 
 
-def tabulate(
-    gathered: ArrayColumns, facts: CorpusMetadata, keep: NDArray[np.bool_]
+def to_index_columns(
+    arrays: ArrayColumns, corpus: CorpusMetadata, keep: NDArray[np.bool_]
 ) -> tuple[dict[str, Any], Arrays, Arrays]:
-    """Of the rows kept: notes on each array, the columns that decide batches, and the others."""
-    notes: dict[str, Any] = {}
-    deciding: Arrays = {}
-    others: Arrays = {}
-    for name, column in gathered.columns.items():
+    """Convert the rows in `keep` for the index.
+
+    Returns the metadata of each array name, the columns that affect batches (and so the digest),
+    and the columns that only say where the values are.
+    """
+    metadata: dict[str, Any] = {}
+    hashed: Arrays = {}
+    unhashed: Arrays = {}
+    for name, column in arrays.columns.items():
         kept = keep[column.rows]
         if not kept.any():
             continue
-        places = np.zeros(len(keep), PLACE_FIELDS)
-        places["file"] = INLINE
-        places[column.rows] = column.places
+        locations = np.zeros(len(keep), ARRAY_LOCATION_DTYPE)
+        locations["file"] = INLINE
+        locations[column.rows] = column.locations
         checksums = np.zeros(len(keep), np.uint32)
         checksums[column.rows] = column.checksums
-        dtypes = [served_dtype(DTYPES[code]) for code in np.unique(column.places["dtype"][kept])]
-        rate, hop = facts.timing.get(name) or (None, 1 if name == AUDIO else None)
-        notes[name] = {
+        dtypes = [served_dtype(DTYPES[code]) for code in np.unique(column.locations["dtype"][kept])]
+        rate, hop = corpus.timing.get(name) or (None, 1 if name == AUDIO else None)
+        metadata[name] = {
             "dtype": np.result_type(*dtypes).str,
             "inner_shape": list(map(int, column.inner_shapes[column.shape_codes[kept][0]])),
             "sample_rate": rate and int(rate),
             "hop_length": hop and int(hop),
-            "made_with": facts.made_with.get(name, {}),
+            "made_with": corpus.made_with.get(name, {}),
         }
-        deciding[f"arrays.{name}.lengths"] = lengths_of(column, len(keep))[keep]
-        deciding[f"arrays.{name}.checksums"] = checksums[keep]
-        others[f"arrays.{name}.places"] = places[keep].view(np.uint8)
-        others[f"arrays.{name}.inline"] = column.inline
-    if notes:
-        others |= split_paths(gathered.paths, "array_files.")
-        others["array_files.stamps"] = gathered.stamps
-    return notes, deciding, others
+        hashed[f"arrays.{name}.lengths"] = lengths_of(column, len(keep))[keep]
+        hashed[f"arrays.{name}.checksums"] = checksums[keep]
+        unhashed[f"arrays.{name}.places"] = locations[keep].view(np.uint8)
+        unhashed[f"arrays.{name}.inline"] = column.inline
+    if metadata:
+        unhashed |= split_paths(arrays.paths, "array_files.")
+        unhashed["array_files.stamps"] = arrays.stamps
+    return metadata, hashed, unhashed

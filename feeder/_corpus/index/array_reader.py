@@ -1,6 +1,5 @@
-"""Any part of a clip's stored array, in one read. This is the daemon's hot path."""
+"""Reads any range of frames of a clip's array from its file. This is the daemon's hot path."""
 
-import os
 import zlib
 from collections.abc import Mapping
 from contextlib import suppress
@@ -16,77 +15,40 @@ from feeder._core.arrays import Arrays
 from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.columns import PathColumn
-from feeder._corpus.index.array_columns import ENCODINGS, INLINE, PLACE
-from feeder._io.source import READ_ONLY, BadDataError, changed, read_into
+from feeder._corpus.index.array_columns import ENCODINGS, INLINE, PACKED_ARRAY_LOCATION
+from feeder._io.source import BadDataError, file_changed_error, open_source, stat_file
 
-_STORED = list(map(stored_dtype, DTYPES))
-_WORTH_SKIPPING_BYTES = 16_384
-_BFLOAT16 = DTYPES.index(BFLOAT16)
-
-
-class ArrayFiles:
-    """The files that hold an index's arrays, as they were when it was made."""
-
-    def __init__(self, arrays: Arrays) -> None:
-        self.paths = PathColumn(arrays, "array_files.")
-        self._stamps = arrays["array_files.stamps"].reshape(-1).data
-
-    def is_replaced(self, file: int) -> bool:
-        """Whether the file has been removed or written again."""
-        try:
-            status = os.stat(self.paths[file])  # noqa: PTH116
-        except FileNotFoundError:
-            return True
-        return [status.st_size, status.st_mtime_ns] != list(self._stamps[2 * file : 2 * file + 2])
-
-    def fetch(
-        self, file: int, offset: int, size: int, runs: int = 1, stride: int = 0
-    ) -> NDArray[np.uint8]:
-        """`runs` stretches of `size` bytes that lie `stride` apart, end to end."""
-        raw = np.empty(runs * size, np.uint8)
-        descriptor = os.open(self.paths[file], READ_ONLY)
-        try:
-            for run in range(runs):
-                read_into(descriptor, raw[run * size : (run + 1) * size], offset + run * stride)
-            # Afterwards, so that a write during the read is noticed too.
-            status = os.fstat(descriptor)
-        except BadDataError:
-            raise changed("it is shorter") from None
-        finally:
-            os.close(descriptor)
-        if status.st_size != self._stamps[2 * file]:
-            raise changed(f"{status.st_size:,} bytes, not {self._stamps[2 * file]:,}")
-        if status.st_mtime_ns != self._stamps[2 * file + 1]:
-            raise changed("it was written again")
-        return raw
+_STORED_DTYPES = list(map(stored_dtype, DTYPES))
+_MIN_GAP_BYTES = 16_384  # a smaller gap is cheaper to read than to skip
+_BFLOAT16_CODE = DTYPES.index(BFLOAT16)
 
 
 class ArrayReader:
-    """The arrays of one name, one for each clip, with time as the last axis."""
+    """Reads one named array, such as "mel", for any clip of a corpus. Time is the last axis."""
 
-    def __init__(self, name: str, notes: Mapping[str, Any], arrays: Arrays, files: ArrayFiles):
+    def __init__(self, name: str, metadata: Mapping[str, Any], arrays: Arrays, files: "ArrayFiles"):
         self.name = name
-        self.dtype: np.dtype[Any] = np.dtype(notes["dtype"])
-        """Holds the values of every clip, though `read` may give a narrower one."""
-        self.inner_shape: tuple[int, ...] = tuple(notes["inner_shape"])
+        self.dtype: np.dtype[Any] = np.dtype(metadata["dtype"])
+        """A dtype that can hold the values of every clip. `read` may give a narrower one."""
+        self.inner_shape: tuple[int, ...] = tuple(metadata["inner_shape"])
         """The axes before the last."""
         self.lengths: NDArray[np.int64] = arrays[f"arrays.{name}.lengths"]
-        """The last axis of each clip's array, or -1 where the clip has none."""
-        self.sample_rate: int | None = notes["sample_rate"]
-        self.hop_length: int | None = notes["hop_length"]
-        """With `sample_rate`: known if the array runs along the audio, and the corpus says how."""
-        self.made_with: Mapping[str, float] = MappingProxyType(notes["made_with"])
+        """The number of frames in each clip's array, or -1 where the clip has none."""
+        self.sample_rate: int | None = metadata["sample_rate"]
+        self.hop_length: int | None = metadata["hop_length"]
+        """This and `sample_rate` are known if the corpus says how the frames align with audio."""
+        self.made_with: Mapping[str, float] = MappingProxyType(metadata["made_with"])
         """The mel settings that the corpus states."""
         self._files = files
         self._lengths = self.lengths.data
-        self._places = arrays[f"arrays.{name}.places"].data
+        self._locations = arrays[f"arrays.{name}.places"].data
         self._inline = arrays[f"arrays.{name}.inline"]
         self._last_indices = [count - 1 for count in self.inner_shape]
 
     def read(
         self, row: int, start: int = 0, stop: int | None = None, stopwatch: Stopwatch | None = None
     ) -> NDArray[Any]:
-        """Frames [start, stop) of a clip. They may have any strides, and may be read-only."""
+        """Read frames [start, stop) of a clip. The result may have any strides, or be read-only."""
         length = self._lengths[row]
         if length < 0:
             raise DataError(f"Clip {row} of the corpus has no array `{self.name}`.")
@@ -96,22 +58,31 @@ class ArrayReader:
         shape = (*self.inner_shape, stop - start)
         if 0 in shape:
             return np.empty(shape, self.dtype)
-        file, code, encoding, packed_at, packed_size, offset, step, *steps = PLACE.unpack_from(
-            self._places, int(row) * PLACE.size
+        file, dtype_code, encoding, packed_offset, packed_size, offset, stride, *inner_strides = (
+            PACKED_ARRAY_LOCATION.unpack_from(
+                self._locations, int(row) * PACKED_ARRAY_LOCATION.size
+            )
         )
-        dtype = _STORED[code]
-        offset += start * step
-        run = (stop - start - 1) * step + dtype.itemsize
-        size = sum(map(mul, self._last_indices, steps)) + run
+        dtype = _STORED_DTYPES[dtype_code]
+        offset += start * stride
+        band_bytes = (stop - start - 1) * stride + dtype.itemsize
+        size = sum(map(mul, self._last_indices, inner_strides)) + band_bytes
         try:
             if file == INLINE:
                 raw = self._inline[offset : offset + size]
             else:
-                span: tuple[int, ...] = (packed_at, packed_size) if encoding else (offset, size)
-                if not encoding and len(shape) == 2 and steps[0] - run > _WORTH_SKIPPING_BYTES:
-                    # Band after band, with most of each outside the crop.
-                    span, steps = (offset, run, shape[0], steps[0]), [run]
-                raw = self._files.fetch(file, *span)
+                span: tuple[int, ...] = (packed_offset, packed_size) if encoding else (offset, size)
+                if (
+                    not encoding
+                    and len(shape) == 2
+                    and inner_strides[0] - band_bytes > _MIN_GAP_BYTES
+                ):
+                    # The bands are stored one after another. Read only the crop from each.
+                    span, inner_strides = (
+                        (offset, band_bytes, shape[0], inner_strides[0]),
+                        [band_bytes],
+                    )
+                raw = self._files.read(file, *span)
                 if stopwatch:
                     stopwatch.lap("disk")
                 if encoding:
@@ -122,30 +93,72 @@ class ArrayReader:
             cause = error.strerror if isinstance(error, OSError) else error
             raise DataError(
                 f"Cannot read `{self.name}` from {self._files.paths[file]}, at offset "
-                f"{packed_at if encoding else offset:,}: {cause}."
+                f"{packed_offset if encoding else offset:,}: {cause}."
             ) from error
-        values: NDArray[Any] = np.ndarray(shape, dtype, raw, 0, (*steps[: len(shape) - 1], step))
-        if code == _BFLOAT16:
+        values: NDArray[Any] = np.ndarray(
+            shape, dtype, raw, 0, (*inner_strides[: len(shape) - 1], stride)
+        )
+        if dtype_code == _BFLOAT16_CODE:
             return widen_bfloat16(values)
         return values if dtype.isnative else values.astype(dtype.newbyteorder("="))
 
     def is_replaced(self, row: int) -> bool:
-        file = PLACE.unpack_from(self._places, int(row) * PLACE.size)[0]
+        """Whether the file with a clip's array has been removed or rewritten."""
+        file = PACKED_ARRAY_LOCATION.unpack_from(
+            self._locations, int(row) * PACKED_ARRAY_LOCATION.size
+        )[0]
         with suppress(OSError):
             return file != INLINE and self._files.is_replaced(file)
         return False
 
     def place(self, row: int) -> str:
-        """Where a clip's array lies, for messages."""
-        file, _, encoding, packed_at, _, offset, *_ = PLACE.unpack_from(
-            self._places, int(row) * PLACE.size
+        """Describe where a clip's array is stored, for messages."""
+        file, _, encoding, packed_offset, _, offset, *_ = PACKED_ARRAY_LOCATION.unpack_from(
+            self._locations, int(row) * PACKED_ARRAY_LOCATION.size
         )
         if file == INLINE:
             return "the index"
-        return f"{self._files.paths[file]}, at offset {packed_at if encoding else offset:,}"
+        return f"{self._files.paths[file]}, at offset {packed_offset if encoding else offset:,}"
+
+
+class ArrayFiles:
+    """The files that hold an index's arrays, with the size and time that each had at indexing."""
+
+    def __init__(self, arrays: Arrays) -> None:
+        self.paths = PathColumn(arrays, "array_files.")
+        self._stamps = arrays["array_files.stamps"].reshape(-1).data
+
+    def is_replaced(self, file: int) -> bool:
+        """Whether the file has been removed or rewritten."""
+        try:
+            return stat_file(self.paths[file]).stamp != tuple(self._stamps[2 * file : 2 * file + 2])
+        except FileNotFoundError:
+            return True
+
+    def read(
+        self, file: int, offset: int, size: int, count: int = 1, stride: int = 0
+    ) -> NDArray[np.uint8]:
+        """Read `count` ranges of `size` bytes that start `stride` apart, and join them."""
+        raw = np.empty(count * size, np.uint8)
+        source = open_source(self.paths[file])
+        try:
+            for i in range(count):
+                source.read_into(raw[i * size : (i + 1) * size], offset + i * stride)
+            # The check comes last, so that it also notices a write during the read.
+            file_size, modified_ns = source.stamp()
+        except BadDataError:
+            raise file_changed_error("it is shorter") from None
+        finally:
+            source.close()
+        if file_size != self._stamps[2 * file]:
+            raise file_changed_error(f"{file_size:,} bytes, not {self._stamps[2 * file]:,}")
+        if modified_ns != self._stamps[2 * file + 1]:
+            raise file_changed_error("it was written again")
+        return raw
 
 
 def _decode(raw: NDArray[np.uint8], encoding: int, offset: int, size: int) -> NDArray[np.uint8]:
+    """Decode an `EncodedSpan`, and return `size` bytes at `offset` of the result."""
     try:
         if ENCODINGS[encoding] == "deflate":
             data = zlib.decompressobj(-zlib.MAX_WBITS).decompress(raw.data, offset + size)
@@ -155,4 +168,4 @@ def _decode(raw: NDArray[np.uint8], encoding: int, offset: int, size: int) -> ND
         raise BadDataError(f"damaged ({error})") from None
     if len(data) < offset + size:
         raise BadDataError(f"damaged: it decodes to {len(data):,} of {offset + size:,} bytes")
-    return np.frombuffer(data, np.uint8, size, offset).copy()  # which aligns the values
+    return np.frombuffer(data, np.uint8, size, offset).copy()  # the copy aligns the values

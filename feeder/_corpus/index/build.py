@@ -1,4 +1,4 @@
-"""Decides which entries are usable clips, and makes the index's arrays of them."""
+"""Decides which entries are usable clips, and builds the columns of the index from them."""
 
 import hashlib
 import json
@@ -8,45 +8,47 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._codecs.array_refs import AUDIO, MEL
-from feeder._core.arrays import Arrays, Ints
-from feeder._core.errors import DataError, SettingsError
+from feeder._codecs.array_refs import AUDIO
+from feeder._core.arrays import Arrays
+from feeder._core.errors import DataError
 from feeder._corpus.columns import StringColumn, name_hashes, split_paths
 from feeder._corpus.entry import FrameTiming, SkippedClip
-from feeder._corpus.index.array_columns import ArrayColumn, lengths_of, odd_shapes, tabulate
+from feeder._corpus.index.array_columns import lengths_of, mismatched_shapes, to_index_columns
 from feeder._corpus.index.listing import Listing
-from feeder._corpus.index.probing import Probes
+from feeder._corpus.index.probing import ProbeResults
+from feeder._corpus.index.sample_range import apply_sample_range
 from feeder._corpus.settings import CorpusSettings
 
 # Stated ends are often rounded up, or were measured by another decoder.
 MAX_OVERSHOOT_SECONDS = 0.5
-# Windows that are not centred, and frames of context, stay well within this.
-MAX_FRAMES_OUT_OF_STEP = 16
+# An array's length may differ from its audio's, because of windows that are not centred or frames
+# of context. Such differences are well below this.
+MAX_MISALIGNED_FRAMES = 16
 
 
 def build(
-    listing: Listing, probes: Probes, settings: CorpusSettings
+    listing: Listing, probes: ProbeResults, settings: CorpusSettings
 ) -> tuple[Arrays, dict[str, Any]]:
-    """The index's arrays, and the notes that go with them."""
-    triage = _Triage(listing, probes)
-    triage.drop_faulty_audio()
-    triage.drop_odd_arrays()
-    has_audio = triage.settle_audio()
+    """Build the arrays of an index, and the metadata that goes with them."""
+    rows = _RowFilter(listing, probes)
+    rows.drop_unreadable_audio()
+    rows.drop_mismatched_shapes()
+    has_audio = rows.require_audio_if_usual()
     if has_audio:
-        triage.drop_arrays_out_of_step()
-    triage.drop_empty_texts()
-    starts, frames = triage.place_spans()
+        rows.drop_misaligned_arrays()
+    rows.drop_empty_texts()
+    starts, frames = rows.resolve_spans()
     if not listing.facts.repeats_audio:
-        triage.drop_repeated_audio(starts, frames)
-    ids = _name_clips(listing, probes, starts, frames, triage.keep)
-    triage.drop_repeated_ids(ids)
+        rows.drop_duplicate_audio(starts, frames)
+    ids = _clip_ids(listing, probes, starts, frames, rows.keep)
+    rows.drop_duplicate_ids(ids)
     if settings.start_sample or settings.stop_sample:
-        starts, frames = starts + settings.start_sample, triage.cut_clips(settings, frames)
-    keep, skipped = triage.keep, triage.report()
+        starts, frames = starts + settings.start_sample, rows.cut_clips(settings, frames)
+    keep, skipped = rows.keep, rows.skipped_clips()
     if not keep.any():
         if not settings.optional:
-            raise _nothing_usable(Path(settings.path).absolute(), skipped)
-        has_audio = True  # so that no field need refuse it
+            raise _no_usable_clips_error(Path(settings.path).absolute(), skipped)
+        has_audio = True  # so that no field rejects the empty corpus
 
     ids = ids.select(keep)
     arrays: Arrays = {
@@ -64,18 +66,19 @@ def build(
         if len((column := column.select(keep)).data):
             extras.append(name)
             arrays |= column.to_arrays(f"extras.{name}")
-    stored, deciding, placing = tabulate(listing.arrays, listing.facts, keep)
-    arrays |= deciding
-    facts = {"arrays": stored, "has_audio": has_audio, "symbols": listing.facts.symbols}
-    # Left out where they say nothing, so that a corpus of audio files keeps its digest.
-    is_plain = has_audio and not stored and listing.facts.symbols is None
-    stated = np.frombuffer(json.dumps(facts, sort_keys=True).encode(), np.uint8)
-    digest = _digest(arrays if is_plain else arrays | {"facts": stated})
+    array_metadata, hashed, unhashed = to_index_columns(listing.arrays, listing.facts, keep)
+    arrays |= hashed
+    metadata = {"arrays": array_metadata, "has_audio": has_audio, "symbols": listing.facts.symbols}
+    # Default metadata is not hashed, so that a corpus of only audio files keeps its older digest.
+    is_default = has_audio and not array_metadata and listing.facts.symbols is None
+    encoded = np.frombuffer(json.dumps(metadata, sort_keys=True).encode(), np.uint8)
+    digest = _digest(arrays if is_default else arrays | {"facts": encoded})
 
+    # These columns do not affect batches, so they are not part of the digest.
     arrays |= {
         "id_hashes": name_hashes(ids),
-        "layouts": probes.layouts[keep],
-        **placing,
+        "layouts": probes.audio_infos[keep],
+        **unhashed,
         **split_paths(probes.paths.select(keep)),
         **listing.manifests.select(keep).to_arrays("manifests"),
         "lines": listing.lines[keep].astype(np.uint32),
@@ -83,73 +86,81 @@ def build(
         "skipped.lines": np.array([each.line for each in skipped], np.int64),
         **StringColumn.of(each.cause for each in skipped).to_arrays("skipped.causes"),
     }
-    return arrays, {"digest": digest, "extras": extras, **facts}
+    return arrays, {"digest": digest, "extras": extras, **metadata}
 
 
-class _Triage:
-    """Leaves rows out, each for the first cause that is found."""
+class _RowFilter:
+    """Drops the unusable rows of a corpus listing, and records the first reason for each."""
 
-    def __init__(self, listing: Listing, probes: Probes) -> None:
+    def __init__(self, listing: Listing, probes: ProbeResults) -> None:
         self.keep = np.ones(len(listing), bool)
         self._listing = listing
         self._probes = probes
         self._causes: dict[int, str] = {}
 
-    def drop_faulty_audio(self) -> None:
-        for row, fault in self._probes.faults.items():
-            self._drop(row, f"{fault}: {self._probes.paths[row]}" if self._line(row) else fault)
-        for row in self._kept(self._listing.channels >= self._probes.channels):
+    def drop_unreadable_audio(self) -> None:
+        for row, cause in self._probes.errors.items():
+            self._drop(row, f"{cause}: {self._probes.paths[row]}" if self._line(row) else cause)
+        for row in self._kept_rows(self._listing.channels >= self._probes.channels):
             self._drop(row, f"the audio has no channel {self._listing.channels[row]}")
 
-    def drop_odd_arrays(self) -> None:
-        for row, cause in odd_shapes(self._listing.arrays, self.keep):
+    def drop_mismatched_shapes(self) -> None:
+        for row, cause in mismatched_shapes(self._listing.arrays, self.keep):
             self._drop(row, cause)
 
-    def settle_audio(self) -> bool:
-        """Whether most clips have audio at a known rate. Then all of them must."""
+    def require_audio_if_usual(self) -> bool:
+        """Whether most clips have audio at a known rate. If so, drop the clips that have none."""
         listing = self._listing
         if listing.has_file.any():
-            for row in self._kept(~listing.has_file):
+            for row in self._kept_rows(~listing.has_file):
                 self._drop(row, "no audio file, though other clips have one")
             return True
         column = listing.arrays.columns.get(AUDIO)
         if column is None:
             return False
         is_mono = np.array([shape == () for shape in column.inner_shapes])[column.shape_codes]
-        for row in set(column.rows[~is_mono].tolist()).intersection(self._kept(self.keep)):
+        for row in set(column.rows[~is_mono].tolist()).intersection(self._kept_rows(self.keep)):
             self._drop(row, f"its array `{AUDIO}` has more than one axis")
-        is_silent = lengths_of(column, len(listing)) < 0
+        lacks_audio = lengths_of(column, len(listing)) < 0
         has_rate = (
             listing.facts.sample_rate or listing.facts.timing or listing.sample_rates.max() > 0
         )
-        if not has_rate or 2 * len(self._kept(is_silent)) >= self.keep.sum():
+        if not has_rate or 2 * len(self._kept_rows(lacks_audio)) >= self.keep.sum():
             return False
-        for row in self._kept(is_silent):
+        for row in self._kept_rows(lacks_audio):
             self._drop(row, f"no array `{AUDIO}`, though most clips have one")
         rates = np.unique(self._probes.sample_rates[self.keep])
         if len(rates) == 1:
             listing.facts.timing[AUDIO] = FrameTiming(rates.item(), 1)
         return True
 
-    def drop_arrays_out_of_step(self) -> None:
-        """A crop would pair such frames with the wrong samples. If most differ, it is by design."""
+    def drop_misaligned_arrays(self) -> None:
+        """Drop clips whose array is longer or shorter than their audio.
+
+        A crop would pair such frames with the wrong samples. But if most clips differ, that is
+        intended, and all are kept.
+        """
         listing, probes = self._listing, self._probes
         seconds = probes.frames / np.maximum(probes.sample_rates, 1)
         for name, (rate, hop) in listing.facts.timing.items():
             if column := listing.arrays.columns.get(name):
-                lengths, due = lengths_of(column, len(listing)), seconds * rate / hop
-                odd = self._kept((lengths >= 0) & (abs(lengths - due) > MAX_FRAMES_OUT_OF_STEP))
-                for row in odd if 2 * len(odd) < len(self._kept(lengths >= 0)) else ():
-                    counts = f"{lengths[row]:,} frames, not about {due[row]:,.0f}"
+                lengths, expected = lengths_of(column, len(listing)), seconds * rate / hop
+                misaligned = self._kept_rows(
+                    (lengths >= 0) & (abs(lengths - expected) > MAX_MISALIGNED_FRAMES)
+                )
+                for row in (
+                    misaligned if 2 * len(misaligned) < len(self._kept_rows(lengths >= 0)) else ()
+                ):
+                    counts = f"{lengths[row]:,} frames, not about {expected[row]:,.0f}"
                     self._drop(row, f"its array `{name}` does not last as its audio does: {counts}")
 
     def drop_empty_texts(self) -> None:
         if len(self._listing.texts.data):
-            for row in self._kept(np.diff(self._listing.texts.offsets) == 0):
+            for row in self._kept_rows(np.diff(self._listing.texts.offsets) == 0):
                 self._drop(row, "empty text" if self._line(row) else "empty text or no transcript")
 
-    def place_spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
-        """The first frame and the frame count of each row."""
+    def resolve_spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+        """Convert times to a first frame and a frame count, and drop spans outside the audio."""
         listing, probes = self._listing, self._probes
         rates, totals = probes.sample_rates, probes.frames
         # A duration alone only restates the file's length, unless other rows cut the same file.
@@ -160,42 +171,43 @@ class _Triage:
         stops = np.fmin(np.rint(ends * rates), totals)
         seconds = totals / np.maximum(rates, 1)
         outside = (begins < 0) | (ends > seconds + MAX_OVERSHOOT_SECONDS) | (begins >= seconds)
-        for row in self._kept(outside | (stops <= starts)):
+        for row in self._kept_rows(outside | (stops <= starts)):
             end = seconds[row] if np.isnan(ends[row]) else ends[row]
-            fault = f"is outside the {seconds[row]:g} s of audio" if outside[row] else "is empty"
-            self._drop(row, f"the span from {begins[row]:g} to {end:g} s {fault}")
+            cause = f"is outside the {seconds[row]:g} s of audio" if outside[row] else "is empty"
+            self._drop(row, f"the span from {begins[row]:g} to {end:g} s {cause}")
         return starts.astype(np.int64), np.maximum(stops - starts, 0).astype(np.int64)
 
-    def drop_repeated_audio(self, starts: NDArray[np.int64], frames: NDArray[np.int64]) -> None:
+    def drop_duplicate_audio(self, starts: NDArray[np.int64], frames: NDArray[np.int64]) -> None:
         files = self._probes.files
         spans = np.column_stack((files, starts, frames, self._listing.channels))
         first: dict[bytes, int] = {}
-        for row in self._kept(np.bincount(files)[files] > 1):
+        for row in self._kept_rows(np.bincount(files)[files] > 1):
             if (earlier := first.setdefault(spans[row].tobytes(), row)) != row:
                 self._drop(row, f"duplicate audio: {self._describe(earlier)} has it already")
 
-    def drop_repeated_ids(self, ids: StringColumn) -> None:
+    def drop_duplicate_ids(self, ids: StringColumn) -> None:
         _, groups, counts = np.unique(name_hashes(ids), return_inverse=True, return_counts=True)
         first: dict[str, int] = {}
-        for row in self._kept(counts[groups] > 1):
+        for row in self._kept_rows(counts[groups] > 1):
             if (earlier := first.setdefault(ids[row], row)) != row:
                 self._drop(row, f"duplicate id: {self._describe(earlier)} has {ids[row]} already")
 
     def cut_clips(self, settings: CorpusSettings, frames: NDArray[np.int64]) -> NDArray[np.int64]:
-        left = cut(self._listing, settings, frames, self._probes.sample_rates, self.keep)
-        for row in self._kept(left == 0):
+        rates = self._probes.sample_rates
+        left = apply_sample_range(self._listing, settings, frames, rates, self.keep)
+        for row in self._kept_rows(left == 0):
             self._drop(row, f"nothing is left after `start_sample`: it has {frames[row]:,} samples")
         return left
 
-    def report(self) -> list[SkippedClip]:
-        """All that is left out, here or by the reader, in the corpus's order."""
-        placed = [
+    def skipped_clips(self) -> list[SkippedClip]:
+        """All clips that were dropped here or by the format's reader, in the corpus's order."""
+        dropped = [
             (row, SkippedClip(self._file(row), self._line(row), cause))
             for row, cause in self._causes.items()
         ]
-        return [each for _, each in sorted(self._listing.skipped + placed, key=lambda x: x[0])]
+        return [each for _, each in sorted(self._listing.skipped + dropped, key=lambda x: x[0])]
 
-    def _kept(self, condition: NDArray[np.bool_]) -> list[int]:
+    def _kept_rows(self, condition: NDArray[np.bool_]) -> list[int]:
         rows: list[int] = np.flatnonzero(condition & self.keep).tolist()
         return rows
 
@@ -214,14 +226,14 @@ class _Triage:
         return f"line {self._line(row)}" if self._line(row) else self._file(row)
 
 
-def _name_clips(
+def _clip_ids(
     listing: Listing,
-    probes: Probes,
+    probes: ProbeResults,
     starts: NDArray[np.int64],
     frames: NDArray[np.int64],
     keep: NDArray[np.bool_],
 ) -> StringColumn:
-    """A part of a file that has no id of its own is named like "talk.wav@1.5-3.25"."""
+    """Give each row an id. A part of a file without its own id gets one like "a.wav@1.5-3.25"."""
     is_part = keep & ~listing.has_own_id & (frames != probes.frames)
     if not is_part.any():
         return listing.ids
@@ -246,7 +258,7 @@ def _digest(arrays: Arrays) -> str:
     return digest.hexdigest()[:32]
 
 
-def _nothing_usable(corpus: Path, skipped: list[SkippedClip]) -> DataError:
+def _no_usable_clips_error(corpus: Path, skipped: list[SkippedClip]) -> DataError:
     if not skipped:
         return DataError(f"{corpus} holds no clips. Check the corpus's `path` and `format`.")
     lines = [f"{corpus} has no usable clip. {len(skipped):,} left out, such as:"]
@@ -257,70 +269,3 @@ def _nothing_usable(corpus: Path, skipped: list[SkippedClip]) -> DataError:
     if any("not found" in each.cause for each in skipped):
         lines.append("If the audio is elsewhere, set the corpus's `audio_root` to its folder.")
     return DataError("\n".join(lines))
-
-
-# MERGED: Narrows every clip to the samples from `start_sample` to `stop_sample`.
-
-
-def cut(
-    listing: Listing,
-    settings: CorpusSettings,
-    frames: Ints,
-    rates: Ints,
-    keep: NDArray[np.bool_],
-) -> Ints:
-    """Narrows the listing's timed arrays. Gives each row's new length: 0 if any part is empty."""
-    _refuse_untimed(listing, settings)
-    start, stop = settings.start_sample, settings.stop_sample
-    frames = np.maximum((frames if stop is None else np.minimum(frames, stop)) - start, 0)
-    for name, column in listing.arrays.columns.items():
-        timing = listing.facts.timing.get(name)
-        if timing is None and name != AUDIO:
-            continue
-        kept = keep[column.rows]
-        for rate in np.unique(rates[column.rows[kept]]).tolist():
-            first, last = (
-                _frame(settings, setting, name, rate, timing or FrameTiming(rate, 1))
-                for setting in ("start_sample", "stop_sample")
-            )
-            _narrow(column, kept & (rates[column.rows] == rate), first or 0, last)
-        frames[column.rows[column.lengths == 0]] = 0
-    return frames
-
-
-def _narrow(column: ArrayColumn, chosen: NDArray[np.bool_], first: int, last: int | None) -> None:
-    lengths = column.lengths[chosen]
-    column.places["offset"][chosen] += np.minimum(lengths, first) * column.places["step"][chosen]
-    if last is not None:
-        lengths = np.minimum(lengths, last)
-    column.lengths[chosen] = np.maximum(lengths - first, 0)
-
-
-def _frame(
-    settings: CorpusSettings, setting: str, name: str, rate: int, timing: FrameTiming
-) -> int | None:
-    """The frame of the array `name` that begins at the sample which `setting` gives."""
-    if (sample := getattr(settings, setting)) is None:
-        return None
-    frame, rest = divmod(sample * timing.sample_rate, rate * timing.hop_length)
-    if rest:
-        step = rate * timing.hop_length / timing.sample_rate
-        raise SettingsError(
-            f"`{setting} = {sample}` falls inside a frame of the array `{name}` in "
-            f"{settings.path}. Choose a multiple of {step:g}."
-        )
-    return int(frame)
-
-
-def _refuse_untimed(listing: Listing, settings: CorpusSettings) -> None:
-    """Cutting the audio and not its mel would put them out of step unnoticed."""
-    columns, timing = listing.arrays.columns, listing.facts.timing
-    can_cut = timing or AUDIO in columns or listing.has_file.any()
-    for name, column in columns.items():
-        has_frames = any(column.inner_shapes) and column.lengths.min() < column.lengths.max()
-        if name not in timing and name != AUDIO and (has_frames or name == MEL or not can_cut):
-            raise SettingsError(
-                f"{settings.path} does not say how its array `{name}` runs along the audio, so "
-                "that cannot be cut. Remove `start_sample` and `stop_sample`, or save "
-                "`sample_rate` and `hop_length` with the arrays."
-            )

@@ -1,8 +1,6 @@
-"""A snapshot of a corpus, as columns mapped from the cache."""
+"""One snapshot of a corpus: columns that are memory-mapped from the cache."""
 
 import json
-import os
-import struct
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
@@ -13,54 +11,28 @@ from numpy.typing import NDArray
 
 from feeder._codecs import audio, pcm
 from feeder._codecs.array_refs import AUDIO
-from feeder._codecs.audio_info import SOUNDFILE, AudioInfo
-from feeder._core.arrays import Arrays, Audio, Ints
+from feeder._codecs.audio_info import PACKED_AUDIO_INFO, AudioInfo
+from feeder._core.arrays import Arrays, Audio
 from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.columns import CategoryColumn, PathColumn, StringColumn
 from feeder._corpus.entry import SkippedClip
-from feeder._corpus.index import hashes as identity
 from feeder._corpus.index.array_reader import ArrayFiles, ArrayReader
-from feeder._corpus.index.hashes import content_marks
+from feeder._corpus.index.hashes import FileRange, content_hashes, metadata_hashes
+from feeder._corpus.index.locator import ClipLocator
 from feeder._corpus.settings import CorpusSettings
-from feeder._io.bulk import EXTENT, OTHER, PLAIN, Extents
-from feeder._io.source import BadDataError
-
-PACKED_LAYOUT = struct.Struct("<3sIBqqqqqq")
-"""A `Layout` as one record, which the hot path unpacks in one call."""
-
-
-class ClipLocator:
-    def __init__(self, arrays: Arrays) -> None:
-        self._layouts = np.asarray(arrays["layouts"]).reshape(-1).view(_LAYOUT)
-        self._starts = np.asarray(arrays["starts"])
-        self._frames = np.asarray(arrays["frames"])
-        self._paths = PathColumn(arrays)
-
-    def extents(self, rows: Ints) -> Extents:
-        layouts, starts = self._layouts[rows], self._starts[rows]
-        frames, header, offset, length, size, modified = layouts["numbers"].T  # as in `Layout`
-        is_mono = layouts["channels"] == 1
-        is_plain = is_mono & (layouts["codec"] == pcm.INT16)
-        is_coded = is_mono & (layouts["codec"] == SOUNDFILE) & (frames == self._frames[rows])
-        codes, folders = self._paths.folders
-        path = (
-            *_in_memory(folders, codes[rows].astype(np.int64)),
-            *_in_memory(self._paths.names, rows),
-        )
-        extents = np.empty(len(rows), EXTENT)
-        extents["file"] = np.stack([*path, size, modified], axis=1)
-        extents["offset"] = np.where(is_plain, offset + header + 2 * starts, offset)
-        extents["coded_bytes"] = np.select([is_plain, is_coded], [PLAIN, length], OTHER)
-        return extents
+from feeder._io.source import BadDataError, open_source, stat_file
 
 
 class CorpusIndex:
-    """The usable clips of a corpus, in its own order. Immutable, and safe to share by threads."""
+    """A read-only table of a corpus's usable clips, which also reads their audio and arrays.
+
+    There is one row for each clip, in the corpus's own order. Threads may share an index.
+    """
 
     def __init__(self, arrays: Arrays, folder: Path, settings: CorpusSettings) -> None:
         self.folder = folder
-        """Where columns derived from this snapshot may be kept."""
+        """The folder in which columns derived from this snapshot may be cached."""
         self.metadata = json.loads(arrays["notes"].tobytes())
         self.is_optional = settings.optional
         self.format: str = self.metadata["format"]
@@ -69,7 +41,7 @@ class CorpusIndex:
         self.unread_text_files: list[str] = self.metadata["passed_over"]
         """The first few text files that were not read, in a folder that gave no transcripts."""
         self.digest: str = self.metadata["digest"]
-        """Covers all that decides batches, and nothing about where or when the files are."""
+        """A hash of everything that affects batches. File paths and times are not part of it."""
         self.ids = StringColumn.from_arrays(arrays, "ids")
         self.id_hashes: NDArray[np.uint64] = arrays["id_hashes"]
         self.texts = StringColumn.from_arrays(arrays, "texts")
@@ -89,38 +61,38 @@ class CorpusIndex:
             {name: ArrayReader(name, stored[name], arrays, files) for name in stored if files}
         )
         self.has_audio: bool = self.metadata.get("has_audio", True)
-        """Without it, `frames` and `sample_rates` still give each clip's duration."""
+        """Even without audio, `frames` and `sample_rates` still give each clip's duration."""
         self.symbols: list[str] | None = self.metadata.get("symbols")
         """The symbol of each token id, if the corpus brings a table."""
         self.recipe: str | None = self.metadata.get("recipe")
         """The recipe that suits the format, if one does."""
         self._arrays = arrays
         self._settings = settings
-        self._has_files = bool(arrays["layouts"][:1, 0].any())
+        self._has_audio_files = bool(arrays["layouts"][:1, 0].any())
         self._manifests = CategoryColumn.from_arrays(arrays, "manifests")
         self._paths = PathColumn(arrays)
-        # Memory views give plain integers, and give them fast.
+        # Indexing a memory view is faster than indexing an array, and gives plain integers.
         self._frames = self.frames.data
         self._starts = arrays["starts"].data
         self._channels = arrays["channels"].data
-        self._layouts = arrays["layouts"].reshape(-1).data
+        self._audio_infos = arrays["layouts"].reshape(-1).data
 
     def __len__(self) -> int:
         return len(self._frames)
 
     @property
     def seconds(self) -> NDArray[np.float64]:
-        """Each clip's length, computed anew at each use."""
+        """Each clip's duration. It is computed again at each use."""
         return self.frames / self.sample_rates
 
     @property
     def has_nominal_lengths(self) -> bool:
-        """Whether nothing states a rate, so that seconds only stand for a number of frames."""
+        """Whether the corpus states no rate, so that `seconds` is only a scaled frame count."""
         return not self.has_audio and not any(each.sample_rate for each in self.arrays.values())
 
     @cached_property
     def skipped(self) -> Sequence[SkippedClip]:
-        """What was left out, in the corpus's order."""
+        """The clips that were left out, in the corpus's order."""
         files = StringColumn.from_arrays(self._arrays, "skipped.files")
         causes = StringColumn.from_arrays(self._arrays, "skipped.causes")
         return tuple(map(SkippedClip, files, self._arrays["skipped.lines"].data, causes))
@@ -129,71 +101,76 @@ class CorpusIndex:
     def source_hashes(self) -> NDArray[np.uint64]:
         """[clips, 2]: 128 bits that change when a clip's files do, but not when the corpus moves.
 
-        They tell of the files as they were when last examined, which `verify` does anew.
+        They describe the files as they were at the last scan. Opening with `verify` scans again.
         """
         root = Path(self._settings.audio_root or self._settings.path).absolute()
         root = root.parent if root.is_file() else root
-        home = self.folder.absolute().parent
-        hashes = identity.source_hashes(self._arrays, self.arrays, root, home)
-        return hashes ^ content_marks(home, hashes[:, 0], self._extent)[:, None]
-
-    def _extent(self, row: int) -> tuple[str, int, int]:
-        layout = self.audio_info(row)
-        return self.path(row), *((layout.offset, layout.length) if self._has_files else (0, 0))
+        cache_folder = self.folder.absolute().parent
+        hashes = metadata_hashes(self._arrays, self.arrays, root, cache_folder)
+        return hashes ^ content_hashes(cache_folder, hashes[:, 0], self._file_range)[:, None]
 
     @cached_property
     def locator(self) -> ClipLocator | None:
-        return ClipLocator(self._arrays) if self._has_files and len(self) else None
+        """Locates clips for batched reads. None if the corpus has no audio files."""
+        return ClipLocator(self._arrays) if self._has_audio_files and len(self) else None
 
     def path(self, row: int) -> str:
         """The file that holds the clip's samples, or else the one that describes the clip."""
         return self._paths[row]
 
     def is_replaced(self, row: int) -> bool:
-        """Whether the clip's audio file, or without one an array's, is gone or written again."""
-        if not (layout := self.audio_info(row)).size:
+        """Whether the clip's audio file (or, without one, an array file) is gone or rewritten."""
+        if not (info := self.audio_info(row)).size:
             return any(array.is_replaced(row) for array in self.arrays.values())
         try:
-            status = os.stat(self.path(row))  # noqa: PTH116
+            return stat_file(self.path(row)).stamp != (info.size, info.modified_ns)
         except OSError:
             return True
-        return (status.st_size, status.st_mtime_ns) != (layout.size, layout.modified)
 
     def origin(self, row: int) -> tuple[str, int]:
         """The file and line that list the clip; without a manifest, its own path and 0."""
         return self._manifests.name_of(row) or self.path(row), self._arrays["lines"].item(row)
 
     def place_in_file(self, row: int) -> tuple[int, int]:
-        """A clip's first sample, and its channel or -1."""
+        """The clip's first sample in its audio file, and its channel (-1 for the mean of all)."""
         return self._starts[row], self._channels[row]
 
     def audio_info(self, row: int) -> AudioInfo:
         return AudioInfo._make(
-            PACKED_LAYOUT.unpack_from(self._layouts, int(row) * PACKED_LAYOUT.size)
+            PACKED_AUDIO_INFO.unpack_from(self._audio_infos, int(row) * PACKED_AUDIO_INFO.size)
         )
 
     def read(
         self, row: int, start: int = 0, stop: int | None = None, stopwatch: Stopwatch | None = None
     ) -> Audio:
-        """Mono samples [start, stop) at the clip's own rate: int16 if exact, else float32."""
+        """Read mono samples [start, stop) at the clip's own rate: int16 if exact, else float32."""
         frames = self._frames[row]
         start, stop = int(start), frames if stop is None else int(stop)
         if not 0 <= start <= stop <= frames:
             raise IndexError(f"[{start}, {stop}) is outside {self.ids[row]}, of {frames} samples")
-        if not self._has_files:
-            return self._read_stored(row, start, stop, stopwatch)
-        path = self.path(row)
+        if not self._has_audio_files:
+            return self._read_audio_array(row, start, stop, stopwatch)
+        path, info, channel = self._paths[row], self.audio_info(row), self._channels[row]
         first = self._starts[row] + start
         try:
-            return audio.read_audio(
-                path, self.audio_info(row), first, stop - start, self._channels[row], stopwatch
-            )
+            source = open_source(path)
+            try:
+                return audio.read_audio(source, info, first, stop - start, channel, stopwatch)
+            finally:
+                source.close()
         except BadDataError as error:
             raise DataError(f"Cannot read {path}: {error}.") from error
         except OSError as error:
             raise DataError(f"Cannot read {path}: {error.strerror}.") from error
 
-    def _read_stored(self, row: int, start: int, stop: int, stopwatch: Stopwatch | None) -> Audio:
+    def _file_range(self, row: int) -> FileRange:
+        info = self.audio_info(row)
+        return self.path(row), *((info.offset, info.length) if self._has_audio_files else (0, 0))
+
+    def _read_audio_array(
+        self, row: int, start: int, stop: int, stopwatch: Stopwatch | None
+    ) -> Audio:
+        """Read the samples of a clip that has an `audio` array instead of an audio file."""
         if not self.has_audio:
             raise DataError(
                 f"{self._settings.path} holds no audio at a known sample rate. Let the fields use "
@@ -210,17 +187,3 @@ class CorpusIndex:
         if stopwatch:
             stopwatch.lap("decoding")
         return samples
-
-
-# MERGED: Where an index's clips lie, for reading many at once.
-
-
-_LAYOUT = np.dtype(
-    [("codec", "S3"), ("sample_rate", "<u4"), ("channels", "u1"), ("numbers", "<i8", 6)]
-)
-
-
-def _in_memory(column: StringColumn, rows: Ints) -> tuple[Ints, Ints]:
-    """The address and the length of each row's bytes."""
-    starts = column.offsets[rows]
-    return column.data.ctypes.data + starts, column.offsets[1:][rows] - starts

@@ -1,4 +1,4 @@
-"""Checksums, framing, compression and protobuf, below the corpus reader."""
+"""The TFRecord decoder's checksums, framing, compression and protobuf, without a corpus."""
 
 import gzip
 import io
@@ -48,7 +48,7 @@ def values(payload):
 
 @seeded
 @given(st.lists(st.binary(max_size=80), max_size=5), st.sampled_from(list(COMPRESSIONS)))
-def test_records_come_back_with_their_places(payloads, compression):
+def test_records_come_back_with_their_offsets(payloads, compression):
     plain = framed(*payloads)
     records = read(COMPRESSIONS[compression](plain))
     assert [(each.number, each.payload) for each in records] == list(enumerate(payloads))
@@ -110,7 +110,7 @@ unknown = st.sampled_from([b"", b"\x78\x05", b"\x79" + bytes(8), b"\x7a\x01z", b
 
 @seeded
 @given(st.lists(st.tuples(st.sampled_from("aé"), runs, st.booleans()), max_size=4), unknown)
-def test_any_spelling_of_integer_lists_decodes(entries, other):
+def test_any_encoding_of_integer_lists_decodes(entries, other):
     payload = b""
     for key, parts, value_first in entries:
         numbers = other.join(
@@ -146,14 +146,14 @@ def test_floats_and_strings_decode_and_the_last_kind_of_list_wins():
         (sized(1, map_entry("f", sized(2, sized(1, b"abc")))), "end inside a value"),
     ],
 )
-def test_what_is_no_example_is_refused_with_its_place(payload, cause):
+def test_a_malformed_example_is_rejected_with_its_offset(payload, cause):
     with pytest.raises(MalformedExampleError, match=cause):
         parse_example(payload)
 
 
 @settings(seeded, max_examples=200)
 @given(st.integers(0, 50), st.integers(0, 3), st.binary(max_size=3))
-def test_an_altered_payload_decodes_or_is_refused(at, removed, inserted):
+def test_an_altered_payload_decodes_or_is_rejected(at, removed, inserted):
     payload = example(wav=b"12345678", txt=[1, 300, -1])
     with suppress(MalformedExampleError):
         values(payload[:at] + inserted + payload[at + removed :])

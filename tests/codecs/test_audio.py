@@ -1,4 +1,4 @@
-"""Audio files give their right samples or a cause: never zeros, and never fewer."""
+"""Reading audio gives the correct samples or an error, and never zeros or too few samples."""
 
 import io
 import os
@@ -8,11 +8,11 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from feeder._codecs import audio
+from feeder._codecs import audio, containers
 from feeder._codecs.audio import decode_audio
 from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
-from feeder._io import source as audio_files
+from feeder._io import source
 from tests.corpus.files import RATE, chirp, chunk, encoded, fmt, noise, riff, write
 
 SAMPLES = noise("a", 20000)
@@ -23,7 +23,7 @@ ID3 = b"ID3\x03\0\0\0\0\x01\x04" + bytes(132)
 
 @pytest.fixture
 def indexed(tmp_path, index_of):
-    """Indexes one file, which is always named .wav: only the content may count."""
+    """Indexes one file, which is always named .wav because only the content may count."""
     return lambda data: index_of(write(tmp_path / "a.wav", data).parent)
 
 
@@ -66,7 +66,7 @@ LOSSLESS = {
     "stereo flac": (encoded(np.column_stack([SAMPLES, 0 * SAMPLES]), "FLAC"), FLOATS / 2),
     "wav after a tag": (ID3 + encoded(SAMPLES), SAMPLES),
 }
-ODDLY_FRAMED = {
+UNUSUAL_HEADERS = {
     "flac of unknown length": without_length(encoded(SAMPLES, "FLAC")),
     "padded chunk": riff(fmt(), chunk(b"LIST", b"data!") + b"\0", chunk(b"data", DATA)),
     "unpadded chunk": riff(fmt(), chunk(b"LIST", b"data!"), chunk(b"data", DATA)),
@@ -76,7 +76,15 @@ ODDLY_FRAMED = {
         for size in (0, 0x7FFFF000, 0x80000000, 0xFFFFFFFF)
     },
 }
-READABLE = LOSSLESS | {name: (data, SAMPLES) for name, data in ODDLY_FRAMED.items()}
+READABLE = LOSSLESS | {name: (data, SAMPLES) for name, data in UNUSUAL_HEADERS.items()}
+
+
+def test_every_container_has_a_codec_and_no_two_codecs_share_an_id():
+    assert set(audio.CODECS) == {*containers._SIGNATURES, "mp3"}
+    codecs = {id(codec): codec for codec in audio.CODECS.values()}.values()
+    ids = [codec_id for codec in codecs for codec_id in codec.ids]
+    assert len(set(ids)) == len(ids)
+    assert {len(codec_id) for codec_id in ids} == {3}  # a snapshot has room for three bytes
 
 
 @pytest.mark.parametrize("name", READABLE)
@@ -96,7 +104,7 @@ def test_lossless_audio_is_read_exactly(indexed, name):
 
 
 @pytest.mark.parametrize("name", LOSSLESS)
-def test_a_file_cut_short_is_refused(name):
+def test_a_truncated_file_is_rejected(name):
     data, _ = LOSSLESS[name]
     for size in (len(data) // 2, len(data) - 4):
         with pytest.raises(DataError, match="truncated"):
@@ -132,7 +140,7 @@ def test_unusable_audio_is_found_when_indexing(indexed, data, cause):
 
 
 @pytest.mark.parametrize(("format", "subtype"), [("MP3", None), ("OGG", "VORBIS"), ("OGG", "OPUS")])
-def test_parts_of_lossy_audio_are_in_their_place(indexed, format, subtype):
+def test_parts_of_lossy_audio_are_aligned_with_the_whole(indexed, format, subtype):
     sound = chirp(32, 8000)
     data = encoded(sound, format, subtype, 8000)
     index = indexed(data)
@@ -183,8 +191,8 @@ def test_without_ffmpeg_the_extra_is_named_and_installing_it_renews_the_index(
 
 @pytest.mark.parametrize("name", ["wav", "stereo", "flac"])
 def test_reading_needs_nothing_that_only_linux_has(indexed, monkeypatch, name):
-    monkeypatch.setattr(audio_files, "_CAN_READ_AT", False)
-    monkeypatch.setattr(audio_files, "_HAS_MEMORY_FILES", False)
+    monkeypatch.setattr(source, "_HAS_PREADV", False)
+    monkeypatch.setattr(source, "_HAS_MEMORY_FILES", False)
     data, expected = LOSSLESS[name]
     np.testing.assert_array_equal(indexed(data).read(0, 11, 9000), expected[11:9000])
     np.testing.assert_array_equal(decode_audio(data)[0], expected)
@@ -262,15 +270,15 @@ def test_threads_can_share_an_index(indexed, name):
 def test_damaged_headers_give_samples_or_a_data_error(name):
     generator = np.random.default_rng(0)
     original = np.frombuffer(READABLE[name][0], np.uint8)
-    refusals = 0
+    errors = 0
     for _ in range(40):
         data = original.copy()
         data[generator.integers(0, 80, 3)] = generator.choice([0, 1, 127, 255], 3)
         try:
             samples, _ = decode_audio(data.tobytes())
         except DataError:
-            refusals += 1
+            errors += 1
         else:
             assert len(samples)
             assert np.isfinite(samples).all()
-    assert refusals
+    assert errors

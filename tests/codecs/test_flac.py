@@ -1,7 +1,7 @@
-"""The decoder of whole FLAC files, against libsndfile."""
+"""Feeder's own FLAC decoder, checked on files from libsndfile and FFmpeg."""
 
 import io
-import os
+from contextlib import closing
 
 import av
 import numpy as np
@@ -11,7 +11,7 @@ import soundfile
 from feeder._codecs import flac
 from feeder._codecs.audio import probe_audio, read_audio
 from feeder._codecs.audio_info import FLAC_SLACK_BYTES
-from feeder._io.source import Extent
+from feeder._io.source import MemorySource, open_source
 
 RATE = 16_000
 
@@ -62,17 +62,12 @@ ENCODERS = {
 }
 
 
-def decode(path, layout=None):
-    descriptor, size = os.open(path, os.O_RDONLY), path.stat().st_size
-    try:
-        extent = Extent(str(path), descriptor, size, 0, size)
-        return flac.decode(extent, layout or probe_audio(str(path)), None)
-    finally:
-        os.close(descriptor)
+def decode(path, info=None):
+    return flac.decode_whole(MemorySource(path.read_bytes()), info or probe_audio(str(path)), None)
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)
-def test_it_gives_the_very_samples(tmp_path, encoder):
+def test_samples_are_decoded_exactly(tmp_path, encoder):
     for name, signal in signals().items():
         samples = np.asarray(signal).astype(np.int16)
         (path := tmp_path / "clip.flac").write_bytes(ENCODERS[encoder](samples))
@@ -89,11 +84,11 @@ def test_other_kinds_are_left_to_libsndfile(tmp_path, channels, subtype):
 @pytest.mark.parametrize("encoder", ["libsndfile", "order 32", "small blocks"])
 def test_damage_gives_no_samples_or_the_right_ones(tmp_path, encoder):
     samples = np.concatenate([np.asarray(each)[:150] for each in signals().values()]).astype("i2")
-    (path := tmp_path / "clip.flac").write_bytes(sound := ENCODERS[encoder](samples))
-    layout, rng, refused = probe_audio(str(path)), np.random.RandomState(1), 0
-    frames_from = sound.index(b"\xff\xf8", 42)
+    (path := tmp_path / "clip.flac").write_bytes(intact := ENCODERS[encoder](samples))
+    info, rng, rejected = probe_audio(str(path)), np.random.RandomState(1), 0
+    frames_from = intact.index(b"\xff\xf8", 42)
     for _ in range(400):
-        data, at = bytearray(sound), rng.randint(frames_from, len(sound))
+        data, at = bytearray(intact), rng.randint(frames_from, len(intact))
         match rng.randint(4):
             case 0:
                 data[at] ^= 1 << rng.randint(8)
@@ -104,10 +99,10 @@ def test_damage_gives_no_samples_or_the_right_ones(tmp_path, encoder):
             case 3:
                 data[at : at + 9] = rng.bytes(9)
         path.write_bytes(data)
-        found = decode(path, layout)
-        refused += found is None
+        found = decode(path, info)
+        rejected += found is None
         assert found is None or (found[:, 0] == samples).all()
-    assert refused > 380
+    assert rejected > 380
 
 
 def crc_by_bits(data, polynomial, bits):
@@ -119,43 +114,44 @@ def crc_by_bits(data, polynomial, bits):
     return crc.to_bytes(bits // 8, "big")
 
 
-def one_step(first, residual, k):
-    """A stream of two samples whose checksums hold: `first`, and `first` plus `residual`."""
+def two_sample_stream(first, residual, k):
+    """A stream of two samples with correct checksums: `first`, and `first` plus `residual`."""
     zeros, rest = divmod(2 * residual, 2**k)
     bits = f"0{9:06b}0{first:016b}01{0:04b}{k:05b}{'0' * zeros}1{rest:0{k}b}"
     bits += "0" * (-len(bits) % 8)
     frame = b"\xff\xf8\x60\x08\x00\x01"
     frame += crc_by_bits(frame, 0x07, 8) + int(bits, 2).to_bytes(len(bits) // 8, "big")
-    sound = by_libsndfile(np.zeros(2, np.int16))
-    return sound[: sound.index(b"\xff\xf8", 42)] + frame + crc_by_bits(frame, 0x8005, 16)
+    intact = by_libsndfile(np.zeros(2, np.int16))
+    return intact[: intact.index(b"\xff\xf8", 42)] + frame + crc_by_bits(frame, 0x8005, 16)
 
 
 @pytest.mark.parametrize(
     ("residual", "k", "expected"),
     [(767, 2, [32000, 32767]), (768, 2, None), (2**16, 14, None), (2**31, 30, None)],
 )
-def test_samples_beyond_16_bits_are_refused(tmp_path, residual, k, expected):
-    (path := tmp_path / "clip.flac").write_bytes(one_step(32000, 0, 1))
-    layout = probe_audio(str(path))
-    path.write_bytes(one_step(32000, residual, k))
-    found = decode(path, layout)
+def test_samples_beyond_16_bits_are_rejected(tmp_path, residual, k, expected):
+    (path := tmp_path / "clip.flac").write_bytes(two_sample_stream(32000, 0, 1))
+    info = probe_audio(str(path))
+    path.write_bytes(two_sample_stream(32000, residual, k))
+    found = decode(path, info)
     assert (found if found is None else found[:, 0].tolist()) == expected
 
 
 def test_frames_larger_than_the_stream_says_are_left_to_libsndfile(tmp_path):
     data = bytearray(by_libsndfile(np.arange(9000, dtype=np.int16)))
     (path := tmp_path / "clip.flac").write_bytes(data)
-    layout = probe_audio(str(path))
+    info = probe_audio(str(path))
     data[8:12] = (16).to_bytes(2, "big") * 2
     path.write_bytes(data)
-    assert decode(path, layout) is None
+    assert decode(path, info) is None
 
 
 def test_frames_beyond_the_streamable_subset_are_left_to_libsndfile(tmp_path):
     samples = np.random.default_rng(0).integers(-9000, 9000, 70_000, np.int16)
     (path := tmp_path / "clip.flac").write_bytes(by_ffmpeg(samples, frame_size="65535"))
     assert decode(path) is None
-    found = read_audio(str(path), probe_audio(str(path)), 0, len(samples))
+    with closing(open_source(str(path))) as source:
+        found = read_audio(source, probe_audio(str(path)), 0, len(samples))
     np.testing.assert_array_equal(found, samples, strict=True)
 
 
@@ -167,7 +163,7 @@ def test_streams_of_several_block_sizes_are_decoded_together_and_only_within_bou
     for number, file in enumerate(files):
         streams.append((start, len(file), rate, len(samples), number * len(samples)))
         start += len(file) + FLAC_SLACK_BYTES
-    streams, out = np.array(streams), np.zeros(3 * len(samples), np.int16)
+    streams, out = flac.stream_table(*np.array(streams).T), np.zeros(3 * len(samples), np.int16)
     assert flac.decode_all(data, streams, out)
     np.testing.assert_array_equal(out, np.tile(samples, 3))
     assert not flac.decode_all(data[:-1], streams, out)

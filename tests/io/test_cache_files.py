@@ -1,4 +1,4 @@
-"""String columns, atomic writes and cached arrays."""
+"""Atomic writes and cached arrays."""
 
 import errno
 import os
@@ -7,18 +7,7 @@ import numpy as np
 import pytest
 
 from feeder._core.errors import DataError
-from feeder._corpus.columns import StringColumn
 from feeder._io.cache_files import cached_arrays, write_atomically
-
-
-@pytest.mark.parametrize("values", [[], [""], ["é", "", "好 a"]])
-def test_strings_behave_as_a_sequence(values):
-    strings = StringColumn.of(iter(values))
-    assert list(strings) == strings[:] == values
-    assert [strings[row] for row in np.arange(-len(strings), len(strings))] == 2 * values
-    assert strings.data.tobytes() == "".join(values).encode()
-    with pytest.raises(IndexError):
-        strings[len(values)]
 
 
 def test_arrays_are_built_once_and_again_when_damaged(tmp_path):

@@ -1,4 +1,4 @@
-"""The pickle and torch.save decoders, against the real writers."""
+"""The loaders for pickles and torch.save files, checked on files from the real writers."""
 
 import io
 import os
@@ -36,8 +36,8 @@ def file(tmp_path_factory):
     return tmp_path_factory.mktemp("pickles") / "stored.bin"
 
 
-def plain(value):
-    """Comparable by ==, whether it holds arrays, tensors or references."""
+def comparable(value):
+    """Make a value comparable with ==, whether it holds arrays, tensors or references."""
     if isinstance(value, ArrayRef):
         value = peek(value)
     if isinstance(value, torch.Tensor):
@@ -46,9 +46,9 @@ def plain(value):
         native = value.astype(value.dtype.newbyteorder("="))
         return value.dtype.name, value.shape, native.tobytes()
     if isinstance(value, dict):
-        return {key: plain(each) for key, each in value.items()}
+        return {key: comparable(each) for key, each in value.items()}
     if isinstance(value, list | tuple):
-        return type(value)(plain(each) for each in value)
+        return type(value)(comparable(each) for each in value)
     return repr(value.item() if isinstance(value, np.generic) else value)
 
 
@@ -86,26 +86,26 @@ def nested(leaves):
 def test_pickles_come_back_as_written(file, value, protocol):
     value = [value, value[0]]
     file.write_bytes(pickle.dumps(value, protocol))
-    assert plain(load_pickle(file)) == plain(value)
+    assert comparable(load_pickle(file)) == comparable(value)
 
 
 @seeded(60)
 @given(st.tuples(tensors(), nested(tensors() | arrays())))
 def test_torch_files_come_back_as_written(file, value):
     torch.save(value, file)
-    assert plain(load_torch(file)) == plain(value)
+    assert comparable(load_torch(file)) == comparable(value)
 
 
 @pytest.mark.parametrize("core", [b"numpy.core", b"numpy._core"])
-def test_either_numpys_names_and_shared_letters(file, core):
+def test_numpy_1_and_2_module_names_and_shared_one_character_strings(file, core):
     value = OrderedDict(a=["é", np.uint8([0xE9]), np.uint8([98]), "b", np.float32(2), np.ones(9)])
     file.write_bytes(re.sub(rb"numpy\._?core", core, pickle.dumps(value, 2)))
-    assert plain(load_pickle(file)) == plain(value)
+    assert comparable(load_pickle(file)) == comparable(value)
 
 
 @cache
 def sample(protocol):
-    """A pickle, or without a protocol a torch file."""
+    """The bytes of a small pickle, or of a torch file if `protocol` is None."""
     if protocol:
         mel = np.arange(12, dtype=np.float32).reshape(3, 4).T
         return pickle.dumps({"Mel": mel, ("a", 1): [np.int8(3), 2.5, "text", mel]}, protocol)
@@ -152,7 +152,7 @@ def test_flipped_bits_give_readable_data_or_a_data_error(file, kind, rng):
     except DataError as error:
         assert str(file) in str(error)  # noqa: PT017
     else:
-        plain(value)
+        comparable(value)
 
 
 def test_a_changed_shape_fails_the_checksum(file):
@@ -162,6 +162,8 @@ def test_a_changed_shape_fails_the_checksum(file):
 
 
 class MakesFolder:
+    """An object that creates a folder if it is really unpickled."""
+
     def __init__(self, path):
         self.path = str(path)
 
@@ -192,7 +194,7 @@ def test_no_code_runs_and_no_object_array_is_built(file, tmp_path, protocol):
         (b"})\x94" + b"".join(b"h%c\x86\x94" % i for i in range(60)) + b"Ns", "a key that"),
     ],
 )
-def test_a_small_file_cannot_ask_for_much(file, opcodes, cause):
+def test_a_small_file_cannot_use_much_memory_or_time(file, opcodes, cause):
     file.write_bytes(b"\x80\x04" + opcodes + b".")
     with pytest.raises(DataError, match=cause):
         load_pickle(file)

@@ -1,0 +1,1 @@
+from tests.corpus.conftest import cache, index_of  # noqa: F401
