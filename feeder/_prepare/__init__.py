@@ -1,1 +1,6 @@
-"""Filling the store: what is to be made, the making of it, and the accounts."""
+"""Fills the feature store, for `feeder prepare`.
+
+`job.py` runs the whole job. `tasks.py` finds the missing entries and divides them into tasks,
+`workers.py` computes them, and `progress.py` counts the results. `losses.py` then ranks the clips
+by how well they align.
+"""

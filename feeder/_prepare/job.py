@@ -1,4 +1,4 @@
-"""One run of `feeder prepare`."""
+"""Runs `feeder prepare`: computes the stored features that some streams lack."""
 
 import logging
 import shutil
@@ -8,20 +8,25 @@ from pathlib import Path
 
 from feeder._core.errors import DataError, FeederError
 from feeder._prepare.progress import PrepareProgress
-from feeder._prepare.tasks import cut_into_tasks, find_needs
+from feeder._prepare.tasks import cut_into_tasks, find_required_entries
 from feeder._prepare.workers import PrepareWorkers
 from feeder._stream.catalog import Display, StreamCatalog
 from feeder._stream.stream import Stream
 
 log = logging.getLogger("feeder")
 
-# A model takes seconds for a clip, and progress is counted by the task.
-_MOST_CLIPS_WITH_MODELS = 4
-_SAMPLE_CLIPS = 8
+# A model takes seconds for each clip, and progress is shown only when a task ends.
+_MAX_TASK_CLIPS_WITH_MODELS = 4
+# The disk space that a feature needs is estimated once this many of its clips are made.
+_CLIPS_FOR_ESTIMATE = 8
 
 
 class PrepareJob:
-    """`catalog` must be `preparing`."""
+    """One run of `feeder prepare`, which computes the missing entries of the feature store.
+
+    `catalog` must be opened with `preparing=True`. `names` chooses streams, and defaults to all.
+    With `verify`, damaged entries count as missing.
+    """
 
     def __init__(
         self, catalog: StreamCatalog, names: Sequence[str] = (), verify: bool = False
@@ -29,51 +34,56 @@ class PrepareJob:
         self.catalog = catalog
         chosen = (catalog.stream(name) for name in dict.fromkeys(names or catalog.config.streams))
         self.streams: list[Stream] = [stream for stream in chosen if stream.builder.stored]
-        self._needs = find_needs(self.streams, verify)
-        self.totals = PrepareProgress(self._needs)
-        self.runs_models = any(need.stored.is_model and len(need.to_make) for need in self._needs)
+        self._required = find_required_entries(self.streams, verify)
+        self.totals = PrepareProgress(self._required)
+        self.runs_models = any(
+            entries.feature.is_model and len(entries.to_make) for entries in self._required
+        )
 
-    def run(self, hire: Callable[["PrepareJob"], PrepareWorkers], display: Display) -> None:
+    def run(
+        self, start_workers: Callable[["PrepareJob"], PrepareWorkers], display: Display
+    ) -> None:
+        """Make the missing entries. `start_workers` is called only if there are any."""
         totals = self.totals
         if not totals.total:
             return
-        is_sized = False
-        with closing(hire(self)) as pool, display("Preparing") as progress:
-            most_clips = _MOST_CLIPS_WITH_MODELS if self.runs_models else pool.most_clips
-            for outcomes in pool.run(cut_into_tasks(self._needs, pool.workers, most_clips)):
-                totals.add(outcomes)
+        is_space_checked = False
+        with closing(start_workers(self)) as pool, display("Preparing") as progress:
+            max_clips = _MAX_TASK_CLIPS_WITH_MODELS if self.runs_models else pool.most_clips
+            for results in pool.run(cut_into_tasks(self._required, pool.workers, max_clips)):
+                totals.add(results)
                 if progress:
                     progress(totals.done, totals.total)
-                if not is_sized and self._has_sample():
-                    self._check_room()
-                    is_sized = True
-        self._check_stored()
+                if not is_space_checked and self._can_estimate_size():
+                    self._check_disk_space()
+                    is_space_checked = True
+        self._check_all_stored()
 
-    def _has_sample(self) -> bool:
-        """Of every feature that has a good part of the work."""
+    def _can_estimate_size(self) -> bool:
+        """Return whether a few clips are made of every feature with a large share of the work."""
         features = self.totals.features
-        most = max(account.to_make for account in features)
-        large = (account for account in features if 10 * account.to_make >= most)
-        return all(account.made >= min(_SAMPLE_CLIPS, account.to_make) for account in large)
+        most = max(feature.to_make for feature in features)
+        large = (feature for feature in features if 10 * feature.to_make >= most)
+        return all(feature.made >= min(_CLIPS_FOR_ESTIMATE, feature.to_make) for feature in large)
 
-    def _check_room(self) -> None:
+    def _check_disk_space(self) -> None:
         features, folder = self.totals.features, self.catalog.store.folder
-        expected = sum(account.expected_bytes for account in features)
+        expected = sum(feature.expected_bytes for feature in features)
         free = _free_bytes(folder)
         log.info(
             "This will add about %s to %s, where %s is free", size(expected), folder, size(free)
         )
-        if expected - sum(account.nbytes for account in features) > free:
+        if expected - sum(feature.nbytes for feature in features) > free:
             raise DataError(
                 f"The features need about {size(expected)}, and {folder} has {size(free)} free. "
                 "Make room (see `feeder store`), or set `store` under [server] to a larger disk."
             )
 
-    def _check_stored(self) -> None:
+    def _check_all_stored(self) -> None:
         lost = 0
-        for need in self._needs:
-            need.stored.reload()
-            lost += int(need.stored.missing[need.to_make].sum())
+        for entries in self._required:
+            entries.feature.reload()
+            lost += int(entries.feature.missing[entries.to_make].sum())
         if lost:
             raise FeederError(
                 f"{lost:,} entries were made, but are not in {self.catalog.store.folder}, which "
@@ -82,6 +92,7 @@ class PrepareJob:
 
 
 def size(nbytes: float) -> str:
+    """Format a number of bytes, such as "1.5 MB"."""
     for unit in ("kB", "MB", "GB", "TB"):  # noqa: B007
         nbytes /= 1000
         if nbytes < 999.95:

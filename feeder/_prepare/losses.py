@@ -1,4 +1,4 @@
-"""The clips that align worst."""
+"""Finds the clips whose text aligns worst with their audio, for the report of `feeder prepare`."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -12,32 +12,35 @@ from feeder._stream.stream import Stream
 
 
 class Loss(NamedTuple):
+    """One clip's CTC loss from aligning its text with its audio."""
+
     id: str
     loss: float
     text: str
 
 
-class Ranking(NamedTuple):
+class LossRanking(NamedTuple):
+    """The clips with the highest CTC alignment losses, for one field of durations."""
+
     field: str
     median: float
-    outliers: list[Loss]
-    worst: list[Loss]  # of the clips that are served
+    outliers: list[Loss]  # the clips that are left out for their loss
+    worst: list[Loss]  # the worst of the clips that are served
 
 
-def rank_losses(stream: Stream, count: int) -> Iterator[Ranking]:
-    """For each field of durations in a stream that is ready to serve."""
-    table, members = stream.table, stream.filter_result.clips
-    left_out = {rule.cause: rule.clips for rule in stream.filter_result.left_out}
-    for name, stored in stream.builder.losses.items():
-        losses = stored.lookup.scalars()
+def rank_losses(stream: Stream, count: int) -> Iterator[LossRanking]:
+    """Yield a ranking for each field of durations. The stream must be fully prepared."""
+    table, served = stream.table, stream.filter_result.clips
+    left_out = {group.cause: group.clips for group in stream.filter_result.left_out}
+    for name, feature in stream.builder.losses.items():
+        losses = feature.lookup.scalars()
+        outliers = _worst(table, losses, left_out.get(outlier_cause(name), served[:0]), None)
+        worst = _worst(table, losses, served, count)
+        yield LossRanking(name, float(np.median(losses[served])), outliers, worst)
 
-        outliers = _ranked(table, losses, left_out.get(outlier_cause(name), members[:0]), None)
-        worst = _ranked(table, losses, members, count)
-        yield Ranking(name, float(np.median(losses[members])), outliers, worst)
 
-
-def _ranked(table: StreamClipTable, losses: Floats, clips: Ints, most: int | None) -> list[Loss]:
+def _worst(table: StreamClipTable, losses: Floats, clips: Ints, count: int | None) -> list[Loss]:
     return [
         Loss(table.id(clip), float(losses[clip]), table.cell(clip, "text"))
-        for clip in clips[np.argsort(-losses[clips], kind="stable")[:most]].tolist()
+        for clip in clips[np.argsort(-losses[clips], kind="stable")[:count]].tolist()
     ]

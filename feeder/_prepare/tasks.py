@@ -1,4 +1,4 @@
-"""Which entries some streams need of the store, and those still to make as tasks."""
+"""Finds the store entries that streams need, and divides the missing ones into tasks."""
 
 import hashlib
 from collections import defaultdict
@@ -17,114 +17,125 @@ from feeder._features.stored import StoredFeature
 from feeder._stream.stream import Stream
 
 
-class EntryToMake(NamedTuple):
-    """One entry to make."""
-
-    stream: str
-    stored: int  # its place in the stream's list
-    clip: int
-
-
-# For each of a few neighbouring clips, its orders. Those of one clip share what they read.
-Task = list[list[EntryToMake]]
-
-
 @dataclass
 class RequiredEntries:
-    """One stream's clips in one collection, less those that an earlier stream needs too."""
+    """The clips for which one stream needs a stored feature, and those that the store lacks.
+
+    Entries that an earlier stream needs too are left out, so that each is made only once.
+    """
 
     stream: Stream
-    number: int
+    feature_index: int  # in `stream.builder.stored`
     clips: Ints
     to_make: Ints
 
     @property
-    def stored(self) -> StoredFeature:
-        return self.stream.builder.stored[self.number]
+    def feature(self) -> StoredFeature:
+        return self.stream.builder.stored[self.feature_index]
 
 
-def find_needs(streams: Sequence[Stream], verify: bool) -> list[RequiredEntries]:
-    """A stream's needs come after those that they are made from."""
-    needs = []
-    taken: dict[str, NDArray[np.void]] = defaultdict(lambda: np.empty(0, "V16"))
+class EntryToMake(NamedTuple):
+    """Tells a worker to compute one feature of one clip for the feature store."""
+
+    stream: str
+    feature_index: int  # in `stream.builder.stored`
+    clip: int
+
+
+# A task covers a few neighbouring clips, and has a list of entries for each. The entries of one
+# clip share what they read and compute.
+Task = list[list[EntryToMake]]
+
+
+def find_required_entries(streams: Sequence[Stream], verify: bool) -> list[RequiredEntries]:
+    """List each stream's stored features, every one after those that it is computed from."""
+    required = []
+    # For each collection, the keys of the entries that are listed already.
+    listed: dict[str, NDArray[np.void]] = defaultdict(lambda: np.empty(0, "V16"))
     for stream in streams:
         used = _used_clips(stream)
-        for number, stored in enumerate(stream.builder.stored):
-            clips = np.flatnonzero(used[stored])
-            earlier = len(taken[stored.key])
-            keys = np.concatenate([taken[stored.key], stored.clip_keys[clips].view("V16")[:, 0]])
-            taken[stored.key], firsts = np.unique(keys, return_index=True)
-            clips = clips[np.sort(firsts[firsts >= earlier]) - earlier]
-            is_done = (
-                stored.lookup.present & ~stored.lookup.damaged()
-                if verify
-                else stored.lookup.present
-            )
-            needs.append(RequiredEntries(stream, number, clips, clips[~is_done[clips]]))
-    return needs
+        for index, feature in enumerate(stream.builder.stored):
+            clips = np.flatnonzero(used[feature])
+            old_keys, new_keys = listed[feature.key], feature.clip_keys[clips].view("V16")[:, 0]
+            keys = np.concatenate([old_keys, new_keys])
+            listed[feature.key], firsts = np.unique(keys, return_index=True)
+            clips = clips[np.sort(firsts[firsts >= len(old_keys)]) - len(old_keys)]
+            lookup = feature.lookup
+            is_done = lookup.present & ~lookup.damaged() if verify else lookup.present
+            required.append(RequiredEntries(stream, index, clips, clips[~is_done[clips]]))
+    return required
 
 
 def cut_into_tasks(
-    needs: Sequence[RequiredEntries], workers: int, most_clips: int
+    required: Sequence[RequiredEntries], workers: int, max_clips: int
 ) -> Iterator[Task]:
-    """In a new random order each time, so that runs side by side seldom take the same task.
+    """Yield the tasks in a new random order each time.
 
-    It also makes the first tasks a fair sample, of sizes and of failures.
+    That way concurrent runs seldom take the same task, and the first tasks are a fair sample of
+    sizes and failures.
     """
-    starts: dict[str, int] = {}
-    places = [_places(need, starts) for need in needs]
-    every = np.unique(np.concatenate(places))
-    size = min(most_clips, len(every) // (8 * workers) + 1)
-    sorters = [np.argsort(own, kind="stable") for own in places]
-    places = [own[sorter] for own, sorter in zip(places, sorters, strict=True)]
-    for first in np.random.default_rng().permutation(np.arange(0, len(every), size)).tolist():
-        low, high = every[first : first + size][[0, -1]]
-        task = defaultdict(list)
-        for need, own, sorter in zip(needs, places, sorters, strict=True):
+    corpus_starts: dict[str, int] = {}
+    numbers = [_global_clip_numbers(entries, corpus_starts) for entries in required]
+    all_numbers = np.unique(np.concatenate(numbers))
+    task_size = min(max_clips, len(all_numbers) // (8 * workers) + 1)
+    orders = [np.argsort(own, kind="stable") for own in numbers]
+    numbers = [own[order] for own, order in zip(numbers, orders, strict=True)]
+    task_starts = np.arange(0, len(all_numbers), task_size)
+    for start in np.random.default_rng().permutation(task_starts).tolist():
+        low, high = all_numbers[start : start + task_size][[0, -1]]
+        by_clip = defaultdict(list)
+        for entries, own, order in zip(required, numbers, orders, strict=True):
             inside = slice(*own.searchsorted([low, high + 1]))
-            clips = need.to_make[sorter[inside]].tolist()
-            for place, clip in zip(own[inside].tolist(), clips, strict=True):
-                task[place].append(EntryToMake(need.stream.config.name, need.number, clip))
-        yield [task[place] for place in sorted(task)]
+            stream_name, clips = entries.stream.config.name, entries.to_make[order[inside]].tolist()
+            for number, clip in zip(own[inside].tolist(), clips, strict=True):
+                by_clip[number].append(EntryToMake(stream_name, entries.feature_index, clip))
+        yield [by_clip[number] for number in sorted(by_clip)]
 
 
 def keys_digest(streams: Sequence[Stream]) -> str:
-    """Equal in two processes only if an order means the same entry to both."""
+    """Hash all store keys. If two processes agree on this, a task means the same to both."""
     hasher = hashlib.blake2b()
-    for stored in (stored for stream in streams for stored in stream.builder.stored):
-        hasher.update(stored.key.encode() + stored.clip_keys.tobytes())
+    for stream in streams:
+        for feature in stream.builder.stored:
+            hasher.update(feature.key.encode() + feature.clip_keys.tobytes())
     return hasher.hexdigest()
 
 
-def _places(need: RequiredEntries, starts: dict[str, int]) -> Ints:
-    """Numbers for the clips to make that are the same in all streams."""
-    table = need.stream.table
-    shifts, first = [], 0
-    for source in table.corpora:
-        shifts.append(starts.setdefault(source.name, len(starts) << 40) - first)
-        first += len(source.index)
-    places: Ints = need.to_make + np.array(shifts)[table.corpus_numbers(need.to_make)]
-    return places
+def _global_clip_numbers(entries: RequiredEntries, corpus_starts: dict[str, int]) -> Ints:
+    """Number the clips to make so that a clip has the same number in every stream.
+
+    `corpus_starts` holds the first number of each corpus. New corpora are added to it.
+    """
+    table = entries.stream.table
+    shifts, first_clip = [], 0
+    for corpus in table.corpora:
+        shifts.append(corpus_starts.setdefault(corpus.name, len(corpus_starts) << 40) - first_clip)
+        first_clip += len(corpus.index)
+    numbers: Ints = entries.to_make + np.array(shifts)[table.corpus_numbers(entries.to_make)]
+    return numbers
 
 
 def _used_clips(stream: Stream) -> dict[StoredFeature, Mask]:
-    """The members, less those whose corpus has an array in the feature's place."""
+    """For each stored feature, mark the stream's clips that need it.
+
+    A clip does not need a feature that is only the fallback for an array that its corpus has.
+    """
     table, builder = stream.table, stream.builder
     everything = Examples(table, np.arange(len(table)))
-    used = {stored: np.zeros(len(table), dtype=bool) for stored in builder.stored}
+    used = {feature: np.zeros(len(table), dtype=bool) for feature in builder.stored}
 
     def visit(feature: Feature, clips: Mask) -> None:
         if isinstance(feature, StoredFeature):
             used[feature] |= clips
         if isinstance(feature, ArrayWithFallback):
-            array, computed = feature.inputs
-            visit(computed, clips & (array.lengths(everything) == MISSING))
+            array, fallback = feature.inputs
+            visit(fallback, clips & (array.lengths(everything) == MISSING))
         else:
             for source in feature.inputs:
                 visit(source, clips)
 
-    members = np.zeros(len(table), dtype=bool)
-    members[stream.filter_result.clips] = True
+    is_served = np.zeros(len(table), dtype=bool)
+    is_served[stream.filter_result.clips] = True
     for feature in (*builder.features.values(), *builder.losses.values()):
-        visit(feature, members)
+        visit(feature, is_served)
     return used

@@ -1,4 +1,4 @@
-"""Carrying out tasks on threads of this process."""
+"""The workers that compute entries for the feature store."""
 
 import threading
 from collections.abc import Hashable, Iterable, Iterator, Sequence
@@ -17,38 +17,44 @@ from feeder._stream.stream import Stream
 
 
 class EntryResult(NamedTuple):
-    """What came of an order. With neither `nbytes` nor `failure`, another run had made it."""
+    """A worker's report on one entry for the feature store: its size, or why it failed.
 
-    order: EntryToMake
+    If it has neither `nbytes` nor `failure`, another run had already made the entry.
+    """
+
+    entry: EntryToMake
     nbytes: int | None = None
     failure: str | None = None
-    seconds: float = 0  # less those spent on reading and decoding
+    seconds: float = 0  # the time spent on computing, without reading and decoding
     reading_seconds: float = 0
 
 
 class PrepareWorkers(Protocol):
-    """Workers, wherever they run."""
+    """The interface of a worker pool for `feeder prepare`: local threads, or Ray actors."""
 
     workers: int
-    most_clips: int  # for one task
+    most_clips: int  # the most clips that one task should have
 
-    def run(self, tasks: Iterable[Task]) -> Iterator[list[EntryResult]]: ...
+    def run(self, tasks: Iterable[Task]) -> Iterator[list[EntryResult]]:
+        """Run the tasks, and yield the results of each as it ends."""
 
     def close(self) -> None:
-        """Stop, and flush what is done."""
+        """Stop the workers, and flush the entries that they have made."""
 
 
 class ThreadWorkers:
+    """Computes entries for the feature store on a thread pool in this process."""
+
     most_clips = 16
 
     def __init__(self, streams: Sequence[Stream], workers: int) -> None:
         self.workers = workers
         self._streams = {stream.config.name: stream for stream in streams}
-        self._stored = [stored for stream in streams for stored in stream.builder.stored]
-        self._collections = list(dict.fromkeys(stored.collection for stored in self._stored))
+        stored = [feature for stream in streams for feature in stream.builder.stored]
+        self._collections = list(dict.fromkeys(feature.collection for feature in stored))
         self._pool = ThreadPoolExecutor(workers, "feeder-prepare")
         self._stopping = threading.Event()
-        for feature in {feature for stored in self._stored for feature in stored.walk()}:
+        for feature in {feature for top in stored for feature in top.walk()}:
             feature.warm_up()
 
     def run(self, tasks: Iterable[Task]) -> Iterator[list[EntryResult]]:
@@ -61,66 +67,70 @@ class ThreadWorkers:
             yield from (future.result() for future in done)
 
     def submit(self, task: Task) -> Future[list[EntryResult]]:
-        return self._pool.submit(self._do, task)
+        return self._pool.submit(self._run_task, task)
 
     def close(self) -> None:
         self._stopping.set()
         try:
-            self.flush()  # first too, as a model may be slow to return and the user impatient
+            # Flush before waiting too: a model may be slow, and the user may kill the process.
+            self.flush()
         finally:
             self._pool.shutdown(cancel_futures=True)
             self.flush()
 
     def flush(self) -> None:
-        """One collection's full disk must not cost the others their entries."""
-        refusals = []
+        """Flush every collection. If one fails, the others are still written before it raises."""
+        errors = []
         for collection in self._collections:
             try:
                 collection.flush()
             except DataError as error:
-                refusals.append(error)
-        if refusals:
-            raise refusals[0]
+                errors.append(error)
+        if errors:
+            raise errors[0]
 
-    def _do(self, task: Task) -> list[EntryResult]:
+    def _run_task(self, task: Task) -> list[EntryResult]:
         for collection in self._collections:
             collection.refresh()
-        outcomes = []
-        for orders in task:
-            shared: dict[Hashable, Any] = {}
-            for order in orders:
+        results = []
+        for clip_entries in task:
+            cache: dict[Hashable, Any] = {}  # the entries of one clip share what they compute
+            for entry in clip_entries:
                 if not self._stopping.is_set():
-                    outcomes.append(self._make(order, shared))
-        return outcomes
+                    results.append(self._make_entry(entry, cache))
+        return results
 
-    def _make(self, order: EntryToMake, shared: dict[Hashable, Any]) -> EntryResult:
-        stream = self._streams[order.stream]
-        stored = stream.builder.stored[order.stored]
-        if stored.contains(order.clip):
-            return EntryResult(order)
-        watch = Stopwatch()
-        example = Example(Examples(stream.table, np.array([order.clip])), 0, order.clip, watch)
-        example.cache = shared
+    def _make_entry(self, entry: EntryToMake, cache: dict[Hashable, Any]) -> EntryResult:
+        stream = self._streams[entry.stream]
+        feature = stream.builder.stored[entry.feature_index]
+        if feature.contains(entry.clip):
+            return EntryResult(entry)
+        stopwatch = Stopwatch()
+        example = Example(Examples(stream.table, np.array([entry.clip])), 0, entry.clip, stopwatch)
+        example.cache = cache
         try:
-            nbytes = stored.get(example).nbytes
+            nbytes = feature.get(example).nbytes
         except Exception as error:
-            if not _is_about_the_clip(error):
-                raise _with_place(error, stored, example) from error
-            stored.collection.put_failure(stored.clip_keys[order.clip], str(error))
-            return EntryResult(order, failure=str(error))
-        watch.lap("features")
-        reading = watch.seconds["disk"] + watch.seconds["decoding"]
-        return EntryResult(order, nbytes, None, watch.seconds["features"], reading)
+            if not _is_clip_error(error):
+                raise _fatal_error(error, feature, example) from error
+            feature.collection.put_failure(feature.clip_keys[entry.clip], str(error))
+            return EntryResult(entry, failure=str(error))
+        stopwatch.lap("features")
+        reading = stopwatch.seconds["disk"] + stopwatch.seconds["decoding"]
+        return EntryResult(entry, nbytes, None, stopwatch.seconds["features"], reading)
 
 
-def _is_about_the_clip(error: Exception) -> bool:
-    """Models refuse an input with ValueError, which comes wrapped from a user's function."""
-    is_refusal = type(error) is FeederError and isinstance(error.__cause__, ValueError)
-    return is_refusal or isinstance(error, DataError)
+def _is_clip_error(error: Exception) -> bool:
+    """Return whether only this clip is at fault, so that the run can go on.
+
+    Models reject an input with `ValueError`. From a user's function, that arrives as the cause of
+    a `FeederError`.
+    """
+    is_rejected = type(error) is FeederError and isinstance(error.__cause__, ValueError)
+    return is_rejected or isinstance(error, DataError)
 
 
-def _with_place(error: Exception, stored: StoredFeature, example: Example) -> FeederError:
+def _fatal_error(error: Exception, feature: StoredFeature, example: Example) -> FeederError:
     cause = str(error) if isinstance(error, FeederError) else repr(error)
-    return FeederError(
-        f"Preparing `{stored.name}` stopped at the clip {example.table.id(example.clip)!r}: {cause}"
-    )
+    id = example.table.id(example.clip)
+    return FeederError(f"Preparing `{feature.name}` stopped at the clip {id!r}: {cause}")

@@ -1,1 +1,13 @@
-"""Decides which clips are in the batch of each step and rank. It does no I/O."""
+"""Decides which clips are in the batch of each step and rank. It does no I/O.
+
+An epoch is planned in two stages:
+
+1. `selection.py` draws the epoch's clips. A *draw* is one use of a clip, so a clip that is
+   repeated has several draws.
+2. A sampler puts the draws in order, cuts them into batches and assigns the batches to ranks.
+   The result is an `EpochPlan` (`plan.py`).
+
+`sampler.py` is the entry point, and chooses the sampler. The samplers are in `length.py`,
+`simple.py`, `even.py`, `endless.py`, `vits.py` and `utterances.py`. Each gets a `SamplerContext`
+(`context.py`), and `batching.py` holds the code that they share.
+"""

@@ -1,201 +1,159 @@
-"""The usual planner: a line of draws for each bucket, cut into batches and dealt to the ranks.
+"""Cuts ordered draws into batches and assigns the batches to ranks, for several samplers.
 
-Neighbouring batches form a step, so ranks wait little for each other, and the steps are shuffled.
+Two arrays appear throughout. `max_rows[i]` is the size of the largest batch that may hold draw
+`i`. `ends` lists the positions where batches end, in ascending order.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
 from feeder._core.arrays import Ints
-from feeder._sampling.plan import EpochPlan, SamplerContext
+from feeder._sampling.context import SamplerContext
+from feeder._sampling.plan import EpochPlan
 from feeder._sampling.rng import Purpose
-from feeder._sampling.selection import Draws, Seconds, occurrences
+from feeder._sampling.selection import Draws
 
 
-class OrderedDraws(NamedTuple):
-    draws: Draws  # in batch order
-    caps: Ints  # the most rows beside each
-    ends: Ints  # the cut
+class BatchedDraws(NamedTuple):
+    """Sampled clips that are in order and cut into batches, but not assigned to ranks yet."""
+
+    draws: Draws
+    max_rows: Ints
+    ends: Ints
 
 
-def plan_lines(context: SamplerContext) -> EpochPlan:
-    settings, buckets = context.settings, context.selection.by_bucket(context.draws())
-    lines = [line_up(context, draws, clips) for draws, clips in buckets]
+def plan_buckets(
+    context: SamplerContext,
+    make_batches: Callable[[SamplerContext, Draws, int], BatchedDraws],
+    *,
+    shuffle_steps: bool,
+) -> EpochPlan:
+    """Plan an epoch by batching each bucket on its own. Without `buckets`, there is one bucket.
+
+    `make_batches` gets a bucket's draws for the whole epoch and its number of clips, and batches
+    the draws that are not served yet. The steps of several buckets are always shuffled together.
+    """
+    settings = context.settings
+    buckets = [
+        make_batches(context, draws, clip_count)
+        for draws, clip_count in context.selector.by_bucket(context.draws())
+    ]
     if settings.drop_last:
-        multiple = context.layout.world_size if settings.buckets else context.multiple
-        lines = [_drop_last(context, line, multiple) for line in lines]
-    return deal(context, lines, shuffles_steps=settings.sampler != "random" or len(lines) > 1)
+        multiple = context.layout.world_size if settings.buckets else context.batch_multiple
+        buckets = [_drop_last(context, bucket, multiple) for bucket in buckets]
+    return assign_to_ranks(context, buckets, shuffle_steps=shuffle_steps or len(buckets) > 1)
 
 
-def deal(context: SamplerContext, lines: list[OrderedDraws], *, shuffles_steps: bool) -> EpochPlan:
-    """Give every rank a batch of the same line at each step."""
+def assign_to_ranks(
+    context: SamplerContext, buckets: list[BatchedDraws], *, shuffle_steps: bool
+) -> EpochPlan:
+    """Group the batches into steps, with one batch for each rank.
+
+    A step takes neighbouring batches of one bucket, so that ranks wait little for each other.
+    """
     world_size, settings = context.layout.world_size, context.settings
-    steps = np.array([-(-len(line.ends) // world_size) for line in lines])
-    total = int(steps.sum())
-    if settings.drop_last and total >= settings.step_multiple:
-        total -= total % settings.step_multiple
-    elif missing := -total % settings.step_multiple:
-        # The line with most draws to spare makes up the count, so filler is least likely.
-        spare = np.array([len(line.draws) or -np.inf for line in lines]) - steps * world_size
+    steps = np.array([-(-len(bucket.ends) // world_size) for bucket in buckets])
+    total_steps = int(steps.sum())
+    if settings.drop_last and total_steps >= settings.step_multiple:
+        total_steps -= total_steps % settings.step_multiple
+    elif missing := -total_steps % settings.step_multiple:
+        # The bucket with the most spare draws gets the extra steps, so filler is least likely.
+        spare = np.array([len(bucket.draws) or -np.inf for bucket in buckets]) - steps * world_size
         steps[spare.argmax()] += missing
-        total += missing
+        total_steps += missing
 
     parts, filler, sizes = [], [], []
-    for line, count in zip(lines, (steps * world_size).tolist(), strict=True):
-        ends = spread(line.ends, line.caps, context.multiple, count)
-        slots = np.arange(max(count, len(line.draws)))
-        parts.append(line.draws[slots % len(line.draws)] if count > len(line.draws) else line.draws)
-        filler.append(slots >= len(line.draws))
+    for (draws, max_rows, ends), count in zip(buckets, (steps * world_size).tolist(), strict=True):
+        ends = rebalance(ends, max_rows, context.batch_multiple, count)
+        positions = np.arange(max(count, len(draws)))
+        parts.append(draws[positions % len(draws)] if count > len(draws) else draws)
+        filler.append(positions >= len(draws))
         sizes.append(np.diff(ends, prepend=0))
     rows, is_filler, batch_sizes = Draws.join(parts), np.concatenate(filler), np.concatenate(sizes)
 
-    places = (
-        context.order(steps.sum(), Purpose.STEP_ORDER) if shuffles_steps else np.arange(steps.sum())
-    )
-    if total < len(places):
-        kept = np.repeat(np.isin(np.arange(len(places)), places[:total]), world_size)
-        stay = np.repeat(kept, batch_sizes)
-        rows, is_filler, batch_sizes = rows[stay], is_filler[stay], batch_sizes[kept]
-        places = np.argsort(np.argsort(places[:total]))
-    edges: Ints = np.concatenate([[0], np.cumsum(batch_sizes)])
-    return EpochPlan.of(world_size, rows, is_filler, edges, places)
-
-
-def _drop_last(context: SamplerContext, line: OrderedDraws, multiple: int) -> OrderedDraws:
-    ends = full_batches(line.ends, line.caps, multiple)
-    if len(ends) == len(line.ends):
-        return line
-    # Any draws may go: in length classes those behind them are no longer, so they fit the places
-    # that open, and other lines have one cap or lose their end.
-    kept = np.sort(context.order(len(line.draws), Purpose.DROP_LAST)[: ends[-1]])
-    return OrderedDraws(line.draws[kept], line.caps[: ends[-1]], ends)
-
-
-# MERGED: The orders in which draws line up to be cut into batches.
-
-
-CLASS_WIDTH = 1.03
-# A class is widened until it fills this many batches, or a small corpus's batches would never mix.
-BATCHES_PER_CLASS = 2
-
-
-def line_up(context: SamplerContext, draws: Draws, clips: int) -> OrderedDraws:
-    """Those of `draws`, which come from `clips` clips, that are not seen yet."""
-    sampler, keys = context.settings.sampler, context.selection.keys
-    if sampler == "length" and context.settings.shuffle:
-        line = _in_length_classes(context, draws, clips)
-        if not len(context.seen):
-            return line
-        # The rest of an epoch must not take more steps than a whole one: len(loader) says so.
-        return _in_length_classes(
-            context, context.unseen(draws), clips, most_batches=len(line.ends)
-        )
-
-    draws = context.unseen(draws)
-    if sampler in ("sorted", "speaker"):
-        draws = draws[np.lexsort((draws.clips, keys[draws.clips], occurrences(draws.clips)))]
-    elif context.settings.shuffle:
-        draws = draws[context.order(len(draws), Purpose.DRAW_ORDER)]
+    if shuffle_steps:
+        step_order = context.permutation(steps.sum(), Purpose.STEP_ORDER)
     else:
-        draws = draws.in_corpus_order()
-    caps = context.caps(draws.bounds)
-    return OrderedDraws(draws, caps, cut_greedily(caps))
+        step_order = np.arange(steps.sum())
+    if total_steps < len(step_order):  # `drop_last` removes the steps that would come last
+        keep_step = np.isin(np.arange(len(step_order)), step_order[:total_steps])
+        keep_batch = np.repeat(keep_step, world_size)
+        keep_row = np.repeat(keep_batch, batch_sizes)
+        rows, is_filler, batch_sizes = rows[keep_row], is_filler[keep_row], batch_sizes[keep_batch]
+        step_order = np.argsort(np.argsort(step_order[:total_steps]))
+    edges: Ints = np.concatenate([[0], np.cumsum(batch_sizes)])
+    return EpochPlan.from_rows(world_size, rows, is_filler, edges, step_order)
 
 
-def _in_length_classes(
-    context: SamplerContext, draws: Draws, clips: int, most_batches: float = np.inf
-) -> OrderedDraws:
-    """Shuffled inside narrow classes, and cut by the classes' ceilings, which no shuffle moves."""
-    draws = draws[np.argsort(-draws.bounds, kind="stable")]
-    exact = context.caps(draws.bounds)
-    ceilings = _class_ceilings(draws.bounds, exact, copies=max(1, len(draws) // clips))
-    caps, ends = exact[ceilings], cut_greedily(exact[ceilings])
-    needs_filler = len(draws) < len(ends) + -len(ends) % context.multiple
-    if needs_filler or len(ends) > most_batches:
-        ceilings = np.searchsorted(exact, exact)  # as tight as classes can be
-        caps, ends = exact, cut_greedily(exact)
-    places = (context.words(len(draws), Purpose.LENGTH_CLASS_ORDER) >> np.uint64(32)).astype(
-        np.int64
-    )
-    # The k-th of a clip's n draws goes into the k-th n-th of its class, away from the others.
-    if (copies := np.bincount(draws.clips)).max(initial=0) > 1:
-        places = ((occurrences(draws.clips) << 32) + places) // copies[draws.clips]
-    keys = ceilings << 32 | places
-    return OrderedDraws(draws[np.argsort(keys, kind="stable")], caps, ends)
-
-
-def _class_ceilings(descending: Seconds, caps: Ints, copies: int) -> Ints:
-    """For each draw, the position of the longest one in its class."""
-    ascending = -descending
-    ceilings = np.empty(len(descending), dtype=np.int64)
-    start = 0
-    while start < len(descending):
-        narrow = int(np.searchsorted(ascending, ascending[start] / CLASS_WIDTH, side="right"))
-        end = max(narrow, start + BATCHES_PER_CLASS * int(caps[start]) * copies)
-        ceilings[start:end] = start
-        start = end
-    return ceilings
-
-
-# MERGED: Cutting a line of draws into batches.
-# MERGED:
-# MERGED: `caps[i]` is the most rows that a batch holding draw `i` may have. A cut is the ascending array of
-# MERGED: the positions where batches end.
-# MERGED:
-
-
-def cut_greedily(caps: Ints) -> Ints:
-    """The fewest batches that keep the order."""
-    run_ends = np.append(np.flatnonzero(caps[1:] != caps[:-1]) + 1, len(caps))
+def cut_greedily(max_rows: Ints) -> Ints:
+    """Return the ends of the fewest batches that hold the draws in their order."""
+    run_ends = np.append(np.flatnonzero(max_rows[1:] != max_rows[:-1]) + 1, len(max_rows))
     ends: list[int] = []
     position = 0
-    while position < len(caps):
-        # Within a run of equal caps, batches are of one size.
-        cap, run_end = int(caps[position]), int(run_ends[run_ends.searchsorted(position, "right")])
-        ends += range(position + cap, run_end + 1, cap) or [_reach(caps, position)]
+    while position < len(max_rows):
+        # Within a run of equal `max_rows`, all batches have that size.
+        size = int(max_rows[position])
+        run_end = int(run_ends[run_ends.searchsorted(position, "right")])
+        ends += range(position + size, run_end + 1, size) or [_furthest_end(max_rows, position)]
         position = ends[-1]
     return np.array(ends, dtype=np.int64)
 
 
-def full_batches(ends: Ints, caps: Ints, multiple: int) -> Ints:
-    """As many multiples of `multiple` full batches as there are; or every batch, if none."""
+def full_batches(ends: Ints, max_rows: Ints, multiple: int) -> Ints:
+    """Keep only full batches, and round their number down to a multiple of `multiple`.
+
+    If that would leave no batch, all of them stay.
+    """
     if len(ends) < multiple:
         return ends
-    last = ends[-2] if len(ends) > 1 else 0
-    full = len(ends) - int(len(caps) - last < caps[last:].min())
+    last_start = ends[-2] if len(ends) > 1 else 0
+    full = len(ends) - int(len(max_rows) - last_start < max_rows[last_start:].min())
     return ends if full < multiple else ends[: full - full % multiple]
 
 
-def spread(ends: Ints, caps: Ints, multiple: int, count: int | None = None) -> Ints:
-    """Recut the last batches evenly, to `count` in all: by default the next multiple of `multiple`.
+def rebalance(ends: Ints, max_rows: Ints, multiple: int, count: int | None = None) -> Ints:
+    """Cut the last batches again into even sizes, so that there are `count` batches in all.
 
-    With fewer draws than batches every batch has one row, and the cut runs past the last draw.
+    By default, `count` is the next multiple of `multiple`. With fewer draws than batches, every
+    batch has one row and the ends run past the last draw.
     """
-    draws = len(caps)
+    draw_count = len(max_rows)
     count = count or len(ends) + -len(ends) % multiple
-    if draws < count or not draws:
+    if draw_count < count or not draw_count:
         return np.arange(1, count + 1)
     starts = np.concatenate([[0], ends])
-    first = max(count - multiple, 0)
-    while draws - starts[first] < count - first:
+    first = max(count - multiple, 0)  # the first batch to cut again
+    while draw_count - starts[first] < count - first:
         first = max(first - multiple, 0)
 
     result = ends[:first].tolist()
     position = int(starts[first])
-    # The most draws that the last 0, 1, 2, ... batches can hold.
-    room = [0, *cut_greedily(caps[position:][::-1]).tolist()]
-    for left in range(count - first, 0, -1):
-        even = position - (position - draws) // left
-        needed = draws - room[min(left - 1, len(room) - 1)]
-        position = min(_reach(caps, position), max(even, needed))
+    # `capacity[n]` is the most draws that the last n batches can hold.
+    capacity = [0, *cut_greedily(max_rows[position:][::-1]).tolist()]
+    for batches_left in range(count - first, 0, -1):
+        even_end = position - (position - draw_count) // batches_left
+        earliest_end = draw_count - capacity[min(batches_left - 1, len(capacity) - 1)]
+        position = min(_furthest_end(max_rows, position), max(even_end, earliest_end))
         result.append(position)
     return np.array(result, dtype=np.int64)
 
 
-def _reach(caps: Ints, start: int) -> int:
-    """Where the largest batch that begins at `start` ends."""
-    window = caps[start : start + caps[start]]
+def _drop_last(context: SamplerContext, bucket: BatchedDraws, multiple: int) -> BatchedDraws:
+    ends = full_batches(bucket.ends, bucket.max_rows, multiple)
+    if len(ends) == len(bucket.ends):
+        return bucket
+    # Random draws are dropped, and later ones move up. Those still fit: length classes go from
+    # long to short, and other orders either have one batch size or are not shuffled, in which case
+    # they lose their last draws.
+    keep = np.sort(context.permutation(len(bucket.draws), Purpose.DROP_LAST)[: ends[-1]])
+    return BatchedDraws(bucket.draws[keep], bucket.max_rows[: ends[-1]], ends)
+
+
+def _furthest_end(max_rows: Ints, start: int) -> int:
+    """Return the end of the largest batch that can begin at `start`."""
+    window = max_rows[start : start + max_rows[start]]
     if window.min() >= len(window):
         return start + len(window)
     fits = np.minimum.accumulate(window) > np.arange(len(window))

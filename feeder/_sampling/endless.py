@@ -1,35 +1,38 @@
-"""Epochs as stretches of one endless line of shuffled passes, so that every batch is full."""
+"""The "endless" sampler: every batch is full.
+
+The clips form one endless sequence of shuffled passes, and each epoch is the next slice of it.
+"""
 
 import numpy as np
 
-from feeder._sampling.plan import EpochPlan, SamplerContext
+from feeder._sampling.context import SamplerContext
+from feeder._sampling.plan import EpochPlan
 from feeder._sampling.rng import Purpose, permutation
 from feeder._sampling.selection import Draws
 from feeder._wire.address import EpochLayout
 
 
-def plan_endlessly(context: SamplerContext) -> EpochPlan:
-    size, seen, world_size = len(context.selection), len(context.seen), context.layout.world_size
-    # A later layout goes on along the line that the epoch began on.
-    stride = _in_whole_steps(context, size, context.opening)
-    first, skipped = divmod(context.epoch * stride + seen, size)
-    count = _in_whole_steps(context, max(size - seen, 0), context.layout)
+def plan_endless(context: SamplerContext) -> EpochPlan:
+    pass_size, served, seed = len(context.selector), len(context.served), context.seed
+    # If the layout changes during an epoch, that epoch continues in the sequence that it began in.
+    epoch_size = _round_up_to_steps(context, pass_size, context.first_layout)
+    first_pass, skipped = divmod(context.epoch * epoch_size + served, pass_size)
+    count = _round_up_to_steps(context, max(pass_size - served, 0), context.layout)
 
     passes = []
-    for number in range(first, first + (skipped + max(count, 1) - 1) // size + 1):
-        draws = context.selection.draw(context.seed, number, np.inf)
-        # Each stride has its own line, or a change of stride could step back and replay batches.
-        passes.append(
-            draws[permutation(size, context.seed, Purpose.ENDLESS_PASS, number % 2**32, stride)]
-        )
-    line = Draws.join(passes)[skipped : skipped + count]
-    line = Draws(seen + np.arange(count), line.clips, line.bounds)
-    steps = count // (context.rows * world_size)
-    return EpochPlan(
-        world_size, line, count, np.arange(0, count + 1, context.rows), np.arange(steps)
-    )
+    for number in range(first_pass, first_pass + (skipped + max(count, 1) - 1) // pass_size + 1):
+        # Each epoch size has its own sequence. Otherwise a change of the size could move a run
+        # backwards in the sequence, and it would get the same batches again.
+        order = permutation(pass_size, seed, Purpose.ENDLESS_PASS, number % 2**32, epoch_size)
+        passes.append(context.selector.draw(seed, number, np.inf)[order])
+    draws = Draws.join(passes)[skipped : skipped + count]
+    draws = Draws(served + np.arange(count), draws.clips, draws.max_seconds)
+    world_size, batch_size = context.layout.world_size, context.batch_size
+    edges = np.arange(0, count + 1, batch_size)
+    return EpochPlan(world_size, draws, count, edges, np.arange(count // (batch_size * world_size)))
 
 
-def _in_whole_steps(context: SamplerContext, draws: int, layout: EpochLayout) -> int:
+def _round_up_to_steps(context: SamplerContext, count: int, layout: EpochLayout) -> int:
     settings = context.settings
-    return draws + -draws % (settings.rows(layout) * layout.world_size * settings.step_multiple)
+    multiple = settings.batch_size(layout) * layout.world_size * settings.step_multiple
+    return count + -count % multiple

@@ -1,57 +1,62 @@
-"""Batches in which the groups (languages or speakers) take turns, a clip each.
+"""The "even" sampler: every batch has nearly the same number of clips from each group.
 
-The line goes round and round the groups, so any stretch of it is even. The order of the round is
-drawn anew wherever a round and a batch end together.
+The groups are languages or speakers. Draws are taken round-robin, one from each group in a *round*,
+so any run of consecutive draws is balanced. The order of the groups is shuffled again wherever a
+round and a batch end together.
 """
 
 import numpy as np
 
 from feeder._core.arrays import Ints
-from feeder._sampling.batching import OrderedDraws, cut_greedily, deal, full_batches, spread
-from feeder._sampling.plan import EpochPlan, SamplerContext
-from feeder._sampling.rng import Purpose, keyed_uint64s
+from feeder._sampling.batching import (
+    BatchedDraws,
+    assign_to_ranks,
+    cut_greedily,
+    full_batches,
+    rebalance,
+)
+from feeder._sampling.context import SamplerContext
+from feeder._sampling.plan import EpochPlan
+from feeder._sampling.rng import Purpose, keyed_uint64s, top_bits
 from feeder._sampling.selection import Draws, occurrences
 
 
-def plan_evenly(context: SamplerContext) -> EpochPlan:
-    draws = context.unseen(_in_shuffled_passes(context, context.draws()))
-    caps = context.caps(draws.bounds)
-    ends = cut_greedily(caps)
+def plan_even(context: SamplerContext) -> EpochPlan:
+    draws = context.without_served(_in_shuffled_passes(context, context.draws()))
+    max_rows = context.max_rows(draws.max_seconds)
+    ends = cut_greedily(max_rows)
     if context.settings.drop_last:
-        ends = full_batches(ends, caps, context.multiple)
+        ends = full_batches(ends, max_rows, context.batch_multiple)
     if len(draws):
-        caps = caps[: ends[-1]]
-        draws = _in_rounds(context, draws, spread(ends, caps, context.multiple), len(caps))
-    return deal(context, [OrderedDraws(draws, caps, ends)], shuffles_steps=False)
+        max_rows = max_rows[: ends[-1]]
+        final_ends = rebalance(ends, max_rows, context.batch_multiple)
+        draws = _round_robin(context, draws, final_ends, len(max_rows))
+    return assign_to_ranks(context, [BatchedDraws(draws, max_rows, ends)], shuffle_steps=False)
 
 
 def _in_shuffled_passes(context: SamplerContext, draws: Draws) -> Draws:
-    """No clip comes again before the others of its group have come, under any layout."""
-    rng = keyed_uint64s(
-        draws.numbers, context.seed, context.epoch, Purpose.EVEN_PASSES
-    ) >> np.uint64(32)
-    keys = occurrences(draws.clips) << 32 | rng.astype(np.int64)
+    """Shuffle so that no clip repeats before the rest of its group has come, under any layout."""
+    random = keyed_uint64s(draws.numbers, context.seed, context.epoch, Purpose.EVEN_PASSES)
+    keys = occurrences(draws.clips) << 32 | top_bits(random, 32)
     return draws[np.argsort(keys, kind="stable")]
 
 
-def _in_rounds(context: SamplerContext, draws: Draws, ends: Ints, kept: int) -> Draws:
-    groups = context.selection.keys[draws.clips]
-    left = np.bincount(groups)
-    width = np.count_nonzero(left)
+def _round_robin(context: SamplerContext, draws: Draws, ends: Ints, count: int) -> Draws:
+    """Return `count` of the draws in round-robin order, for batches that end at `ends`."""
+    groups = context.selector.keys[draws.clips]
+    remaining = np.bincount(groups)
+    round_size = np.count_nonzero(remaining)
     rounds = occurrences(groups)
-    orders = np.searchsorted(ends[ends % width == 0] // width, rounds, side="right")
-    rng = keyed_uint64s(
-        orders * len(left) + groups,
-        context.seed,
-        context.epoch,
-        Purpose.EVEN_ROUND.format(number=context.number),
-    )
-    # After a change of layout some groups are a clip behind. They go first, so none falls further.
-    line = np.lexsort((rng, 2 * rounds + (left[groups] < left.max())))[:kept]
+    shuffles = np.searchsorted(ends[ends % round_size == 0] // round_size, rounds, side="right")
+    purpose = Purpose.EVEN_ROUND.format(number=context.layout_index)
+    random = keyed_uint64s(shuffles * len(remaining) + groups, context.seed, context.epoch, purpose)
+    # After a change of layout, some groups are one clip behind. They go first, so that none of
+    # them falls further behind.
+    order = np.lexsort((random, 2 * rounds + (remaining[groups] < remaining.max())))[:count]
 
-    # Inside a batch, each round has an order of its own.
-    slots = np.arange(kept)
-    starts = np.concatenate([[0], ends])[np.searchsorted(ends, slots, side="right")]
-    keys = (slots - (slots - starts) % width) << 32
-    keys |= (context.words(kept, Purpose.EVEN_ROWS) >> np.uint64(32)).astype(np.int64)
-    return draws[line[np.argsort(keys, kind="stable")]]
+    # Inside a batch, the rows of each round are shuffled again.
+    positions = np.arange(count)
+    batch_starts = np.concatenate([[0], ends])[np.searchsorted(ends, positions, side="right")]
+    round_starts = positions - (positions - batch_starts) % round_size
+    keys = round_starts << 32 | context.random_keys(count, Purpose.EVEN_ROWS)
+    return draws[order[np.argsort(keys, kind="stable")]]

@@ -1,4 +1,7 @@
-"""Our own randomness, from PCG64's raw output: a stream that NumPy promises not to change."""
+"""Seeded random numbers that stay the same across versions of Feeder and NumPy.
+
+They all come from the raw output of PCG64, which NumPy promises not to change.
+"""
 
 import functools
 import zlib
@@ -6,8 +9,9 @@ import zlib
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._core.arrays import UInt64s
+from feeder._core.arrays import Ints, UInt64s
 
+# The constants of SplitMix64.
 _GAMMA, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
 _ROUNDS = (
     (np.uint64(30), np.uint64(0xBF58476D1CE4E5B9)),
@@ -16,7 +20,7 @@ _ROUNDS = (
 
 
 class Purpose:
-    """The names that keep the random numbers of different uses apart.
+    """Names each use of random numbers, so that every use gets independent ones from one seed.
 
     Each value is hashed into a seed. Changing one would change the batches of saved runs.
     """
@@ -45,7 +49,7 @@ class Purpose:
 
 
 def random_uint64s(count: int, seed: int, purpose: str, *key: int) -> UInt64s:
-    """`count` random words. Each part of `key` must be under 2**32."""
+    """Return `count` random 64-bit integers. Each part of `key` must be under 2**32."""
     sequence = np.random.SeedSequence(seed, spawn_key=(zlib.crc32(purpose.encode()), *key))
     return np.random.PCG64(sequence).random_raw(count)
 
@@ -54,19 +58,24 @@ def permutation(count: int, seed: int, purpose: str, *key: int) -> NDArray[np.in
     return np.argsort(random_uint64s(count, seed, purpose, *key), kind="stable")
 
 
-@functools.lru_cache(1024)
-def _key_word(seed: int, purpose: str, epoch: int) -> np.uint64:
-    return np.uint64(random_uint64s(1, seed, purpose, epoch)[0])
-
-
 def keyed_uint64s(numbers: NDArray[np.int64], seed: int, epoch: int, purpose: str) -> UInt64s:
-    """One random word for each number, whatever numbers stand beside it (SplitMix64)."""
-    return splitmix64(numbers.astype(np.uint64) * _GAMMA + _key_word(seed, purpose, epoch))
+    """Return a random 64-bit integer for each number, which does not depend on the others."""
+    return splitmix64(numbers.astype(np.uint64) * _GAMMA + _splitmix_seed(seed, purpose, epoch))
 
 
-def splitmix64(words: UInt64s) -> UInt64s:
-    """SplitMix64's last step, a bijection. The store's keys depend on it too."""
+def splitmix64(values: UInt64s) -> UInt64s:
+    """Hash each value with SplitMix64's last step, a bijection. Store keys depend on it too."""
     for shift, factor in _ROUNDS:
-        words = (words ^ (words >> shift)) * factor
-    words ^= words >> _LAST_SHIFT
-    return words
+        values = (values ^ (values >> shift)) * factor
+    values ^= values >> _LAST_SHIFT
+    return values
+
+
+def top_bits(values: UInt64s, bits: int) -> Ints:
+    """Return the highest `bits` bits of each value (at most 63), as int64."""
+    return (values >> np.uint64(64 - bits)).astype(np.int64)
+
+
+@functools.lru_cache(1024)
+def _splitmix_seed(seed: int, purpose: str, epoch: int) -> np.uint64:
+    return np.uint64(random_uint64s(1, seed, purpose, epoch)[0])

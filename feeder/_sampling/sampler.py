@@ -1,47 +1,63 @@
-"""From draws and an epoch's layouts to its plan."""
+"""Plans an epoch with the sampler that the settings choose."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from msgspec.structs import replace
 
-from feeder._sampling.batching import plan_lines
-from feeder._sampling.endless import plan_endlessly
-from feeder._sampling.even import plan_evenly
-from feeder._sampling.plan import EpochPlan, SamplerContext
+from feeder._sampling.context import SamplerContext
+from feeder._sampling.endless import plan_endless
+from feeder._sampling.even import plan_even
+from feeder._sampling.length import plan_by_length
+from feeder._sampling.plan import EpochPlan
 from feeder._sampling.selection import ClipSelector
 from feeder._sampling.settings import SamplerSettings
+from feeder._sampling.simple import plan_random, plan_sorted
 from feeder._sampling.utterances import UtteranceSampler
-from feeder._sampling.vits import plan_wrapped_buckets
+from feeder._sampling.vits import plan_vits
 from feeder._wire.address import EpochLayout
 
-_PLANNERS = {"endless": plan_endlessly, "even": plan_evenly, "vits": plan_wrapped_buckets}
+# The function for each value of the `sampler` setting.
+_SAMPLERS: dict[str, Callable[[SamplerContext], EpochPlan]] = {
+    "length": plan_by_length,
+    "random": plan_random,
+    "sorted": plan_sorted,
+    "speaker": plan_sorted,  # its `ClipSelector.keys` are speakers instead of lengths
+    "even": plan_even,
+    "endless": plan_endless,
+    "vits": plan_vits,
+}
 
 
 def plan_epoch(
-    selection: ClipSelector,
+    selector: ClipSelector,
     settings: SamplerSettings,
     seed: int,
     epoch: int,
     layout: EpochLayout,
     earlier: Sequence[tuple[EpochLayout, int]] = (),
 ) -> EpochPlan:
-    """Plan what is left of an epoch after `earlier` layouts, each with the steps that it took."""
-    planner = _PLANNERS.get(settings.sampler, plan_lines)
-    opening = next((past for past, steps in earlier if steps), None)
-    seen = np.empty(0, dtype=np.int64)
-    for number, (past, steps) in enumerate(earlier):
-        plan = planner(
-            SamplerContext(selection, settings, seed, epoch, past, number, seen, opening or past)
+    """Plan an epoch, or the rest of it if the run resumed with another layout.
+
+    `earlier` lists the layouts that this epoch had before, each with the number of steps that it
+    served. They are planned again to find out which draws have been served.
+    """
+    sampler = _SAMPLERS[settings.sampler]
+    first_layout = next((past for past, steps in earlier if steps), None)
+
+    def plan(layout: EpochLayout, layout_index: int) -> EpochPlan:
+        first = first_layout or layout
+        return sampler(
+            SamplerContext(selector, settings, seed, epoch, layout, layout_index, served, first)
         )
-        seen = np.concatenate([seen, plan.draws_before(steps)])
-    number = len(earlier)
-    return planner(
-        SamplerContext(selection, settings, seed, epoch, layout, number, seen, opening or layout)
-    )
+
+    served = np.empty(0, dtype=np.int64)
+    for layout_index, (past, steps) in enumerate(earlier):
+        served = np.concatenate([served, plan(past, layout_index).draws_before(steps)])
+    return plan(layout, len(earlier))
 
 
-def plan_visits(
+def plan_utterance_epoch(
     speakers: ClipSelector,
     utterances: UtteranceSampler,
     settings: SamplerSettings,
@@ -50,12 +66,15 @@ def plan_visits(
     layout: EpochLayout,
     earlier: Sequence[tuple[EpochLayout, int]] = (),
 ) -> EpochPlan:
-    """The same where a draw is a visit to a speaker, and takes several rows."""
+    """Plan an epoch for the `utterances` setting, where a batch has several clips per speaker.
+
+    It first plans random batches of speakers, and then replaces each speaker with its clips.
+    """
 
     def in_speakers(layout: EpochLayout) -> EpochLayout:
-        return EpochLayout(layout.world_size, settings.rows(layout) // utterances.count)
+        return EpochLayout(layout.world_size, settings.batch_size(layout) // utterances.count)
 
     earlier = [(in_speakers(past), steps) for past, steps in earlier]
-    plainly = replace(settings, sampler="random")
-    visits = plan_epoch(speakers, plainly, seed, epoch, in_speakers(layout), earlier)
-    return utterances.fill(visits, seed, epoch)
+    settings_for_speakers = replace(settings, sampler="random")
+    plan = plan_epoch(speakers, settings_for_speakers, seed, epoch, in_speakers(layout), earlier)
+    return utterances.expand(plan, seed, epoch)

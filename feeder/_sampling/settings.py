@@ -15,6 +15,8 @@ Boundaries = Annotated[tuple[Annotated[int, Meta(ge=0, le=2**40)], ...], Meta(ma
 
 
 class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A stream's settings for shuffling, mixing and batching its clips (see docs/settings.md)."""
+
     shuffle: bool = True
     drop_last: bool = False
     max_batch_size: BatchSize = MAX_BATCH_SIZE
@@ -52,8 +54,8 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
                 "`balance`, `buckets` and `sampler`"
             )
 
-    def rows(self, layout: EpochLayout) -> int:
-        """The rows of a full batch, under a `batch_size`."""
+    def batch_size(self, layout: EpochLayout) -> int:
+        """Return the number of rows in a full batch, for a layout that has a `batch_size`."""
         return min(layout.batch_size or 1, self.max_batch_size)
 
     def _check_buckets(self) -> None:
@@ -68,9 +70,11 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
 
 class SplitSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """The `[split]` settings, which divide the clips into a training set and a dev set."""
+
     dev_fraction: Annotated[float, Meta(gt=0, lt=1)] = 0.02
     by: Literal["clip", "speaker"] = "clip"
 
     def in_dev(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
-        """A name's side depends on its own hash alone, so new clips move no old one."""
+        """Mark the dev clips. Each depends only on its own hash, so new clips move no old one."""
         return hashes < np.uint64(int(self.dev_fraction * 2**64))

@@ -1,47 +1,47 @@
-"""Speakers x utterances: from a plan of visits to speakers, to a plan of their clips."""
+"""The sampler for the `utterances` setting: batches of N speakers with M clips each."""
 
 import numpy as np
 
 from feeder._core.arrays import Ints, UInt64s
 from feeder._sampling.plan import EpochPlan
-from feeder._sampling.rng import Purpose, keyed_uint64s
+from feeder._sampling.rng import Purpose, keyed_uint64s, top_bits
 from feeder._sampling.selection import Draws, Seconds
 
 
 class UtteranceSampler:
-    """`speakers` numbers each clip's from 0. Every speaker has at least `count` clips."""
+    """Picks `count` different random clips for each speaker in a batch of speakers.
+
+    `speakers` gives each clip's speaker, numbered from 0. Every speaker must have enough clips.
+    """
 
     def __init__(self, seconds: Seconds, speakers: Ints, count: int) -> None:
         self.count = count
         self._seconds = seconds
-        self._sizes = np.bincount(speakers)
-        self._starts = np.cumsum(self._sizes) - self._sizes
-        self._clips = np.argsort(speakers, kind="stable")
+        self._clip_counts = np.bincount(speakers)
+        self._starts = np.cumsum(self._clip_counts) - self._clip_counts
+        self._clips_by_speaker = np.argsort(speakers, kind="stable")
 
-    def fill(self, visits: EpochPlan, seed: int, epoch: int) -> EpochPlan:
-        """Turn each row of `visits`, whose clips stand for speakers, into `count` rows."""
-        count, speakers = self.count, visits.draws.clips
-        numbers = visits.draws.numbers[:, None] * count + np.arange(count)
-        picks = _distinct(
-            self._sizes[speakers], keyed_uint64s(numbers, seed, epoch, Purpose.UTTERANCE_CHOICE)
-        )
-        order = np.argsort(
-            keyed_uint64s(numbers, seed, epoch, Purpose.UTTERANCE_ORDER), kind="stable"
-        )
-        picks = np.take_along_axis(picks, order, axis=1)
-        clips = self._clips[self._starts[speakers, None] + picks].ravel()
-        line = Draws(numbers.ravel(), clips, self._seconds[clips])
-        filler_from, edges = visits.filler_from * count, visits.edges * count
-        return EpochPlan(visits.world_size, line, filler_from, edges, visits.places)
+    def expand(self, plan: EpochPlan, seed: int, epoch: int) -> EpochPlan:
+        """Turn a plan whose rows are speakers into a plan with `count` clips for each of them."""
+        count, speakers = self.count, plan.draws.clips
+        numbers = plan.draws.numbers[:, None] * count + np.arange(count)
+        for_choice = keyed_uint64s(numbers, seed, epoch, Purpose.UTTERANCE_CHOICE)
+        for_order = keyed_uint64s(numbers, seed, epoch, Purpose.UTTERANCE_ORDER)
+        picks = _sample_without_replacement(self._clip_counts[speakers], for_choice)
+        picks = np.take_along_axis(picks, np.argsort(for_order, kind="stable"), axis=1)
+        clips = self._clips_by_speaker[self._starts[speakers, None] + picks].ravel()
+        draws = Draws(numbers.ravel(), clips, self._seconds[clips])
+        filler_from, edges = plan.filler_from * count, plan.edges * count
+        return EpochPlan(plan.world_size, draws, filler_from, edges, plan.step_order)
 
 
-def _distinct(sizes: Ints, words: UInt64s) -> Ints:
-    """For each row of `words`, as many different numbers below its size (Floyd's sampling)."""
-    picks = (words >> np.uint64(1)).astype(np.int64)
+def _sample_without_replacement(sizes: Ints, random: UInt64s) -> Ints:
+    """Turn row i of `random` into different numbers below `sizes[i]`, by Floyd's algorithm."""
+    picks = top_bits(random, 63)
     count = picks.shape[1]
     for column in range(count):
         top = sizes - count + column
         pick = picks[:, column] % (top + 1)
-        taken = (picks[:, :column] == pick[:, None]).any(axis=1)
-        picks[:, column] = np.where(taken, top, pick)
+        is_taken = (picks[:, :column] == pick[:, None]).any(axis=1)
+        picks[:, column] = np.where(is_taken, top, pick)
     return picks

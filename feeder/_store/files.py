@@ -1,8 +1,11 @@
-"""The files in a collection's folder. They are added to or deleted, and never made shorter.
+"""The files in a collection's folder. They are appended to or deleted, and never made shorter.
 
-`v1.txt` gives the format's version by its name, and holds the description. Each `N.data` is a
-segment of values. The `N.table` with the highest number lists the entries, the last row of a key
-counting. Whoever writes holds the folder's lock; readers need none.
+- `v1.txt` has the format's version in its name, and holds the collection's description.
+- Each `N.data` is a *segment*: a file of values.
+- The `N.table` with the highest number lists the entries. Of several rows with one key, the last
+  one counts.
+
+A writer must hold the folder's lock. Readers do not need it.
 """
 
 import itertools
@@ -20,16 +23,16 @@ from filelock import BaseFileLock, FileLock, Timeout
 from numpy.typing import NDArray
 
 from feeder._core.errors import DataError
-from feeder._store.rows import INLINE_BYTES, ROW, Rows, seals_of, sizes_of
+from feeder._store.rows import INLINE_BYTES, ROW, Rows, row_checksums, value_sizes
 
 VERSION = 1
-DESCRIPTION = f"v{VERSION}.txt"
+DESCRIPTION_FILE = f"v{VERSION}.txt"
 ALIGNMENT = 64
 SEGMENT_BYTES = 256 << 20
 
 
-def numbered(folder: Path, suffix: str) -> dict[int, Path]:
-    """The tables or the segments in `folder`, oldest first."""
+def numbered_files(folder: Path, suffix: str) -> dict[int, Path]:
+    """Return the tables or the segments in `folder` by their number, oldest first."""
     try:
         names = [path.name for path in folder.iterdir()]
     except (FileNotFoundError, NotADirectoryError):
@@ -44,30 +47,33 @@ def numbered(folder: Path, suffix: str) -> dict[int, Path]:
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))
 
 
-def write_values(folder: Path, rows: Rows, values: Iterable[bytes], first: int = 1) -> None:
-    """Add `values` to the newest segment, numbered `first` at least, and complete their `rows`."""
-    sizes = {number: path.stat().st_size for number, path in numbered(folder, "data").items()}
-    number = max([first, *sizes])
-    # Segments grow with the collection, as each costs its readers a file descriptor.
+def write_values(folder: Path, rows: Rows, values: Iterable[bytes], min_segment: int = 1) -> None:
+    """Append `values` to the newest segment, and fill in the positions and checksums of `rows`.
+
+    If the newest segment's number is below `min_segment`, a new segment is started.
+    """
+    sizes = {number: path.stat().st_size for number, path in numbered_files(folder, "data").items()}
+    number = max([min_segment, *sizes])
+    # Segments grow with the collection, because each one costs its readers a file descriptor.
     if sizes.get(number, 0) >= max(SEGMENT_BYTES, sum(sizes.values()) // 8):
         number += 1
-    outside = sizes_of(rows) > INLINE_BYTES
-    if outside.any():
-        with appending(folder / f"{number}.data") as file:
-            for index, data in itertools.compress(enumerate(values), outside):
+    in_segment = value_sizes(rows) > INLINE_BYTES
+    if in_segment.any():
+        with open_for_append(folder / f"{number}.data") as file:
+            for index, data in itertools.compress(enumerate(values), in_segment):
                 rows["segment"][index], rows["offset"][index] = number, file.tell()
                 file.writelines([data, bytes(-len(data) % ALIGNMENT)])
-    rows["seal"] = seals_of(rows)
+    rows["checksum"] = row_checksums(rows)
 
 
 def aligned_sizes(rows: Rows) -> NDArray[np.int64]:
-    sizes = sizes_of(rows)
+    sizes = value_sizes(rows)
     return sizes + -sizes % ALIGNMENT
 
 
 @contextmanager
-def appending(path: Path) -> Iterator[BinaryIO]:
-    """Add to `path`, beyond whatever a killed writer left, and wait until the disk has it."""
+def open_for_append(path: Path) -> Iterator[BinaryIO]:
+    """Open `path` to append after any partial write of a killed process. Sync it at the end."""
     with path.open("ab") as file:
         is_new = not file.tell()
         file.write(bytes(-file.tell() % ROW.itemsize))
@@ -75,11 +81,12 @@ def appending(path: Path) -> Iterator[BinaryIO]:
         file.flush()
         os.fsync(file.fileno())
     if is_new:
-        sync_names(path.parent)
+        sync_folder(path.parent)
 
 
-def sync_names(folder: Path) -> None:
-    with suppress(OSError):  # Windows and some network file systems cannot
+def sync_folder(folder: Path) -> None:
+    """Make the folder's list of file names durable."""
+    with suppress(OSError):  # Windows and some network file systems cannot do this
         descriptor = os.open(folder, os.O_RDONLY)
         try:
             os.fsync(descriptor)
@@ -88,31 +95,33 @@ def sync_names(folder: Path) -> None:
 
 
 @contextmanager
-def explaining(action: str, folder: Path, remedy: str) -> Iterator[None]:
+def explain_os_errors(action: str, folder: Path, remedy: str) -> Iterator[None]:
+    """Turn an `OSError` into a `DataError` that names the folder and a remedy."""
     try:
         yield
     except OSError as error:
         raise DataError(f"Cannot {action} {folder}: {error.strerror}. {remedy}") from error
 
 
-def announce_reader(folder: Path) -> BaseFileLock | None:
+def take_reader_lock(folder: Path) -> BaseFileLock | None:
     """Take a lock that tells other hosts of this reader, unless the folder is read-only.
 
-    A deleted file lives on for readers on the host that deleted it. NFS kills those elsewhere.
+    A deleted file stays readable on the host that deleted it. On NFS, readers on other hosts are
+    killed instead, so pruning must know about them.
     """
     with suppress(OSError, NotImplementedError):
         for slot in itertools.count():
-            lock = FileLock(folder / f"{_host()}-{slot}.reader", timeout=0, thread_local=False)
+            lock = FileLock(folder / f"{_host_hash()}-{slot}.reader", timeout=0, thread_local=False)
             with suppress(Timeout):
                 lock.acquire()
                 return lock
     return None
 
 
-def is_read_elsewhere(folder: Path) -> bool:
-    """Whether a living process on another host has announced itself."""
+def has_remote_reader(folder: Path) -> bool:
+    """Return whether a running process on another host holds a reader lock."""
     for path in folder.glob("*.reader"):
-        if not path.name.startswith(_host()):
+        if not path.name.startswith(_host_hash()):
             try:
                 with FileLock(path, timeout=0):
                     pass
@@ -121,5 +130,5 @@ def is_read_elsewhere(folder: Path) -> bool:
     return False
 
 
-def _host() -> str:
+def _host_hash() -> str:
     return f"{zlib.crc32(socket.gethostname().encode()):08x}"

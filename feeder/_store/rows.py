@@ -1,4 +1,4 @@
-"""The rows of a collection's table: 64 bytes that describe one entry and say where it lies."""
+"""The format of a row in a collection's table: 64 bytes that describe and locate one entry."""
 
 import hashlib
 import struct
@@ -12,37 +12,42 @@ from numpy.typing import ArrayLike, NDArray
 from feeder._core.errors import DataError
 from feeder._wire.frames import dtype_named
 
-Keys = NDArray[np.uint64]
-Rows = NDArray[np.void]
+Keys = NDArray[np.uint64]  # 128-bit keys as [n, 2], or one key as [2]
+Rows = NDArray[np.void]  # an array of ROW
 
 ROW = np.dtype(
     [
         ("key", "<u8", 2),
-        ("offset", "<u8"),  # in the segment; or else the values themselves, if they fit
+        ("offset", "<u8"),  # where the values start in the segment, or the values if they fit here
         ("segment", "<u4"),  # 0 if the values are in the row
-        ("crc", "<u4"),
-        ("kind", "<u2"),  # the type of the values
-        ("rank", "<u2"),
+        ("crc", "<u4"),  # of the values
+        ("type_code", "<u2"),  # FAILURE, or the dtype of the values
+        ("ndim", "<u2"),
         ("shape", "<u4", 3),  # padded in front with ones
-        ("digest", "<u8"),
-        ("seal", "<u8"),  # the checksum of the row
+        ("digest", "<u8"),  # of the dtype, shape and values
+        ("checksum", "<u8"),  # of the rest of this row
     ]
 )
-PLACE = struct.Struct("<16xQIIHHIII")  # `offset` to `shape`, faster than through NumPy
-INLINE_AT, INLINE_BYTES = 16, 8
+# Unpacks the fields from `offset` to `shape` of one row, faster than NumPy does.
+ROW_STRUCT = struct.Struct("<16xQIIHHIII")
+# Values of up to INLINE_BYTES are stored in the row itself, in place of `offset`.
+INLINE_OFFSET, INLINE_BYTES = 16, 8
 
-FAILURE = 0  # the kind of a message, which is kept as the bytes of its UTF-8
-_TYPES = ("u1", "?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")
-_BFLOAT16 = len(_TYPES)
-_KINDS = {np.dtype(name): kind for kind, name in enumerate(_TYPES) if kind != FAILURE}
-_ITEM_SIZES = np.array([*(np.dtype(name).itemsize for name in _TYPES), 2])
-_MESSAGE_CHARACTERS = 2000
+FAILURE = 0  # the type code of an error message, which is stored as UTF-8
+# A dtype's position here is its type code on disk, so the order must not change.
+_DTYPES = ("u1", "?", "u1", "u2", "u4", "u8", "i1", "i2", "i4", "i8", "f2", "f4", "f8", "c8", "c16")
+_BFLOAT16 = len(_DTYPES)
+_TYPE_CODES = {
+    np.dtype(name): type_code for type_code, name in enumerate(_DTYPES) if type_code != FAILURE
+}
+_ITEM_SIZES = np.array([*(np.dtype(name).itemsize for name in _DTYPES), 2])
+_MAX_MESSAGE_CHARACTERS = 2000
 
 
 class PendingEntry(NamedTuple):
-    """A row that has no place yet, and its values."""
+    """An array or error message that was put in the feature store, and is not on disk yet."""
 
-    row: bytes
+    row: bytes  # its position in a segment and its checksum are filled in when it is written
     value: NDArray[Any] | str
     data: bytes
 
@@ -50,25 +55,25 @@ class PendingEntry(NamedTuple):
 def array_entry(key: Keys, array: ArrayLike) -> PendingEntry:
     values = np.asarray(array)
     dtype = values.dtype if values.dtype.isnative else values.dtype.newbyteorder()
-    kind = _KINDS.get(dtype) or (_BFLOAT16 if dtype.name == "bfloat16" else None)
-    if kind is None or values.ndim > 3 or max(values.shape, default=0) >= 1 << 32:
+    type_code = _TYPE_CODES.get(dtype) or (_BFLOAT16 if dtype.name == "bfloat16" else None)
+    if type_code is None or values.ndim > 3 or max(values.shape, default=0) >= 1 << 32:
         raise DataError(
             f"Cannot store an array of {values.dtype} with shape {values.shape}. "
             "Give numbers, on at most 3 axes."
         )
     data = values.astype(dtype, copy=False).tobytes()
-    row = _describe(key, kind, values.shape, data)
+    row = _make_row(key, type_code, values.shape, data)
     return PendingEntry(row, np.ndarray(values.shape, dtype, data), data)
 
 
 def failure_entry(key: Keys, message: str) -> PendingEntry:
-    data = message[:_MESSAGE_CHARACTERS].encode(errors="backslashreplace")
-    return PendingEntry(_describe(key, FAILURE, (len(data),), data), data.decode(), data)
+    data = message[:_MAX_MESSAGE_CHARACTERS].encode(errors="backslashreplace")
+    return PendingEntry(_make_row(key, FAILURE, (len(data),), data), data.decode(), data)
 
 
 @cache
-def dtype_of(kind: int) -> np.dtype[Any]:
-    return dtype_named("bfloat16" if kind == _BFLOAT16 else _TYPES[kind])
+def dtype_of(type_code: int) -> np.dtype[Any]:
+    return dtype_named("bfloat16" if type_code == _BFLOAT16 else _DTYPES[type_code])
 
 
 def as_keys(keys: ArrayLike) -> Keys:
@@ -78,32 +83,32 @@ def as_keys(keys: ArrayLike) -> Keys:
     return array.reshape(-1, 2)
 
 
-def sizes_of(rows: Rows) -> NDArray[np.int64]:
-    """The bytes that each entry's values take."""
+def value_sizes(rows: Rows) -> NDArray[np.int64]:
+    """Return the size of each entry's values, in bytes."""
     sizes: NDArray[np.int64] = rows["shape"].prod(axis=1, dtype=np.int64)
-    sizes *= _ITEM_SIZES[rows["kind"]]
+    sizes *= _ITEM_SIZES[rows["type_code"]]
     return sizes
 
 
-def seals_of(rows: Rows) -> NDArray[np.uint64]:
-    return mix(rows.view("<u8").reshape(-1, 8)[:, :-1])
+def row_checksums(rows: Rows) -> NDArray[np.uint64]:
+    return hash_rows(rows.view("<u8").reshape(-1, 8)[:, :-1])
 
 
-def mix(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Hash each line of `words`. Every step is reversible, so one changed word always shows."""
-    mixed = np.full(len(words), 0x243F6A8885A308D3, np.uint64)
-    for column in words.T:
-        mixed ^= column
-        mixed *= np.uint64(0x9E3779B97F4A7C15)
-        mixed ^= mixed >> np.uint64(32)
-    return mixed
+def hash_rows(values: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Hash each row of `values`. Every step is reversible, so one changed value always shows."""
+    hashes = np.full(len(values), 0x243F6A8885A308D3, np.uint64)
+    for column in values.T:
+        hashes ^= column
+        hashes *= np.uint64(0x9E3779B97F4A7C15)
+        hashes ^= hashes >> np.uint64(32)
+    return hashes
 
 
-def _describe(key: Keys, kind: int, shape: tuple[int, ...], data: bytes) -> bytes:
+def _make_row(key: Keys, type_code: int, shape: tuple[int, ...], data: bytes) -> bytes:
     padded = (1, 1, 1, *shape)[-3:]
-    digest = hashlib.sha256(struct.pack("<HHIII", kind, len(shape), *padded))
+    digest = hashlib.sha256(struct.pack("<HHIII", type_code, len(shape), *padded))
     digest.update(data)
     inline = int.from_bytes(data, "little") if len(data) <= INLINE_BYTES else 0
     short_digest = int.from_bytes(digest.digest()[:8], "little")
-    row = (key, inline, 0, zlib.crc32(data), kind, len(shape), padded, short_digest, 0)
+    row = (key, inline, 0, zlib.crc32(data), type_code, len(shape), padded, short_digest, 0)
     return np.array(row, ROW).tobytes()

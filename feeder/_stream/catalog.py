@@ -1,4 +1,4 @@
-"""A config's streams: as the corpora are now, and as earlier runs saw them."""
+"""Makes the streams of a config, from the corpora as they are now or as an earlier run saw them."""
 
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -14,26 +14,28 @@ from feeder._corpus.index.cache import open_index, open_snapshot
 from feeder._corpus.index.index import CorpusIndex
 from feeder._features.graph import DataSources
 from feeder._store.store import FeatureStore
-from feeder._stream.clips import KeyedClips, StreamCorpus
+from feeder._stream import saved_lists
+from feeder._stream.clips import StreamCorpus
 from feeder._stream.filter_rules import NotPreparedError
 from feeder._stream.id_tables import PAD_SYMBOL, agreed_table, load_table
-from feeder._stream.saved_lists import inherit, memory_folder, remember
 from feeder._stream.split import Split
+from feeder._stream.store_keys import KeyedClipTable
 from feeder._stream.stream import Stream, Vocabulary
 from feeder._stream.substitutes import UnreadableClips
 from feeder._stream.tokenizer import Tokenizer
 from feeder._wire.address import DataSnapshot, StreamVersion
 
-# Given a task's name, shows its progress for as long as the context lasts.
+# Takes the name of a task, and returns a context that shows the task's progress while it is open.
 Display = Callable[[str], AbstractContextManager[Progress | None]]
 
-_PARTS = {
+# How error messages describe each part of a fingerprint.
+_FINGERPRINT_PARTS = {
     "data": "data (the corpora's clips, lengths or texts)",
     "tables": "tables (symbols, speakers or the text function's output)",
     "sampling": "sampling (length limits, split, mix, shuffling, `where` or `exclude`)",
     "fields": "fields (the recipe, a field's settings, the crop or a model's prepared output)",
 }
-_RENUMBERED = (
+_RENUMBERED_WARNING = (
     " Symbols or speakers may have other ids than its model learnt: name the run's own tables in "
     "`symbols` and `speakers`."
 )
@@ -44,11 +46,16 @@ def no_display(task: str) -> AbstractContextManager[None]:
 
 
 class StreamCatalog:
-    """`latest` may be read from any thread; the methods are for one thread at a time.
+    """Indexes the corpora of a config, and builds and holds all its streams.
 
-    With `verify` it looks at every file. With `lenient`, a stream that cannot be served goes to
-    `failures` and does not stop the others. When `preparing`, streams need no model's output yet.
-    `is_surveyed` says that another process has just looked at the files, for the store's sake.
+    `latest` has the streams as of the last scan, and may be read from any thread. The methods are
+    for one thread at a time.
+
+    - `verify`: check every file of every corpus for changes.
+    - `lenient`: put a stream's error in `failures` and go on with the other streams.
+    - `preparing`: allow streams whose model outputs are not in the feature store yet.
+    - `already_scanned`: another process has just checked every file, so the feature store does
+      not need that again.
     """
 
     def __init__(
@@ -61,15 +68,16 @@ class StreamCatalog:
         preparing: bool = False,
         is_surveyed: bool = False,
     ) -> None:
-        self.store = FeatureStore(config.store)
-        self._preparing = preparing
-        self._is_surveyed = is_surveyed
-        self.failures: dict[str, FeederError] = {}
         self.config = config
+        self.store = FeatureStore(config.store)
         self.latest: dict[str, Stream] = {}
+        self.failures: dict[str, FeederError] = {}
         self.indexes: dict[str, CorpusIndex] = {}
         self._display = display
-        self._memory = memory_folder(config.cache, (c.path for c in config.corpora.values()))
+        self._preparing = preparing
+        self._already_scanned = is_surveyed
+        corpus_paths = (corpus.path for corpus in config.corpora.values())
+        self._lists_folder = saved_lists.folder_for(config.cache, corpus_paths)
         self._unreadable_clips = {name: UnreadableClips(name) for name in config.streams}
         self._tokenizers = {
             stream.settings.text_function: Tokenizer(stream.settings.text_function, config.folder)
@@ -78,40 +86,47 @@ class StreamCatalog:
         }
         self.rescan(verify, lenient)
         if any(stream.batch_spec.uses_store for stream in config.streams.values()):
-            self.store.note_user(self.user)
+            self.store.add_user(self.user)
 
     @property
     def user(self) -> Path:
-        """How the store knows these settings: by their file, or else by their folder."""
+        """The path by which the feature store knows this config: its file, or else its folder."""
         source = next(iter(self.config.streams.values())).source
         file = self.config.folder / Path(source).name
         return file if file.is_file() else self.config.folder
 
     def rescan(self, verify: bool = False, lenient: bool = False) -> None:
-        """Bring `latest` up to the corpora and the table files as they are now."""
+        """Update `latest` from the corpora and the table files as they are now."""
         self.scanned_at = time.time()
-        streams = self.config.streams.values()
-        used = dict.fromkeys(name for stream in streams for name in stream.settings.corpora)
-        # The store must never answer for a file that was rewritten, so each of those is looked at.
-        stored = {name for s in streams if s.batch_spec.uses_store for name in s.settings.corpora}
-        stored = set() if self._is_surveyed else stored
-        indexes = {name: self._index(name, verify or name in stored) for name in used}
-        inherit(self._memory, {self.config.corpora[n].path: i.digest for n, i in indexes.items()})
-        built = {}
-        # Dev streams come first, since one may claim a clip that training must then do without.
-        for config in sorted(streams, key=lambda config: config.settings.split != "dev"):
+        configs = self.config.streams.values()
+        used = dict.fromkeys(name for config in configs for name in config.settings.corpora)
+        # The store must never answer for a file that was rewritten, so every file is checked in
+        # the corpora that have stored features.
+        to_verify = {
+            name
+            for config in configs
+            if config.batch_spec.uses_store and not self._already_scanned
+            for name in config.settings.corpora
+        }
+        indexes = {name: self._open_index(name, verify or name in to_verify) for name in used}
+        digests = {self.config.corpora[name].path: index.digest for name, index in indexes.items()}
+        saved_lists.set_up_folder(self._lists_folder, digests)
+
+        streams = {}
+        # Dev streams come first, because an empty dev set takes a clip from the training set.
+        for config in sorted(configs, key=lambda config: config.settings.split != "dev"):
             try:
-                built[config.name] = self._assemble(config, indexes)
+                streams[config.name] = self._build_stream(config, indexes)
             except FeederError as error:
                 if not lenient:
                     raise
                 self.failures[config.name] = error
         self.indexes = indexes
-        self.latest = {name: built[name] for name in self.config.streams if name in built}
-        # A clip that has left its corpus is never read again, and would count as bad for ever.
-        for stream in built.values():
-            bad = stream.unreadable_clips
-            bad.were_read([id for id in bad.causes() if stream.table.find(id) is None])
+        self.latest = {name: streams[name] for name in self.config.streams if name in streams}
+        # A clip that has left its corpus is never read again, so it would stay unreadable for ever.
+        for stream in streams.values():
+            unreadable = stream.unreadable_clips
+            unreadable.discard([id for id in unreadable.causes() if stream.table.find(id) is None])
 
     def stream(self, name: str) -> Stream:
         if name in self.failures:
@@ -119,43 +134,46 @@ class StreamCatalog:
         return self.latest[self.config.stream(name).name]
 
     def rebuild(self, name: str, *, preparing: bool) -> Stream:
-        """A stream of the corpora as surveyed, and of the store as it is now."""
-        return self._assemble(self.config.stream(name), self.indexes, preparing=preparing)
+        """Build a stream again, from the last scan and the feature store as it is now."""
+        return self._build_stream(self.config.stream(name), self.indexes, preparing=preparing)
 
-    def restore(self, stream_version: StreamVersion) -> Stream:
-        """The stream that a run began with, or a `MismatchError` that says what differs."""
-        if stream_version.stream not in self.latest:
+    def restore(self, version: StreamVersion) -> Stream:
+        """Return the stream that a run began with, or raise a `MismatchError` that says why not."""
+        if version.stream not in self.latest:
             raise MismatchError(
-                f"The daemon has no stream `{stream_version.stream}`, only {', '.join(self.latest)}."
+                f"The daemon has no stream `{version.stream}`, only {', '.join(self.latest)}."
             )
-        if self.latest[stream_version.stream].stream_version == stream_version:
-            return self.latest[stream_version.stream]
-        config = self.config.stream(stream_version.stream)
-        found = self._find_snapshots(config, stream_version.snapshot)
-        if len(found) < len(stream_version.snapshot.corpora):
+        if self.latest[version.stream].stream_version == version:
+            return self.latest[version.stream]
+        config = self.config.stream(version.stream)
+        found = self._find_snapshots(config, version.snapshot)
+        if len(found) < len(version.snapshot.corpora):
             self.rescan()  # another daemon may have seen the corpus grow
-            found = self._find_snapshots(config, stream_version.snapshot)
+            found = self._find_snapshots(config, version.snapshot)
         try:
-            stream = self._assemble(config, self.indexes | found, stream_version.snapshot)
+            stream = self._build_stream(config, self.indexes | found, version.snapshot)
         except FeederError as error:
             is_older = any(index is not self.indexes[name] for name, index in found.items())
             if isinstance(error, NotPreparedError) and is_older:
                 raise MismatchError(
-                    f"The run began on an earlier state of its corpora, in which {error.lack}. "
+                    f"The run began on an earlier state of its corpora, in which {error.reason}. "
                     "Serve the run's own settings. If the store was pruned or replaced, put the "
                     "corpora back as they were and run `feeder prepare`."
                 ) from None
-            # The run's tables or data do not suit these settings at all.
-            stream = self.latest[stream_version.stream]
-        if stream.stream_version == stream_version:
+            # These settings do not work with the run's tables or data, so report what differs.
+            stream = self.latest[version.stream]
+        if stream.stream_version == version:
             return stream
-        raise _mismatch(stream.stream_version, stream_version)
+        raise _mismatch_error(stream.stream_version, version)
 
-    def saved_list_path(self, what: str, *key: object) -> Path:
-        """Where the cache keeps what these corpora must remember from run to run."""
-        return self._memory / f"{what}-{digest(*key)}.json"
+    def saved_list_path(self, name: str, *key: object) -> Path:
+        """Return the path of a file that the cache keeps for these corpora from run to run.
 
-    def _index(self, name: str, verify: bool) -> CorpusIndex:
+        `name` and `key` make up the file's name. If a caller changes them, the old file is lost.
+        """
+        return self._lists_folder / f"{name}-{digest(*key)}.json"
+
+    def _open_index(self, name: str, verify: bool) -> CorpusIndex:
         config = self.config
         with self._display(f"Indexing {name}") as progress:
             try:
@@ -172,6 +190,7 @@ class StreamCatalog:
     def _find_snapshots(
         self, config: StreamConfig, snapshot: DataSnapshot
     ) -> dict[str, CorpusIndex]:
+        """Return those of the snapshot's corpus indexes that the cache still has."""
         found = {}
         for name, wanted in zip(config.settings.corpora, snapshot.corpora, strict=False):
             index: CorpusIndex | None = self.indexes[name]
@@ -181,7 +200,7 @@ class StreamCatalog:
                 found[name] = index
         return found
 
-    def _assemble(
+    def _build_stream(
         self,
         config: StreamConfig,
         indexes: Mapping[str, CorpusIndex],
@@ -190,16 +209,16 @@ class StreamCatalog:
     ) -> Stream:
         function = config.settings.text_function
         tokenizer = self._tokenizers[function] if config.batch_spec.has("tokens") else None
-        symbols = self._symbols(config, indexes) if tokenizer else []
-        speakers = self._speakers(config, indexes)
+        symbols = self._symbol_table(config, indexes) if tokenizer else []
+        speakers = self._speaker_table(config, indexes)
         if snapshot:
             symbols, speakers = symbols[: snapshot.symbols], speakers[: snapshot.speakers]
         vocabulary = Vocabulary(tokenizer, symbols, speakers)
-        sources = [self._source(name, indexes, tokenizer) for name in config.settings.corpora]
+        corpora = [self._corpus(name, indexes, tokenizer) for name in config.settings.corpora]
 
-        held_out = self.saved_list_path("held-out", self.config.split)
-        split = Split(self.config.split, held_out, snapshot.held_out if snapshot else None)
-        table = KeyedClips(sources, symbols, speakers, self.indexes if snapshot else indexes)
+        held_out_file = self.saved_list_path(saved_lists.HELD_OUT, self.config.split)
+        split = Split(self.config.split, held_out_file, snapshot.held_out if snapshot else None)
+        table = KeyedClipTable(corpora, symbols, speakers, self.indexes if snapshot else indexes)
         preparing = self._preparing if preparing is None else preparing
         builder = config.batch_spec.builder(
             DataSources(table, self.store, preparing, has_corpora=True)
@@ -207,15 +226,19 @@ class StreamCatalog:
         unreadable_clips = self._unreadable_clips[config.name]
         return Stream(config, table, builder, vocabulary, split, unreadable_clips)
 
-    def _source(
-        self, name: str, indexes: Mapping[str, CorpusIndex], by: Tokenizer | None
+    def _corpus(
+        self, name: str, indexes: Mapping[str, CorpusIndex], tokenizer: Tokenizer | None
     ) -> StreamCorpus:
-        if by is None:
+        if tokenizer is None:
             return StreamCorpus(name, indexes[name])
         with self._display(f"Tokenising {name}") as progress:
-            return StreamCorpus(name, indexes[name], by.column(indexes[name], progress))
+            return StreamCorpus(name, indexes[name], tokenizer.column(indexes[name], progress))
 
-    def _symbols(self, config: StreamConfig, indexes: Mapping[str, CorpusIndex]) -> list[str]:
+    def _symbol_table(self, config: StreamConfig, indexes: Mapping[str, CorpusIndex]) -> list[str]:
+        """Return the user's table, or else a corpus's own, or else one derived from the texts.
+
+        Streams with the same text function share the table.
+        """
         function = config.settings.text_function
         peers = [
             stream
@@ -223,41 +246,46 @@ class StreamCatalog:
             if stream.batch_spec.has("tokens") and stream.settings.text_function == function
         ]
         names = dict.fromkeys(name for peer in peers for name in peer.settings.corpora)
-        table = self._users_table("symbols", config, peers)
-        brought = {name: own for name in names if (own := indexes[name].symbols)}
-        if (table := agreed_table(table, brought, config.place)) is not None:
+        table = self._configured_table("symbols", config, peers)
+        corpus_tables = {name: own for name in names if (own := indexes[name].symbols)}
+        if (table := agreed_table(table, corpus_tables, config.place)) is not None:
             return table
-        columns = (self._source(name, indexes, self._tokenizers[function]).tokens for name in names)
-        seen: Iterable[str] = (
+        columns = (self._corpus(name, indexes, self._tokenizers[function]).tokens for name in names)
+        symbols: Iterable[str] = (
             symbol for column in columns if column for symbol in column.vocabulary
         )
-        seen = chain(seen, *(peer.batch_spec.special_symbols for peer in peers))
-        return remember(self.saved_list_path("symbols", function), seen, first=[PAD_SYMBOL])
+        symbols = chain(symbols, *(peer.batch_spec.special_symbols for peer in peers))
+        path = self.saved_list_path(saved_lists.SYMBOLS, function)
+        return saved_lists.remember(path, symbols, initial=[PAD_SYMBOL])
 
-    def _speakers(self, config: StreamConfig, indexes: Mapping[str, CorpusIndex]) -> list[str]:
+    def _speaker_table(self, config: StreamConfig, indexes: Mapping[str, CorpusIndex]) -> list[str]:
+        """Return the user's table, or else one derived from all the corpora."""
         peers = list(self.config.streams.values())
-        if (table := self._users_table("speakers", config, peers)) is not None:
+        if (table := self._configured_table("speakers", config, peers)) is not None:
             return table
-        seen = (
-            speaker for pair in indexes.items() for speaker in StreamCorpus(*pair).speaker_names
-        )
-        return remember(self.saved_list_path("speakers"), seen)
+        corpora = (StreamCorpus(name, index) for name, index in indexes.items())
+        speakers = (speaker for corpus in corpora for speaker in corpus.speaker_names)
+        return saved_lists.remember(self.saved_list_path(saved_lists.SPEAKERS), speakers)
 
-    def _users_table(
+    def _configured_table(
         self, setting: str, config: StreamConfig, peers: list[StreamConfig]
     ) -> list[str] | None:
-        """The table that the stream names, or else the first one that a peer names."""
+        """Load the table that the stream names, or else the first one that a peer names."""
         for stream in (config, *peers):
             if source := getattr(stream.settings, setting):
                 return load_table(source, self.config.folder, setting)
         return None
 
 
-def _mismatch(ours: StreamVersion, theirs: StreamVersion) -> MismatchError:
-    parts = [p for p in _PARTS if getattr(ours.fingerprint, p) != getattr(theirs.fingerprint, p)]
-    warning = _RENUMBERED if "tables" in parts else ""
+def _mismatch_error(ours: StreamVersion, theirs: StreamVersion) -> MismatchError:
+    parts = [
+        part
+        for part in _FINGERPRINT_PARTS
+        if getattr(ours.fingerprint, part) != getattr(theirs.fingerprint, part)
+    ]
+    differences = " and ".join(_FINGERPRINT_PARTS[part] for part in parts or ["data"])
+    warning = _RENUMBERED_WARNING if "tables" in parts else ""
     return MismatchError(
-        f"The run and the daemon's stream `{theirs.stream}` differ in "
-        f"{' and '.join(_PARTS[part] for part in parts or ['data'])}. Serve the run's own corpus "
-        f"and settings, with the cache folder that holds its snapshot.{warning}"
+        f"The run and the daemon's stream `{theirs.stream}` differ in {differences}. Serve the "
+        f"run's own corpus and settings, with the cache folder that holds its snapshot.{warning}"
     )

@@ -1,8 +1,7 @@
-"""A stream's corpora as one table of clips, numbered through in the corpora's order."""
+"""Joins a stream's corpora into one table of clips."""
 
 import bisect
-import json
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,23 +11,26 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._codecs.audio import decode_audio
-from feeder._core.arrays import Audio, Ints, UInt64s
+from feeder._core.arrays import Audio, Ints, Mask, UInt64s
 from feeder._core.errors import DataError, SettingsError
 from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.columns import name_hashes
 from feeder._corpus.index.index import CorpusIndex
 from feeder._features.base import MISSING
-from feeder._features.examples import ClipArray, Dependency
+from feeder._features.examples import ClipArray
 from feeder._io.bulk import EXTENT, OTHER, Extents
+from feeder._io.source import open_file
 from feeder._stream.tokenizer import TokenColumn
 
-UNKNOWN = -1
+# The id of a symbol or speaker that its table lacks.
+UNKNOWN_ID = -1
+# These names and their order go into the keys of the feature store, so they must not change.
 BUILT_IN_COLUMNS = ("id", "text", "speaker", "language")
 
 
 @dataclass(frozen=True)
 class StreamCorpus:
-    """One corpus of a stream. It has `tokens` where the stream needs them."""
+    """One corpus of a stream: its name, its index and, if the stream needs them, its tokens."""
 
     name: str
     index: CorpusIndex
@@ -36,33 +38,43 @@ class StreamCorpus:
 
     @property
     def speaker_names(self) -> list[str]:
+        """The corpus's speakers. Clips without a speaker have the corpus's name as theirs."""
         return [name or self.name for name in self.index.speakers.names]
 
 
 class StreamClipTable:
+    """All the clips of a stream's corpora as one table, like a `ConcatDataset`.
+
+    A `clip` is a position in this table, and a `row` is a position in one corpus's index. The table
+    includes the clips that the stream leaves out. It implements the `ClipTable` protocol.
+    """
+
     def __init__(
-        self, sources: Sequence[StreamCorpus], symbols: Sequence[str], speakers: Sequence[str]
+        self, corpora: Sequence[StreamCorpus], symbols: Sequence[str], speakers: Sequence[str]
     ) -> None:
-        self.corpora = sources
+        self.corpora = corpora
         self.symbols: Sequence[str] = symbols
         self.symbol_ids: Mapping[str, int] = {symbol: id for id, symbol in enumerate(symbols)}
         self.speaker_ids = {speaker: id for id, speaker in enumerate(speakers)}
-        self._starts: list[int] = np.cumsum([0, *(len(s.index) for s in sources)]).tolist()
+        self._starts: list[int] = np.cumsum([0, *(len(c.index) for c in corpora)]).tolist()
+        # For each corpus, the stream's id of each symbol in the corpus's own vocabulary.
         self._token_ids = [
-            _look_up(s.tokens.vocabulary if s.tokens else [], self.symbol_ids) for s in sources
+            _look_up(c.tokens.vocabulary if c.tokens else [], self.symbol_ids) for c in corpora
         ]
-        self.frames = _joined(source.index.frames for source in sources)
-        self.sample_rates = _joined(source.index.sample_rates for source in sources)
-        self.token_counts = _joined(
-            np.diff(s.tokens.offsets) if s.tokens else np.zeros(len(s.index), int) for s in sources
+        self.frames = _concatenate(corpus.index.frames for corpus in corpora)
+        self.sample_rates = _concatenate(corpus.index.sample_rates for corpus in corpora)
+        self.token_counts = _concatenate(
+            np.diff(c.tokens.offsets) if c.tokens else np.zeros(len(c.index), int) for c in corpora
         )
-        self.speakers = _joined(
-            _look_up(s.speaker_names, self.speaker_ids)[s.index.speakers.codes] for s in sources
+        self.speakers = _concatenate(
+            _look_up(c.speaker_names, self.speaker_ids)[c.index.speakers.codes] for c in corpora
         )
-        self.has_audio = np.concatenate([np.full(len(s.index), s.index.has_audio) for s in sources])
-        indexes = {source.name: source.index for source in sources}
+        self.has_audio = np.concatenate([np.full(len(c.index), c.index.has_audio) for c in corpora])
+        indexes = {corpus.name: corpus.index for corpus in corpora}
         names = dict.fromkeys(name for index in indexes.values() for name in index.arrays)
-        self.arrays: Mapping[str, ClipArray] = {name: JoinedArray(name, indexes) for name in names}
+        self.arrays: Mapping[str, ClipArray] = {
+            name: ConcatenatedArray(name, indexes) for name in names
+        }
 
     def __len__(self) -> int:
         return len(self.frames)
@@ -71,18 +83,24 @@ class StreamClipTable:
         return self.frames[clips] / self.sample_rates[clips]
 
     def locate(self, clip: int) -> tuple[StreamCorpus, int]:
-        corpus = self._corpus_of(clip)
-        return self.corpora[corpus], clip - self._starts[corpus]
+        """Return the clip's corpus, and its row there."""
+        number = self._corpus_number(clip)
+        return self.corpora[number], clip - self._starts[number]
 
     def corpus_range(self, clip: int) -> tuple[int, int]:
-        corpus = self._corpus_of(clip)
-        return self._starts[corpus], self._starts[corpus + 1]
+        """Return where the clip's corpus starts and stops in this table."""
+        number = self._corpus_number(clip)
+        return self._starts[number], self._starts[number + 1]
+
+    def corpus_numbers(self, clips: Ints) -> Ints:
+        """Return the position of each clip's corpus in `corpora`."""
+        return np.searchsorted(self._starts, clips, side="right") - 1
 
     def id(self, clip: int) -> str:
-        """The corpus's own id; as "corpus:id" where an earlier corpus has taken that."""
-        source, row = self.locate(clip)
-        id = source.index.ids[row]
-        return f"{source.name}:{id}" if len(self.corpora) > 1 and self._taken[clip] else id
+        """Return the clip's id. It is "corpus:id" if an earlier corpus has the same id."""
+        corpus, row = self.locate(clip)
+        id = corpus.index.ids[row]
+        return f"{corpus.name}:{id}" if len(self.corpora) > 1 and self._id_is_taken[clip] else id
 
     def ids(self, clips: Ints) -> list[str]:
         if len(self.corpora) == 1:
@@ -90,32 +108,40 @@ class StreamClipTable:
         return list(map(self.id, clips.tolist()))
 
     def find(self, id: str) -> int | None:
-        order, hashes = self._by_hash
-        prefixes = [f"{source.name}:" for source in self.corpora]
-        for own in (id, *(id.removeprefix(p) for p in prefixes if id.startswith(p))):
-            wanted = name_hashes([own])
+        order, hashes = self._sorted_id_hashes
+        prefixes = [f"{corpus.name}:" for corpus in self.corpora]
+        for plain_id in (id, *(id.removeprefix(p) for p in prefixes if id.startswith(p))):
+            wanted = name_hashes([plain_id])
             start, end = (hashes.searchsorted(wanted, side)[0] for side in ("left", "right"))
             for clip in order[start:end].tolist():
                 if self.id(clip) == id:
                     return int(clip)
         return None
 
-    def tokens(self, clip: int) -> Ints:
-        corpus = self._corpus_of(clip)
-        column = self.corpora[corpus].tokens
-        assert column is not None
-        return self._token_ids[corpus].take(column.of(clip - self._starts[corpus]))
+    def hashes(self, by: str) -> UInt64s:
+        """Return a stable hash for each clip, `by` its "speaker", "language" or id ("clip")."""
+
+        def hashes_of(corpus: StreamCorpus) -> UInt64s:
+            index = corpus.index
+            match by:
+                case "speaker":
+                    return name_hashes(corpus.speaker_names)[index.speakers.codes]
+                case "language":
+                    return name_hashes(index.languages.names)[index.languages.codes]
+            return index.id_hashes
+
+        return np.concatenate([hashes_of(corpus) for corpus in self.corpora])
 
     def cell(self, clip: int, column: str) -> str:
-        source, row = self.locate(clip)
-        index = source.index
+        corpus, row = self.locate(clip)
+        index = corpus.index
         match column:
             case "id":
                 return index.ids[row]
             case "text":
                 return index.texts[row]
             case "speaker":
-                return index.speakers.name_of(row) or source.name
+                return index.speakers.name_of(row) or corpus.name
             case "language":
                 return index.languages.name_of(row)
         return index.extras[column][row]
@@ -125,22 +151,11 @@ class StreamClipTable:
             return self.ids(clips)
         return [self.cell(clip, column) for clip in clips.tolist()]
 
-    def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio:
-        source, row = self.locate(clip)
-        try:
-            return source.index.read(row, start, stop, stopwatch)
-        except DataError:
-            # Network file systems fail now and then, and succeed at the next try.
-            return source.index.read(row, start, stop, stopwatch)
-
-    def extents(self, clips: Ints) -> Extents:
-        extents, corpora = np.zeros(len(clips), EXTENT), self.corpus_numbers(clips)
-        extents["coded_bytes"] = OTHER
-        for corpus in set(corpora.tolist()):
-            if locator := self.corpora[corpus].index.locator:
-                own = corpora == corpus
-                extents[own] = locator.extents(clips[own] - self._starts[corpus])
-        return extents
+    def tokens(self, clip: int) -> Ints:
+        number = self._corpus_number(clip)
+        column = self.corpora[number].tokens
+        assert column is not None
+        return self._token_ids[number].take(column.of(clip - self._starts[number]))
 
     def joined_tokens(self, clips: Ints) -> Ints:
         if len(self.corpora) > 1:
@@ -149,113 +164,86 @@ class StreamClipTable:
         assert column is not None
         return self._token_ids[0].take(column.joined(clips))
 
-    def read_named(self, clip: int, column: str) -> tuple[Audio, int]:
-        source, row = self.locate(clip)
-        path = Path(source.index.origin(row)[0]).parent / self.cell(clip, column)
+    def with_unknown_symbols(self) -> Mask:
+        """Mark the clips that have a symbol that the symbol table lacks."""
+        return np.concatenate(
+            [
+                c.tokens.rows_with(ids == UNKNOWN_ID) if c.tokens else np.zeros(len(c.index), bool)
+                for c, ids in zip(self.corpora, self._token_ids, strict=True)
+            ]
+        )
+
+    def unknown_symbols(self, clip: int) -> list[str]:
+        corpus, row = self.locate(clip)
+        assert corpus.tokens is not None
+        symbols = (corpus.tokens.vocabulary[code] for code in corpus.tokens.of(row))
+        return [symbol for symbol in dict.fromkeys(symbols) if symbol not in self.symbol_ids]
+
+    def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio:
+        corpus, row = self.locate(clip)
         try:
-            return decode_audio(path.read_bytes())
+            return corpus.index.read(row, start, stop, stopwatch)
+        except DataError:
+            # Network file systems fail now and then, and succeed at the next try.
+            return corpus.index.read(row, start, stop, stopwatch)
+
+    def read_named(self, clip: int, column: str) -> tuple[Audio, int]:
+        """Read the audio file whose path is in `column`. Returns its samples and sample rate."""
+        corpus, row = self.locate(clip)
+        path = Path(corpus.index.origin(row)[0]).parent / self.cell(clip, column)
+        try:
+            with open_file(path) as file:
+                data = file.read()
+            return decode_audio(data)
         except OSError as error:
             raise DataError(f"Cannot read {path}: {error.strerror}.") from None
         except DataError as error:
             raise DataError(f"Cannot read {path}: {error}") from None
 
-    def keys(self, uses: Collection[Dependency]) -> UInt64s:
-        keys = np.concatenate([source.index.source_hashes for source in self.corpora])
-        for half, use in enumerate(("tokens", "columns")):
-            if use in uses:
-                keys[:, half] ^= self._token_hashes if use == "tokens" else self._cell_hashes
-        return keys
+    def extents(self, clips: Ints) -> Extents:
+        extents, numbers = np.zeros(len(clips), EXTENT), self.corpus_numbers(clips)
+        extents["coded_bytes"] = OTHER
+        for number in set(numbers.tolist()):
+            if locator := self.corpora[number].index.locator:
+                in_corpus = numbers == number
+                extents[in_corpus] = locator.extents(clips[in_corpus] - self._starts[number])
+        return extents
 
-    def with_unknown_symbols(self) -> NDArray[np.bool_]:
-        return np.concatenate(
-            [
-                s.tokens.rows_with(ids == UNKNOWN) if s.tokens else np.zeros(len(s.index), bool)
-                for s, ids in zip(self.corpora, self._token_ids, strict=True)
-            ]
-        )
-
-    def unknown_symbols(self, clip: int) -> list[str]:
-        source, row = self.locate(clip)
-        assert source.tokens is not None
-        symbols = (source.tokens.vocabulary[code] for code in source.tokens.of(row))
-        return [symbol for symbol in dict.fromkeys(symbols) if symbol not in self.symbol_ids]
-
-    def hashes(self, by: str) -> NDArray[np.uint64]:
-        """For each clip, a stable hash of its own id, its speaker or its language."""
-
-        def of(source: StreamCorpus) -> NDArray[np.uint64]:
-            index = source.index
-            match by:
-                case "speaker":
-                    return name_hashes(source.speaker_names)[index.speakers.codes]
-                case "language":
-                    return name_hashes(index.languages.names)[index.languages.codes]
-            return index.id_hashes
-
-        return np.concatenate([of(source) for source in self.corpora])
-
-    def corpus_numbers(self, clips: Ints) -> Ints:
-        return np.searchsorted(self._starts, clips, side="right") - 1
-
-    def _corpus_of(self, clip: int) -> int:
+    def _corpus_number(self, clip: int) -> int:
         return bisect.bisect_right(self._starts, clip) - 1
 
     @cached_property
-    def _by_hash(self) -> tuple[Ints, NDArray[np.uint64]]:
+    def _sorted_id_hashes(self) -> tuple[Ints, UInt64s]:
+        """The clips in the order of their id hashes, and those hashes."""
         hashes = self.hashes("clip")
         order = np.argsort(hashes, kind="stable")
         return order, hashes[order]
 
     @cached_property
-    def _token_hashes(self) -> UInt64s:
-        """Of ids and symbols both, since a function may read either."""
-
-        def spelt(clip: int) -> str:
-            ids = self.tokens(clip).tolist()
-            return json.dumps([ids, [self.symbols[id] for id in ids]])
-
-        return name_hashes(map(spelt, range(len(self))))
-
-    @cached_property
-    def _cell_hashes(self) -> UInt64s:
-        def cells(clip: int) -> str:
-            source, _ = self.locate(clip)
-            columns = (*BUILT_IN_COLUMNS, *sorted(source.index.extras))
-            return json.dumps({column: self.cell(clip, column) for column in columns})
-
-        return name_hashes(map(cells, range(len(self))))
-
-    @cached_property
-    def _taken(self) -> NDArray[np.bool_]:
-        taken = np.ones(len(self), dtype=bool)
-        taken[np.unique(self.hashes("clip"), return_index=True)[1]] = False
-        return taken
+    def _id_is_taken(self) -> Mask:
+        """For each clip, whether an earlier clip has the same id."""
+        is_taken = np.ones(len(self), dtype=bool)
+        is_taken[np.unique(self.hashes("clip"), return_index=True)[1]] = False
+        return is_taken
 
 
-def _look_up(names: Sequence[str], ids: Mapping[str, int]) -> Ints:
-    return np.array([ids.get(name, UNKNOWN) for name in names], dtype=np.int64)
+class ConcatenatedArray:
+    """Reads the precomputed array of one name, such as "mel", from any of a stream's corpora.
 
+    It implements the `ClipArray` protocol. Some of the corpora may lack the array.
+    """
 
-def _joined(columns: Iterable[NDArray[np.integer]]) -> Ints:
-    return np.concatenate(list(columns), dtype=np.int64)
-
-
-# MERGED: The arrays of one name in all of a stream's corpora.
-
-
-class JoinedArray:
     def __init__(self, name: str, indexes: Mapping[str, CorpusIndex]) -> None:
         self._name = name
         self._arrays = [index.arrays.get(name) for index in indexes.values()]
-        self._held = {corpus: i.arrays[name] for corpus, i in indexes.items() if name in i.arrays}
+        self._by_corpus = {
+            corpus: index.arrays[name] for corpus, index in indexes.items() if name in index.arrays
+        }
         self._starts: list[int] = np.cumsum([0, *map(len, indexes.values())]).tolist()
-        self.dtype = np.result_type(*(array.dtype for array in self._held.values()))
-        self.lengths = np.concatenate(
-            [
-                np.full(len(index), MISSING) if array is None else array.lengths
-                for index, array in zip(indexes.values(), self._arrays, strict=True)
-            ],
-            dtype=np.int64,
+        self.dtype = np.result_type(*(array.dtype for array in self._by_corpus.values()))
+        self.lengths = _concatenate(
+            np.full(len(index), MISSING) if array is None else array.lengths
+            for index, array in zip(indexes.values(), self._arrays, strict=True)
         )
         self.made_with: Mapping[str, Mapping[str, float]] = {
             corpus: {
@@ -263,12 +251,12 @@ class JoinedArray:
                 **({"hop_length": array.hop_length} if array.hop_length else {}),
                 **array.made_with,
             }
-            for corpus, array in self._held.items()
+            for corpus, array in self._by_corpus.items()
         }
 
     @property
     def inner_shape(self) -> tuple[int, ...]:
-        shapes = {corpus: list(array.inner_shape) for corpus, array in self._held.items()}
+        shapes = {corpus: list(array.inner_shape) for corpus, array in self._by_corpus.items()}
         first = next(iter(shapes.values()))
         if any(shape != first for shape in shapes.values()):
             raise SettingsError(
@@ -278,71 +266,15 @@ class JoinedArray:
         return tuple(first)
 
     def read(self, clip: int, start: int, stop: int | None, watch: Stopwatch) -> NDArray[Any]:
-        corpus = bisect.bisect_right(self._starts, clip) - 1
-        array = self._arrays[corpus]
+        number = bisect.bisect_right(self._starts, clip) - 1
+        array = self._arrays[number]
         assert array is not None
-        return array.read(clip - self._starts[corpus], start, stop, watch)
+        return array.read(clip - self._starts[number], start, stop, watch)
 
 
-# MERGED: A stream's clips for the store, whose keys must tell of the files as they are now.
+def _look_up(names: Sequence[str], ids: Mapping[str, int]) -> Ints:
+    return np.array([ids.get(name, UNKNOWN_ID) for name in names], dtype=np.int64)
 
 
-class KeyedClips(StreamClipTable):
-    """An older snapshot knows old file times, so its clips take their keys from `latest`."""
-
-    def __init__(
-        self,
-        sources: Sequence[StreamCorpus],
-        symbols: Sequence[str],
-        speakers: Sequence[str],
-        latest: Mapping[str, CorpusIndex],
-    ) -> None:
-        super().__init__(sources, symbols, speakers)
-        self._latest = latest
-
-    def keys(self, uses: Collection[Dependency]) -> UInt64s:
-        keys, first = super().keys(uses), 0
-        for source in self.corpora:
-            if (rows := self._rows_now.get(source.name)) is not None:
-                own = np.flatnonzero(rows >= 0)
-                now = self._latest[source.name].source_hashes[rows[own]]
-                keys[first + own] ^= source.index.source_hashes[own] ^ now
-            first += len(source.index)
-        return keys
-
-    def is_as_keyed(self, clip: int) -> bool:
-        source, row = self.locate(clip)
-        index, rows = source.index, self._rows_now.get(source.name)
-        if rows is not None and rows[row] >= 0:
-            index, row = self._latest[source.name], rows.item(row)
-        # The reader of arrays looks for itself.
-        return not (index.audio_info(row).size and index.is_replaced(row))
-
-    @cached_property
-    def _rows_now(self) -> dict[str, Ints]:
-        """Only for the corpora that are older snapshots."""
-        return {
-            source.name: _same_clips(source.index, self._latest[source.name])
-            for source in self.corpora
-            if source.index is not self._latest[source.name]
-        }
-
-
-def _same_clips(old: CorpusIndex, new: CorpusIndex) -> Ints:
-    """For each row of `old`, the row of `new` that is the same part of the same file, or -1."""
-    if not len(new) or old.arrays.keys() != new.arrays.keys():
-        return np.full(len(old), -1)
-    order = np.argsort(new.id_hashes)
-    rows = order[new.id_hashes[order].searchsorted(old.id_hashes).clip(max=len(new) - 1)]
-    same = new.id_hashes[rows] == old.id_hashes
-    same &= (new.frames[rows] == old.frames) & (new.sample_rates[rows] == old.sample_rates)
-    for name, array in old.arrays.items():
-        same &= new.arrays[name].lengths[rows] == array.lengths
-    is_rewritten = (new.source_hashes[rows] != old.source_hashes).any(axis=1)
-    for row in np.flatnonzero(same & is_rewritten).tolist():
-        same[row] = _place(old, row) == _place(new, rows.item(row))
-    return np.where(same, rows, -1)
-
-
-def _place(index: CorpusIndex, row: int) -> tuple[object, ...]:
-    return index.path(row), index.audio_info(row).offset, index.place_in_file(row)
+def _concatenate(columns: Iterable[NDArray[np.integer]]) -> Ints:
+    return np.concatenate(list(columns), dtype=np.int64)

@@ -1,8 +1,9 @@
-"""The clips that a stream's fields cannot be made for."""
+"""The rules that leave clips out of a stream. `filtering.py` applies them in order."""
 
 import shlex
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -21,26 +22,113 @@ from feeder._features.kinds.durations import OutlierSettings
 from feeder._features.kinds.speaker import SpeakerField
 from feeder._features.kinds.tokens import TextTokenIds
 from feeder._features.stored import StoredFeature
-from feeder._stream.clips import BUILT_IN_COLUMNS, UNKNOWN, StreamClipTable
-
-# The cause, the clips that it refuses, and what there is to say about one of them.
-Rule = tuple[str, Mask, Callable[[int], str]]
+from feeder._stream.clips import BUILT_IN_COLUMNS, UNKNOWN_ID, StreamClipTable
+from feeder._stream.sampler import sampler_lengths
 
 
-def field_rules(table: StreamClipTable, builder: BatchBuilder, place: str) -> Iterator[Rule]:
+class FilterRule(NamedTuple):
+    """One reason to leave clips out of a stream, with a mask of the clips that it rejects."""
+
+    cause: str  # it follows a count in reports, as in "12 shorter than min_seconds"
+    rejected: Mask
+    detail: Callable[[int], str]  # describes one rejected clip, such as "0.2 s"
+
+
+class NotPreparedError(DataError):
+    """A stream needs a model's output that `feeder prepare` has not stored yet."""
+
+    reason = ""  # what is missing, without the message's place and remedy
+
+
+def clip_rules(
+    table: StreamClipTable, builder: BatchBuilder, config: StreamConfig
+) -> Iterator[FilterRule]:
+    """Yield the rules that judge each clip on its own: length limits, fields and buckets."""
+    settings, seconds, duration = config.settings, table.seconds(), _duration_detail(table)
+    if settings.min_seconds:
+        yield FilterRule("shorter than min_seconds", seconds < settings.min_seconds, duration)
+    if settings.max_seconds:
+        yield FilterRule("longer than max_seconds", seconds > settings.max_seconds, duration)
+    yield from _field_rules(table, builder, config.place)
+    if bounds := config.sampling.buckets:
+        frames = sampler_lengths(config, table, builder)
+        yield FilterRule(
+            "outside the buckets",
+            (frames <= bounds[0]) | (frames > bounds[-1]),
+            lambda clip: f"{frames[clip]:,} frames, not {bounds[0] + 1:,} to {bounds[-1]:,}",
+        )
+
+
+def utterance_rules(
+    table: StreamClipTable, remaining: Mask, utterances: int | None
+) -> Iterator[FilterRule]:
+    """Reject the speakers that have fewer than `utterances` clips among `remaining`."""
+    if utterances:
+        hashes, speakers = np.unique(table.hashes("speaker"), return_inverse=True)
+        counts = np.bincount(speakers[remaining], minlength=len(hashes))[speakers]
+        yield FilterRule(
+            "of a speaker with fewer clips than `utterances`",
+            counts < utterances,
+            lambda clip: f"{table.cell(clip, 'speaker')!r} has {counts[clip]}",
+        )
+
+
+def model_rules(
+    builder: BatchBuilder, config: StreamConfig, remaining: Mask
+) -> Iterator[FilterRule]:
+    """Reject the clips for which a model failed, and those that align badly.
+
+    `remaining` marks the clips that pass all other rules. If one of them has not been prepared,
+    this raises `NotPreparedError`.
+    """
+    models = [feature for feature in builder.stored if feature.is_read_only]
+    # Where one output failed, the outputs that are made from it were not tried.
+    not_failed = remaining & ~np.any([feature.lookup.failed for feature in models], axis=0)
+    for feature in models:
+        if missing := np.count_nonzero(feature.missing & not_failed):
+            total = np.count_nonzero(remaining)
+            reason = f"`{feature.name}` is not prepared for {missing:,} of its {total:,} clips"
+            error = NotPreparedError(
+                f"{config.place}: {reason}, with these files and settings. {_prepare_hint(config)}"
+            )
+            error.reason = reason
+            raise error
+    yield from map(_failure_rule, models)
+    for name, losses in builder.losses.items():
+        if losses.is_read_only:
+            settings = config.batch_spec.specs[name][OutlierSettings]
+            yield _outlier_rule(name, losses, settings, not_failed)
+
+
+def outlier_cause(name: str) -> str:
+    return f"with an outlying CTC loss in `{name}`"
+
+
+def check_column(table: StreamClipTable, column: str, place: str) -> None:
+    """Raise if a corpus lacks the column. Empty corpora pass, as their columns are not known."""
+    for corpus in table.corpora:
+        if len(corpus.index) and column not in (known := [*BUILT_IN_COLUMNS, *corpus.index.extras]):
+            raise SettingsError(
+                f"{place}: the corpus `{corpus.name}` has no column `{column}`. "
+                f"{suggest(column, known)}"
+            )
+
+
+def _field_rules(table: StreamClipTable, builder: BatchBuilder, place: str) -> Iterator[FilterRule]:
+    """Reject the clips for which one of the stream's fields cannot be made."""
     fields = builder.all_fields
     features = [feature for top in builder.features.values() for feature in top.walk()]
     if any(isinstance(feature, TextTokenIds) for feature in features):
-        yield "without text", table.token_counts == 0, table.id
-        yield (
+        yield FilterRule("without text", table.token_counts == 0, table.id)
+        yield FilterRule(
             "with symbols that the table lacks",
             table.with_unknown_symbols(),
             lambda clip: ", ".join(map(repr, table.unknown_symbols(clip))),
         )
     if any(isinstance(field, SpeakerField) for field in fields.values()):
-        yield (
+        yield FilterRule(
             "with a speaker that the table lacks",
-            table.speakers == UNKNOWN,
+            table.speakers == UNKNOWN_ID,
             lambda clip: repr(table.cell(clip, "speaker")),
         )
     for feature in features:
@@ -50,129 +138,97 @@ def field_rules(table: StreamClipTable, builder: BatchBuilder, place: str) -> It
     for name, field in fields.items():
         if name in builder.features:
             lengths = builder.full_lengths(name, table)
-            yield f"without {_source(builder.features[name], name)}", lengths == MISSING, table.id
+            inputs = _describe_inputs(builder.features[name], name)
+            yield FilterRule(f"without {inputs}", lengths == MISSING, table.id)
         if isinstance(field, PaddedField):
-            yield from _length_rules(table, field, lengths, _is_known(table, field.feature))
+            yield from _length_rules(table, field, lengths, _has_known_length(table, field.feature))
         elif isinstance(field, ColumnField):
             yield _column_rule(table, field, place)
     if builder.crop and builder.crop.short_clips == "skip":
-        everything = Examples(table, np.arange(len(table)))
-        wholes = {name: f.crop_source.lengths(everything) for name, f in builder.padded.items()}
-        is_known = _is_known(table, *(f.feature for f in builder.padded.values() if f.cropped))
-        yield "shorter than the crop", builder.crop.too_short(wholes) & is_known, in_seconds(table)
+        everything, padded = Examples(table, np.arange(len(table))), builder.padded
+        full_lengths = {name: f.crop_source.lengths(everything) for name, f in padded.items()}
+        is_known = _has_known_length(table, *(f.feature for f in padded.values() if f.cropped))
+        too_short = builder.crop.too_short(full_lengths) & is_known
+        yield FilterRule("shorter than the crop", too_short, _duration_detail(table))
 
 
-def _is_known(table: StreamClipTable, *features: Feature) -> Mask:
-    """Until a model's output is prepared, its length is a guess that must leave no clip out."""
-    known = np.ones(len(table), dtype=bool)
+def _length_rules(
+    table: StreamClipTable, field: PaddedField, lengths: Ints, is_known: Mask
+) -> Iterator[FilterRule]:
+    name, output = field.name, field.output
+    is_empty = (lengths < field.padding.length_multiple) & is_known
+    yield FilterRule(f"too short for one frame of `{name}`", is_empty, _duration_detail(table))
+
+    def length(clip: int) -> str:
+        return f"{lengths[clip]:,}"
+
+    if output.min_length:
+        too_short = (lengths < output.min_length) & is_known
+        yield FilterRule(f"under the min_length of `{name}`", too_short, length)
+    if output.max_length:
+        too_long = (lengths > output.max_length) & is_known
+        yield FilterRule(f"over the max_length of `{name}`", too_long, length)
+
+
+def _column_rule(table: StreamClipTable, field: ColumnField, place: str) -> FilterRule:
+    check_column(table, field.column, place)
+    rejected = np.zeros(len(table), dtype=bool)
+    if field.dtype is not None:
+        rejected[:] = [
+            not field.accepts(table.cell(clip, field.column)) for clip in range(len(table))
+        ]
+    cause = f"without a plain number in `{field.column}`"
+    if field.ids is not None:
+        cause = f"with a `{field.column}` that `ids` lacks"
+    return FilterRule(cause, rejected, lambda clip: repr(table.cell(clip, field.column)))
+
+
+def _failure_rule(feature: StoredFeature) -> FilterRule:
+    lookup = feature.lookup
+    return FilterRule(
+        f"for which `{feature.name}` failed", lookup.failed, lambda clip: lookup.failure(clip) or ""
+    )
+
+
+def _outlier_rule(
+    name: str, feature: StoredFeature, settings: OutlierSettings, among: Mask
+) -> FilterRule:
+    losses = feature.lookup.scalars()
+    threshold = settings.threshold(losses[among])
+    return FilterRule(
+        outlier_cause(name),
+        ~np.isfinite(losses) | (losses > threshold),
+        lambda clip: f"{losses[clip]:.3g}, above {threshold:.3g}; does the transcript match?",
+    )
+
+
+def _has_known_length(table: StreamClipTable, *features: Feature) -> Mask:
+    """Mark the clips whose length in these features is certain.
+
+    Until a model's output is prepared, its length is a guess, which must not leave a clip out.
+    """
+    is_known = np.ones(len(table), dtype=bool)
     for feature in (source for top in features for source in top.walk()):
         if (
             isinstance(feature, StoredFeature)
             and feature.is_model
             and not feature.feature.has_known_length
         ):
-            known &= feature.lookup.present
-    return known
+            is_known &= feature.lookup.present
+    return is_known
 
 
-def _source(feature: Feature, name: str) -> str:
-    arrays = [f"the array `{t.name}`" for t in feature.walk() if isinstance(t, CorpusArray)]
+def _describe_inputs(feature: Feature, name: str) -> str:
+    arrays = [f"the array `{f.name}`" for f in feature.walk() if isinstance(f, CorpusArray)]
     audio = [f"audio for `{name}`"] if "audio" in feature.dependencies else []
     return " or ".join(dict.fromkeys(arrays + audio))
 
 
-def in_seconds(table: StreamClipTable) -> Callable[[int], str]:
+def _duration_detail(table: StreamClipTable) -> Callable[[int], str]:
     return lambda clip: f"{table.frames[clip] / table.sample_rates[clip]:.3g} s"
 
 
-def _length_rules(
-    table: StreamClipTable, field: PaddedField, lengths: Ints, is_known: Mask
-) -> Iterator[Rule]:
-    name, form = field.name, field.output
-    empty = lengths < field.padding.length_multiple
-    yield f"too short for one frame of `{name}`", empty & is_known, in_seconds(table)
-
-    def length(clip: int) -> str:
-        return f"{lengths[clip]:,}"
-
-    if form.min_length:
-        yield f"under the min_length of `{name}`", (lengths < form.min_length) & is_known, length
-    if form.max_length:
-        yield f"over the max_length of `{name}`", (lengths > form.max_length) & is_known, length
-
-
-def check_column(table: StreamClipTable, column: str, place: str) -> None:
-    """An empty corpus cannot tell which columns it will have."""
-    for source in table.corpora:
-        if len(source.index) and column not in (known := [*BUILT_IN_COLUMNS, *source.index.extras]):
-            raise SettingsError(
-                f"{place}: the corpus `{source.name}` has no column `{column}`. "
-                f"{suggest(column, known)}"
-            )
-
-
-def _column_rule(table: StreamClipTable, field: ColumnField, place: str) -> Rule:
-    check_column(table, field.column, place)
-    refused = np.zeros(len(table), dtype=bool)
-    if field.dtype is not None:
-        refused[:] = [
-            not field.accepts(table.cell(clip, field.column)) for clip in range(len(table))
-        ]
-    cause = f"without a plain number in `{field.column}`"
-    if field.ids is not None:
-        cause = f"with a `{field.column}` that `ids` lacks"
-    return cause, refused, lambda clip: repr(table.cell(clip, field.column))
-
-
-# MERGED: What prepared model outputs decide: the clips that failed, and those that align badly.
-
-
-class NotPreparedError(DataError):
-    """A stream needs a model's output that the store does not hold."""
-
-    lack = ""  # the cause, without place or remedy
-
-
-def model_rules(builder: BatchBuilder, config: StreamConfig, wanted: Mask) -> Iterator[Rule]:
-    """`wanted` are the clips that all other rules let through."""
-    models = [stored for stored in builder.stored if stored.is_read_only]
-    # Where one output failed, those made from it were not tried.
-    tried = wanted & ~np.any([stored.lookup.failed for stored in models], axis=0)
-    for stored in models:
-        if missing := np.count_nonzero(stored.missing & tried):
-            clips = np.count_nonzero(wanted)
-            lack = f"`{stored.name}` is not prepared for {missing:,} of its {clips:,} clips"
-            error = NotPreparedError(
-                f"{config.place}: {lack}, with these files and settings. {_remedy(config)}"
-            )
-            error.lack = lack
-            raise error
-    yield from map(_failed, models)
-    for name, losses in builder.losses.items():
-        if losses.is_read_only:
-            yield _outliers(name, losses, config.batch_spec.specs[name][OutlierSettings], tried)
-
-
-def outlier_cause(name: str) -> str:
-    return f"with an outlying CTC loss in `{name}`"
-
-
-def _remedy(config: StreamConfig) -> str:
+def _prepare_hint(config: StreamConfig) -> str:
     if Path(config.source).is_file():
         return f"Run `feeder prepare {shlex.quote(config.source)}`."
     return "Write the settings to a config file, and run `feeder prepare` on that."
-
-
-def _failed(stored: StoredFeature) -> Rule:
-    found = stored.lookup
-    return f"for which `{stored.name}` failed", found.failed, lambda clip: found.failure(clip) or ""
-
-
-def _outliers(name: str, stored: StoredFeature, settings: OutlierSettings, among: Mask) -> Rule:
-    losses = stored.lookup.scalars()
-    threshold = settings.threshold(losses[among])
-    return (
-        outlier_cause(name),
-        ~np.isfinite(losses) | (losses > threshold),
-        lambda clip: f"{losses[clip]:.3g}, above {threshold:.3g}; does the transcript match?",
-    )

@@ -1,4 +1,4 @@
-"""The clips that a client sends to `infer`: text, and audio as the bytes of a file."""
+"""Presents the text and audio that a client sends to `infer` as a table of clips."""
 
 from collections.abc import Mapping, Sequence
 
@@ -22,34 +22,42 @@ from feeder._wire.messages import InferItem
 
 
 class InferClipTable:
+    """The inputs of one `loader.infer()` call, as a table from which a batch can be built.
+
+    It implements the `ClipTable` protocol, with the symbol and speaker ids of `stream_table`.
+    `files` holds the bytes of the audio files that the items refer to.
+    """
+
     def __init__(
         self,
         items: Sequence[InferItem],
         files: Sequence[Frame],
-        stream: StreamClipTable,
+        stream_table: StreamClipTable,
         tokenizer: Tokenizer | None,
-        numbers_speakers: bool,
+        needs_speaker_ids: bool,
     ) -> None:
-        self.symbols, self.symbol_ids = stream.symbols, stream.symbol_ids
+        self.symbols, self.symbol_ids = stream_table.symbols, stream_table.symbol_ids
         self.arrays: Mapping[str, ClipArray] = {}
         self._items = items
-        self._given = {key for key in ("text", "audio", "speaker") if _all_or_none(items, key)}
+        self._given = {key for key in ("text", "audio", "speaker") if _all_have(items, key)}
         self._files = files
-        languages = {name for source in stream.corpora for name in source.index.languages.names}
+        languages = {
+            name for corpus in stream_table.corpora for name in corpus.index.languages.names
+        }
         self._language = languages.pop() if len(languages) == 1 else ""
         self._tokens = [
-            _token_ids(item, tokenizer, self._language, stream.symbol_ids)
+            _token_ids(item, tokenizer, self._language, stream_table.symbol_ids)
             for item in items
             if tokenizer and "text" in self._given
         ]
         speakers = [item.speaker for item in items if item.speaker is not None]
-        if not numbers_speakers:
+        if not needs_speaker_ids:
             speakers = []
-        elif not speakers and len(stream.speaker_ids) == 1:
-            speakers = [*stream.speaker_ids] * len(items)
+        elif not speakers and len(stream_table.speaker_ids) == 1:
+            speakers = [*stream_table.speaker_ids] * len(items)
         for speaker in speakers:
-            if speaker not in stream.speaker_ids:
-                hint = suggest(speaker, list(stream.speaker_ids)[:50])
+            if speaker not in stream_table.speaker_ids:
+                hint = suggest(speaker, list(stream_table.speaker_ids)[:50])
                 raise DataError(f"The speaker {speaker!r} is not in the stream's table. {hint}")
 
         # Audio is decoded again when the batch is built, so that a waiting request stays small.
@@ -60,16 +68,19 @@ class InferClipTable:
             self.frames[clip] = len(samples)
         self.has_audio = self.frames >= 0
         self.token_counts = _integers([len(tokens) for tokens in self._tokens])
-        self.speakers = _integers([stream.speaker_ids[speaker] for speaker in speakers])
+        self.speakers = _integers([stream_table.speaker_ids[speaker] for speaker in speakers])
 
     def can_fill(self, field: Field) -> bool:
+        """Return whether the items give everything that the field is made from."""
         if isinstance(field, ColumnField):
             return field.column in self._given - {"audio"} | {"id"}
         if isinstance(field, ValueField):
             return not isinstance(field, SpeakerField) or len(self.speakers) > 0
         given = {"columns", *self._given, *(["tokens"] if "text" in self._given else [])}
-        names_files = any(isinstance(t, ClipAudio) and t.column for t in field.feature.walk())
-        return field.feature.dependencies <= given and not names_files
+        needs_audio_column = any(
+            isinstance(f, ClipAudio) and f.column for f in field.feature.walk()
+        )
+        return field.feature.dependencies <= given and not needs_audio_column
 
     def id(self, clip: int) -> str:
         return self._items[clip].id
@@ -107,11 +118,12 @@ class InferClipTable:
             raise DataError(f"Cannot read the audio of the item {item.id!r}: {error}") from None
 
 
-def _all_or_none(items: Sequence[InferItem], key: str) -> bool:
-    lacking = [item.id for item in items if getattr(item, key) is None]
-    if 0 < len(lacking) < len(items):
-        raise DataError(f"The item {lacking[0]!r} has no `{key}`. Give it for all items or none.")
-    return not lacking
+def _all_have(items: Sequence[InferItem], key: str) -> bool:
+    """Return whether all items have `key`. Raise if only some of them do."""
+    missing = [item.id for item in items if getattr(item, key) is None]
+    if 0 < len(missing) < len(items):
+        raise DataError(f"The item {missing[0]!r} has no `{key}`. Give it for all items or none.")
+    return not missing
 
 
 def _token_ids(

@@ -1,4 +1,4 @@
-"""Gives all the ranks that refresh together one snapshot, though the corpus grows between them."""
+"""Serves `loader.refresh()`, so that all ranks get the same snapshot of a growing corpus."""
 
 import time
 
@@ -11,39 +11,52 @@ from feeder._stream.stream import Stream
 from feeder._wire.address import STORED_KEYS, StreamVersion
 from feeder._wire.messages import RefreshRequest
 
-# A round that some rank never came to must not bind a later run.
+# A round expires, so that a round that some rank never joined does not affect a later run.
 _ROUND_SECONDS = 3600
+# This is part of a file name that daemons share through the cache, so it must not change.
+_ROUNDS_FILE = "refresh"
 
 
-class _Round(msgspec.Struct, rename=STORED_KEYS):
+class _RefreshRound(msgspec.Struct, rename=STORED_KEYS):
+    """The stream version that all ranks get from one `refresh()`, and who has asked for it."""
+
     stream_version: StreamVersion
     began: float
-    trainers: dict[int, str]  # by rank
+    trainers: dict[int, str]  # the id of the trainer that has asked, by rank
     version: int = 1
 
 
 def refresh(catalog: StreamCatalog, request: RefreshRequest) -> Stream:
-    """The first rank to ask opens a round. It is kept in the cache, for daemons that share one."""
+    """Return the latest stream, in the same version for all the ranks of a run.
+
+    The first rank to ask scans the corpora and opens a round, and the other ranks get that round's
+    version. Rounds are saved in the cache, so daemons that share a cache agree too.
+    """
     name = catalog.config.stream(request.stream_version.stream).name
     if request.world_size == 1:
         catalog.rescan(verify=True)
         return catalog.latest[name]
 
-    file = catalog.saved_list_path("refresh", name, request.seed, request.world_size)
+    file = catalog.saved_list_path(_ROUNDS_FILE, name, request.seed, request.world_size)
     with FileLock(f"{file}.lock"):
         try:
-            rounds = msgspec.json.decode(file.read_bytes(), type=dict[int, _Round])
+            rounds = msgspec.json.decode(file.read_bytes(), type=dict[int, _RefreshRound])
         except (OSError, msgspec.MsgspecError):
             rounds = {}
-        rounds = {e: r for e, r in rounds.items() if time.time() - r.began < _ROUND_SECONDS}
+        rounds = {
+            epoch: round_
+            for epoch, round_ in rounds.items()
+            if time.time() - round_.began < _ROUND_SECONDS
+        }
         round_ = rounds.get(request.epoch)
-        # A rank that comes a second time belongs to a new refresh, or to a new run.
+        # If another trainer has already asked as this rank, this is a new refresh or a new run.
         if round_ is None or round_.trainers.get(request.rank, request.trainer) != request.trainer:
             began = time.time()
             catalog.rescan(verify=True)
-            round_ = rounds[request.epoch] = _Round(catalog.latest[name].stream_version, began, {})
+            stream_version = catalog.latest[name].stream_version
+            round_ = rounds[request.epoch] = _RefreshRound(stream_version, began, {})
         round_.trainers[request.rank] = request.trainer
         write_atomically(file, msgspec.json.encode(rounds))
     if catalog.scanned_at < round_.began:
-        catalog.rescan()  # files may have moved, though the edition is the same
+        catalog.rescan()  # files may have moved, even if the stream version is the same
     return catalog.restore(round_.stream_version)

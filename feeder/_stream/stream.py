@@ -1,11 +1,10 @@
-"""One edition of a stream: address -> batch."""
+"""A stream: it plans epochs, and turns the address of a batch into a job that builds the batch."""
 
-import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import accumulate
+from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,31 +22,36 @@ from feeder._features.graph import DataSources
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.settings import SplitSettings
 from feeder._stream.clips import StreamClipTable
-from feeder._stream.filtering import decide_filter_result
+from feeder._stream.filtering import filter_clips
 from feeder._stream.infer import InferClipTable
 from feeder._stream.sampler import StreamSampler
 from feeder._stream.split import Split
-from feeder._stream.substitutes import Substitutes, UnreadableClips
+from feeder._stream.substitutes import SubstitutePicker, UnreadableClips
 from feeder._stream.tokenizer import Tokenizer
 from feeder._wire.address import DataSnapshot, EpochAddress, EpochLayout, Fingerprint, StreamVersion
 from feeder._wire.frames import Frame
 from feeder._wire.messages import InferItem
 
+log = logging.getLogger("feeder")
+
+_LEFT_OUT_CLIPS_TO_LOG = 5
+
 
 class BuiltBatch(NamedTuple):
+    """A finished batch in the daemon, as clip ids and arrays, before it is encoded for sending."""
+
     ids: list[str]
     values: Values
-    repeated: Mask
+    repeated: Mask  # the rows that are filler or substitutes
     has_substitutes: bool = False
-    order: tuple[str | bool, ...] | None = None
-    # What it was built from, and the item of that in each row.
+    order: tuple[str | bool, ...] | None = None  # how the trainer unpacks the batch as a tuple
     batch_plan: BatchPlan | None = None
-    rows: Ints | None = None
+    rows: Ints | None = None  # for each row, the position of its example in `batch_plan`
 
 
 @dataclass
 class BatchJob:
-    """A batch that is sized but not built yet."""
+    """A batch that is ready to be built: its size in bytes is known, but no audio is read yet."""
 
     nbytes: int
     _build: Callable[[Stopwatch, Allocator], BuiltBatch]
@@ -58,7 +62,7 @@ class BatchJob:
 
 @dataclass(frozen=True)
 class Vocabulary:
-    """How a stream turns text and names into ids."""
+    """A stream's tokenizer, and its lists of symbols and speakers in the order of their ids."""
 
     tokenizer: Tokenizer | None
     symbols: list[str]
@@ -66,13 +70,19 @@ class Vocabulary:
 
 
 class Stream:
+    """Makes the batches of one configured stream, like a dataset, sampler and collate function.
+
+    It is fixed to one snapshot of its corpora, which `stream_version` identifies. To get a batch,
+    `plan` an epoch, ask for the `job` of a step and rank, and `build` that job.
+    """
+
     def __init__(
         self,
         config: StreamConfig,
         table: StreamClipTable,
         builder: BatchBuilder,
         vocabulary: Vocabulary,
-        sides: Split,
+        split: Split,
         unreadable_clips: UnreadableClips,
     ) -> None:
         self.config = config
@@ -80,46 +90,46 @@ class Stream:
         self.unreadable_clips = unreadable_clips
         self.table = table
         self.builder = builder
-        self.filter_result = decide_filter_result(self.table, self.builder, config, sides)
-        self._members = self.filter_result.clips
+        self.filter_result = filter_clips(table, builder, config, split)
+        self._clips = self.filter_result.clips
 
-        seconds = self.table.seconds(self._members)
+        seconds = table.seconds(self._clips)
         self.total_seconds = float(seconds.sum())
-        crop = self.builder.crop
-        self.seconds = crop.seconds(seconds) if crop else seconds
-        self._sampling = StreamSampler(
-            config, self.table, self.builder, self.filter_result, self.seconds
-        )
-        self.stream_version = self._name_stream_version(sides.settings)
+        # How much each served clip adds to a batch.
+        self.seconds = builder.crop.seconds(seconds) if builder.crop else seconds
+        self._sampler = StreamSampler(config, table, builder, self._clips, self.seconds)
+        self.stream_version = self._compute_version(split.settings)
 
     def info(self) -> dict[str, Any]:
+        """Return what a trainer sees as `loader.info`."""
         fields = describe(self.builder)
         return {
             "fields": fields,
             "sample_rates": {n: f["sample_rate"] for n, f in fields.items() if "sample_rate" in f},
             "symbols": self.vocabulary.symbols,
             "speakers": self.vocabulary.speakers,
-            "clips": len(self._members),
+            "clips": len(self._clips),
             "seconds": self.total_seconds,
         }
 
     def left_out(self) -> Iterator[SkippedClip]:
-        """Every clip that the corpora or the stream's rules leave out, with its place and cause."""
-        for source in self.table.corpora:
-            yield from source.index.skipped
-        for rule in self.filter_result.left_out:
-            yield from rule.report(self.table)
+        """Yield every clip that indexing or filtering leaves out, with its file, line and cause."""
+        for corpus in self.table.corpora:
+            yield from corpus.index.skipped
+        for group in self.filter_result.left_out:
+            yield from group.report(self.table)
 
     def too_long(self, layout: EpochLayout) -> Ints:
-        return self._sampling.too_long(layout)
+        """Return the clips that exceed the batch budget even alone."""
+        return self._sampler.too_long(layout)
 
     def epoch(self, number: int = 0, world_size: int = 1) -> EpochAddress:
-        """The epoch that a trainer asks for when it overrides nothing."""
+        """Return the address of an epoch for a trainer that overrides no setting."""
         settings = self.config.settings
         return EpochAddress(self.stream_version, settings.seed, number, settings.layout(world_size))
 
     def plan(self, epoch: EpochAddress) -> EpochPlan:
-        return self._sampling.plan(epoch)
+        return self._sampler.plan(epoch)
 
     def job(self, epoch: EpochAddress, plan: EpochPlan, step: int, rank: int) -> BatchJob:
         return self.jobs(epoch, plan, step, rank, 1)[0]
@@ -127,32 +137,32 @@ class Stream:
     def jobs(
         self, epoch: EpochAddress, plan: EpochPlan, step: int, rank: int, count: int
     ) -> list[BatchJob]:
-        """Of `count` steps from `step` on, or of as many as are left."""
+        """Return a rank's jobs for `count` steps from `step` on, or up to the end of the epoch."""
         if step >= plan.steps or rank >= plan.world_size:
             raise SettingsError(
                 f"There is no step {step} for rank {rank}: the epoch has {plan.steps} steps, and "
                 f"the world size is {plan.world_size}. Both count from 0."
             )
         steps = np.arange(step, min(step + count, plan.steps))
-        rows, sizes = plan.rows_of(steps, rank)
-        shuffle = self._sampling.shuffle_number(epoch)
-        rng = BatchRng(epoch.seed, shuffle, rows.draws, steps.repeat(sizes))
-        items = Examples(self.table, self._members[rows.clips], rng)
+        rows, sizes = plan.rows_of_steps(steps, rank)
+        shuffle_epoch = self._sampler.shuffle_epoch(epoch)
+        rng = BatchRng(epoch.seed, shuffle_epoch, rows.draws, steps.repeat(sizes))
+        examples = Examples(self.table, self._clips[rows.clips], rng)
         return [
             BatchJob(
                 batch_plan.nbytes,
-                partial(self._build_or_replace, batch_plan, rows.filler[batch_plan.rows]),
+                partial(self._build_with_substitutes, batch_plan, rows.filler[batch_plan.rows]),
             )
-            for batch_plan in self.builder.plan_batches(items, [0, *accumulate(sizes.tolist())])
+            for batch_plan in self.builder.plan_batches(examples, [0, *accumulate(sizes.tolist())])
         ]
 
     def fetch(self, ids: Sequence[str]) -> BatchJob:
-        """The named clips; cropped at their start where the stream crops."""
-        clips = np.array([self._find(id) for id in ids], dtype=np.int64)
-        return _plain_job(self.builder, Examples(self.table, clips))
+        """Return a job for the clips with these ids. Any crop begins at the start of a clip."""
+        clips = np.array([self._find_clip(id) for id in ids], dtype=np.int64)
+        return _job_without_substitutes(self.builder, Examples(self.table, clips))
 
     def infer(self, items: Sequence[InferItem], files: Sequence[Frame]) -> BatchJob:
-        """The fields that the items allow, uncropped."""
+        """Return a job for a client's own text or audio: the fields that they allow, uncropped."""
         batch_spec, tokenizer = self.config.batch_spec, self.vocabulary.tokenizer
         table = InferClipTable(items, files, self.table, tokenizer, batch_spec.has("speaker"))
         builder = batch_spec.builder(DataSources(table)).only(table.can_fill)
@@ -163,81 +173,118 @@ class Stream:
                 raise DataError(
                     f"The item {items[int(short.argmax())].id!r} is too short for `{name}`."
                 )
-        return _plain_job(builder, Examples(table, np.arange(len(items))))
+        return _job_without_substitutes(builder, Examples(table, np.arange(len(items))))
 
-    def _build_or_replace(
+    def _build_with_substitutes(
         self, batch_plan: BatchPlan, repeated: Mask, stopwatch: Stopwatch, allocate: Allocator
     ) -> BuiltBatch:
-        substitutes = None
+        """Build a batch. Whenever a clip is unreadable, replace it and start again."""
+        picker = None
         while True:
             try:
-                batch = _build(self.builder, batch_plan, repeated, stopwatch, allocate)
+                batch = _build_batch(self.builder, batch_plan, repeated, stopwatch, allocate)
                 break
             except UnreadableClipError as error:
                 if self.config.settings.unreadable == "raise":
-                    self.unreadable_clips.add(
-                        self.table, int(batch_plan.examples.clips[error.row]), error.cause
-                    )
+                    clip = int(batch_plan.examples.clips[error.row])
+                    self.unreadable_clips.add(self.table, clip, error.cause)
                     raise
-                same_speaker = bool(self.config.sampling.utterances)
-                substitutes = substitutes or Substitutes(
+                picker = picker or SubstitutePicker(
                     self.table,
-                    self._members,
+                    self._clips,
                     self.builder,
                     self.unreadable_clips,
                     batch_plan,
-                    same_speaker,
+                    same_speaker=bool(self.config.sampling.utterances),
                 )
-                batch_plan = substitutes.replace(batch_plan, error)
-                repeated = repeated | (substitutes.tries > 0)
-        self.unreadable_clips.were_read(batch.ids)
-        return batch._replace(has_substitutes=True) if substitutes else batch
+                batch_plan = picker.replace(batch_plan, error)
+                repeated = repeated | (picker.tries > 0)
+        self.unreadable_clips.discard(batch.ids)
+        return batch._replace(has_substitutes=True) if picker else batch
 
-    def _find(self, id: str) -> int:
+    def _find_clip(self, id: str) -> int:
         clip = self.table.find(id)
-        if clip is not None and self._is_member(clip):
+        if clip is not None and self._serves(clip):
             return clip
         if clip is None:
-            cause = f"Its ids look like {self.table.id(self._members[0])!r}"
+            cause = f"Its ids look like {self.table.id(self._clips[0])!r}"
         else:
-            cause = f"It is left out, as {self.filter_result.why_not(clip)}"
+            cause = f"It is left out, as {self.filter_result.why_not_served(clip)}"
         raise DataError(f"The stream `{self.config.name}` has no clip {id!r}. {cause}.")
 
-    def _is_member(self, clip: int) -> bool:
-        place = self._members.searchsorted(clip)
-        return bool(place < len(self._members) and self._members[place] == clip)
+    def _serves(self, clip: int) -> bool:
+        position = self._clips.searchsorted(clip)
+        return bool(position < len(self._clips) and self._clips[position] == clip)
 
-    def _name_stream_version(self, split: SplitSettings) -> StreamVersion:
-        settings, sources = self.config.settings, self.table.corpora
+    def _compute_version(self, split: SplitSettings) -> StreamVersion:
+        settings, corpora = self.config.settings, self.table.corpora
         symbols, speakers = self.vocabulary.symbols, self.vocabulary.speakers
-        corpora = tuple(source.index.digest for source in sources)
+        index_digests = tuple(corpus.index.digest for corpus in corpora)
+        token_digests = [corpus.tokens and corpus.tokens.digest for corpus in corpora]
+        model_digests = [f.values_digest(self._clips) for f in self.builder.stored if f.is_model]
         dev = self.filter_result.dev
-        sides = (settings.split, split, dev.held_out) if dev else None
-        outputs = [k.values_digest(self._members) for k in self.builder.stored if k.is_model]
+        # Saved states hold these digests. A change to the values, their order or their nesting
+        # would stop every saved run from resuming.
         fingerprint = Fingerprint(
-            data=digest(corpora),
-            tables=digest(symbols, speakers, [s.tokens and s.tokens.digest for s in sources]),
+            data=digest(index_digests),
+            tables=digest(symbols, speakers, token_digests),
             sampling=digest(
                 self.config.sampling,
                 settings.min_seconds,
                 settings.max_seconds,
-                sides,
-                *self.filter_result.identity,
+                (settings.split, split, dev.held_out) if dev else None,
+                *self.filter_result.fingerprint_parts,
             ),
-            fields=digest(*self.config.batch_spec.fingerprint_parts, *outputs),
+            fields=digest(*self.config.batch_spec.fingerprint_parts, *model_digests),
         )
-        snapshot = DataSnapshot(corpora, len(symbols), len(speakers), dev.remembered if dev else 0)
+        held_out_count = dev.held_out_count if dev else 0
+        snapshot = DataSnapshot(index_digests, len(symbols), len(speakers), held_out_count)
         return StreamVersion(self.config.name, snapshot, fingerprint)
 
 
-def _plain_job(builder: BatchBuilder, items: Examples) -> BatchJob:
-    batch_plan = builder.plan_batch(items)
-    return BatchJob(
-        batch_plan.nbytes, partial(_build, builder, batch_plan, np.zeros(len(items), bool))
+def log_summary(stream: Stream) -> None:
+    """Log how many clips a stream serves and leaves out. A daemon does this when it starts."""
+    name, table, result = stream.config.name, stream.table, stream.filter_result
+    counts = result.counts(table)
+    causes = "".join(f"\n  {count:,} {cause}" for cause, count in counts.most_common())
+    examples = [
+        f"\n  {clip.file}:{clip.line}: {clip.cause}"
+        for clip in islice(stream.left_out(), _LEFT_OUT_CLIPS_TO_LOG)
+    ]
+    if len(examples) < counts.total():
+        examples.append("\n  ... `feeder check --items` lists them all")
+    log.log(
+        logging.WARNING if counts else logging.INFO,
+        "Stream `%s` uses %s clips (%.2f hours) and leaves out %s%s%s",
+        name,
+        f"{len(result.clips):,}",
+        stream.total_seconds / 3600,
+        f"{counts.total():,}",
+        causes,
+        "".join(examples),
     )
+    for cause, clips in result.not_chosen.items():
+        log.info("Stream `%s` does not ask for %s clips %s", name, f"{len(clips):,}", cause)
+    for warning in result.warnings:
+        log.warning("Stream `%s`: %s", name, warning)
+    layout = stream.config.settings.layout()
+    if len(too_long := stream.too_long(layout)):
+        log.warning(
+            "Stream `%s`: %s clips are longer than batch_seconds = %g and are left out, such as %r",
+            name,
+            f"{len(too_long):,}",
+            layout.batch_seconds,
+            table.id(too_long[0]),
+        )
 
 
-def _build(
+def _job_without_substitutes(builder: BatchBuilder, examples: Examples) -> BatchJob:
+    batch_plan = builder.plan_batch(examples)
+    repeated = np.zeros(len(examples), bool)
+    return BatchJob(batch_plan.nbytes, partial(_build_batch, builder, batch_plan, repeated))
+
+
+def _build_batch(
     builder: BatchBuilder,
     batch_plan: BatchPlan,
     repeated: Mask,
@@ -247,44 +294,3 @@ def _build(
     values, rows = builder.build(batch_plan, stopwatch, allocate)
     ids = batch_plan.examples.table.ids(batch_plan.examples.clips[rows])
     return BuiltBatch(ids, values, repeated[rows], False, builder.order, batch_plan, rows)
-
-
-# MERGED: What a daemon logs about a stream as it starts.
-
-
-log = logging.getLogger("feeder")
-
-_EXAMPLES = 5
-
-
-def log_summary(stream: Stream) -> None:
-    name, table, filter_result = stream.config.name, stream.table, stream.filter_result
-    counts = filter_result.counts(table)
-    causes = "".join(f"\n  {count:,} {cause}" for cause, count in counts.most_common())
-    examples = [
-        f"\n  {clip.file}:{clip.line}: {clip.cause}"
-        for clip in itertools.islice(stream.left_out(), _EXAMPLES)
-    ]
-    if len(examples) < counts.total():
-        examples.append("\n  ... `feeder check --items` lists them all")
-    log.log(
-        logging.WARNING if counts else logging.INFO,
-        "Stream `%s` uses %s clips (%.2f hours) and leaves out %s%s%s",
-        *(
-            name,
-            f"{len(filter_result.clips):,}",
-            stream.total_seconds / 3600,
-            f"{counts.total():,}",
-        ),
-        *(causes, "".join(examples)),
-    )
-    for cause, clips in filter_result.not_chosen.items():
-        log.info("Stream `%s` does not ask for %s clips %s", name, f"{len(clips):,}", cause)
-    for warning in filter_result.warnings:
-        log.warning("Stream `%s`: %s", name, warning)
-    layout = stream.config.settings.layout()
-    if len(too_long := stream.too_long(layout)):
-        log.warning(
-            "Stream `%s`: %s clips are longer than batch_seconds = %g and are left out, such as %r",
-            *(name, f"{len(too_long):,}", layout.batch_seconds, table.id(too_long[0])),
-        )

@@ -1,4 +1,8 @@
-"""Which clips a stream asks for. The others are at no fault, so they are counted, not listed."""
+"""Applies `where`, `exclude`, `max_speakers` and `max_per_speaker`, and edits the `exclude` file.
+
+Nothing is wrong with the clips that these settings remove, so reports count them but do not list
+them.
+"""
 
 from collections.abc import Iterable, Mapping, Sequence
 from hashlib import blake2b
@@ -9,7 +13,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from feeder._config.config import StreamConfig
-from feeder._core.arrays import Mask
+from feeder._core.arrays import Mask, UInt64s
 from feeder._core.errors import DataError, SettingsError
 from feeder._corpus.columns import StringColumn, name_hashes
 from feeder._io.cache_files import write_atomically
@@ -19,143 +23,93 @@ from feeder._sampling.selection import occurrences
 from feeder._stream.clips import StreamClipTable, StreamCorpus
 from feeder._stream.filter_rules import check_column
 
+# Each setting adds a tuple to the fingerprint that starts with one of these tags. Saved states
+# depend on the tags and on the order of the values that follow, so neither may change.
+_WHERE_TAG, _EXCLUDE_TAG, _LIMITS_TAG = "where", "exclude", "limits"
+
 
 class Subset:
-    """Applies `where` and `exclude` at once. The limits come after every other rule."""
+    """Selects the clips that a stream asks for with `where`, `exclude` and its speaker limits.
+
+    The constructor applies `where` and `exclude`. `apply_limits` is called later, after the rules
+    that leave clips out.
+    """
 
     def __init__(self, table: StreamClipTable, config: StreamConfig) -> None:
         self.chosen = np.ones(len(table), dtype=bool)
-        self.passed_over: dict[str, Mask] = {}  # by cause
+        self.not_chosen: dict[str, Mask] = {}  # by cause
         self.warnings: list[str] = []
-        self.identity: tuple[object, ...] = ()
+        self.fingerprint_parts: tuple[object, ...] = ()
         self._table = table
         self._config = config
         for column, values in config.subset.wanted().items():
-            self._keep_values(column, values)
+            self._apply_where(column, values)
         if config.subset.exclude:
-            self._exclude(config.subset.exclude)
+            self._apply_exclude(config.subset.exclude)
 
-    def limit(self, candidates: Mask) -> Mask:
-        """A fixed subset. It goes by hashes of names, so new clips change it little."""
-        config, settings = self._config, self._config.subset
-        if not (settings.max_speakers or settings.max_per_speaker):
+    def apply_limits(self, candidates: Mask) -> Mask:
+        """Return the `candidates` that stay under `max_speakers` and `max_per_speaker`.
+
+        The choice depends on hashes of names, so new clips change it little.
+        """
+        config = self._config
+        max_speakers, max_per_speaker = config.subset.max_speakers, config.subset.max_per_speaker
+        if not (max_speakers or max_per_speaker):
             return candidates
-        if (most := settings.max_per_speaker) and most < (config.sampling.utterances or 0):
+        if max_per_speaker and max_per_speaker < (config.sampling.utterances or 0):
             raise SettingsError(
                 f"{config.place}: `max_per_speaker` is below `utterances`. Raise it."
             )
-        self.identity += (("limits", settings.max_speakers, most, config.settings.seed),)
+        seed = config.settings.seed
+        self.fingerprint_parts += ((_LIMITS_TAG, max_speakers, max_per_speaker, seed),)
         clips = np.flatnonzero(candidates)
-        clips = clips[np.argsort(self._lots("clip")[clips], kind="stable")]
-        speakers = np.unique(self._lots("speaker")[clips], return_inverse=True)[1]
-        for setting, limit, places in (
-            ("max_speakers", settings.max_speakers, speakers),
-            ("max_per_speaker", most, occurrences(speakers)),
+        clips = clips[np.argsort(self._random_keys("clip")[clips], kind="stable")]
+        speakers = np.unique(self._random_keys("speaker")[clips], return_inverse=True)[1]
+        for setting, limit, ranks in (
+            ("max_speakers", max_speakers, speakers),
+            ("max_per_speaker", max_per_speaker, occurrences(speakers)),
         ):
-            beyond = np.zeros_like(candidates)
-            beyond[clips] = places >= (limit or len(clips))
-            self._pass_over(f"beyond `{setting}`", beyond)
+            over_limit = np.zeros_like(candidates)
+            over_limit[clips] = ranks >= (limit or len(clips))
+            self._remove(f"beyond `{setting}`", over_limit)
         return candidates & self.chosen
 
-    def _lots(self, by: str) -> NDArray[np.uint64]:
+    def _random_keys(self, by: str) -> UInt64s:
+        """Return a random number for each clip, from the seed and its id or its speaker."""
         hashes = self._table.hashes(by).view(np.int64)
         return keyed_uint64s(hashes, self._config.settings.seed, 0, Purpose.SUBSET.format(by=by))
 
-    def _keep_values(self, column: str, values: list[str]) -> None:
+    def _apply_where(self, column: str, values: list[str]) -> None:
         check_column(self._table, column, f"{self._config.place}, `where`")
-        sources = (source for source in self._table.corpora if len(source.index))
-        found = np.concatenate([_look_up(source, column, values) for source in sources])
-        self._pass_over(f"with another `{column}` than `where` names", found < 0)
-        self.identity += (("where", column, values),)
-        if missing := [values[place] for place in np.setdiff1d(np.arange(len(values)), found)]:
-            some = np.linspace(0, len(found) - 1, 200, dtype=np.int64).tolist()
-            seen = list(dict.fromkeys(repr(self._table.cell(clip, column)) for clip in some))
+        corpora = (corpus for corpus in self._table.corpora if len(corpus.index))
+        matches = np.concatenate([_match_column(corpus, column, values) for corpus in corpora])
+        self._remove(f"with another `{column}` than `where` names", matches < 0)
+        self.fingerprint_parts += ((_WHERE_TAG, column, values),)
+        if unmatched := [values[index] for index in np.setdiff1d(np.arange(len(values)), matches)]:
+            sample = np.linspace(0, len(matches) - 1, 200, dtype=np.int64).tolist()
+            seen = list(dict.fromkeys(repr(self._table.cell(clip, column)) for clip in sample))
             self.warnings.append(
-                f"`where`: no clip's `{column}` is {' or '.join(map(repr, missing[:5]))}. "
+                f"`where`: no clip's `{column}` is {' or '.join(map(repr, unmatched[:5]))}. "
                 f"It has values such as {', '.join(seen[:5])}"
             )
 
-    def _exclude(self, file: str) -> None:
-        listed, warnings = excluded_clips(file, self._table.corpora, self._config.place)
+    def _apply_exclude(self, file: str) -> None:
+        listed, warnings = _read_exclude_file(file, self._table.corpora, self._config.place)
         self.warnings += warnings
-        # Only the effect counts, so comments, order and stray ids do not stop a run from resuming.
-        if (rows := np.flatnonzero(listed & self.chosen)).size:
-            self.identity += (("exclude", blake2b(rows.astype("<i8").tobytes()).digest()),)
-        self._pass_over("listed in `exclude`", listed)
+        # Only the file's effect is hashed, so a run can still resume after a change to comments,
+        # to the order of lines, or to ids that name no clip.
+        if (clips := np.flatnonzero(listed & self.chosen)).size:
+            clips_hash = blake2b(clips.astype("<i8").tobytes()).digest()
+            self.fingerprint_parts += ((_EXCLUDE_TAG, clips_hash),)
+        self._remove("listed in `exclude`", listed)
 
-    def _pass_over(self, cause: str, clips: Mask) -> None:
-        self.passed_over[cause] = clips & self.chosen
+    def _remove(self, cause: str, clips: Mask) -> None:
+        self.not_chosen[cause] = clips & self.chosen
         self.chosen &= ~clips
 
 
-def _look_up(source: StreamCorpus, column: str, values: list[str]) -> NDArray[np.intp]:
-    index = source.index
-    if column == "speaker":
-        return _places(StringColumn.of(source.speaker_names), values)[index.speakers.codes]
-    if column == "language":
-        return _places(index.languages.names, values)[index.languages.codes]
-    return _places({"id": index.ids, "text": index.texts, **index.extras}[column], values)
-
-
-def _places(cells: StringColumn, values: list[str]) -> NDArray[np.intp]:
-    """Each cell's place among the sorted `values`, or -1. No cell becomes a Python object."""
-    places = np.full(len(cells), -1, dtype=np.intp)
-    sizes = np.diff(cells.offsets)
-    by_size: dict[int, dict[bytes, int]] = {}
-    for place, value in enumerate(values):
-        encoded = value.encode(errors="surrogatepass")
-        by_size.setdefault(len(encoded), {})[encoded] = place
-    for size, wanted in by_size.items():
-        rows = np.flatnonzero(sizes == size)
-        if not size:
-            places[rows] = wanted[b""]
-        elif len(rows):
-            windows = sliding_window_view(cells.data, size)[cells.offsets[rows]]
-            texts = windows.view(f"S{size}")[:, 0]
-            names = np.array(list(wanted), dtype=f"S{size}")
-            nearest = names.searchsorted(texts).clip(max=len(names) - 1)
-            own = np.array(list(wanted.values()))[nearest]
-            places[rows] = np.where(names[nearest] == texts, own, -1)
-    return places
-
-
-# MERGED: The `exclude` file: an id on each line.
-
-
-def excluded_clips(
-    file: str, sources: Sequence[StreamCorpus], place: str
-) -> tuple[Mask, list[str]]:
-    """The clips that the file lists, and a warning if some of its lines name none.
-
-    An id may hold or begin with `#`, so a line is a comment only if it is no clip's id.
-    """
-    try:
-        lines = read_text(file).split("\n")
-    except DataError as error:
-        raise SettingsError(
-            f"{place}: `exclude` must name a text file of ids, which may be empty. {error}"
-        ) from None
-    clips, found = _find(lines, sources)
-    unfound = np.flatnonzero(~found).tolist()
-    # Joined files have byte order marks in the middle.
-    tidied = {n: id for n in unfound if (id := lines[n].strip().strip("\ufeff"))}
-    more, found = _find(list(tidied.values()), sources)
-    strays = [
-        (number + 1, id)
-        for (number, id), is_found in zip(tidied.items(), found.tolist(), strict=True)
-        if not is_found and not id.startswith("#")
-    ]
-    if not strays:
-        return clips | more, []
-    number, id = strays[0]
-    example = next(source.index.ids[0] for source in sources if len(source.index))
-    others = f", nor do {len(strays) - 1:,} more lines" if len(strays) > 1 else ""
-    warning = f"{file}:{number}: {id!r} names no clip{others}. Ids look like {example!r}"
-    return clips | more, [warning]
-
-
 def add_to_exclude_file(file: Path, causes: Mapping[str, str]) -> int:
-    """Append the ids that the file lacks, each under its cause. Returns how many."""
+    """Append the ids that the file lacks, each below a comment with its cause. Returns how many."""
     text = read_text(file) if file.exists() else ""
     listed = {form for line in text.split("\n") for form in (line, line.strip())}
     new = {id: " ".join(cause.split()) for id, cause in causes.items() if id not in listed}
@@ -169,16 +123,50 @@ def add_to_exclude_file(file: Path, causes: Mapping[str, str]) -> int:
     return len(new)
 
 
-def _find(ids: Sequence[str], sources: Iterable[StreamCorpus]) -> tuple[Mask, Mask]:
-    """The clips that `ids` name, and the ids that name one.
+def _read_exclude_file(
+    file: str, corpora: Sequence[StreamCorpus], place: str
+) -> tuple[Mask, list[str]]:
+    """Return the clips that the file lists, and a warning if some of its lines name no clip.
 
-    A plain id is the first corpus's that has it, as in batches; "corpus:id" always works.
+    The file has one id on each line. An id may hold or begin with `#`, so a line is a comment only
+    if it is no clip's id.
+    """
+    try:
+        lines = read_text(file).split("\n")
+    except DataError as error:
+        raise SettingsError(
+            f"{place}: `exclude` must name a text file of ids, which may be empty. {error}"
+        ) from None
+    clips, found = _match_ids(lines, corpora)
+    # The other lines are tried again without spaces and byte order marks. Files that were
+    # concatenated have such marks in the middle.
+    unmatched = np.flatnonzero(~found).tolist()
+    stripped = {n: id for n in unmatched if (id := lines[n].strip().strip("\ufeff"))}
+    more_clips, found = _match_ids(list(stripped.values()), corpora)
+    unknown = [
+        (number + 1, id)
+        for (number, id), is_found in zip(stripped.items(), found.tolist(), strict=True)
+        if not is_found and not id.startswith("#")
+    ]
+    if not unknown:
+        return clips | more_clips, []
+    number, id = unknown[0]
+    example = next(corpus.index.ids[0] for corpus in corpora if len(corpus.index))
+    others = f", nor do {len(unknown) - 1:,} more lines" if len(unknown) > 1 else ""
+    warning = f"{file}:{number}: {id!r} names no clip{others}. Ids look like {example!r}"
+    return clips | more_clips, [warning]
+
+
+def _match_ids(ids: Sequence[str], corpora: Iterable[StreamCorpus]) -> tuple[Mask, Mask]:
+    """Mark the clips that `ids` name, and the ids that name a clip.
+
+    As in batches, a plain id belongs to the first corpus that has it. "corpus:id" always works.
     """
     plain = name_hashes(ids)
     found = np.zeros(len(ids), dtype=bool)
     clips = []
-    for source in sources:
-        prefix, known = f"{source.name}:", source.index.id_hashes
+    for corpus in corpora:
+        prefix, known = f"{corpus.name}:", corpus.index.id_hashes
         prefixed = np.flatnonzero([id.startswith(prefix) for id in ids])
         prefixed = prefixed[~np.isin(plain[prefixed], known)]
         hashes = plain.copy()
@@ -186,3 +174,35 @@ def _find(ids: Sequence[str], sources: Iterable[StreamCorpus]) -> tuple[Mask, Ma
         clips.append(np.isin(known, hashes[~found]))
         found |= np.isin(hashes, known)
     return np.concatenate(clips), found
+
+
+def _match_column(corpus: StreamCorpus, column: str, values: list[str]) -> NDArray[np.intp]:
+    """For each clip, return the position of its value in the sorted `values`, or -1."""
+    index = corpus.index
+    if column == "speaker":
+        return _match_strings(StringColumn.of(corpus.speaker_names), values)[index.speakers.codes]
+    if column == "language":
+        return _match_strings(index.languages.names, values)[index.languages.codes]
+    return _match_strings({"id": index.ids, "text": index.texts, **index.extras}[column], values)
+
+
+def _match_strings(cells: StringColumn, values: list[str]) -> NDArray[np.intp]:
+    """Compare the bytes of the cells with NumPy, so that no cell becomes a Python object."""
+    matches = np.full(len(cells), -1, dtype=np.intp)
+    sizes = np.diff(cells.offsets)
+    by_size: dict[int, dict[bytes, int]] = {}
+    for position, value in enumerate(values):
+        encoded = value.encode(errors="surrogatepass")
+        by_size.setdefault(len(encoded), {})[encoded] = position
+    for size, wanted in by_size.items():
+        rows = np.flatnonzero(sizes == size)
+        if not size:
+            matches[rows] = wanted[b""]
+        elif len(rows):
+            windows = sliding_window_view(cells.data, size)[cells.offsets[rows]]
+            texts = windows.view(f"S{size}")[:, 0]
+            names = np.array(list(wanted), dtype=f"S{size}")
+            nearest = names.searchsorted(texts).clip(max=len(names) - 1)
+            positions = np.array(list(wanted.values()))[nearest]
+            matches[rows] = np.where(names[nearest] == texts, positions, -1)
+    return matches

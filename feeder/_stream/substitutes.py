@@ -1,4 +1,4 @@
-"""What happens when a clip that was indexed can no longer be read."""
+"""Replaces clips that were indexed but can no longer be read, so that training goes on."""
 
 import logging
 import threading
@@ -15,14 +15,19 @@ from feeder._stream.clips import StreamClipTable
 
 log = logging.getLogger("feeder")
 
-# More failures than this mean a vanished disk, not bad files.
-_TRIES_PER_ROW = 8
-_BAD_SHARE, _BAD_FLOOR, _BAD_CEILING = 0.01, 16, 1000
-_SHORTLIST = 256
+# More failures than these limits allow mean that a disk is gone, and not that some files are bad.
+_MAX_TRIES_PER_ROW = 8
+# A stream may have this share of unreadable clips, but the limit stays between the two counts.
+_UNREADABLE_SHARE, _LOWEST_LIMIT, _HIGHEST_LIMIT = 0.01, 16, 1000
+# Only this many clips, the nearest in duration, are compared by shape and speaker.
+_MAX_CANDIDATES = 256
 
 
 class UnreadableClips:
-    """A stream's unreadable clips: id -> cause. Each is logged once, and dropped if it returns."""
+    """A thread-safe record of the clips that a stream has failed to read, with the causes.
+
+    Each clip is logged once, and is removed when it can be read again.
+    """
 
     def __init__(self, stream: str) -> None:
         self._stream = stream
@@ -30,85 +35,95 @@ class UnreadableClips:
         self._lock = threading.Lock()
 
     def causes(self) -> dict[str, str]:
+        """Return the cause for each clip id."""
         with self._lock:
             return dict(self._causes)
 
     def add(self, table: StreamClipTable, clip: int, cause: str) -> int:
-        id, (source, row) = table.id(clip), table.locate(clip)
-        # A trainer rewrites such a corpus under batches that its `refresh()` is about to drop.
-        is_expected = source.index.is_optional and source.index.is_replaced(row)
+        """Record a clip, and return how many are recorded now."""
+        id, (corpus, row) = table.id(clip), table.locate(clip)
+        # A trainer may rewrite an optional corpus while batches are prefetched from it. Its
+        # `refresh()` is about to drop those batches, so that needs no warning.
+        is_expected = corpus.index.is_optional and corpus.index.is_replaced(row)
         level = logging.DEBUG if is_expected else logging.WARNING
         with self._lock:
-            if id not in self._causes and len(self._causes) <= _BAD_CEILING:
+            if id not in self._causes and len(self._causes) <= _HIGHEST_LIMIT:
                 self._causes[id] = cause
                 log.log(level, "Stream `%s` cannot read the clip %r: %s", self._stream, id, cause)
             return len(self._causes)
 
-    def were_read(self, ids: list[str]) -> None:
+    def discard(self, ids: list[str]) -> None:
         if self._causes:
             with self._lock:
                 for id in ids:
                     self._causes.pop(id, None)
 
 
-class Substitutes:
-    """Replaces the unreadable rows of one batch."""
+class SubstitutePicker:
+    """Replaces the unreadable clips of one batch with similar clips from the same corpus.
+
+    `clips` are those that the stream serves. With `same_speaker`, a substitute must have the
+    speaker of the clip that it replaces. `tries` counts the substitutes of each row.
+    """
 
     def __init__(
         self,
         table: StreamClipTable,
-        members: Ints,
+        clips: Ints,
         builder: BatchBuilder,
-        bad: UnreadableClips,
-        planned: BatchPlan,
+        unreadable: UnreadableClips,
+        original_plan: BatchPlan,
         same_speaker: bool,
     ) -> None:
         self._table = table
-        self._members = members
+        self._clips = clips
         self._builder = builder
-        self._bad = bad
-        self._planned = planned
+        self._unreadable = unreadable
+        self._original_plan = original_plan
         self._same_speaker = same_speaker
         self._failed: list[int] = []
-        self.tries = np.zeros(len(planned.examples), dtype=np.int64)
+        self.tries = np.zeros(len(original_plan.examples), dtype=np.int64)
 
     def replace(self, batch_plan: BatchPlan, error: UnreadableClipError) -> BatchPlan:
-        row, clip = error.row, int(batch_plan.examples.clips[error.row])
+        """Return the plan with a substitute in the row that failed."""
+        examples, row = batch_plan.examples, error.row
+        clip = int(examples.clips[row])
         self._failed.append(clip)
         self.tries[row] += 1
-        bad = self._bad.add(self._table, clip, error.cause)
-        allowed = np.clip(len(self._members) * _BAD_SHARE, _BAD_FLOOR, _BAD_CEILING)
-        choices = self._like(int(self._planned.examples.clips[row]))
-        if bad > allowed or self.tries[row] > _TRIES_PER_ROW or not len(choices):
+        count = self._unreadable.add(self._table, clip, error.cause)
+        limit = np.clip(len(self._clips) * _UNREADABLE_SHARE, _LOWEST_LIMIT, _HIGHEST_LIMIT)
+        choices = self._similar_clips(int(self._original_plan.examples.clips[row]))
+        if count > limit or self.tries[row] > _MAX_TRIES_PER_ROW or not len(choices):
             raise DataError(
-                f"{error} It is one of {bad} unreadable clips, too many to stand in for. Is the "
+                f"{error} It is one of {count} unreadable clips, too many to substitute. Is the "
                 "corpus's disk still there? `feeder check` looks at every file."
             )
-        choice = choices[batch_plan.examples.random_uint64(row, Purpose.SUBSTITUTE) % len(choices)]
-        items = batch_plan.examples.replacing(row, int(choice))
-        return self._builder.plan_batch(items, at_least=self._planned)
+        choice = choices[examples.random_uint64(row, Purpose.SUBSTITUTE) % len(choices)]
+        examples = examples.replacing(row, int(choice))
+        return self._builder.plan_batch(examples, at_least=self._original_plan)
 
-    def _like(self, clip: int) -> Ints:
-        """The corpus's clips that are most like `clip`, and no longer if there are any."""
+    def _similar_clips(self, clip: int) -> Ints:
+        """Return the clips of the same corpus that are most like `clip`, preferably not longer."""
         table = self._table
-        clips = self._members[slice(*np.searchsorted(self._members, table.corpus_range(clip)))]
+        clips = self._clips[slice(*np.searchsorted(self._clips, table.corpus_range(clip)))]
         clips = clips[~np.isin(clips, self._failed)]
         if self._same_speaker:
-            # The batch's order says who speaks, and its loss wants clips that differ.
+            # In such a batch a row's position implies its speaker, and the loss needs each
+            # speaker's clips to differ.
             speakers = table.hashes("speaker")
             clips = clips[speakers[clips] == speakers[clip]]
-            unused = clips[~np.isin(clips, self._planned.examples.clips)]
+            unused = clips[~np.isin(clips, self._original_plan.examples.clips)]
             clips = unused if len(unused) else clips
         excess = table.seconds(clips) - table.seconds(np.array([clip]))
         if not (excess <= 0).any():
             return clips[np.argsort(excess, kind="stable")[:1]]
         clips = clips[np.argsort(-excess, kind="stable")[np.count_nonzero(excess > 0) :]]
-        clips = clips[:_SHORTLIST]
+        clips = clips[:_MAX_CANDIDATES]
 
         batch_plan = self._builder.plan_batch(Examples(table, clips))
         keeps_shapes = np.ones(len(clips), dtype=bool)
-        for name, width in self._planned.widths.items():
+        for name, width in self._original_plan.widths.items():
             keeps_shapes &= batch_plan.lengths(name) <= width
         same_speaker = table.speakers[clips] == table.speakers[clip]
-        likeness: Ints = 2 * keeps_shapes + same_speaker
-        return clips[np.flatnonzero(likeness == likeness.max())[:_TRIES_PER_ROW]]
+        scores: Ints = 2 * keeps_shapes + same_speaker
+        return clips[np.flatnonzero(scores == scores.max())[:_MAX_TRIES_PER_ROW]]

@@ -1,4 +1,4 @@
-"""Text -> symbols, once for each snapshot, kept beside its index."""
+"""Splits transcripts into symbols. The result is cached beside each snapshot of an index."""
 
 import hashlib
 import inspect
@@ -22,31 +22,39 @@ from feeder._io.cache_files import cached_arrays
 from feeder._stream.id_tables import is_text
 
 FORMAT_VERSION = 1
-_CLIPS_AT_ONCE = 20_000
+_MAX_CHUNK_CLIPS = 20_000
+# The version of a tokenizer without a text function. It is hashed into a folder name in users'
+# caches, so it must not change.
+_CHARACTERS_VERSION = "characters"
 
 
 @dataclass(frozen=True)
 class TokenColumn:
-    """Clip `i` is `vocabulary[code]` for each of `codes[offsets[i]:offsets[i + 1]]`."""
+    """The tokenised transcripts of all the clips in one corpus, as flat arrays.
+
+    Clip `i` has the codes `codes[offsets[i]:offsets[i + 1]]`. A code is a position in `vocabulary`,
+    which belongs to this corpus. It is not the id that a stream serves.
+    """
 
     vocabulary: list[str]
     codes: NDArray[np.unsignedinteger]
     offsets: NDArray[np.int64]
-    digest: str  # of a text function's output; "" for plain characters, which the index covers
+    # A hash of the text function's output. It is "" without one, as the index covers the texts.
+    digest: str
 
     def of(self, row: int) -> NDArray[np.unsignedinteger]:
         return self.codes[self.offsets[row] : self.offsets[row + 1]]
 
     def joined(self, rows: NDArray[np.int64]) -> NDArray[np.unsignedinteger]:
-        """The rows' codes, end to end."""
+        """Return the codes of several clips, concatenated."""
         starts = self.offsets[rows]
         counts = self.offsets[rows + 1] - starts
         ends = counts.cumsum()
-        places: NDArray[np.int64] = np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
-        return self.codes[places]
+        positions: NDArray[np.int64] = np.arange(ends[-1]) + (starts + counts - ends).repeat(counts)
+        return self.codes[positions]
 
     def rows_with(self, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
-        """The clips that hold a marked entry of the vocabulary."""
+        """Mark the clips that contain one of the `marked` symbols of the vocabulary."""
         found = np.zeros(len(self.offsets) - 1, dtype=bool)
         if marked.any():
             positions = np.flatnonzero(marked[self.codes])
@@ -55,7 +63,7 @@ class TokenColumn:
 
 
 class Tokenizer:
-    """Splits text into characters, or through a user's function."""
+    """Splits transcripts into symbols with the user's text function, or else into characters."""
 
     # Phonemizers are often not thread-safe, even between instances.
     _lock = threading.Lock()
@@ -65,7 +73,7 @@ class Tokenizer:
         self._columns: WeakKeyDictionary[CorpusIndex, TokenColumn] = WeakKeyDictionary()
         self._function: Callable[..., Any] = str
         self._needs_language = False
-        self._version = "characters"
+        self._version = _CHARACTERS_VERSION
         if reference:
             self._function = load_reference(reference, folder, "text_function")
             if not callable(self._function):
@@ -73,7 +81,7 @@ class Tokenizer:
             self._version = version_of(reference, self._function)
             self._needs_language = _needs_language(self._function)
 
-    def split(self, text: str, language: str, clip: str) -> Sequence[str]:
+    def split(self, text: str, language: str, clip_id: str) -> Sequence[str]:
         if not self._reference:
             return text
         options = {"language": language} if self._needs_language else {}
@@ -82,18 +90,21 @@ class Tokenizer:
                 symbols = self._function(text, **options) if text else ""
         except Exception as error:
             raise DataError(
-                f"The text function {self._reference} failed on the clip {clip!r} ({text!r}): "
-                f"{error!r}. Mend the function or the text; an empty result leaves a clip out."
+                f"The text function {self._reference} failed on the clip {clip_id!r} ({text!r}): "
+                f"{error!r}. Fix the function or the text; an empty result leaves a clip out."
             ) from error
         if isinstance(symbols, str | list | tuple) and is_text(symbols):
             return symbols
         raise SettingsError(
-            f"The text function {self._reference} returned {symbols!r} for the clip {clip!r}. "
+            f"The text function {self._reference} returned {symbols!r} for the clip {clip_id!r}. "
             "It must return a string or a list of strings; `symbols` turns those into ids."
         )
 
     def column(self, index: CorpusIndex, progress: Progress | None) -> TokenColumn:
-        """Opened once for all streams, since opening reads the whole file for its checksum."""
+        """Return a corpus's tokens, from the cache if it has them.
+
+        All streams share the result, because opening it reads the whole file for its checksum.
+        """
         if index not in self._columns:
             self._columns[index] = self._open(index, progress)
         return self._columns[index]
@@ -102,11 +113,11 @@ class Tokenizer:
         folder = index.folder / f"tokens-{FORMAT_VERSION}-{digest(self._version)}"
         arrays = cached_arrays(folder, lambda: self._tokenise(index, progress))
         vocabulary = list(StringColumn(arrays["symbols"], arrays["symbol_offsets"]))
-        output = arrays["digest"].tobytes().hex() if self._reference else ""
-        return TokenColumn(vocabulary, arrays["codes"], arrays["offsets"], output)
+        output_digest = arrays["digest"].tobytes().hex() if self._reference else ""
+        return TokenColumn(vocabulary, arrays["codes"], arrays["offsets"], output_digest)
 
     def _tokenise(self, index: CorpusIndex, progress: Progress | None) -> dict[str, NDArray[Any]]:
-        vocabulary = _Numbering()
+        vocabulary = _SymbolCodes()
         codes: list[NDArray[Any]] = [np.empty(0, np.uint8)]  # an optional corpus may be empty
         clips: list[Sequence[str]]
         counts: list[int] = []
@@ -122,6 +133,7 @@ class Tokenizer:
             if progress:
                 progress(rows.stop, len(index))
         symbols = StringColumn.of(vocabulary)
+        # These names are stored in the cache, and the arrays are hashed in this order.
         arrays = {
             "codes": np.concatenate(codes),
             "offsets": np.cumsum([0, *counts], dtype=np.int64),
@@ -135,7 +147,7 @@ class Tokenizer:
 
 
 def _needs_language(function: Callable[..., Any]) -> bool:
-    """A parameter with a default is left to it."""
+    """Return whether the function has a `language` parameter without a default."""
     try:
         parameter = inspect.signature(function).parameters.get("language")
     except (TypeError, ValueError):
@@ -143,21 +155,25 @@ def _needs_language(function: Callable[..., Any]) -> bool:
     return parameter is not None and parameter.default is parameter.empty
 
 
-class _Numbering(dict[str, int]):
+class _SymbolCodes(dict[str, int]):
+    """A dict from symbols to codes, which gives each new symbol the next free code."""
+
     def __missing__(self, symbol: str) -> int:
         self[symbol] = len(self)
         return self[symbol]
 
 
 def _chunks(count: int) -> Iterator[range]:
-    size = min(_CLIPS_AT_ONCE, max(count // 100, 1))
+    size = min(_MAX_CHUNK_CLIPS, max(count // 100, 1))
     return (range(start, min(start + size, count)) for start in range(0, count, size))
 
 
-def _encode(clips: list[Sequence[str]], vocabulary: _Numbering) -> NDArray[np.int64]:
+def _encode(clips: list[Sequence[str]], vocabulary: _SymbolCodes) -> NDArray[np.int64]:
+    """Return the codes of all the clips, concatenated. New symbols are added to `vocabulary`."""
     texts = [clip for clip in clips if isinstance(clip, str)]
     if len(texts) < len(clips):
         return np.array([vocabulary[symbol] for clip in clips for symbol in clip], dtype=np.int64)
+    # All the symbols are single characters, so NumPy can look them up by code point.
     points = np.frombuffer("".join(texts).encode("utf-32-le"), "<u4")
     present = np.flatnonzero(np.bincount(points))
     lookup = np.zeros(int(points.max(initial=0)) + 1, dtype=np.int64)

@@ -1,4 +1,4 @@
-"""The Ray test's own process, run inside a network namespace: python inside_ray.py FOLDER TEMP"""
+"""The body of the Ray test, which runs in a network namespace: python inside_ray.py FOLDER TEMP"""
 
 import contextlib
 import re

@@ -1,4 +1,4 @@
-"""`feeder prepare` and `feeder store` as processes: their reports, and their ends."""
+"""`feeder prepare` and `feeder store` as processes: their reports, and how they stop."""
 
 import os
 import re
@@ -20,7 +20,7 @@ posix = pytest.mark.skipif(os.name == "nt", reason="needs signals and resource l
 
 
 def gated(project, at):
-    """A run whose one worker waits, before its clip number `at`, for a line of input."""
+    """Start a run whose only worker waits for a line of input before its clip number `at`."""
     project.configure(workers=1, train={"codes": project.function(arguments={"gate_at": at})})
     return Process(project.command(), {"GATED": "1"}, stdin=subprocess.PIPE)
 
@@ -48,8 +48,8 @@ def test_ctrl_c_keeps_all_that_was_made(project):
         assert run.wait() == 130
     assert "the next run goes on" in run.log
     assert "Traceback" not in run.log
-    made, kept, _ = project.prepare()["codes"]
-    assert (made + kept, kept >= 5) == (12, True)
+    made, stored, _ = project.prepare()["codes"]
+    assert (made + stored, stored >= 5) == (12, True)
     assert sorted(call for call in project.calls() if "wav" in call) == list(
         map(clip_id, range(12))
     )
@@ -92,15 +92,15 @@ def test_a_full_disk_is_explained_and_the_next_run_goes_on(project):
     assert project.prepare(verify=True) == {"mel": (12, 0, 0), "energy": (0, 12, 0)}
 
 
-def test_work_that_will_not_fit_is_refused(tmp_path, monkeypatch):
+def test_work_that_will_not_fit_is_rejected(tmp_path, monkeypatch):
     project = Project(tmp_path, 60)
     project.configure(train={"mel": {"store": True}})
     monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=300_000))
-    with pytest.raises(DataError, match=r"has 300\.0 kB free") as refusal:
+    with pytest.raises(DataError, match=r"has 300\.0 kB free") as raised:
         project.prepare()
     monkeypatch.undo()
     project.prepare()
-    number, unit = re.search(r"need about ([\d.]+) (.)B", str(refusal.value)).groups()
+    number, unit = re.search(r"need about ([\d.]+) (.)B", str(raised.value)).groups()
     (usage,) = FeatureStore(project.store).usage()
     assert float(number) * {"k": 1e3, "M": 1e6}[unit] == pytest.approx(usage.bytes, rel=0.05)
 

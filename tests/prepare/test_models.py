@@ -1,4 +1,4 @@
-"""Model outputs: prepared beforehand, part of the fingerprint, and able to leave clips out."""
+"""Model outputs are prepared in advance, are part of the fingerprint, and can leave clips out."""
 
 import shutil
 
@@ -136,7 +136,7 @@ def test_a_bad_clip_is_left_out_and_tried_again(project):
         ("wordy", r"`codes`: Cannot store an array of <U", 0),
     ],
 )
-def test_a_fault_that_hits_every_clip_stops_early(tmp_path, name, message, most_calls):
+def test_an_error_that_hits_every_clip_stops_early(tmp_path, name, message, most_calls):
     project = Project(tmp_path, 80)
     project.configure(train={"codes": project.function(name)})
     with pytest.raises(FeederError, match=message):
@@ -154,7 +154,7 @@ def test_time_on_the_wrong_axis_stops_the_run_early(tmp_path):
     assert len(project.calls()) <= 20
 
 
-def test_a_single_number_is_served_unpadded_and_else_says_so(project):
+def test_a_single_number_is_served_unpadded_or_the_error_says_how(project):
     with (project.folder / f"{project.module}.py").open("a") as module:
         module.write("def letters(clip, _): return len(clip.text)\n")
     project.set_text(0, "abc")
@@ -166,7 +166,7 @@ def test_a_single_number_is_served_unpadded_and_else_says_so(project):
     assert fetch(project.stream(), clip_id(0))["count"].tolist() == [3]
 
 
-def test_a_fault_that_comes_later_stops_the_run_but_known_bad_clips_do_not(tmp_path):
+def test_an_error_that_comes_later_stops_the_run_but_known_bad_clips_do_not(tmp_path):
     project = Project(tmp_path, 1)
     project.configure(workers=16, train={"codes": project.function()})
     project.prepare()

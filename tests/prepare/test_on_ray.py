@@ -1,3 +1,5 @@
+"""`feeder prepare` on a Ray cluster."""
+
 import pytest
 
 from feeder._cluster.preparing import actor_shapes

@@ -1,4 +1,4 @@
-"""Stored signal features: the same as computed ones, and never stale."""
+"""Stored signal features are the same as computed ones, and are never stale."""
 
 import os
 
@@ -30,8 +30,8 @@ def forbid_reading(monkeypatch):
 
 
 def flush(stream):
-    for kept in stream.builder.stored:
-        kept.collection.flush()
+    for feature in stream.builder.stored:
+        feature.collection.flush()
 
 
 @pytest.mark.parametrize("transforms", ["[]", '[{ kind = "trim", top_db = 1 }]'])
@@ -50,9 +50,9 @@ def test_stored_values_and_the_fingerprint_are_those_without_a_store(
     forbid_reading(monkeypatch)
     stored = project.stream()
     assert contents(epoch(stored)) == expected
-    item = next(Examples(stored.table, np.arange(1)).iterate(Stopwatch()))
+    example = next(Examples(stored.table, np.arange(1)).iterate(Stopwatch()))
     for feature in stored.builder.features.values():
-        feature.preload(item)  # as for a slow disk
+        feature.preload(example)  # as for a slow disk
     assert stored.stream_version == plain.stream_version
     assert project.prepare() == dict.fromkeys(signals(True), (0, 12, 0))
 
@@ -79,8 +79,9 @@ def test_keys_of_format_1_stay_as_they_are(project):
     symbols = project.folder / "symbols.txt"
     symbols.write_text("\n".join("abcdefgh"))
     project.configure(train=stream | {"symbols": str(symbols)})
-    kept = StreamCatalog(load_config(project.config), preparing=True).latest["train"].builder.stored
-    assert {each.name: each.key for each in kept if not each.is_model} == {
+    preparing = StreamCatalog(load_config(project.config), preparing=True)
+    stored = preparing.latest["train"].builder.stored
+    assert {each.name: each.key for each in stored if not each.is_model} == {
         "mel": "c9938c829a52e58ae7d90891",
         "pitch": "fa7c392df2b4dccc2ef2e52a",
         "energy": "e0b0f0239c24472c03abb90b",
@@ -88,7 +89,7 @@ def test_keys_of_format_1_stay_as_they_are(project):
         "wav": "6bcf97b9e833b7acadc569a7",
         "trimmed": "5de779855413d2dcdab5296a",
     }
-    assert {f"{each.clip_keys[0, 0]:x} {each.clip_keys[0, 1]:x}" for each in kept} == {
+    assert {f"{each.clip_keys[0, 0]:x} {each.clip_keys[0, 1]:x}" for each in stored} == {
         "5b980cd9515ce469 bba8a77712c36214",
         "d89f4a38c3608e46 bba8a77712c36214",
         "5b980cd9515ce469 9432fcaaaf72cbc6",
@@ -186,7 +187,7 @@ def test_a_store_that_cannot_be_written_only_slows_the_serving(project, monkeypa
     assert caplog.text.count("`mel` is computed where it is missing") == 1
 
 
-def test_damage_is_never_served_and_verify_mends_it(project):
+def test_damage_is_never_served_and_verify_fixes_it(project):
     project.configure(train={"mel": {"store": True}})
     project.prepare()
     expected = contents(epoch(project.stream()))

@@ -1,4 +1,4 @@
-"""Files and settings that change under a store, at awkward moments or in ways easy to miss."""
+"""The store notices changes to files and settings, even badly timed or subtle ones."""
 
 import os
 import shutil
@@ -18,14 +18,14 @@ from tests.support.streams import epoch, fetch
 
 
 def halve(project, number):
-    """Rewrites a clip at its old size. Returns what puts the original back, with its time."""
+    """Halve a clip's samples, keeping its size. Returns a function that restores file and time."""
     path = project.corpus.parent / clip_id(number)
     backup = shutil.copy2(path, project.folder / "backup")
     soundfile.write(path, soundfile.read(path, dtype="int16")[0] // 2, RATE)
     return lambda: shutil.copy2(backup, path)
 
 
-def test_a_file_rewritten_under_a_stream_is_not_stored_as_the_original(project):
+def test_a_file_rewritten_while_a_stream_runs_is_not_stored_as_the_original(project):
     project.configure(train={"mel": {}})
     expected = contents(epoch(project.stream()))
     project.configure(train={"mel": {"store": True}})
@@ -37,7 +37,7 @@ def test_a_file_rewritten_under_a_stream_is_not_stored_as_the_original(project):
     assert contents(epoch(project.stream())) == expected
 
 
-def test_a_file_rewritten_under_a_run_is_left_for_the_next(project):
+def test_a_file_rewritten_during_a_run_is_left_for_the_next_run(project):
     project.configure(train={"codes": project.function()})
     job = PrepareJob(StreamCatalog(load_config(project.config), preparing=True))
     put_back = halve(project, 3)
@@ -73,10 +73,8 @@ def test_an_older_snapshot_is_told_to_prepare_and_then_finds_its_outputs(project
     os.utime(project.corpus.parent / clip_id(3), (1, 1))
     shutil.rmtree(project.store)
     project.prepare()
-    assert (
-        StreamCatalog(load_config(project.config)).restore(stream_version).stream_version
-        == stream_version
-    )
+    restored = StreamCatalog(load_config(project.config)).restore(stream_version)
+    assert restored.stream_version == stream_version
 
     lines = project.corpus.read_text().splitlines(keepends=True)
     project.corpus.write_text("".join(lines[1:]))

@@ -1,18 +1,18 @@
-"""The plan's promises, over seeded random corpora, budgets and world sizes."""
+"""The guarantees of the default sampler, on seeded random corpora, budgets and world sizes."""
 
 import numpy as np
 import pytest
 
 from feeder._sampling.rng import keyed_uint64s
 from feeder._sampling.sampler import plan_epoch
-from feeder._sampling.selection import ClipSelector, share_out
+from feeder._sampling.selection import ClipSelector, divide_draws
 from feeder._sampling.settings import SamplerSettings
 from feeder._wire.address import EpochLayout
 
 DEFAULTS = SamplerSettings()
 
 
-def everything(seconds, repeat=1):
+def select_all(seconds, repeat=1):
     return ClipSelector(seconds, np.zeros(len(seconds), int), np.array([repeat * len(seconds)]))
 
 
@@ -54,7 +54,7 @@ def random_case(seed):
     return rng, seconds, settings, random_layout(rng, seconds.max())
 
 
-def row_cap(longest, settings, layout):
+def max_rows(longest, settings, layout):
     if layout.batch_size:
         return min(layout.batch_size, settings.max_batch_size)
     cost = longest + longest**2 / (settings.quadratic_seconds or np.inf)
@@ -64,16 +64,16 @@ def row_cap(longest, settings, layout):
 def assert_within_budget(rows, seconds, settings, layout):
     for row in rows:
         longest = seconds[row.clips].max()
-        assert 1 <= len(row.clips) <= row_cap(longest, settings, layout)
+        assert 1 <= len(row.clips) <= max_rows(longest, settings, layout)
         assert len(row.clips) * longest <= (layout.batch_seconds or np.inf)
 
 
 def fewest_batches(seconds, settings, layout):
-    line = list(np.sort(seconds)[::-1] if settings.shuffle else seconds)
+    lengths = list(np.sort(seconds)[::-1] if settings.shuffle else seconds)
     count, rows, longest = 1, 0, 0
-    for length in line:
+    for length in lengths:
         rows, longest = rows + 1, max(longest, length)
-        if rows > row_cap(longest, settings, layout):
+        if rows > max_rows(longest, settings, layout):
             count, rows, longest = count + 1, 1, length
     return count
 
@@ -81,7 +81,7 @@ def fewest_batches(seconds, settings, layout):
 @pytest.mark.parametrize("seed", range(300))
 def test_every_clip_once_in_equal_steps_within_the_budget(seed):
     _, seconds, settings, layout = random_case(seed)
-    plans = [plan_epoch(everything(seconds), settings, seed, epoch, layout) for epoch in (0, 7)]
+    plans = [plan_epoch(select_all(seconds), settings, seed, epoch, layout) for epoch in (0, 7)]
 
     assert plans[0].steps == plans[1].steps > 0
     assert plans[0].steps % settings.step_multiple == 0
@@ -95,28 +95,28 @@ def test_every_clip_once_in_equal_steps_within_the_budget(seed):
 
 
 @pytest.mark.parametrize("seed", range(200))
-def test_after_any_changes_of_layout_the_rest_is_the_clips_not_yet_seen(seed):
+def test_after_any_changes_of_layout_the_rest_is_the_clips_not_yet_served(seed):
     rng, seconds, settings, layout = random_case(seed)
-    selection, earlier, seen = everything(seconds, repeat=1 + seed % 2), [], []
+    selector, earlier, served = select_all(seconds, repeat=1 + seed % 2), [], []
     for changes_left in reversed(range(rng.randint(2, 6))):
-        plan = plan_epoch(selection, settings, seed, 3, layout, earlier)
-        assert plan.steps <= plan_epoch(selection, settings, seed, 3, layout).steps
+        plan = plan_epoch(selector, settings, seed, 3, layout, earlier)
+        assert plan.steps <= plan_epoch(selector, settings, seed, 3, layout).steps
         steps = rng.randint(plan.steps // 2 + 1) if changes_left else plan.steps
         rows = batches(plan, steps)
         assert_within_budget(rows, seconds, settings, layout)
-        seen.append(real_clips(rows))
+        served.append(real_clips(rows))
         earlier.append((layout, steps))
         layout = random_layout(rng, seconds.max())
-    assert (np.bincount(np.concatenate(seen), minlength=len(seconds)) == 1 + seed % 2).all()
+    assert (np.bincount(np.concatenate(served), minlength=len(seconds)) == 1 + seed % 2).all()
 
 
 @pytest.mark.parametrize("seed", range(150))
 def test_weights_give_exact_shares_and_a_steady_step_count(seed):
     rng, seconds, settings, layout = random_case(seed)
     groups = np.unique(rng.randint(0, 4, len(seconds)), return_inverse=True)[1]
-    draws = share_out(len(seconds), rng.uniform(0.1, 1, groups.max() + 1))
-    selection = ClipSelector(seconds, groups, draws)
-    plans = [plan_epoch(selection, settings, seed, epoch, layout) for epoch in range(3)]
+    draws = divide_draws(len(seconds), rng.uniform(0.1, 1, groups.max() + 1))
+    selector = ClipSelector(seconds, groups, draws)
+    plans = [plan_epoch(selector, settings, seed, epoch, layout) for epoch in range(3)]
 
     # Streams that are not shuffled stay on epoch 0.
     assert len({plan.steps for plan in plans}) == 1 or not settings.shuffle
@@ -127,9 +127,9 @@ def test_weights_give_exact_shares_and_a_steady_step_count(seed):
 
 
 @pytest.mark.parametrize("draws", [1, 25, 70, 130])
-def test_clips_take_turns_when_an_epoch_draws_only_some(draws):
-    selection = ClipSelector(speech_lengths(100), np.zeros(100, int), np.array([draws]))
-    drawn = [selection.draw(5, epoch, np.inf).clips for epoch in range(100)]
+def test_clips_are_used_equally_when_an_epoch_draws_only_some(draws):
+    selector = ClipSelector(speech_lengths(100), np.zeros(100, int), np.array([draws]))
+    drawn = [selector.draw(5, epoch, np.inf).clips for epoch in range(100)]
     assert len(np.unique(drawn[: -(-100 // draws) + 1])) == 100
     assert (np.bincount(np.concatenate(drawn)) == draws).all()
 
@@ -137,11 +137,11 @@ def test_clips_take_turns_when_an_epoch_draws_only_some(draws):
 @pytest.mark.parametrize("draws", [30, 200, 470])
 def test_clips_longer_than_the_budget_are_left_out_and_the_steps_stay_steady(draws):
     seconds = speech_lengths(200)
-    selection = ClipSelector(seconds, np.zeros(200, int), np.array([draws]))
-    plans = [plan_epoch(selection, DEFAULTS, 0, e, EpochLayout(2, None, 8.0)) for e in range(10)]
+    selector = ClipSelector(seconds, np.zeros(200, int), np.array([draws]))
+    plans = [plan_epoch(selector, DEFAULTS, 0, e, EpochLayout(2, None, 8.0)) for e in range(10)]
     assert len({plan.steps for plan in plans}) == 1
-    seen = np.concatenate([real_clips(batches(plan)) for plan in plans])
-    assert set(seen) == set(np.flatnonzero(seconds <= 8))
+    served = np.concatenate([real_clips(batches(plan)) for plan in plans])
+    assert set(served) == set(np.flatnonzero(seconds <= 8))
 
 
 def test_a_larger_budget_takes_in_the_clips_that_the_old_one_left_out():
@@ -150,8 +150,8 @@ def test_a_larger_budget_takes_in_the_clips_that_the_old_one_left_out():
         EpochLayout(1, None, 8.0),
         EpochLayout(1, None, 80.0),
     )
-    first = plan_epoch(everything(seconds), DEFAULTS, 0, 0, small)
-    rest = plan_epoch(everything(seconds), DEFAULTS, 0, 0, large, [(small, 20)])
+    first = plan_epoch(select_all(seconds), DEFAULTS, 0, 0, small)
+    rest = plan_epoch(select_all(seconds), DEFAULTS, 0, 0, large, [(small, 20)])
     assert sorted(real_clips(batches(first, 20) + batches(rest))) == list(range(200))
 
 
@@ -162,7 +162,7 @@ def test_drop_last_keeps_the_budget_and_the_step_count(seed):
         **{name: getattr(settings, name) for name in settings.__struct_fields__}
         | {"drop_last": True}
     )
-    plans = [plan_epoch(everything(seconds), dropping, seed, epoch, layout) for epoch in (0, 1)]
+    plans = [plan_epoch(select_all(seconds), dropping, seed, epoch, layout) for epoch in (0, 1)]
     assert plans[0].steps == plans[1].steps > 0
     for plan in plans:
         rows = batches(plan)
@@ -175,7 +175,7 @@ def test_drop_last_gives_full_batches_and_drops_other_clips_each_epoch():
     for epoch in range(5):
         settings = SamplerSettings(drop_last=True)
         rows = batches(
-            plan_epoch(everything(speech_lengths(103)), settings, 0, epoch, EpochLayout(3, 8))
+            plan_epoch(select_all(speech_lengths(103)), settings, 0, epoch, EpochLayout(3, 8))
         )
         assert [len(row.clips) for row in rows] == [8] * 12
         dropped.append(frozenset(range(103)).difference(real_clips(rows)))
@@ -183,16 +183,16 @@ def test_drop_last_gives_full_batches_and_drops_other_clips_each_epoch():
 
 
 def test_only_the_last_step_has_short_batches_and_ranks_share_it_evenly():
-    plan = plan_epoch(everything(speech_lengths(1000)), DEFAULTS, 0, 0, EpochLayout(8, 32))
+    plan = plan_epoch(select_all(speech_lengths(1000)), DEFAULTS, 0, 0, EpochLayout(8, 32))
     rows, _ = plan.shapes(speech_lengths(1000))
     assert sorted(rows.tolist()) == [[29] * 8, [32] * 8, [32] * 8, [32] * 8]
 
 
-def mates_kept(seconds, layout):
-    """The share of pairs in one epoch's batches that meet again in the next."""
+def share_of_repeated_pairs(seconds, layout):
+    """Return the share of the pairs of clips in one batch that share a batch in the next epoch."""
 
     def pairs(epoch):
-        plan = plan_epoch(everything(seconds), DEFAULTS, 0, epoch, layout)
+        plan = plan_epoch(select_all(seconds), DEFAULTS, 0, epoch, layout)
         return {(a, b) for row in batches(plan) for a in row.clips for b in row.clips if a < b}
 
     first = pairs(0)
@@ -202,39 +202,39 @@ def mates_kept(seconds, layout):
 @pytest.mark.parametrize("seed", range(3))
 def test_padding_and_waiting_on_50_000_clips_and_8_ranks(seed):
     seconds = speech_lengths(50_000, seed)
-    plan = plan_epoch(everything(seconds), DEFAULTS, seed, 0, EpochLayout(8, None, 200.0))
+    plan = plan_epoch(select_all(seconds), DEFAULTS, seed, 0, EpochLayout(8, None, 200.0))
     rows, longest = plan.shapes(seconds)
     assert 1 - seconds.sum() / (8 * (rows * longest).max(axis=1).sum()) <= 0.03
 
 
-def test_batch_mates_change_between_epochs():
-    assert mates_kept(speech_lengths(50_000), EpochLayout(8, None, 200.0)) < 0.2
+def test_clips_get_other_batch_neighbours_in_each_epoch():
+    assert share_of_repeated_pairs(speech_lengths(50_000), EpochLayout(8, None, 200.0)) < 0.2
     for layout in (
         EpochLayout(1, 4),
         EpochLayout(1, 16),
         EpochLayout(2, 8),
         EpochLayout(1, None, 60.0),
     ):
-        assert mates_kept(speech_lengths(32), layout) < 0.7
+        assert share_of_repeated_pairs(speech_lengths(32), layout) < 0.7
 
 
 def test_a_repeated_corpus_does_not_fill_batches_with_copies_of_one_clip():
     for count, repeat in ((32, 50), (200, 4)):
         plan = plan_epoch(
-            everything(speech_lengths(count), repeat), DEFAULTS, 0, 0, EpochLayout(1, 8)
+            select_all(speech_lengths(count), repeat), DEFAULTS, 0, 0, EpochLayout(1, 8)
         )
         assert np.mean([len(set(row.clips)) for row in batches(plan)]) > 7.8
 
 
-def test_without_shuffling_the_order_is_the_corpus_s():
-    selection, settings = everything(speech_lengths(10), repeat=2), SamplerSettings(shuffle=False)
-    plan = plan_epoch(selection, settings, 0, 0, EpochLayout(2, 3))
+def test_without_shuffling_the_clips_keep_the_corpus_order():
+    selector, settings = select_all(speech_lengths(10), repeat=2), SamplerSettings(shuffle=False)
+    plan = plan_epoch(selector, settings, 0, 0, EpochLayout(2, 3))
     assert real_clips(batches(plan)).tolist() == [*range(10), *range(10)]
 
 
-def test_largest_names_the_extremes():
+def test_largest_finds_the_extreme_batches():
     seconds = speech_lengths(2000)
-    plan = plan_epoch(everything(seconds), DEFAULTS, 0, 0, EpochLayout(4, None, 100.0))
+    plan = plan_epoch(select_all(seconds), DEFAULTS, 0, 0, EpochLayout(4, None, 100.0))
     found = [plan.rows(step, rank).clips for step, rank in plan.largest(seconds)]
     every = [row.clips for row in batches(plan)]
     for size in (len, lambda c: seconds[c].max(), lambda c: len(c) * seconds[c].max()):
@@ -243,9 +243,9 @@ def test_largest_names_the_extremes():
 
 def test_the_order_never_changes():
     """Saved states replay this order. A change here breaks every checkpoint."""
-    selection, first = everything(np.arange(1.0, 15)), EpochLayout(2, 2)
-    plan = plan_epoch(selection, DEFAULTS, 1, 2, first)
-    rest = plan_epoch(selection, DEFAULTS, 1, 2, EpochLayout(1, None, 30.0), [(first, 1)])
+    selector, first = select_all(np.arange(1.0, 15)), EpochLayout(2, 2)
+    plan = plan_epoch(selector, DEFAULTS, 1, 2, first)
+    rest = plan_epoch(selector, DEFAULTS, 1, 2, EpochLayout(1, None, 30.0), [(first, 1)])
     expected = [[10, 11], [12, 13], [1], [0], [4, 5], [3, 2], [8, 6], [7, 9]]
     assert [row.clips.tolist() for row in batches(plan)] == expected
     expected = [[1, 2, 3, 0], [8, 9, 7], [6, 5, 4]]

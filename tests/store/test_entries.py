@@ -1,3 +1,5 @@
+"""Putting entries in a collection, and reading them back."""
+
 import os
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -50,7 +52,7 @@ def test_find_tells_arrays_failures_and_gaps_apart(tmp_path):
             found.read(index)
 
 
-def test_unlike_arrays_and_other_objects_are_refused(tmp_path):
+def test_mismatched_arrays_and_other_objects_are_refused(tmp_path):
     writer = fill(tmp_path, [0])
     for bad in np.array(["a"]), np.zeros((1, 1, 1, 1)), None:
         with pytest.raises(DataError, match="Cannot store"):
@@ -73,7 +75,9 @@ def test_reading_creates_nothing(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
-@pytest.mark.skipif(os.name == "nt" or os.geteuid() == 0, reason="permissions do not bind here")
+@pytest.mark.skipif(
+    os.name == "nt" or os.geteuid() == 0, reason="permissions are not enforced here"
+)
 def test_a_read_only_store_can_be_read(tmp_path):
     fill(tmp_path, range(3))
     for path in [*(tmp_path / NAME).iterdir(), tmp_path / NAME]:
@@ -100,7 +104,7 @@ def test_the_first_value_stays_but_an_array_replaces_a_failure(tmp_path):
 
 
 def test_keys_with_one_hash_stay_apart(tmp_path, monkeypatch):
-    monkeypatch.setattr(snapshot, "mix", lambda keys: rows.mix(keys) % np.uint64(2))
+    monkeypatch.setattr(snapshot, "hash_rows", lambda keys: rows.hash_rows(keys) % np.uint64(2))
     collection = fill(tmp_path, range(20))
     assert_holds(collection, range(20))
     assert not collection.find(keys_of(range(20, 30))).present.any()
@@ -120,7 +124,7 @@ def test_threads_read_what_they_put_while_flushes_go_on(tmp_path, monkeypatch):
     assert_holds(reopen(tmp_path), range(400))
 
 
-def test_a_flush_comes_unasked_and_its_error_is_not_lost(tmp_path, monkeypatch):
+def test_a_flush_happens_on_a_timer_and_its_error_is_not_lost(tmp_path, monkeypatch):
     monkeypatch.setattr(collections, "FLUSH_SECONDS", 0)
     (tmp_path / "file").touch()
     good, bad = reopen(tmp_path), reopen(tmp_path / "file")

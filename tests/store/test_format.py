@@ -1,4 +1,4 @@
-"""Stores that earlier releases wrote. The fixture is never made again."""
+"""Stores that earlier releases wrote still open. Never regenerate the fixture."""
 
 import shutil
 from pathlib import Path

@@ -1,3 +1,5 @@
+"""Removing entries from the store, also while others read and write it."""
+
 import os
 
 import numpy as np
@@ -62,7 +64,7 @@ def test_readers_and_writers_run_beside_a_pruning_process(tmp_path):
 import time
 print("ready")
 while True:
-    if Store(Path(sys.argv[1])).prune({NAME: keys_of(range(0, 400, 2))}):
+    if FeatureStore(Path(sys.argv[1])).prune({NAME: keys_of(range(0, 400, 2))}):
         print("freed")
     time.sleep(0.005)  # leaves the lock to others
 """

@@ -1,3 +1,5 @@
+"""Fingerprints, and restoring the stream version that a run began with."""
+
 import re
 import shutil
 
@@ -20,7 +22,7 @@ def test_the_fingerprint_leaves_out_seed_budget_mount_point_and_server(tmp_path,
 
 
 def test_the_fingerprint_is_pinned(corpus):
-    """Saved states hold it. A change here refuses every checkpoint."""
+    """Saved states hold the fingerprint, so a change here stops every checkpoint from loading."""
     assert stream(corpus).stream_version.fingerprint == Fingerprint(
         data="22787fdb6a1f5e678ef91fe3",
         tables="8f916ef6f089b81bec54bfd1",
@@ -40,10 +42,10 @@ def test_the_fingerprint_is_pinned(corpus):
         ({"text_function": "builtins:str.upper"}, ["tables"]),
     ],
 )
-def test_a_refusal_names_the_parts_that_differ(corpus, change, parts):
-    with pytest.raises(MismatchError) as refusal:
+def test_a_mismatch_error_names_the_parts_that_differ(corpus, change, parts):
+    with pytest.raises(MismatchError) as raised:
         catalog(corpus, train=TRAIN | change).restore(stream(corpus).stream_version)
-    assert re.findall(r"(\w+) \(", str(refusal.value)) == parts
+    assert re.findall(r"(\w+) \(", str(raised.value)) == parts
 
 
 def test_other_data_is_refused_though_the_cache_holds_it(tmp_path, corpus):
@@ -51,7 +53,7 @@ def test_other_data_is_refused_though_the_cache_holds_it(tmp_path, corpus):
         catalog(make_corpus(tmp_path, 30)).restore(stream(corpus).stream_version)
 
 
-def test_an_old_stream_version_outlives_growth_and_a_new_one_is_found(tmp_path):
+def test_an_old_stream_version_is_restored_after_growth_and_a_new_one_is_found(tmp_path):
     manifest = make_corpus(tmp_path, 9)
     early = catalog(manifest)
     old = early.latest["train"]
@@ -63,7 +65,7 @@ def test_an_old_stream_version_outlives_growth_and_a_new_one_is_found(tmp_path):
     assert len(ids(early.restore(late.latest["train"].stream_version))) == 14
 
 
-def test_an_old_stream_version_outlives_the_loss_of_dev_s_only_clip(tmp_path):
+def test_an_old_stream_version_is_restored_after_the_only_dev_clip_is_removed(tmp_path):
     manifest = make_corpus(tmp_path, 7, letters="uvw")
     tables = {side: TRAIN | {"split": side} for side in ("train", "dev")}
     tables["split"] = {"dev_fraction": 1e-9}

@@ -1,6 +1,6 @@
-"""Small folders as other trainers' preparation scripts write them, filled with seeded noise.
+"""Writes small folders of seeded noise, in the formats of other trainers' preparation scripts.
 
-Each maker returns what it stored, by clip id and in the order in which the corpus lists the clips.
+Each `make_` function returns what it wrote, by clip id and in the order of the corpus.
 """
 
 import pickle
@@ -13,7 +13,7 @@ SOVITS_SYMBOLS = ["!", ",", ".", "AA1", "B", "IY0", "K", "N", "S", "T", "_"]
 TACOTRON_SYMBOLS = ["<S>", "<E>", *" !\"'(),-.:;?ABCDEFGHIJKLMNOPQRSTUVWXYZ[]"]
 MULTISPEAKER_SYMBOLS = ["<S>", "<E>", *" ',.ABCDEFGHIJKLMNOPQRSTUVWXYZ"]
 
-# Sample rate and hop.
+# The sample rate and hop length of each variant.
 PATTERN_VARIANTS = {
     "tacotron": (16000, 200),
     "tacotron-speaker": (16000, 200),
@@ -31,7 +31,7 @@ _WORDS = ["THE", "OLD", "PRESS", "PRINTS", "A", "FINE", "BOOK,", "IT'S", "DONE."
 
 
 def make_sovits(folder, clips=6, *, seconds=(0.7, 1.5), seed=0):
-    """A GPT-SoVITS experiment: name -> phones, wav [N], ssl [768, S] and sv_emb [20480].
+    """Write a GPT-SoVITS experiment: name -> phones, wav [N], ssl [768, S] and sv_emb [20480].
 
     Every third clip has SSL features that are one frame short, and every fourth has float32.
     """
@@ -61,8 +61,9 @@ def make_sovits(folder, clips=6, *, seconds=(0.7, 1.5), seed=0):
 
 
 def make_toucan(folder, clips=6, *, codec_frames=(24, 120), seed=0):
-    """Both Toucan caches: path -> text [L, 64], codes [24, C], durations, energy, pitch [L], ...
+    """Write both Toucan caches.
 
+    Returns path -> text [L, 64], codes [24, C], durations, energy, pitch [L], ...
     The first clip has the fewest codec frames; 24 of them make its codes square.
     """
     rng, stored = np.random.default_rng(seed), {}
@@ -87,7 +88,7 @@ def make_toucan(folder, clips=6, *, codec_frames=(24, 120), seed=0):
 
 
 def write_toucan(folder, stored):
-    """Writes what `make_toucan` returned, perhaps after changes."""
+    """Write what `make_toucan` returned, perhaps after changes."""
     import torch
 
     tts, pairs = [], []
@@ -106,10 +107,10 @@ def write_toucan(folder, stored):
 
 
 def make_patterns(folder, variant, clips=6, *, speakers=3, frames=(40, 90), seed=0):
-    """A pattern folder of one of `PATTERN_VARIANTS`: listed name -> the pickled dict."""
+    """Write a pattern folder of one of `PATTERN_VARIANTS`: listed name -> the pickled dict."""
     folder, rng = Path(folder), np.random.default_rng(seed)
     stored = {}
-    for number in reversed(range(clips)):  # as the real lists are not sorted
+    for number in reversed(range(clips)):  # because the real lists are not sorted
         length = int(rng.integers(*frames))
         pattern = _pattern(variant, number % speakers, length, rng)
         path = _pattern_path(variant, pattern, number)

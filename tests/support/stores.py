@@ -1,4 +1,4 @@
-"""Entries whose values follow from their keys, and a process that writes them."""
+"""Helpers for store tests: entries whose values follow from their keys, and a child process."""
 
 import subprocess
 import sys
@@ -43,7 +43,7 @@ def assert_holds(collection, numbers):
 
 @contextmanager
 def child(code, *arguments):
-    """Runs `code` with this module's names, and kills it on the way out."""
+    """Run `code` in a process that has this module's names, and kill it when the context ends."""
     command = [sys.executable, "-uc", f"from tests.support.stores import *\n{code}"]
     with subprocess.Popen(
         [*command, *map(str, arguments)],

@@ -1,4 +1,4 @@
-"""Samplers and choice rules, from settings to served ids."""
+"""The sampler and subset settings of a stream, tested by the ids that it serves."""
 
 import json
 import logging
@@ -84,11 +84,11 @@ def test_sorting_is_by_the_fields_frames_with_ties_in_corpus_order(corpus):
     assert served(built) != by_duration == np.argsort(built.table.frames, kind="stable").tolist()
 
 
-def test_sorted_batches_are_tacotrons(shared, tmp_path, corpus):
+def test_sorted_batches_match_tacotron(shared, tmp_path, corpus):
     expected = shared / "golden/patterns/expected"
     index = json.loads((expected / "tacotron_metadata.json").read_text())
     names = index["File_List"]
-    rows = [  # a stand-in for each pattern, with a sample for each of its frames
+    rows = [  # a clip for each pattern, with one sample for each of its frames
         {"offset": 0, "duration": index["Mel_Length_Dict"][name] / RATE}
         | {"dataset": index["Dataset_Dict"][name]}
         for name in names
@@ -147,7 +147,7 @@ def test_an_endless_stream_is_one_pass_for_evaluation(corpus):
         ({"language": "zh"}, lambda n: n < 4),
     ],
 )
-def test_where_keeps_the_named_values_and_blames_no_clip(labelled, where, wanted):
+def test_where_keeps_the_named_values_and_reports_no_clip_as_bad(labelled, where, wanted):
     built = stream(labelled, where=where)
     assert sorted(served(built)) == list(filter(wanted, range(60)))
     assert (list(built.left_out()), built.filter_result.warnings) == ([], [])
@@ -169,7 +169,7 @@ def test_exclude_takes_ids_comments_and_any_line_ends(tmp_path, corpus, encoding
     (tmp_path / "bad.txt").write_bytes(text.encode(encoding))
     built = stream(clips, tmp_path, exclude="bad.txt")
     assert ids(built) == ["c", "f"]
-    assert built.filter_result.why_not(0) == "listed in `exclude`"
+    assert built.filter_result.why_not_served(0) == "listed in `exclude`"
     assert "bad.txt:7: 'gone' names no clip, nor do 1 more" in built.filter_result.warnings[0]
 
 
@@ -197,7 +197,7 @@ def test_a_run_resumes_only_while_the_same_clips_are_excluded(tmp_path, corpus):
 
 
 @pytest.mark.parametrize(
-    ("settings", "words"),
+    ("settings", "message"),
     [
         ({"buckets": [5, 9]}, "needs `bucket_by`"),
         (BUCKETS | {"buckets": [9, 9]}, "rising boundaries"),
@@ -215,8 +215,8 @@ def test_a_run_resumes_only_while_the_same_clips_are_excluded(tmp_path, corpus):
         ({"exclude": "missing.txt"}, "`exclude` must name.*missing.txt"),
     ],
 )
-def test_what_cannot_work_is_refused(labelled, settings, words):
-    with pytest.raises(SettingsError, match=f"streams.train.*{words}"):
+def test_impossible_settings_are_rejected(labelled, settings, message):
+    with pytest.raises(SettingsError, match=f"streams.train.*{message}"):
         batches(stream(labelled, **settings))
 
 

@@ -1,3 +1,5 @@
+"""Mixing corpora, speakers and languages, and the train/dev split."""
+
 from collections import Counter
 
 import numpy as np
@@ -7,7 +9,9 @@ from feeder import DataError
 from tests.support.corpora import clip_id, make_corpus
 from tests.support.streams import catalog, epoch, fetch, ids, stream
 
-SIDES = {side: {"recipe": "tts", "split": side, "batch_size": 4} for side in ("train", "dev")}
+SPLIT_STREAMS = {
+    side: {"recipe": "tts", "split": side, "batch_size": 4} for side in ("train", "dev")
+}
 
 
 @pytest.fixture(scope="module")
@@ -21,8 +25,11 @@ def speakers_drawn(built, number=0):
     return Counter(names[id] for batch in epoch(built, number) for id in batch.values["speaker"])
 
 
-def sides(corpus, **split):
-    return {name: set(ids(s)) for name, s in catalog(corpus, split=split, **SIDES).latest.items()}
+def split_ids(corpus, **split):
+    return {
+        name: set(ids(s))
+        for name, s in catalog(corpus, split=split, **SPLIT_STREAMS).latest.items()
+    }
 
 
 def test_corpora_are_concatenated_and_their_ids_stay_unique(corpora):
@@ -66,7 +73,7 @@ def test_dev_is_never_empty_and_new_clips_move_no_old_one(tmp_path, by, fraction
     before = {"train": set(), "dev": set()}
     for total in (8, 16, 24):
         manifest = make_corpus(tmp_path, 8, first=total - 8, speakers=speakers)
-        after = sides(manifest, dev_fraction=fraction, by=by)
+        after = split_ids(manifest, dev_fraction=fraction, by=by)
         assert sorted([*after["train"], *after["dev"]]) == [clip_id(n) for n in range(total)]
         assert all(before[side] <= after[side] != set() for side in after)
         before = after
@@ -76,8 +83,8 @@ def test_dev_is_never_empty_and_new_clips_move_no_old_one(tmp_path, by, fraction
 
 
 def test_the_split_is_pinned(corpus):
-    """Stored models were trained on the other side of it."""
-    assert sorted(sides(corpus, dev_fraction=0.05)["dev"]) == [
+    """Users' models were trained without these clips, so the split must not change."""
+    assert sorted(split_ids(corpus, dev_fraction=0.05)["dev"]) == [
         "wavs/027.wav",
         "wavs/028.wav",
         "wavs/036.wav",
@@ -88,7 +95,7 @@ def test_the_split_is_pinned(corpus):
 
 def test_a_split_that_leaves_training_nothing_says_so(tmp_path):
     with pytest.raises(DataError, match=r"streams.train.*5 on the other side of \[split\]"):
-        sides(make_corpus(tmp_path, 5, speakers=["only"]), by="speaker")
+        split_ids(make_corpus(tmp_path, 5, speakers=["only"]), by="speaker")
 
 
 @pytest.mark.parametrize("options", [{"split": "dev"}, {"shuffle": False}])

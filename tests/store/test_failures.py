@@ -1,4 +1,4 @@
-"""Kills, full disks, rival writers and damaged files."""
+"""The store survives killed processes, full disks, concurrent writers and damaged files."""
 
 import os
 from contextlib import ExitStack
@@ -10,15 +10,15 @@ from feeder._store.snapshot import DamagedEntryError
 from feeder._store.store import FeatureStore
 from tests.support.stores import NAME, assert_holds, child, fill, keys_of, reopen, value_of
 
-ENDLESS = """
+ENDLESS_WRITER = """
 for start in range(int(sys.argv[2]), 10**9, 10):
     fill(sys.argv[1], range(start, start + 10))
     print(start + 10)
     if start % 30 == 0:
-        Store(Path(sys.argv[1])).prune({NAME: keys_of(range(1, start + 10))})
+        FeatureStore(Path(sys.argv[1])).prune({NAME: keys_of(range(1, start + 10))})
         fill(sys.argv[1], [0])
 """
-RIVAL = """
+CONCURRENT_WRITER = """
 print("ready")
 input()
 for start in range(0, 100, 10):
@@ -46,7 +46,7 @@ collection.put(keys_of([400])[0], value_of(400))
 def test_a_killed_writer_or_pruner_loses_nothing_that_was_flushed(tmp_path):
     done = 0
     for lines in 1, 4, 6:
-        with child(ENDLESS, tmp_path, done) as process:
+        with child(ENDLESS_WRITER, tmp_path, done) as process:
             for _ in range(lines):
                 done = int(process.stdout.readline())
         collection = reopen(tmp_path)
@@ -54,14 +54,16 @@ def test_a_killed_writer_or_pruner_loses_nothing_that_was_flushed(tmp_path):
         assert not collection.find(keys_of(range(done + 100))).damaged().any()
 
 
-def test_rival_writers_all_use_the_value_that_stays(tmp_path):
+def test_concurrent_writers_all_use_the_value_that_stays(tmp_path):
     with ExitStack() as stack:
-        rivals = [stack.enter_context(child(RIVAL, tmp_path, author)) for author in range(3)]
-        for rival in rivals:
-            rival.stdout.readline()
-        for rival in rivals:
-            print(file=rival.stdin, flush=True)
-        seen = [list(map(int, rival.stdout.read().split())) for rival in rivals]
+        writers = [
+            stack.enter_context(child(CONCURRENT_WRITER, tmp_path, author)) for author in range(3)
+        ]
+        for writer in writers:
+            writer.stdout.readline()
+        for writer in writers:
+            print(file=writer.stdin, flush=True)
+        seen = [list(map(int, writer.stdout.read().split())) for writer in writers]
     found = reopen(tmp_path).find(keys_of(range(100)))
     assert found.present.all()
     assert not found.damaged().any()
@@ -78,7 +80,7 @@ def test_a_full_disk_is_explained_and_the_work_goes_on(tmp_path, value):
     assert str(tmp_path) in message
     assert "Free some space" in message
     collection = fill(tmp_path, [401])
-    assert_holds(collection, [*range(10), 400, 401])  # 400 was flushed by the orderly exit
+    assert_holds(collection, [*range(10), 400, 401])  # 400 was flushed by the normal exit
     assert not collection.find(keys_of(range(402))).damaged().any()
 
 
@@ -97,18 +99,18 @@ def test_damage_names_its_place(tmp_path):
 
 
 @pytest.mark.parametrize("name", ["1.data", "1.table"])
-@pytest.mark.parametrize("harm", ["flip", "cut", "zero"])
-def test_damage_never_gives_wrong_values_and_is_mended_by_putting_again(tmp_path, name, harm):
+@pytest.mark.parametrize("damage", ["flip", "cut", "zero"])
+def test_damage_never_gives_wrong_values_and_is_fixed_by_putting_again(tmp_path, name, damage):
     numbers, noticed = range(12), 0
     for seed in range(15):
         random, folder = np.random.default_rng(seed), tmp_path / str(seed)
         fill(folder, numbers)
         content = bytearray((folder / NAME / name).read_bytes())
         at = int(random.integers(len(content))) if seed else 0
-        if harm == "flip":
+        if damage == "flip":
             content[at] ^= 1 << int(random.integers(8))
         else:
-            content[at : at + 200 if harm == "zero" else None] = bytes(200 * (harm == "zero"))
+            content[at : at + 200 if damage == "zero" else None] = bytes(200 * (damage == "zero"))
         (folder / NAME / name).unlink()
         (folder / NAME / name).write_bytes(content)
         found = reopen(folder).find(keys_of(numbers))
@@ -119,14 +121,14 @@ def test_damage_never_gives_wrong_values_and_is_mended_by_putting_again(tmp_path
                     found.read(number)
             else:
                 assert np.array_equal(found.read(number), value_of(number))
-        assert lost.sum() <= {"flip": 1, "zero": 5, "cut": 12}[harm]
+        assert lost.sum() <= {"flip": 1, "zero": 5, "cut": 12}[damage]
         noticed += lost.any()
         fill(folder, lost.nonzero()[0].tolist())
         assert_holds(reopen(folder), numbers)
     assert noticed >= 10
 
 
-def test_a_row_seen_half_written_is_taken_in_later(tmp_path):
+def test_a_row_seen_half_written_is_loaded_later(tmp_path):
     fill(tmp_path, range(3))
     with (tmp_path / NAME / "1.table").open("r+b", buffering=0) as file:
         whole = file.read()

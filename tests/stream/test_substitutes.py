@@ -1,3 +1,5 @@
+"""Clips that become unreadable after indexing, and their substitutes."""
+
 import shutil
 
 import numpy as np
@@ -16,7 +18,7 @@ def manifest(tmp_path):
 
 
 @pytest.mark.parametrize("damage", ["missing", "cut"])
-def test_a_like_clip_stands_in_and_no_other_row_changes(manifest, caplog, damage):
+def test_a_similar_clip_is_substituted_and_no_other_row_changes(manifest, caplog, damage):
     built = stream(manifest)
     intact, path = epoch(built), manifest.parent / clip_id(7)
     original, content = fetch(built, clip_id(7)), path.read_bytes()
@@ -32,8 +34,10 @@ def test_a_like_clip_stands_in_and_no_other_row_changes(manifest, caplog, damage
                 after.values[name][~after.repeated], array[~after.repeated]
             )
         for row in np.flatnonzero(after.repeated):
-            stand_in, length = fetch(built, after.ids[row]), after.values["mel_lengths"][row]
-            np.testing.assert_array_equal(after.values["mel"][row, :, :length], stand_in["mel"][0])
+            substitute, length = fetch(built, after.ids[row]), after.values["mel_lengths"][row]
+            np.testing.assert_array_equal(
+                after.values["mel"][row, :, :length], substitute["mel"][0]
+            )
             assert length <= original["mel_lengths"][0]
             assert after.values["speaker"][row] == original["speaker"][0]
     assert len(caplog.records) == 1
@@ -61,7 +65,7 @@ def test_a_read_that_fails_once_is_tried_again(manifest, monkeypatch):
             raise failures.pop()
         return read(*arguments)
 
-    monkeypatch.setattr(bulk, "read_all", lambda *_: False)  # it fails the native read too
+    monkeypatch.setattr(bulk, "read_all", lambda *_: False)  # the native read fails too
     monkeypatch.setattr(index, "read", flaky)
     assert not jobs(built)[0].build(Stopwatch()).repeated.any()
     assert not failures
@@ -83,5 +87,5 @@ def test_a_vanished_disk_is_always_fatal(manifest, corpus, share):
             (manifest.parent / clip_id(number)).unlink()
     else:
         shutil.rmtree(manifest.parent / "wavs")
-    with pytest.raises(DataError, match="too many to stand in for"):
+    with pytest.raises(DataError, match="too many to substitute"):
         epoch(built)

@@ -1,0 +1,64 @@
+"""The input of every sampler."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from feeder._core.arrays import Ints
+from feeder._sampling.rng import permutation, random_uint64s, top_bits
+from feeder._sampling.selection import ClipSelector, Draws, Seconds
+from feeder._sampling.settings import SamplerSettings
+from feeder._wire.address import EpochLayout
+
+
+@dataclass(frozen=True)
+class SamplerContext:
+    """Everything that a sampler needs to plan one epoch: clips, settings, seed and batch budget.
+
+    If a run resumes in mid-epoch with another layout (world size or batch budget), the sampler
+    gets a new context and plans only the draws that are not in `served`.
+    """
+
+    selector: ClipSelector
+    settings: SamplerSettings
+    seed: int
+    epoch: int
+    layout: EpochLayout
+    layout_index: int  # how many layouts this epoch had before
+    served: Ints  # the numbers of the draws that those layouts served
+    first_layout: EpochLayout  # the layout of the epoch's first step
+
+    @property
+    def batch_multiple(self) -> int:
+        """The number of batches in the epoch, over all ranks, must be a multiple of this."""
+        return self.layout.world_size * self.settings.step_multiple
+
+    @property
+    def batch_size(self) -> int:
+        return self.settings.batch_size(self.layout)
+
+    def draws(self) -> Draws:
+        """Return the draws of the whole epoch, including those already served."""
+        return self.selector.draw(self.seed, self.epoch, self.layout.batch_seconds or np.inf)
+
+    def without_served(self, draws: Draws) -> Draws:
+        return draws[~np.isin(draws.numbers, self.served)] if len(self.served) else draws
+
+    def max_rows(self, seconds: Seconds) -> Ints:
+        """For each clip length, return the size of the largest batch that may hold such a clip."""
+        budget, settings = self.layout.batch_seconds, self.settings
+        if budget is None:
+            return np.full(len(seconds), self.batch_size, dtype=np.int64)
+        rows = budget // (seconds + seconds * seconds / (settings.quadratic_seconds or np.inf))
+        return np.array(rows.clip(1, settings.max_batch_size), dtype=np.int64)
+
+    def random_keys(self, count: int, purpose: str) -> Ints:
+        """Return random 32-bit sort keys, as int64 so that the upper half can hold another key."""
+        values = random_uint64s(count, self.seed, purpose, self.epoch, self.layout_index)
+        return top_bits(values, 32)
+
+    def permutation(self, count: int, purpose: str) -> Ints:
+        """Return a random permutation, or the identity if the stream is not shuffled."""
+        if not self.settings.shuffle:
+            return np.arange(count)
+        return permutation(count, self.seed, purpose, self.epoch, self.layout_index)

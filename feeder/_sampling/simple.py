@@ -1,0 +1,37 @@
+"""The samplers "random", "sorted" and "speaker": each shuffles or sorts once, and then cuts."""
+
+import numpy as np
+
+from feeder._sampling.batching import BatchedDraws, cut_greedily, plan_buckets
+from feeder._sampling.context import SamplerContext
+from feeder._sampling.plan import EpochPlan
+from feeder._sampling.rng import Purpose
+from feeder._sampling.selection import Draws, occurrences
+
+
+def plan_random(context: SamplerContext) -> EpochPlan:
+    """Shuffle the draws. The steps are not shuffled again, so the short batch stays last."""
+    return plan_buckets(context, _batch_shuffled, shuffle_steps=False)
+
+
+def plan_sorted(context: SamplerContext) -> EpochPlan:
+    """Sort the draws by `ClipSelector.keys` (length or speaker), and shuffle only the steps."""
+    return plan_buckets(context, _batch_sorted, shuffle_steps=True)
+
+
+def _batch_shuffled(context: SamplerContext, draws: Draws, clip_count: int) -> BatchedDraws:
+    draws = context.without_served(draws)
+    if not context.settings.shuffle:
+        return _cut(context, draws.in_corpus_order())
+    return _cut(context, draws[context.permutation(len(draws), Purpose.DRAW_ORDER)])
+
+
+def _batch_sorted(context: SamplerContext, draws: Draws, clip_count: int) -> BatchedDraws:
+    draws = context.without_served(draws)
+    keys = context.selector.keys[draws.clips]
+    return _cut(context, draws[np.lexsort((draws.clips, keys, occurrences(draws.clips)))])
+
+
+def _cut(context: SamplerContext, draws: Draws) -> BatchedDraws:
+    max_rows = context.max_rows(draws.max_seconds)
+    return BatchedDraws(draws, max_rows, cut_greedily(max_rows))
