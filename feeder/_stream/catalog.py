@@ -19,7 +19,7 @@ from feeder._stream.clips import StreamCorpus
 from feeder._stream.filter_rules import NotPreparedError
 from feeder._stream.id_tables import PAD_SYMBOL, agreed_table, load_table
 from feeder._stream.split import Split
-from feeder._stream.store_keys import KeyedClipTable
+from feeder._stream.store_keys import KeyedStreamClipTable
 from feeder._stream.stream import Stream, Vocabulary
 from feeder._stream.substitutes import UnreadableClips
 from feeder._stream.tokenizer import Tokenizer
@@ -218,7 +218,9 @@ class StreamCatalog:
 
         held_out_file = self.saved_list_path(saved_lists.HELD_OUT, self.config.split)
         split = Split(self.config.split, held_out_file, snapshot.held_out if snapshot else None)
-        table = KeyedClipTable(corpora, symbols, speakers, self.indexes if snapshot else indexes)
+        table = KeyedStreamClipTable(
+            corpora, symbols, speakers, self.indexes if snapshot else indexes
+        )
         preparing = self._preparing if preparing is None else preparing
         builder = config.batch_spec.builder(
             DataSources(table, self.store, preparing, has_corpora=True)

@@ -13,7 +13,7 @@ from feeder._features.examples import Dependency
 from feeder._stream.clips import BUILT_IN_COLUMNS, StreamClipTable, StreamCorpus
 
 
-class KeyedClipTable(StreamClipTable):
+class KeyedStreamClipTable(StreamClipTable):
     """A stream's table of clips that can also compute each clip's key in the feature store.
 
     A key must describe the files as they are now. An older snapshot of a corpus has old file times,
