@@ -1,4 +1,4 @@
-"""A CTC model's output -> how many frames each token lasts, and how well the text fits.
+"""Finds how many frames each token lasts, and how well a text fits, from a CTC model's output.
 
 A CTC model marks each token with a spike and says "blank" in between, so its probabilities tell
 little about the frames that lie there. The score "spikes" therefore gives a frame to the nearest
@@ -11,16 +11,14 @@ from collections.abc import Sequence
 from typing import Literal
 
 import numpy as np
-from numpy.typing import NDArray
 
-from feeder._core.arrays import Floats, Ints, Mask
+from feeder._core.arrays import Doubles, Floats, Ints, Mask
 
 VERSION = 1  # Raise it when values change, so that stored durations are made again.
 
 Score = Literal["spikes", "shifted"]
 
-
-_USUAL_GAPS = 0.9  # the share of the gaps between spikes that is taken to hold no pause
+_GAP_QUANTILE = 0.9  # This fraction of the gaps between spikes is assumed to hold no pause.
 _PUNCTUATION_BONUS = 1e-3  # A pause goes to a comma rather than to the space after it.
 
 
@@ -34,12 +32,12 @@ def align(
     pauses: Mask | None = None,
     score: Score = "spikes",
 ) -> tuple[Ints, float]:
-    """Durations [tokens] that add up to `frames`, and the CTC loss of the tokens with a class.
+    """Return durations [tokens] that add up to `frames`, and the CTC loss.
 
     `logits` [steps, model's classes] span the same time as the frames, at any rate. `classes` is
-    -1 where the model has no class for a token. The tokens in `zero` get no frame, and all others
-    at least one. Those in `pauses` (see `soundless`) get the silences and little else; without it,
-    the tokens in `zero` or without a class are taken for them.
+    -1 where the model has no class for a token, and the loss leaves those tokens out. The tokens in
+    the mask `zero` get no frame, and all others get at least one. The tokens in the mask `pauses`
+    get the silences and little else. By default, they are those in `zero` or without a class.
     """
     logits, classes = np.asarray(logits, np.float32), np.asarray(classes)
     zero = np.zeros(classes.shape, bool) if zero is None else np.asarray(zero, bool)
@@ -51,23 +49,23 @@ def align(
         raise ValueError(f"the aligner gave {classes.size} classes for {pauses.size} tokens")
     loss = ctc_loss(logits, classes[known], blank)
     if score == "shifted":
-        scores = _shifted_logits(logits[:, np.where(known, classes, blank)[~zero]], frames)
+        scores = _shifted_scores(logits[:, np.where(known, classes, blank)[~zero]], frames)
     else:
-        scores = _nearness(logits, classes, blank, pauses, frames)[:, ~zero]
+        scores = _spike_scores(logits, classes, blank, pauses, frames)[:, ~zero]
     durations = np.zeros(len(classes), np.int64)
     durations[~zero] = monotonic_durations(scores)
     return durations, loss
 
 
 def soundless(symbols: Sequence[str]) -> Mask:
-    """Which symbols are not spoken: spaces, punctuation, and marks such as `<s>`."""
-    return np.array([_is_soundless(symbol) for symbol in symbols], bool)
+    """Return a mask of the symbols that are not spoken: spaces, punctuation, marks like `<s>`."""
+    return np.array([_is_unspoken(symbol) for symbol in symbols], bool)
 
 
 def monotonic_durations(scores: Floats) -> Ints:
-    """Each token's frames on the best path through `scores` [frames, tokens] that skips no token.
+    """Return each token's number of frames on the best path through `scores` [frames, tokens].
 
-    On a tie, the earlier token keeps the frame.
+    The path skips no token. On a tie, the earlier token keeps the frame.
     """
     frames, tokens = scores.shape
     if not 0 < tokens <= frames:
@@ -75,12 +73,12 @@ def monotonic_durations(scores: Floats) -> Ints:
     if not np.isfinite(scores).all():
         raise ValueError("the alignment's scores hold NaN or infinity")
     totals = np.full(tokens + 1, -np.inf, scores.dtype)
-    previous, own = totals[:-1], totals[1:]
-    own[0] = scores[0, 0]
+    previous, current = totals[:-1], totals[1:]
+    current[0] = scores[0, 0]
     entered = np.zeros((frames, tokens), bool)
     for frame in range(1, frames):
-        np.greater_equal(previous, own, out=entered[frame])
-        np.add(np.maximum(previous, own), scores[frame], out=own)
+        np.greater_equal(previous, current, out=entered[frame])
+        np.add(np.maximum(previous, current), scores[frame], out=current)
     durations, token = np.zeros(tokens, np.int64), tokens - 1
     for frame in range(frames - 1, -1, -1):
         durations[token] += 1
@@ -88,54 +86,9 @@ def monotonic_durations(scores: Floats) -> Ints:
     return durations
 
 
-def _is_soundless(symbol: str) -> bool:
-    is_mark = symbol.startswith("<") and symbol.endswith(">")
-    return is_mark or not any(unicodedata.category(c)[0] in "LMN" for c in symbol)
-
-
-def _times(steps: int, frames: int) -> NDArray[np.float64]:
-    """The middle of each frame, on a scale on which the model's step `i` spans `i` to `i + 1`."""
-    return (np.arange(frames) + 0.5) * steps / max(frames, 1)
-
-
-def _shifted_logits(logits: Floats, frames: int) -> Floats:
-    rows = logits[_times(len(logits), frames).astype(np.int64)]
-    scores: Floats = np.log(rows + (np.abs(logits).max(initial=0) + np.float32(1)))
-    return scores
-
-
-def _nearness(logits: Floats, classes: Ints, blank: int, pauses: Mask, frames: int) -> Floats:
-    """Scores [frames, tokens] that fall by 1 with each usual gap from a token's spike."""
-    known = np.flatnonzero(classes != -1)
-    starts, ends = find_spikes(logits, classes[known], blank)
-    gaps = np.diff(starts[~pauses[known]])
-    usual_gap = gaps[gaps <= np.quantile(gaps, _USUAL_GAPS)].mean() if len(gaps) else len(logits)
-
-    # Tokens that the model lacks, such as digits, share the time between their neighbours' spikes.
-    places = np.concatenate([[-1], np.column_stack([known, known + 1]).ravel(), [len(classes) + 1]])
-    times = np.concatenate([[0], np.column_stack([starts, ends]).ravel(), [len(logits)]])
-    edges = np.interp(np.arange(len(classes) + 1), places.clip(0, len(classes)), times)
-    first, last = edges[:-1].astype(np.float32), edges[1:].astype(np.float32)
-    first[known], last[known] = starts, ends
-
-    now = _times(len(logits), frames).astype(np.float32)[:, None]
-    scores: Floats = np.minimum(np.minimum(now - first, last - now), 0) / np.float32(usual_gap)
-    scores[:, pauses] = -1 + _PUNCTUATION_BONUS * (classes[pauses] == -1)
-    return scores
-
-
-# MERGED: The paths by which a CTC model can spell a text: their sum, and the best one.
-# MERGED:
-# MERGED: A path goes through states: the even ones are the blanks around the tokens, the odd ones the tokens.
-# MERGED:
-
-
-_Doubles = NDArray[np.float64]
-
-
 def ctc_loss(logits: Floats, ids: Ints, blank: int) -> float:
-    """The negative log-likelihood of `ids` under `logits` [steps, classes], for each token."""
-    emissions, skips, totals = _trellis(logits, ids, blank)
+    """Return the negative log-likelihood per token of `ids` under `logits` [steps, classes]."""
+    emissions, skips, totals = _make_trellis(logits, ids, blank)
     for emission in emissions[1:]:
         arriving = np.logaddexp(totals[2:], totals[1:-1])
         totals[2:] = np.logaddexp(arriving, totals[:-2] + skips) + emission
@@ -143,8 +96,8 @@ def ctc_loss(logits: Floats, ids: Ints, blank: int) -> float:
 
 
 def find_spikes(logits: Floats, ids: Ints, blank: int) -> tuple[Ints, Ints]:
-    """For each token, the step at which the best path enters it and the one at which it leaves."""
-    emissions, skips, totals = _trellis(logits, ids, blank)
+    """Return the steps at which the best CTC path enters each token, and leaves it."""
+    emissions, skips, totals = _make_trellis(logits, ids, blank)
     moves = np.zeros(emissions.shape, np.uint8)
     for step in range(1, len(emissions)):
         staying, advancing, skipping = totals[2:], totals[1:-1], totals[:-2] + skips
@@ -160,10 +113,53 @@ def find_spikes(logits: Floats, ids: Ints, blank: int) -> tuple[Ints, Ints]:
     return np.searchsorted(path, token_states), np.searchsorted(path, token_states, "right")
 
 
-def _trellis(logits: Floats, ids: Ints, blank: int) -> tuple[_Doubles, _Doubles, _Doubles]:
-    """Log-probabilities [steps, states]; what it adds to skip the blank before each state; and
-    the totals after the first step, behind two that stay impossible."""
-    _check(logits, ids, blank)
+def _is_unspoken(symbol: str) -> bool:
+    is_mark = symbol.startswith("<") and symbol.endswith(">")
+    return is_mark or not any(unicodedata.category(c)[0] in "LMN" for c in symbol)
+
+
+def _frame_times(steps: int, frames: int) -> Doubles:
+    """Return the middle of each frame, in units where the model's step i spans i to i + 1."""
+    return (np.arange(frames) + 0.5) * steps / max(frames, 1)
+
+
+def _shifted_scores(logits: Floats, frames: int) -> Floats:
+    rows = logits[_frame_times(len(logits), frames).astype(np.int64)]
+    scores: Floats = np.log(rows + (np.abs(logits).max(initial=0) + np.float32(1)))
+    return scores
+
+
+def _spike_scores(logits: Floats, classes: Ints, blank: int, pauses: Mask, frames: int) -> Floats:
+    """Return scores [frames, tokens] that fall by 1 for each usual gap from a token's spike."""
+    known = np.flatnonzero(classes != -1)
+    starts, ends = find_spikes(logits, classes[known], blank)
+    gaps = np.diff(starts[~pauses[known]])
+    usual_gap = gaps[gaps <= np.quantile(gaps, _GAP_QUANTILE)].mean() if len(gaps) else len(logits)
+
+    # Tokens that the model lacks, such as digits, share the time between their neighbours' spikes.
+    positions = np.concatenate(
+        [[-1], np.column_stack([known, known + 1]).ravel(), [len(classes) + 1]]
+    )
+    times = np.concatenate([[0], np.column_stack([starts, ends]).ravel(), [len(logits)]])
+    edges = np.interp(np.arange(len(classes) + 1), positions.clip(0, len(classes)), times)
+    first, last = edges[:-1].astype(np.float32), edges[1:].astype(np.float32)
+    first[known], last[known] = starts, ends
+
+    now = _frame_times(len(logits), frames).astype(np.float32)[:, None]
+    scores: Floats = np.minimum(np.minimum(now - first, last - now), 0) / np.float32(usual_gap)
+    scores[:, pauses] = -1 + _PUNCTUATION_BONUS * (classes[pauses] == -1)
+    return scores
+
+
+def _make_trellis(logits: Floats, ids: Ints, blank: int) -> tuple[Doubles, Doubles, Doubles]:
+    """Set up the search over the paths by which a CTC model can spell `ids`.
+
+    A path goes through states: the even ones are the blanks around the tokens, and the odd ones are
+    the tokens. The results are the log-probabilities [steps, states], the score for skipping the
+    blank before each state, and the totals after the first step. The totals begin with two extra
+    entries that stay at -inf.
+    """
+    _check_ctc_input(logits, ids, blank)
     shifted = logits.astype(np.float64) - logits.max(axis=1, keepdims=True)
     states = np.full(2 * len(ids) + 1, blank)
     states[1::2] = ids
@@ -175,7 +171,7 @@ def _trellis(logits: Floats, ids: Ints, blank: int) -> tuple[_Doubles, _Doubles,
     return emissions, skips, totals
 
 
-def _check(logits: Floats, ids: Ints, blank: int) -> None:
+def _check_ctc_input(logits: Floats, ids: Ints, blank: int) -> None:
     if logits.ndim != 2:
         raise ValueError(f"the aligner's logits are {list(logits.shape)}, not [steps, classes]")
     steps, count = logits.shape

@@ -1,4 +1,7 @@
-"""The window and the mel filter bank, in float64. Importing librosa for them would take seconds."""
+"""Builds the STFT window and the mel filter bank, in float64.
+
+librosa has both, but importing it would take seconds.
+"""
 
 import math
 
@@ -14,7 +17,7 @@ _LOG_STEP = math.log(6.4) / 27
 
 
 def window(settings: SpectrumSettings) -> Doubles:
-    """[n_fft]: the window, centred among zeros."""
+    """Return the window [n_fft], centred among zeros."""
     length = settings.win_length or settings.n_fft
     period = length - 1 if settings.window == "hann-symmetric" else length
     start = (settings.n_fft - length) // 2
@@ -24,7 +27,7 @@ def window(settings: SpectrumSettings) -> Doubles:
 
 
 def mel_bank(settings: MelSettings) -> Doubles:
-    """[n_mels, n_fft // 2 + 1]: triangles whose corners are evenly spaced in mel."""
+    """Return [n_mels, n_fft // 2 + 1]: triangles whose corners are evenly spaced in mel."""
     spacing = _htk_corners if settings.mel_scale == "htk" else _slaney_corners
     corners = spacing(*settings.band, settings.n_mels + 2)[:, None]
     hz = np.arange(settings.n_fft // 2 + 1, dtype=np.float64) * (
@@ -41,7 +44,10 @@ def mel_bank(settings: MelSettings) -> Doubles:
 
 
 def faintest_noise(settings: MelSettings) -> float:
-    """The deviation of the faintest white noise that lifts a band off the logarithm's floor."""
+    """Return the standard deviation of the faintest white noise that shows in the mel.
+
+    That is the noise that lifts one band above the logarithm's floor.
+    """
     if settings.zero_value:
         return 0.0
     widest = mel_bank(settings).sum(axis=1).max(initial=np.finfo(np.float32).tiny)

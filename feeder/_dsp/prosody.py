@@ -1,4 +1,4 @@
-"""Pitch and energy by the frame -> the values by the token that FastSpeech-like models predict."""
+"""Turns pitch and energy per frame into the values per token that FastSpeech models predict."""
 
 import numpy as np
 
@@ -6,7 +6,7 @@ from feeder._core.arrays import Floats, Ints
 
 
 def fill_unvoiced(pitch: Floats) -> Floats:
-    """Bridge the zeros with straight lines, and hold the outermost voiced values to the ends."""
+    """Interpolate linearly over zeros, and repeat the outermost voiced values to the ends."""
     voiced = np.flatnonzero(pitch)
     if not len(voiced):
         return np.zeros(len(pitch), np.float32)
@@ -14,7 +14,7 @@ def fill_unvoiced(pitch: Floats) -> Floats:
 
 
 def average_per_token(values: Floats, durations: Ints, *, skip_zeros: bool = False) -> Floats:
-    """The mean of each token's frames, or 0 where there is nothing to average."""
+    """Return the mean of each token's frames, or 0 where there is nothing to average."""
     if (durations < 0).any():
         raise ValueError(f"a duration is {durations.min()} frames, but none may be negative")
     if durations.sum() != len(values):

@@ -1,4 +1,4 @@
-"""What a spectrogram is, as users write it. docs/mel-presets.md describes each setting.
+"""The settings and presets of spectrograms. docs/mel-presets.md describes each one.
 
 Presets and users' files rely on the defaults, so a default never changes.
 """
@@ -13,6 +13,11 @@ from typing import Annotated, Any, Literal
 import msgspec
 from msgspec import Meta
 
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
 # The kernel works in float32, so its constants must be normal float32 numbers.
 _SMALLEST = 2.0**-126
 _LARGEST = 1e38
@@ -21,16 +26,19 @@ _Rate = Annotated[int, Meta(ge=1, le=10_000_000)]
 _Size = Annotated[int, Meta(ge=1, le=65_536)]
 _Number = Annotated[float, Meta(ge=-_LARGEST, le=_LARGEST)]
 _NonNegative = Annotated[float, Meta(ge=0, le=_LARGEST)]
-_Share = Annotated[float, Meta(ge=0, le=1)]
+_Fraction = Annotated[float, Meta(ge=0, le=1)]
 
 
 class SpectrumSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A linear spectrogram: sqrt(max(re² + im² + power_offset, power_floor)) of an STFT."""
+    """The settings of a linear spectrogram, such as its FFT size, hop and padding.
+
+    Its values are `sqrt(max(re² + im² + power_offset, power_floor))` of an STFT.
+    """
 
     sample_rate: _Rate = 22050
     n_fft: Annotated[int, Meta(ge=2, le=65_536)] = 1024
     hop_length: _Size = 256
-    win_length: Annotated[int, Meta(ge=2)] | None = None  # None: n_fft
+    win_length: Annotated[int, Meta(ge=2)] | None = None  # None means n_fft.
     window: Literal["hann", "hann-symmetric"] = "hann"
     framing: Literal["same", "center", "start"] = "same"
     pad_mode: Literal["reflect", "constant"] = "reflect"
@@ -39,8 +47,8 @@ class SpectrumSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
     frame_multiple: _Size = 1
     power_offset: _NonNegative = 0.0
     power_floor: _NonNegative = 0.0
-    preemphasis: _Share = 0.0
-    spectral_subtraction: _Share = 0.0
+    preemphasis: _Fraction = 0.0
+    spectral_subtraction: _Fraction = 0.0
 
     def __post_init__(self) -> None:
         for name in ("hop_length", "win_length"):
@@ -50,28 +58,28 @@ class SpectrumSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
 
     @property
     def edge_samples(self) -> int:
-        """How many samples `pad_mode` makes up before the clip."""
+        """The number of samples of padding before the clip."""
         if self.framing == "start":
             return 0
         return (self.n_fft if self.framing == "center" else self.n_fft - self.hop_length) // 2
 
     @property
     def end_samples(self) -> int:
-        """How many samples `pad_mode` makes up after the clip."""
+        """The number of samples of padding after the clip."""
         return self.n_fft - 1 if self.framing == "start" else self.edge_samples
 
 
 class MelSettings(SpectrumSettings, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A log-mel spectrogram. The settings are listed in the order in which they apply."""
+    """The settings of a log-mel spectrogram, listed in the order in which they apply."""
 
     power: Literal[1, 2] = 1
     n_mels: Annotated[int, Meta(ge=1, le=4096)] = 80
     fmin: _NonNegative = 0.0
-    fmax: _NonNegative | None = None  # None: half the sample rate
+    fmax: _NonNegative | None = None  # None means half the sample rate.
     mel_scale: Literal["slaney", "htk"] = "slaney"
     mel_norm: Literal["slaney", "none"] = "slaney"
     mel_triangles: Literal["hz", "mel"] = "hz"
-    filter_sample_rate: _Rate | None = None  # None: sample_rate
+    filter_sample_rate: _Rate | None = None  # None means sample_rate.
     zero_value: _NonNegative = 0.0
     log_offset: _NonNegative = 0.0
     log_floor: _NonNegative = 1e-5
@@ -133,17 +141,8 @@ class MelSettings(SpectrumSettings, frozen=True, kw_only=True, forbid_unknown_fi
             raise ValueError(f"min_value={lowest:g}: must be below max_value={highest:g}")
 
 
-# MERGED: The named mel conventions of presets.toml.
-
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
-
-
 def _read_presets() -> Mapping[str, Mapping[str, Any]]:
-    text = files("feeder._dsp").joinpath("presets.toml").read_text(encoding="utf-8")
+    text = files("feeder._dsp").joinpath("spectrogram/presets.toml").read_text(encoding="utf-8")
     presets: dict[str, Mapping[str, Any]] = {}
     for name, values in tomllib.loads(text).items():
         inherited = presets[values.pop("like")] if "like" in values else {}
@@ -151,4 +150,5 @@ def _read_presets() -> Mapping[str, Mapping[str, Any]]:
     return MappingProxyType(presets)
 
 
+# The settings of each preset, by its name.
 PRESETS = _read_presets()

@@ -1,1 +1,13 @@
-"""Compiling native code with Numba. Only this package uses Numba's internals."""
+"""Compiles kernels to machine code. Only this package imports Numba and llvmlite.
+
+A kernel is a Python function that is compiled to machine code and runs without the GIL. Kernels
+live beside the code that calls them, in files whose names end in `kernel.py`. Numba is slow to
+import, so callers import those files, and the modules here, only when they first need a kernel.
+
+    compiler.py   compiles kernels and caches the machine code on disk
+    sources.py    finds the source files that a kernel depends on
+    vectors.py    a small language for SIMD loops
+    transpose.py  transposes square tiles, in that language
+    bits.py       processor instructions for reading bit streams
+    libc.py       functions of the C library
+"""

@@ -1,10 +1,9 @@
-"""Compiles each program for one signature, and keeps the result on disk where it can."""
+"""Compiles kernels with Numba, and caches the machine code on disk where it can."""
 
 import hashlib
 import logging
 import pickle
 from collections.abc import Callable
-from importlib.resources import files
 from typing import Any, TypeVar, cast, get_type_hints
 
 import llvmlite
@@ -16,6 +15,7 @@ from numba.extending import register_jitable
 
 from feeder._core.arrays import Bytes, Floats, Floats2D, Floats3D, Ints, Ints2D, Shorts
 from feeder._core.errors import SettingsError
+from feeder._jit.sources import imported_sources
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
@@ -38,27 +38,20 @@ _NATIVE_TYPES = {
     Floats3D: types.float32[:, :, ::1],
 }
 
+# The features of the processor that the code is compiled for, such as "+avx,+avx2,-avx512f".
 CPU_FEATURES: str = (
     get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES
 )
 
-_dispatchers: list[Any] = []  # they own the machine code
-
-
-class _LeanCache(FunctionCache):  # type: ignore[misc]
-    """Numba's own first sets up its whole compiler, 50 MB that finished code has no use for."""
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        load: Any = getattr(self, "_load_overload", super().load_overload)
-        return load(sig, target_context)
+_dispatchers: list[Any] = []  # They own the machine code, so they must stay alive.
 
 
 def native(function: _Function) -> _Function:
-    """Let programs call this function, which Numba compiles along with them."""
+    """Mark a helper that kernels can call. Numba compiles it along with them."""
     return cast(_Function, register_jitable(**_OPTIONS)(function))
 
 
-def compile_program(function: Callable[..., _Result]) -> Callable[..., _Result]:
+def compile_kernel(function: Callable[..., _Result]) -> Callable[..., _Result]:
     """Compile `function` for the types that it is annotated with.
 
     The result skips Numba's dispatch on argument types. That makes calls cheaper, and no argument,
@@ -69,7 +62,7 @@ def compile_program(function: Callable[..., _Result]) -> Callable[..., _Result]:
     # Numba names cache files after the function, and watches no source file but the function's
     # own. With the digest in the name, edits anywhere take effect, and processes that race to
     # write one file all write the same code, even if hosts of several kinds share the folder.
-    function.__qualname__ = f"{function.__name__}_{_digest()}"
+    function.__qualname__ = f"{function.__name__}_{_digest(function.__module__)}"
     try:
         return _compile(function, cache=True)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
@@ -78,16 +71,19 @@ def compile_program(function: Callable[..., _Result]) -> Callable[..., _Result]:
         return _compile(function, cache=False)
 
 
+compile_program = compile_kernel
+
+
 def _compile(function: Callable[..., _Result], *, cache: bool) -> Callable[..., _Result]:
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     if cache:
-        dispatcher._cache = _LeanCache(function)
+        dispatcher._cache = _LowMemoryCache(function)
     _dispatchers.append(dispatcher)
     return cast(Callable[..., _Result], dispatcher.compile(_annotated_types(function)))
 
 
 def _annotated_types(owner: Any) -> tuple[Any, ...]:
-    """The Numba types of a function's arguments, or of a named tuple's fields."""
+    """Return the Numba types of a function's arguments, or of a named tuple's fields."""
     return tuple(
         _NATIVE_TYPES.get(hint) or types.BaseTuple.from_types(_annotated_types(hint), hint)
         for name, hint in get_type_hints(owner, include_extras=True).items()
@@ -95,13 +91,19 @@ def _annotated_types(owner: Any) -> tuple[Any, ...]:
     )
 
 
-def _digest() -> str:
-    """A hash of everything that shapes the machine code."""
+def _digest(module: str) -> str:
+    """Hash everything that shapes the machine code of the kernels in `module`."""
     target = numba.__version__, llvmlite.__version__, numba.config.CPU_NAME, CPU_FEATURES
-    digest = hashlib.sha256(repr(target).encode())
-    sources = [files("feeder._dsp") / "arrays.py", *files("feeder._dsp.kernel").iterdir()]
-    sources += files("feeder._jit").iterdir()
-    for source in sorted(sources, key=lambda source: source.name):
-        if source.name.endswith(".py"):
-            digest.update(source.read_bytes())
-    return digest.hexdigest()[:16]
+    sources = sorted(imported_sources(module, __name__).items())
+    return hashlib.sha256(repr((target, sources)).encode()).hexdigest()[:16]
+
+
+class _LowMemoryCache(FunctionCache):  # type: ignore[misc]
+    """Numba's disk cache, changed to load machine code without setting up the compiler.
+
+    That setup takes 50 MB, and code that is already compiled does not need it.
+    """
+
+    def load_overload(self, sig: Any, target_context: Any) -> Any:
+        load: Any = getattr(self, "_load_overload", super().load_overload)
+        return load(sig, target_context)

@@ -1,9 +1,9 @@
-"""A small language for vector loops, which Numba's own compiler cannot be relied on to find.
+"""A small language for SIMD loops, which Numba cannot be relied on to vectorise by itself.
 
-A function marked `@vector_code` runs once, at compile time, on stand-ins for its arguments. Each
-operation on an `Int`, a `Vector` or an `Array` emits one portable LLVM instruction. So Python's
-own loops, lists and calls unroll and cost nothing, while `loop`, `when` and `switch` emit the
-control flow that happens at run time.
+A function marked `@vector_code` runs once, at compile time, with placeholders for its arguments.
+Each operation on an `Int`, a `Vector` or a `Pointer` emits portable LLVM instructions. So Python's
+own loops, lists and calls are unrolled and cost nothing, while `loop`, `when` and `switch` emit the
+control flow that happens at run time. A lane is one element of a vector.
 """
 
 from __future__ import annotations
@@ -19,36 +19,37 @@ from numba.extending import intrinsic
 
 from feeder._jit.compiler import CPU_FEATURES
 
-# One register's worth of floats. Any width is correct on any processor.
 _FEATURES = CPU_FEATURES.split(",")
+# The number of floats in a SIMD register. Any number gives correct results on any processor.
 LANES = 16 if "+avx512f" in _FEATURES else 8 if "+avx" in _FEATURES else 4
 
 INT16, FLOAT32 = ir.IntType(16), ir.FloatType()
 _I32, _I64 = ir.IntType(32), ir.IntType(64)
 _VECTOR = ir.VectorType(FLOAT32, LANES)
 _INT_VECTOR = ir.VectorType(_I32, LANES)
-_FUSE = ("contract",)  # allows fused multiply-adds, and no other change of rounding
+_FUSE = ("contract",)  # This flag allows fused multiply-adds, and no other change of rounding.
 
 
 def vector_code(function: Callable[..., Vector | None]) -> Callable[..., Any]:
-    """Let native code call `function`.
+    """Mark a function that is written in this language, so that native code can call it.
 
-    A float argument arrives in every lane of a `Vector`, and a `Vector` returns as its first lane.
+    An array argument arrives as a `Pointer`, an integer or bool as an `Int`, and a float in every
+    lane of a `Vector`. If the function returns a `Vector`, the caller gets its first lane.
     """
     returns = types.void if function.__annotations__["return"] is None else types.float32
 
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-        def stand_in(kind: Any, value: Any) -> Pointer | Vector | Int:
+        def wrap(kind: Any, value: Any) -> Pointer | Vector | Int:
             if isinstance(kind, types.Array):
                 data = context.make_array(kind)(context, builder, value).data
                 return Pointer(builder, data, context.get_data_type(kind.dtype))
             if isinstance(kind, types.Float):
                 scalar = context.cast(builder, value, kind, types.float32)
-                return Vector(builder, _spread(builder, scalar))
+                return Vector(builder, _broadcast(builder, scalar))
             return Int(builder, context.cast(builder, value, kind, types.int64))
 
         arguments = cgutils.unpack_tuple(builder, values[0])
-        result = function(*map(stand_in, signature.args[0], arguments))
+        result = function(*map(wrap, signature.args[0], arguments))
         return context.get_dummy_value() if result is None else _first_lane(result)
 
     def typer(context: Any, *kinds: Any) -> Any:
@@ -59,7 +60,10 @@ def vector_code(function: Callable[..., Vector | None]) -> Callable[..., Any]:
 
 
 class Int:
-    """A 64-bit integer. Comparisons give 0 or 1."""
+    """A 64-bit integer in vector code, whose value is known only at run time.
+
+    Comparisons give 0 or 1.
+    """
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value
@@ -74,7 +78,7 @@ class Int:
         return Int(self.builder, self.builder.mul(self.value, _int(other)))
 
     def __floordiv__(self, other: Int | int) -> Int:
-        """For operands that are not negative."""
+        """Neither operand may be negative."""
         return Int(self.builder, self.builder.udiv(self.value, _int(other)))
 
     def __lt__(self, other: Int | int) -> Int:
@@ -89,7 +93,7 @@ class Int:
 
 
 class Vector:
-    """`LANES` float32 values."""
+    """A SIMD register of `LANES` float32 values in vector code."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value
@@ -113,16 +117,16 @@ class Vector:
         return self._new(_call(self.builder, f"llvm.sqrt.v{LANES}f32", _VECTOR, self.value))
 
     def at_least(self, limit: Vector) -> Vector:
-        """The greater of the two. NaN stays NaN."""
+        """Return the greater value in each lane. NaN stays NaN."""
         below = self.builder.fcmp_ordered("<", self.value, limit.value)
         return self._new(self.builder.select(below, limit.value, self.value))
 
     def at_most(self, limit: Vector) -> Vector:
-        """The lesser of the two. NaN stays NaN."""
+        """Return the smaller value in each lane. NaN stays NaN."""
         above = self.builder.fcmp_ordered(">", self.value, limit.value)
         return self._new(self.builder.select(above, limit.value, self.value))
 
-    def or_if_zero(self, other: Vector) -> Vector:
+    def replace_zeros(self, other: Vector) -> Vector:
         is_zero = self.builder.fcmp_ordered("==", self.value, _vector(0.0))
         return self._new(self.builder.select(is_zero, other.value, self.value))
 
@@ -132,7 +136,7 @@ class Vector:
         return self._new(self.builder.shuffle_vector(self.value, other.value, picks))
 
     def split_exponent(self) -> tuple[Vector, Vector]:
-        """(m, e), where this positive value is m * 2**e and m lies between √½ and √2."""
+        """Return (m, e), where this positive value is m * 2**e and m lies between √½ and √2."""
         builder = self.builder
         sqrt_half, mantissa_bits = (_INT_VECTOR([n] * LANES) for n in (0x3F3504F3, 23))
         bits = builder.bitcast(self.value, _INT_VECTOR)
@@ -144,12 +148,39 @@ class Vector:
         return Vector(self.builder, value)
 
 
-class Variable:
-    """A vector that changes from one turn of a `loop` to the next. It starts at zero."""
+class IntVector:
+    """A SIMD register of `LANES` int32 values in vector code. Its arithmetic wraps around."""
 
-    def __init__(self, builder: Any) -> None:
-        self._builder = builder
-        self._slot = cgutils.alloca_once_value(builder, _vector(0.0))
+    def __init__(self, builder: Any, value: Any) -> None:
+        self.builder, self.value = builder, value
+
+    def __add__(self, other: IntVector) -> IntVector:
+        return IntVector(self.builder, self.builder.add(self.value, other.value))
+
+    def __mul__(self, other: IntVector) -> IntVector:
+        return IntVector(self.builder, self.builder.mul(self.value, other.value))
+
+    def __rshift__(self, other: IntVector) -> IntVector:
+        return IntVector(self.builder, self.builder.ashr(self.value, other.value))
+
+    def zero_where_less(self, number: Int, limits: IntVector) -> IntVector:
+        """Put zero in each lane where `number` is less than that lane of `limits`."""
+        builder = self.builder
+        numbers = _broadcast(builder, builder.trunc(number.value, _I32))
+        is_less = builder.icmp_signed("<", numbers, limits.value)
+        return IntVector(builder, builder.select(is_less, _INT_VECTOR(None), self.value))
+
+
+class Variable:
+    """A `Vector` that can be reassigned inside a run-time loop, such as a running sum.
+
+    It starts at zero.
+    """
+
+    def __init__(self, argument: Pointer) -> None:
+        """`argument` is any array of the calling function. It tells where the code is emitted."""
+        self._builder = argument.builder
+        self._slot = cgutils.alloca_once_value(self._builder, _vector(0.0))
 
     def get(self) -> Vector:
         return Vector(self._builder, self._builder.load(self._slot))
@@ -159,7 +190,11 @@ class Variable:
 
 
 class Pointer:
-    """A pointer into a contiguous array of any alignment. `array + n` is `n` elements further."""
+    """A pointer into a contiguous array in vector code.
+
+    `pointer + n` points `n` elements further. The array may have any alignment, unless a method
+    says otherwise.
+    """
 
     def __init__(self, builder: Any, pointer: Any, element: Any) -> None:
         self.builder, self.pointer, self.element = builder, pointer, element
@@ -167,34 +202,35 @@ class Pointer:
     def __add__(self, offset: Int | int) -> Pointer:
         return Pointer(self.builder, self.builder.gep(self.pointer, [_int(offset)]), self.element)
 
-    def of(self, element: Any) -> Pointer:
-        """The same memory, as elements of another type."""
+    def cast(self, element: Any) -> Pointer:
+        """Return a pointer to the same memory, with elements of another type."""
         return Pointer(self.builder, self._as(element), element)
 
-    def integer(self, index: Int | int) -> Int:
-        """One int64 element."""
+    def load_int(self, index: Int | int) -> Int:
+        """Load one int64 element."""
         return Int(self.builder, (self + index)._read(_I64))
 
     def broadcast(self, index: Int | int = 0) -> Vector:
-        """One element in every lane."""
-        return self._to_float(_spread(self.builder, (self + index)._read(self.element)))
+        """Load one element into every lane, as float32."""
+        return self._to_float(_broadcast(self.builder, (self + index)._read(self.element)))
 
     def load(self) -> Vector:
+        """Load `LANES` elements, as float32."""
         return self._to_float(self._read(ir.VectorType(self.element, LANES)))
 
-    def load_halves(self) -> Vector:
-        """Float16 values, by their bits: not every processor has an instruction for it."""
+    def load_float16(self) -> Vector:
+        """Load float16 values using bit operations, since some processors cannot convert them."""
         builder = self.builder
 
-        def each(number: int) -> Any:
+        def full(number: int) -> Any:
             return _INT_VECTOR([number] * LANES)
 
         bits = builder.sext(self._read(ir.VectorType(INT16, LANES)), _INT_VECTOR)
-        size = builder.shl(builder.and_(bits, each(0x7FFF)), each(13))
+        size = builder.shl(builder.and_(bits, full(0x7FFF)), full(13))
         scaled = builder.fmul(builder.bitcast(size, _VECTOR), _vector(2.0**112))
-        is_finite = builder.icmp_signed("<", size, each(0x7C00 << 13))
-        finite, infinite = builder.bitcast(scaled, _INT_VECTOR), builder.or_(size, each(0x7F800000))
-        sign = builder.and_(bits, each(-(2**31)))
+        is_finite = builder.icmp_signed("<", size, full(0x7C00 << 13))
+        finite, infinite = builder.bitcast(scaled, _INT_VECTOR), builder.or_(size, full(0x7F800000))
+        sign = builder.and_(bits, full(-(2**31)))
         value = builder.or_(builder.select(is_finite, finite, infinite), sign)
         return Vector(builder, builder.bitcast(value, _VECTOR))
 
@@ -216,10 +252,18 @@ class Pointer:
         name = f"llvm.masked.store.v{LANES}f32.p0v{LANES}f32"
         arguments = vector.value, self._as(_VECTOR), _I32(1), _mask(count)
         for partial in switch(count < LANES, (False, True)):
-            if partial:  # masked stores are slow on many processors
+            if partial:  # Masked stores are slow on many processors.
                 _call(self.builder, name, ir.VoidType(), *arguments)
             else:
                 self.store(vector)
+
+    def load_ints(self) -> IntVector:
+        """Load `LANES` elements of an aligned int32 array."""
+        return IntVector(self.builder, self.builder.load(self._as(_INT_VECTOR), align=4))
+
+    def store_ints(self, vector: IntVector) -> None:
+        """Store `LANES` elements of an aligned int32 array."""
+        self.builder.store(vector.value, self._as(_INT_VECTOR), align=4)
 
     def prefetch(self) -> None:
         """Start to fetch this cache line. The address need not be valid."""
@@ -239,14 +283,14 @@ class Pointer:
 
 
 def loop(start: Int | int, stop: Int, step: Int | int = 1) -> Iterator[Int]:
-    """`range` at run time, for a positive step. The body must not `break` or `return`."""
+    """Emit a run-time `for` loop with a positive step. The body must not `break` or `return`."""
     with cgutils.for_range_slice(stop.builder, _int(start), stop.value, _int(step)) as (index, _):
         yield Int(stop.builder, index)
 
 
 @contextmanager
 def when(condition: Int) -> Iterator[None]:
-    """`if` at run time, for a comparison."""
+    """Emit a run-time `if`. The condition must be the result of a comparison."""
     for _ in switch(condition, [True]):
         yield
 
@@ -277,18 +321,18 @@ def _first_lane(vector: Vector) -> Any:
     return vector.builder.extract_element(vector.value, _I32(0))
 
 
-def _spread(builder: Any, scalar: Any) -> Any:
+def _broadcast(builder: Any, scalar: Any) -> Any:
     empty = ir.VectorType(scalar.type, LANES)(ir.Undefined)
     first = builder.insert_element(empty, scalar, _I32(0))
     return builder.shuffle_vector(first, empty, _INT_VECTOR([0] * LANES))
 
 
 def _mask(count: Int) -> Any:
-    """True in the first `count` lanes."""
+    """Return a mask that is true in the first `count` lanes."""
     builder = count.builder
     few = builder.icmp_signed("<", count.value, _I64(LANES))
     lanes = builder.trunc(builder.select(few, count.value, _I64(LANES)), _I32)
-    return builder.icmp_signed("<", _INT_VECTOR(list(range(LANES))), _spread(builder, lanes))
+    return builder.icmp_signed("<", _INT_VECTOR(list(range(LANES))), _broadcast(builder, lanes))
 
 
 def _call(builder: Any, name: str, result: Any, *arguments: Any) -> Any:

@@ -1,3 +1,5 @@
+"""Test signals and array checks for the DSP tests."""
+
 import msgspec
 import numpy as np
 
@@ -13,19 +15,19 @@ def mel_settings(preset, **overrides):
 
 
 def noise(samples, seed=0):
-    """Int16 noise, which has energy in every bin."""
+    """Return int16 noise, which has energy in every bin."""
     return np.random.default_rng(seed).integers(-20000, 20000, samples, dtype=np.int16)
 
 
-def fading(samples):
-    """A loud float32 tone in noise that fades to nothing, passing every preset's floor."""
+def fading_tone(samples):
+    """Return a loud float32 tone in noise that fades out, passing every preset's floor."""
     time = np.arange(samples)
     sound = 0.9 * np.sin(0.3 * time) + noise(samples) / 2e5
     return (sound * np.geomspace(8, 1e-11, samples)).astype(np.float32)
 
 
-def guarded(*shape):
-    """An unaligned row amid other memory, and a check that only the row was written."""
+def guarded_array(*shape):
+    """Return an unaligned array inside a larger one, and a check that the rest is untouched."""
     memory = np.full(np.prod(shape, dtype=int) + 2 * GUARD + 1, UNTOUCHED)
 
     def check():
@@ -35,11 +37,11 @@ def guarded(*shape):
     return memory[GUARD + 1 : -GUARD].reshape(shape), check
 
 
-def compute(settings, audio, spare=0):
-    """The frames of `audio`, having checked the padding and the memory around the row."""
+def compute_spectrogram(settings, audio, spare=0):
+    """Return the frames of `audio`, after checking the padding and the memory around the row."""
     spectrogram = settings if isinstance(settings, Spectrogram) else Spectrogram(settings)
     frames = spectrogram.frames(len(audio))
-    out, check_surroundings = guarded(spectrogram.bins, frames + spare)
+    out, check_surroundings = guarded_array(spectrogram.bins, frames + spare)
     spectrogram.write(audio, out, pad=-11.5)
     check_surroundings()
     assert (out[:, frames:] == -11.5).all()

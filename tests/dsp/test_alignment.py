@@ -1,4 +1,4 @@
-"""Durations and the CTC loss, against every possible path and against drawn model outputs."""
+"""Checks durations and the CTC loss against every possible path, and on made-up model outputs."""
 
 from itertools import combinations, groupby, product
 
@@ -12,7 +12,7 @@ CLASSES = "_ abcd"
 
 
 def aligned(heard, text, *, frames=None, zero=""):
-    """The durations of `text`, by a model whose likeliest class at each step is in `heard`."""
+    """Return the durations of `text`, for a model whose likeliest classes spell `heard`."""
     logits = 12 * np.eye(len(CLASSES), dtype=np.float32)[[CLASSES.index(c) for c in heard]]
     durations, _ = align(
         logits,
@@ -95,7 +95,7 @@ def test_spoken_symbols_that_the_model_lacks_share_their_time():
     assert aligned("_a__b" + "_" * 18 + "c__d_", "ab123cd") == [3, 2, 6, 6, 6, 2, 3]
 
 
-def test_which_symbols_are_soundless():
+def test_which_symbols_are_unspoken():
     assert soundless([" ", ",", "…", "<s>", "~", "#", "。"]).all()
     assert not soundless(["a", "É", "7", "AH0", "\u02d0", "語"]).any()
 

@@ -1,3 +1,5 @@
+"""Tests copying stored frames into a batch row."""
+
 import numpy as np
 import pytest
 

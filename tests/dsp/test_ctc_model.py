@@ -1,4 +1,4 @@
-"""The default aligner, on a tiny random model and on a real one."""
+"""Tests the default aligner on a tiny random model and on a real one."""
 
 import shutil
 import sys
@@ -58,7 +58,7 @@ def test_phonemes_find_their_classes():
     assert spelled(["ts", stress + long_i, "AH0"], vocabulary) == ["ts", long_i, "ah"]
 
 
-def test_a_text_in_other_symbols_is_refused():
+def test_a_text_in_other_symbols_is_rejected():
     with pytest.raises(ValueError, match="lacks most of the text's symbols, such as 日 本"):
         spelled(list("a 日本"), "AB")
 

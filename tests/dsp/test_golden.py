@@ -1,4 +1,4 @@
-"""Against values that the trainers themselves computed, within the published tolerances."""
+"""Compares with values that the trainers themselves computed, within the documented tolerances."""
 
 import json
 import pickle
@@ -12,7 +12,7 @@ from feeder._dsp.resampling import resample
 from feeder._dsp.settings import SpectrumSettings
 from feeder._dsp.spectrogram import Energy
 from feeder._dsp.waveform import trim_bounds
-from tests.dsp.helpers import assert_close, compute, mel_settings
+from tests.dsp.helpers import assert_close, compute_spectrogram, mel_settings
 
 
 @pytest.fixture
@@ -25,7 +25,9 @@ def arrays(path):
         return dict(file)
 
 
-class ArraysOnly(pickle.Unpickler):
+class ArrayUnpickler(pickle.Unpickler):
+    """An unpickler that loads only NumPy arrays and built-in values."""
+
     def find_class(self, module, name):
         rebuild = np.empty(0).__reduce__()[0]
         return {"_reconstruct": rebuild, "ndarray": np.ndarray, "dtype": np.dtype}[name]
@@ -44,13 +46,13 @@ class ArraysOnly(pickle.Unpickler):
 )
 def test_tacotron(golden, wave, mel, overrides):
     pairs = arrays(golden / "patterns/expected/mel_pairs.npz")
-    actual = compute(mel_settings("tacotron", **overrides), pairs[f"wave_{wave}"])
+    actual = compute_spectrogram(mel_settings("tacotron", **overrides), pairs[f"wave_{wave}"])
     assert_close(actual.T, pairs[f"mel_{mel}"], 1e-3)
 
 
 def test_ge2e(golden):
     pairs = arrays(golden / "patterns/expected/mel_pairs.npz")
-    actual = compute(mel_settings("ge2e"), pairs["wave_22k"])
+    actual = compute_spectrogram(mel_settings("ge2e"), pairs["wave_22k"])
     assert_close(actual.T, pairs["logmel_22k_fmax8000"], 1e-3)
 
 
@@ -59,8 +61,10 @@ def test_glow_tts(golden):
     assert paths
     for path in paths:
         with path.open("rb") as file:
-            pattern = ArraysOnly(file).load()
-        assert_close(compute(mel_settings("glow-tts"), pattern["Audio"]).T, pattern["Mel"], 1e-3)
+            pattern = ArrayUnpickler(file).load()
+        assert_close(
+            compute_spectrogram(mel_settings("glow-tts"), pattern["Audio"]).T, pattern["Mel"], 1e-3
+        )
 
 
 def test_trims(golden):
@@ -77,12 +81,16 @@ def test_waveglow(golden):
     bank = arrays(golden / "tfrecord/expected/mel_filterbank.npz")["weights"]
     assert_close(filters.mel_bank(settings).T, bank, 5e-5)
     for key in (f"train_{number}" for number in range(6)):
-        assert_close(compute(settings, records[f"{key}_wav"][:, 0]).T, records[f"{key}_mel"], 5e-3)
+        assert_close(
+            compute_spectrogram(settings, records[f"{key}_wav"][:, 0]).T,
+            records[f"{key}_mel"],
+            5e-3,
+        )
 
 
 def test_toucan(golden):
     clip = arrays(golden / "toucan/expected/one_clip.npz")
-    assert_close(compute(mel_settings("toucan"), clip["wave"]), clip["mel"], 3e-3)
+    assert_close(compute_spectrogram(mel_settings("toucan"), clip["wave"]), clip["mel"], 3e-3)
     energy = Energy(SpectrumSettings(sample_rate=16000, framing="center"))
     out = np.empty(energy.frames(len(clip["wave"])), np.float32)
     energy.write(clip["wave"], out)
@@ -93,6 +101,8 @@ def test_gpt_sovits(golden):
     clip = arrays(golden / "sovits/expected/one_clip.npz")
     audio, _ = soundfile.read(golden / "sovits/exp/5-wav32k/LJ001-0005.wav", dtype="int16")
     assert_close(resample(audio, 32000, 24000, "ffmpeg"), clip["wav_24k"], 1e-6)
-    assert_close(compute(mel_settings("gpt-sovits"), audio), clip["mel128"], 5e-3)
+    assert_close(compute_spectrogram(mel_settings("gpt-sovits"), audio), clip["mel128"], 5e-3)
     linear = SpectrumSettings(n_fft=2048, hop_length=640, power_offset=1e-8)
-    np.testing.assert_allclose(compute(linear, audio), clip["spec"], rtol=1e-4, atol=5e-5)
+    np.testing.assert_allclose(
+        compute_spectrogram(linear, audio), clip["spec"], rtol=1e-4, atol=5e-5
+    )

@@ -1,4 +1,4 @@
-"""The pitch trackers, and the values by the token that are made from their frames."""
+"""Tests the pitch trackers, and the values per token that are made from their frames."""
 
 import pickle
 import subprocess
@@ -21,7 +21,7 @@ TRACKERS = ["fast", "praat"]
 
 
 def voice(hertz, rate):
-    """Five harmonics of a pitch that is given for each sample, and silence where that is 0."""
+    """Return five harmonics of a pitch that is given for each sample, or silence where it is 0."""
     phase = 2 * np.pi * np.cumsum(hertz) / rate
     return (sum(np.sin(k * phase) / k for k in range(1, 6)) * (hertz > 0) / 4).astype(np.float32)
 
@@ -97,7 +97,7 @@ def test_level_type_and_threads_change_nothing():
             np.testing.assert_array_equal(pitch, expected)
 
 
-def test_bad_audio_and_settings_are_refused():
+def test_bad_audio_and_settings_are_rejected():
     with pytest.raises(ValueError, match="NaN"):
         track(np.array([0, np.nan], np.float32), 16000)
     with pytest.raises(SettingsError, match="fmin=700: must be below fmax=600"):
@@ -151,7 +151,7 @@ def test_praats_missing_frames_are_shared_as_toucan_shares_them(samples):
     assert np.flatnonzero(pitch)[[0, -1]].tolist() == [-(-missing // 2), 20 - missing // 2]
 
 
-def test_values_by_the_token():
+def test_values_per_token():
     values, durations = np.float32([0, 2, 0, 0, 8, 0]), np.array([2, 0, 2, 2, 0])
     assert fill_unvoiced(values).tolist() == [2, 2, 4, 6, 8, 8]
     assert average_per_token(values, durations).tolist() == [1, 0, 0, 4, 0]

@@ -1,3 +1,5 @@
+"""Compares the resamplers with librosa and ffmpeg, and checks the lengths that they promise."""
+
 import itertools
 import math
 from fractions import Fraction
@@ -81,7 +83,7 @@ def test_ffmpeg_method_keeps_the_level_of_clips_shorter_than_its_filter(rates):
         assert_close(result, np.full(length, 0.5), 1e-4)
 
 
-def test_an_unknown_method_is_refused():
+def test_an_unknown_method_is_rejected():
     with pytest.raises(ValueError, match="method='sox': must be one of soxr, ffmpeg"):
         resample(noise(10), 8000, 8000, "sox")
 
@@ -94,6 +96,6 @@ def test_speed_scales_length_and_pitch(factor, length):
 
 
 @pytest.mark.parametrize("factor", [0, -1, math.nan, math.inf])
-def test_an_impossible_speed_is_refused(factor):
+def test_an_impossible_speed_is_rejected(factor):
     with pytest.raises(ValueError, match="factor="):
         change_speed(noise(10), factor)

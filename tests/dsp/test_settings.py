@@ -1,3 +1,5 @@
+"""Tests the validation of spectrogram settings."""
+
 import math
 import re
 

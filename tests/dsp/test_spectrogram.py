@@ -1,3 +1,5 @@
+"""Tests spectrograms and energy for every FFT size, framing and layout of arrays."""
+
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -7,17 +9,17 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feeder._dsp.arrays import PackedClips
-from feeder._dsp.kernel.tables import supports
 from feeder._dsp.settings import MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram import Energy, Spectrogram
+from feeder._dsp.spectrogram.tables import supports_fft_size
 from feeder._dsp.waveform import write_waveforms
 from tests.dsp import reference
 from tests.dsp.helpers import (
     UNTOUCHED,
     assert_close,
     assert_same_spectrum,
-    compute,
-    guarded,
+    compute_spectrogram,
+    guarded_array,
     mel_settings,
     noise,
 )
@@ -34,7 +36,7 @@ either_fft = pytest.mark.parametrize("n_fft", [1024, 1022], ids=["kernel", "scip
 
 
 def expected_spectrum(audio, settings):
-    recipe = replace(
+    definition = replace(
         reference.HIFIGAN,
         n_fft=settings.n_fft,
         hop=settings.hop_length,
@@ -47,15 +49,17 @@ def expected_spectrum(audio, settings):
         zeros=settings.silence_samples,
         spectrum=np.sqrt,
     )
-    return reference.spectrum(audio, recipe)
+    return reference.spectrum(audio, definition)
 
 
 def check(settings, audio, spare=0):
-    assert_same_spectrum(compute(settings, audio, spare), expected_spectrum(audio, settings))
+    assert_same_spectrum(
+        compute_spectrogram(settings, audio, spare), expected_spectrum(audio, settings)
+    )
 
 
 def test_the_kernel_takes_every_even_size_made_of_2_3_and_5():
-    assert [size for size in range(2, 8193) if supports(size)] == KERNEL_SIZES
+    assert [size for size in range(2, 8193) if supports_fft_size(size)] == KERNEL_SIZES
 
 
 @pytest.mark.parametrize("n_fft", [*KERNEL_SIZES, 65536, 3, 14, 375, 401, 1102])
@@ -74,11 +78,11 @@ def test_edges_of_short_clips_are_padded_as_numpy_does(n_fft, pad_mode, samples)
 def test_every_frame_count_and_row_width(spare):
     linear = SpectrumSettings(n_fft=64, hop_length=16)
     mel = mel_settings("hifigan", n_fft=64, hop_length=16, n_mels=9)
-    recipe = replace(reference.HIFIGAN, n_fft=64, win=64, hop=16, mels=9)
+    definition = replace(reference.HIFIGAN, n_fft=64, win=64, hop=16, mels=9)
     for frames in (*range(1, 35), 63, 64, 65, 127, 128, 129, 257):
         audio = noise(16 * frames + 5)
         check(linear, audio, spare)
-        assert_close(compute(mel, audio, spare), reference.mel(audio, recipe), 1e-4)
+        assert_close(compute_spectrogram(mel, audio, spare), reference.mel(audio, definition), 1e-4)
 
 
 @settings(deadline=None, derandomize=True, max_examples=300)
@@ -103,13 +107,13 @@ def test_any_framing(data):
 def test_an_empty_clip_is_all_padding(name, n_fft):
     settings = mel_settings(name, n_fft=n_fft, win_length=n_fft)
     for spare in (0, 5):
-        assert compute(settings, noise(0), spare).size == 0
+        assert compute_spectrogram(settings, noise(0), spare).size == 0
 
 
 @pytest.mark.parametrize("name", ["hifigan", "vocos", "whisper", "nemo-hifigan", "styletts2"])
 def test_frames_of_ints_and_arrays(name):
     spectrogram, lengths = Spectrogram(mel_settings(name)), [1, 159, 160, 255, 256, 512, 1999]
-    expected = [reference.spectrum(noise(n), reference.RECIPES[name]).shape[1] for n in lengths]
+    expected = [reference.spectrum(noise(n), reference.DEFINITIONS[name]).shape[1] for n in lengths]
     counts = [spectrogram.frames(n) for n in lengths]
     assert counts == expected
     assert {type(count) for count in counts} == {int}
@@ -125,34 +129,38 @@ def test_read_only_unaligned_and_strided_audio(n_fft, dtype):
     audio = noise(20_000).astype(dtype)
     unaligned = np.frombuffer(b"?" + audio.tobytes(), dtype, offset=1)
     for view in (unaligned, np.repeat(audio, 2)[::2], audio[::-1].copy()[::-1]):
-        np.testing.assert_array_equal(compute(spectrogram, view), compute(spectrogram, audio))
+        np.testing.assert_array_equal(
+            compute_spectrogram(spectrogram, view), compute_spectrogram(spectrogram, audio)
+        )
 
 
 @either_fft
 def test_int16_equals_its_float32(n_fft):
     settings, audio = mel_settings("vocos", n_fft=n_fft), noise(20_000)
     as_float = (audio / 32768).astype(np.float32)
-    np.testing.assert_array_equal(compute(settings, audio), compute(settings, as_float))
+    np.testing.assert_array_equal(
+        compute_spectrogram(settings, audio), compute_spectrogram(settings, as_float)
+    )
 
 
 @pytest.mark.parametrize("name", ["hifigan", "coqui"])
 def test_nan_shows_in_its_own_frames_and_no_others(name):
     spectrogram, audio = Spectrogram(mel_settings(name)), (noise(9000) / 32768).astype(np.float32)
-    before = compute(spectrogram, audio[:3000])
+    before = compute_spectrogram(spectrogram, audio[:3000])
     audio[4000] = np.nan
-    spoilt = np.isnan(reference.mel(audio, reference.RECIPES[name]))
-    assert 0 < spoilt.sum() < spoilt.size
-    np.testing.assert_array_equal(np.isnan(compute(spectrogram, audio)), spoilt)
-    np.testing.assert_array_equal(compute(spectrogram, audio[:3000]), before)
+    corrupted = np.isnan(reference.mel(audio, reference.DEFINITIONS[name]))
+    assert 0 < corrupted.sum() < corrupted.size
+    np.testing.assert_array_equal(np.isnan(compute_spectrogram(spectrogram, audio)), corrupted)
+    np.testing.assert_array_equal(compute_spectrogram(spectrogram, audio[:3000]), before)
 
 
 @either_fft
 def test_threads_share_one_spectrogram(n_fft):
     spectrogram = Spectrogram(mel_settings("whisper", n_fft=n_fft))
     clips = [noise(200_000 + 999 * seed, seed) >> seed for seed in range(8)]
-    alone = [compute(spectrogram, clip) for clip in clips]
+    alone = [compute_spectrogram(spectrogram, clip) for clip in clips]
     with ThreadPoolExecutor(4) as pool:
-        together = pool.map(lambda clip: compute(spectrogram, clip), clips * 8)
+        together = pool.map(lambda clip: compute_spectrogram(spectrogram, clip), clips * 8)
     for actual, expected in zip(together, alone * 8, strict=True):
         np.testing.assert_array_equal(actual, expected)
 
@@ -172,7 +180,7 @@ def test_threads_share_one_spectrogram(n_fft):
         np.frombuffer(UNTOUCHED.tobytes() * 800, np.float32).reshape(80, 10),
     ],
 )
-def test_an_unfit_row_is_refused_untouched(n_fft, out):
+def test_an_invalid_row_is_rejected_untouched(n_fft, out):
     with pytest.raises(ValueError, match="out="):
         Spectrogram(mel_settings("hifigan", n_fft=n_fft)).write(noise(2560), out)
     assert (out == UNTOUCHED).all()
@@ -183,7 +191,7 @@ def test_an_unfit_row_is_refused_untouched(n_fft, out):
     "audio",
     [np.zeros(999), np.zeros(999, np.int32), np.zeros(999, ">i2"), np.zeros((2, 999), "f4")],
 )
-def test_unfit_audio_is_refused(n_fft, audio):
+def test_invalid_audio_is_rejected(n_fft, audio):
     with pytest.raises(ValueError, match="audio="):
         Spectrogram(mel_settings("hifigan", n_fft=n_fft)).write(audio, np.empty((80, 10), "f4"))
 
@@ -199,7 +207,7 @@ def test_energy_is_the_root_of_the_summed_power(n_fft, samples):
     energy, audio = Energy(settings), noise(samples)
     audio[10_000:20_000] = 0
     expected = np.sqrt((expected_spectrum(audio, settings) ** 2).sum(axis=0).clip(min=1e-10))
-    out, check_surroundings = guarded(energy.frames(samples) + 3)
+    out, check_surroundings = guarded_array(energy.frames(samples) + 3)
     energy.write(audio, out, pad=-1)
     check_surroundings()
     np.testing.assert_allclose(out, [*expected, -1, -1, -1], rtol=1e-5)
@@ -208,7 +216,7 @@ def test_energy_is_the_root_of_the_summed_power(n_fft, samples):
 
 
 def packed_clips(dtype=np.int16):
-    """Clips of all sizes, and the same end to end, bound for the rows in reverse."""
+    """Return clips of many lengths in row order, and the same clips packed in reverse order."""
     lengths = [2048, 2047, 700, 0, 1, 70_000, 2048]
     clips = [noise(samples, seed) >> seed for seed, samples in enumerate(lengths)]
     clips = clips if dtype == np.int16 else [clip / np.float32(32768) for clip in clips]
@@ -224,12 +232,14 @@ def packed_clips(dtype=np.int16):
 )
 def test_rows_written_together_equal_rows_written_alone(settings, dtype):
     spectrogram, (clips, packed) = Spectrogram(settings), packed_clips(dtype)
-    out, check_surroundings = guarded(len(clips), spectrogram.bins, spectrogram.frames(70_000))
+    out, check_surroundings = guarded_array(
+        len(clips), spectrogram.bins, spectrogram.frames(70_000)
+    )
     spectrogram.write_rows(packed, out, pad=-3)
     check_surroundings()
     for clip, row in zip(clips, out, strict=True):
         frames = spectrogram.frames(len(clip))
-        np.testing.assert_array_equal(row[:, :frames], compute(spectrogram, clip))
+        np.testing.assert_array_equal(row[:, :frames], compute_spectrogram(spectrogram, clip))
         assert (row[:, frames:] == -3).all()
 
 
@@ -244,7 +254,7 @@ def test_rows_written_together_equal_rows_written_alone(settings, dtype):
 )
 def test_sharing_an_fft_changes_no_bit(pair):
     spectrograms, (clips, packed) = [*map(Spectrogram, pair)], packed_clips()
-    guards = [guarded(len(clips), s.bins, 280 + 9 * n) for n, s in enumerate(spectrograms)]
+    guards = [guarded_array(len(clips), s.bins, 280 + 9 * n) for n, s in enumerate(spectrograms)]
     outputs = [(out, -n) for n, (out, _) in enumerate(guards)]
     Spectrogram.paired_with(*spectrograms).write_rows(packed, *outputs)
     for spectrogram, (out, pad), (_, check) in zip(spectrograms, outputs, guards, strict=True):
@@ -263,7 +273,7 @@ def test_spectrograms_that_differ_before_the_mel_bank_share_nothing(change):
 
 def test_waveforms_written_together():
     clips, packed = packed_clips()
-    out, check_surroundings = guarded(len(clips), 70_000)
+    out, check_surroundings = guarded_array(len(clips), 70_000)
     write_waveforms(packed, out, -3)
     check_surroundings()
     for clip, row in zip(clips, out, strict=True):
@@ -283,7 +293,7 @@ def test_waveforms_written_together():
         (np.zeros(1024), [512, 1024, 1], "audio="),
     ],
 )
-def test_unfit_batches_are_refused(samples, span, message):
+def test_invalid_batches_are_rejected(samples, span, message):
     clips = PackedClips(samples, np.array([[0, 512, 0], span]))
     with pytest.raises(ValueError, match=message):
         Spectrogram(SpectrumSettings()).write_rows(clips, np.empty((2, 513, 2), np.float32))

@@ -1,3 +1,5 @@
+"""Compares silence trimming with its definition and with librosa."""
+
 import librosa
 import numpy as np
 import pytest
@@ -41,7 +43,7 @@ def test_silence_is_kept_whole(samples):
     assert trim_bounds(np.zeros(samples, np.int16), 15, 32, 16) == (0, samples)
 
 
-def test_bad_input_is_refused():
+def test_bad_input_is_rejected():
     with pytest.raises(ValueError, match="top_db=-15"):
         trim_bounds(noise(99), -15, 32, 16)
     with pytest.raises(ValueError, match="NaN"):

@@ -1,23 +1,23 @@
-"""Magnitudes -> the batch row: mel sums, logarithms, scaling and padding."""
+"""The spectrogram kernel's last step: it writes mel sums to the batch row and takes logarithms."""
 
 import math
 
-from feeder._dsp.kernel.tables import BANDS_AT_ONCE, STAGE_PITCH
+from feeder._dsp.spectrogram.tables import BANDS_AT_ONCE, STAGING_STRIDE
 from feeder._jit.vectors import LANES, Int, Pointer, Variable, Vector, loop, vector_code
 
-_LOGS_AT_ONCE = (4, 2)  # each is a long chain of steps that wait for one another
-_ROWS_AHEAD = 6
+_LOGS_AT_ONCE = (4, 2)  # A logarithm is a long chain of dependent steps, so several overlap.
+_PREFETCH_ROWS = 6
 
 
 @vector_code
 def write_bins(
-    stage: Pointer, bins: Int, frames: Int, out: Pointer, width: Int, column: Int
+    staging: Pointer, bins: Int, frames: Int, out: Pointer, width: Int, column: Int
 ) -> None:
-    """Copy a run of frames to each bin's row. Memory takes long stretches faster than vectors."""
+    """Copy a chunk of frames to each bin's row. Long writes are faster than single vectors."""
     for row in loop(0, bins):
-        source, target = stage + row * STAGE_PITCH, out + column + row * width
+        source, target = staging + row * STAGING_STRIDE, out + column + row * width
         for i in loop(0, frames, LANES):
-            (target + width * _ROWS_AHEAD + i).prefetch()
+            (target + width * _PREFETCH_ROWS + i).prefetch()
             (target + i).store_first(frames - i, (source + i).load())
 
 
@@ -35,13 +35,13 @@ def write_bands(
     """Write each mel band's weighted sum to its row, as far as the row reaches."""
     for group in loop(0, groups):
         entry = layout + group * (2 + 2 * BANDS_AT_ONCE)
-        rows = [entry.integer(2 + 2 * band) for band in range(BANDS_AT_ONCE)]
-        firsts = [bins + entry.integer(3 + 2 * band) * stride for band in range(BANDS_AT_ONCE)]
-        sums = [Variable(out.builder) for _ in rows]
-        own_weights = weights + entry.integer(1)
-        for i in loop(0, entry.integer(0)):
+        rows = [entry.load_int(2 + 2 * band) for band in range(BANDS_AT_ONCE)]
+        firsts = [bins + entry.load_int(3 + 2 * band) * stride for band in range(BANDS_AT_ONCE)]
+        sums = [Variable(out) for _ in rows]
+        group_weights = weights + entry.load_int(1)
+        for i in loop(0, entry.load_int(0)):
             for band, (first, total) in enumerate(zip(firsts, sums, strict=True)):
-                weight = own_weights.broadcast(i * BANDS_AT_ONCE + band)
+                weight = group_weights.broadcast(i * BANDS_AT_ONCE + band)
                 total.set(total.get() + (first + i * stride).load() * weight)
         for row, total in zip(rows, sums, strict=True):
             target = out + column + row * width
@@ -52,13 +52,13 @@ def write_bands(
 @vector_code
 def replace_zeros(row: Pointer, frames: Int, value: Vector) -> None:
     for i in loop(0, frames, LANES):
-        (row + i).store_first(frames - i, (row + i).load_first(frames - i).or_if_zero(value))
+        (row + i).store_first(frames - i, (row + i).load_first(frames - i).replace_zeros(value))
 
 
 @vector_code
 def find_peak(out: Pointer, bins: Int, width: Int, frames: Int) -> Vector:
-    """The greatest mel sum of the clip."""
-    peaks = Variable(out.builder)
+    """Return the clip's greatest mel sum."""
+    peaks = Variable(out)
     for row in loop(0, bins):
         for i in loop(0, frames, LANES):
             peaks.set(peaks.get().at_least((out + row * width + i).load_first(frames - i)))
@@ -79,7 +79,9 @@ def take_log(
     lowest: Vector,
     highest: Vector,
 ) -> None:
-    def level(sums: Vector) -> Vector:
+    """Apply the formula of `LogScaling` to one row, in place."""
+
+    def scale(sums: Vector) -> Vector:
         return (
             (_ln((sums + offset).at_least(floor)) * gain + bias).at_least(lowest).at_most(highest)
         )
@@ -89,21 +91,18 @@ def take_log(
         step = count * LANES
         start, done = done, frames // step * step
         for i in loop(start, done, step):
-            places = [row + i + j for j in range(0, step, LANES)]
-            for place, result in [(place, level(place.load())) for place in places]:
-                place.store(result)
+            positions = [row + i + j for j in range(0, step, LANES)]
+            for position, result in [(position, scale(position.load())) for position in positions]:
+                position.store(result)
     for i in loop(done, frames, LANES):
-        (row + i).store_first(frames - i, level((row + i).load_first(frames - i)))
-
-
-@vector_code
-def fill(row: Pointer, start: Int, stop: Int, value: Vector) -> None:
-    for i in loop(start, stop, LANES):
-        (row + i).store_first(stop - i, value)
+        (row + i).store_first(frames - i, scale((row + i).load_first(frames - i)))
 
 
 def _ln(x: Vector) -> Vector:
-    """ln m = 2 atanh((m - 1) / (m + 1)), whose series reaches float32 precision in five terms."""
+    """Return the natural logarithm.
+
+    It uses ln m = 2 atanh((m - 1) / (m + 1)), whose series reaches float32 precision in five terms.
+    """
     mantissa, exponent = x.split_exponent()
     s = (mantissa - 1) / (mantissa + 1)
     square = s * s

@@ -1,8 +1,8 @@
-"""The default pitch tracker, after Boersma's paper of 1993 on short-term autocorrelation.
+"""The default pitch tracker, which follows Boersma's 1993 paper on short-term autocorrelation.
 
-Each frame offers a few peaks of its normalised autocorrelation, or to be unvoiced, and the best
-path through those candidates is the pitch. It is quick because it works at a low sample rate, in
-float32, on blocks of frames. Its long calls all release the GIL.
+A frame's candidates are a few peaks of its normalised autocorrelation, and "unvoiced". The best
+path through the candidates is the pitch. The tracker is fast because it works at a low sample rate,
+in float32, on blocks of frames. Its long calls all release the GIL.
 """
 
 import functools
@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 
 from feeder._core.arrays import Floats
 from feeder._core.once import once
-from feeder._dsp import pitch_programs
 from feeder._dsp.resampling import resample
 
 VERSION = 1  # Raise it when values change, so that stored pitch is made again.
@@ -26,28 +25,31 @@ _PERIODS_PER_WINDOW = 3  # at the lowest pitch
 _LAGS_PER_SAMPLE = 2  # Peaks that fall between lags look lower, and lose to the octave below.
 _CANDIDATES = 8
 _BLOCK_FRAMES = 128
-_COST_SECONDS = 0.01  # the step for which the costs of changes are given
+_COST_SECONDS = 0.01  # The kernel's transition costs are for frames this far apart.
 
 
-class _Programs(NamedTuple):
+class _PitchKernels(NamedTuple):
+    """The compiled inner loops of the default pitch tracker."""
+
     cut_frames: Callable[..., None]
     find_candidates: Callable[..., None]
     choose_path: Callable[..., None]
 
 
 @once
-def load() -> _Programs:
+def load() -> _PitchKernels:
     """Compile the inner loops or read them from the cache. Numba is not imported until now."""
-    from feeder._jit.compiler import compile_program
+    from feeder._dsp.pitch import fast_kernel
+    from feeder._jit.compiler import compile_kernel
 
-    return _Programs(*(compile_program(getattr(pitch_programs, n)) for n in _Programs._fields))
+    return _PitchKernels(*(compile_kernel(getattr(fast_kernel, n)) for n in _PitchKernels._fields))
 
 
 def track(
     samples: Floats, sample_rate: int, centres: NDArray[np.float64], band: tuple[float, float]
 ) -> Floats:
-    """Pitch in Hz, or 0, at each of the evenly spaced times in `centres`, in seconds."""
-    programs, (fmin, fmax), frames = load(), band, len(centres)
+    """Return the pitch in Hz, or 0, at each of the evenly spaced `centres` (in seconds)."""
+    kernels, (fmin, fmax), frames = load(), band, len(centres)
     rate = max(_LOWEST_RATE, 1000 * math.ceil(_SAMPLES_PER_PERIOD * fmax / 1000))
     audio = resample(samples - samples.mean(), sample_rate, rate)
     pitch = np.zeros(frames, np.float32)
@@ -56,7 +58,7 @@ def track(
         return pitch
     audio /= peak
 
-    window, size, correction = _tables(rate, fmin)
+    window, size, correction = _make_window(rate, fmin)
     starts = np.round(centres * rate).astype(np.int64) - len(window) // 2
     loudness = np.empty(frames, np.float32)
     hertz = np.empty((frames, _CANDIDATES), np.float32)
@@ -64,10 +66,10 @@ def track(
     block = np.zeros((_BLOCK_FRAMES, size), np.float32)
     for first in range(0, frames, _BLOCK_FRAMES):
         part = slice(first, first + _BLOCK_FRAMES)
-        cut = block[: len(starts[part])]
-        programs.cut_frames(audio, starts[part], window, cut, loudness[part])
-        programs.find_candidates(
-            _autocorrelation(cut),
+        windowed = block[: len(starts[part])]
+        kernels.cut_frames(audio, starts[part], window, windowed, loudness[part])
+        kernels.find_candidates(
+            _autocorrelation(windowed),
             correction,
             loudness[part],
             rate * _LAGS_PER_SAMPLE,
@@ -78,21 +80,21 @@ def track(
         )
     step = centres[1] - centres[0] if frames > 1 else _COST_SECONDS
     origins = np.zeros(hertz.size, np.uint8)
-    programs.choose_path(hertz, strengths, _COST_SECONDS / step, origins, pitch)
+    kernels.choose_path(hertz, strengths, _COST_SECONDS / step, origins, pitch)
     return pitch
 
 
 @functools.lru_cache(maxsize=16)
-def _tables(rate: int, fmin: float) -> tuple[Floats, int, Floats]:
-    """The window, the FFT's size, and for each lag the factor that undoes the window's taper."""
+def _make_window(rate: int, fmin: float) -> tuple[Floats, int, Floats]:
+    """Return the window, the FFT size, and the factor for each lag that undoes the taper."""
     from scipy import fft
 
     length = round(_PERIODS_PER_WINDOW * rate / fmin) | 1
     longest_lag = math.ceil(rate / fmin) + 2
     size = 2 * fft.next_fast_len((length + longest_lag + 1) // 2, real=True)
     window = np.hanning(length + 2)[1:-1].astype(np.float32)
-    own = _autocorrelation(np.pad(window, (0, size - length))[None])[0]
-    return window, size, own[0] / own[: longest_lag * _LAGS_PER_SAMPLE]
+    of_window = _autocorrelation(np.pad(window, (0, size - length))[None])[0]
+    return window, size, of_window[0] / of_window[: longest_lag * _LAGS_PER_SAMPLE]
 
 
 def _autocorrelation(frames: Floats) -> Floats:

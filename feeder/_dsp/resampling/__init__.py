@@ -1,11 +1,18 @@
-"""Sample-rate conversion whose length is known beforehand, so that batches can be planned."""
+"""Converts sample rates. The length of a result is known in advance, so batches can be planned.
+
+There are two resamplers. Each has a module that builds its kernel's tables, and a kernel:
+
+    soxr_hq.py     soxr's HQ filter, with overlap_save.py and overlap_save_kernel.py
+    swresample.py  ffmpeg's default filter, with polyphase.py and polyphase_kernel.py
+"""
 
 from fractions import Fraction
 from typing import Literal, cast, get_args, overload
 
 from feeder._core.arrays import Audio, Floats, Ints
-from feeder._dsp import soxr_hq, swresample
-from feeder._dsp.arrays import PackedClips, alone, to_float
+from feeder._dsp import soxr_hq
+from feeder._dsp.arrays import PackedClips, pack_clip, to_float
+from feeder._dsp.resampling import swresample
 
 Resampler = Literal["soxr", "ffmpeg"]
 
@@ -32,7 +39,10 @@ def resampled_length(
 def resampled_length(
     samples: int | Ints, from_rate: int | Ints, to_rate: int | Ints, method: Resampler = "soxr"
 ) -> int | Ints:
-    """The length that `resample` gives. For soxr it is rounded up, as in librosa and torchaudio."""
+    """Return the length that `resample` gives.
+
+    For soxr it is rounded up, as in librosa and torchaudio.
+    """
     _check_method(method)
     if method == "ffmpeg":
         lengths = swresample.length(samples, from_rate, to_rate)
@@ -55,21 +65,26 @@ def resample(
         return to_float(audio)
     if method == "ffmpeg":
         return swresample.resample(audio, from_rate, to_rate)
-    if not exact and (quick := soxr_hq.by_kernel(alone(audio), from_rate, to_rate)):
-        return to_float(quick.samples)
+    if not exact and (resampled := soxr_hq.by_kernel(pack_clip(audio), from_rate, to_rate)):
+        return to_float(resampled.samples)
     return soxr_hq.by_soxr(audio, from_rate, to_rate)
 
 
 def resample_all(
-    clips: PackedClips, from_rate: int, to_rate: int, method: Resampler, exact: bool, room: Floats
+    clips: PackedClips, from_rate: int, to_rate: int, method: Resampler, exact: bool, buffer: Floats
 ) -> list[PackedClips]:
-    """`resample` for each clip; in one native call and into `room`, where the kernel can."""
+    """Resample every clip.
+
+    If the kernel can be used, this is one native call that writes to `buffer` if the result fits.
+    """
     if from_rate == to_rate:
         return [clips]
-    may_round = method == "soxr" and not exact
-    if may_round and (quick := soxr_hq.by_kernel(clips, from_rate, to_rate, room)):
-        return [quick]
-    return [alone(resample(clip, from_rate, to_rate, method), row) for clip, row in clips.clips()]
+    may_use_kernel = method == "soxr" and not exact
+    if may_use_kernel and (resampled := soxr_hq.by_kernel(clips, from_rate, to_rate, buffer)):
+        return [resampled]
+    return [
+        pack_clip(resample(clip, from_rate, to_rate, method), row) for clip, row in clips.clips()
+    ]
 
 
 def change_speed(audio: Audio, factor: float) -> Floats:

@@ -1,13 +1,16 @@
-"""The default resampler of ffmpeg's libswresample, in closed form: a Kaiser-windowed sinc."""
+"""Resamples as ffmpeg's libswresample does by default, with a Kaiser-windowed sinc filter."""
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from feeder._core.arrays import Audio, Doubles, Floats, Ints
-from feeder._dsp.kernel import periodic
+from feeder._core.once import once
+from feeder._dsp.arrays import to_bytes
+from feeder._dsp.resampling import polyphase
 
 _FILTER_SIZE = 32
 _CUTOFF = 0.97
@@ -16,7 +19,7 @@ _MAX_PHASES = 1024
 
 
 def length(samples: int | Ints, from_rate: int | Ints, to_rate: int | Ints) -> Ints:
-    """How many samples ffmpeg gives: the exact share rounded up, or a little less."""
+    """Return the number of samples that ffmpeg gives: the exact one rounded up, or a few less."""
 
     def outputs(inputs: Any) -> Any:
         return -(-inputs * to_rate // from_rate)
@@ -30,9 +33,22 @@ def length(samples: int | Ints, from_rate: int | Ints, to_rate: int | Ints) -> I
 
 
 def resample(audio: Audio, from_rate: int, to_rate: int) -> Floats:
-    """Resample a clip that is not empty. One shorter than the filter bounces at its ends."""
+    """Resample a clip that is not empty. A clip shorter than the filter is mirrored repeatedly."""
     count = int(length(len(audio), from_rate, to_rate))
-    return periodic.apply(_filter(from_rate, to_rate), audio, count)
+    table = _make_filter(from_rate, to_rate)
+    data, is_int16 = to_bytes(audio)
+    segment = np.empty(polyphase.MAX_PERIODS * table.inputs + table.span, np.float32)
+    out = np.empty(count + polyphase.MAX_PERIODS * table.outputs, np.float32)
+    _load_kernel()(data, is_int16, table, count, segment, out)
+    return out[:count]
+
+
+@once
+def _load_kernel() -> Callable[..., None]:
+    from feeder._dsp.resampling import polyphase_kernel
+    from feeder._jit.compiler import compile_kernel
+
+    return compile_kernel(polyphase_kernel.filter_clip)
 
 
 def _bandwidth(from_rate: int | Ints, to_rate: int | Ints) -> Any:
@@ -44,7 +60,7 @@ def _taps(from_rate: int | Ints, to_rate: int | Ints) -> Any:
 
 
 @functools.lru_cache(maxsize=16)
-def _filter(from_rate: int, to_rate: int) -> periodic.Filter:
+def _make_filter(from_rate: int, to_rate: int) -> polyphase.PolyphaseFilter:
     common = math.gcd(from_rate, to_rate)
     inputs, outputs = from_rate // common, to_rate // common
     taps, phases = int(_taps(from_rate, to_rate)), min(outputs, _MAX_PHASES)
@@ -60,4 +76,4 @@ def _filter(from_rate: int, to_rate: int) -> periodic.Filter:
         blend: Doubles = bank[phase] + (bank[phase + 1] - bank[phase]) * (rest / outputs)
         return blend
 
-    return periodic.lay_out(inputs, outputs, weights, before=taps // 2 - 1, mirrored=taps // 2)
+    return polyphase.make_filter(inputs, outputs, weights, before=taps // 2 - 1, mirrored=taps // 2)

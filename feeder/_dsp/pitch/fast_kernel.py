@@ -1,4 +1,4 @@
-"""The inner loops of pitch_fast.py, which compiles them. They check no bounds and allocate nothing.
+"""The kernels of the default pitch tracker. They check no bounds and allocate nothing.
 
 Column 0 of a frame's candidates is "unvoiced". The thresholds and costs are Praat's defaults.
 """
@@ -9,8 +9,8 @@ import numpy as np
 
 from feeder._core.arrays import Bytes, Floats, Floats2D, Ints
 
-_SILENCE = 0.03  # of the clip's peak
-_VOICING = 0.45  # the autocorrelation above which a loud frame is rather voiced
+_SILENCE_THRESHOLD = 0.03  # This is a fraction of the clip's peak.
+_VOICING_THRESHOLD = 0.45  # Above this autocorrelation, a loud frame is likely to be voiced.
 _OCTAVE_BONUS = 0.01  # A periodic signal also repeats at every multiple of its period.
 _OCTAVE_JUMP_COST = 0.35
 _VOICING_CHANGE_COST = 0.14
@@ -20,7 +20,7 @@ _ABSENT = -1e9  # the strength of a column without a candidate
 def cut_frames(
     audio: Floats, starts: Ints, window: Floats, out: Floats2D, loudness: Floats
 ) -> None:
-    """Window each frame less its mean, and note the peak of its middle third."""
+    """Subtract each frame's mean and apply the window. Note the peak of its middle third."""
     length = len(window)
     for t in range(len(starts)):
         low = min(max(-starts[t], 0), length)
@@ -58,7 +58,9 @@ def find_candidates(
         row, found, strength = correlations[t], hertz[t], strengths[t]
         found[:] = 0
         strength[:] = _ABSENT
-        strength[0] = _VOICING + max(0.0, 2 - loudness[t] * (1 + _VOICING) / _SILENCE)
+        strength[0] = _VOICING_THRESHOLD + max(
+            0.0, 2 - loudness[t] * (1 + _VOICING_THRESHOLD) / _SILENCE_THRESHOLD
+        )
         if not row[0] > 1e-20:
             continue
         scale = 1 / row[0]
@@ -66,7 +68,7 @@ def find_candidates(
             row[lag] *= correction[lag] * scale
         for lag in range(max(int(lags_per_second / fmax), 1), len(correction) - 1):
             before, here, after = row[lag - 1], row[lag], row[lag + 1]
-            if here < _VOICING / 2 or here <= before or here < after:
+            if here < _VOICING_THRESHOLD / 2 or here <= before or here < after:
                 continue
             slope = (after - before) / 2
             shift = slope / ((here - before) + (here - after))  # to the top of a parabola
@@ -87,9 +89,9 @@ def find_candidates(
 def choose_path(
     hertz: Floats2D, strengths: Floats2D, weight: float, origins: Bytes, out: Floats
 ) -> None:
-    """Viterbi's search for the most strength, less `weight` times the costs of changes."""
+    """Find the path with the most strength minus `weight` times its transition costs (Viterbi)."""
     frames, columns = hertz.shape
-    leader = 0
+    best_column = 0
     for t in range(frames):
         for column in range(columns):
             if t == 0 or strengths[t, column] == _ABSENT:
@@ -103,16 +105,16 @@ def choose_path(
                     cost = _OCTAVE_JUMP_COST * octaves
                 else:
                     cost = _VOICING_CHANGE_COST if column or origin else 0.0
-                # Totals are relative to the last leader's, or float32 would fail long clips.
-                total = strengths[t - 1, origin] - strengths[t - 1, leader] - weight * cost
+                # Totals are relative to the previous frame's best, or float32 fails on long clips.
+                total = strengths[t - 1, origin] - strengths[t - 1, best_column] - weight * cost
                 if total > best:
                     best = total
                     origins[t * columns + column] = origin
             strengths[t, column] += best
-        leader = 0
+        best_column = 0
         for column in range(columns):
-            if strengths[t, column] > strengths[t, leader]:
-                leader = column
+            if strengths[t, column] > strengths[t, best_column]:
+                best_column = column
     for t in range(frames - 1, -1, -1):
-        out[t] = hertz[t, leader]
-        leader = origins[t * columns + leader]
+        out[t] = hertz[t, best_column]
+        best_column = origins[t * columns + best_column]

@@ -1,4 +1,4 @@
-"""Pitch in Hz for each frame of a spectrogram, from the tracker that the settings name."""
+"""Estimates the pitch (F0) of each spectrogram frame, with Feeder's own tracker or Praat's."""
 
 from importlib import metadata
 from typing import Annotated, Literal
@@ -8,15 +8,15 @@ import numpy as np
 from msgspec import Meta
 
 from feeder._core.arrays import Audio, Floats
-from feeder._dsp import pitch_fast, pitch_praat
 from feeder._dsp.arrays import to_float
+from feeder._dsp.pitch import fast, praat
 from feeder._dsp.prosody import fill_unvoiced
 
 _Hertz = Annotated[float, Meta(ge=20, le=4000)]
 
 
 class PitchSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """Which tracker to use, and the range in which it looks."""
+    """The settings of pitch tracking: which tracker to use, and its frequency range in Hz."""
 
     tracker: Literal["fast", "praat"] = "fast"
     fmin: _Hertz = 60.0
@@ -37,10 +37,11 @@ def track_pitch(
     settings: PitchSettings,
     fill: bool = False,
 ) -> Floats:
-    """Pitch [frames] in Hz, or 0 where unvoiced, at samples `first_centre + t * hop_length`.
+    """Return the pitch [frames] in Hz, or 0 where a frame is unvoiced.
 
-    `fill` bridges the unvoiced frames. Praat leaves out the frames whose window would pass an end
-    of the clip, and those stay 0 even so.
+    Frame t is centred on sample `first_centre + t * hop_length`. `fill` interpolates over the
+    unvoiced frames. Praat leaves out the frames whose window would pass an end of the clip, and
+    those stay 0 even with `fill`.
     """
     samples = to_float(audio)
     if not np.isfinite(samples).all():
@@ -50,28 +51,28 @@ def track_pitch(
         return out
     band = settings.fmin, settings.fmax
     if settings.tracker == "praat":
-        first, pitch = pitch_praat.track(samples, sample_rate, hop_length, first_centre, band)
+        first, pitch = praat.track(samples, sample_rate, hop_length, first_centre, band)
     else:
         centres = (first_centre + hop_length * np.arange(frames)) / sample_rate
-        first, pitch = 0, pitch_fast.track(samples, sample_rate, centres, band)
+        first, pitch = 0, fast.track(samples, sample_rate, centres, band)
     if fill:
         pitch = fill_unvoiced(pitch)
-    places = first + np.arange(len(pitch))
-    inside = (places >= 0) & (places < frames)
-    out[places[inside]] = pitch[inside]
+    positions = first + np.arange(len(pitch))
+    inside = (positions >= 0) & (positions < frames)
+    out[positions[inside]] = pitch[inside]
     return out
 
 
 def warm(settings: PitchSettings) -> None:
     """Compile or import the tracker now, so that the first clip neither waits nor fails for it."""
-    (pitch_praat if settings.tracker == "praat" else pitch_fast).load()
+    (praat if settings.tracker == "praat" else fast).load()
 
 
 def tracker_identity(settings: PitchSettings) -> str:
-    """Text that changes when the same settings may give other values."""
+    """Return a string that changes whenever the same settings may give other values."""
     if settings.tracker == "fast":
-        return f"fast {pitch_fast.VERSION}"
+        return f"fast {fast.VERSION}"
     try:
         return f"praat {metadata.version('praat-parselmouth')}"
     except metadata.PackageNotFoundError:
-        raise pitch_praat.not_installed() from None
+        raise praat.not_installed_error() from None

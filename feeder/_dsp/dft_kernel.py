@@ -1,4 +1,7 @@
-"""Small DFTs on complex vectors, unrolled at compile time."""
+"""Small DFTs (butterflies) that the spectrogram and resampling kernels build their FFTs from.
+
+This is vector code: the DFTs are unrolled at compile time, and each lane computes its own.
+"""
 
 from __future__ import annotations
 
@@ -10,62 +13,65 @@ from functools import partial
 
 from feeder._jit.vectors import LANES, Int, Pointer, Vector
 
-POINT = 2 * LANES  # the floats in a point: a vector of real parts, then one of imaginary parts
+# An FFT point is stored as a vector of real parts, followed by a vector of imaginary parts.
+POINT_FLOATS = 2 * LANES
 
 
 @dataclass(frozen=True)
-class Complex:
+class ComplexVector:
+    """One complex number in each SIMD lane, held as a real and an imaginary vector."""
+
     re: Vector
     im: Vector
 
     @classmethod
-    def load(cls, point: Pointer) -> Complex:
+    def load(cls, point: Pointer) -> ComplexVector:
         return cls(point.load(), (point + LANES).load())
 
     @classmethod
-    def broadcast(cls, table: Pointer, index: Int | int) -> Complex:
-        """One of a table's pairs of floats, in every lane."""
+    def broadcast(cls, table: Pointer, index: Int | int) -> ComplexVector:
+        """Load one (real, imaginary) pair of a table into every lane."""
         return cls(table.broadcast(index * 2), table.broadcast(index * 2 + 1))
 
     def store(self, point: Pointer) -> None:
         point.store(self.re)
         (point + LANES).store(self.im)
 
-    def __add__(self, other: Complex) -> Complex:
-        return Complex(self.re + other.re, self.im + other.im)
+    def __add__(self, other: ComplexVector) -> ComplexVector:
+        return ComplexVector(self.re + other.re, self.im + other.im)
 
-    def __sub__(self, other: Complex) -> Complex:
-        return Complex(self.re - other.re, self.im - other.im)
+    def __sub__(self, other: ComplexVector) -> ComplexVector:
+        return ComplexVector(self.re - other.re, self.im - other.im)
 
-    def __mul__(self, other: Complex) -> Complex:
-        return Complex(
+    def __mul__(self, other: ComplexVector) -> ComplexVector:
+        return ComplexVector(
             self.re * other.re - self.im * other.im, self.re * other.im + self.im * other.re
         )
 
-    def scaled(self, factor: float) -> Complex:
-        return Complex(self.re * factor, self.im * factor)
+    def scaled(self, factor: float) -> ComplexVector:
+        return ComplexVector(self.re * factor, self.im * factor)
 
-    def conjugate(self) -> Complex:
-        return Complex(self.re, -self.im)
+    def conjugate(self) -> ComplexVector:
+        return ComplexVector(self.re, -self.im)
 
-    def rotated(self, turns: float) -> Complex:
-        """This times exp(-2πi turns)."""
+    def rotated(self, turns: float) -> ComplexVector:
+        """Return this number times exp(-2πi turns)."""
         if turns == 0:
             return self
         if turns == 1 / 4:
-            return Complex(self.im, -self.re)
+            return ComplexVector(self.im, -self.re)
         # Scaling last lets that product fuse with the addition that follows it.
         factor = cmath.exp(-2j * math.pi * turns)
         slope = factor.imag / factor.real
-        sheared = Complex(self.re - self.im * slope, self.im + self.re * slope)
+        sheared = ComplexVector(self.re - self.im * slope, self.im + self.re * slope)
         return sheared.scaled(factor.real)
 
 
-Reader = Callable[[int], Complex]
+_ReadPoint = Callable[[int], ComplexVector]
 
 
-def dft(read: Reader, size: int) -> Iterator[tuple[int, Complex]]:
-    """The DFT of `read(0)` to `read(size - 1)`, as (index, value) pairs in no particular order.
+def dft(read: _ReadPoint, size: int) -> Iterator[tuple[int, ComplexVector]]:
+    """Yield the DFT of `read(0)` to `read(size - 1)` as (index, value) pairs, in any order.
 
     Inputs are read as late as possible and outputs come as early as possible, though never before
     the last input. That keeps the larger butterflies within the processor's registers.
@@ -79,13 +85,13 @@ def dft(read: Reader, size: int) -> Iterator[tuple[int, Complex]]:
         yield from _split_dft(read, size, 4 if size % 16 == 0 else 2)
 
 
-def _split_dft(read: Reader, size: int, count: int) -> Iterator[tuple[int, Complex]]:
-    """Cooley and Tukey's step: transform `count` interleaved parts, then join them."""
+def _split_dft(read: _ReadPoint, size: int, count: int) -> Iterator[tuple[int, ComplexVector]]:
+    """Do one Cooley-Tukey step: transform `count` interleaved parts, then join them."""
 
-    def read_part(j: int, i: int) -> Complex:
+    def read_part(j: int, i: int) -> ComplexVector:
         return read(j + i * count)
 
-    def read_across(k: int, j: int) -> Complex:
+    def read_across(k: int, j: int) -> ComplexVector:
         return parts[j][k].rotated(j * k / size)
 
     length = size // count
@@ -95,8 +101,11 @@ def _split_dft(read: Reader, size: int, count: int) -> Iterator[tuple[int, Compl
             yield k + i * length, point
 
 
-def _odd_dft(x: Sequence[Complex]) -> list[Complex]:
-    """Inputs j and -j share a cosine and a sine, and so do outputs k and -k."""
+def _odd_dft(x: Sequence[ComplexVector]) -> list[ComplexVector]:
+    """Compute a DFT of odd size.
+
+    Inputs j and -j share a cosine and a sine, and so do outputs k and -k.
+    """
     size = len(x)
     half = range(1, size // 2 + 1)
     sums = [x[j] + x[-j] for j in half]

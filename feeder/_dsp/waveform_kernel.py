@@ -1,0 +1,139 @@
+"""The kernels of waveform.py, and the helpers with which other kernels read samples.
+
+Audio arrives as bytes and an `is_int16` flag, so one compiled function reads int16 and float32.
+"""
+
+from feeder._core.arrays import Bytes, Floats, Floats2D, Ints, Ints2D
+from feeder._dsp.arrays import INT16_SCALE
+from feeder._jit.compiler import native
+from feeder._jit.transpose import transpose_tile
+from feeder._jit.vectors import (
+    FLOAT32,
+    INT16,
+    LANES,
+    Int,
+    Pointer,
+    Variable,
+    Vector,
+    loop,
+    switch,
+    vector_code,
+)
+
+_CHUNK_FRAMES = 128  # Copying this many frames at a time stays within the level 2 cache.
+
+
+def write_waveforms(audio: Bytes, is_int16: bool, spans: Ints2D, out: Floats2D, pad: float) -> bool:
+    """Write each clip to its row of `out`, then `pad`. Return False if a span does not fit."""
+    for i in range(len(spans)):
+        samples = spans[i, 1] - spans[i, 0]
+        if not span_fits(spans[i], len(audio) // sample_bytes(is_int16), samples, out.shape):
+            return False
+        row = out[spans[i, 2]]
+        convert_samples(audio, is_int16, spans[i, 0], row[:samples])
+        fill(row, samples, len(row), pad)
+    return True
+
+
+def write_columns(values: Bytes, is_float16: bool, frames: int, out: Floats2D, first: int) -> None:
+    """Transpose `values` [frames, bins] into the columns of `out` from `first` on.
+
+    There must be at least `LANES` frames and `LANES` bins.
+    """
+    bins, width = out.shape
+    for chunk in range(0, frames, _CHUNK_FRAMES):
+        for bin_ in range(0, bins, LANES):
+            # The last tile of each axis overlaps the one before.
+            row = min(bin_, bins - LANES)
+            for frame in range(chunk, min(chunk + _CHUNK_FRAMES, frames), LANES):
+                column = min(frame, frames - LANES)
+                target = out[row][first + column :]
+                transpose_tile(values, is_float16, column * bins + row, bins, target, width)
+
+
+def write_preemphasised(audio: Bytes, is_int16: bool, coefficient: float, out: Floats) -> None:
+    _preemphasise(audio, is_int16, coefficient, out)
+
+
+@native
+def span_fits(span: Ints, samples: int, columns: int, shape: tuple[int, ...]) -> bool:
+    """Check that a clip lies within the samples, and that an array of `shape` has room for it."""
+    return bool(
+        0 <= span[0] <= span[1] <= samples and 0 <= span[2] < shape[0] and columns <= shape[-1]
+    )
+
+
+@native
+def sample_bytes(is_int16: bool) -> int:
+    return 2 if is_int16 else 4
+
+
+@native
+def convert_samples(audio: Bytes, is_int16: bool, first: int, target: Floats) -> None:
+    """Fill `target` with the samples from `first` on, as floats. They must all exist."""
+    whole = len(target) - len(target) % LANES
+    _convert_vectors(audio, is_int16, first, target, whole)
+    for i in range(whole, len(target)):
+        convert_sample(audio, is_int16, first + i, target, i)
+
+
+@native
+def fill_segment(audio: Bytes, is_int16: bool, first: int, segment: Floats) -> None:
+    """Fill `segment` with the samples from `first` on, and with silence beyond the clip's ends."""
+    start = max(-first, 0)
+    stop = min(max(len(audio) // sample_bytes(is_int16) - first, start), len(segment))
+    fill(segment, 0, start, 0.0)
+    convert_samples(audio, is_int16, first + start, segment[start:stop])
+    fill(segment, stop, len(segment), 0.0)
+
+
+@vector_code
+def fill(row: Pointer, start: Int, stop: Int, value: Vector) -> None:
+    for i in loop(start, stop, LANES):
+        (row + i).store_first(stop - i, value)
+
+
+@vector_code
+def convert_sample(audio: Pointer, is_int16: Int, source: Int, target: Pointer, index: Int) -> None:
+    for int16 in switch(is_int16, (False, True)):
+        (target + index).store_one(load_sample(audio, int16, source))
+
+
+def load_samples(audio: Pointer, int16: int, first: Int) -> Vector:
+    """Load `LANES` samples at full scale 1.0, in vector code."""
+    if int16:
+        return (audio.cast(INT16) + first).load() * INT16_SCALE
+    return (audio.cast(FLOAT32) + first).load()
+
+
+def load_sample(audio: Pointer, int16: int, position: Int) -> Vector:
+    """Load one sample into every lane at full scale 1.0, in vector code."""
+    if int16:
+        return (audio.cast(INT16) + position).broadcast() * INT16_SCALE
+    return (audio.cast(FLOAT32) + position).broadcast()
+
+
+@native
+def _preemphasise(audio: Bytes, is_int16: bool, coefficient: float, target: Floats) -> None:
+    """Fill `target` with each sample minus `coefficient` times the one before it."""
+    convert_samples(audio, is_int16, 0, target)
+    _subtract_previous(target, len(target), coefficient)
+
+
+@vector_code
+def _convert_vectors(
+    audio: Pointer, is_int16: Int, first: Int, target: Pointer, count: Int
+) -> None:
+    for int16 in switch(is_int16, (False, True)):
+        for i in loop(0, count, LANES):
+            (target + i).store(load_samples(audio, int16, first + i))
+
+
+@vector_code
+def _subtract_previous(samples: Pointer, count: Int, coefficient: Vector) -> None:
+    previous = Variable(samples)
+    for i in loop(0, count, LANES):
+        current = (samples + i).load_first(count - i)
+        delayed = previous.get().shuffle(current, range(LANES - 1, 2 * LANES - 1))
+        (samples + i).store_first(count - i, current - delayed * coefficient)
+        previous.set(current)
