@@ -1,7 +1,7 @@
 """Feeder keeps GPUs fed while speech models train.
 
-The names here and in `feeder.lightning` are the whole Python interface. Modules that start with an
-underscore are private, and change without notice.
+The names here, in `feeder.formats` and in `feeder.lightning` are the whole Python interface.
+Modules that start with an underscore are private, and change without notice.
 """
 
 import importlib
@@ -25,7 +25,7 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    # Imported on first use, so that the daemon can limit BLAS threads before NumPy loads.
+    # These are imported on first use, so the daemon can limit BLAS threads before NumPy loads.
     if name not in ("Batch", "Loader"):
         raise AttributeError(f"module 'feeder' has no attribute {name!r}")
     return getattr(importlib.import_module(f"feeder._client.{name.lower()}"), name)

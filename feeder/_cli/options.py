@@ -1,4 +1,4 @@
-"""Arguments and options that several commands take."""
+"""The command-line arguments and options that several commands share."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +15,11 @@ Stream = Annotated[
 ]
 AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
 Format = Annotated[
-    str | None, Option(metavar="NAME", help="The corpus's format, where detection is wrong.")
+    str | None,
+    Option(
+        metavar="NAME",
+        help="The corpus's format, where detection is wrong, or your own reader as module:name.",
+    ),
 ]
 Columns = Annotated[
     str | None, Option(metavar="NAME,NAME", help="Such as audio,speaker,text or text=caption.")

@@ -1,4 +1,7 @@
-"""The settings of a config file that no lower block owns."""
+"""Parses a config file or dict into validated settings with absolute paths.
+
+Settings that belong to one stage, such as sampling or collation, are defined in that package.
+"""
 
 import os
 from collections.abc import Mapping
@@ -25,7 +28,9 @@ _Values = str | int | Annotated[tuple[str | int, ...], Meta(min_length=1)]
 _Limit = Annotated[int, Meta(ge=1, le=2**31)]
 
 
-class Sections(Struct, frozen=True, kw_only=True):
+class ConfigSections(Struct, frozen=True, kw_only=True):
+    """The top-level tables of a config file, before their contents are validated."""
+
     server: dict[str, Any] = {}
     split: dict[str, Any] = {}
     corpora: dict[str, Any] = {}
@@ -33,6 +38,8 @@ class Sections(Struct, frozen=True, kw_only=True):
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):
+    """The daemon's settings, from the `[server]` table."""
+
     bind: str = "tcp://127.0.0.1:5555"
     workers: Annotated[int, Meta(ge=1, le=4096)] | None = None
     queue_mb: Annotated[float, Meta(gt=0, le=2**30)] = 1024
@@ -44,6 +51,8 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
 
 
 class StreamSettings(Struct, frozen=True, kw_only=True):
+    """The general settings of a `[streams.NAME]` table: corpora, batch size and length limits."""
+
     corpora: Annotated[tuple[str, ...], Meta(min_length=1)]
     recipe: str | None = None
     requires: tuple[str, ...] = ()
@@ -76,7 +85,7 @@ class StreamSettings(Struct, frozen=True, kw_only=True):
 
 
 class SubsetSettings(Struct, frozen=True, kw_only=True):
-    """By these a stream takes only some of its corpora's clips."""
+    """The settings by which a stream uses only some of its corpora's clips."""
 
     exclude: str | None = None
     where: dict[str, _Values] | None = None
@@ -84,21 +93,21 @@ class SubsetSettings(Struct, frozen=True, kw_only=True):
     max_per_speaker: _Limit | None = None
 
     def wanted(self) -> dict[str, list[str]]:
-        """`where` in one spelling: by column, the sorted values as a manifest has them."""
+        """Returns `where` in a normal form: for each column, the sorted values as strings."""
         return {
             column: sorted(set(map(str, values if isinstance(values, tuple) else [values])))
             for column, values in sorted((self.where or {}).items())
         }
 
 
-# MERGED: A config file or dict -> checked settings with absolute paths.
-
-
 class StreamConfig(Struct, frozen=True):
+    """All validated settings of one stream, with those of its recipe merged in."""
+
     name: str
     source: str
-    """The file of settings."""
+    """The name of the config file, or of whatever else gave the settings."""
     place: str
+    """The file and table of the stream, with which error messages begin."""
     settings: StreamSettings
     sampling: SamplerSettings
     subset: SubsetSettings
@@ -106,7 +115,10 @@ class StreamConfig(Struct, frozen=True):
 
 
 class Config(Struct, frozen=True):
+    """A whole validated config: the server settings, the corpora and the streams."""
+
     folder: Path
+    """The folder of the config file. Relative paths and users' modules start from here."""
     cache: Path
     server: ServerSettings
     split: SplitSettings
@@ -135,8 +147,8 @@ def load_config(path: Path) -> Config:
 
 
 def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config:
-    """`folder` anchors relative paths, and `source` names the settings in errors."""
-    sections = parse(values, source, Sections)
+    """Validates a config. Relative paths start from `folder`, and errors name `source`."""
+    sections = parse(values, source, ConfigSections)
     server = parse(sections.server, f"{source}, [server]", ServerSettings)
     server = replace(
         server, keys=_absolute(folder, server.keys), store=_absolute(folder, server.store)
@@ -148,11 +160,11 @@ def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config
             "a `recipe`. `feeder init PATH` writes such a file."
         )
     corpora = {
-        name: _corpus(table, f"{source}, [corpora.{name}]", folder, cache)
+        name: _parse_corpus(table, f"{source}, [corpora.{name}]", folder, cache)
         for name, table in sections.corpora.items()
     }
     streams = {
-        name: _stream(name, table, source, folder, list(corpora))
+        name: _parse_stream(name, table, source, folder, list(corpora))
         for name, table in sections.streams.items()
     }
     split = parse(sections.split, f"{source}, [split]", SplitSettings)
@@ -165,7 +177,7 @@ def default_cache() -> Path:
 
 
 def usable_cores() -> int:
-    """The cores that this process may use, under its affinity and its container's quota."""
+    """Counts the cores that this process may use, under its affinity and its container's quota."""
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     try:
         quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
@@ -174,7 +186,7 @@ def usable_cores() -> int:
     return min(cores or 1, -(-quota // period))
 
 
-def _corpus(values: object, place: str, folder: Path, cache: Path) -> CorpusSettings:
+def _parse_corpus(values: object, place: str, folder: Path, cache: Path) -> CorpusSettings:
     settings = parse(values, place, CorpusSettings)
     path = demo_corpus(cache) if settings.path == DEMO_PATH else _absolute(folder, settings.path)
     if not Path(path or "").exists():
@@ -182,10 +194,13 @@ def _corpus(values: object, place: str, folder: Path, cache: Path) -> CorpusSett
             f"{place}: there is no corpus at {path}. Set `path` to a folder or a manifest; "
             f"a relative one starts from {folder}."
         )
-    return replace(settings, path=str(path), audio_root=_absolute(folder, settings.audio_root))
+    settings = replace(settings, path=str(path), audio_root=_absolute(folder, settings.audio_root))
+    return settings.with_module_folder(folder)
 
 
-def _stream(name: str, values: object, source: str, folder: Path, known: list[str]) -> StreamConfig:
+def _parse_stream(
+    name: str, values: object, source: str, folder: Path, known: list[str]
+) -> StreamConfig:
     place = f"{source}, [streams.{name}]"
     if isinstance(values, Mapping):
         values = with_recipe(values, folder, place)
@@ -193,7 +208,7 @@ def _stream(name: str, values: object, source: str, folder: Path, known: list[st
         values, place, StreamSettings, SamplerSettings, SubsetSettings, BatchSettings
     )
     settings = table.read(StreamSettings, {"corpora": known})
-    plan = table.read(SamplerSettings)
+    sampling = table.read(SamplerSettings)
     if missing := [key for key in settings.requires if not _is_set(values, key)]:
         raise SettingsError(
             f"{place}: the recipe needs `{missing[0]}`. Add it; `feeder recipes "
@@ -202,7 +217,7 @@ def _stream(name: str, values: object, source: str, folder: Path, known: list[st
     for corpus in settings.corpora:
         if corpus not in known:
             raise SettingsError(f"{place}: unknown corpus `{corpus}`. {suggest(corpus, known)}")
-    if plan.weights is not None and set(plan.weights) != set(settings.corpora):
+    if sampling.weights is not None and set(sampling.weights) != set(settings.corpora):
         names = ", ".join(settings.corpora)
         raise SettingsError(f"{place}: give `weights` one number for each of its corpora: {names}.")
 
@@ -215,9 +230,9 @@ def _stream(name: str, values: object, source: str, folder: Path, known: list[st
         for named in (settings.symbols, settings.speakers)
     )
     settings = replace(settings, symbols=symbols, speakers=speakers)
-    choice = table.read(SubsetSettings)
-    choice = replace(choice, exclude=_absolute(folder, choice.exclude))
-    return StreamConfig(name, source, place, settings, plan, choice, batch_spec)
+    subset = table.read(SubsetSettings)
+    subset = replace(subset, exclude=_absolute(folder, subset.exclude))
+    return StreamConfig(name, source, place, settings, sampling, subset, batch_spec)
 
 
 def _is_set(values: object, dotted: str) -> bool:

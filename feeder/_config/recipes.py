@@ -1,4 +1,4 @@
-"""Reading TOML, and laying a stream's settings over its recipe's."""
+"""Reads TOML files of settings, and merges a stream's settings with those of its recipe."""
 
 import os
 import re
@@ -18,7 +18,7 @@ else:
     import tomli as tomllib
 
 RECIPES = Path(__file__).parents[1] / "recipes"
-# Setting one of a pair puts aside the recipe's other.
+# A stream that sets one setting of a pair does not inherit the other from its recipe.
 _ALTERNATIVES = (("batch_size", "batch_seconds"), ("crop_samples", "crop_frames"))
 _CORPUS_HINT = "If it lists a corpus, `feeder init` writes a config file for it."
 
@@ -37,7 +37,7 @@ def read_toml(path: Path) -> dict[str, Any]:
 
 
 def absolute(folder: Path, path: str) -> str:
-    """A path from a file of settings in `folder`."""
+    """Makes a path absolute that was written in a file of settings in `folder`."""
     if "\0" in path:
         raise SettingsError(f"{path!r} is not a path. Remove the NUL character from it.")
     # Backslashes separate folders in a file that was written on Windows.
@@ -48,14 +48,17 @@ def absolute(folder: Path, path: str) -> str:
 
 
 def built_in_recipes() -> dict[str, Path]:
-    """In order of name, so that a recipe comes before its variants."""
+    """Maps each recipe's name to its file. Names are sorted, so variants follow their recipe."""
     return dict(sorted((path.stem, path) for path in RECIPES.glob("*.toml")))
 
 
 def with_recipe(
     values: Mapping[str, Any], folder: Path, place: str, chain: tuple[Path, ...] = ()
 ) -> dict[str, Any]:
-    """`values` over those of the recipe that they name, which may name another."""
+    """Merges `values` over the settings of the recipe that they name, which may name another.
+
+    `chain` holds the recipes that led here, to detect a cycle.
+    """
     name = values.get("recipe")
     if not isinstance(name, str):
         return dict(values)
@@ -77,18 +80,20 @@ def with_recipe(
     return _merge(base, values)
 
 
-def _merge(base: Mapping[str, Any], over: Mapping[str, Any], table: str = "") -> dict[str, Any]:
+def _merge(
+    base: Mapping[str, Any], overrides: Mapping[str, Any], table: str = ""
+) -> dict[str, Any]:
     merged = dict(base)
-    for key, value in over.items():
-        under = merged.get(key)
-        # TOML has no null, so `false` takes a setting back. A removed field keeps its place.
-        if value is False and not isinstance(under, bool | None) and table != "fields":
+    for key, value in overrides.items():
+        inherited = merged.get(key)
+        # TOML has no null, so `false` unsets a setting. A removed field keeps its place.
+        if value is False and not isinstance(inherited, bool | None) and table != "fields":
             del merged[key]
             continue
-        if isinstance(under, Mapping) and isinstance(value, Mapping):
+        if isinstance(inherited, Mapping) and isinstance(value, Mapping):
             # A field that changes its kind keeps none of the old kind's settings.
-            same_kind = value.get("kind", under.get("kind")) == under.get("kind")
-            value = _merge(under, value, key) if same_kind else value
+            same_kind = value.get("kind", inherited.get("kind")) == inherited.get("kind")
+            value = _merge(inherited, value, key) if same_kind else value
         merged[key] = value
     return merged
 

@@ -1,4 +1,4 @@
-"""Finding and calling what a setting names as "module:name"."""
+"""Imports and calls the functions and classes that settings name as "module:name"."""
 
 import hashlib
 import importlib
@@ -17,8 +17,75 @@ from numpy.random import Generator
 
 from feeder._core.errors import FeederError, SettingsError
 
-# Libraries such as transformers import lazily and change globals as they load a model.
+# Libraries such as transformers import lazily and change globals as they load a model,
+# so only one thread at a time may load one.
 loading = threading.RLock()
+
+
+class UserCode:
+    """A user's function or class, named in a setting as "module:name" and imported on first use.
+
+    A function gets `arguments` as keywords in every call. A class is constructed from them once per
+    thread, and its instance is called.
+    """
+
+    def __init__(
+        self, reference: str, arguments: Mapping[str, Any] | None, folder: Path, setting: str
+    ) -> None:
+        self.reference = reference
+        self._arguments = arguments or {}
+        self._folder = folder
+        self._setting = setting
+        self._of_thread = threading.local()
+
+    @cached_property
+    def target(self) -> Any:
+        target = load_reference(self.reference, self._folder, self._setting)
+        if not callable(target):
+            raise SettingsError(
+                f'`{self._setting} = "{self.reference}"` must name a function or a class.'
+            )
+        return target
+
+    @cached_property
+    def source_version(self) -> str:
+        """A string that changes when the function's code or its `version` attribute changes."""
+        if self.reference.startswith("feeder."):
+            # Stored features must stay valid when a release only rewords its recipes' code.
+            return f"{self.reference} {self.stated_version}"
+        return version_of(self.reference, self.target)
+
+    @property
+    def stated_version(self) -> str:
+        return str(getattr(self.target, "version", ""))
+
+    @property
+    def function(self) -> Any:
+        if not isinstance(self.target, type):
+            return partial(self.target, **self._arguments)
+        if not hasattr(self._of_thread, "instance"):
+            try:
+                with loading:
+                    self._of_thread.instance = self.target(**self._arguments)
+            except Exception as error:
+                raise SettingsError(f"Cannot set up {self.reference}: {error!r}") from error
+        return self._of_thread.instance
+
+    def call(self, *values: object) -> object:
+        """Calls the function. What it raises becomes an error that names the user's line."""
+        try:
+            return self.function(*values)
+        except FeederError:
+            raise
+        except Exception as error:
+            location = error_location(error)
+            if not location and isinstance(error, TypeError):
+                last = ", the last a generator" if isinstance(values[-1], Generator) else ""
+                raise SettingsError(
+                    f"Cannot call {self.reference}: {error}. It is given {len(values)} values"
+                    f"{last}, and then any `arguments` by name."
+                ) from error
+            raise FeederError(f"{self.reference} raised {error!r}{location}.") from error
 
 
 def is_reference(text: str) -> bool:
@@ -26,7 +93,7 @@ def is_reference(text: str) -> bool:
 
 
 def load_reference(reference: str, folder: Path, setting: str) -> Any:
-    """Modules beside the config file are found too."""
+    """Imports "module:name" from an installed module, or from one in `folder`."""
     module, _, name = reference.partition(":")
     if not module or not name or module == "__main__":
         raise SettingsError(
@@ -50,71 +117,19 @@ def load_reference(reference: str, folder: Path, setting: str) -> Any:
 
 
 def version_of(reference: str, function: object) -> str:
-    """A hash of the modules that name and define the function, with any `version` of its own."""
+    """Hashes the modules that name and define `function`, and adds its `version` attribute."""
     modules = sys.modules[reference.partition(":")[0]], inspect.getmodule(function)
     files = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]
     source = b"".join(file.read_bytes() for file in files if file.is_file())
     return f"{reference} {getattr(function, 'version', '')} {hashlib.blake2b(source).hexdigest()}"
 
 
-class UserCode:
-    """A function that is given `arguments` too; or a class, made from them once per thread."""
+def error_location(error: BaseException) -> str:
+    """Returns " at FILE:LINE" for an error that was caught just outside a user's function.
 
-    def __init__(
-        self, reference: str, arguments: Mapping[str, Any] | None, folder: Path, setting: str
-    ) -> None:
-        self.reference = reference
-        self._arguments = arguments or {}
-        self._folder = folder
-        self._setting = setting
-        self._of_thread = threading.local()
-
-    @cached_property
-    def target(self) -> Any:
-        target = load_reference(self.reference, self._folder, self._setting)
-        if not callable(target):
-            raise SettingsError(
-                f'`{self._setting} = "{self.reference}"` must name a function or a class.'
-            )
-        return target
-
-    @cached_property
-    def source_version(self) -> str:
-        if self.reference.startswith("feeder."):
-            # A new release must not make stored values stale by rewording its recipes' code.
-            return f"{self.reference} {self.stated_version}"
-        return version_of(self.reference, self.target)
-
-    @property
-    def stated_version(self) -> str:
-        return str(getattr(self.target, "version", ""))
-
-    @property
-    def function(self) -> Any:
-        if not isinstance(self.target, type):
-            return partial(self.target, **self._arguments)
-        if not hasattr(self._of_thread, "instance"):
-            try:
-                with loading:
-                    self._of_thread.instance = self.target(**self._arguments)
-            except Exception as error:
-                raise SettingsError(f"Cannot set up {self.reference}: {error!r}") from error
-        return self._of_thread.instance
-
-    def call(self, *values: object) -> object:
-        try:
-            return self.function(*values)
-        except FeederError:
-            raise
-        except Exception as error:
-            frames = traceback.extract_tb(error.__traceback__)[1:]
-            if not frames and isinstance(error, TypeError):
-                last = ", the last a generator" if isinstance(values[-1], Generator) else ""
-                raise SettingsError(
-                    f"Cannot call {self.reference}: {error}. It is given {len(values)} values"
-                    f"{last}, and then any `arguments` by name."
-                ) from error
-            # The user's own line says more than one deep in a library.
-            own = [frame for frame in frames if frame.filename == frames[0].filename]
-            where = f" at {own[-1].filename}:{own[-1].lineno}" if own else ""
-            raise FeederError(f"{self.reference} raised {error!r}{where}.") from error
+    The result is empty if the call itself failed, so that the function never ran.
+    """
+    frames = traceback.extract_tb(error.__traceback__)[1:]
+    # The user's own line is more helpful than a line deep inside a library.
+    own = [frame for frame in frames if frame.filename == frames[0].filename]
+    return f" at {own[-1].filename}:{own[-1].lineno}" if own else ""

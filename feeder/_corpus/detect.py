@@ -1,4 +1,8 @@
-"""What a guess at a folder's format would pass over: other lists, most of its audio, sidecars."""
+"""Chooses a corpus's format: the one that its settings name, or one detected from its files.
+
+Detection raises an error where a guess would silently ignore a manifest, transcripts or most of the
+audio.
+"""
 
 import re
 from collections.abc import Callable, Iterator
@@ -10,160 +14,162 @@ import msgspec
 from feeder._core.errors import DataError, FeederError, SettingsError
 from feeder._corpus.entry import ClipEntry
 from feeder._corpus.file_watcher import FileWatcher
-from feeder._corpus.formats import (
-    FORMATS,
-    PREPARED_FORMATS,
-    folder,
-    kaldi,
-    webdataset,
-)
+from feeder._corpus.formats import FORMATS, PREPARED_FORMATS, RECORDING_FORMATS, folder
 from feeder._corpus.formats.folder import with_sidecars
-from feeder._corpus.formats.trainers import (
-    sovits,
-)
+from feeder._corpus.formats.user import user_format
 from feeder._corpus.parsing import manifests
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
-from feeder._corpus.parsing.folders import Folder, clip_name, folded, walk
+from feeder._corpus.parsing.folders import CorpusFolder, clip_key, fold_name, walk
 from feeder._corpus.parsing.guess_columns import is_prose
 from feeder._corpus.parsing.schema import role_of
 
 _SAMPLE_ENTRIES = 100
-_OR_FOLDER = (
-    'Let the corpus\'s `path` name it, or set format = "folder" to take the audio without it.'
-)
+_REMEDY = 'Let the corpus\'s `path` name it, or set format = "folder" to take the audio without it.'
 
 
-def find_transcripts(
-    source: CorpusFiles, detect: Callable[[CorpusFiles], CorpusFormat]
-) -> Path | None:
-    """In a folder without sidecars, the file that proves on trial to hold its clips' texts."""
-    top = next(source.folders())
-    files = manifests.text_files(top)
-    if not files or _any_sidecar(source):
-        return None
-    clips = _clips(source)
-
-    def holds_texts(file: Path) -> bool:
-        trial = CorpusFiles(
-            msgspec.structs.replace(source.settings, path=str(file)), source.watcher
-        )
-        try:
-            entries = list(islice(_entries(trial, detect(trial)), _SAMPLE_ENTRIES))
-        except FeederError:
-            return False
-        texts = [entry.text for entry in entries if entry.text and _clip(entry) in clips]
-        is_named = "text" in map(role_of, re.findall(r"\w+", trial.opening[:200]))
-        return 2 * len(texts) > len(entries) and (is_named or is_prose(texts))
-
-    return manifests.the_only(list(filter(holds_texts, files)), top)
-
-
-def refuse_deeper_manifests(source: CorpusFiles) -> None:
-    for each in source.folders():
-        if found := manifests.candidates(each, source.settings.encoding):
-            raise DataError(f"{source.path} has a manifest further down: {found[0]}. {_OR_FOLDER}")
-
-
-def refuse_stray_list(source: CorpusFiles, format: CorpusFormat) -> None:
-    """A list of bad files, say, must not take the place of the folder that it lies in."""
-    manifest = source.require_manifest()
-    sample = list(islice(_entries(source, format), _SAMPLE_ENTRIES))
-    if not sample:
-        return
-    has_text = any(entry.text for entry in sample)
-    if not has_text and (sidecar := _any_sidecar(source)):
-        raise DataError(
-            f"{manifest} lists clips without text, though the folder has transcripts such as "
-            f"{sidecar}. {_OR_FOLDER}"
-        )
-    if manifest.name.lower() not in manifests.USUAL_NAMES:
-        unlisted = _clips(source)
-        total = len(unlisted)
-        for entry in _entries(source, format):
-            unlisted.discard(_clip(entry))
-            if 2 * len(unlisted) <= total:
-                return
-        raise DataError(
-            f"{manifest} lists only {total - len(unlisted):,} of the {total:,} clips in "
-            f"{source.path}. {_OR_FOLDER}"
-        )
-
-
-def unread_text_files(source: CorpusFiles, most: int) -> list[str]:
-    files = (file for folder in source.folders() for file in manifests.text_files(folder))
-    return list(map(str, islice(files, most)))
-
-
-def _entries(source: CorpusFiles, format: CorpusFormat) -> Iterator[ClipEntry]:
-    return (entry for entry in format.read(source) if isinstance(entry, ClipEntry))
-
-
-def _glance(source: CorpusFiles) -> Iterator[Folder]:
-    """Unwatched, or a change in any folder beside a manifest would renew its index."""
-    return walk(source.path, FileWatcher(source.watcher.cache))
-
-
-def _any_sidecar(source: CorpusFiles) -> Path | None:
-    found = (path for _, paths in with_sidecars(list(_glance(source))) for path in paths)
-    return next(filter(None, found), None)
-
-
-def _clips(source: CorpusFiles) -> set[str]:
-    """By stem, so that copies in other rates and formats count once."""
-    return {folded(clip) for folder in _glance(source) for clip in folder.clips}
-
-
-def _clip(entry: ClipEntry) -> str:
-    return clip_name(entry.audio.replace("\\", "/").rpartition("/")[2])
-
-
-def choose_format(source: CorpusFiles) -> CorpusFormat:
-    """The format that the settings name, or else the first that recognises the corpus."""
-    name = source.settings.format
+def choose_format(corpus: CorpusFiles) -> CorpusFormat:
+    """Returns the format that the settings name, or else the first that recognises the corpus."""
+    name = corpus.settings.format
     if name is None:
-        chosen = _detect_in_folder(source) if source.path.is_dir() else _detect(source)
+        chosen = _detect_in_folder(corpus) if corpus.path.is_dir() else _detect(corpus)
+    elif corpus.settings.has_user_reader:
+        chosen = user_format(corpus.settings)
     elif named := [each for each in FORMATS if each.name == name.lower()]:
         chosen = named[0]
-        if chosen.has_manifest and source.manifest is None:
-            source.manifest = find_transcripts(source, lambda _: chosen)
+        if chosen.has_manifest and corpus.manifest is None:
+            corpus.manifest = _find_transcripts(corpus, lambda _: chosen)
     else:
         known = ", ".join(sorted(each.name for each in FORMATS))
-        raise SettingsError(f'Unknown corpus format "{name}". Use one of: {known}.')
+        raise SettingsError(
+            f'Unknown corpus format "{name}". Use one of: {known}. '
+            'A reader of your own is named as "module:name".'
+        )
     for setting in ("columns", "audio_root"):
-        if getattr(source.settings, setting) and setting not in chosen.settings:
+        if getattr(corpus.settings, setting) and setting not in chosen.settings:
             raise SettingsError(
-                f'{source.path} is a "{chosen.name}" corpus, which has no use for `{setting}`. '
+                f'{corpus.path} is a "{chosen.name}" corpus, which has no use for `{setting}`. '
                 "Remove that setting, or let `path` name a manifest."
             )
     return chosen
 
 
-def _detect(source: CorpusFiles) -> CorpusFormat:
-    """A corpus of recordings stays one when what was prepared from it is saved into it."""
-    ruled_out = PREPARED_FORMATS if _has_recordings(source) else ()
-    return next(each for each in FORMATS if each not in ruled_out and each.recognises(source))
+def unread_text_files(corpus: CorpusFiles, limit: int) -> list[str]:
+    """Lists text files that might hold the transcripts of a corpus that was read without any."""
+    files = (file for each in corpus.folders() for file in manifests.text_files(each))
+    return list(map(str, islice(files, limit)))
 
 
-def _has_recordings(source: CorpusFiles) -> bool:
-    settings = source.settings
-    if not source.path.is_dir():
+def _detect(corpus: CorpusFiles) -> CorpusFormat:
+    """Returns the first format that recognises the corpus.
+
+    A corpus of recordings keeps its format when prepared features are saved into its folder.
+    """
+    ruled_out = PREPARED_FORMATS if _has_recordings(corpus) else ()
+    return next(each for each in FORMATS if each not in ruled_out and each.recognises(corpus))
+
+
+def _has_recordings(corpus: CorpusFiles) -> bool:
+    settings = corpus.settings
+    if not corpus.path.is_dir():
         is_described = bool(settings.columns or settings.audio_root)
-        return manifests.is_manifest(source.path, settings.encoding, is_described)
+        return manifests.is_manifest(corpus.path, settings.encoding, is_described)
     return (
-        any(each.recognises(source) for each in (sovits.FORMAT, kaldi.FORMAT, webdataset.FORMAT))
-        or source.manifest is not None
-        or any(each.audio for each in source.folders())
+        any(each.recognises(corpus) for each in RECORDING_FORMATS)
+        or corpus.manifest is not None
+        or any(each.audio for each in corpus.folders())
     )
 
 
-def _detect_in_folder(source: CorpusFiles) -> CorpusFormat:
-    """Raises where the guess would silently drop transcripts or clips."""
-    chosen = _detect(source)
+def _detect_in_folder(corpus: CorpusFiles) -> CorpusFormat:
+    """Detects a folder's format, and raises if that would silently drop transcripts or clips."""
+    chosen = _detect(corpus)
     if chosen is folder.FORMAT:
-        refuse_deeper_manifests(source)
-        if transcripts := find_transcripts(source, _detect):
-            source.manifest = transcripts
-            chosen = _detect(source)
+        _check_no_deeper_manifest(corpus)
+        if transcripts := _find_transcripts(corpus, _detect):
+            corpus.manifest = transcripts
+            chosen = _detect(corpus)
     if chosen.has_manifest:
-        refuse_stray_list(source, chosen)
+        _check_manifest_covers_folder(corpus, chosen)
     return chosen
+
+
+def _find_transcripts(
+    corpus: CorpusFiles, detect: Callable[[CorpusFiles], CorpusFormat]
+) -> Path | None:
+    """Finds the text file that holds the clips' texts, by reading the start of each candidate.
+
+    Returns None for a folder in which clips have their own transcript files.
+    """
+    top = next(corpus.folders())
+    files = manifests.text_files(top)
+    if not files or _any_sidecar(corpus):
+        return None
+    clips = _clip_keys(corpus)
+
+    def holds_texts(file: Path) -> bool:
+        candidate = CorpusFiles(
+            msgspec.structs.replace(corpus.settings, path=str(file)), corpus.watcher
+        )
+        try:
+            entries = list(islice(_entries(candidate, detect(candidate)), _SAMPLE_ENTRIES))
+        except FeederError:
+            return False
+        texts = [entry.text for entry in entries if entry.text and _clip_key_of(entry) in clips]
+        is_named = "text" in map(role_of, re.findall(r"\w+", candidate.opening[:200]))
+        return 2 * len(texts) > len(entries) and (is_named or is_prose(texts))
+
+    return manifests.only_manifest(list(filter(holds_texts, files)), top)
+
+
+def _check_no_deeper_manifest(corpus: CorpusFiles) -> None:
+    for each in corpus.folders():
+        if found := manifests.find_candidates(each, corpus.settings.encoding):
+            raise DataError(f"{corpus.path} has a manifest further down: {found[0]}. {_REMEDY}")
+
+
+def _check_manifest_covers_folder(corpus: CorpusFiles, format: CorpusFormat) -> None:
+    """Raises if the manifest may be some other list, such as a list of bad files."""
+    manifest = corpus.require_manifest()
+    sample = list(islice(_entries(corpus, format), _SAMPLE_ENTRIES))
+    if not sample:
+        return
+    has_text = any(entry.text for entry in sample)
+    if not has_text and (sidecar := _any_sidecar(corpus)):
+        raise DataError(
+            f"{manifest} lists clips without text, though the folder has transcripts such as "
+            f"{sidecar}. {_REMEDY}"
+        )
+    if manifest.name.lower() not in manifests.USUAL_NAMES:
+        unlisted = _clip_keys(corpus)
+        total = len(unlisted)
+        for entry in _entries(corpus, format):
+            unlisted.discard(_clip_key_of(entry))
+            if 2 * len(unlisted) <= total:
+                return
+        raise DataError(
+            f"{manifest} lists only {total - len(unlisted):,} of the {total:,} clips in "
+            f"{corpus.path}. {_REMEDY}"
+        )
+
+
+def _entries(corpus: CorpusFiles, format: CorpusFormat) -> Iterator[ClipEntry]:
+    return (entry for entry in format.read(corpus) if isinstance(entry, ClipEntry))
+
+
+def _walk_unwatched(corpus: CorpusFiles) -> Iterator[CorpusFolder]:
+    """Walks the folders without watching them, so that unrelated changes rebuild no index."""
+    return walk(corpus.path, FileWatcher(corpus.watcher.cache))
+
+
+def _any_sidecar(corpus: CorpusFiles) -> Path | None:
+    found = (path for _, paths in with_sidecars(list(_walk_unwatched(corpus))) for path in paths)
+    return next(filter(None, found), None)
+
+
+def _clip_keys(corpus: CorpusFiles) -> set[str]:
+    """Names the folder's clips by stem, so that copies in other rates and formats count once."""
+    return {fold_name(clip) for each in _walk_unwatched(corpus) for clip in each.clips}
+
+
+def _clip_key_of(entry: ClipEntry) -> str:
+    return clip_key(entry.audio.replace("\\", "/").rpartition("/")[2])

@@ -1,7 +1,8 @@
-"""What a format's reader yields: an `Entry` for each clip, or the reason why there is none."""
+"""The types that a format's reader produces: clip entries, skipped clips and corpus metadata."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import NamedTuple
 
 import msgspec
@@ -10,33 +11,37 @@ from feeder._codecs.array_refs import ArrayRef
 
 
 class ClipEntry(msgspec.Struct, kw_only=True):
-    """A clip as its corpus describes it, before anyone has looked at the audio."""
+    """One clip as its corpus lists it, before its audio file has been opened."""
 
     file: str
+    """The manifest that lists the clip, or else the clip's own file."""
     line: int = 0
-    """From 1; 0 where `file` is the audio itself."""
+    """The line in `file`, counted from 1. It is 0 if `file` is not a manifest."""
     audio: str = ""
-    """The path as listed; empty where the clip has no audio file, and then `id` is needed."""
+    """The audio path as listed. It is empty for a clip without a file, which then needs an `id`."""
     member: tuple[int, int] = (0, -1)
-    """Offset and length in bytes, where `audio` is an archive."""
+    """The offset and length in bytes of the audio, if `audio` is an archive."""
     id: str = ""
     text: str = ""
     speaker: str = ""
     language: str = ""
     start: float | None = None
     duration: float | None = None
-    """In seconds, like `start`. Without a start it only restates the file's length."""
+    """In seconds, like `start`. Without a start it is ignored, and the whole file is used."""
     channel: int = -1
-    """The channel to take; -1 mixes them all."""
+    """The channel to use. -1 averages all channels."""
     extras: dict[str, str] = {}
     arrays: dict[str, ArrayRef] = {}
     samples: int | None = None
     sample_rate: int | None = None
-    """With `samples`: the length of a clip without an audio file, if its arrays do not tell."""
+    """With `samples`, the length of a clip that has no audio file, if its arrays do not tell."""
 
 
 class SkippedClip(NamedTuple):
-    """A clip that is left out. `line` counts from 1, and is 0 for a file as a whole."""
+    """A clip that is left out, with the file and line that list it and the cause.
+
+    `line` counts from 1. It is 0 if the cause concerns the whole file.
+    """
 
     file: str
     line: int
@@ -47,7 +52,10 @@ Entries = Iterator[ClipEntry | SkippedClip]
 
 
 class FrameTiming(NamedTuple):
-    """Frame `t` of an array belongs to sample `t * hop_length`, at `sample_rate`."""
+    """The sample rate and hop length that place an array's frames in time.
+
+    Frame `t` belongs to sample `t * hop_length`.
+    """
 
     sample_rate: int
     hop_length: int
@@ -55,17 +63,22 @@ class FrameTiming(NamedTuple):
 
 @dataclass
 class CorpusMetadata:
-    """What holds for all clips. A reader may fill this in at any time before it ends."""
+    """Information about a whole corpus, which its reader fills in while it reads."""
 
     sample_rate: int | None = None
-    """Of clips that have no audio file, and state no rate of their own."""
+    """The rate of clips that have no audio file and state no rate of their own."""
     timing: dict[str, FrameTiming] = field(default_factory=dict)
-    """For each array that runs along the audio."""
+    """The frame timing of each array that is aligned with the audio."""
     made_with: dict[str, dict[str, float]] = field(default_factory=dict)
     """For each array, the mel settings that the corpus says it was made with."""
     symbols: list[str] | None = None
     """The symbol of each token id."""
     recipe: str | None = None
-    """For `feeder init`, where the format alone does not tell."""
+    """The recipe that `feeder init` offers, if the format alone does not decide it."""
     repeats_audio: bool = False
-    """Whether clips share audio by design, as texts in a list for inference share a voice."""
+    """Whether clips may share audio, as the texts of an inference list share a voice."""
+    path_root: Path | None = None
+    """The folder from which to look for relative audio paths, if it is not the manifest's.
+
+    A clip in this folder that has no id is named by its path from there.
+    """

@@ -1,22 +1,25 @@
-"""Symbol and speaker tables: in a user's own files or modules."""
+"""Loads symbol and speaker tables from a user's files or modules."""
 
 import json
-import re
 from collections.abc import Mapping, Sequence
 from itertools import zip_longest
 from pathlib import Path
 
 from feeder._core.errors import DataError, SettingsError
 from feeder._core.user_code import is_reference, load_reference
-from feeder._corpus.formats.trainers.pattern_files import read_token_yaml
+from feeder._corpus.parsing.symbol_tables import read_token_yaml
 from feeder._io.text import read_text
 
 PAD_SYMBOL = "<pad>"
 
 
 def load_table(source: str, folder: Path, setting: str) -> list[str]:
-    """An entry's id is its position. Where an entry stands twice, the last one counts."""
-    entries = load_reference(source, folder, setting) if is_reference(source) else _read(source)
+    """Loads a table in which an entry's id is its position. Of repeats, the last counts."""
+    entries = (
+        load_reference(source, folder, setting)
+        if is_reference(source)
+        else _read_table_file(source)
+    )
     if isinstance(entries, Mapping) and all(type(id) is int for id in entries.values()):
         if sorted(entries.values()) != list(range(len(entries))):
             raise SettingsError(f"The ids in {source} must run from 0 with no gap or repeat.")
@@ -30,23 +33,29 @@ def load_table(source: str, folder: Path, setting: str) -> list[str]:
 
 
 def agreed_table(
-    named: list[str] | None, brought: Mapping[str, list[str]], place: str
+    user_table: list[str] | None, corpus_tables: Mapping[str, list[str]], place: str
 ) -> list[str] | None:
-    """The user's table, or else the one that corpora bring, by which their ids were written."""
-    table = named or next(iter(brought.values()), None)
-    for corpus, own in brought.items():
+    """Returns the user's symbol table, or else the one that the corpora were prepared with.
+
+    Raises if a corpus's stored token ids would mean other symbols in that table.
+    """
+    table = user_table or next(iter(corpus_tables.values()), None)
+    for corpus, corpus_table in corpus_tables.items():
         assert table is not None
-        for id, (theirs, ours) in enumerate(zip_longest(own, table[: len(own)])):
-            if theirs != ours:
+        for id, (expected, actual) in enumerate(
+            zip_longest(corpus_table, table[: len(corpus_table)])
+        ):
+            if expected != actual:
                 raise SettingsError(
-                    f"{place}: the corpus `{corpus}` was prepared with {theirs!r} as symbol {id}, "
-                    f"and the stream's table has {ours!r} there. Use the corpus's own table."
+                    f"{place}: the corpus `{corpus}` was prepared with {expected!r} as symbol "
+                    f"{id}, and the stream's table has {actual!r} there. "
+                    "Use the corpus's own table."
                 )
-    return table if brought else named
+    return table if corpus_tables else user_table
 
 
 def is_text(entries: Sequence[object]) -> bool:
-    """Whether all are strings, with no half of a surrogate pair, which nothing can store."""
+    """Tells whether all entries are strings that UTF-8 can encode, without lone surrogates."""
     try:
         "".join(entries).encode()  # type: ignore[arg-type]
     except (TypeError, UnicodeEncodeError):
@@ -55,10 +64,11 @@ def is_text(entries: Sequence[object]) -> bool:
 
 
 def table_text(entries: Sequence[str]) -> str:
+    """Formats a table as the JSON file that `load_table` reads."""
     return json.dumps(list(entries), ensure_ascii=False, indent=0) + "\n"
 
 
-def _read(source: str) -> object:
+def _read_table_file(source: str) -> object:
     path = Path(source)
     if not path.is_file():
         raise SettingsError(f"There is no table file {path}. Correct the path, or remove it.")
@@ -66,14 +76,19 @@ def _read(source: str) -> object:
         try:
             return read_token_yaml(path)
         except DataError as error:
-            # Any other file is a list of lines, whatever its name.
-            if re.search(r"^.+: +\d+\s*$", read_text(path), re.MULTILINE):
+            # A file without any ids is a list of lines, whatever its name.
+            if any(map(_ends_with_id, read_text(path).split("\n"))):
                 raise SettingsError(str(error)) from None
     text = read_text(path)
     if path.suffix.lower() != ".json":
         # Lines are not stripped: a space is a symbol.
-        return re.split(r"\r\n|\r|\n", text.rstrip("\r\n"))
+        return text.rstrip("\n").split("\n")
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{path} is not valid JSON: {error}. Mend it there.") from None
+        raise SettingsError(f"{path} is not valid JSON: {error}. Fix it there.") from None
+
+
+def _ends_with_id(line: str) -> bool:
+    symbol, _, id = line.rpartition(": ")
+    return bool(symbol) and id.strip().isdecimal()

@@ -1,4 +1,4 @@
-"""A corpus that is named on the command line, without a config."""
+"""Opens a corpus that is named on the command line, without a config."""
 
 import os
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 
 from feeder._config.config import default_cache, usable_cores
 from feeder._core.errors import DataError, FeederError
-from feeder._corpus.index.cache import open_index, pinned
+from feeder._corpus.index.cache import open_index, with_explicit_format
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.settings import CorpusSettings
 from feeder._stream.catalog import Display
@@ -19,7 +19,7 @@ NOMINAL_NOTE = "It states no timing, so its seconds are nominal: 100 frames coun
 
 
 def expanded(path: Path) -> Path:
-    """Unlike `Path.expanduser`, takes `~data` for a plain name where there is no such user."""
+    """Expands `~`. Unlike `Path.expanduser`, it leaves `~data` alone if there is no such user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
 
@@ -30,7 +30,7 @@ def corpus_settings(
     encoding: str | None,
     audio_root: Path | None,
 ) -> CorpusSettings:
-    """As a config would give them, so that the daemon finds the index that is built here."""
+    """Builds the settings that a config would give, so that the daemon reuses the same index."""
     if not expanded(path).exists():
         raise DataError(f"There is nothing at {path}. Give a corpus's folder or its manifest.")
     return CorpusSettings(
@@ -39,26 +39,27 @@ def corpus_settings(
         columns=tuple(name.strip() for name in columns.split(",")) if columns else None,
         encoding=encoding,
         audio_root=_absolute(audio_root) if audio_root else None,
-    )
+    ).with_module_folder(Path.cwd())
 
 
 def corpus_name(settings: CorpusSettings) -> str:
-    """A name for the corpus's table in a config: that of its folder."""
+    """Derives a name for the corpus's table in a config from the name of its folder."""
     path = Path(settings.path)
     folder = path if path.is_dir() else path.parent
     return "-".join(re.findall(r"[a-z0-9_]+", folder.name.lower())) or "main"
 
 
 def open_corpus(settings: CorpusSettings, display: Display) -> CorpusIndex:
-    """The corpus's index, after a look at every file."""
-    with _naming_options(), display(f"Indexing {corpus_name(settings)}") as progress:
+    """Returns the corpus's index, after checking every file for changes."""
+    with _mention_options_in_errors(), display(f"Indexing {corpus_name(settings)}") as progress:
         cache, workers = default_cache(), usable_cores()
         return open_index(settings, cache, workers=workers, progress=progress, verify=True)
 
 
 def pin_corpus(settings: CorpusSettings) -> CorpusSettings:
-    with _naming_options():
-        return pinned(settings, default_cache())
+    """Fills in the detected format and manifest, for writing them into a config."""
+    with _mention_options_in_errors():
+        return with_explicit_format(settings, default_cache())
 
 
 def passed_over_note(files: list[str]) -> str:
@@ -70,8 +71,8 @@ def passed_over_note(files: list[str]) -> str:
 
 
 @contextmanager
-def _naming_options() -> Iterator[None]:
-    """The readers' remedies name a config's settings, and there is no config here."""
+def _mention_options_in_errors() -> Iterator[None]:
+    """Adds the matching command-line option to an error that tells the user to change a setting."""
     try:
         yield
     except FeederError as error:

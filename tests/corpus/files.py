@@ -1,4 +1,4 @@
-"""Makers of small audio files and manifests."""
+"""Helpers that write small audio files and manifests, and check an index."""
 
 import io
 import json
@@ -12,13 +12,13 @@ RATE = 16000
 
 
 def noise(name, frames=1600):
-    """Samples that differ from name to name and place to place, so that any misread shows."""
+    """Returns samples that differ by name and position, so that any misread shows."""
     generator = np.random.default_rng(zlib.crc32(name.encode()))
     return generator.integers(-20000, 20000, frames, dtype=np.int16)
 
 
 def chirp(seconds, rate=RATE):
-    """A sound that lossy codecs keep, and in which a shift shows."""
+    """Returns a sweep, which survives lossy codecs and shows any shift in time."""
     time = np.arange(round(seconds * rate)) / rate
     return (0.5 * np.sin(2 * np.pi * time * (200 + 800 * time / seconds))).astype(np.float32)
 
@@ -67,7 +67,7 @@ def clips(index):
 
 
 def assert_holds(index, *expected):
-    """The index has just these clips: arrays, or names of whole `noise` files."""
+    """Checks that the index has exactly these clips: arrays, or names of whole `noise` files."""
     assert len(index) == len(expected)
     for row, each in enumerate(expected):
         samples = noise(each) if isinstance(each, str) else each
@@ -75,7 +75,7 @@ def assert_holds(index, *expected):
 
 
 def assert_skips(index, *expected):
-    """Just these were left out: pairs of a line and a part of the cause."""
+    """Checks that exactly these were left out: pairs of a line and a part of the cause."""
     assert [each.line for each in index.skipped] == [line for line, _ in expected]
     for found, (_, cause) in zip(index.skipped, expected, strict=True):
         assert cause in found.cause

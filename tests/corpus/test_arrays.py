@@ -1,4 +1,4 @@
-"""The `arrays` format, and through it what every corpus of stored arrays can do."""
+"""The `arrays` format, and the behaviour that all corpora of stored arrays share."""
 
 import io
 import os
@@ -14,7 +14,7 @@ from feeder._core.errors import DataError, SettingsError
 from feeder._core.settings import parse
 from feeder._corpus import file_watcher
 from feeder._corpus.formats import arrays as arrays_format
-from feeder._corpus.index import cache as pruning
+from feeder._corpus.index import cache as index_cache
 from feeder._corpus.index.cache import open_snapshot
 from feeder._corpus.settings import CorpusSettings
 
@@ -23,7 +23,7 @@ HOP, RATE = 4, 8000
 
 @pytest.fixture
 def settled(monkeypatch):
-    """Files count as settled at once, as they would two seconds later."""
+    """Makes new files count as old enough for their times to be trusted."""
     monkeypatch.setattr(file_watcher, "TICK_NS", -(10**9))
 
 
@@ -204,7 +204,7 @@ def test_mels_with_time_last_are_refused(tmp_path, index_of):
         index_of(tmp_path)
 
 
-def test_only_changed_files_are_examined_again(tmp_path, index_of, monkeypatch, settled):
+def test_only_changed_files_are_scanned_again(tmp_path, index_of, monkeypatch, settled):
     looked, look, progress = [], arrays_format.look_into, []
     monkeypatch.setattr(arrays_format, "look_into", lambda path: looked.append(path) or look(path))
     write(tmp_path, a=clip(10), b=clip(11), c=clip(12))
@@ -269,7 +269,7 @@ def test_an_optional_corpus_may_be_empty(tmp_path, index_of):
 def test_only_outdated_snapshots_of_an_optional_corpus_are_removed(
     tmp_path, cache, index_of, monkeypatch, optional, replaces
 ):
-    monkeypatch.setattr(pruning, "KEPT_SNAPSHOTS", 2)
+    monkeypatch.setattr(index_cache, "MIN_SNAPSHOTS", 2)
     digests = []
     for epoch in range(6):
         write(tmp_path, **{"a" if replaces else f"a{epoch}": clip(10 + epoch)})
@@ -278,8 +278,8 @@ def test_only_outdated_snapshots_of_an_optional_corpus_are_removed(
             os.utime(file, (epoch, epoch))
         digests.append(index.digest)
     settings = CorpusSettings(path=str(tmp_path), optional=optional)
-    kept = [digest for digest in digests if open_snapshot(settings, cache, digest)]
-    assert kept == (digests[-2:] if optional and replaces else digests)
+    remaining = [digest for digest in digests if open_snapshot(settings, cache, digest)]
+    assert remaining == (digests[-2:] if optional and replaces else digests)
 
 
 def test_a_mel_that_is_out_of_step_with_its_audio_is_left_out(tmp_path, index_of):

@@ -1,4 +1,4 @@
-"""What was prepared from a corpus of recordings must not take its place."""
+"""Prepared features inside a corpus of recordings must not change its detected format."""
 
 import tarfile
 
@@ -35,10 +35,10 @@ def recordings(tmp_path):
     return [tmp_path / "a.wav", tmp_path / "b.wav"]
 
 
-@pytest.mark.parametrize("lay_out", [as_list, as_kaldi, as_webdataset, as_folder])
-def test_prepared_files_in_a_folder_change_nothing(tmp_path, recordings, index_of, lay_out):
+@pytest.mark.parametrize("write_corpus", [as_list, as_kaldi, as_webdataset, as_folder])
+def test_prepared_files_in_a_folder_change_nothing(tmp_path, recordings, index_of, write_corpus):
     (folder := tmp_path / "corpus").mkdir()
-    lay_out(folder, recordings)
+    write_corpus(folder, recordings)
     before = index_of(folder)
     make_patterns(folder, "tacotron", 1)
     write(folder / "tts_train_cache.pt", b"PK\3\4")
@@ -46,7 +46,10 @@ def test_prepared_files_in_a_folder_change_nothing(tmp_path, recordings, index_o
     write(folder / "song.txt", SCORE)
     np.save(folder / "statistics.npy", np.zeros((2, 80)))
     after = index_of(folder, verify=True)
-    assert (after.format, after.digest) == (lay_out.__name__.removeprefix("as_"), before.digest)
+    assert (after.format, after.digest) == (
+        write_corpus.__name__.removeprefix("as_"),
+        before.digest,
+    )
     assert len(index_of(folder, format="patterns")) == 1
 
 

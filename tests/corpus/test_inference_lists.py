@@ -7,7 +7,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from feeder._core.errors import DataError
-from feeder._corpus.formats.trainers.glow_list import filtered
+from feeder._corpus.formats.trainers.glow_list import clean_text
 from tests.corpus.files import clips, noise, write, write_clips
 from tests.support.prepared import write_pickle
 
@@ -44,7 +44,7 @@ def test_a_folder_of_scores_gives_tokens_notes_and_durations(tmp_path, index_of)
         ((3, "가"), "too few fields between tabs: 2 for duration, syllable, note"),
     ],
 )
-def test_a_faulty_line_costs_its_score_and_no_other(tmp_path, index_of, row, cause):
+def test_a_bad_line_skips_only_its_own_score(tmp_path, index_of, row, cause):
     score(tmp_path / "a.txt", (3, "가", 60))
     faulty = score(tmp_path / "b.txt", (3, "가", 60), row)
     empty = score(tmp_path / "c.txt")
@@ -76,7 +76,7 @@ def test_real_scores_split_as_upstream(shared, tmp_path, index_of):
             assert index.arrays[name].read(clip).tolist() == batch[name][row][:count]
 
 
-def test_a_glow_list_gives_filtered_texts_and_names_its_faulty_lines(tmp_path, index_of):
+def test_a_glow_list_gives_filtered_texts_and_names_its_bad_lines(tmp_path, index_of):
     write_clips(tmp_path, "w/s.wav", "w/p.wav", "w/f.wav")
     files = ("w\\s.wav", "./w/p.wav", "w/f.wav")
     path = table(
@@ -122,9 +122,9 @@ def test_the_text_filter_is_upstreams_but_cuts_nothing_off(shared):
         text, result = case["input"], case["multispeaker"]["result"]
         if result is None or text in ("born in 1455", "1455 was the year", "café"):
             with pytest.raises(ValueError, match=r"holds|is empty"):
-                filtered(text)
+                clean_text(text)
         else:
-            assert filtered(text) == result
+            assert clean_text(text) == result
 
 
 def song(path, protocol=4, frames=10, hop=256):
@@ -158,7 +158,7 @@ def test_a_conversion_list_cuts_its_patterns(tmp_path, index_of, protocol):
     assert index_of(table(tmp_path / "list.txt", ("A header",), *rows)).digest != index.digest
 
 
-def test_a_conversion_list_names_its_faulty_lines(tmp_path, index_of):
+def test_a_conversion_list_names_its_bad_lines(tmp_path, index_of):
     song(tmp_path / "A.PICKLE")
     song(tmp_path / "HOP.PICKLE", hop=128)
     write_pickle(tmp_path / "MEL.PICKLE", {"Mel": np.zeros((5, 80), np.float32)})

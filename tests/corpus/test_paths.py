@@ -1,4 +1,4 @@
-"""Paths as people list them lead to the files that they meant, and to no namesake."""
+"""Listed paths resolve to the intended files, never to other files of the same name."""
 
 import sys
 
@@ -66,7 +66,7 @@ def test_one_folder_serves_all_lines(tmp_path, index_of):
 
 
 @pytest.mark.parametrize("lead", ["DUMMY1/", "/mnt/old/disk/", "D:\\voice\\"])
-def test_audio_root_stands_in_for_another_machines_folder(tmp_path, index_of, lead):
+def test_audio_root_replaces_another_machines_folder(tmp_path, index_of, lead):
     write_clips(tmp_path, "elsewhere/bo/a.wav", "elsewhere/al/b.wav")
     manifest = write(tmp_path / "list.txt", f"{lead}bo/a.wav|Go.\n{lead}al/b.wav|No.")
     with pytest.raises(DataError, match=r"(?s)line 1: audio file not found.*`audio_root`"):
@@ -93,14 +93,14 @@ def test_names_that_are_not_unicode(tmp_path, index_of):
 
 
 def _neighbours(tmp_path, own):
-    """A manifest of eight clips in alice/, with those files of its own, and namesakes above."""
+    """Writes a manifest of eight clips in alice/, the files `own`, and same-named files above."""
     write_clips(tmp_path, *(f"wavs/{number}.wav" for number in range(8)), frames=800)
     write_clips(tmp_path / "alice", *own)
     return write(tmp_path / "alice/metadata.csv", "".join(f"{n}|Go on.\n" for n in range(8)))
 
 
 @pytest.mark.parametrize(("folder", "count"), [("wavs", 7), ("wavs", 3), ("wav22k", 8)])
-def test_namesakes_above_do_not_replace_a_corpus_own_files(tmp_path, index_of, folder, count):
+def test_same_named_files_above_do_not_replace_nearer_ones(tmp_path, index_of, folder, count):
     index = index_of(_neighbours(tmp_path, [f"{folder}/{n}.wav" for n in range(count)]))
     assert_holds(index, *map(str, range(count)))
     assert_skips(index, *((n + 1, "not found") for n in range(count, 8)))
@@ -116,7 +116,7 @@ def test_paths_that_fit_two_folders_need_audio_root(tmp_path, index_of, own):
     assert list(index_of(manifest, audio_root=str(tmp_path)).frames) == [800] * 8
 
 
-def test_absolute_paths_do_not_hold_relative_ones_back(tmp_path, index_of):
+def test_absolute_paths_do_not_hinder_resolving_relative_ones(tmp_path, index_of):
     write_clips(tmp_path, "x/a.wav", "x/b.wav", "x/c.wav")
     lines = f"{tmp_path}/x/a.wav\n{tmp_path}/x/b.wav\nx/c.wav"
     assert_holds(index_of(write(tmp_path / "lists/train.txt", lines)), "a", "b", "c")

@@ -9,7 +9,7 @@ import pytest
 
 from feeder._core.errors import DataError
 from feeder._corpus.formats.trainers import hangul
-from feeder._corpus.formats.trainers.pattern_files import read_token_yaml
+from feeder._corpus.parsing.symbol_tables import read_token_yaml
 from tests.support import prepared
 from tests.support.corpora import make_corpus
 from tests.support.damage import damage_bytes, damage_value
@@ -50,7 +50,7 @@ def causes(index):
 
 
 @pytest.mark.parametrize("variant", PATTERN_VARIANTS)
-def test_each_variant_is_told_by_its_keys(tmp_path, index_of, variant):
+def test_each_variant_is_detected_from_its_keys(tmp_path, index_of, variant):
     stored = make_patterns(tmp_path, variant, 4)
     index = index_of(tmp_path)
     assert_holds(index, stored, time_last=variant == "speaker-2024")
@@ -181,7 +181,7 @@ def test_strings_that_are_no_unicode_are_reported(tmp_path, index_of):
         index_of(tmp_path)
 
 
-def test_a_bad_index_is_refused(tmp_path, index_of):
+def test_bad_metadata_is_refused(tmp_path, index_of):
     make_patterns(tmp_path, "tacotron", 1)
     change(tmp_path / "METADATA.PICKLE", Token_Index_Dict={"A": 0, "B": 2})
     with pytest.raises(DataError, match="each id from 0 to 1 once"):
@@ -218,6 +218,22 @@ def test_token_tables_are_read_as_yaml_writes_them(tmp_path):
     file.write_text("A: 0\n- B\n")
     with pytest.raises(DataError, match="line 2"):
         read_token_yaml(file)
+
+
+def test_symbols_that_yaml_has_other_types_for_stay_text(tmp_path):
+    symbols = ["no", "on", "1", "01", "1.0", "~", "null", "=", "<<", "-", "?"]
+    file = tmp_path / "Token.yaml"
+    file.write_text("---\n" + "".join(f"{each}: {id}\n" for id, each in enumerate(symbols)))
+    assert read_token_yaml(file) == symbols
+
+
+@pytest.mark.parametrize(
+    "line", ["B 1", "B: one", "B: [1]", "[B]: 1", "'B: 1", "! : 1", "&B : 1", "\x7f: 1", "*: 1"]
+)
+def test_a_bad_line_of_a_token_table_is_named(tmp_path, line):
+    (tmp_path / "Token.yaml").write_text(f"A: 0\n{line}\nC: 2\n")
+    with pytest.raises(DataError, match=r"Token\.yaml, line 2 is not like"):
+        read_token_yaml(tmp_path / "Token.yaml")
 
 
 @pytest.mark.parametrize("variant", ["tacotron", "speaker-2020", "conversion", "singing"])

@@ -61,7 +61,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_columns_are_told_from_the_content(read, layout):
+def test_columns_are_guessed_from_the_content(read, layout):
     lines, *expected = LAYOUTS[layout]
     index = read(lines)
     assert (index.format, index.skipped) == ("list", ())

@@ -34,6 +34,23 @@ def test_what_is_not_text_is_refused(tmp_path, index_of, content, message):
             read(path)
 
 
+@pytest.mark.parametrize(
+    ("content", "actual", "named"),
+    [
+        ("好 a", "gbk", "gbk"),
+        ("好 a", "utf-8-sig", "gbk"),
+        ("好 a", "utf-16", "gbk"),
+        ("a 好", "utf-16-le", "gbk"),
+        ("a 好", "utf-32-le", None),
+        ("好 a", "utf-16-le", "utf-16-le"),
+        ("一 a", "utf-16-le", "utf-16-le"),  # its first byte is zero, as in big-endian ASCII
+    ],
+)
+def test_the_named_encoding_applies_unless_the_file_shows_another(tmp_path, content, actual, named):
+    path = write(tmp_path / "list.txt", content.encode(actual))
+    assert list(text.read_lines(path, named)) == [(1, content)]
+
+
 def test_a_missing_file_is_named(tmp_path):
     with pytest.raises(DataError, match=r"Cannot read .*config\.toml"):
         read_text(tmp_path / "config.toml")

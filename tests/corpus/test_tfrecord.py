@@ -77,7 +77,7 @@ def test_hop_and_channels_follow_from_the_sizes(tmp_path, index_of, hop, channel
         (None, "not an Example"),
     ],
 )
-def test_a_faulty_record_is_named_and_renumbers_no_other(tmp_path, index_of, record, cause):
+def test_a_bad_record_is_named_and_renumbers_no_other(tmp_path, index_of, record, cause):
     good = example(**clip(1, 1))
     shard = write(
         tmp_path / "any.tfrecord", framed(good, example(**record) if record else b"\x0f", good)
@@ -89,7 +89,7 @@ def test_a_faulty_record_is_named_and_renumbers_no_other(tmp_path, index_of, rec
     assert found.startswith(f"record 1, at offset {len(good) + 16:,}: {cause}")
 
 
-def test_a_cut_compressed_shard_keeps_its_whole_records_until_it_is_mended(tmp_path, index_of):
+def test_a_cut_compressed_shard_keeps_its_whole_records_until_it_is_fixed(tmp_path, index_of):
     (shard,) = write_shards(tmp_path, [[clip(0, 2), clip(1, 2)]], compression="gzip")
     whole = shard.read_bytes()
     shard.write_bytes(whole[:-500])

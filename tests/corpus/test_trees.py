@@ -101,7 +101,7 @@ def test_links_are_followed_once(tmp_path, index_of):
         (["lists/train.txt"], r"a manifest further down: .*train\.txt"),
     ],
 )
-def test_manifests_are_not_passed_over_unasked(tmp_path, index_of, manifests, message):
+def test_manifests_are_not_silently_ignored(tmp_path, index_of, manifests, message):
     write_clips(tmp_path, "wavs/a.wav")
     for name in manifests:
         write(tmp_path / name, "wavs/a.wav|Go.")
@@ -161,7 +161,7 @@ def test_a_compressed_shard_is_refused_but_a_download_beside_a_corpus_is_not(tmp
     assert index_of(tmp_path).format == "folder"
 
 
-def test_a_shards_keys_are_named_by_pairs_and_a_list_of_names_is_remarked(
+def test_a_shards_keys_are_named_by_pairs_and_a_list_of_names_gives_a_warning(
     tmp_path, index_of, caplog
 ):
     members = {"a.wav": encoded(noise("a")), "a.json": b'{"words": "Go."}'}
@@ -254,7 +254,9 @@ def test_a_folders_transcripts_are_found_under_any_name(tmp_path, index_of, name
         ("abc", "txt/bo", "lists clips without text"),
     ],
 )
-def test_a_stray_list_does_not_take_over(tmp_path, index_of, listed, sidecars, message):
+def test_an_unrelated_list_is_not_taken_for_the_manifest(
+    tmp_path, index_of, listed, sidecars, message
+):
     write_clips(tmp_path, "bo/a.wav", "bo/b.wav", "bo/c.wav")
     for name in "abc" if sidecars else "":
         write(tmp_path / f"{sidecars}/{name}.txt", "Go.")
@@ -265,7 +267,7 @@ def test_a_stray_list_does_not_take_over(tmp_path, index_of, listed, sidecars, m
     assert_holds(index_of(stray), *listed)
 
 
-def test_copies_of_the_audio_do_not_make_a_list_stray(tmp_path, index_of):
+def test_copies_of_the_audio_do_not_make_a_list_look_incomplete(tmp_path, index_of):
     write_clips(tmp_path, "wavs/a.wav", "raw/a.flac", "16k/a.wav")
     write(tmp_path / "list.txt", "wavs/a.wav|Go.")
     assert clips(index_of(tmp_path)) == [("wavs/a.wav", "", "Go.")]

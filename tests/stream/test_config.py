@@ -1,3 +1,5 @@
+"""Loading config files and recipes, and the errors for wrong settings."""
+
 import pytest
 
 from feeder import SettingsError
@@ -82,7 +84,7 @@ def test_a_broken_config_file(tmp_path, text, message):
         load_config(tmp_path / "config.toml")
 
 
-def test_a_recipe_s_path_is_read_like_any_other(tmp_path, corpus):
+def test_a_recipes_path_is_read_like_any_other(tmp_path, corpus):
     (tmp_path / "recipes").mkdir()
     (tmp_path / "recipes/mine.toml").write_text('recipe = "vits"')
     assert "spec" in stream(corpus, tmp_path, recipe="recipes\\mine.toml").info()["fields"]

@@ -1,3 +1,5 @@
+"""Symbol and speaker tables, and text functions."""
+
 import json
 import sys
 
@@ -40,6 +42,8 @@ def first_tokens(built):
         ("table.txt", "_\r\nb\r\n \r\na\r\n"),
         ("table.json", json.dumps(["_", "b", " ", "a"])),
         ("table.json", json.dumps({"a": 3, "b": 1, "_": 0, " ": 2})),
+        ("table.yaml", "_: 0\nb: 1\n' ': 2\na: 3\n"),
+        ("table.yaml", "_\nb\n \na\n"),
         ("mine:symbols", "symbols = '_b a'"),
     ],
 )
@@ -137,7 +141,7 @@ def test_a_declared_version_adds_to_the_source(texts, module):
     assert len(first_tokens(stream(texts, texts.parent, text_function="mine:cut"))) == 3
 
 
-def test_a_recipe_s_table_lies_beside_the_recipe(texts):
+def test_a_recipes_table_lies_beside_the_recipe(texts):
     (texts.parent / "r").mkdir()
     (texts.parent / "r/mine.toml").write_text('recipe = "tts"\nsymbols = "table.txt"')
     (texts.parent / "r/table.txt").write_text(" \nb\na\n")

@@ -1,4 +1,8 @@
-"""One reader for each corpus format. A new format is a file here, and a line in `FORMATS`."""
+"""The table of built-in corpus formats.
+
+To add a format, write a module here that defines `FORMAT`, and list it in `FORMATS`. This is the
+only module outside `trainers` that may import from there. `user.py` adapts users' own readers.
+"""
 
 from feeder._corpus.formats import (
     arrays,
@@ -24,7 +28,8 @@ from feeder._corpus.formats.trainers import (
     waveglow,
 )
 
-# In the order of detection: the particular before the general.
+# These hold features that were prepared from recordings. They are detected only in a corpus that
+# has no recordings.
 PREPARED_FORMATS = (
     patterns.FORMAT,
     toucan.FORMAT,
@@ -33,6 +38,9 @@ PREPARED_FORMATS = (
     conversion_list.FORMAT,
     arrays.FORMAT,
 )
+# These show that a folder has recordings, even if it has no manifest and no audio file is found.
+RECORDING_FORMATS = (sovits.FORMAT, kaldi.FORMAT, webdataset.FORMAT)
+# Detection tries the formats in this order, so specific formats come before general ones.
 FORMATS = (
     *PREPARED_FORMATS,
     sovits.FORMAT,

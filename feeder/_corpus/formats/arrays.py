@@ -1,4 +1,4 @@
-"""A folder of `.npy` or `.npz` files, one for each clip, with time as each array's first axis."""
+"""Reads a folder with one `.npy` or `.npz` file for each clip. Time is each array's first axis."""
 
 import os
 from collections import Counter, defaultdict
@@ -14,41 +14,41 @@ from feeder._corpus.parsing.folders import one_line, stem
 from feeder._io.source import BadDataError
 
 _SUFFIXES = (".npy", ".npz")
-_SOLE_NAMES = {1: "values", 2: MEL}
-"""For the array of an `.npy` file, by its number of axes."""
+_NPY_ARRAY_NAMES = {1: "values", 2: MEL}
+"""The name that the array of an `.npy` file gets, by its number of axes."""
 _SLACK_FRAMES = 2
-_UNSCALED = ("b1", "i8", "u2", "u4", "u8")
-"""No audio format uses these, so their full scale would be a guess."""
+_DTYPES_WITHOUT_SCALE = ("b1", "i8", "u2", "u4", "u8")
+"""No audio format uses these types, so their full scale would be a guess."""
 
 
-def recognises(source: CorpusFiles) -> bool:
-    folders = source.folders() if source.path.is_dir() else ()
+def recognises(corpus: CorpusFiles) -> bool:
+    folders = corpus.folders() if corpus.path.is_dir() else ()
     return any(_is_array_name(name) for folder in folders for name in folder.files)
 
 
-def read(source: CorpusFiles) -> Entries:
+def read(corpus: CorpusFiles) -> Entries:
     ids = {
         f"{folder.path}{os.sep}{name}": "/".join((*folder.parts, stem(name)))
-        for folder in source.folders()
+        for folder in corpus.folders()
         for name in filter(_is_array_name, folder.files)
     }
-    found = source.scan(list(ids), look_into, NumpyFileContents, "numpy-1")
+    found = corpus.scan(list(ids), look_into, NumpyFileContents, "numpy-1")
     clips = [_clip(path, id, each) for (path, id), each in zip(ids.items(), found, strict=True)]
     usable = [clip for clip in clips if not isinstance(clip, SkippedClip)]
     entries = [entry for entry, _ in usable]
-    _refuse_time_last(entries, source)
+    _check_time_is_first(entries, corpus)
 
-    facts = source.metadata
+    metadata = corpus.metadata
     rates = Counter(entry.sample_rate for entry in entries if entry.sample_rate)
     hops = Counter(hop for _, hop in usable if hop)
-    facts.sample_rate = max(rates, key=rates.__getitem__, default=None)
+    metadata.sample_rate = max(rates, key=rates.__getitem__, default=None)
     timing = None
-    if facts.sample_rate and hops:
-        timing = FrameTiming(facts.sample_rate, max(hops, key=hops.__getitem__))
-        facts.timing = dict.fromkeys(_timed_names(entries, timing.hop_length), timing)
-        facts.made_with[MEL] = dict(timing._asdict())
+    if metadata.sample_rate and hops:
+        timing = FrameTiming(metadata.sample_rate, max(hops, key=hops.__getitem__))
+        metadata.timing = dict.fromkeys(_timed_names(entries, timing.hop_length), timing)
+        metadata.made_with[MEL] = dict(timing._asdict())
     for clip in clips:
-        yield clip if isinstance(clip, SkippedClip) else _in_step(*clip, timing)
+        yield clip if isinstance(clip, SkippedClip) else _check_timing(*clip, timing)
 
 
 def _is_array_name(name: str) -> bool:
@@ -58,7 +58,7 @@ def _is_array_name(name: str) -> bool:
 def _clip(
     path: str, id: str, found: NumpyFileContents | SkippedClip
 ) -> tuple[ClipEntry, int | None] | SkippedClip:
-    """A file's entry, and the hop length that it states."""
+    """Returns a file's entry, and the hop length that the file states."""
     if isinstance(found, SkippedClip):
         return found
     if not found.arrays:
@@ -68,10 +68,10 @@ def _clip(
             return SkippedClip(path, 0, f"an array has more than two axes: {list(ref.shape)}")
     columns = dict(found.scalars)
     try:
-        rate, hop = (_count(columns, name) for name in FrameTiming._fields)
+        rate, hop = (_pop_positive_int(columns, name) for name in FrameTiming._fields)
     except BadDataError as error:
         return SkippedClip(path, 0, str(error))
-    if rate and AUDIO in found.arrays and found.arrays[AUDIO].dtype[1:] in _UNSCALED:
+    if rate and AUDIO in found.arrays and found.arrays[AUDIO].dtype[1:] in _DTYPES_WITHOUT_SCALE:
         return SkippedClip(
             path, 0, f"`{AUDIO}` has no known full scale; save it as float32 or int16"
         )
@@ -83,7 +83,7 @@ def _clip(
         language=columns.pop("language", ""),
         extras=columns,
         arrays={
-            name or _SOLE_NAMES[len(ref.shape)]: ref.transposed()
+            name or _NPY_ARRAY_NAMES[len(ref.shape)]: ref.transposed()
             for name, ref in found.arrays.items()
         },
         sample_rate=rate,
@@ -91,7 +91,7 @@ def _clip(
     return entry, hop
 
 
-def _count(columns: dict[str, str], name: str) -> int | None:
+def _pop_positive_int(columns: dict[str, str], name: str) -> int | None:
     if (cell := columns.pop(name, None)) is None:
         return None
     digits = cell.removesuffix(".0")
@@ -102,7 +102,7 @@ def _count(columns: dict[str, str], name: str) -> int | None:
     return int(digits)
 
 
-def _in_step(
+def _check_timing(
     entry: ClipEntry, hop: int | None, usual: FrameTiming | None
 ) -> ClipEntry | SkippedClip:
     if usual is None:
@@ -119,7 +119,7 @@ def _in_step(
 
 
 def _timed_names(entries: Sequence[ClipEntry], hop: int) -> list[str]:
-    """The arrays that have a frame for each hop in most clips, unlike tokens or an embedding."""
+    """Names the arrays that have one frame per hop in most clips, unlike tokens or embeddings."""
     votes = Counter[str]()
     for entry in entries:
         lengths = {name: ref.shape[-1] for name, ref in entry.arrays.items()}
@@ -134,8 +134,8 @@ def _timed_names(entries: Sequence[ClipEntry], hop: int) -> list[str]:
     return sorted(name for name, balance in votes.items() if balance > 0)
 
 
-def _refuse_time_last(entries: Sequence[ClipEntry], source: CorpusFiles) -> None:
-    """Mels saved as [D, T] would leave only the few clips that share one length."""
+def _check_time_is_first(entries: Sequence[ClipEntry], corpus: CorpusFiles) -> None:
+    """Raises for mels saved as [D, T], of which only the few with one length would be usable."""
     shapes = defaultdict[str, Counter[tuple[int, ...]]](Counter)
     for entry in entries:
         for name, ref in entry.arrays.items():
@@ -145,7 +145,7 @@ def _refuse_time_last(entries: Sequence[ClipEntry], source: CorpusFiles) -> None
         (size, *others) = {shape[-1] for shape in counts}
         if not others and 2 * max(counts.values()) <= counts.total():
             raise DataError(
-                f"The arrays `{name}` in {source.path} all have {size} rows and differ in their "
+                f"The arrays `{name}` in {corpus.path} all have {size} rows and differ in their "
                 f"columns, so time seems to be their last axis. Save them as [frames, {size}]."
             )
 

@@ -1,4 +1,4 @@
-"""Kaldi data directories: `wav.scp`, and optionally `text`, `utt2spk`, `utt2lang`, `segments`."""
+"""Reads Kaldi data directories: `wav.scp`, and optional files such as `text` and `segments`."""
 
 import math
 import re
@@ -13,22 +13,25 @@ COMMANDS_ARE_NOT_RUN = "its audio is a piped command, and those are never run; l
 
 _ARCHIVE = re.compile(r"\.ark:\d+$")
 
+_Table = dict[str, tuple[int, str]]
+"""Maps each key of a file to its line number and value."""
 
-def recognises(source: CorpusFiles) -> bool:
-    return source.path.name == "wav.scp" or (source.path / "wav.scp").is_file()
+
+def recognises(corpus: CorpusFiles) -> bool:
+    return corpus.path.name == "wav.scp" or (corpus.path / "wav.scp").is_file()
 
 
-def read(source: CorpusFiles) -> Entries:
-    folder = source.path if source.path.is_dir() else source.path.parent
-    source.watcher.add(folder)
-    faults: list[SkippedClip] = []
+def read(corpus: CorpusFiles) -> Entries:
+    folder = corpus.path if corpus.path.is_dir() else corpus.path.parent
+    corpus.watcher.add(folder)
+    skipped: list[SkippedClip] = []
     texts, speakers, languages, genders = (
-        _table(source, folder / name, faults) if (folder / name).is_file() else {}
+        _read_table(corpus, folder / name, skipped) if (folder / name).is_file() else {}
         for name in ("text", "utt2spk", "utt2lang", "spk2gender")
     )
-    unheard = dict(texts)
-    for entry, name in _utterances(source, folder, faults):
-        unheard.pop(name, None)
+    without_audio = dict(texts)
+    for entry, name in _utterances(corpus, folder, skipped):
+        without_audio.pop(name, None)
         if isinstance(entry, SkippedClip):
             yield entry
         elif entry.audio.endswith("|"):
@@ -43,20 +46,17 @@ def read(source: CorpusFiles) -> Entries:
             entry.language = _value(languages, name)
             entry.extras = {"gender": _value(genders, entry.speaker)}
             yield entry
-    yield from faults
-    for name, (line, _) in unheard.items():
+    yield from skipped
+    for name, (line, _) in without_audio.items():
         yield SkippedClip(str(folder / "text"), line, f"no audio is listed for {name}")
 
 
-_Table = dict[str, tuple[int, str]]
-
-
-def _table(source: CorpusFiles, file: Path, faults: list[SkippedClip]) -> _Table:
+def _read_table(corpus: CorpusFiles, file: Path, skipped: list[SkippedClip]) -> _Table:
     table: _Table = {}
-    for line, key, value in source.keyed_lines(file):
+    for line, key, value in corpus.key_value_lines(file):
         first, _ = table.setdefault(key, (line, value))
         if first != line:
-            faults.append(
+            skipped.append(
                 SkippedClip(str(file), line, f"duplicate id: line {first} has {key} already")
             )
     return table
@@ -67,16 +67,16 @@ def _value(table: _Table, key: str) -> str:
 
 
 def _utterances(
-    source: CorpusFiles, folder: Path, faults: list[SkippedClip]
+    corpus: CorpusFiles, folder: Path, skipped: list[SkippedClip]
 ) -> Iterator[tuple[ClipEntry | SkippedClip, str]]:
-    recordings = _table(source, folder / "wav.scp", faults)
+    recordings = _read_table(corpus, folder / "wav.scp", skipped)
     if not (folder / "segments").is_file():
         file = str(folder / "wav.scp")
         for name, (line, audio) in recordings.items():
             yield ClipEntry(file=file, line=line, id=name, audio=audio.strip('"')), name
         return
     file = str(folder / "segments")
-    for line, name, rest in source.keyed_lines(folder / "segments"):
+    for line, name, rest in corpus.key_value_lines(folder / "segments"):
         yield _segment(ClipEntry(file=file, line=line, id=name, audio=""), rest, recordings), name
 
 

@@ -1,4 +1,4 @@
-"""Lhotse manifests: cuts, or recordings with supervisions. Each supervision is one clip."""
+"""Reads Lhotse manifests: cuts, or recordings with supervisions. Each supervision is one clip."""
 
 import math
 import re
@@ -11,60 +11,64 @@ from feeder._corpus.formats.kaldi import COMMANDS_ARE_NOT_RUN
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
 from feeder._corpus.parsing.folders import one_line
 from feeder._corpus.parsing.json_records import (
-    Record,
-    as_text,
+    JsonObject,
+    json_to_text,
     looks_like_json,
     read_records,
-    text_fault,
+    transcript_error,
 )
 from feeder._corpus.parsing.schema import parse_time
 
 _KEYS = re.compile(r'"(supervisions|sources|tracks)":\s*\[|"recording_id":.*"channel":', re.DOTALL)
 
 
-class _Unusable(Exception):
-    """Why a record gives no clip."""
+class _UnusableRecordError(Exception):
+    """A Lhotse cut or supervision cannot be used as a clip. The message says why."""
 
 
-def recognises(source: CorpusFiles) -> bool:
-    opening = source.opening
+def recognises(corpus: CorpusFiles) -> bool:
+    opening = corpus.opening
     is_nemo = '"audio_filepath"' in opening
     return looks_like_json(opening) and not is_nemo and _KEYS.search(opening) is not None
 
 
-def read(source: CorpusFiles) -> Entries:
-    manifest = source.require_manifest()
-    supervisions = _partner(source, manifest, "recordings", "supervisions") or manifest
-    recordings = _partner(source, manifest, "supervisions", "recordings") or manifest
+def read(corpus: CorpusFiles) -> Entries:
+    manifest = corpus.require_manifest()
+    supervisions = _paired_manifest(corpus, manifest, "recordings", "supervisions") or manifest
+    recordings = _paired_manifest(corpus, manifest, "supervisions", "recordings") or manifest
     if supervisions == recordings:
-        yield from _each(source, manifest, _cut)
+        yield from _convert_records(corpus, manifest, _cut_entries)
         return
     by_id = {}
-    for record in read_records(source, recordings):
+    for record in read_records(corpus, recordings):
         if isinstance(record, SkippedClip):
             yield record
         else:
-            by_id[as_text(record[1].get("id"))] = record[1]
-    yield from _each(source, supervisions, partial(_supervision, by_id))
+            by_id[json_to_text(record[1].get("id"))] = record[1]
+    yield from _convert_records(corpus, supervisions, partial(_supervision_entries, by_id))
 
 
-def _partner(source: CorpusFiles, manifest: Path, word: str, other_word: str) -> Path | None:
-    if word not in manifest.name or '"supervisions":' in source.opening:
+def _paired_manifest(
+    corpus: CorpusFiles, manifest: Path, word: str, other_word: str
+) -> Path | None:
+    if word not in manifest.name or '"supervisions":' in corpus.opening:
         return None
-    partner = manifest.with_name(manifest.name.replace(word, other_word))
-    source.watcher.add(partner)
-    return partner if partner.exists() else None
+    paired = manifest.with_name(manifest.name.replace(word, other_word))
+    corpus.watcher.add(paired)
+    return paired if paired.exists() else None
 
 
-def _each(source: CorpusFiles, file: Path, convert: Callable[[Record], list[ClipEntry]]) -> Entries:
-    for record in read_records(source, file):
+def _convert_records(
+    corpus: CorpusFiles, file: Path, convert: Callable[[JsonObject], list[ClipEntry]]
+) -> Entries:
+    for record in read_records(corpus, file):
         if isinstance(record, SkippedClip):
             yield record
             continue
         line, values = record
         try:
             entries = convert(values)
-        except _Unusable as error:
+        except _UnusableRecordError as error:
             yield SkippedClip(str(file), line, str(error))
         except KeyError as error:
             yield SkippedClip(str(file), line, f"not a Lhotse cut with audio: it has no {error}")
@@ -76,76 +80,84 @@ def _each(source: CorpusFiles, file: Path, convert: Callable[[Record], list[Clip
                 yield entry
 
 
-def _cut(cut: Record) -> list[ClipEntry]:
+def _cut_entries(cut: JsonObject) -> list[ClipEntry]:
     if "tracks" in cut or cut.get("type") == "PaddingCut":
-        raise _Unusable("a mixed or padding cut; save its audio with Lhotse's `save_audios`")
+        raise _UnusableRecordError(
+            "a mixed or padding cut; save its audio with Lhotse's `save_audios`"
+        )
     if "sources" in cut:  # a bare recording
         return [_clip(cut, {"id": cut["id"]}, 0.0)]
     whole = {"id": cut["id"], "duration": cut["duration"], "channel": cut.get("channel")}
     supervisions = cut.get("supervisions") or [whole]
-    # A cut of one channel has that one, whichever its supervisions cover.
+    # A mono cut uses its own channel, whichever channels its supervisions name.
     mono = {"channel": cut["channel"]} if isinstance(cut.get("channel"), int) else {}
     entries = [
         _clip(cut["recording"], whole | each | mono, _seconds(cut["start"]), cut.get("custom"))
         for each in supervisions
     ]
     if len(entries) == 1:
-        entries[0].id = as_text(cut["id"])
+        entries[0].id = json_to_text(cut["id"])
     return entries
 
 
-def _supervision(recordings: dict[str, Record], supervision: Record) -> list[ClipEntry]:
-    name = as_text(supervision["recording_id"])
+def _supervision_entries(
+    recordings: dict[str, JsonObject], supervision: JsonObject
+) -> list[ClipEntry]:
+    name = json_to_text(supervision["recording_id"])
     if name not in recordings:
-        raise _Unusable(f"the recording {name} is not in the manifest of recordings")
+        raise _UnusableRecordError(f"the recording {name} is not in the manifest of recordings")
     return [_clip(recordings[name], supervision, 0.0)]
 
 
 def _clip(
-    recording: Record, supervision: Record, origin: float, custom: Record | None = None
+    recording: JsonObject, supervision: JsonObject, origin: float, custom: JsonObject | None = None
 ) -> ClipEntry:
     if changes := {each["name"] for each in recording.get("transforms") or ()} - {"Resample"}:
-        raise _Unusable(f"its audio is transformed ({min(changes)}); save it with `save_audios`")
+        raise _UnusableRecordError(
+            f"its audio is transformed ({min(changes)}); save it with `save_audios`"
+        )
     audio, channel = _file_and_channel(recording, supervision.get("channel"))
     extras = {"gender": supervision.get("gender")} | (custom or {})
     extras |= supervision.get("custom") or {}
     text = extras.pop("normalized_text", None) or supervision.get("text")
-    if fault := text_fault(text):
-        raise _Unusable(fault)
+    if error := transcript_error(text):
+        raise _UnusableRecordError(error)
     return ClipEntry(
         file="",
         audio=audio,
-        id=as_text(supervision["id"]),
-        text=one_line(as_text(text)),
-        speaker=as_text(supervision.get("speaker")),
-        language=as_text(supervision.get("language")),
+        id=json_to_text(supervision["id"]),
+        text=one_line(json_to_text(text)),
+        speaker=json_to_text(supervision.get("speaker")),
+        language=json_to_text(supervision.get("language")),
         start=origin + _seconds(supervision.get("start", 0)),
         duration=_seconds(supervision["duration"]) if "duration" in supervision else None,
         channel=channel,
-        extras={name: as_text(value) for name, value in extras.items()},
+        extras={name: json_to_text(value) for name, value in extras.items()},
     )
 
 
 def _seconds(value: object) -> float:
-    seconds = parse_time(as_text(value))
+    seconds = parse_time(json_to_text(value))
     if math.isnan(seconds):
-        raise _Unusable(f"{value!r} is not a time")
+        raise _UnusableRecordError(f"{value!r} is not a time")
     return seconds
 
 
-def _file_and_channel(recording: Record, wanted: int | list[int] | None) -> tuple[str, int]:
+def _file_and_channel(recording: JsonObject, wanted: int | list[int] | None) -> tuple[str, int]:
     channels = [wanted] if isinstance(wanted, int) else wanted or []
     for file in recording["sources"]:
-        held = file["channels"]
-        takes_all = not channels or sorted(channels) == sorted(held)
-        if takes_all or (len(channels) == 1 and channels[0] in held):
+        file_channels = file["channels"]
+        takes_all = not channels or sorted(channels) == sorted(file_channels)
+        if takes_all or (len(channels) == 1 and channels[0] in file_channels):
             if file["type"] == "command":
-                raise _Unusable(COMMANDS_ARE_NOT_RUN)
+                raise _UnusableRecordError(COMMANDS_ARE_NOT_RUN)
             if file["type"] != "file":
-                raise _Unusable(f"its audio is of the type {file['type']}; only files are read")
-            channel = -1 if takes_all else held.index(channels[0])
-            return as_text(file["source"]), channel
-    raise _Unusable(f"no one file holds just the channels {channels}")
+                raise _UnusableRecordError(
+                    f"its audio is of the type {file['type']}; only files are read"
+                )
+            channel = -1 if takes_all else file_channels.index(channels[0])
+            return json_to_text(file["source"]), channel
+    raise _UnusableRecordError(f"no one file holds just the channels {channels}")
 
 
 FORMAT = CorpusFormat("lhotse", recognises, read, ("audio_root",), has_manifest=True)

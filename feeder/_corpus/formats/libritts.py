@@ -1,4 +1,4 @@
-"""LibriTTS: `<speaker>/<chapter>/<id>.wav`, each with an `<id>.normalized.txt`."""
+"""Reads LibriTTS: `<speaker>/<chapter>/<id>.wav`, each with an `<id>.normalized.txt`."""
 
 from feeder._corpus.entry import Entries
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
@@ -7,18 +7,18 @@ from feeder._corpus.parsing.folders import stem
 _TRANSCRIPT = r"\d+_\d+_.+\.normalized\.txt"
 
 
-def recognises(source: CorpusFiles) -> bool:
-    return source.has_file(_TRANSCRIPT)
+def recognises(corpus: CorpusFiles) -> bool:
+    return corpus.has_file(_TRANSCRIPT)
 
 
-def read(source: CorpusFiles) -> Entries:
-    for folder in source.folders():
+def read(corpus: CorpusFiles) -> Entries:
+    for folder in corpus.folders():
         for name in folder.audio:
             clip = stem(name)
             transcript = folder.find(f"{clip}.normalized.txt")
             speaker = clip.partition("_")[0]
-            yield folder.entry(name, transcript, source.settings.encoding, id=clip, speaker=speaker)
-        yield from folder.orphans(_TRANSCRIPT, folder.clips)
+            yield folder.entry(name, transcript, corpus.settings.encoding, id=clip, speaker=speaker)
+        yield from folder.orphan_transcripts(_TRANSCRIPT, folder.clips)
 
 
 FORMAT = CorpusFormat("libritts", recognises, read)

@@ -1,4 +1,4 @@
-"""LJSpeech: `metadata.csv` with `id|text|normalised text`, and audio at `wavs/<id>.wav`."""
+"""Reads LJSpeech: `metadata.csv` with `id|text|normalised text`, and `wavs/<id>.wav`."""
 
 from feeder._codecs.audio import is_audio_name
 from feeder._corpus.entry import Entries
@@ -8,17 +8,17 @@ from feeder._corpus.parsing.tables import DelimitedFile
 _COLUMNS = ["audio", "text", "normalized_text"]
 
 
-def recognises(source: CorpusFiles) -> bool:
-    manifest = source.manifest
+def recognises(corpus: CorpusFiles) -> bool:
+    manifest = corpus.manifest
     if not manifest or not manifest.name.lower().startswith("metadata.csv"):
         return False
-    table = DelimitedFile(source, manifest)
+    table = DelimitedFile(corpus, manifest)
     lists_ids = not table.header and not any(is_audio_name(row[0]) for row in table.sample)
     return lists_ids and table.guess_names() in (_COLUMNS, _COLUMNS[:2])
 
 
-def read(source: CorpusFiles) -> Entries:
-    table = DelimitedFile(source, source.require_manifest())
+def read(corpus: CorpusFiles) -> Entries:
+    table = DelimitedFile(corpus, corpus.require_manifest())
     return table.entries(_COLUMNS[:2] if table.width == 2 else _COLUMNS)
 
 

@@ -1,4 +1,4 @@
-"""A JSON object for each clip, as in NeMo's manifests and Hugging Face's `metadata.jsonl`."""
+"""Reads manifests with a JSON object for each clip: NeMo's, and Hugging Face's JSON Lines."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,40 +10,40 @@ from feeder._corpus.entry import Entries, SkippedClip
 from feeder._corpus.parsing import guess_columns
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
 from feeder._corpus.parsing.json_records import (
-    Record,
-    as_text,
-    entry_of,
+    JsonObject,
+    entry_from_json,
+    json_to_text,
     looks_like_json,
     read_records,
 )
-from feeder._corpus.parsing.schema import Schema, split_setting
+from feeder._corpus.parsing.schema import ColumnSchema, parse_columns_setting
 
 _SAMPLE_RECORDS, _SAMPLE_KEYS = 200, 100
 
 
-def recognises(source: CorpusFiles) -> bool:
-    return looks_like_json(source.opening)
+def recognises(corpus: CorpusFiles) -> bool:
+    return looks_like_json(corpus.opening)
 
 
-def read(source: CorpusFiles) -> Entries:
-    manifest = source.require_manifest()
-    names, renames = split_setting(source.settings.columns)
+def read(corpus: CorpusFiles) -> Entries:
+    manifest = corpus.require_manifest()
+    names, renames = parse_columns_setting(corpus.settings.columns)
     if names:
         raise SettingsError(
             f'The keys in {manifest} have no order, so `columns` takes pairs: ["text=caption"].'
         )
     unused = set(renames)
-    records = read_records(source, manifest)
+    records = read_records(corpus, manifest)
     sample = list(islice(records, _SAMPLE_RECORDS))
     columns = _columns([each[1] for each in sample if not isinstance(each, SkippedClip)])
-    flags = guess_columns.find_flags(columns)
+    flags = guess_columns.find_flag_columns(columns)
     if not renames:
-        guess_columns.refuse_unnamed_text(columns, manifest)
+        guess_columns.check_text_is_named(columns, manifest)
 
     @lru_cache(maxsize=256)
-    def schema_for(keys: tuple[str, ...]) -> Schema:
+    def schema_for(keys: tuple[str, ...]) -> ColumnSchema:
         unused.difference_update(key.strip().lower() for key in keys)
-        return Schema([key.strip() for key in keys], renames, flags)
+        return ColumnSchema([key.strip() for key in keys], renames, flags)
 
     for record in chain(sample, records):
         if isinstance(record, SkippedClip):
@@ -51,20 +51,22 @@ def read(source: CorpusFiles) -> Entries:
             continue
         line, values = record
         schema, cells = schema_for(tuple(values)), list(values.values())
-        place = schema.roles.get("audio")
-        if place is not None and isinstance(cells[place], dict):  # as Hugging Face exports it
-            cells[place] = cells[place].get("path")
-        yield entry_of(schema, cells, str(manifest), line)
+        position = schema.roles.get("audio")
+        if position is not None and isinstance(cells[position], dict):  # as Hugging Face exports it
+            cells[position] = cells[position].get("path")
+        yield entry_from_json(schema, cells, str(manifest), line)
     if unused:
         raise SettingsError(f'`columns` refers to "{min(unused)}", which is no key in {manifest}.')
 
 
-def _columns(records: Sequence[Record]) -> dict[str, list[str]]:
-    """The records as a table, without nested values."""
+def _columns(records: Sequence[JsonObject]) -> dict[str, list[str]]:
+    """Arranges the records as the columns of a table, leaving out nested values."""
     columns = defaultdict[str, list[str]](lambda: [""] * len(records))
     for row, record in enumerate(records):
         for key, value in islice(record.items(), _SAMPLE_KEYS):
-            columns[key.strip()][row] = "" if isinstance(value, list | dict) else as_text(value)
+            columns[key.strip()][row] = (
+                "" if isinstance(value, list | dict) else json_to_text(value)
+            )
     return columns
 
 

@@ -1,4 +1,4 @@
-"""TIMIT: `<speaker>/<sentence>.WAV`, with a `.TXT` that begins with two sample numbers."""
+"""Reads TIMIT: `<speaker>/<sentence>.WAV`, with a `.TXT` that begins with two sample numbers."""
 
 import re
 
@@ -10,24 +10,26 @@ _TRANSCRIPT = r"(sa[12]|s[ix]\d+)\.txt"
 _SAMPLE_NUMBERS = re.compile(r"\A\d+\s+\d+\s*")
 
 
-def recognises(source: CorpusFiles) -> bool:
-    return source.has_file(_TRANSCRIPT)
+def recognises(corpus: CorpusFiles) -> bool:
+    return corpus.has_file(_TRANSCRIPT)
 
 
-def read(source: CorpusFiles) -> Entries:
-    for folder in source.folders():
+def read(corpus: CorpusFiles) -> Entries:
+    for folder in corpus.folders():
         names = set(folder.audio)
         for name in folder.audio:
             if stem(name) in names:  # some copies have a converted SA1.WAV.wav beside SA1.WAV
                 continue
             transcript = folder.find(f"{name.partition('.')[0]}.txt")
             entry = folder.entry(
-                name, transcript, source.settings.encoding, speaker=folder.path.name
+                name, transcript, corpus.settings.encoding, speaker=folder.path.name
             )
             if isinstance(entry, ClipEntry):
                 entry.text = _SAMPLE_NUMBERS.sub("", entry.text)
             yield entry
-        yield from folder.orphans(_TRANSCRIPT, {clip.partition(".")[0] for clip in folder.clips})
+        yield from folder.orphan_transcripts(
+            _TRANSCRIPT, {clip.partition(".")[0] for clip in folder.clips}
+        )
 
 
 FORMAT = CorpusFormat("timit", recognises, read)

@@ -1,4 +1,4 @@
-"""WebDataset: uncompressed tar shards, in which the members with one key make a clip."""
+"""Reads WebDataset: uncompressed tar shards, in which the members with one key make a clip."""
 
 import json
 import logging
@@ -6,52 +6,54 @@ import tarfile
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import BinaryIO
 
 from feeder._codecs.audio import is_audio_name
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
-from feeder._corpus.parsing.guess_columns import find_flags
-from feeder._corpus.parsing.json_records import Record, as_text, entry_of
-from feeder._corpus.parsing.schema import IGNORED, Schema, role_of, split_setting
+from feeder._corpus.parsing.guess_columns import find_flag_columns
+from feeder._corpus.parsing.json_records import JsonObject, entry_from_json, json_to_text
+from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, parse_columns_setting, role_of
+from feeder._io.source import open_file, stat_file
 from feeder._io.text import MAX_LINE_CHARACTERS
 
 log = logging.getLogger("feeder")
 
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
-# A clip's metadata often still tells where in some other file it was cut from.
-_DESCRIBE_THE_ORIGINAL = frozenset({"audio", "id", "start", "end", "duration"})
+# In a clip's metadata, these often describe the original file that the clip was cut from.
+_IGNORED_ROLES = frozenset({"audio", "id", "start", "end", "duration"})
 
 
-def recognises(source: CorpusFiles) -> bool:
-    if not source.path.is_dir():
-        return _is_archive(source.path.name)
-    # A download may still lie beside what was unpacked from it.
+def recognises(corpus: CorpusFiles) -> bool:
+    if not corpus.path.is_dir():
+        return _is_archive(corpus.path.name)
+    # An archive beside audio files is probably the download that they were unpacked from.
     has_shards = False
-    for folder in source.folders():
+    for folder in corpus.folders():
         if folder.audio or folder.find("metadata.csv"):
             return False
         has_shards |= any(map(_is_archive, folder.files))
     return has_shards
 
 
-def read(source: CorpusFiles) -> Entries:
-    names, renames = split_setting(source.settings.columns)
+def read(corpus: CorpusFiles) -> Entries:
+    names, renames = parse_columns_setting(corpus.settings.columns)
     if names:
         log.warning(
             "The keys in %s have no order, so `columns` is ignored. Give it pairs, such as %s.",
-            source.path,
+            corpus.path,
             '["text=caption"]',
         )
-    for shard in _shards(source):
+    for shard in _shards(corpus):
         if shard.name.lower().endswith(_COMPRESSED):
             raise DataError(f"{shard} is compressed, so it cannot be read by offset. Unpack it.")
-        source.watcher.add(shard)
+        corpus.watcher.add(shard)
         try:
-            with tarfile.open(shard, "r:") as archive:
-                for members in _by_key(_whole_members(archive, shard.stat().st_size)):
-                    yield _clip(source, shard, archive, members, renames)
-                if not _ends_properly(shard, archive.offset):
+            with open_file(shard) as file, tarfile.open(fileobj=file, mode="r:") as archive:
+                for members in _group_by_key(_intact_members(archive, stat_file(shard).size)):
+                    yield _clip(corpus, shard, archive, members, renames)
+                if not _has_end_marker(file, archive.offset):
                     raise tarfile.ReadError("no end marker")
         except (tarfile.TarError, OSError) as error:
             yield SkippedClip(
@@ -59,11 +61,11 @@ def read(source: CorpusFiles) -> Entries:
             )
 
 
-def _shards(source: CorpusFiles) -> Iterator[Path]:
-    if not source.path.is_dir():
-        yield source.path
+def _shards(corpus: CorpusFiles) -> Iterator[Path]:
+    if not corpus.path.is_dir():
+        yield corpus.path
         return
-    for folder in source.folders():
+    for folder in corpus.folders():
         yield from (folder.path / name for name in folder.files if _is_archive(name))
 
 
@@ -71,16 +73,16 @@ def _is_archive(name: str) -> bool:
     return name.lower().endswith((".tar", *_COMPRESSED))
 
 
-def _whole_members(archive: tarfile.TarFile, size: int) -> Iterator[tarfile.TarInfo]:
-    """As far as the archive is sound. `_ends_properly` tells whether that is all of it."""
+def _intact_members(archive: tarfile.TarFile, size: int) -> Iterator[tarfile.TarInfo]:
+    """Yields the members before any damage. `_has_end_marker` tells whether those are all."""
     with suppress(tarfile.ReadError):
         for member in archive:
             if _is_content(member) and member.offset_data + member.size <= size:
                 yield member
 
 
-def _by_key(members: Iterable[tarfile.TarInfo]) -> list[list[tarfile.TarInfo]]:
-    """Each clip's members, wherever they lie. A name that comes again begins another clip."""
+def _group_by_key(members: Iterable[tarfile.TarInfo]) -> list[list[tarfile.TarInfo]]:
+    """Groups each clip's members, in any order. A repeated name begins another clip."""
     clips = []
     latest: dict[str, list[tarfile.TarInfo]] = {}
     for member in members:
@@ -101,15 +103,14 @@ def _key(member: tarfile.TarInfo) -> str:
     return folder + slash + name.partition(".")[0]
 
 
-def _ends_properly(shard: Path, offset: int) -> bool:
-    """`tarfile` takes a cut or a damaged header for the end."""
-    with shard.open("rb") as file:
-        file.seek(offset)
-        return file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
+def _has_end_marker(file: BinaryIO, offset: int) -> bool:
+    """Checks the archive's end, since `tarfile` takes a truncated or damaged header for it."""
+    file.seek(offset)
+    return file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
 
 
 def _clip(
-    source: CorpusFiles,
+    corpus: CorpusFiles,
     shard: Path,
     archive: tarfile.TarFile,
     members: list[tarfile.TarInfo],
@@ -119,23 +120,23 @@ def _clip(
     audio = [member for member in members if is_audio_name(member.name)]
     if len(audio) != 1:
         return SkippedClip(str(shard), 0, f"{len(audio)} audio files, not one, have the key {key}")
-    values: Record = {}
+    values: JsonObject = {}
     try:
         for member in members:
-            values |= _values(archive, member, source.settings.encoding or "utf-8-sig")
+            values |= _read_columns(archive, member, corpus.settings.encoding or "utf-8-sig")
     except (ValueError, RecursionError) as error:
         return SkippedClip(str(shard), 0, f"unreadable text or JSON ({error}): {key}")
-    names = [IGNORED if role_of(name) in _DESCRIBE_THE_ORIGINAL else name for name in values]
-    flags = find_flags({name: [as_text(value)] for name, value in values.items()})
-    schema = Schema(["audio", "id", *names], renames, flags)
-    entry = entry_of(schema, [str(shard), key, *values.values()], str(shard), 0)
+    names = [IGNORED if role_of(name) in _IGNORED_ROLES else name for name in values]
+    flags = find_flag_columns({name: [json_to_text(value)] for name, value in values.items()})
+    schema = ColumnSchema(["audio", "id", *names], renames, flags)
+    entry = entry_from_json(schema, [str(shard), key, *values.values()], str(shard), 0)
     if isinstance(entry, SkippedClip):
         return entry._replace(cause=f"{entry.cause}: {key}")
     entry.member = (audio[0].offset_data, audio[0].size)
     return entry
 
 
-def _values(archive: tarfile.TarFile, member: tarfile.TarInfo, encoding: str) -> Record:
+def _read_columns(archive: tarfile.TarFile, member: tarfile.TarInfo, encoding: str) -> JsonObject:
     suffix = member.name.rpartition(".")[2].lower()
     file = archive.extractfile(member) if suffix in ("txt", "json") else None
     if file is None:

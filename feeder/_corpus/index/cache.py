@@ -1,4 +1,4 @@
-"""Keeps snapshots on disk, and decides when a corpus needs a new one.
+"""Caches the snapshots of a corpus's index on disk, and decides when to build a new one.
 
     <cache>/<key of the settings>/current                  the newest snapshot's digest
     <cache>/<key of the settings>/<digest>/index-N.arrays
@@ -22,22 +22,30 @@ from feeder._core.parallel import Progress
 from feeder._corpus import file_watcher
 from feeder._corpus.detect import choose_format, unread_text_files
 from feeder._corpus.file_scanner import FileScanner
+from feeder._corpus.formats.user import user_format
 from feeder._corpus.index import build
 from feeder._corpus.index.array_reader import ArrayFiles
 from feeder._corpus.index.index import CorpusIndex
-from feeder._corpus.index.listing import gather
+from feeder._corpus.index.listing import build_listing
 from feeder._corpus.index.probing import forget_lengths, probe_files
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.cache_files import load_arrays, locked, save_arrays, write_atomically
 
 VERSION = 1
-"""Raise this when the arrays change, or a reader makes something else of the same files.
+"""Raise this when the arrays change, or when a reader gives other entries for the same files.
 
 Saved runs name their snapshots, so `open_snapshot` must then still find and read the older ones.
 """
 
-_MAX_PASSED_OVER = 5
+MIN_SNAPSHOTS = 8
+"""How many of the newest snapshots are never pruned.
+
+Ranks may lag, and a run may resume from a recent checkpoint only to call `refresh()`.
+"""
+
+_MAX_UNREAD_FILES = 5
+_SAMPLE_FILES = 64
 
 
 def open_index(
@@ -48,55 +56,58 @@ def open_index(
     progress: Progress | None = None,
     verify: bool = False,
 ) -> CorpusIndex:
-    """The corpus as it is now, judged by its manifests and folders; with `verify`, by every file.
+    """Returns the corpus's current index, and builds it first if the corpus has changed.
 
-    While files are examined, `progress` is called in this thread with (done, total).
+    Changes are detected from manifests and folders, or with `verify` from every file. While files
+    are scanned, `progress` is called in this thread with (done, total).
     """
-    home = _home(settings, cache)
-    if not verify and (index := _current(home, settings)) and _is_fresh(index):
+    cache_folder = _cache_folder(settings, cache)
+    reader_version = user_format(settings).version if settings.has_user_reader else None
+    index = None if verify else _open_current(cache_folder, settings)
+    if index and _is_fresh(index, reader_version):
         return index
     watcher = file_watcher.FileWatcher(cache)
-    source = CorpusFiles(settings, watcher, FileScanner(watcher, home, workers, progress))
-    with locked(home):
-        index = _current(home, settings)
-        if not verify and index and _is_fresh(index):
+    corpus = CorpusFiles(settings, watcher, FileScanner(watcher, cache_folder, workers, progress))
+    with locked(cache_folder):
+        index = _open_current(cache_folder, settings)
+        if not verify and index and _is_fresh(index, reader_version):
             return index
-        return _renew(source, home, index, workers, progress)
+        return _rebuild(corpus, cache_folder, index, workers, progress)
 
 
 def open_snapshot(settings: CorpusSettings, cache: Path, digest: str) -> CorpusIndex | None:
-    """The snapshot of this corpus that has `digest`, if it is still kept."""
-    return _snapshot(_home(settings, cache), settings, digest)
+    """Returns the snapshot of this corpus that has `digest`, if it is still in the cache."""
+    return _open_digest(_cache_folder(settings, cache), settings, digest)
 
 
-def pinned(settings: CorpusSettings, cache: Path) -> CorpusSettings:
-    """With the format and the manifest spelt out, so that no file added later can change them."""
-    source = CorpusFiles(settings, file_watcher.FileWatcher(cache))
-    chosen = choose_format(source)
-    path = str(source.require_manifest()) if chosen.has_manifest else settings.path
+def with_explicit_format(settings: CorpusSettings, cache: Path) -> CorpusSettings:
+    """Fills in the detected format and manifest, so that files added later cannot change them."""
+    corpus = CorpusFiles(settings, file_watcher.FileWatcher(cache))
+    chosen = choose_format(corpus)
+    path = str(corpus.require_manifest()) if chosen.has_manifest else settings.path
     return msgspec.structs.replace(settings, path=path, format=chosen.name)
 
 
-def _home(settings: CorpusSettings, cache: Path) -> Path:
+def _cache_folder(settings: CorpusSettings, cache: Path) -> Path:
     fields = {name: getattr(settings, name) for name in CorpusSettings.__struct_fields__}
-    # Leaving out what is unset lets a new setting come without losing the old snapshots.
+    # Unset values are left out, so that adding a setting to Feeder keeps the old snapshots.
     key = json.dumps({name: value for name, value in fields.items() if value}, sort_keys=True)
     return cache / f"corpus-v{VERSION}-{hashlib.blake2b(key.encode(), digest_size=8).hexdigest()}"
 
 
-def _current(home: Path, settings: CorpusSettings) -> CorpusIndex | None:
+def _open_current(cache_folder: Path, settings: CorpusSettings) -> CorpusIndex | None:
     try:
-        return _snapshot(home, settings, (home / "current").read_text("latin-1"))
+        return _open_digest(cache_folder, settings, (cache_folder / "current").read_text("latin-1"))
     except OSError:
         return None
 
 
-def _snapshot(home: Path, settings: CorpusSettings, digest: str) -> CorpusIndex | None:
-    folder = next((child for child in home.glob("*") if child.name == digest), None)
+def _open_digest(cache_folder: Path, settings: CorpusSettings, digest: str) -> CorpusIndex | None:
+    folder = next((child for child in cache_folder.glob("*") if child.name == digest), None)
     if folder is None:
         return None
     tried = None
-    # A newer revision may take the place of the one listed before that is opened.
+    # Another process may replace the newest revision between listing and opening it.
     while (revisions := _revisions(folder)) and revisions[-1] != tried:
         tried = revisions[-1]
         if arrays := load_arrays(tried):
@@ -108,68 +119,69 @@ def _revisions(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"index-{'[0-9]' * 8}.arrays"))
 
 
-def _is_fresh(index: CorpusIndex) -> bool:
-    return index.metadata["codecs"] == ffmpeg.is_installed() and file_watcher.unchanged(
-        index.metadata["stamps"]
+def _is_fresh(index: CorpusIndex, reader_version: str | None) -> bool:
+    return (
+        index.metadata.get("reader_version") == reader_version
+        and index.metadata["codecs"] == ffmpeg.is_installed()
+        and file_watcher.unchanged(index.metadata["stamps"])
     )
 
 
-def _renew(
-    source: CorpusFiles,
-    home: Path,
+def _rebuild(
+    corpus: CorpusFiles,
+    cache_folder: Path,
     earlier: CorpusIndex | None,
     workers: int,
     progress: Progress | None,
 ) -> CorpusIndex:
-    chosen = choose_format(source)
-    listing = gather(chosen.read(source), source)
-    probes = probe_files(listing, source.watcher, earlier, workers, progress)
-    if chosen.has_manifest and not source.settings.columns:
-        forget_lengths(listing, probes, source.settings.speaker)
-    arrays, notes = build.build(listing, probes, source.settings)
-    digest = notes["digest"]
-    is_bare = not (chosen.has_manifest or len(listing.texts.data) or notes["arrays"])
-    seeks_text = is_bare and source.path.is_dir()
-    notes |= {
+    chosen = choose_format(corpus)
+    listing = build_listing(chosen.read(corpus), corpus)
+    probes = probe_files(listing, corpus.watcher, earlier, workers, progress)
+    if chosen.has_manifest and not corpus.settings.columns:
+        forget_lengths(listing, probes, corpus.settings.speaker)
+    arrays, metadata = build.build(listing, probes, corpus.settings)
+    digest = metadata["digest"]
+    has_only_audio = not (chosen.has_manifest or len(listing.texts.data) or metadata["arrays"])
+    may_lack_text = has_only_audio and corpus.path.is_dir() and not corpus.settings.has_user_reader
+    metadata |= {
         "format": chosen.name,
-        "manifest": str(source.manifest) if chosen.has_manifest else None,
-        "passed_over": unread_text_files(source, _MAX_PASSED_OVER) if seeks_text else [],
-        "recipe": source.metadata.recipe or chosen.recipe,
+        "manifest": str(corpus.manifest) if chosen.has_manifest else None,
+        "passed_over": unread_text_files(corpus, _MAX_UNREAD_FILES) if may_lack_text else [],
+        "recipe": corpus.metadata.recipe or chosen.recipe,
         "codecs": ffmpeg.is_installed(),
-        "settled": source.watcher.settled,
-        "stamps": source.watcher.stamps,
+        "settled": corpus.watcher.settled,
+        "stamps": corpus.watcher.stamps,
     }
-    arrays["notes"] = np.frombuffer(json.dumps(notes).encode(), np.uint8)
+    if chosen.version is not None:
+        metadata["reader_version"] = chosen.version
+    arrays["notes"] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
 
-    folder = home / digest
+    folder = cache_folder / digest
     outdated = _revisions(folder)
     number = int(outdated[-1].stem.removeprefix("index-")) + 1 if outdated else 0
     index = CorpusIndex(
-        save_arrays(folder / f"index-{number:08}.arrays", arrays), folder, source.settings
+        save_arrays(folder / f"index-{number:08}.arrays", arrays), folder, corpus.settings
     )
-    write_atomically(home / "current", digest.encode())
+    write_atomically(cache_folder / "current", digest.encode())
     for path in outdated:
         with suppress(OSError):
             path.unlink()
-    if source.settings.optional:
-        prune([file for each in home.iterdir() for file in _revisions(each)[-1:]])
+    if corpus.settings.optional:
+        _prune_snapshots(
+            [file for each in cache_folder.iterdir() for file in _revisions(each)[-1:]]
+        )
     return index
 
 
-# MERGED: Removes the snapshots of a corpus whose files a trainer replaces in every epoch.
+def _prune_snapshots(revisions: list[Path]) -> None:
+    """Removes old snapshots of a corpus whose files the trainer replaces in every epoch.
 
-
-KEPT_SNAPSHOTS = 8
-"""Ranks may lag, and a run may resume from a recent checkpoint only to call `refresh()`."""
-_SAMPLE_FILES = 64
-
-
-def prune(revisions: list[Path]) -> None:
-    """`revisions` holds each snapshot's file. One that can still be served stays at any age."""
+    `revisions` holds each snapshot's file. A snapshot that can still be served is never removed.
+    """
     with suppress(OSError):
         newest_first = sorted(revisions, key=lambda file: -file.stat().st_mtime_ns)
-        # Older ones have been looked at before, and a corpus that only grows has many.
-        for file in newest_first[KEPT_SNAPSHOTS : 2 * KEPT_SNAPSHOTS]:
+        # Still older ones were checked by earlier calls, and a growing corpus has many of them.
+        for file in newest_first[MIN_SNAPSHOTS : 2 * MIN_SNAPSHOTS]:
             arrays = load_arrays(file)
             is_outdated = arrays and _is_mostly_replaced(arrays)
             del arrays  # Windows cannot remove a mapped file

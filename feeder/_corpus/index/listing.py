@@ -1,4 +1,4 @@
-"""Gathers a reader's entries into columns."""
+"""Collects the entries that a reader yields into columns."""
 
 import math
 import os
@@ -20,7 +20,7 @@ from feeder._corpus.columns import (
 )
 from feeder._corpus.entry import ClipEntry, CorpusMetadata, Entries, SkippedClip
 from feeder._corpus.index.array_columns import ArrayColumns, ArraysBuilder
-from feeder._corpus.index.paths import choose_locator
+from feeder._corpus.index.paths import choose_resolver
 from feeder._corpus.parsing.files import CorpusFiles
 
 MAX_EXTRA_COLUMNS = 256
@@ -29,15 +29,15 @@ _SAMPLE_ENTRIES = 1000
 
 @dataclass
 class Listing:
-    """Every entry of a corpus, usable or not: one row each."""
+    """All entries of a corpus as columns, one row each, before unusable clips are dropped."""
 
     manifests: CategoryColumn
     lines: NDArray[np.int64]
     paths: StringColumn
-    """Of the audio files; for a row without one, of the file that describes it."""
+    """Each row's audio file or, if it has none, the file that describes the row."""
     has_file: NDArray[np.bool_]
     members: NDArray[np.int64]
-    """[rows, 2]: offset and length."""
+    """[rows, 2]: the offset and length of the audio in its archive."""
     ids: StringColumn
     has_own_id: NDArray[np.bool_]
     texts: StringColumn
@@ -45,28 +45,30 @@ class Listing:
     languages: CategoryColumn
     starts: NDArray[np.float64]
     durations: NDArray[np.float64]
-    """Like `starts`: seconds, or NaN where not stated."""
+    """In seconds, like `starts`. Both are NaN where the corpus does not state them."""
     channels: NDArray[np.int64]
     extras: dict[str, StringColumn]
     arrays: ArrayColumns
     samples: NDArray[np.int64]
     sample_rates: NDArray[np.int64]
-    """Like `samples`: -1 where not stated."""
+    """This and `samples` are -1 where the corpus does not state them."""
     facts: CorpusMetadata
     skipped: list[tuple[int, SkippedClip]]
-    """What the reader left out, each with the row that it comes before."""
+    """The clips that the reader left out, each with the number of the row that follows it."""
 
     def __len__(self) -> int:
         return len(self.lines)
 
 
-def gather(entries: Entries, source: CorpusFiles) -> Listing:
-    entries = map(_checked, entries)
+def build_listing(entries: Entries, corpus: CorpusFiles) -> Listing:
+    entries = map(_validate, entries)
     sample = list(islice(entries, _SAMPLE_ENTRIES))
     with_audio = [each for each in sample if isinstance(each, ClipEntry) and each.audio]
-    locate = choose_locator(with_audio, source)
-    arrays = ArraysBuilder(source.scanner.stamp)
-    settings = source.settings
+    resolve = choose_resolver(with_audio, corpus)
+    arrays = ArraysBuilder(corpus.scanner.stamp)
+    settings = corpus.settings
+    root = corpus.metadata.path_root
+    id_prefix = root.as_posix().rstrip("/") + "/" if root else ""
     manifests, speakers, languages = (
         CategoryColumnBuilder(),
         CategoryColumnBuilder(),
@@ -81,15 +83,15 @@ def gather(entries: Entries, source: CorpusFiles) -> Listing:
         if isinstance(entry, SkippedClip):
             skipped.append((rows, entry))
             continue
-        if entry.arrays and (fault := next(arrays.faults(entry.arrays), None)):
-            skipped.append((rows, _printable(SkippedClip(entry.file, entry.line, fault))))
+        if entry.arrays and (error := next(arrays.faults(entry.arrays), None)):
+            skipped.append((rows, _printable(SkippedClip(entry.file, entry.line, error))))
             continue
         arrays.append(rows, entry.arrays)
-        path = locate(entry.audio) if entry.audio else entry.file
-        source.watcher.add_folder_of(path)
+        path = resolve(entry.audio) if entry.audio else entry.file
+        corpus.watcher.add_folder_of(path)
         manifests.append(entry.file if entry.line else "")
         paths.append(path)
-        ids.append(entry.id or entry.audio)
+        ids.append(entry.id or entry.audio.removeprefix(id_prefix))
         texts.append(entry.text)
         speakers.append(entry.speaker or settings.speaker)
         languages.append(entry.language or settings.language)
@@ -120,7 +122,7 @@ def gather(entries: Entries, source: CorpusFiles) -> Listing:
         samples=integer_columns[:, 6],
         sample_rates=integer_columns[:, 7],
         arrays=arrays.finish(),
-        facts=source.metadata,
+        facts=corpus.metadata,
         paths=paths.finish(),
         ids=ids.finish(),
         texts=texts.finish(),
@@ -133,8 +135,8 @@ def gather(entries: Entries, source: CorpusFiles) -> Listing:
     )
 
 
-def _checked(entry: ClipEntry | SkippedClip) -> ClipEntry | SkippedClip:
-    """File names and JSON escapes can hold what no path or message can carry."""
+def _validate(entry: ClipEntry | SkippedClip) -> ClipEntry | SkippedClip:
+    """Skips an entry with values that cannot be stored, as odd file names and JSON can give."""
     if isinstance(entry, SkippedClip):
         return _printable(entry)
     strings = (entry.id or entry.audio, entry.text, entry.speaker, entry.language)
@@ -155,6 +157,7 @@ def _checked(entry: ClipEntry | SkippedClip) -> ClipEntry | SkippedClip:
 
 
 def _printable(skipped: SkippedClip) -> SkippedClip:
+    """Escapes characters that UTF-8 cannot encode."""
     file, cause = (
         text.encode(errors="backslashreplace").decode() for text in (skipped.file, skipped.cause)
     )

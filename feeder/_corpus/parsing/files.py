@@ -1,4 +1,4 @@
-"""A reader's view of a corpus. What is read through it is watched for changes."""
+"""Defines a corpus format, and the object through which its reader gets at the files."""
 
 import os
 import re
@@ -12,7 +12,7 @@ from feeder._core.errors import DataError
 from feeder._corpus.entry import CorpusMetadata, Entries, SkippedClip
 from feeder._corpus.file_scanner import FileScanner, Found
 from feeder._corpus.file_watcher import FileWatcher
-from feeder._corpus.parsing.folders import Folder, walk
+from feeder._corpus.parsing.folders import CorpusFolder, walk
 from feeder._corpus.parsing.manifests import find_manifest
 from feeder._corpus.settings import CorpusSettings
 from feeder._io import text
@@ -20,14 +20,32 @@ from feeder._io import text
 _SAMPLE_FOLDERS = 3
 
 
+class CorpusFormat(NamedTuple):
+    """A corpus format: its name, a function that detects it and a function that reads it."""
+
+    name: str
+    recognises: Callable[["CorpusFiles"], bool]
+    read: Callable[["CorpusFiles"], Entries]
+    settings: tuple[str, ...] = ()
+    """Which of the settings `columns` and `audio_root` the reader supports."""
+    has_manifest: bool = False
+    """Whether the reader reads `CorpusFiles.manifest`."""
+    recipe: str | None = None
+    """The recipe that `feeder init` offers for this format."""
+    version: str | None = None
+    """The version of a user's reader. An index that another version built is built again."""
+
+
 class CorpusFiles:
+    """Gives a built-in reader the files of a corpus, and watches what it reads for changes."""
+
     def __init__(
-        self, settings: CorpusSettings, watch: FileWatcher, examiner: FileScanner | None = None
+        self, settings: CorpusSettings, watcher: FileWatcher, scanner: FileScanner | None = None
     ) -> None:
         self.settings = settings
         self.path = Path(settings.path).absolute()
-        self.watcher = watch
-        self.scanner = examiner or FileScanner(watch)
+        self.watcher = watcher
+        self.scanner = scanner or FileScanner(watcher)
         self.metadata = CorpusMetadata()
         if settings.encoding is not None:
             text.check_encoding(settings.encoding)
@@ -36,34 +54,34 @@ class CorpusFiles:
                 raise DataError(f"{path} does not exist. Correct the corpus's `{name}`.")
 
     def lines(self, file: Path) -> Iterator[tuple[int, str]]:
-        """The lines of a manifest that are not blank, with their numbers."""
+        """Yields the number and the text of each line of a manifest that is not blank."""
         self.watcher.add(file)
         return text.read_lines(file, self.settings.encoding)
 
-    def keyed_lines(self, file: Path) -> Iterator[tuple[int, str, str]]:
-        """Number, key and value of each line like "key some value"."""
+    def key_value_lines(self, file: Path) -> Iterator[tuple[int, str, str]]:
+        """Yields the number, key and value of each line like "key some value"."""
         for number, line in self.lines(file):
             key, *value = line.split(maxsplit=1)
             yield number, key, "".join(value).strip()
 
-    def folders(self) -> Iterator[Folder]:
-        """The corpus's folder and all below it, sorted."""
+    def folders(self) -> Iterator[CorpusFolder]:
+        """Yields the corpus's folder and all folders below it, in sorted order."""
         if not self.path.is_dir():
             raise DataError(f"{self.path} is a file, but its `format` is one for folders.")
         return walk(self.path, self.watcher)
 
     def scan(
-        self, paths: Sequence[str], look: Callable[[str], Found], kind: type[Found], name: str
+        self, paths: Sequence[str], inspect: Callable[[str], Found], kind: type[Found], name: str
     ) -> Iterator[Found | SkippedClip]:
-        """What `look` finds in each file, in parallel, or found there before. See `Examiner`."""
-        return self.scanner.scan(paths, look, kind, name)
+        """Calls `inspect` on each file in parallel, and caches the results. See `FileScanner`."""
+        return self.scanner.scan(paths, inspect, kind, name)
 
     def unpack(self, path: str, pieces: Iterable[bytes]) -> str:
-        """The path of a file in the cache that holds `pieces`, the unpacked content of `path`."""
+        """Writes `pieces`, the decompressed content of `path`, to the cache. Returns its path."""
         return self.scanner.unpack(path, os.path.relpath(path, self.path), pieces)
 
     def has_file(self, pattern: str) -> bool:
-        """Whether a name in one of the first folders that hold audio matches `pattern`."""
+        """Tells whether a name in one of the first folders with audio matches `pattern`."""
         return any(re.fullmatch(pattern, name, re.IGNORECASE) for name in self._sample_names)
 
     @cached_property
@@ -75,7 +93,7 @@ class CorpusFiles:
 
     @property
     def opening(self) -> str:
-        """How the manifest begins."""
+        """The first few thousand characters of the manifest."""
         if self.manifest is None:
             return ""
         return text.read_opening(self.manifest, self.settings.encoding).lstrip()
@@ -87,20 +105,8 @@ class CorpusFiles:
 
     @cached_property
     def _sample_names(self) -> list[str]:
-        """Empty where the corpus has a manifest, which knows better than the names do."""
+        """File names for detection. There are none if a manifest exists, as that is more exact."""
         if self.manifest:
             return []
         with_audio = (folder for folder in self.folders() if folder.audio)
         return [name for each in islice(with_audio, _SAMPLE_FOLDERS) for name in each.files[:100]]
-
-
-class CorpusFormat(NamedTuple):
-    name: str
-    recognises: Callable[[CorpusFiles], bool]
-    read: Callable[[CorpusFiles], Entries]
-    settings: tuple[str, ...] = ()
-    """Which of `columns` and `audio_root` it heeds."""
-    has_manifest: bool = False
-    """Whether it reads `Source.manifest`."""
-    recipe: str | None = None
-    """The recipe that `feeder init` offers for it."""

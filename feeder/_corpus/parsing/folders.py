@@ -1,4 +1,4 @@
-"""The tree walker that the formats share."""
+"""Walks the folders of a corpus, and pairs audio files with their transcript files."""
 
 import os
 import re
@@ -14,30 +14,32 @@ from feeder._corpus.entry import ClipEntry, SkippedClip
 from feeder._corpus.file_watcher import FileWatcher
 from feeder._io.text import MAX_LINE_CHARACTERS, read_document
 
-_CLUTTER = frozenset({"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN"})
+_SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN"})
 
 
 @dataclass(frozen=True)
-class Folder:
+class CorpusFolder:
+    """One folder of a corpus, with the names of the files in it."""
+
     path: Path
     parts: tuple[str, ...]
-    """The names that lead here from the corpus's folder."""
+    """The folder's path below the corpus's folder, as a tuple of names."""
     files: list[str]
-    """Sorted names."""
+    """The file names, sorted."""
 
     @cached_property
     def audio(self) -> list[str]:
         return [name for name in self.files if is_audio_name(name)]
 
     def find(self, *names: str) -> Path | None:
-        """The first of `names` that is here, in any letter case."""
+        """Returns the path of the first of `names` that exists here, in any letter case."""
         for name in names:
             if found := self._by_lower_case.get(name.lower()):
                 return self.path / (name if name in self._names else found)
         return None
 
     def sidecar(self, audio: str) -> Path | None:
-        """The transcript that is named after the audio file `audio`."""
+        """Finds the transcript file that is named after the audio file `audio`."""
         clip = stem(audio)
         return self.find(f"{clip}.normalized.txt", f"{clip}.txt", f"{clip}.lab", f"{audio}.txt")
 
@@ -46,8 +48,8 @@ class Folder:
         """The stems of the audio files, in lower case."""
         return {stem(name).lower() for name in self.audio}
 
-    def orphans(self, transcripts: str, clips: Container[str]) -> Iterator[SkippedClip]:
-        """The files that match the pattern `transcripts`, and are named after none of `clips`."""
+    def orphan_transcripts(self, transcripts: str, clips: Container[str]) -> Iterator[SkippedClip]:
+        """Reports files that match the regex `transcripts` but are named after none of `clips`."""
         for name in filter(re.compile(transcripts, re.IGNORECASE).fullmatch, self.files):
             if not any(name[: dot.start()].lower() in clips for dot in re.finditer(r"\.", name)):
                 yield SkippedClip(str(self.path / name), 0, "a transcript without audio")
@@ -61,7 +63,7 @@ class Folder:
         id: str = "",
         speaker: str = "",
     ) -> ClipEntry | SkippedClip:
-        """The clip in the file `name`, whose text is all of the file `transcript`."""
+        """Makes the entry for the audio file `name`, with the text of the file `transcript`."""
         path = f"{self.path}{os.sep}{name}"
         try:
             text = read_document(transcript, encoding, MAX_LINE_CHARACTERS) if transcript else ""
@@ -79,9 +81,9 @@ class Folder:
         return {name.lower(): name for name in self.files if not is_audio_name(name)}
 
 
-def walk(root: Path, watch: FileWatcher) -> Iterator[Folder]:
-    """Each folder before those inside it. Links are followed once; hidden names are passed over."""
-    visited = {watch.cache}
+def walk(root: Path, watcher: FileWatcher) -> Iterator[CorpusFolder]:
+    """Yields each folder before its subfolders. Follows links once, and skips hidden names."""
+    visited = {watcher.cache}
     pending: list[tuple[str, ...]] = [()]
     while pending:
         parts = pending.pop()
@@ -89,9 +91,9 @@ def walk(root: Path, watch: FileWatcher) -> Iterator[Folder]:
         if (real := path.resolve()) in visited:
             continue
         visited.add(real)
-        watch.add(path)
-        folders, files = _list(path)
-        yield Folder(path, parts, sorted(files))
+        watcher.add(path)
+        folders, files = _list_children(path)
+        yield CorpusFolder(path, parts, sorted(files))
         pending += [(*parts, name) for name in sorted(folders, reverse=True)]
 
 
@@ -99,27 +101,29 @@ def stem(name: str) -> str:
     return name.rpartition(".")[0]
 
 
-def folded(name: str) -> str:
+def fold_name(name: str) -> str:
+    """Normalises letter case and Unicode form, for comparing names."""
     return unicodedata.normalize("NFC", name).casefold()
 
 
-def clip_name(name: str) -> str:
-    """The same for a file in any letter case, Unicode form or audio format."""
-    return folded(stem(name) if is_audio_name(name) else name)
+def clip_key(name: str) -> str:
+    """Returns a key that is equal for a file in any letter case, Unicode form or audio format."""
+    return fold_name(stem(name) if is_audio_name(name) else name)
 
 
 def one_line(text: str) -> str:
+    """Trims a transcript, and replaces its line breaks with spaces."""
     text = text.strip()
     return " ".join(filter(None, map(str.strip, text.splitlines()))) if "\n" in text else text
 
 
-def _list(path: Path) -> tuple[list[str], list[str]]:
+def _list_children(path: Path) -> tuple[list[str], list[str]]:
     folders: list[str] = []
     files: list[str] = []
     try:
         with os.scandir(path) as children:
             for child in children:
-                if not child.name.startswith(".") and child.name not in _CLUTTER:
+                if not child.name.startswith(".") and child.name not in _SYSTEM_FOLDERS:
                     (folders if _is_folder(child) else files).append(child.name)
     except OSError as error:
         raise DataError(f"Cannot list the folder {path}: {error.strerror}.") from error
@@ -129,5 +133,5 @@ def _list(path: Path) -> tuple[list[str], list[str]]:
 def _is_folder(child: os.DirEntry[str]) -> bool:
     try:
         return child.is_dir()
-    except OSError:  # such as a link that leads to itself
+    except OSError:  # for example, a link that points to itself
         return False

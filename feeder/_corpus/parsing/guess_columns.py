@@ -1,4 +1,4 @@
-"""Tells from their content what a table's columns are, where no header does or one misleads."""
+"""Guesses what a table's columns mean from their content, if the header is absent or unclear."""
 
 import re
 from collections import Counter
@@ -9,14 +9,14 @@ from pathlib import Path
 
 from feeder._codecs.audio import is_audio_name
 from feeder._core.errors import DataError
-from feeder._corpus.parsing.schema import IGNORED, Schema, role_of
+from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, role_of
 
 _LANGUAGE = re.compile(
     r"(?i)(all_)?(ar|cs|da|de|el|en|es|fi|fr|he|hi|hu|id|it|ja|jp|ko|kr|nl|pl|pt|ro|ru|sv|th|tr|uk"
     r"|vi|yue|zh|auto|english|chinese|japanese|korean|cantonese)"
     r"([-_]([a-z]{2}|han[st]|latn|cyrl|cmn|yue))?"
 )
-# Such as "JP" or "en_jo". "EN" and "ZH" are far more often languages.
+# Codes such as "JP" or "en_jo" could name speakers. "EN" and "ZH" are nearly always languages.
 _LIKE_INITIALS = re.compile(r"[A-Z][A-Za-z]|..[-_](?!us|gb|uk|au|in|cn|tw|hk|br|pt|mx|es)[a-z]{2}")
 _ABBREVIATED_NAME = re.compile(r"(\w\.)+\w\.|.+ (\w|Jr|Sr)\.")
 _FLAG = re.compile(r"(?i)true|false|yes|no|[tfyn01]")
@@ -28,7 +28,7 @@ Column = Sequence[str]
 
 
 def guess_width(rows: Sequence[Sequence[str]], delimiter: str) -> int | None:
-    """The usual number of cells in a row; None if two numbers are as usual."""
+    """Returns the most common number of cells in a row, or None if there is a tie."""
     counts = Counter(_width(cells, delimiter) for cells in rows if len(cells) > 1).most_common(2)
     if len(counts) == 2 and counts[0][1] == counts[1][1]:
         return None
@@ -36,39 +36,39 @@ def guess_width(rows: Sequence[Sequence[str]], delimiter: str) -> int | None:
 
 
 def guess_names(rows: Sequence[Sequence[str]], delimiter: str, width: int) -> list[str] | None:
-    """A name for each column; None where the content allows two readings."""
+    """Returns a name for each column, or None if the content is ambiguous."""
     full = [cells for cells in rows if _width(cells, delimiter) == width] or rows
-    columns = [[cells[place].strip() for cells in full] for place in range(width)]
+    columns = [[cells[position].strip() for cells in full] for position in range(width)]
     names = [IGNORED] * width
-    audio = find_audio(columns) or 0
+    audio = find_audio_column(columns) or 0
     names[audio] = "audio"
-    others = [place for place in range(width) if place != audio and any(columns[place])]
+    others = [position for position in range(width) if position != audio and any(columns[position])]
 
-    def take(name: str, places: Sequence[int], fits: Callable[[Column], bool]) -> None:
-        if fitting := [place for place in places if fits(columns[place])]:
+    def assign(name: str, positions: Sequence[int], fits: Callable[[Column], bool]) -> None:
+        if fitting := [position for position in positions if fits(columns[position])]:
             names[fitting[-1]] = name
             others.remove(fitting[-1])
 
-    take("id", [place for place in others if place < audio], _is_id)
-    take("duration", others, _is_seconds)
+    assign("id", [position for position in others if position < audio], _is_id)
+    assign("duration", others, _is_seconds)
     if len(others) > 1:
-        take("language", others, _is_language)
-    if len(others) == 3:  # GPT-SoVITS, in a language that is not known here
-        take("language", others[1:2], _is_code)
+        assign("language", others, _is_language)
+    if len(others) == 3:  # a GPT-SoVITS list in a language that `_LANGUAGE` lacks
+        assign("language", others[1:2], _is_code)
     if len(others) == 1 and not any(columns[-1]) and _repeats_names(columns[others[0]]):
-        names[others.pop()], names[-1] = "speaker", "text"  # which is still to be written
-    rest = _name_speaker_and_texts([columns[place] for place in others], columns[audio])
+        names[others.pop()], names[-1] = "speaker", "text"  # the texts are not written yet
+    rest = _name_speaker_and_texts([columns[position] for position in others], columns[audio])
     if rest is None:
         return None
-    for place, name in zip(others, rest, strict=True):
-        names[place] = name
+    for position, name in zip(others, rest, strict=True):
+        names[position] = name
     if "language" in names and "speaker" not in names:
         return None if _could_be_speakers(columns[names.index("language")]) else names
     return names
 
 
-def find_flags(columns: Mapping[str, Column]) -> set[str]:
-    """Columns named like `normalized` that tell whether the text is, and do not hold it."""
+def find_flag_columns(columns: Mapping[str, Column]) -> set[str]:
+    """Finds columns named like `normalized` that hold yes or no instead of a normalised text."""
     texts = [column for name, column in columns.items() if role_of(name) == "text"]
     return {
         name
@@ -77,13 +77,16 @@ def find_flags(columns: Mapping[str, Column]) -> set[str]:
         and (texts or not name.lower().endswith(("text", "transcription")))
         and any(column)
         and _all(column, _FLAG.fullmatch)
-        and not any(_alike(text, column) for text in texts)
+        and not any(_are_similar(text, column) for text in texts)
     }
 
 
-def refuse_unnamed_text(columns: Mapping[str, Column], file: Path) -> None:
-    """Sentences under a name that is not known may be the transcripts, or mere notes."""
-    schema = Schema(list(columns), flags=find_flags(columns))
+def check_text_is_named(columns: Mapping[str, Column], file: Path) -> None:
+    """Raises if no column is named as the text, but one of unknown meaning holds sentences.
+
+    Those may be the transcripts or only notes, so the user has to say which.
+    """
+    schema = ColumnSchema(list(columns), flags=find_flag_columns(columns))
     if {"text", "normalized_text"} & schema.roles.keys():
         return
     for name in schema.extras:
@@ -96,11 +99,14 @@ def refuse_unnamed_text(columns: Mapping[str, Column], file: Path) -> None:
             )
 
 
-def find_audio(columns: Sequence[Column]) -> int | None:
-    return next((place for place, each in enumerate(columns) if _most(each, is_audio_name)), None)
+def find_audio_column(columns: Sequence[Column]) -> int | None:
+    return next(
+        (position for position, each in enumerate(columns) if _most(each, is_audio_name)), None
+    )
 
 
 def is_prose(column: Column) -> bool:
+    """Tells whether a column holds sentences, as opposed to names or labels."""
     if _most(column, ends_sentence):
         return True
     wordy = _most(column, lambda cell: " " in cell or _UNSPACED_SENTENCE.search(cell))
@@ -120,7 +126,7 @@ def _name_speaker_and_texts(columns: Sequence[Column], audio: Column) -> list[st
             return []
         case [_]:
             return ["text"]
-        case [first, second] if _alike(first, second):
+        case [first, second] if _are_similar(first, second):
             return ["text", "normalized_text"]
         case [first, second] if is_prose(first) and is_prose(second):
             is_ljspeech = not _most(audio, is_audio_name) and _vary_together(first, second)
@@ -129,16 +135,21 @@ def _name_speaker_and_texts(columns: Sequence[Column], audio: Column) -> list[st
             return ["text", "speaker"]
         case [first, second] if is_prose(second) or _all(first, str.isdigit):
             return ["speaker", "text"]
-        case [first, second]:  # single words on both sides: the usual order, unless it looks off
-            looks_off = _all(second, str.isdigit) or (_repeats_names(second) and _distinct(first))
-            return None if looks_off else ["speaker", "text"]
-        case [first, second, third] if not is_prose(first) and _alike(second, third):
+        case [first, second]:  # both hold single words, so assume the usual order
+            looks_swapped = _all(second, str.isdigit) or (
+                _repeats_names(second) and _distinct(first)
+            )
+            return None if looks_swapped else ["speaker", "text"]
+        case [first, second, third] if not is_prose(first) and _are_similar(second, third):
             return ["speaker", "text", "normalized_text"]
     return None
 
 
 def _width(cells: Sequence[str], delimiter: str) -> int:
-    """Not counting delimiters that are spaced like punctuation, if the row's first one is not."""
+    """Counts a row's cells, ignoring delimiters that are spaced like punctuation.
+
+    If the row's first delimiter is followed by a space too, all of them count.
+    """
     if len(cells) < 3 or cells[1].startswith(" "):
         return len(cells)
     return len(cells) - sum(
@@ -149,14 +160,14 @@ def _width(cells: Sequence[str], delimiter: str) -> int:
     )
 
 
-def _alike(first: Column, second: Column) -> bool:
+def _are_similar(first: Column, second: Column) -> bool:
     pairs = [(a.lower(), b.lower()) for a, b in zip(first, second, strict=True) if a and b][:50]
-    alike = sum(a == b or SequenceMatcher(None, a[:150], b[:150]).ratio() > 0.7 for a, b in pairs)
-    return 2 * alike >= len(pairs) > 0
+    similar = sum(a == b or SequenceMatcher(None, a[:150], b[:150]).ratio() > 0.7 for a, b in pairs)
+    return 2 * similar >= len(pairs) > 0
 
 
 def _vary_together(first: Column, second: Column) -> bool:
-    """As two spellings of a text do, and a text and its label do not."""
+    """Tells two spellings of a text, which both vary, from a text and its label."""
     pairs = {pair for pair in zip(first, second, strict=True) if all(pair)}
     return all(2 * len(set(side)) > len(pairs) for side in zip(*pairs, strict=True))
 

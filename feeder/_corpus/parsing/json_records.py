@@ -1,4 +1,4 @@
-"""The JSON reader that the formats share: JSON Lines, or one array."""
+"""Reads manifests in JSON: one object on each line, or one array of objects."""
 
 import json
 import re
@@ -9,12 +9,12 @@ from typing import Any
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, SkippedClip
 from feeder._corpus.parsing.files import CorpusFiles
-from feeder._corpus.parsing.schema import Schema
+from feeder._corpus.parsing.schema import ColumnSchema
 from feeder._io.text import read_document, read_opening
 
 MAX_DOCUMENT_CHARACTERS = 1 << 30
 
-Record = dict[str, Any]
+JsonObject = dict[str, Any]
 
 _DECODER = json.JSONDecoder(strict=False)
 _DOCUMENT = re.compile(r"\s*(\[|\{\s*\n)")
@@ -25,30 +25,30 @@ def looks_like_json(opening: str) -> bool:
     return re.search(r'\A[\[\s]*\{|\A\[\s*\]|^\s*\{\s*"', opening, re.MULTILINE) is not None
 
 
-def read_records(source: CorpusFiles, file: Path) -> Iterator[tuple[int, Record] | SkippedClip]:
-    """Each object, with the line on which it begins."""
-    source.watcher.add(file)
-    if _DOCUMENT.match(read_opening(file, source.settings.encoding)):
-        text = read_document(file, source.settings.encoding, MAX_DOCUMENT_CHARACTERS)
+def read_records(corpus: CorpusFiles, file: Path) -> Iterator[tuple[int, JsonObject] | SkippedClip]:
+    """Yields each object with the number of the line on which it begins."""
+    corpus.watcher.add(file)
+    if _DOCUMENT.match(read_opening(file, corpus.settings.encoding)):
+        text = read_document(file, corpus.settings.encoding, MAX_DOCUMENT_CHARACTERS)
         try:
-            yield from _objects(text, file, 1)
+            yield from _parse_objects(text, file, 1)
         except json.JSONDecodeError as error:
             raise DataError(
                 f"{file}, line {error.lineno} is not valid JSON ({error.msg}). Correct it."
             ) from None
         return
-    for number, line in source.lines(file):
+    for number, line in corpus.lines(file):
         try:
             if not line.lstrip().startswith(("#", "//")):
-                yield from list(_objects(line, file, number))
+                yield from list(_parse_objects(line, file, number))
         except json.JSONDecodeError as error:
             yield SkippedClip(
                 str(file), number, f"not valid JSON ({error.msg}, column {error.colno})"
             )
 
 
-def as_text(value: object) -> str:
-    """A JSON value as a table's cell would hold it."""
+def json_to_text(value: object) -> str:
+    """Converts a JSON value to the text that a table's cell would hold."""
     if isinstance(value, str):
         return value
     if value is None or value != value:  # pandas writes NaN for an empty cell
@@ -58,23 +58,28 @@ def as_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
-def text_fault(value: object) -> str | None:
-    """Why `value` is no transcript. A list may hold words, letters or rival transcripts."""
+def transcript_error(value: object) -> str | None:
+    """Says why `value` is not a transcript, or returns None if it is one.
+
+    A list is not joined, because it may hold words, letters or alternative transcripts.
+    """
     kind = {list: "list", dict: "object", bool: "boolean"}.get(type(value))
     return kind and f"the text is a JSON {kind}; write it as one string"
 
 
-def entry_of(
-    schema: Schema, values: Sequence[object], file: str, line: int
+def entry_from_json(
+    schema: ColumnSchema, values: Sequence[object], file: str, line: int
 ) -> ClipEntry | SkippedClip:
-    cells = list(map(as_text, values))
-    places = (schema.roles[role] for role in ("normalized_text", "text") if role in schema.roles)
-    if fault := text_fault(next((values[at] for at in places if cells[at].strip()), "")):
-        return SkippedClip(file, line, fault)
+    cells = list(map(json_to_text, values))
+    positions = (schema.roles[role] for role in ("normalized_text", "text") if role in schema.roles)
+    if error := transcript_error(next((values[at] for at in positions if cells[at].strip()), "")):
+        return SkippedClip(file, line, error)
     return schema.entry(cells, file, line)
 
 
-def _objects(text: str, file: Path, line: int) -> Iterator[tuple[int, Record] | SkippedClip]:
+def _parse_objects(
+    text: str, file: Path, line: int
+) -> Iterator[tuple[int, JsonObject] | SkippedClip]:
     begin = end = 0
     while (gap := _BETWEEN_RECORDS.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", begin, gap.end())

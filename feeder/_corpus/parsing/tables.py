@@ -1,4 +1,4 @@
-"""The table reader that the formats share: lists, CSV and TSV, with or without a header."""
+"""Reads delimited files: lists, CSV and TSV, with or without a header."""
 
 import os
 import re
@@ -10,10 +10,10 @@ from statistics import mode
 from feeder._core.errors import DataError, SettingsError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.parsing import cells, guess_columns
-from feeder._corpus.parsing.cells import Line, Row
+from feeder._corpus.parsing.cells import Line, TableRow
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.parsing.manifests import AUDIO_SUFFIX
-from feeder._corpus.parsing.schema import IGNORED, Schema, role_of, split_setting
+from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, parse_columns_setting, role_of
 
 _SAMPLE_LINES = 1000
 _MAX_TITLE_LINES = 30
@@ -23,12 +23,15 @@ _EXAMPLE = 'such as columns = ["audio", "speaker", "text"]'
 
 
 class DelimitedFile:
-    """A delimited file. How it is laid out is settled once, never line by line."""
+    """A CSV, TSV or pipe-separated manifest, whose delimiter, quoting and header are detected.
 
-    def __init__(self, source: CorpusFiles, file: Path) -> None:
-        self._source = source
+    The layout is decided once for the whole file, never line by line.
+    """
+
+    def __init__(self, corpus: CorpusFiles, file: Path) -> None:
+        self._corpus = corpus
         self._file = file
-        self._names, self._renames = split_setting(source.settings.columns)
+        self._names, self._renames = parse_columns_setting(corpus.settings.columns)
         self._header_line = 0
         opening = list(islice(self._lines(), _SAMPLE_LINES))
         self.header: list[str] = []
@@ -54,23 +57,25 @@ class DelimitedFile:
         )
 
     def entries(self, usual_names: Sequence[str] = ()) -> Entries:
-        """Columns are named by the settings, the header, `usual_names` or their content."""
+        """Yields the clips. Settings, header, `usual_names` or else content name the columns."""
         names = self._choose_names(usual_names)
         width = len(names)
         named = dict(zip(self.header, self._columns(len(self.header)), strict=True))
-        schema = Schema(
-            names, self._renames, () if self._names else guess_columns.find_flags(named)
+        schema = ColumnSchema(
+            names, self._renames, () if self._names else guess_columns.find_flag_columns(named)
         )
         roles = schema.roles
-        needed = 1 + max(place for role, place in roles.items() if not _is_optional(role, roles))
+        needed = 1 + max(
+            position for role, position in roles.items() if not _is_optional(role, roles)
+        )
         ends_with_text = roles.get("text") == width - 1
         file = str(self._file)
         root = self._usable_root()
         for line, row, quoted, unclosed in self._rows():
-            spills = roles.get("text") not in quoted and self._text_spills(row, width, roles)
+            overflows = roles.get("text") not in quoted and self._text_overflows(row, width, roles)
             while len(row) > width and not row[-1].strip():
                 row.pop()
-            if len(row) > width and ends_with_text and self._is_more_text(row, width):
+            if len(row) > width and ends_with_text and self._extra_cells_are_text(row, width):
                 row[width - 1 :] = [self.delimiter.join(row[width - 1 :])]
             if unclosed:
                 yield SkippedClip(file, line, "a quoted cell opens here and never closes")
@@ -79,7 +84,7 @@ class DelimitedFile:
                 yield SkippedClip(
                     file, line, f"too {how} fields: {len(row)} for {', '.join(names)}"
                 )
-            elif spills:
+            elif overflows:
                 yield SkippedClip(file, line, "the text seems to run into the next field; quote it")
             else:
                 entry = schema.entry(row + [""] * (width - len(row)), file, line)
@@ -87,8 +92,8 @@ class DelimitedFile:
                     entry.id, entry.audio = entry.audio, str(root / entry.audio)
                 yield entry
 
-    def _text_spills(self, row: Sequence[str], width: int, roles: dict[str, int]) -> bool:
-        """Whether the cell after the text is the rest of it, cut off by a bare delimiter."""
+    def _text_overflows(self, row: Sequence[str], width: int, roles: dict[str, int]) -> bool:
+        """Tells whether an unquoted delimiter split the text, so the next cell continues it."""
         after = roles.get("text", width) + 1
         if after >= min(width, len(row)) or after == roles.get("normalized_text"):
             return False
@@ -96,14 +101,17 @@ class DelimitedFile:
         is_spaced = cell.startswith(" ") and not row[1].startswith(" ")
         if len(row) > max(width, self._usual_cells):
             return is_spaced or guess_columns.ends_sentence(cell)
-        # Notes end like sentences too, so in a row of the usual length it takes more signs.
+        # Notes end like sentences too, so a row of the usual length needs more evidence.
         is_label = after in (roles.get("speaker"), roles.get("language"))
         return sum((is_spaced, is_label, len(row) > width)) > 1 and guess_columns.ends_sentence(
             cell
         )
 
-    def _is_more_text(self, row: Sequence[str], width: int) -> bool:
-        """One comma too many could also be a decimal comma, or begin a column without a name."""
+    def _extra_cells_are_text(self, row: Sequence[str], width: int) -> bool:
+        """Tells whether surplus cells continue the text.
+
+        One comma too many could also be a decimal comma, or begin a column without a name.
+        """
         if self.delimiter in "| ":
             return True
         return width == 2 and all(cell.startswith(" ") for cell in row[width:])
@@ -126,22 +134,25 @@ class DelimitedFile:
 
     def _check_header(self) -> list[str]:
         names = list(self.header)
-        roles = Schema(names, self._renames).roles
+        roles = ColumnSchema(names, self._renames).roles
         columns = self._columns(len(names))
-        if "audio" not in roles and (place := guess_columns.find_audio(columns)) is not None:
-            names[place] = "audio"
+        if (
+            "audio" not in roles
+            and (position := guess_columns.find_audio_column(columns)) is not None
+        ):
+            names[position] = "audio"
         elif not {"audio", "id"} & roles.keys():
             raise DataError(f"No column of {self._file} names audio. Name them, {_EXAMPLE}.")
         if not self._renames:
-            guess_columns.refuse_unnamed_text(dict(zip(names, columns, strict=True)), self._file)
+            guess_columns.check_text_is_named(dict(zip(names, columns, strict=True)), self._file)
         return names
 
     def _columns(self, width: int) -> list[list[str]]:
         rows = [row for row in self.sample if len(row) >= width]
-        return [[row[place].strip() for row in rows] for place in range(width)]
+        return [[row[position].strip() for row in rows] for position in range(width)]
 
     def _find_header(self, opening: Sequence[Line]) -> None:
-        """The line with most known names, above the first clip. What precedes it is a title."""
+        """Picks the line with the most known names above the first clip, and skips any title."""
         below = list(dropwhile(lambda line: not _NAMES_AUDIO.search(line[1]), opening))
         lists_files = 2 * sum(bool(_NAMES_AUDIO.search(text)) for _, text in below) > len(below)
         most = 0
@@ -151,7 +162,7 @@ class DelimitedFile:
                 names = [cell.strip().lstrip("# ") for cell in row.cells]
                 roles = {role_of(self._renames.get(name.lower(), name)) for name in names} - {None}
                 fits = len(names) > 1 or self.delimiter == cells.NO_DELIMITER
-                if not lists_files:  # then a clip's line, whose text is "file", looks much alike
+                if not lists_files:  # a clip whose text is "file" could then pass for a header
                     fits &= bool(roles & {"audio", "id"}) and len(roles) >= min(2, len(names))
                 if fits and len(roles) > most:
                     most = len(roles)
@@ -160,7 +171,7 @@ class DelimitedFile:
             self._header_line, self.header, self.delimiter = header
 
     def _find_root(self, opening: Sequence[Line]) -> Path | None:
-        """fairseq's lists begin with a folder, and go on with paths and numbers of samples."""
+        """Finds the folder on the first line of a fairseq list, above paths and sample counts."""
         if self.header or len(opening) < 2:
             return None
         (number, first), *rest = opening
@@ -171,17 +182,17 @@ class DelimitedFile:
         return self._file.parent / first.strip()
 
     def _usable_root(self) -> Path | None:
-        """Not that of another machine, and not against the settings."""
-        is_here = self._root and os.path.isdir(self._root)  # noqa: PTH112 (this one never raises)
-        return self._root if is_here and not self._source.settings.audio_root else None
+        """Returns the list's own folder, unless it does not exist here or `audio_root` is set."""
+        is_here = self._root and os.path.isdir(self._root)  # noqa: PTH112 (it never raises)
+        return self._root if is_here and not self._corpus.settings.audio_root else None
 
     def _lines(self) -> Iterator[Line]:
-        for number, text in self._source.lines(self._file):
+        for number, text in self._corpus.lines(self._file):
             if number > self._header_line and not (number == 1 and text.lstrip('"')[:4] == "sep="):
                 yield number, text
 
-    def _rows(self) -> Iterator[Row]:
-        """Without comments, empty rows, and the repeated headers of files that were joined."""
+    def _rows(self) -> Iterator[TableRow]:
+        """Yields the rows, without comments, empty rows and repeated headers of joined files."""
         lines = (line for line in self._lines() if not _is_comment(line[1], self.delimiter))
         for row in cells.split_rows(lines, self.delimiter, quotes=self._quotes):
             is_header = self.header and list(map(str.strip, row.cells)) == self.header
@@ -194,7 +205,7 @@ def _is_optional(role: str, roles: dict[str, int]) -> bool:
 
 
 def _is_comment(text: str, delimiter: str) -> bool:
-    """A file's name can begin with # too."""
+    """Tells a comment from a row whose file name begins with #."""
     if not text.startswith("#"):
         return False
     return text[1:2] in " #" or (delimiter not in text and not _NAMES_AUDIO.search(text))

@@ -1,4 +1,4 @@
-"""The inference list of singing conversion: frames of a pattern, and who is to sing them."""
+"""Reads singing conversion's inference list: frame ranges of patterns, and target singers."""
 
 import re
 from collections.abc import Iterable
@@ -12,7 +12,7 @@ from feeder._codecs.array_refs import AUDIO, ArrayRef
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, Entries, FrameTiming, SkippedClip
 from feeder._corpus.formats.trainers.pattern_files import Pattern, load_metadata, load_pattern
-from feeder._corpus.formats.trainers.tsv import Columns, listed_file, read_rows, whole_number
+from feeder._corpus.formats.trainers.tsv import ColumnParsers, listed_file, read_rows, whole_number
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
 
 _DEFAULT_TIMING = FrameTiming(24_000, 256)
@@ -20,26 +20,26 @@ _FRAME_ARRAYS = ("mel", "pitch")
 _ROW = re.compile(r'^[^\t\n]*\t[^\t\n]*\.pickle[ "]*\t', re.IGNORECASE | re.MULTILINE)
 
 
-def recognises(source: CorpusFiles) -> bool:
-    return source.path.is_file() and _ROW.search(source.opening) is not None
+def recognises(corpus: CorpusFiles) -> bool:
+    return corpus.path.is_file() and _ROW.search(corpus.opening) is not None
 
 
-def read(source: CorpusFiles) -> Entries:
-    columns: Columns = {
+def read(corpus: CorpusFiles) -> Entries:
+    columns: ColumnParsers = {
         "source_label": str,
-        "pattern": partial(_pattern_path, source),
+        "pattern": partial(_pattern_path, corpus),
         "target_label": str,
         "speaker_id": whole_number,
         "start": whole_number,
         "end": whole_number,
     }
-    rows = list(read_rows(source, source.path, columns))
+    rows = list(read_rows(corpus, corpus.path, columns))
     paths = sorted({row[1]["pattern"] for row in rows if not isinstance(row, SkippedClip)})
-    found = source.scan(paths, load_pattern, Pattern, "conversion-1")
+    found = corpus.scan(paths, load_pattern, Pattern, "conversion-1")
     patterns = dict(zip(paths, found, strict=True))
-    timing = _timing(source, {Path(path).parent for path in paths})
-    source.metadata.sample_rate = timing.sample_rate
-    source.metadata.timing |= dict.fromkeys(_FRAME_ARRAYS, timing)
+    timing = _timing(corpus, {Path(path).parent for path in paths})
+    corpus.metadata.sample_rate = timing.sample_rate
+    corpus.metadata.timing |= dict.fromkeys(_FRAME_ARRAYS, timing)
     for row in rows:
         if isinstance(row, SkippedClip):
             yield row
@@ -48,32 +48,32 @@ def read(source: CorpusFiles) -> Entries:
         try:
             arrays = _arrays(patterns[values["pattern"]], values, timing.hop_length)
         except ValueError as error:
-            yield SkippedClip(str(source.path), line, f"{error}: {values['pattern']}")
+            yield SkippedClip(str(corpus.path), line, f"{error}: {values['pattern']}")
             continue
         extras = {
             name: str(values[name]) for name in ("source_label", "target_label", "speaker_id")
         }
-        id = f"{source.path.name}:{line}"
-        yield ClipEntry(file=str(source.path), line=line, id=id, arrays=arrays, extras=extras)
+        id = f"{corpus.path.name}:{line}"
+        yield ClipEntry(file=str(corpus.path), line=line, id=id, arrays=arrays, extras=extras)
 
 
-def _pattern_path(source: CorpusFiles, cell: str) -> str:
-    path = source.path.parent / listed_file(source, cell)
-    source.watcher.add(path)
+def _pattern_path(corpus: CorpusFiles, cell: str) -> str:
+    path = corpus.path.parent / listed_file(corpus, cell)
+    corpus.watcher.add(path)
     return str(path)
 
 
-def _timing(source: CorpusFiles, folders: Iterable[Path]) -> FrameTiming:
-    """A pattern states none, but the index beside it does."""
+def _timing(corpus: CorpusFiles, folders: Iterable[Path]) -> FrameTiming:
+    """Reads the timing from the `METADATA.PICKLE` beside the patterns, which state none."""
     files = {}
     for file in sorted(folder / "METADATA.PICKLE" for folder in folders):
-        source.watcher.add(file)
+        corpus.watcher.add(file)
         if file.is_file():
             metadata = load_metadata(file)
             files[FrameTiming(metadata.sample_rate, metadata.hop_length)] = str(file)
     if len(files) > 1:
         raise DataError(
-            f"{source.path} names patterns of several sample rates or hops: see "
+            f"{corpus.path} names patterns of several sample rates or hops: see "
             f"{' and '.join(files.values())}. Make a list for each."
         )
     return next(iter(files), _DEFAULT_TIMING)
@@ -94,11 +94,11 @@ def _arrays(
     start, end = values["start"], values["end"]
     if not start < end <= frames or start * hop >= audio.shape[0]:
         raise ValueError(f"frames {start} to {end} are no part of its {frames}")
-    arrays = {name: _cut(ref, start, end) for name, ref in framed.items()}
-    return arrays | {AUDIO: _cut(audio, start * hop, min(end * hop, audio.shape[0]))}
+    arrays = {name: _slice_frames(ref, start, end) for name, ref in framed.items()}
+    return arrays | {AUDIO: _slice_frames(audio, start * hop, min(end * hop, audio.shape[0]))}
 
 
-def _cut(ref: ArrayRef, start: int, stop: int) -> ArrayRef:
+def _slice_frames(ref: ArrayRef, start: int, stop: int) -> ArrayRef:
     return replace(
         ref,
         shape=(*ref.shape[:-1], stop - start),

@@ -1,4 +1,4 @@
-"""Splits the Hangul syllables of a score into jamo, and shares out their durations."""
+"""Splits the Hangul syllables of a score into jamo, and divides their durations among them."""
 
 import unicodedata
 from collections.abc import Sequence
@@ -10,30 +10,30 @@ _ONSETS = "ㄱㄲㄴㄷㄸㄹㅁㅂㅃㅅㅆㅇㅈㅉㅊㅋㅌㅍㅎ"
 _VOWELS = "ㅏㅐㅑㅒㅓㅔㅕㅖㅗㅘㅙㅚㅛㅜㅝㅞㅟㅠㅡㅢㅣ"
 _CODAS = ("", *"ㄱㄲㄳㄴㄵㄶㄷㄹㄺㄻㄼㄽㄾㄿㅀㅁㅂㅄㅅㅆㅇㅈㅊㅋㅌㅍㅎ")
 SYMBOLS = ("<S>", "<E>", REST, *sorted([*_ONSETS, *_VOWELS, *(f"{coda}_" for coda in _CODAS)]))
-"""TacoSinger's table."""
+"""TacoSinger's symbol table."""
 
 
 def split_score(
     durations: Sequence[int], syllables: Sequence[str], notes: Sequence[int]
 ) -> tuple[list[str], list[int], list[int]]:
-    """Symbols, durations and notes, one of each per token. Raises ValueError for other text.
+    """Returns the symbol, duration and note of each token. Raises `ValueError` for other text.
 
-    A rest stays one token. A syllable becomes onset, vowel and coda, all on its note.
+    A rest stays one token. A syllable becomes onset, vowel and coda, all on the syllable's note.
     """
     symbols: list[str] = []
-    shares: list[int] = []
-    pitches: list[int] = []
+    token_durations: list[int] = []
+    token_notes: list[int] = []
     for duration, syllable, note in zip(durations, syllables, notes, strict=True):
         if syllable == REST:
             symbols.append(REST)
-            shares.append(duration)
-            pitches.append(note)
+            token_durations.append(duration)
+            token_notes.append(note)
         else:
             third, spare = divmod(duration, 3)
             symbols += _jamo(syllable)
-            shares += third + (spare == 2), third + (spare > 0), third
-            pitches += note, note, note
-    return symbols, shares, pitches
+            token_durations += third + (spare == 2), third + (spare > 0), third
+            token_notes += note, note, note
+    return symbols, token_durations, token_notes
 
 
 def _jamo(syllable: str) -> tuple[str, str, str]:

@@ -1,7 +1,9 @@
-"""A pattern folder's `METADATA.PICKLE`. It names no variant, so its keys must tell."""
+"""Loads the files of a pattern folder: `METADATA.PICKLE`, and one "pattern" for each utterance.
 
-import json
-import re
+A pattern is a pickled dict of arrays and labels. Several trainers write variants of these files. No
+file names its variant, so that is inferred from the keys.
+"""
+
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,13 +18,19 @@ from feeder._codecs.pickles import as_unreadable, load_pickle
 from feeder._core.errors import DataError
 from feeder._corpus.formats.trainers.hangul import split_score
 from feeder._io.source import BadDataError
-from feeder._io.text import read_lines
 
 _CONVERSION_HOP = 256
-_SURROGATE = re.compile(r"[\ud800-\udfff]")
-_YAML_ENTRY = re.compile(
-    r"""(?:'((?:[^']|'')*)'|("(?:[^"\\]|\\.)*")|([^'"].*?)) *: +(\d{1,9})(?: +#.*)?"""
-)
+_MAX_SYMBOL_CHARACTERS = 16
+# For each key of a pattern: the array's name in Feeder, and its number of axes.
+_ARRAYS = {
+    "Audio": (AUDIO, 1),
+    "Signal": (AUDIO, 1),
+    "Token": ("tokens", 1),
+    "Mel": ("mel", 2),
+    "Spectrogram": ("spectrogram", 2),
+    "Pitch": ("pitch", 1),
+    "Silence": ("silence", 1),
+}
 
 _Size = Annotated[int, Meta(gt=0, le=1 << 20)]
 _Amount = Annotated[float, Meta(ge=0, le=1 << 20)]
@@ -33,7 +41,9 @@ def _stored_key(name: str) -> str:
     return name.title().replace("_Id_", "_ID_").replace("_By_", "_by_").replace("Fft", "FFT")
 
 
-class Metadata(msgspec.Struct, rename=_stored_key):
+class PatternMetadata(msgspec.Struct, rename=_stored_key):
+    """The contents of `METADATA.PICKLE`: a pattern folder's file list and feature settings."""
+
     sample_rate: Annotated[int, Meta(gt=0, le=MAX_SAMPLE_RATE)]
     spectrogram_dim: _Size | None = None
     n_fft: _Size | None = None
@@ -60,8 +70,11 @@ class Metadata(msgspec.Struct, rename=_stored_key):
     music_length_dict: _Lengths = {}
 
     @property
-    def counts_milliseconds(self) -> bool:
-        """The three Tacotron variants do. All later ones count samples, under the same keys."""
+    def uses_milliseconds(self) -> bool:
+        """Whether frame sizes are in milliseconds, as in the three Tacotron variants.
+
+        All later variants count samples, under the same keys.
+        """
         return self.spectrogram_dim is not None and self.max_abs_mel is msgspec.UNSET
 
     @property
@@ -76,7 +89,7 @@ class Metadata(msgspec.Struct, rename=_stored_key):
 
     @property
     def recipe(self) -> str | None:
-        """That of the trainer which writes this variant, where only one does."""
+        """The recipe for the trainer that writes this variant, if only one trainer does."""
         if self.token_index_dict:
             return "tacotron"
         if self.text_length_dict:
@@ -90,7 +103,7 @@ class Metadata(msgspec.Struct, rename=_stored_key):
     def hop_length(self) -> int:
         if self.frame_shift is not None:
             return self._samples(self.frame_shift)
-        # Singing conversion states none, but T = 1 + N // hop bounds it.
+        # Singing conversion states no hop, but T = 1 + N // hop bounds it.
         pairs = [
             (n, self.pitch_length_dict.get(name, 0)) for name, n in self.sig_length_dict.items()
         ]
@@ -100,15 +113,16 @@ class Metadata(msgspec.Struct, rename=_stored_key):
         return samples // (frames - 1)
 
     def names(self) -> Iterator[Any]:
+        """Yields the listed file names, which are not validated yet."""
         if self.file_list is not None:
             yield from self.file_list
         else:
-            # A pickle can repeat a long list in two bytes.
+            # A pickle can repeat a long list in two bytes, so each list is read only once.
             for group in {id(each): each for each in self.speaker_file_list_dict.values()}.values():
                 yield from group if isinstance(group, list) else [group]
 
     def lengths(self) -> dict[str, dict[str, int]]:
-        """For each thing that has a length, that length in each pattern."""
+        """Maps each kind of array or text to its stated length in each pattern."""
         return {
             "audio": self.audio_length_dict or self.sig_length_dict,
             "mel": self.mel_length_dict,
@@ -120,7 +134,7 @@ class Metadata(msgspec.Struct, rename=_stored_key):
         }
 
     def spectrogram_settings(self) -> dict[str, float]:
-        """Those that are stated, under Feeder's names."""
+        """Returns the settings that the file states, under Feeder's names."""
         settings = {
             "sample_rate": self.sample_rate,
             "n_fft": self.n_fft or (self.spectrogram_dim and 2 * (self.spectrogram_dim - 1)),
@@ -137,86 +151,40 @@ class Metadata(msgspec.Struct, rename=_stored_key):
         return self.spectrogram_settings() | stated
 
     def _samples(self, amount: float) -> int:
-        return int(amount / 1000 * self.sample_rate if self.counts_milliseconds else amount)
-
-
-def load_metadata(file: Path) -> Metadata:
-    try:
-        metadata = msgspec.convert(load_pickle(file), Metadata)
-    except (msgspec.ValidationError, UnicodeError) as error:
-        raise _no_index(file, str(error)) from None
-    if metadata.file_list is None and not metadata.speaker_file_list_dict:
-        raise _no_index(file, "it has no `File_List`")
-    if not 0 < metadata.hop_length <= 1 << 20:
-        raise _no_index(file, f"its frames are {metadata.hop_length:,} samples apart")
-    return metadata
-
-
-def _no_index(file: Path, cause: str) -> DataError:
-    return DataError(f"{file} is not the index of a pattern folder: {cause}. Generate it again.")
-
-
-def in_id_order(table: dict[str, int], file: Path) -> list[str]:
-    if sorted(table.values()) != list(range(len(table))):
-        raise DataError(
-            f"The token table in {file} must use each id from 0 to {len(table) - 1} once."
-        )
-    if broken := next(filter(_SURROGATE.search, table), None):
-        raise DataError(
-            f"The token table in {file} holds {broken!a}, which is no Unicode. Mend it."
-        )
-    return sorted(table, key=table.__getitem__)
-
-
-def read_token_yaml(file: Path) -> list[str]:
-    """The one flat map that the trainers write, which is not worth a YAML library."""
-    table = {}
-    for number, line in read_lines(file, None):
-        if line.startswith(("#", "---", "...")):
-            continue
-        try:
-            if not (match := _YAML_ENTRY.fullmatch(line.strip())):
-                raise ValueError
-            single, double, bare, position = match.groups()
-            if double:
-                bare = json.loads(re.sub(r"(?<!\\)\\x", r"\\u00", double))
-        except ValueError:
-            raise DataError(f"{file}, line {number} is not like `'A': 4`. Correct it.") from None
-        table[bare if single is None else single.replace("''", "'")] = int(position)
-    if not table:
-        raise DataError(f"{file} holds no tokens. Copy it again.")
-    return in_id_order(table, file)
-
-
-# MERGED: One pattern: a pickled dict of an utterance's arrays and labels.
-
-
-_MAX_SYMBOL_CHARACTERS = 16
-# Our name, and the number of axes.
-_ARRAYS = {
-    "Audio": (AUDIO, 1),
-    "Signal": (AUDIO, 1),
-    "Token": ("tokens", 1),
-    "Mel": ("mel", 2),
-    "Spectrogram": ("spectrogram", 2),
-    "Pitch": ("pitch", 1),
-    "Silence": ("silence", 1),
-}
+        return int(amount / 1000 * self.sample_rate if self.uses_milliseconds else amount)
 
 
 class Pattern(msgspec.Struct, array_like=True):
+    """One utterance's arrays and labels, from the pickle file that trainers call a "pattern"."""
+
     arrays: dict[str, ArrayRef]
-    """With their axes as stored."""
+    """The arrays, with their axes in the stored order."""
     text: str
     speaker: str
     speaker_id: str
     dataset: str
     score_length: int
-    """Notes and rests before any are split."""
+    """The number of notes and rests, before syllables are split."""
+
+
+def load_metadata(file: Path) -> PatternMetadata:
+    try:
+        metadata = msgspec.convert(load_pickle(file), PatternMetadata)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        raise _metadata_error(file, str(error)) from None
+    if metadata.file_list is None and not metadata.speaker_file_list_dict:
+        raise _metadata_error(file, "it has no `File_List`")
+    if not 0 < metadata.hop_length <= 1 << 20:
+        raise _metadata_error(file, f"its frames are {metadata.hop_length:,} samples apart")
+    return metadata
+
+
+def _metadata_error(file: Path, cause: str) -> DataError:
+    return DataError(f"{file} is not the index of a pattern folder: {cause}. Generate it again.")
 
 
 def load_pattern(path: str) -> Pattern:
-    """Raises `Unreadable`."""
+    """Raises `BadDataError` if the file is not a valid pattern."""
     with as_unreadable():
         stored = load_pickle(path)
     if not isinstance(stored, dict) or not stored.keys() & _ARRAYS.keys():
@@ -259,7 +227,7 @@ def _label(stored: dict[Any, Any], key: str) -> str:
 
 
 def _score(stored: dict[Any, Any]) -> tuple[str, dict[str, ArrayRef]]:
-    """The symbols joined by spaces, and a note and a duration for each."""
+    """Returns a song's symbols joined by spaces, and arrays with their notes and durations."""
     try:
         symbols = msgspec.convert(stored.get("Text"), list[str])
         durations, notes = (msgspec.convert(stored.get(k), list[int]) for k in ("Duration", "Note"))

@@ -1,4 +1,4 @@
-"""Pattern folders: a pickle for each utterance, and `METADATA.PICKLE`, which lists them."""
+"""Reads pattern folders: a pickle for each utterance, and `METADATA.PICKLE`, which lists them."""
 
 import re
 from collections.abc import Generator
@@ -11,26 +11,25 @@ from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, Entries, FrameTiming, SkippedClip
 from feeder._corpus.formats.trainers import hangul
 from feeder._corpus.formats.trainers.pattern_files import (
-    Metadata,
     Pattern,
-    in_id_order,
+    PatternMetadata,
     load_metadata,
     load_pattern,
-    read_token_yaml,
 )
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.symbol_tables import in_id_order, read_token_yaml
 
-_INDEX = "METADATA.PICKLE"
-_TOKENS = "Token.yaml"
+_METADATA_FILE = "METADATA.PICKLE"
+_TOKEN_FILE = "Token.yaml"
 _PATH = re.compile(r"[^\0\ud800-\udfff]{1,1024}")
 _HEAD_BYTES = 1 << 16
 
 
-def recognises(source: CorpusFiles) -> bool:
-    """Other tools leave a `metadata.pickle` beside recordings, so the name is not enough."""
-    if not source.path.is_dir():
-        return source.path.suffix.lower() == ".pickle"
-    if (file := _index_of(source)) is None:
+def recognises(corpus: CorpusFiles) -> bool:
+    """Checks the content too, since other tools leave a `metadata.pickle` beside recordings."""
+    if not corpus.path.is_dir():
+        return corpus.path.suffix.lower() == ".pickle"
+    if (file := _find_metadata(corpus)) is None:
         return False
     try:
         with opened(file) as stream:
@@ -40,23 +39,24 @@ def recognises(source: CorpusFiles) -> bool:
     return b"Sample_Rate" in head or b"File_List" in head
 
 
-def read(source: CorpusFiles) -> Entries:
-    if (file := _index_of(source)) is None:
-        raise DataError(f"{source.path} has no {_INDEX}. Let `path` name the folder that has it.")
-    source.watcher.add(file)
+def read(corpus: CorpusFiles) -> Entries:
+    if (file := _find_metadata(corpus)) is None:
+        raise DataError(
+            f"{corpus.path} has no {_METADATA_FILE}. Let `path` name the folder that has it."
+        )
+    corpus.watcher.add(file)
     metadata = load_metadata(file)
-    facts = source.metadata
-    facts.sample_rate = metadata.sample_rate
+    corpus.metadata.sample_rate = metadata.sample_rate
     timing = FrameTiming(metadata.sample_rate, metadata.hop_length)
-    facts.timing |= dict.fromkeys(("mel", "spectrogram", "pitch", "silence"), timing)
-    facts.made_with["mel"] = metadata.mel_settings()
-    facts.made_with["spectrogram"] = metadata.spectrogram_settings()
-    facts.recipe = metadata.recipe
-    facts.symbols = _symbols(source, metadata, file)
+    corpus.metadata.timing |= dict.fromkeys(("mel", "spectrogram", "pitch", "silence"), timing)
+    corpus.metadata.made_with["mel"] = metadata.mel_settings()
+    corpus.metadata.made_with["spectrogram"] = metadata.spectrogram_settings()
+    corpus.metadata.recipe = metadata.recipe
+    corpus.metadata.symbols = _symbols(corpus, metadata, file)
     singers = {str(each): name for name, each in (metadata.keyword_index_dict or {}).items()}
 
     paths = yield from _paths(metadata, file)
-    patterns = source.scan(list(paths.values()), load_pattern, Pattern, "patterns-1")
+    patterns = corpus.scan(list(paths.values()), load_pattern, Pattern, "patterns-1")
     for (name, path), pattern in zip(paths.items(), patterns, strict=True):
         if isinstance(pattern, SkippedClip):
             yield pattern
@@ -65,28 +65,28 @@ def read(source: CorpusFiles) -> Entries:
         if metadata.keyword_index_dict is not None:
             entry.speaker = entry.speaker or singers.get(pattern.speaker_id, "")
             entry.extras["mel_speaker_id"] = pattern.speaker_id
-        cause = _disagreement(entry, pattern, metadata, facts.symbols)
+        cause = _find_mismatch(entry, pattern, metadata, corpus.metadata.symbols)
         yield SkippedClip(path, 0, cause) if cause else entry
 
 
-def _index_of(source: CorpusFiles) -> Path | None:
-    return next(source.folders()).find(_INDEX) if source.path.is_dir() else source.path
+def _find_metadata(corpus: CorpusFiles) -> Path | None:
+    return next(corpus.folders()).find(_METADATA_FILE) if corpus.path.is_dir() else corpus.path
 
 
-def _symbols(source: CorpusFiles, metadata: Metadata, file: Path) -> list[str] | None:
+def _symbols(corpus: CorpusFiles, metadata: PatternMetadata, file: Path) -> list[str] | None:
     if metadata.token_index_dict is not None:
         return in_id_order(metadata.token_index_dict, file)
     if metadata.text_length_dict or metadata.music_length_dict:
         # One table serves the train and the eval folder, and so lies beside them.
-        for table in (file.parent / _TOKENS, file.parent.parent / _TOKENS):
-            source.watcher.add(table)
+        for table in (file.parent / _TOKEN_FILE, file.parent.parent / _TOKEN_FILE):
+            corpus.watcher.add(table)
             if table.is_file():
                 return read_token_yaml(table)
     return list(hangul.SYMBOLS) if metadata.spectrogram_length_dict else None
 
 
-def _paths(metadata: Metadata, file: Path) -> Generator[SkippedClip, None, dict[str, str]]:
-    """The file of each listed name."""
+def _paths(metadata: PatternMetadata, file: Path) -> Generator[SkippedClip, None, dict[str, str]]:
+    """Returns the file of each listed name, and yields the names that cannot be used."""
     paths: dict[str, str] = {}
     for number, name in enumerate(metadata.names(), 1):
         is_bare = metadata.lists_bare_names and isinstance(name, str)
@@ -97,7 +97,7 @@ def _paths(metadata: Metadata, file: Path) -> Generator[SkippedClip, None, dict[
         if name in paths:
             yield SkippedClip(str(file), 0, f"duplicate id: entry {number} of its list is a repeat")
             continue
-        # The rules of Windows know both kinds of slash, and drives.
+        # Windows' path rules handle both kinds of slash, and drive letters.
         path = PureWindowsPath(*parts)
         if path.anchor or ".." in path.parts:
             yield SkippedClip(str(file), 0, f"entry {number} of its list leaves the folder: {path}")
@@ -106,7 +106,7 @@ def _paths(metadata: Metadata, file: Path) -> Generator[SkippedClip, None, dict[
     return paths
 
 
-def _entry(name: str, path: str, pattern: Pattern, metadata: Metadata) -> ClipEntry:
+def _entry(name: str, path: str, pattern: Pattern, metadata: PatternMetadata) -> ClipEntry:
     arrays = {
         kind: ref if metadata.has_time_last else ref.transposed()
         for kind, ref in pattern.arrays.items()
@@ -117,18 +117,19 @@ def _entry(name: str, path: str, pattern: Pattern, metadata: Metadata) -> ClipEn
     )
 
 
-def _disagreement(
-    entry: ClipEntry, pattern: Pattern, metadata: Metadata, symbols: list[str] | None
+def _find_mismatch(
+    entry: ClipEntry, pattern: Pattern, metadata: PatternMetadata, symbols: list[str] | None
 ) -> str | None:
+    """Says how a pattern disagrees with its folder's metadata, if it does."""
     arrays = entry.arrays
     if "mel" in arrays and metadata.mel_dim not in (None, bands := arrays["mel"].shape[0]):
-        return f"its mel has {bands} bands, but {_INDEX} says {metadata.mel_dim}"
+        return f"its mel has {bands} bands, but {_METADATA_FILE} says {metadata.mel_dim}"
     lengths = {kind: ref.shape[-1] for kind, ref in arrays.items()}
     lengths |= {"text": len(entry.text), "score": pattern.score_length}
     for kind, stated in metadata.lengths().items():
         length = lengths.get(kind, 0)
-        if stated.get(entry.id, length) != length:
-            return f"the length of its {kind} is {length}, but {_INDEX} says {stated[entry.id]}"
+        if (expected := stated.get(entry.id, length)) != length:
+            return f"the length of its {kind} is {length}, but {_METADATA_FILE} says {expected}"
     if "tokens" in arrays and symbols:
         tokens = np.frombuffer(arrays["tokens"].data, arrays["tokens"].dtype)
         if not 0 <= tokens.min() <= tokens.max() < len(symbols):

@@ -1,4 +1,7 @@
-"""Scores for singing synthesis: a file is a clip, and a line a duration, a syllable and a note."""
+"""Reads scores for singing synthesis.
+
+Each file is one clip. Each line holds a duration, a syllable and a note.
+"""
 
 import re
 from pathlib import Path
@@ -9,31 +12,31 @@ from feeder._codecs.array_refs import ArrayRef
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.formats.trainers.hangul import SYMBOLS, split_score
-from feeder._corpus.formats.trainers.tsv import Columns, read_rows, whole_number
+from feeder._corpus.formats.trainers.tsv import ColumnParsers, read_rows, whole_number
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
-from feeder._corpus.parsing.manifests import glimpse, text_files
+from feeder._corpus.parsing.manifests import text_files, try_read_opening
 
 _SUFFIXES = (".txt", ".tsv")
 _HEADER = re.compile(r'[\s"]*duration[^\t\n]*\t[^\t\n]*\t[ "]*note[^\t\n]*\t*\n', re.IGNORECASE)
-_COLUMNS: Columns = {"duration": whole_number, "syllable": str, "note": whole_number}
+_COLUMNS: ColumnParsers = {"duration": whole_number, "syllable": str, "note": whole_number}
 
 
-def recognises(source: CorpusFiles) -> bool:
-    files = [source.path]
-    if source.path.is_dir():
-        files = [file for file in text_files(next(source.folders())) if _is_score(file.name)]
-    return any(_HEADER.match(glimpse(file, source.settings.encoding)) for file in files)
+def recognises(corpus: CorpusFiles) -> bool:
+    files = [corpus.path]
+    if corpus.path.is_dir():
+        files = [file for file in text_files(next(corpus.folders())) if _is_score(file.name)]
+    return any(_HEADER.match(try_read_opening(file, corpus.settings.encoding)) for file in files)
 
 
-def read(source: CorpusFiles) -> Entries:
-    source.metadata.symbols = list(SYMBOLS)
-    if not source.path.is_dir():
-        yield _score(source, source.path, source.path.name)
+def read(corpus: CorpusFiles) -> Entries:
+    corpus.metadata.symbols = list(SYMBOLS)
+    if not corpus.path.is_dir():
+        yield _score(corpus, corpus.path, corpus.path.name)
         return
-    for folder in source.folders():
+    for folder in corpus.folders():
         for name in filter(_is_score, folder.files):
             try:
-                yield _score(source, folder.path / name, "/".join((*folder.parts, name)))
+                yield _score(corpus, folder.path / name, "/".join((*folder.parts, name)))
             except DataError as error:
                 yield SkippedClip(str(folder.path / name), 0, str(error))
 
@@ -42,11 +45,11 @@ def _is_score(name: str) -> bool:
     return name.lower().endswith(_SUFFIXES)
 
 
-def _score(source: CorpusFiles, file: Path, id: str) -> ClipEntry | SkippedClip:
-    """Without one of its lines it would be another song, so the first fault costs the file."""
+def _score(corpus: CorpusFiles, file: Path, id: str) -> ClipEntry | SkippedClip:
+    """Skips the whole file at its first bad line, since without that line it is another song."""
     syllables = []
     tokens: list[tuple[str, int, int]] = []
-    for row in read_rows(source, file, _COLUMNS):
+    for row in read_rows(corpus, file, _COLUMNS):
         if isinstance(row, SkippedClip):
             return row
         line, values = row

@@ -1,4 +1,4 @@
-"""GPT-SoVITS experiment folders: `2-name2text.txt`, and a file for each name in three folders."""
+"""Reads GPT-SoVITS experiment folders: `2-name2text.txt`, with audio and feature folders."""
 
 import unicodedata
 from collections.abc import Generator
@@ -20,22 +20,22 @@ _SSL_TIMING = FrameTiming(32_000, 640)
 _Lines = dict[str, tuple[int, str]]
 
 
-def recognises(source: CorpusFiles) -> bool:
-    if source.settings.columns or source.settings.audio_root:
+def recognises(corpus: CorpusFiles) -> bool:
+    if corpus.settings.columns or corpus.settings.audio_root:
         return False  # the list is meant as a plain manifest
-    return (source.path / _TEXT).is_file() and (source.path / _SSL).is_dir()
+    return (corpus.path / _TEXT).is_file() and (corpus.path / _SSL).is_dir()
 
 
-def read(source: CorpusFiles) -> Entries:
-    folder = source.path if source.path.is_dir() else source.path.parent
-    source.watcher.add(folder)
+def read(corpus: CorpusFiles) -> Entries:
+    folder = corpus.path if corpus.path.is_dir() else corpus.path.parent
+    corpus.watcher.add(folder)
     for needed in (_TEXT, _SSL, _AUDIO):
         if not (folder / needed).exists():
             raise DataError(f"{folder} has no {needed}. Run all of GPT-SoVITS's preparation steps.")
-    source.metadata.timing["ssl"] = _SSL_TIMING
-    wavs, features, embeddings = (_files(source, folder / n) for n in (_AUDIO, _SSL, _EMBEDDINGS))
+    corpus.metadata.timing["ssl"] = _SSL_TIMING
+    wavs, features, embeddings = (_files(corpus, folder / n) for n in (_AUDIO, _SSL, _EMBEDDINGS))
     text = folder / _TEXT
-    lines = yield from _read_lines(source, text, wavs)
+    lines = yield from _read_lines(corpus, text, wavs)
 
     names = []
     for name, (line, phones) in sorted(lines.items()):
@@ -48,37 +48,37 @@ def read(source: CorpusFiles) -> Entries:
         else:
             names.append(name)
 
-    def tensors(files: dict[str, str], memory: str) -> dict[str, ArrayRef | SkippedClip]:
+    def tensors(files: dict[str, str], cache_name: str) -> dict[str, ArrayRef | SkippedClip]:
         paths = {name: path for name in names if (path := files.get(_key(f"{name}.pt")))}
-        found = source.scan(list(paths.values()), _tensor, ArrayRef, memory)
+        found = corpus.scan(list(paths.values()), _load_tensor, ArrayRef, cache_name)
         return dict(zip(paths, found, strict=True))
 
     ssl, sv_emb = tensors(features, "sovits-ssl-1"), tensors(embeddings, "sovits-sv-1")
     paths = [wavs[_key(name)] for name in names]
-    lengths = source.scan(paths, _frames, int, "sovits-audio-1")
+    lengths = corpus.scan(paths, _count_ssl_frames, int, "sovits-audio-1")
     for name, path, frames in zip(names, paths, lengths, strict=True):
         entry = ClipEntry(file=path, audio=path, id=name, text=lines[name][1])
         yield _with_arrays(entry, frames, ssl[name], sv_emb.get(name))
 
 
 def _key(name: str) -> str:
-    """macOS spells accents and Hangul in file names otherwise than editors do."""
+    """Normalises a name, since macOS encodes accents and Hangul differently from editors."""
     return unicodedata.normalize("NFC", name)
 
 
-def _files(source: CorpusFiles, folder: Path) -> dict[str, str]:
-    """Names are looked up here and never joined to a path, so none leads out of the folder."""
-    names = next(walk(folder, source.watcher)).files if folder.is_dir() else []
+def _files(corpus: CorpusFiles, folder: Path) -> dict[str, str]:
+    """Lists a folder. Names are looked up here, never joined to a path, so none can escape it."""
+    names = next(walk(folder, corpus.watcher)).files if folder.is_dir() else []
     return {_key(name): str(folder / name) for name in names}
 
 
 def _read_lines(
-    source: CorpusFiles, file: Path, wavs: dict[str, str]
+    corpus: CorpusFiles, file: Path, wavs: dict[str, str]
 ) -> Generator[SkippedClip, None, _Lines]:
-    """The number and the phones of each name's last line."""
+    """Returns the line number and phones of each name's last line, and yields skipped clips."""
     lines: _Lines = {}
     unlisted = dict(wavs)
-    for number, line in source.lines(file):
+    for number, line in corpus.lines(file):
         name, *fields = line.split("\t")
         unlisted.pop(_key(name), None)
         if len(fields) != 3:
@@ -95,7 +95,7 @@ def _read_lines(
     return lines
 
 
-def _tensor(path: str) -> ArrayRef:
+def _load_tensor(path: str) -> ArrayRef:
     with as_unreadable():
         value = load_torch(path)
     if not isinstance(value, ArrayRef):
@@ -103,9 +103,9 @@ def _tensor(path: str) -> ArrayRef:
     return squeezed(value, 0)
 
 
-def _frames(path: str) -> int:
-    layout = audio.probe_audio(path)
-    return layout.frames * _SSL_TIMING.sample_rate // layout.sample_rate // _SSL_TIMING.hop_length
+def _count_ssl_frames(path: str) -> int:
+    info = audio.probe_audio(path)
+    return info.frames * _SSL_TIMING.sample_rate // info.sample_rate // _SSL_TIMING.hop_length
 
 
 def _with_arrays(

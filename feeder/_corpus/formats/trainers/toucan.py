@@ -1,4 +1,4 @@
-"""IMS-Toucan's caches: one `torch.save` file with codec codes and token values, and no audio."""
+"""Reads IMS-Toucan's caches: one `torch.save` file with codec codes and tokens, but no audio."""
 
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -22,20 +22,20 @@ _MAX_PATH_CHARACTERS = 4096
 _Arrays = dict[str, ArrayRef]
 
 
-def recognises(source: CorpusFiles) -> bool:
-    if not source.path.is_dir():
-        return source.path.suffix.lower() == ".pt"
-    return _cache_in(source.path) is not None
+def recognises(corpus: CorpusFiles) -> bool:
+    if not corpus.path.is_dir():
+        return corpus.path.suffix.lower() == ".pt"
+    return _cache_in(corpus.path) is not None
 
 
-def read(source: CorpusFiles) -> Entries:
-    file = _cache_in(source.path) if source.path.is_dir() else source.path
+def read(corpus: CorpusFiles) -> Entries:
+    file = _cache_in(corpus.path) if corpus.path.is_dir() else corpus.path
     if file is None:
-        raise DataError(f"{source.path} has no {_CACHES[0]}. Let the corpus's `path` name a cache.")
-    source.watcher.add(file)
-    source.metadata.sample_rate = _CODEC.sample_rate
-    source.metadata.timing["codes"] = _CODEC
-    for found in source.scan([str(file)], _clips, list[ClipEntry | SkippedClip], "toucan-1"):
+        raise DataError(f"{corpus.path} has no {_CACHES[0]}. Let the corpus's `path` name a cache.")
+    corpus.watcher.add(file)
+    corpus.metadata.sample_rate = _CODEC.sample_rate
+    corpus.metadata.timing["codes"] = _CODEC
+    for found in corpus.scan([str(file)], _clips, list[ClipEntry | SkippedClip], "toucan-1"):
         yield from [found] if isinstance(found, SkippedClip) else found
 
 
@@ -44,7 +44,7 @@ def _cache_in(folder: Path) -> Path | None:
 
 
 def _clips(file: str) -> list[ClipEntry | SkippedClip]:
-    """The "line" of a clip is its place in the cache, from 1."""
+    """Reads all clips. Each one's position in the cache, from 1, is reported as its line."""
     rows, arrays_of = _rows(file)
     clips: list[ClipEntry | SkippedClip] = []
     first: dict[str, int] = {}
@@ -98,14 +98,14 @@ def _aligner_arrays(row: Any) -> _Arrays:
     pair, embedding, _ = row
     if not isinstance(pair, list | tuple) or len(pair) != 2:
         raise BadDataError("not a pair of text and codes")
-    return _common(pair[0], _tensor("codes", pair[1], 2).transposed(), embedding)
+    return _common_arrays(pair[0], _tensor("codes", pair[1], 2).transposed(), embedding)
 
 
 def _tts_arrays(row: Any) -> _Arrays:
     if len(row) != 9:
         raise BadDataError(f"{len(row)} fields, not 9")
     text, text_length, codes, speech_length, durations, energy, pitch, embedding, _ = row
-    arrays = _common(text, _tensor("codes", codes, 2), embedding)
+    arrays = _common_arrays(text, _tensor("codes", codes, 2), embedding)
     tokens, frames = arrays["text"].shape[1], _mel_frames(arrays["codes"])
     for name, value in (("durations", durations), ("energy", energy), ("pitch", pitch)):
         ref = arrays[name] = _finite(name, _tensor(name, value, 1))
@@ -116,14 +116,14 @@ def _tts_arrays(row: Any) -> _Arrays:
         raise BadDataError("a duration is negative")
     if durations.sum() != frames:
         raise BadDataError(f"its durations add up to {durations.sum()}, not to its {frames} frames")
-    for name, value, true in (("text", text_length, tokens), ("speech", speech_length, frames)):
-        if (stated := peek(_tensor(f"{name} length", value, 1))[0]) != true:
-            raise BadDataError(f"its {name} length is stated as {stated}, but is {true}")
+    for name, value, actual in (("text", text_length, tokens), ("speech", speech_length, frames)):
+        if (stated := peek(_tensor(f"{name} length", value, 1))[0]) != actual:
+            raise BadDataError(f"its {name} length is stated as {stated}, but is {actual}")
     return arrays
 
 
-def _common(text: Any, codes: ArrayRef, embedding: Any) -> _Arrays:
-    # Told by the kind of cache, as the shape cannot tell where a clip has 24 frames.
+def _common_arrays(text: Any, codes: ArrayRef, embedding: Any) -> _Arrays:
+    # The caller knows the axis order. The shape cannot show it for a clip of 24 frames.
     if codes.shape[0] != _CODEBOOKS:
         raise BadDataError(f"its codes have {codes.shape[0]} codebooks, not {_CODEBOOKS}")
     name = "speaker_embedding"

@@ -1,4 +1,4 @@
-"""Tab-separated files whose columns are fixed, under a header in any words."""
+"""Reads tab-separated files whose columns have a fixed order, whatever their header says."""
 
 import math
 import re
@@ -11,18 +11,18 @@ from feeder._corpus.entry import SkippedClip
 from feeder._corpus.parsing import cells
 from feeder._corpus.parsing.files import CorpusFiles
 
-Columns = Mapping[str, Callable[[str], Any]]
-"""For each column, what makes a value of a cell. Its `ValueError` says what the cell is not."""
+ColumnParsers = Mapping[str, Callable[[str], Any]]
+"""Maps each column to a function that parses a cell. Its `ValueError` reads like "is not X"."""
 
 _WHOLE = re.compile(r"(\d{1,9})(?:\.0+)?")
 
 
 def read_rows(
-    source: CorpusFiles, file: Path, columns: Columns
+    corpus: CorpusFiles, file: Path, columns: ColumnParsers
 ) -> Iterator[tuple[int, dict[str, Any]] | SkippedClip]:
-    """Each row's line and values. A first line with a number for a cell is a row, not a header."""
-    quotes = cells.uses_quotes(source.lines(file), "\t")
-    for at, row in enumerate(cells.split_rows(source.lines(file), "\t", quotes=quotes)):
+    """Yields each row's line and values. A first line with a number in a cell is not a header."""
+    quotes = cells.uses_quotes(corpus.lines(file), "\t")
+    for at, row in enumerate(cells.split_rows(corpus.lines(file), "\t", quotes=quotes)):
         texts = [cell.strip() for cell in row.cells]
         if at == 0 and not any(map(_WHOLE.fullmatch, texts)):
             _check_order(texts, list(columns), f"{file}, line {row.line}")
@@ -51,22 +51,22 @@ def positive_number(cell: str) -> float:
     return number
 
 
-def listed_file(source: CorpusFiles, cell: str) -> str:
-    """The path in `cell`, which starts from the folder of the list."""
+def listed_file(corpus: CorpusFiles, cell: str) -> str:
+    """Checks that `cell` names a file, relative to the list's folder, and returns that path."""
     listed = cell.replace("\\", "/")
-    path = source.path.parent / listed
-    source.watcher.add(path.parent)
+    path = corpus.path.parent / listed
+    corpus.watcher.add(path.parent)
     try:
         is_file = path.is_file()
     except OSError as error:
         raise ValueError(f"cannot be opened ({error.strerror})") from None
     if not is_file:
-        raise ValueError(f"is no file; relative paths start from {source.path.parent}")
+        raise ValueError(f"is no file; relative paths start from {corpus.path.parent}")
     return listed
 
 
 def _check_order(header: list[str], names: list[str], place: str) -> None:
-    """Columns of numbers that have changed places would pass every other check."""
+    """Raises if the header shows swapped columns, which no other check would notice in numbers."""
     for at, word in enumerate(map(str.lower, header)):
         if word in names and names.index(word) != at:
             raise DataError(
@@ -75,7 +75,7 @@ def _check_order(header: list[str], names: list[str], place: str) -> None:
             )
 
 
-def _values(texts: list[str], columns: Columns) -> dict[str, Any]:
+def _values(texts: list[str], columns: ColumnParsers) -> dict[str, Any]:
     if len(texts) != len(columns):
         how = "few" if len(texts) < len(columns) else "many"
         raise ValueError(f"too {how} fields between tabs: {len(texts)} for {', '.join(columns)}")
