@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from feeder._corpus import formats
+from feeder._corpus import detect
 from feeder._corpus.formats import arrays
 from tests.support.batches import numpy_loader, real_ids
 from tests.support.tfrecords import clip, write_shards
@@ -63,7 +63,7 @@ def test_init_serves_the_arrays(feeder, here, mels):
 def test_init_takes_the_recipe_of_the_format_if_it_can(feeder, here, mels, monkeypatch, fits):
     kind = "speaker" if fits else "column"
     (here / "own.toml").write_text(f'batch_size = 2\nfields.x.kind = "{kind}"')
-    monkeypatch.setattr(formats, "FORMATS", [arrays.FORMAT._replace(recipe="own.toml")])
+    monkeypatch.setattr(detect, "FORMATS", [arrays.FORMAT._replace(recipe="own.toml")])
     result = feeder("init", mels)
     assert (result.code, "needs more" in result.out) == (0, not fits), result.err
     config = (here / "config.toml").read_text()
