@@ -23,7 +23,7 @@ import soundfile
 from scipy.ndimage import binary_opening
 from scipy.special import log_softmax
 
-from feeder._dsp.alignment import align, ctc_loss, find_spikes, monotonic_durations, soundless
+from feeder._dsp.alignment import align, ctc_loss, find_spikes, find_unspoken, monotonic_durations
 from feeder._dsp.pitch import PitchSettings, track_pitch
 from feeder._dsp.resampling import resample
 from feeder._features.ctc_model import CtcModel
@@ -57,7 +57,7 @@ def read_clips(folder, model: CtcModel, count):
 
 
 def by_score(clip, score):
-    options = {"blank": clip.blank, "frames": clip.frames, "pauses": soundless(clip.symbols)}
+    options = {"blank": clip.blank, "frames": clip.frames, "pauses": find_unspoken(clip.symbols)}
     return align(clip.logits, clip.classes, score=score, **options)[0]
 
 
@@ -93,7 +93,7 @@ def score_frames(clip, durations):
     voiced = track_pitch(clip.audio, sample_rate=clip.rate, settings=PitchSettings(), **grid) > 0
 
     owners = np.repeat(np.arange(len(durations)), durations)
-    given, is_letter = np.array(clip.symbols)[owners], ~soundless(clip.symbols)
+    given, is_letter = np.array(clip.symbols)[owners], ~find_unspoken(clip.symbols)
     words = np.where(is_letter, np.cumsum(~is_letter), -1)
     known = np.flatnonzero(clip.classes >= 0)
     starts, _ = find_spikes(clip.logits, clip.classes[known], clip.blank)

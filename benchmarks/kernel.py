@@ -18,8 +18,8 @@ import soundfile
 import torch
 from threadpoolctl import threadpool_limits
 
-from feeder._dsp.settings import PRESETS, MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram import Spectrogram
+from feeder._dsp.spectrogram.settings import PRESETS, MelSettings, SpectrumSettings
 
 CLIPS = 32
 

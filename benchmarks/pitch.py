@@ -14,7 +14,7 @@ import numpy as np
 import parselmouth
 import soundfile
 
-from feeder._dsp.pitch import PitchSettings, track_pitch, warm
+from feeder._dsp.pitch import PitchSettings, track_pitch, warm_up
 
 HOP = 256
 
@@ -51,7 +51,7 @@ def main():
     clips = [soundfile.read(path, dtype="float32") for path in paths]
     seconds = sum(len(audio) / rate for audio, rate in clips)
 
-    warm(settings)
+    warm_up(settings)
     track_both(*clips[0], settings)
     praat, ours, times = zip(*(track_both(*clip, settings) for clip in clips), strict=True)
     praat, ours, times = np.concatenate(praat), np.concatenate(ours), np.sum(times, axis=0)

@@ -67,13 +67,13 @@ def start():
 @pytest.fixture
 def by_socket(monkeypatch):
     """This process's Loaders ask for no shared memory, like those of other hosts and releases."""
-    monkeypatch.setattr(daemon_socket, "IS_POSSIBLE", False)
+    monkeypatch.setattr(daemon_socket, "SUPPORTS_SHARED_MEMORY", False)
 
 
 @pytest.fixture(params=["memory", "socket"])
 def transport(request):
     if request.param == "socket":
         request.getfixturevalue("by_socket")
-    elif not daemon_socket.IS_POSSIBLE:
+    elif not daemon_socket.SUPPORTS_SHARED_MEMORY:
         pytest.skip("shared memory needs Linux")
     return request.param

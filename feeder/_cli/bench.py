@@ -8,7 +8,7 @@ import msgspec
 from typer import Option
 
 from feeder._cli.configs import open_config
-from feeder._cli.options import CONFIG, AsJson, ConfigFile, Stream
+from feeder._cli.options import DEFAULT_CONFIG, ConfigArgument, JsonOption, StreamOption
 from feeder._cli.terminal import (
     format_count,
     format_duration,
@@ -43,8 +43,8 @@ _ADVICE = {
 
 
 def bench(
-    config: ConfigFile = CONFIG,
-    stream: Stream = None,
+    config: ConfigArgument = DEFAULT_CONFIG,
+    stream: StreamOption = None,
     seconds: Annotated[float, Option(help="How long to measure each of up to three trials.")] = 3,
     step_seconds: Annotated[
         float | None, Option(help="A training step's time: says what keeps the GPUs fed.")
@@ -52,7 +52,7 @@ def bench(
     gpus: Annotated[
         int, Option(min=1, max=MAX_WORLD_SIZE, help="How many ranks take such steps.")
     ] = 1,
-    as_json: AsJson = False,
+    as_json: JsonOption = False,
 ) -> None:
     """Measure what this host delivers of a stream, by stage, and size a job's workers."""
     from feeder._tools.bench.measure import measure_stream

@@ -10,7 +10,15 @@ import msgspec
 from typer import Argument, Option
 
 from feeder._cli.configs import is_config, open_config
-from feeder._cli.options import CONFIG, AsJson, AudioRoot, Columns, Encoding, Format, WorldSize
+from feeder._cli.options import (
+    DEFAULT_CONFIG,
+    AudioRootOption,
+    ColumnsOption,
+    EncodingOption,
+    FormatOption,
+    JsonOption,
+    WorldSizeOption,
+)
 from feeder._cli.terminal import (
     MAX_EXAMPLES,
     format_count,
@@ -33,15 +41,17 @@ _BAR_COLUMNS = 40
 
 
 def check(
-    path: Annotated[Path, Argument(help="A config, or a corpus's folder or manifest.")] = CONFIG,
+    path: Annotated[
+        Path, Argument(help="A config, or a corpus's folder or manifest.")
+    ] = DEFAULT_CONFIG,
     deep: Annotated[
         bool, Option("--deep", help="Decode every clip, flag suspect ones, and measure features.")
     ] = False,
-    world_size: WorldSize = 1,
+    world_size: WorldSizeOption = 1,
     strict: Annotated[
         bool, Option("--strict", help="Fail if any clip is left out or flagged.")
     ] = False,
-    as_json: AsJson = False,
+    as_json: JsonOption = False,
     with_items: Annotated[
         bool, Option("--items", help="List every clip, served or left out.")
     ] = False,
@@ -53,18 +63,18 @@ def check(
             help="Check deeply, and add the flagged clips' ids to this file.",
         ),
     ] = None,
-    format: Format = None,
-    columns: Columns = None,
-    encoding: Encoding = None,
-    audio_root: AudioRoot = None,
+    format: FormatOption = None,
+    columns: ColumnsOption = None,
+    encoding: EncodingOption = None,
+    audio_root: AudioRootOption = None,
 ) -> None:
     """Report what a config or a corpus serves, and what it leaves out and why."""
     from feeder._tools.check.deep import decode_all
     from feeder._tools.check.exclude import write_exclude
     from feeder._tools.check.report import make_report
-    from feeder._tools.corpus_options import expanded
+    from feeder._tools.corpus_options import expand_user
 
-    exclude_file = exclude_file and expanded(exclude_file)
+    exclude_file = exclude_file and expand_user(exclude_file)
     added = None
     with reserving_stdout(as_json):
         if exclude_file and not exclude_file.exists():
@@ -184,14 +194,14 @@ def _report_lines(
 
 
 def _overview_lines(report: "CheckReport") -> Iterator[str]:
-    from feeder._tools.corpus_options import NOMINAL_NOTE, passed_over_note
+    from feeder._tools.corpus_options import NOMINAL_NOTE, unread_files_note
 
     for name, corpus in report.corpora.items():
         size = f"{format_count(corpus.clips, 'clip')}, {format_duration(corpus.hours * 3600)}"
         path = corpus.manifest or corpus.path
         yield f'Corpus `{name}`: {path}, read as "{corpus.format}": {size}'
         if corpus.passed_over:
-            yield f"  {passed_over_note(corpus.passed_over)}"
+            yield f"  {unread_files_note(corpus.passed_over)}"
         for key, array in corpus.arrays.items():
             yield f"  Array `{key}`: {_format_array(array, corpus.clips)}"
         if not corpus.has_audio:

@@ -6,7 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from feeder._cli.configs import is_config
-from feeder._cli.options import AudioRoot, Columns, Encoding, Format
+from feeder._cli.options import AudioRootOption, ColumnsOption, EncodingOption, FormatOption
 from feeder._cli.terminal import format_count, format_duration, print_line, progress_bar
 from feeder._core.errors import SettingsError
 
@@ -16,13 +16,13 @@ def init(
     segment: Annotated[
         bool, Option("--segment", help="Cut long recordings at silences, in a manifest to edit.")
     ] = False,
-    format: Format = None,
-    columns: Columns = None,
-    encoding: Encoding = None,
-    audio_root: AudioRoot = None,
+    format: FormatOption = None,
+    columns: ColumnsOption = None,
+    encoding: EncodingOption = None,
+    audio_root: AudioRootOption = None,
 ) -> None:
     """Write config.toml and the symbol and speaker tables for a corpus, in the current folder."""
-    from feeder._tools.corpus_options import corpus_settings, expanded
+    from feeder._tools.corpus_options import corpus_settings, expand_user
     from feeder._tools.init.project import init_project
 
     if is_config(path):
@@ -30,7 +30,7 @@ def init(
             f"{path} is a config. Give `feeder init` a corpus's folder or manifest."
         )
     settings = corpus_settings(path, format, columns, encoding, audio_root)
-    relative = not expanded(path).is_absolute()
+    relative = not expand_user(path).is_absolute()
     result = init_project(settings, Path.cwd(), segment, relative, progress_bar)
 
     index = result.index

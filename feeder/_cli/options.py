@@ -7,27 +7,27 @@ from typer import Argument, Option
 
 from feeder._wire.limits import MAX_WORLD_SIZE
 
-CONFIG = Path("config.toml")
+DEFAULT_CONFIG = Path("config.toml")
 
-ConfigFile = Annotated[Path, Argument(help="The file of settings.")]
-Stream = Annotated[
+ConfigArgument = Annotated[Path, Argument(help="The file of settings.")]
+StreamOption = Annotated[
     str | None, Option(metavar="NAME", help="`train` by default, or else the first.")
 ]
-AsJson = Annotated[bool, Option("--json", help="Print one JSON object.")]
-Format = Annotated[
+JsonOption = Annotated[bool, Option("--json", help="Print one JSON object.")]
+FormatOption = Annotated[
     str | None,
     Option(
         metavar="NAME",
         help="The corpus's format, where detection is wrong, or your own reader as module:name.",
     ),
 ]
-Columns = Annotated[
+ColumnsOption = Annotated[
     str | None, Option(metavar="NAME,NAME", help="Such as audio,speaker,text or text=caption.")
 ]
-Encoding = Annotated[
+EncodingOption = Annotated[
     str | None, Option(metavar="NAME", help="Of manifests that are not Unicode, such as gbk.")
 ]
-AudioRoot = Annotated[
+AudioRootOption = Annotated[
     Path | None, Option(metavar="FOLDER", help="Where the manifest's paths start.")
 ]
-WorldSize = Annotated[int, Option(min=1, max=MAX_WORLD_SIZE, help="The number of ranks.")]
+WorldSizeOption = Annotated[int, Option(min=1, max=MAX_WORLD_SIZE, help="The number of ranks.")]

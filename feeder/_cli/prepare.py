@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Exit, Option
 
 from feeder._cli.configs import open_config, read_config
-from feeder._cli.options import CONFIG, ConfigFile
+from feeder._cli.options import DEFAULT_CONFIG, ConfigArgument
 from feeder._cli.terminal import (
     format_count,
     print_examples,
@@ -22,13 +22,13 @@ from feeder._cli.terminal import (
 
 if TYPE_CHECKING:
     from feeder._prepare.job import PrepareJob
-    from feeder._prepare.losses import Loss
+    from feeder._prepare.losses import ClipLoss
     from feeder._prepare.progress import PrepareProgress
     from feeder._prepare.workers import PrepareWorkers
 
 
 def prepare(
-    config: ConfigFile = CONFIG,
+    config: ConfigArgument = DEFAULT_CONFIG,
     stream: Annotated[
         list[str] | None, Option(metavar="NAME", help="Only this stream; may be repeated.")
     ] = None,
@@ -71,22 +71,22 @@ def _start_workers(
     cluster: str | None, values: dict[str, object], job: "PrepareJob"
 ) -> "PrepareWorkers":
     if cluster:
-        from feeder._cluster.preparing import Actors
+        from feeder._cluster.prepare import RayWorkers
 
-        return Actors(cluster, values, job)
+        return RayWorkers(cluster, values, job)
     from feeder._prepare.workers import ThreadWorkers
 
     return ThreadWorkers(job.streams, job.catalog.config.workers)
 
 
 def _print_totals(totals: "PrepareProgress") -> None:
-    from feeder._prepare.job import size
+    from feeder._prepare.job import format_bytes
 
     rows = [["Field", "Made", "Kept", "Failed", "Added", "Audio s/s per worker"]]
     for each in totals.features:
         counts = (f"{count:,}" for count in (each.made, each.stored, len(each.failures)))
         speed = f"{each.audio_made / each.seconds:,.1f}" if each.seconds else "-"
-        rows.append([each.name, *counts, size(each.nbytes), speed])
+        rows.append([each.name, *counts, format_bytes(each.nbytes), speed])
     print_table(rows)
     if totals.reading_seconds:
         print_line(
@@ -120,7 +120,7 @@ def _print_losses(job: "PrepareJob", worst: int) -> None:
             _print_clips("The worst of those served:", ranking.worst)
 
 
-def _print_clips(heading: str, clips: "list[Loss]") -> None:
+def _print_clips(heading: str, clips: "list[ClipLoss]") -> None:
     if clips:
         print_line(heading)
     for id, loss, text in clips:

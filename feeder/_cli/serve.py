@@ -5,13 +5,13 @@ from typing import Annotated
 from typer import Option
 
 from feeder._cli.configs import open_config
-from feeder._cli.options import CONFIG, ConfigFile
+from feeder._cli.options import DEFAULT_CONFIG, ConfigArgument
 from feeder._cli.terminal import progress_bar
 from feeder._core.errors import SettingsError
 
 
 def serve(
-    config: ConfigFile = CONFIG,
+    config: ConfigArgument = DEFAULT_CONFIG,
     bind: Annotated[
         str | None, Option(metavar="ADDRESS", help="Listen here, not where the settings say.")
     ] = None,
@@ -35,8 +35,8 @@ def serve(
         settings = open_config(config)
         settings = settings.with_server(bind=bind or settings.server.bind)
         if ray:
-            from feeder._cluster.directory import run_on_ray
+            from feeder._cluster.replicas import run_replicas
 
-            run_on_ray(config.absolute(), settings, ray, replicas, insecure, progress_bar)
+            run_replicas(config.absolute(), settings, ray, replicas, insecure, progress_bar)
         else:
             run_daemon(settings, insecure=insecure, display=progress_bar)

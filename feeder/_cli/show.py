@@ -6,18 +6,18 @@ from typing import Annotated
 from typer import Option
 
 from feeder._cli.configs import open_config
-from feeder._cli.options import CONFIG, ConfigFile, Stream, WorldSize
+from feeder._cli.options import DEFAULT_CONFIG, ConfigArgument, StreamOption, WorldSizeOption
 from feeder._cli.terminal import format_count, print_examples, print_line, progress_bar
 from feeder._core.errors import SettingsError
 
 
 def show(
-    config: ConfigFile = CONFIG,
-    stream: Stream = None,
+    config: ConfigArgument = DEFAULT_CONFIG,
+    stream: StreamOption = None,
     step: Annotated[int, Option(min=0, help="The step, counted from 0.")] = 0,
     epoch: Annotated[int, Option(min=0, max=2**32 - 1, help="The epoch, counted from 0.")] = 0,
     rank: Annotated[int, Option(min=0, help="Whose batch of that step.")] = 0,
-    world_size: WorldSize = 1,
+    world_size: WorldSizeOption = 1,
     ids: Annotated[
         list[str] | None, Option(metavar="ID,ID", help="These clips, in place of a step.")
     ] = None,

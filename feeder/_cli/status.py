@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
-from feeder._cli.options import AsJson
+from feeder._cli.options import JsonOption
 from feeder._cli.terminal import escape_controls, print_json, stdout_console
 from feeder._core.errors import DaemonError
 from feeder._core.keys import client_keys
@@ -29,7 +29,7 @@ _MEGABYTE = 2**20
 
 def status(
     address: Annotated[str, Argument(help="The daemon's address.")] = "tcp://127.0.0.1:5555",
-    as_json: AsJson = False,
+    as_json: JsonOption = False,
     watch: Annotated[bool, Option("--watch", help="Update every second until Ctrl-C.")] = False,
     keys: Annotated[Path | None, Option(help="A client's secret file.")] = None,
 ) -> None:
@@ -66,7 +66,7 @@ def status(
 
 
 def _request_status(connection: "Connection") -> DaemonStatus:
-    reply: StatusReply = connection.wait(connection.call(StatusRequest(), StatusReply)).value
+    reply: StatusReply = connection.wait(connection.submit(StatusRequest(), StatusReply)).value
     return reply.status
 
 

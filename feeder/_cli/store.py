@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Option
 
 from feeder._cli.configs import open_config
-from feeder._cli.options import CONFIG
+from feeder._cli.options import DEFAULT_CONFIG
 from feeder._cli.terminal import print_line, print_table, progress_bar, reserving_stdout
 from feeder._core.errors import SettingsError
 
@@ -30,11 +30,11 @@ def store(
     ] = False,
 ) -> None:
     """Show the store's size by field, and how much of it these configs use."""
-    from feeder._prepare.job import size
+    from feeder._prepare.job import format_bytes
 
     if force and not prune:
         raise SettingsError("--force is for --prune. Add that, or leave it out.")
-    catalogs = _open_catalogs(configs or [CONFIG])
+    catalogs = _open_catalogs(configs or [DEFAULT_CONFIG])
     feature_store, used_keys = catalogs[0].store, _find_used_keys(catalogs)
     # The store knows settings without a file by their folder. They count as part of that project.
     own_users = {path for catalog in catalogs for path in (catalog.user, catalog.config.folder)}
@@ -46,12 +46,14 @@ def store(
             "what only they use."
         )
     if prune:
-        print_line(f"Freed {size(feature_store.prune(used_keys))}")
+        print_line(f"Freed {format_bytes(feature_store.prune(used_keys))}")
         for user in other_users:
             feature_store.forget_user(user)
     _print_usage(feature_store, used_keys)
     if not prune and (unused := feature_store.prune(used_keys, dry_run=True)):
-        print_line(f"{size(unused)} is not used by these settings; --prune would remove it.")
+        print_line(
+            f"{format_bytes(unused)} is not used by these settings; --prune would remove it."
+        )
     for user in () if prune else other_users:
         print_line(f"Also used by {user}")
 
@@ -82,15 +84,15 @@ def _find_used_keys(catalogs: "list[StreamCatalog]") -> "dict[str, Keys]":
 
 
 def _print_usage(feature_store: "FeatureStore", used_keys: "dict[str, Keys]") -> None:
-    from feeder._prepare.job import size
+    from feeder._prepare.job import format_bytes
 
     usages = sorted(
         feature_store.usage(used_keys), key=lambda usage: (not usage.used, usage.description)
     )
-    print_line(f"{feature_store.folder} holds {size(sum(usage.bytes for usage in usages))}")
+    print_line(f"{feature_store.folder} holds {format_bytes(sum(usage.bytes for usage in usages))}")
     rows = [["Field", "Size", "Entries", "Failed", "In use", "Folder"]]
     for usage in usages:
         counts = (f"{count:,}" for count in (usage.entries, usage.failures, usage.used))
-        rows.append([usage.description, size(usage.bytes), *counts, usage.key])
+        rows.append([usage.description, format_bytes(usage.bytes), *counts, usage.key])
     if usages:
         print_table(rows)

@@ -12,7 +12,7 @@ from msgspec import Meta, Struct
 
 from feeder._core.endpoints import Endpoint
 from feeder._core.errors import DataError, SettingsError
-from feeder._core.settings import parse
+from feeder._core.settings import parse_settings
 from feeder._wire.address import BatchSeconds, BatchSize, Count, Name, Seed, WorldSize
 from feeder._wire.limits import MAX_PREFETCH
 from feeder._wire.messages import InferItem
@@ -48,7 +48,7 @@ class LoaderArguments(Struct, frozen=True):
 
 def check_arguments(**given: object) -> LoaderArguments:
     plain = {k: v.item() if isinstance(v, np.generic) else v for k, v in given.items()}
-    return parse(plain, "Loader", LoaderArguments)
+    return parse_settings(plain, "Loader", LoaderArguments)
 
 
 class LoaderSource(NamedTuple):
@@ -110,13 +110,17 @@ class _InferInput(Struct):
     audio: Any = None
 
 
-def pack_items(items: Iterable[str | Mapping[str, Any]]) -> tuple[list[InferItem], list[bytes]]:
+def encode_infer_items(
+    items: Iterable[str | Mapping[str, Any]],
+) -> tuple[list[InferItem], list[bytes]]:
     """Return the items for an `InferRequest`, and their audio as the bytes of files."""
     encoded: list[InferItem] = []
     files: list[bytes] = []
     for row, item in enumerate([items] if isinstance(items, str | Mapping) else items):
         label = f"Item {row} of `infer`"
-        given = parse({"text": item} if isinstance(item, str) else item, label, _InferInput)
+        given = parse_settings(
+            {"text": item} if isinstance(item, str) else item, label, _InferInput
+        )
         frame = None if given.audio is None else len(files)
         if given.audio is not None:
             files.append(_audio_file_bytes(given.audio, label))

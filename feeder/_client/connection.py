@@ -27,7 +27,7 @@ from feeder._core.errors import DaemonError, FeederError, MismatchError
 from feeder._core.keys import KeyFile
 from feeder._wire import messages as wire
 from feeder._wire.address import StreamVersion
-from feeder._wire.frames import Frame, check_request_size, decode_reply, encode, error_of
+from feeder._wire.frames import Frame, check_request_size, decode_reply, encode, error_from_reply
 
 log = logging.getLogger("feeder")
 
@@ -102,7 +102,7 @@ class Connection:
         self._thread = threading.Thread(target=self._run, name="feeder-receiver", daemon=True)
         self._thread.start()
 
-    def call(
+    def submit(
         self,
         request: wire.Request,
         reply_type: type[wire.Message],
@@ -354,7 +354,7 @@ class _Dispatcher:
         elif (pending := self._pending.get(reply.id)) and pending.daemon is daemon:
             self._unassign(pending)
             if isinstance(reply, wire.ErrorReply):
-                self._record_error(pending, daemon, error_of(reply))
+                self._record_error(pending, daemon, error_from_reply(reply))
             elif isinstance(reply, pending.reply_type):
                 daemon.delivered_at = time.monotonic()
                 self._complete(pending, daemon, reply, frames[1:])
@@ -363,7 +363,7 @@ class _Dispatcher:
                 message = f"{daemon.address} gave the wrong kind of reply."
                 pending.errors[daemon] = DaemonError(message)
         if lease := _lease_of(reply):  # the batch is no longer wanted
-            daemon.shared_memory.give_back(lease.number)
+            daemon.shared_memory.release(lease.number)
 
     def _complete(
         self, pending: PendingRequest, daemon: DaemonSocket, reply: wire.Reply, frames: list[Frame]
@@ -376,7 +376,7 @@ class _Dispatcher:
             )
         except Exception as error:
             failure = error
-        if lease and not daemon.shared_memory.give_back(lease.number):
+        if lease and not daemon.shared_memory.release(lease.number):
             return  # the memory may have changed during the copy, so the request is sent again
         if failure:
             self._set_result(pending, failure)
@@ -480,7 +480,7 @@ def _version_of(request: wire.Request) -> StreamVersion | None:
 
 
 def _lease_of(reply: wire.Reply) -> wire.Lease | None:
-    return reply.loan if isinstance(reply, wire.BatchReply) else None
+    return reply.lease if isinstance(reply, wire.BatchReply) else None
 
 
 def _choose_daemon(pending: PendingRequest, daemons: list[DaemonSocket]) -> DaemonSocket:

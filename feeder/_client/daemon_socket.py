@@ -15,7 +15,7 @@ from feeder._wire.address import StreamVersion
 from feeder._wire.frames import Frame, encode
 from feeder._wire.limits import MAX_OPEN_REQUESTS
 from feeder._wire.messages import GoodbyeRequest, HelloReply, HelloRequest
-from feeder._wire.shared_memory import IS_POSSIBLE
+from feeder._wire.shared_memory import SUPPORTS_SHARED_MEMORY
 
 _PING_SECONDS = 1.0  # a daemon that owes a reply is pinged after this much silence
 _MIN_PING_TIMEOUT_SECONDS = 3.0
@@ -153,7 +153,9 @@ class DaemonSocket:
             self._ping_timeout *= 2 if self.is_ready else 1
             return False
         if is_due or (self._is_connected and not self._hello_sent):
-            hello = HelloRequest(borrow=IS_POSSIBLE and not self._hello_sent)
+            hello = HelloRequest(
+                wants_shared_memory=SUPPORTS_SHARED_MEMORY and not self._hello_sent
+            )
             self._hello_sent |= self.send([encode(hello)], now)
             self._pinged_at = now if self._hello_sent else None
         return True

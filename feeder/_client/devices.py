@@ -114,7 +114,7 @@ class PlainCopier:
         self._buffers = BufferPool()
 
     def __call__(self, arrays: Sequence[NDArray[Any]]) -> Callable[[], list[Any]]:
-        return partial(_to_device, self._buffers.own(arrays), self._device)
+        return partial(_to_device, self._buffers.ensure_writable(arrays), self._device)
 
 
 def _to_device(arrays: list[NDArray[Any]], device: Any) -> list[Any]:
@@ -146,7 +146,7 @@ class BufferPool:
             lambda: deque(maxlen=_MAX_SPARE_BUFFERS)
         )
 
-    def own(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
+    def ensure_writable(self, arrays: Sequence[NDArray[Any]]) -> list[NDArray[Any]]:
         """Return a batch's arrays, with a copy in place of each that is read-only or unaligned."""
         return [
             array if array.flags.behaved else self._copy(array, self._spares[field])

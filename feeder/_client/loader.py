@@ -20,7 +20,7 @@ from feeder._client.arguments import (
     Output,
     SourceArgument,
     check_arguments,
-    pack_items,
+    encode_infer_items,
     parse_source,
 )
 from feeder._client.batch import Batch
@@ -238,7 +238,7 @@ class Loader:
         An item is a text, or a dict with any of `text`, `speaker`, `id` and `audio`. The audio is
         a path on this host, the bytes of a file, or `(samples, sample_rate)`.
         """
-        encoded, files = pack_items(items)
+        encoded, files = encode_infer_items(items)
         request = wire.InferRequest(self._position().stream_version, encoded)
         return self._request_batch(request, *files)
 

@@ -17,7 +17,7 @@ from feeder._wire.address import (
     LayoutHistory,
     Seed,
     StreamVersion,
-    steps_in,
+    total_steps,
 )
 
 STATE_VERSION = 1
@@ -104,7 +104,7 @@ class PositionTracker:
 
     def refresh(self, stream_version: StreamVersion) -> None:
         """Use `stream_version` from the next epoch on, or at once if this one had only a peek."""
-        yielded = steps_in(self.position.done)
+        yielded = total_steps(self.position.done)
         self.position = replace(self.position, next_stream_version=stream_version)
         if not self._loop_start.done and not self._loops and yielded <= 1:
             self._begin_epoch(self.position.start_of(self.position.epoch))
@@ -125,7 +125,7 @@ class PositionTracker:
         finally:
             if loop in self._loops:
                 # A peek from inside another loop must not move the position backwards.
-                furthest = max(self._loops, key=lambda each: steps_in(each.done))
+                furthest = max(self._loops, key=lambda each: total_steps(each.done))
                 self.position = replace(self.position, done=furthest.done)
                 self._loops.remove(loop)
 

@@ -15,7 +15,7 @@ import msgspec
 from feeder._client.distributed import ranks_on_host
 from feeder._core.endpoints import Endpoint
 from feeder._core.errors import DaemonError
-from feeder._wire.frames import error_of
+from feeder._wire.frames import error_from_reply
 from feeder._wire.messages import ErrorReply
 
 _START_SCRIPT = (
@@ -60,7 +60,7 @@ class PrivateDaemon:
                 raise self._exit_error(process.wait())
             reply = msgspec.json.decode(line, type=str | ErrorReply)
             if isinstance(reply, ErrorReply):
-                raise error_of(reply)
+                raise error_from_reply(reply)
         except BaseException:
             self.close()
             raise

@@ -20,7 +20,7 @@ from feeder._core.errors import FeederError
 from feeder._core.keys import KeyFile
 from feeder._wire import messages as wire
 from feeder._wire.address import EpochAddress
-from feeder._wire.frames import Frame, assemble, decode_arrays
+from feeder._wire.frames import Frame, assemble_fields, decode_arrays
 
 # How many addresses the prefetcher lists in advance, beyond those that it has requested.
 _UPCOMING_STEPS = 128
@@ -80,7 +80,7 @@ class Session:
 
     def request(self, request: wire.Request, reply_type: type[R]) -> R:
         """Send a request that is not for a batch, and wait for as long as a daemon is alive."""
-        pending = self._connection.call(request, reply_type)
+        pending = self._connection.submit(request, reply_type)
         return cast(R, self._connection.wait(pending, while_alive=True).value)
 
     def request_batch(self, request: wire.Request, files: Sequence[Frame] = ()) -> Batch:
@@ -112,7 +112,7 @@ class Session:
         if isinstance(request, wire.BatchRequest):
             epoch, step = request.epoch.number, request.epoch.steps_before + request.step
         unpack = partial(_unpack, self._copier, epoch, step)
-        return self._connection.call(request, wire.BatchReply, files, unpack)
+        return self._connection.submit(request, wire.BatchReply, files, unpack)
 
 
 def _unpack(
@@ -129,7 +129,7 @@ def _unpack(
     finish_copy = copier(decode_arrays(reply, frames))
 
     def finish() -> Batch:
-        fields, repeated = assemble(reply, finish_copy())
+        fields, repeated = assemble_fields(reply, finish_copy())
         return Batch(fields, BatchMetadata(reply.ids, epoch, step, repeated, reply.order))
 
     if not (isinstance(copier, PlainCopier) and copier.stays_on_host):

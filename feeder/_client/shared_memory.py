@@ -12,11 +12,11 @@ from collections.abc import Sequence
 from feeder._core.errors import DaemonError
 from feeder._wire.frames import Frame
 from feeder._wire.messages import Lease, SharedMemoryOffer
-from feeder._wire.shared_memory import NUMBER, READY, peer_is_own_user, socket_address
+from feeder._wire.shared_memory import LEASE_NUMBER, READY, peer_is_own_user, socket_address
 
 log = logging.getLogger("feeder")
 
-_borrowers: "weakref.WeakSet[SharedMemoryClient]" = weakref.WeakSet()
+_all_clients: "weakref.WeakSet[SharedMemoryClient]" = weakref.WeakSet()
 
 
 class SharedMemoryClient:
@@ -30,70 +30,70 @@ class SharedMemoryClient:
 
     def __init__(self) -> None:
         self.is_broken = False  # the daemon may have leased memory that can no longer be read
-        self._lifeline: socket.socket | None = None
+        self._lease_connection: socket.socket | None = None
         self._memory: memoryview | None = None
-        _borrowers.add(self)
+        _all_clients.add(self)
 
     def accept(self, offer: SharedMemoryOffer) -> None:
         """Open the lease connection, and ask for the memory's file descriptor."""
-        if sys.platform != "linux" or self._lifeline:
+        if sys.platform != "linux" or self._lease_connection:
             return
         try:
-            self._lifeline = connection = socket.socket(socket.AF_UNIX)
+            self._lease_connection = connection = socket.socket(socket.AF_UNIX)
             connection.setblocking(False)
             connection.connect(socket_address(offer.socket))
             if not peer_is_own_user(connection):
                 raise PermissionError("the daemon is another user's")
-            connection.send(offer.ticket, socket.MSG_NOSIGNAL)
+            connection.send(offer.token, socket.MSG_NOSIGNAL)
         except OSError as error:
             self._fall_back_to_socket(error)
 
     @property
     def poll_descriptor(self) -> int | None:
         """The file descriptor that becomes readable when `try_to_map` has something to do."""
-        if self._lifeline and self._memory is None:
-            return self._lifeline.fileno()
+        if self._lease_connection and self._memory is None:
+            return self._lease_connection.fileno()
         return None
 
     def try_to_map(self) -> None:
         """Map the memory if its file descriptor has arrived, and tell the daemon so."""
-        if self._lifeline and self._memory is None:
+        if self._lease_connection and self._memory is None:
             try:
-                self._memory = _receive_and_map(self._lifeline)
+                self._memory = _receive_and_map(self._lease_connection)
             except BlockingIOError:
                 return
             except (OSError, ValueError) as error:
                 self._fall_back_to_socket(error)
             else:
-                self.give_back(READY)
+                self.release(READY)
 
     def frames(self, lease: Lease, sent: Sequence[Frame]) -> list[Frame]:
         """Return a batch's frames in order: read-only views of the leased ones, and those sent."""
         memory, rest = self._memory, iter(sent)
-        if memory is None or lease.places.count(None) != len(sent):
+        if memory is None or lease.spans.count(None) != len(sent):
             raise DaemonError("Malformed reply: its frames are neither leased nor sent.")
         return [
             next(rest) if span is None else memory[span[0] : span[0] + span[1]]
-            for span in lease.places
+            for span in lease.spans
         ]
 
-    def give_back(self, number: int) -> bool:
+    def release(self, number: int) -> bool:
         """Release a lease. Return False if the daemon has closed the lease connection.
 
         The daemon may then have overwritten the memory while it was being read.
         """
         with contextlib.suppress(OSError):
-            if self._lifeline and sys.platform == "linux":
-                self._lifeline.send(NUMBER.pack(number), socket.MSG_NOSIGNAL)
+            if self._lease_connection and sys.platform == "linux":
+                self._lease_connection.send(LEASE_NUMBER.pack(number), socket.MSG_NOSIGNAL)
                 return True
         self.is_broken = True
         return False
 
     def close(self) -> None:
         """End every lease. The memory is unmapped when its last view is dropped."""
-        if self._lifeline:
-            self._lifeline.close()
-        self._lifeline = self._memory = None
+        if self._lease_connection:
+            self._lease_connection.close()
+        self._lease_connection = self._memory = None
 
     def _fall_back_to_socket(self, error: Exception) -> None:
         log.debug("Batches come by the socket, not through shared memory: %s", error)
@@ -121,7 +121,7 @@ def _receive_and_map(connection: socket.socket) -> memoryview:
 
 def _close_all_after_fork() -> None:
     """A forked child's copies would hold leases and memory after the trainer and daemon end."""
-    for client in list(_borrowers):
+    for client in list(_all_clients):
         client.close()
 
 

@@ -65,7 +65,7 @@ class ArrayRef(msgspec.Struct, frozen=True, array_like=True):
         return 2 if self.dtype == BFLOAT16 else int(self.dtype[2:])
 
     @property
-    def steps(self) -> tuple[int, ...]:
+    def byte_strides(self) -> tuple[int, ...]:
         """The strides in bytes, computed for C order if `strides` is None."""
         if self.strides is not None:
             return self.strides
@@ -77,12 +77,14 @@ class ArrayRef(msgspec.Struct, frozen=True, array_like=True):
         """The byte offset just after the last value."""
         if 0 in self.shape:
             return self.offset
-        reach = sum((count - 1) * step for count, step in zip(self.shape, self.steps, strict=True))
+        reach = sum(
+            (count - 1) * step for count, step in zip(self.shape, self.byte_strides, strict=True)
+        )
         return self.offset + reach + self.itemsize
 
     def transposed(self) -> "ArrayRef":
         """The same values with the axes reversed, such as [D, T] of a stored [T, D]."""
-        return replace(self, shape=self.shape[::-1], strides=self.steps[::-1])
+        return replace(self, shape=self.shape[::-1], strides=self.byte_strides[::-1])
 
 
 def stored_dtype(dtype: str) -> "np.dtype[Any]":
@@ -103,17 +105,17 @@ def squeezed(ref: ArrayRef, axis: int) -> ArrayRef:
     """Remove `axis` if it has size 1 and is not the only axis."""
     if len(ref.shape) <= max(axis, 1) or ref.shape[axis] != 1:
         return ref
-    shape, strides = (each[:axis] + each[axis + 1 :] for each in (ref.shape, ref.steps))
+    shape, strides = (each[:axis] + each[axis + 1 :] for each in (ref.shape, ref.byte_strides))
     return replace(ref, shape=shape, strides=strides)
 
 
-def peek(ref: ArrayRef) -> NDArray[Any]:
+def read_values(ref: ArrayRef) -> NDArray[Any]:
     """Read an array of a pickle or a torch file, for the few values that indexing needs."""
     dtype = stored_dtype(ref.dtype)
     if 0 in ref.shape:
         values = np.empty(ref.shape, dtype)
     else:
-        values = np.ndarray(ref.shape, dtype, _read_bytes(ref), strides=ref.steps)
+        values = np.ndarray(ref.shape, dtype, _read_bytes(ref), strides=ref.byte_strides)
     return widen_bfloat16(values) if ref.dtype == BFLOAT16 else values
 
 

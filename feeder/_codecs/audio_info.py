@@ -47,7 +47,7 @@ class AudioInfo(NamedTuple):
     """Where the audio begins in the file, in bytes. It is 0 unless the file is an archive."""
     length: int
     """The size of the audio in bytes."""
-    size: int
+    file_size: int
     """The size of the whole file when it was probed, in bytes."""
     modified_ns: int
     """The modification time of the file when it was probed."""

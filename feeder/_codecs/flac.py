@@ -16,7 +16,6 @@ from feeder._core.stopwatch import Stopwatch
 from feeder._io.source import ByteSource
 
 _MAX_FILE_BYTES = 2**26
-_CRC16_POLYNOMIAL = 0x8005
 
 _thread_local = threading.local()
 
@@ -63,15 +62,14 @@ def decode_all(data: Bytes, streams: Ints2D, out: Shorts) -> bool:
 @once
 def _load_decoder() -> Callable[[Bytes, Ints2D, Shorts], bool]:
     from feeder._codecs import flac_kernel
-    from feeder._dsp.kernel import crc
     from feeder._jit import compiler
 
-    kernel = compiler.compile_program(flac_kernel.decode_streams)
-    crc_tables = crc.tables(_CRC16_POLYNOMIAL, 16, lowest_first=False)
+    kernel = compiler.compile_kernel(flac_kernel.decode_streams)
+    crc_table = flac_kernel.make_crc_table()
 
     def decode(data: Bytes, streams: Ints2D, out: Shorts) -> bool:
         if not hasattr(_thread_local, "scratch"):
-            _thread_local.scratch = flac_kernel.work()
-        return kernel(data, streams, crc_tables, _thread_local.scratch, out)
+            _thread_local.scratch = flac_kernel.make_buffers()
+        return kernel(data, streams, crc_table, _thread_local.scratch, out)
 
     return decode

@@ -51,7 +51,7 @@ class FlacBuffers(NamedTuple):
     frames: Floats  # [_WASTED + 1, LANES]: each frame's predictor weights and header values
 
 
-def work() -> FlacBuffers:
+def make_buffers() -> FlacBuffers:
     sizes = _row_stride(_LARGEST_FRAME), _MAX_ORDER + _CHUNK, _WASTED + 1
     return FlacBuffers(*(aligned_zeros(LANES * n) for n in sizes))
 

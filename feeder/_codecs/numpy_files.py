@@ -40,7 +40,7 @@ class NumpyFileContents(Struct, array_like=True):
     """Single numbers and strings, as text."""
 
 
-def look_into(path: str) -> NumpyFileContents:
+def scan_numpy_file(path: str) -> NumpyFileContents:
     """List what a file holds, whatever its suffix. The one array of an `.npy` file is named ""."""
     contents = NumpyFileContents({}, {})
     with open_file(path) as file:

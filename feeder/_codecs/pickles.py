@@ -12,7 +12,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from msgspec.structs import replace
 
-from feeder._codecs.array_refs import ArrayRef, EncodedSpan, peek
+from feeder._codecs.array_refs import ArrayRef, EncodedSpan, read_values
 from feeder._codecs.pickle_opcodes import (
     AllowedCallable,
     ByteRange,
@@ -39,7 +39,7 @@ class UnloadableFileError(DataError):
 
 def load_pickle(path: str | Path) -> Any:
     """Load the value in a pickle file. Raises `DataError`."""
-    with opened(path) as file:
+    with open_pickle_file(path) as file:
         size = file.seek(0, os.SEEK_END)
         file.seek(0)
         return unpickle(path, file, size)
@@ -64,7 +64,7 @@ def unpickle(
 
 
 @contextmanager
-def opened(path: str | Path) -> Iterator[BinaryIO]:
+def open_pickle_file(path: str | Path) -> Iterator[BinaryIO]:
     """Open a regular file. Any failure to open or read it raises `UnloadableFileError`."""
     try:
         with open_file(path, regular_only=True) as file:
@@ -82,7 +82,7 @@ def damaged_file_error(path: str | Path, offset: int, cause: str) -> UnloadableF
 
 
 @contextmanager
-def as_unreadable() -> Iterator[None]:
+def as_bad_data() -> Iterator[None]:
     """Turn `UnloadableFileError` into `BadDataError`, so that only this file's clip is skipped."""
     try:
         yield
@@ -172,4 +172,4 @@ def _from_buffer(
 
 
 def _scalar(path: str, dtype: Any, data: Any) -> Any:
-    return peek(_from_buffer(path, data, dtype, (), "C")).item()
+    return read_values(_from_buffer(path, data, dtype, (), "C")).item()

@@ -18,7 +18,7 @@ from feeder._codecs.pickles import (
     array_in_range,
     checked_sizes,
     damaged_file_error,
-    opened,
+    open_pickle_file,
     unpickle,
 )
 from feeder._codecs.zips import ZIP_MAGIC, member_start
@@ -50,7 +50,7 @@ class _TorchStorage:
 
 def load_torch(path: str | Path) -> Any:
     """Load the value in a `torch.save` file. Raises `DataError`."""
-    with opened(path) as file, opened(path) as headers:
+    with open_pickle_file(path) as file, open_pickle_file(path) as headers:
         archive = _TorchArchive(path, headers)
         pickle = archive.checked_member("data.pkl")
         file.seek(pickle.offset)

@@ -20,7 +20,7 @@ from feeder._core.user_code import UserCode
 from feeder._features.base import MISSING, Feature, LengthMatched, ValueField
 from feeder._features.examples import ClipTable, Example, Examples, naming_clip_in_errors
 from feeder._features.stored import StoredFeature
-from feeder._io import bulk
+from feeder._io import batched_source
 from feeder._sampling.rng import Purpose
 from feeder._wire.frames import DTYPE_NAMES
 
@@ -108,7 +108,7 @@ class BatchBuilder:
         for feature in self.features.values():
             _warm_up(feature)
         if self._bulk_audio.fields:
-            bulk.load()
+            batched_source.load_kernel()
 
     def plan_batch(self, examples: Examples, at_least: BatchPlan | None = None) -> BatchPlan:
         return self._planner.plan_batches(examples, [0, len(examples)], at_least)[0]

@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints, Mask
 from feeder._core.errors import SettingsError
-from feeder._dsp.waveform import reflected
+from feeder._dsp.waveform import reflect_positions
 from feeder._features.base import Feature
 from feeder._features.examples import BatchRng, Example
 from feeder._sampling.rng import Purpose
@@ -160,7 +160,7 @@ def padded_slice(
         return feature.get_slice(example, start, stop)
     whole = feature.get(example)
     if fill is None:
-        return whole[..., reflected(np.arange(start, stop), length)]
+        return whole[..., reflect_positions(np.arange(start, stop), length)]
     values = np.full(
         (*whole.shape[:-1], stop - start), fill, whole.dtype if dtype is None else dtype
     )

@@ -23,7 +23,7 @@ from feeder._features.base import SignalFeature
 from feeder._features.examples import Examples
 from feeder._features.kinds.spectrogram import SpectrogramFeature
 from feeder._features.kinds.tokens import TokensFeature
-from feeder._io import bulk
+from feeder._io import batched_source
 
 # Audio is read and used this much at a time, so that it stays in the processor's cache.
 _BYTES_AT_ONCE = 2**22
@@ -126,7 +126,7 @@ class _BulkRead(NamedTuple):
             _thread_buffers.resampled = np.empty(_BYTES_AT_ONCE // 2, np.float32)
         memory, samples = _thread_buffers.memory, _thread_buffers.memory.view(np.int16)
         stopwatch.lap("features")
-        is_read = bulk.read_all(self.requests, memory)
+        is_read = batched_source.read_all(self.requests, memory)
         stopwatch.lap("disk")
         if not is_read:
             raise _BulkReadError
@@ -149,14 +149,14 @@ def _plan_reads(
 ) -> dict[int, list[_BulkRead]]:
     """The reads of each batch that has only raw PCM clips, or whole FLAC files."""
     table, clips = group.examples.table, group.examples.clips
-    if (extents := table.extents(clips)) is None:
+    if (locations := table.locations(clips)) is None:
         return {}
-    coded, rates, frames = extents["coded_bytes"], table.sample_rates[clips], table.frames[clips]
-    is_ready = (coded == bulk.PLAIN) & (rates == sample_rate)
+    coded, rates, frames = locations["coded_bytes"], table.sample_rates[clips], table.frames[clips]
+    is_ready = (coded == batched_source.RAW_PCM) & (rates == sample_rate)
     if is_cropped:
         fits = is_ready & (crop.starts >= 0) & (crop.starts + crop.sizes <= crop.full_sizes)
     else:
-        fits = (coded != bulk.OTHER) & (frames <= MAX_SAMPLES_PER_READ)
+        fits = (coded != batched_source.UNSUPPORTED) & (frames <= MAX_SAMPLES_PER_READ)
     # A coded file is read to just after the place of its samples. Room is counted in samples.
     is_coded, samples = coded > 0, np.where(is_ready, crop.sizes, frames)
     room = samples + is_coded * ((coded + FLAC_SLACK_BYTES + 1) // 2)
@@ -171,11 +171,11 @@ def _plan_reads(
     for rows in (rows for own in chunks.values() for rows in own):
         at[rows] -= ends[rows.start]
     read_to = 2 * (at + is_coded * samples)
-    requests = bulk.orders(
-        extents, 2 * crop.starts, np.where(is_coded, coded, 2 * samples), read_to
+    requests = batched_source.make_requests(
+        locations, 2 * crop.starts, np.where(is_coded, coded, 2 * samples), read_to
     )
     spans = np.stack([at, at + samples, group.positions], axis=1)
-    streams, ready = np.stack([read_to, coded, rates, frames, at], axis=1), is_ready.tolist()
+    streams, ready = flac.stream_table(read_to, coded, rates, frames, at), is_ready.tolist()
     return {
         number: [
             _BulkRead(requests[r], spans[r], None if all(ready[r]) else streams[r]) for r in own

@@ -16,7 +16,7 @@ from feeder._collate.spec import BatchSettings, BatchSpec
 from feeder._config.demo import DEMO_PATH, demo_corpus
 from feeder._config.recipes import absolute, read_toml, with_recipe
 from feeder._core.errors import SettingsError
-from feeder._core.settings import SettingsTable, parse, suggest
+from feeder._core.settings import SettingsTable, parse_settings, suggest
 from feeder._core.user_code import is_reference
 from feeder._corpus.settings import CorpusSettings
 from feeder._sampling.settings import SamplerSettings, SplitSettings
@@ -92,7 +92,7 @@ class SubsetSettings(Struct, frozen=True, kw_only=True):
     max_speakers: _Limit | None = None
     max_per_speaker: _Limit | None = None
 
-    def wanted(self) -> dict[str, list[str]]:
+    def normalized_where(self) -> dict[str, list[str]]:
         """Returns `where` in a normal form: for each column, the sorted values as strings."""
         return {
             column: sorted(set(map(str, values if isinstance(values, tuple) else [values])))
@@ -148,8 +148,8 @@ def load_config(path: Path) -> Config:
 
 def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config:
     """Validates a config. Relative paths start from `folder`, and errors name `source`."""
-    sections = parse(values, source, ConfigSections)
-    server = parse(sections.server, f"{source}, [server]", ServerSettings)
+    sections = parse_settings(values, source, ConfigSections)
+    server = parse_settings(sections.server, f"{source}, [server]", ServerSettings)
     server = replace(
         server, keys=_absolute(folder, server.keys), store=_absolute(folder, server.store)
     )
@@ -167,7 +167,7 @@ def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config
         name: _parse_stream(name, table, source, folder, list(corpora))
         for name, table in sections.streams.items()
     }
-    split = parse(sections.split, f"{source}, [split]", SplitSettings)
+    split = parse_settings(sections.split, f"{source}, [split]", SplitSettings)
     return Config(folder, cache, server, split, corpora, streams)
 
 
@@ -187,7 +187,7 @@ def usable_cores() -> int:
 
 
 def _parse_corpus(values: object, place: str, folder: Path, cache: Path) -> CorpusSettings:
-    settings = parse(values, place, CorpusSettings)
+    settings = parse_settings(values, place, CorpusSettings)
     path = demo_corpus(cache) if settings.path == DEMO_PATH else _absolute(folder, settings.path)
     if not Path(path or "").exists():
         raise SettingsError(

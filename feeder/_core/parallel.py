@@ -12,7 +12,7 @@ _Result = TypeVar("_Result")
 _MAX_FILES_PER_TASK = 256
 
 
-def in_parallel(
+def parallel_map(
     work: Callable[[_Input], _Result],
     items: Sequence[_Input],
     workers: int,

@@ -45,12 +45,12 @@ class SettingsTable:
             raise SettingsError(f"{self._place}: {_explain(error, struct_type, own)}.") from None
 
 
-def parse(values: object, place: str, struct_type: type[S]) -> S:
+def parse_settings(values: object, place: str, struct_type: type[S]) -> S:
     """Converts a table whose keys all belong to one struct."""
     return SettingsTable(values, place, struct_type).read(struct_type)
 
 
-def only(values: object, key: str) -> object:
+def only_key(values: object, key: str) -> object:
     """Reduces a table to one key, such as `kind`, that decides which other keys are valid."""
     return {k: v for k, v in values.items() if k == key} if isinstance(values, Mapping) else values
 

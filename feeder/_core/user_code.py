@@ -19,7 +19,7 @@ from feeder._core.errors import FeederError, SettingsError
 
 # Libraries such as transformers import lazily and change globals as they load a model,
 # so only one thread at a time may load one.
-loading = threading.RLock()
+model_load_lock = threading.RLock()
 
 
 class UserCode:
@@ -53,7 +53,7 @@ class UserCode:
         if self.reference.startswith("feeder."):
             # Stored features must stay valid when a release only rewords its recipes' code.
             return f"{self.reference} {self.stated_version}"
-        return version_of(self.reference, self.target)
+        return function_version(self.reference, self.target)
 
     @property
     def stated_version(self) -> str:
@@ -65,7 +65,7 @@ class UserCode:
             return partial(self.target, **self._arguments)
         if not hasattr(self._of_thread, "instance"):
             try:
-                with loading:
+                with model_load_lock:
                     self._of_thread.instance = self.target(**self._arguments)
             except Exception as error:
                 raise SettingsError(f"Cannot set up {self.reference}: {error!r}") from error
@@ -116,7 +116,7 @@ def load_reference(reference: str, folder: Path, setting: str) -> Any:
         ) from error
 
 
-def version_of(reference: str, function: object) -> str:
+def function_version(reference: str, function: object) -> str:
     """Hashes the modules that name and define `function`, and adds its `version` attribute."""
     modules = sys.modules[reference.partition(":")[0]], inspect.getmodule(function)
     files = [Path(file) for module in modules if (file := getattr(module, "__file__", None))]

@@ -10,13 +10,13 @@ from typing import TypeVar
 import msgspec
 import numpy as np
 
-from feeder._core.parallel import Progress, in_parallel
+from feeder._core.parallel import Progress, parallel_map
 from feeder._corpus.entry import SkippedClip
 from feeder._corpus.file_watcher import MAX_WATCHED_BAD_FILES, FileWatcher
 from feeder._io.cache_files import load_arrays, save_arrays, write_pieces
 from feeder._io.source import BadDataError, Stamp, stat_file
 
-Found = TypeVar("Found")
+ScanResult = TypeVar("ScanResult")
 
 UNPACKED = "unpacked"
 """The cache's subfolder for decompressed copies of files."""
@@ -49,10 +49,10 @@ class FileScanner:
     def scan(
         self,
         paths: Sequence[str],
-        scan_file: Callable[[str], Found],
-        result_type: type[Found],
+        scan_file: Callable[[str], ScanResult],
+        result_type: type[ScanResult],
         name: str,
-    ) -> Iterator[Found | SkippedClip]:
+    ) -> Iterator[ScanResult | SkippedClip]:
         """Yield `scan_file(path)` for each path, in order.
 
         If it raises `BadDataError` or `OSError`, a `SkippedClip` is yielded instead. Results are
@@ -64,7 +64,7 @@ class FileScanner:
         decoder = msgspec.msgpack.Decoder(result_type)
         to_save: _SavedResults = {}
 
-        def scan_one(path: str) -> Found | SkippedClip:
+        def scan_one(path: str) -> ScanResult | SkippedClip:
             try:
                 status = stat_file(path)
                 if not status.is_regular:
@@ -88,7 +88,7 @@ class FileScanner:
             return found
 
         bad_files = 0
-        results = in_parallel(scan_one, paths, self._workers, self._progress)
+        results = parallel_map(scan_one, paths, self._workers, self._progress)
         for done, (path, found) in enumerate(zip(paths, results, strict=True), 1):
             self._watcher.add_folder_of(path)
             # Fixing a file, or finishing its copy, does not change the time of its folder.
@@ -99,7 +99,7 @@ class FileScanner:
                 self._watcher.add(path)
             # Save before the last result is yielded, because the reader may not ask for more.
             if file and done == len(paths):
-                encoded = msgspec.msgpack.encode((self._watcher.settled, to_save))
+                encoded = msgspec.msgpack.encode((self._watcher.settled_ns, to_save))
                 save_arrays(file, {_RESULTS_ARRAY: np.frombuffer(encoded, np.uint8)})
             yield found
 

@@ -30,7 +30,7 @@ class FileWatcher:
     def __init__(self, cache: Path) -> None:
         self.cache = cache.resolve()
         """The cache folder. It is never part of a corpus, though it may be inside one."""
-        self.settled = time.time_ns() - TICK_NS
+        self.settled_ns = time.time_ns() - TICK_NS
         """If a file last changed before this time (in ns), any further change alters its times."""
         self.stamps: Stamps = {}
 
@@ -38,7 +38,7 @@ class FileWatcher:
         path = str(path)
         if path not in self.stamps:
             stamp = _size_and_times(path)
-            if stamp and max(stamp[1:]) >= self.settled:
+            if stamp and max(stamp[1:]) >= self.settled_ns:
                 stamp.append(_content_checksum(path))
             self.stamps[path] = stamp
 
@@ -46,7 +46,7 @@ class FileWatcher:
         self.add(path.rpartition(os.sep)[0] or os.sep)
 
 
-def unchanged(stamps: Stamps) -> bool:
+def is_unchanged(stamps: Stamps) -> bool:
     """Whether every path is still as a `FileWatcher` recorded it."""
     return all(
         _size_and_times(path) == stamp[:3]

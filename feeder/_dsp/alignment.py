@@ -57,7 +57,7 @@ def align(
     return durations, loss
 
 
-def soundless(symbols: Sequence[str]) -> Mask:
+def find_unspoken(symbols: Sequence[str]) -> Mask:
     """Return a mask of the symbols that are not spoken: spaces, punctuation, marks like `<s>`."""
     return np.array([_is_unspoken(symbol) for symbol in symbols], bool)
 

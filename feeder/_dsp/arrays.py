@@ -30,7 +30,7 @@ class PackedClips(NamedTuple):
         """Yield each clip's samples and its row in the batch."""
         return ((self.samples[start:stop], row) for start, stop, row in self.spans.tolist())
 
-    def write_with(self, kernel: Callable[..., bool], *arguments: object) -> None:
+    def run_kernel(self, kernel: Callable[..., bool], *arguments: object) -> None:
         """Call a kernel that takes these clips first and returns whether they fit its output."""
         spans = np.ascontiguousarray(self.spans, np.int64).reshape(-1, 3)
         if not kernel(*to_bytes(self.samples), spans, *arguments):

@@ -22,7 +22,7 @@ def write_waveform(audio: Audio, out: Floats, pad: float = 0.0) -> None:
 def write_waveforms(packed: PackedClips, out: Floats, pad: float = 0.0) -> None:
     """Do `write_waveform` for each clip and its row of `out`, in one native call."""
     check_row(out, out.shape[:1], 0)
-    packed.write_with(load_kernels().write_waveforms, out, pad)
+    packed.run_kernel(load_kernels().write_waveforms, out, pad)
 
 
 def copy_frames(values: NDArray[Any], out: NDArray[Any], first: int) -> None:
@@ -76,7 +76,7 @@ def trim_bounds(audio: Audio, top_db: float, frame_length: int, hop_length: int)
     return int(loud[0]) * hop_length, min(len(samples), (int(loud[-1]) + 1) * hop_length)
 
 
-def reflected(positions: Ints, length: int) -> Ints:
+def reflect_positions(positions: Ints, length: int) -> Ints:
     """Reflect positions into [0, length) without repeating an edge, as `numpy.pad` does."""
     period = max(2 * (length - 1), 1)
     return np.minimum(positions % period, -positions % period)

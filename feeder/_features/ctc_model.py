@@ -17,8 +17,8 @@ import numpy as np
 
 from feeder._core.arrays import Audio, Floats, Ints, Mask
 from feeder._core.errors import SettingsError
-from feeder._core.user_code import loading
-from feeder._dsp.alignment import soundless
+from feeder._core.user_code import model_load_lock
+from feeder._dsp.alignment import find_unspoken
 from feeder._dsp.arrays import to_float
 
 _SHORTEST_SECONDS = 0.05  # The models' convolutions fail on less than 25 to 35 ms.
@@ -38,7 +38,7 @@ class CtcModel:
     """
 
     def __init__(self, name: str) -> None:
-        with loading:
+        with model_load_lock:
             identity = model_identity(name)
             self._checkpoint = _loaded[identity] = _loaded.get(identity) or _CtcCheckpoint(name)
         # Some layers keep state between calls, so only the weights can be shared.
@@ -181,7 +181,7 @@ def find_classes(
 ) -> Ints:
     """The class of each symbol, or -1. `vocabulary` leaves out the blank and the delimiter."""
     classes = np.array([_look_up(symbol, vocabulary) for symbol in symbols], np.int64)
-    pauses = soundless(symbols)
+    pauses = find_unspoken(symbols)
     missing = ~pauses & (classes < 0) & ~_join_phonemes(symbols, vocabulary, classes)
     spoken = np.flatnonzero(~pauses)
     if 2 * missing.sum() > len(spoken):

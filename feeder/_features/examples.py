@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from feeder._core.arrays import Audio, Ints, Mask, UInt64s
 from feeder._core.errors import DataError, FeederError
 from feeder._core.stopwatch import Stopwatch
-from feeder._io.bulk import Extents
+from feeder._io.batched_source import ClipLocations
 from feeder._sampling.rng import keyed_uint64s
 
 # What a clip's values can depend on.
@@ -56,7 +56,7 @@ class ClipTable(Protocol):
 
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio: ...
 
-    def extents(self, clips: Ints) -> Extents | None:
+    def locations(self, clips: Ints) -> ClipLocations | None:
         """Where the clips lie in their files, for bulk reads. None if they have no files."""
 
     def joined_tokens(self, clips: Ints) -> Ints: ...

@@ -7,7 +7,7 @@ from typing import Any, Literal
 import msgspec
 
 from feeder._core.errors import SettingsError
-from feeder._core.settings import only, parse
+from feeder._core.settings import only_key, parse_settings
 from feeder._features.kinds.array import ArraySpec
 from feeder._features.kinds.column import ColumnSpec
 from feeder._features.kinds.durations import DurationsSpec
@@ -49,7 +49,9 @@ _KnownKind: Any = msgspec.defstruct("KnownKind", [("kind", Literal[tuple(KINDS)]
 def parse_fields(tables: Mapping[str, object], place: str, folder: Path) -> dict[str, FieldSpec]:
     """The specs of a stream's `fields` table, in its order."""
     kinds = {
-        name: KINDS[parse(only(values, "kind"), field_place(place, name), _KnownKind).kind]
+        name: KINDS[
+            parse_settings(only_key(values, "kind"), field_place(place, name), _KnownKind).kind
+        ]
         for name, values in tables.items()
     }
     specs: dict[str, FieldSpec] = {}

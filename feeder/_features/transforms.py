@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from feeder._core.arrays import Audio, Floats
 from feeder._core.errors import DataError, SettingsError
-from feeder._core.settings import Pair, SettingsTable, only
+from feeder._core.settings import Pair, SettingsTable, only_key
 from feeder._core.user_code import UserCode
 from feeder._dsp.arrays import to_float
 from feeder._dsp.resampling import change_speed
@@ -130,7 +130,7 @@ class AudioTransform:
 
     def __init__(self, values: object, folder: Path, place: str) -> None:
         kind = TRANSFORMS[
-            SettingsTable(only(values, "kind"), place, CommonTransformSettings)
+            SettingsTable(only_key(values, "kind"), place, CommonTransformSettings)
             .read(CommonTransformSettings)
             .kind
         ]

@@ -9,8 +9,8 @@ There are three ways in, and a new kind of storage must support all three:
 Two kinds of failure are kept apart. `BadDataError` means that the bytes are wrong, so another try
 would fail too. `OSError` means that the read failed, which may be temporary.
 
-bulk.py is the batched form of `ByteSource.read_into`. Feeder's own cache and store files are not
-corpus data, and do not go through this module.
+batched_source.py is the batched form of `ByteSource.read_into`. Feeder's own cache and store files
+are not corpus data, and do not go through this module.
 """
 
 import os

@@ -71,9 +71,6 @@ def compile_kernel(function: Callable[..., _Result]) -> Callable[..., _Result]:
         return _compile(function, cache=False)
 
 
-compile_program = compile_kernel
-
-
 def _compile(function: Callable[..., _Result], *, cache: bool) -> Callable[..., _Result]:
     dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
     if cache:

@@ -10,7 +10,7 @@ from feeder._core.errors import DataError, FeederError
 from feeder._prepare.progress import PrepareProgress
 from feeder._prepare.tasks import cut_into_tasks, find_required_entries
 from feeder._prepare.workers import PrepareWorkers
-from feeder._stream.catalog import Display, StreamCatalog
+from feeder._stream.catalog import ProgressDisplay, StreamCatalog
 from feeder._stream.stream import Stream
 
 log = logging.getLogger("feeder")
@@ -41,7 +41,7 @@ class PrepareJob:
         )
 
     def run(
-        self, start_workers: Callable[["PrepareJob"], PrepareWorkers], display: Display
+        self, start_workers: Callable[["PrepareJob"], PrepareWorkers], display: ProgressDisplay
     ) -> None:
         """Make the missing entries. `start_workers` is called only if there are any."""
         totals = self.totals
@@ -49,7 +49,7 @@ class PrepareJob:
             return
         is_space_checked = False
         with closing(start_workers(self)) as pool, display("Preparing") as progress:
-            max_clips = _MAX_TASK_CLIPS_WITH_MODELS if self.runs_models else pool.most_clips
+            max_clips = _MAX_TASK_CLIPS_WITH_MODELS if self.runs_models else pool.max_task_clips
             for results in pool.run(cut_into_tasks(self._required, pool.workers, max_clips)):
                 totals.add(results)
                 if progress:
@@ -71,12 +71,16 @@ class PrepareJob:
         expected = sum(feature.expected_bytes for feature in features)
         free = _free_bytes(folder)
         log.info(
-            "This will add about %s to %s, where %s is free", size(expected), folder, size(free)
+            "This will add about %s to %s, where %s is free",
+            format_bytes(expected),
+            folder,
+            format_bytes(free),
         )
         if expected - sum(feature.nbytes for feature in features) > free:
             raise DataError(
-                f"The features need about {size(expected)}, and {folder} has {size(free)} free. "
-                "Make room (see `feeder store`), or set `store` under [server] to a larger disk."
+                f"The features need about {format_bytes(expected)}, and {folder} has "
+                f"{format_bytes(free)} free. Make room (see `feeder store`), or set `store` under "
+                "[server] to a larger disk."
             )
 
     def _check_all_stored(self) -> None:
@@ -91,7 +95,7 @@ class PrepareJob:
             )
 
 
-def size(nbytes: float) -> str:
+def format_bytes(nbytes: float) -> str:
     """Format a number of bytes, such as "1.5 MB"."""
     for unit in ("kB", "MB", "GB", "TB"):  # noqa: B007
         nbytes /= 1000

@@ -11,7 +11,7 @@ from feeder._stream.filter_rules import outlier_cause
 from feeder._stream.stream import Stream
 
 
-class Loss(NamedTuple):
+class ClipLoss(NamedTuple):
     """One clip's CTC loss from aligning its text with its audio."""
 
     id: str
@@ -24,8 +24,8 @@ class LossRanking(NamedTuple):
 
     field: str
     median: float
-    outliers: list[Loss]  # the clips that are left out for their loss
-    worst: list[Loss]  # the worst of the clips that are served
+    outliers: list[ClipLoss]  # the clips that are left out for their loss
+    worst: list[ClipLoss]  # the worst of the clips that are served
 
 
 def rank_losses(stream: Stream, count: int) -> Iterator[LossRanking]:
@@ -39,8 +39,10 @@ def rank_losses(stream: Stream, count: int) -> Iterator[LossRanking]:
         yield LossRanking(name, float(np.median(losses[served])), outliers, worst)
 
 
-def _worst(table: StreamClipTable, losses: Floats, clips: Ints, count: int | None) -> list[Loss]:
+def _worst(
+    table: StreamClipTable, losses: Floats, clips: Ints, count: int | None
+) -> list[ClipLoss]:
     return [
-        Loss(table.id(clip), float(losses[clip]), table.cell(clip, "text"))
+        ClipLoss(table.id(clip), float(losses[clip]), table.cell(clip, "text"))
         for clip in clips[np.argsort(-losses[clips], kind="stable")[:count]].tolist()
     ]

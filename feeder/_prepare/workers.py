@@ -33,7 +33,7 @@ class PrepareWorkers(Protocol):
     """The interface of a worker pool for `feeder prepare`: local threads, or Ray actors."""
 
     workers: int
-    most_clips: int  # the most clips that one task should have
+    max_task_clips: int  # the most clips that one task should have
 
     def run(self, tasks: Iterable[Task]) -> Iterator[list[EntryResult]]:
         """Run the tasks, and yield the results of each as it ends."""
@@ -45,7 +45,7 @@ class PrepareWorkers(Protocol):
 class ThreadWorkers:
     """Computes entries for the feature store on a thread pool in this process."""
 
-    most_clips = 16
+    max_task_clips = 16
 
     def __init__(self, streams: Sequence[Stream], workers: int) -> None:
         self.workers = workers

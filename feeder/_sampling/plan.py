@@ -27,7 +27,7 @@ class EpochPlan:
 
     world_size: int
     draws: Draws  # the real draws in row order, and then the filler
-    filler_from: int  # the index in `draws` where the filler starts
+    first_filler: int  # the index in `draws` where the filler starts
     edges: Ints
     step_order: Ints
     # Each row's index in `draws`. It is None if all filler rows come last, so row i is draw i.
@@ -65,7 +65,7 @@ class EpochPlan:
         rows = np.arange(sizes.sum()) + (starts + sizes - sizes.cumsum()).repeat(sizes)
         indices = rows if self.draw_indices is None else self.draw_indices[rows]
         clips, numbers = self.draws.clips[indices], self.draws.numbers[indices]
-        return PlannedRows(clips, numbers, indices >= self.filler_from), sizes
+        return PlannedRows(clips, numbers, indices >= self.first_filler), sizes
 
     def draws_before(self, step: int) -> Ints:
         """Return the numbers of the draws that the first `step` steps serve, over all ranks."""
@@ -73,7 +73,7 @@ class EpochPlan:
         is_done[self.step_order[:step]] = True
         is_served: Mask = np.repeat(is_done, np.diff(self.edges[:: self.world_size]))
         indices = self._all_draw_indices()[is_served]
-        return self.draws.numbers[indices[indices < self.filler_from]]
+        return self.draws.numbers[indices[indices < self.first_filler]]
 
     def shapes(self, seconds: Seconds) -> tuple[Ints, Seconds]:
         """Return the size and the longest clip of every batch, each as [steps, world_size]."""

@@ -31,8 +31,8 @@ class UtteranceSampler:
         picks = np.take_along_axis(picks, np.argsort(for_order, kind="stable"), axis=1)
         clips = self._clips_by_speaker[self._starts[speakers, None] + picks].ravel()
         draws = Draws(numbers.ravel(), clips, self._seconds[clips])
-        filler_from, edges = plan.filler_from * count, plan.edges * count
-        return EpochPlan(plan.world_size, draws, filler_from, edges, plan.step_order)
+        first_filler, edges = plan.first_filler * count, plan.edges * count
+        return EpochPlan(plan.world_size, draws, first_filler, edges, plan.step_order)
 
 
 def _sample_without_replacement(sizes: Ints, random: UInt64s) -> Ints:

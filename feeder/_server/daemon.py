@@ -15,7 +15,7 @@ from feeder._server.router import Router
 from feeder._server.shared_memory import SharedMemoryServer, try_shared_memory
 from feeder._server.signals import run_loop
 from feeder._server.worker_pool import WorkerPool
-from feeder._stream.catalog import Display, StreamCatalog, no_display
+from feeder._stream.catalog import ProgressDisplay, StreamCatalog, no_display
 from feeder._stream.stream import log_summary
 
 log = logging.getLogger("feeder")
@@ -25,8 +25,8 @@ def run_daemon(
     config: Config,
     *,
     insecure: bool = False,
-    keep_sent: bool = True,
-    display: Display = no_display,
+    cache_sent: bool = True,
+    display: ProgressDisplay = no_display,
     on_ready: Callable[[str], object] = lambda _: None,
 ) -> None:
     """Serves until a signal raises KeyboardInterrupt.
@@ -41,7 +41,7 @@ def run_daemon(
         if shared:
             stack.callback(shared.close)
         worker_pool = stack.enter_context(
-            contextlib.closing(WorkerPool(config.workers, capacity, keep_sent, shared))
+            contextlib.closing(WorkerPool(config.workers, capacity, cache_sent, shared))
         )
         plan_cache = stack.enter_context(contextlib.closing(PlanCache(catalog)))
         memory_server = SharedMemoryServer()

@@ -73,7 +73,7 @@ class RequestHandler:
         """Answers a request now, or starts the work for it. `frames` includes its header."""
         match request:
             case wire.HelloRequest():
-                offer = self._memory_server.offer(client) if request.borrow else None
+                offer = self._memory_server.offer(client) if request.wants_shared_memory else None
                 self._router.reply(client, wire.HelloReply(id=request.id, offer=offer))
             case wire.StatusRequest():
                 self._router.reply(client, wire.StatusReply(id=request.id, status=self.status()))
@@ -253,7 +253,7 @@ class RequestHandler:
         ]
         is_sent = False
         try:
-            is_sent = self._router.reply(client, replace(header, loan=lease), by_socket)
+            is_sent = self._router.reply(client, replace(header, lease=lease), by_socket)
         finally:
             if not is_sent:
                 connection.end_lease(lease.number)

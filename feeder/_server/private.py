@@ -64,7 +64,7 @@ def _serve(options: dict[str, Any], folder: Path, on_ready: Callable[[str], obje
         keys=None,
         metrics=None,
     )
-    run_daemon(config, keep_sent=False, on_ready=on_ready)
+    run_daemon(config, cache_sent=False, on_ready=on_ready)
 
 
 def _share_of_workers(config: Config, ranks: int) -> int:

@@ -23,7 +23,13 @@ from typing import Any
 
 from feeder._wire.limits import MAX_CLIENTS
 from feeder._wire.messages import SharedMemoryOffer
-from feeder._wire.shared_memory import NUMBER, READY, TOKEN_BYTES, peer_is_own_user, socket_address
+from feeder._wire.shared_memory import (
+    LEASE_NUMBER,
+    READY,
+    TOKEN_BYTES,
+    peer_is_own_user,
+    socket_address,
+)
 
 log = logging.getLogger("feeder")
 
@@ -193,8 +199,8 @@ class LeaseConnection(asyncio.Protocol):
             if len(self._unread) >= TOKEN_BYTES:
                 self._authenticate()
             return
-        complete = len(self._unread) - len(self._unread) % NUMBER.size
-        for (number,) in NUMBER.iter_unpack(self._unread[:complete]):
+        complete = len(self._unread) - len(self._unread) % LEASE_NUMBER.size
+        for (number,) in LEASE_NUMBER.iter_unpack(self._unread[:complete]):
             if number == READY:
                 self._server.connections.setdefault(self._client, self)
             else:

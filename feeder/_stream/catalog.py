@@ -17,7 +17,7 @@ from feeder._store.store import FeatureStore
 from feeder._stream import saved_lists
 from feeder._stream.clips import StreamCorpus
 from feeder._stream.filter_rules import NotPreparedError
-from feeder._stream.id_tables import PAD_SYMBOL, agreed_table, load_table
+from feeder._stream.id_tables import PAD_SYMBOL, choose_symbol_table, load_table
 from feeder._stream.split import Split
 from feeder._stream.store_keys import KeyedStreamClipTable
 from feeder._stream.stream import Stream, Vocabulary
@@ -26,7 +26,7 @@ from feeder._stream.tokenizer import Tokenizer
 from feeder._wire.address import DataSnapshot, StreamVersion
 
 # Takes the name of a task, and returns a context that shows the task's progress while it is open.
-Display = Callable[[str], AbstractContextManager[Progress | None]]
+ProgressDisplay = Callable[[str], AbstractContextManager[Progress | None]]
 
 # How error messages describe each part of a fingerprint.
 _FINGERPRINT_PARTS = {
@@ -61,12 +61,12 @@ class StreamCatalog:
     def __init__(
         self,
         config: Config,
-        display: Display = no_display,
+        display: ProgressDisplay = no_display,
         *,
         verify: bool = False,
         lenient: bool = False,
         preparing: bool = False,
-        is_surveyed: bool = False,
+        already_scanned: bool = False,
     ) -> None:
         self.config = config
         self.store = FeatureStore(config.store)
@@ -75,7 +75,7 @@ class StreamCatalog:
         self.indexes: dict[str, CorpusIndex] = {}
         self._display = display
         self._preparing = preparing
-        self._already_scanned = is_surveyed
+        self._already_scanned = already_scanned
         corpus_paths = (corpus.path for corpus in config.corpora.values())
         self._lists_folder = saved_lists.folder_for(config.cache, corpus_paths)
         self._unreadable_clips = {name: UnreadableClips(name) for name in config.streams}
@@ -250,7 +250,7 @@ class StreamCatalog:
         names = dict.fromkeys(name for peer in peers for name in peer.settings.corpora)
         table = self._configured_table("symbols", config, peers)
         corpus_tables = {name: own for name in names if (own := indexes[name].symbols)}
-        if (table := agreed_table(table, corpus_tables, config.place)) is not None:
+        if (table := choose_symbol_table(table, corpus_tables, config.place)) is not None:
             return table
         columns = (self._corpus(name, indexes, self._tokenizers[function]).tokens for name in names)
         symbols: Iterable[str] = (
@@ -258,7 +258,7 @@ class StreamCatalog:
         )
         symbols = chain(symbols, *(peer.batch_spec.special_symbols for peer in peers))
         path = self.saved_list_path(saved_lists.SYMBOLS, function)
-        return saved_lists.remember(path, symbols, initial=[PAD_SYMBOL])
+        return saved_lists.extend_list(path, symbols, initial=[PAD_SYMBOL])
 
     def _speaker_table(self, config: StreamConfig, indexes: Mapping[str, CorpusIndex]) -> list[str]:
         """Return the user's table, or else one derived from all the corpora."""
@@ -267,7 +267,7 @@ class StreamCatalog:
             return table
         corpora = (StreamCorpus(name, index) for name, index in indexes.items())
         speakers = (speaker for corpus in corpora for speaker in corpus.speaker_names)
-        return saved_lists.remember(self.saved_list_path(saved_lists.SPEAKERS), speakers)
+        return saved_lists.extend_list(self.saved_list_path(saved_lists.SPEAKERS), speakers)
 
     def _configured_table(
         self, setting: str, config: StreamConfig, peers: list[StreamConfig]

@@ -18,7 +18,7 @@ from feeder._corpus.columns import name_hashes
 from feeder._corpus.index.index import CorpusIndex
 from feeder._features.base import MISSING
 from feeder._features.examples import ClipArray
-from feeder._io.bulk import EXTENT, OTHER, Extents
+from feeder._io.batched_source import CLIP_LOCATION, UNSUPPORTED, ClipLocations
 from feeder._io.source import open_file
 from feeder._stream.tokenizer import TokenColumn
 
@@ -200,14 +200,14 @@ class StreamClipTable:
         except DataError as error:
             raise DataError(f"Cannot read {path}: {error}") from None
 
-    def extents(self, clips: Ints) -> Extents:
-        extents, numbers = np.zeros(len(clips), EXTENT), self.corpus_numbers(clips)
-        extents["coded_bytes"] = OTHER
+    def locations(self, clips: Ints) -> ClipLocations:
+        locations, numbers = np.zeros(len(clips), CLIP_LOCATION), self.corpus_numbers(clips)
+        locations["coded_bytes"] = UNSUPPORTED
         for number in set(numbers.tolist()):
             if locator := self.corpora[number].index.locator:
                 in_corpus = numbers == number
-                extents[in_corpus] = locator.extents(clips[in_corpus] - self._starts[number])
-        return extents
+                locations[in_corpus] = locator.locations(clips[in_corpus] - self._starts[number])
+        return locations
 
     def _corpus_number(self, clip: int) -> int:
         return bisect.bisect_right(self._starts, clip) - 1

@@ -18,7 +18,7 @@ from feeder._stream.subset import Subset
 
 
 @dataclass(frozen=True)
-class LeftOut:
+class LeftOutClips:
     """The clips that a stream leaves out for one cause, such as being too short."""
 
     cause: str
@@ -40,7 +40,7 @@ class FilterResult:
     """The clips that a stream serves, and the reasons why it does not serve the others."""
 
     clips: Ints  # in ascending order
-    left_out: list[LeftOut]
+    left_out: list[LeftOutClips]
     dev: DevSet | None
     # What `where`, `exclude` and the limits add to the fingerprint. It is empty without them.
     fingerprint_parts: tuple[object, ...] = ()
@@ -66,7 +66,7 @@ class NoClipsError(DataError):
     It carries the left-out clips, so that `feeder check` can still report them.
     """
 
-    def __init__(self, message: str, table: StreamClipTable, left_out: list[LeftOut]) -> None:
+    def __init__(self, message: str, table: StreamClipTable, left_out: list[LeftOutClips]) -> None:
         super().__init__(message)
         self.table = table
         self.left_out = left_out
@@ -108,7 +108,7 @@ def filter_clips(
         apply(utterance_rules(table, remaining, utterances), remaining)
 
     left_out = [
-        LeftOut(cause, np.flatnonzero(rejected & in_split), detail)
+        LeftOutClips(cause, np.flatnonzero(rejected & in_split), detail)
         for cause, rejected, detail in applied
         if (rejected & in_split).any()
     ]

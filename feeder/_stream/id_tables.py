@@ -24,7 +24,7 @@ def load_table(source: str, folder: Path, setting: str) -> list[str]:
         if sorted(entries.values()) != list(range(len(entries))):
             raise SettingsError(f"The ids in {source} must run from 0 with no gap or repeat.")
         entries = sorted(entries, key=entries.__getitem__)
-    if not isinstance(entries, Sequence) or not is_text(entries):
+    if not isinstance(entries, Sequence) or not are_valid_strings(entries):
         raise SettingsError(
             f"`{setting}` names {source}, which must hold a list of strings, a map of strings to "
             "ids, or one entry on each line."
@@ -32,7 +32,7 @@ def load_table(source: str, folder: Path, setting: str) -> list[str]:
     return list(entries)
 
 
-def agreed_table(
+def choose_symbol_table(
     user_table: list[str] | None, corpus_tables: Mapping[str, list[str]], place: str
 ) -> list[str] | None:
     """Returns the user's symbol table, or else the one that the corpora were prepared with.
@@ -54,7 +54,7 @@ def agreed_table(
     return table if corpus_tables else user_table
 
 
-def is_text(entries: Sequence[object]) -> bool:
+def are_valid_strings(entries: Sequence[object]) -> bool:
     """Tells whether all entries are strings that UTF-8 can encode, without lone surrogates."""
     try:
         "".join(entries).encode()  # type: ignore[arg-type]
@@ -63,7 +63,7 @@ def is_text(entries: Sequence[object]) -> bool:
     return True
 
 
-def table_text(entries: Sequence[str]) -> str:
+def table_to_json(entries: Sequence[str]) -> str:
     """Formats a table as the JSON file that `load_table` reads."""
     return json.dumps(list(entries), ensure_ascii=False, indent=0) + "\n"
 

@@ -102,7 +102,7 @@ class InferClipTable:
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio:
         return self._decode(clip)[0][start:stop]
 
-    def extents(self, clips: Ints) -> None:
+    def locations(self, clips: Ints) -> None:
         return None
 
     def joined_tokens(self, clips: Ints) -> Ints:

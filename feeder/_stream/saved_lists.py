@@ -49,7 +49,7 @@ def set_up_folder(folder: Path, corpora: Mapping[str, str]) -> None:
         write_atomically(folder / _CORPORA_FILE, json.dumps(pairs).encode())
 
 
-def remember(path: Path, entries: Iterable[str] = (), initial: Sequence[str] = ()) -> list[str]:
+def extend_list(path: Path, entries: Iterable[str] = (), initial: Sequence[str] = ()) -> list[str]:
     """Append the `entries` that the list at `path` lacks, and return the whole list.
 
     A list that does not exist yet starts as `initial`.

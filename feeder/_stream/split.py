@@ -8,7 +8,7 @@ import numpy as np
 
 from feeder._core.arrays import Mask, UInt64s
 from feeder._sampling.settings import SplitSettings
-from feeder._stream.saved_lists import remember
+from feeder._stream.saved_lists import extend_list
 
 
 class DevSet(NamedTuple):
@@ -33,10 +33,10 @@ class Split:
 
     def dev_set(self, hashes: UInt64s, candidates: Mask | None) -> DevSet:
         """Return the dev set. If it has none of `candidates`, one of them is held out."""
-        dev = self._with_held_out(remember(self.held_out_file)[: self.held_out_count], hashes)
+        dev = self._with_held_out(extend_list(self.held_out_file)[: self.held_out_count], hashes)
         if candidates is None or not candidates.any() or (dev.clips & candidates).any():
             return dev
-        saved = remember(self.held_out_file, [f"{hashes[candidates].min():x}"])
+        saved = extend_list(self.held_out_file, [f"{hashes[candidates].min():x}"])
         return self._with_held_out(saved, hashes)
 
     def _with_held_out(self, saved: list[str], hashes: UInt64s) -> DevSet:

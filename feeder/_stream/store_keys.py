@@ -54,7 +54,7 @@ class KeyedStreamClipTable(StreamClipTable):
         if rows is not None and rows[row] >= 0:
             index, row = self._latest[corpus.name], rows.item(row)
         # Only audio files are checked here, because the array reader checks its own files.
-        return not (index.audio_info(row).size and index.is_replaced(row))
+        return not (index.audio_info(row).file_size and index.is_replaced(row))
 
     @cached_property
     def _latest_rows(self) -> dict[str, Ints]:
@@ -102,4 +102,4 @@ def _matching_rows(old: CorpusIndex, new: CorpusIndex) -> Ints:
 
 
 def _location(index: CorpusIndex, row: int) -> tuple[object, ...]:
-    return index.path(row), index.audio_info(row).offset, index.place_in_file(row)
+    return index.path(row), index.audio_info(row).offset, index.start_and_channel(row)

@@ -42,7 +42,7 @@ class Subset:
         self.fingerprint_parts: tuple[object, ...] = ()
         self._table = table
         self._config = config
-        for column, values in config.subset.wanted().items():
+        for column, values in config.subset.normalized_where().items():
             self._apply_where(column, values)
         if config.subset.exclude:
             self._apply_exclude(config.subset.exclude)

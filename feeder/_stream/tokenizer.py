@@ -15,11 +15,11 @@ from numpy.typing import NDArray
 from feeder._core.errors import DataError, SettingsError
 from feeder._core.parallel import Progress
 from feeder._core.settings import digest
-from feeder._core.user_code import load_reference, version_of
+from feeder._core.user_code import function_version, load_reference
 from feeder._corpus.columns import StringColumn
 from feeder._corpus.index.index import CorpusIndex
 from feeder._io.cache_files import cached_arrays
-from feeder._stream.id_tables import is_text
+from feeder._stream.id_tables import are_valid_strings
 
 FORMAT_VERSION = 1
 _MAX_CHUNK_CLIPS = 20_000
@@ -78,7 +78,7 @@ class Tokenizer:
             self._function = load_reference(reference, folder, "text_function")
             if not callable(self._function):
                 raise SettingsError(f'`text_function = "{reference}"` must name a function.')
-            self._version = version_of(reference, self._function)
+            self._version = function_version(reference, self._function)
             self._needs_language = _needs_language(self._function)
 
     def split(self, text: str, language: str, clip_id: str) -> Sequence[str]:
@@ -93,7 +93,7 @@ class Tokenizer:
                 f"The text function {self._reference} failed on the clip {clip_id!r} ({text!r}): "
                 f"{error!r}. Fix the function or the text; an empty result leaves a clip out."
             ) from error
-        if isinstance(symbols, str | list | tuple) and is_text(symbols):
+        if isinstance(symbols, str | list | tuple) and are_valid_strings(symbols):
             return symbols
         raise SettingsError(
             f"The text function {self._reference} returned {symbols!r} for the clip {clip_id!r}. "

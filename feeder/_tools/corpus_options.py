@@ -11,14 +11,14 @@ from feeder._core.errors import DataError, FeederError
 from feeder._corpus.index.cache import open_index, with_explicit_format
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.settings import CorpusSettings
-from feeder._stream.catalog import Display
+from feeder._stream.catalog import ProgressDisplay
 
 _SETTING = re.compile(r"`(format|columns|encoding|audio_root)`|(format|columns) = ")
 
 NOMINAL_NOTE = "It states no timing, so its seconds are nominal: 100 frames count as one."
 
 
-def expanded(path: Path) -> Path:
+def expand_user(path: Path) -> Path:
     """Expands `~`. Unlike `Path.expanduser`, it leaves `~data` alone if there is no such user."""
     return Path(os.path.expanduser(path))  # noqa: PTH111
 
@@ -31,7 +31,7 @@ def corpus_settings(
     audio_root: Path | None,
 ) -> CorpusSettings:
     """Builds the settings that a config would give, so that the daemon reuses the same index."""
-    if not expanded(path).exists():
+    if not expand_user(path).exists():
         raise DataError(f"There is nothing at {path}. Give a corpus's folder or its manifest.")
     return CorpusSettings(
         path=_absolute(path),
@@ -49,7 +49,7 @@ def corpus_name(settings: CorpusSettings) -> str:
     return "-".join(re.findall(r"[a-z0-9_]+", folder.name.lower())) or "main"
 
 
-def open_corpus(settings: CorpusSettings, display: Display) -> CorpusIndex:
+def open_corpus(settings: CorpusSettings, display: ProgressDisplay) -> CorpusIndex:
     """Returns the corpus's index, after checking every file for changes."""
     with _mention_options_in_errors(), display(f"Indexing {corpus_name(settings)}") as progress:
         cache, workers = default_cache(), usable_cores()
@@ -62,7 +62,7 @@ def pin_corpus(settings: CorpusSettings) -> CorpusSettings:
         return with_explicit_format(settings, default_cache())
 
 
-def passed_over_note(files: list[str]) -> str:
+def unread_files_note(files: list[str]) -> str:
     return (
         f"Found no transcripts, and passed over {', '.join(files)}. If one "
         "lists the clips, give its path in place of the folder's. A file with one clip's text "
@@ -83,4 +83,4 @@ def _mention_options_in_errors() -> Iterator[None]:
 
 
 def _absolute(path: Path) -> str:
-    return os.path.normpath(expanded(path).absolute())
+    return os.path.normpath(expand_user(path).absolute())

@@ -68,7 +68,7 @@ LayoutHistory = Annotated[
 ]
 
 
-def steps_in(history: LayoutHistory) -> int:
+def total_steps(history: LayoutHistory) -> int:
     return sum(steps for _, steps in history)
 
 
@@ -84,4 +84,4 @@ class EpochAddress(Struct, frozen=True, rename=STORED_KEYS):
     @property
     def steps_before(self) -> int:
         """The number of steps that this epoch has taken under its earlier layouts."""
-        return steps_in(self.earlier)
+        return total_steps(self.earlier)

@@ -107,7 +107,7 @@ def error_reply(id: int, error: FeederError) -> ErrorReply:
     return ErrorReply(id=id, kind=kind, message=escape_surrogates(str(error)))
 
 
-def error_of(reply: ErrorReply) -> FeederError:
+def error_from_reply(reply: ErrorReply) -> FeederError:
     return _ERRORS.get(reply.kind, DaemonError)(reply.message)
 
 
@@ -182,7 +182,7 @@ def decode_arrays(reply: BatchReply, frames: Sequence[Frame]) -> list[NDArray[An
     return list(map(_decode_array, array_headers, frames))
 
 
-def assemble(reply: BatchReply, arrays: Sequence[Any]) -> tuple[dict[str, Any], Any]:
+def assemble_fields(reply: BatchReply, arrays: Sequence[Any]) -> tuple[dict[str, Any], Any]:
     """Returns a batch's fields and `repeated`, from the arrays of `decode_arrays` or tensors."""
     rest = iter(arrays)
     fields: dict[str, Any] = {}

@@ -51,7 +51,7 @@ class HelloRequest(Message, frozen=True, tag="hello", rename={"wants_shared_memo
     The answer is a `HelloReply`.
     """
 
-    borrow: bool = False
+    wants_shared_memory: bool = False
 
 
 class OpenRequest(Message, frozen=True, tag="open"):
@@ -158,7 +158,7 @@ class SharedMemoryOffer(Struct, frozen=True, rename={"token": "ticket"}):
     """The Unix socket and one-time token with which a local client can get the shared memory."""
 
     socket: Annotated[str, Meta(pattern="^[0-9a-f]{32}$")]
-    ticket: Annotated[bytes, Meta(max_length=256)]
+    token: Annotated[bytes, Meta(max_length=256)]
 
 
 class HelloReply(Message, frozen=True, tag="welcome"):
@@ -209,7 +209,7 @@ class Lease(Struct, frozen=True, rename={"spans": "places"}):
     """
 
     number: RequestId
-    places: list[MemorySpan | None]  # one for each frame; None if it comes by the socket instead
+    spans: list[MemorySpan | None]  # one for each frame; None if it comes by the socket instead
 
 
 class BatchReply(Message, frozen=True, tag="built", rename={"lease": "loan"}):
@@ -224,7 +224,7 @@ class BatchReply(Message, frozen=True, tag="built", rename={"lease": "loan"}):
     seconds: dict[Name, Measurement]  # the request's time in the daemon, by cause
     ragged: dict[str, RaggedHeader] = {}
     order: TupleOrder | None = None
-    loan: Lease | None = None
+    lease: Lease | None = None
 
 
 class StreamStatus(Struct, frozen=True):

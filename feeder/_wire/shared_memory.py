@@ -5,12 +5,12 @@ import socket
 import struct
 import sys
 
-IS_POSSIBLE = sys.platform == "linux"
+SUPPORTS_SHARED_MEMORY = sys.platform == "linux"
 
 TOKEN_BYTES = 16
 # After its token, a trainer sends numbers in this format: READY once it has mapped the memory, and
 # then the number of each lease that it ends.
-NUMBER = struct.Struct("<Q")
+LEASE_NUMBER = struct.Struct("<Q")
 READY = 0
 
 _CREDENTIALS = struct.Struct("iII")  # the process, user and group ids

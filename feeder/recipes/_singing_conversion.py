@@ -10,7 +10,7 @@ from numpy.random import Generator
 from numpy.typing import NDArray
 
 from feeder._core.errors import SettingsError
-from feeder._dsp.waveform import reflected
+from feeder._dsp.waveform import reflect_positions
 from feeder._features.clip import Clip
 
 _WEIGHTS = (0.3, 0.7)
@@ -82,4 +82,4 @@ def centre(batch: dict[str, Any], generator: Generator) -> None:
     ):
         for row, start, length in zip(batch[name], starts, batch[f"{name}_lengths"], strict=True):
             positions = np.arange(row.shape[-1]) + start * per_frame - context
-            row[...] = row[..., context + reflected(positions, length)]
+            row[...] = row[..., context + reflect_positions(positions, length)]

@@ -6,7 +6,7 @@ from feeder._collate.spec import BatchSettings
 from feeder._config.config import ServerSettings, StreamSettings, SubsetSettings, parse_config
 from feeder._config.recipes import RECIPES, tomllib
 from feeder._corpus.settings import CorpusSettings
-from feeder._dsp.settings import MelSettings, SpectrumSettings
+from feeder._dsp.spectrogram.settings import MelSettings, SpectrumSettings
 from feeder._features import settings, transforms
 from feeder._features.registry import KINDS
 from feeder._sampling.settings import SamplerSettings, SplitSettings

@@ -29,7 +29,7 @@ from tests.support.processes import PATIENCE, ROOT, Process, feeder
 EXAMPLES = {
     "README.md": {"sh": 1, "python": 1},
     "checking.md": {"sh": 2},
-    "corpora.md": {"toml": 2, "json": 1},
+    "corpora.md": {"toml": 3, "json": 1, "python": 1},
     "fields.md": {"toml": 3, "python": 1},
     "loader.md": {"python": 3},
     "mel-presets.md": {"toml": 1},

@@ -38,8 +38,10 @@ def error_of(function, *arguments):
 address, transport = sys.argv[1:]
 package = Path(feeder.__file__).parent
 if transport == "socket":
-    module = "_trainer.link" if (package / "_trainer/link.py").exists() else "_client.daemon_socket"
-    importlib.import_module(f"feeder.{module}").IS_POSSIBLE = False
+    if (package / "_trainer/link.py").exists():  # the release
+        importlib.import_module("feeder._trainer.link").IS_POSSIBLE = False
+    else:
+        importlib.import_module("feeder._client.daemon_socket").SUPPORTS_SHARED_MEMORY = False
 
 with feeder.Loader(address, output="numpy", timeout=60) as loader:
     first_epoch = [describe(batch) for batch in loader]

@@ -6,7 +6,7 @@ Add cases, but change none.
 import json
 
 from feeder._core.keys import client_keys
-from feeder._stream.saved_lists import remember
+from feeder._stream.saved_lists import extend_list
 from tests.support.batches import numpy_loader
 
 STATE_1 = """
@@ -34,7 +34,7 @@ def test_a_state_of_version_1(daemon):
 
 def test_a_derived_table_of_version_1(tmp_path):
     (tmp_path / "symbols.json").write_text('{"version": 1, "list": ["<pad>", "z"]}')
-    assert remember(tmp_path / "symbols.json", "az") == ["<pad>", "z", "a"]
+    assert extend_list(tmp_path / "symbols.json", "az") == ["<pad>", "z", "a"]
 
 
 def test_a_key_file_of_version_1(tmp_path):

@@ -15,7 +15,7 @@ import pytest
 import zmq
 
 from feeder import DataError
-from feeder._wire.frames import assemble, decode_arrays, decode_reply
+from feeder._wire.frames import assemble_fields, decode_arrays, decode_reply
 from tests.support.batches import numpy_loader, summary
 from tests.support.wire import RawClient
 
@@ -113,9 +113,9 @@ def test_a_batch_with_ragged_rows_an_order_and_a_lease():
     }
     reply = decode_reply(msgpack.packb(header))
     assert reply.order == ("half", "", True)
-    assert (reply.loan.number, reply.loan.places) == (7, [(64, 6), None, (128, 2)])
+    assert (reply.lease.number, reply.lease.spans) == (7, [(64, 6), None, (128, 2)])
     frames = [b"\1\0\2\0\3\0", b"\x80\x3f\x00\xc0", b"\0\1"]
-    fields, repeated = assemble(reply, decode_arrays(reply, frames))
+    fields, repeated = assemble_fields(reply, decode_arrays(reply, frames))
     assert [row.tolist() for row in fields["rows"]] == [[1], [[2], [3]]]
     assert (fields["text"], fields["half"].tolist()) == (["x", "y"], [1.0, -2.0])
     assert repeated.tolist() == [False, True]

@@ -18,7 +18,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra import numpy as hnp
 
-from feeder._codecs.array_refs import ArrayRef, peek
+from feeder._codecs.array_refs import ArrayRef, read_values
 from feeder._codecs.pickles import load_pickle
 from feeder._codecs.torch_files import load_torch
 from feeder._core.errors import DataError
@@ -39,7 +39,7 @@ def file(tmp_path_factory):
 def comparable(value):
     """Make a value comparable with ==, whether it holds arrays, tensors or references."""
     if isinstance(value, ArrayRef):
-        value = peek(value)
+        value = read_values(value)
     if isinstance(value, torch.Tensor):
         value = (value.float() if value.dtype == torch.bfloat16 else value).detach().numpy()
     if isinstance(value, np.ndarray):

@@ -11,7 +11,7 @@ import pytest
 import soundfile
 
 from feeder._core.errors import DataError, SettingsError
-from feeder._core.settings import parse
+from feeder._core.settings import parse_settings
 from feeder._corpus import file_watcher
 from feeder._corpus.formats import arrays as arrays_format
 from feeder._corpus.index import cache as index_cache
@@ -205,8 +205,10 @@ def test_mels_with_time_last_are_refused(tmp_path, index_of):
 
 
 def test_only_changed_files_are_scanned_again(tmp_path, index_of, monkeypatch, settled):
-    looked, look, progress = [], arrays_format.look_into, []
-    monkeypatch.setattr(arrays_format, "look_into", lambda path: looked.append(path) or look(path))
+    looked, look, progress = [], arrays_format.scan_numpy_file, []
+    monkeypatch.setattr(
+        arrays_format, "scan_numpy_file", lambda path: looked.append(path) or look(path)
+    )
     write(tmp_path, a=clip(10), b=clip(11), c=clip(12))
     before = index_of(tmp_path, progress=lambda *counts: progress.append(counts))
     assert (len(looked), progress[-1]) == (3, (3, 3))
@@ -317,4 +319,4 @@ def test_a_cut_must_keep_arrays_in_step(tmp_path, index_of):
     with pytest.raises(SettingsError, match="how its array `mel` runs along the audio"):
         index_of(tmp_path, stop_sample=8)
     with pytest.raises(SettingsError, match="`stop_sample` must be greater"):
-        parse({"path": ".", "start_sample": 8, "stop_sample": 8}, "here", CorpusSettings)
+        parse_settings({"path": ".", "start_sample": 8, "stop_sample": 8}, "here", CorpusSettings)

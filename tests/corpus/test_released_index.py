@@ -37,4 +37,4 @@ def test_stored_arrays(cache):
     assert (list(index.ids), index.frames.tolist()) == (["c0", "c1"], [800, 1200])
     assert (mel.dtype.name, mel.inner_shape, mel.lengths.tolist()) == ("float32", (3,), [4, 6])
     assert (mel.sample_rate, mel.hop_length) == (16_000, 200)
-    assert mel.place(1).startswith("/tmp/arrays/c1.npz, at offset ")
+    assert mel.describe_location(1).startswith("/tmp/arrays/c1.npz, at offset ")

@@ -3,8 +3,8 @@
 import msgspec
 import numpy as np
 
-from feeder._dsp.settings import PRESETS, MelSettings
 from feeder._dsp.spectrogram import Spectrogram
+from feeder._dsp.spectrogram.settings import PRESETS, MelSettings
 
 GUARD = 64
 UNTOUCHED = np.float32(-12345)

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from scipy.special import log_softmax, logsumexp
 
-from feeder._dsp.alignment import align, ctc_loss, find_spikes, monotonic_durations, soundless
+from feeder._dsp.alignment import align, ctc_loss, find_spikes, find_unspoken, monotonic_durations
 
 CLASSES = "_ abcd"
 
@@ -20,7 +20,7 @@ def aligned(heard, text, *, frames=None, zero=""):
         blank=0,
         frames=frames or len(heard),
         zero=np.array([symbol in zero for symbol in text]),
-        pauses=soundless(text),
+        pauses=find_unspoken(text),
     )
     return durations.tolist()
 
@@ -96,8 +96,8 @@ def test_spoken_symbols_that_the_model_lacks_share_their_time():
 
 
 def test_which_symbols_are_unspoken():
-    assert soundless([" ", ",", "…", "<s>", "~", "#", "。"]).all()
-    assert not soundless(["a", "É", "7", "AH0", "\u02d0", "語"]).any()
+    assert find_unspoken([" ", ",", "…", "<s>", "~", "#", "。"]).all()
+    assert not find_unspoken(["a", "É", "7", "AH0", "\u02d0", "語"]).any()
 
 
 @pytest.mark.parametrize(

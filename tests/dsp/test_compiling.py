@@ -156,7 +156,7 @@ def loaded():
 
 spectrogram = Spectrogram(MelSettings())
 print(loaded())
-spectrogram.warm()
+spectrogram.warm_up()
 print(loaded())
 """
     assert read_output(start_python(code)).splitlines() == ["[]", "['numba']"]

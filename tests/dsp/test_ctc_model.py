@@ -9,7 +9,7 @@ import pytest
 import soundfile
 
 from feeder._core.errors import SettingsError
-from feeder._dsp.alignment import align, ctc_loss, soundless
+from feeder._dsp.alignment import align, ctc_loss, find_unspoken
 from feeder._dsp.resampling import resample
 from feeder._features.ctc_model import CtcModel, find_classes, model_identity
 from tests.support.ctc import make_ctc_model
@@ -127,9 +127,9 @@ def test_a_real_model_times_the_words_and_tells_a_wrong_text(shared, transformer
     text = "in being comparatively modern."
     logits, classes, blank = model(audio, text)
     frames = len(audio) // 160  # of 10 ms
-    durations, loss = align(logits, classes, blank=blank, frames=frames, pauses=soundless(text))
+    durations, loss = align(logits, classes, blank=blank, frames=frames, pauses=find_unspoken(text))
     assert 45 <= durations[-1] <= 65  # the half second that was added
-    assert 2 <= durations[:-1][~soundless(text[:-1])].min() <= durations[:-1].max() <= 20
+    assert 2 <= durations[:-1][~find_unspoken(text[:-1])].min() <= durations[:-1].max() <= 20
     assert loss < 0.05
     other = model(audio[:1600], "has never been surpassed.")[1]
     assert ctc_loss(logits, other[other >= 0], blank) > 5

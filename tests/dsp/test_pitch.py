@@ -11,8 +11,8 @@ import pytest
 import soundfile
 
 from feeder._core.errors import SettingsError
-from feeder._core.settings import parse
-from feeder._dsp.pitch import PitchSettings, track_pitch, tracker_identity, warm
+from feeder._core.settings import parse_settings
+from feeder._dsp.pitch import PitchSettings, track_pitch, tracker_version, warm_up
 from feeder._dsp.prosody import average_per_token, divide_by_mean, fill_unvoiced
 from feeder.recipes import _yin
 
@@ -101,14 +101,14 @@ def test_bad_audio_and_settings_are_rejected():
     with pytest.raises(ValueError, match="NaN"):
         track(np.array([0, np.nan], np.float32), 16000)
     with pytest.raises(SettingsError, match="fmin=700: must be below fmax=600"):
-        parse({"fmin": 700}, "pitch", PitchSettings)
+        parse_settings({"fmin": 700}, "pitch", PitchSettings)
 
 
 def test_without_praat_the_error_names_the_extra(monkeypatch):
     monkeypatch.setitem(sys.modules, "parselmouth", None)
     with pytest.raises(SettingsError, match=r"speech-feeder\[praat\]"):
-        warm(PitchSettings(tracker="praat"))
-    assert tracker_identity(PitchSettings()) == "fast 1"
+        warm_up(PitchSettings(tracker="praat"))
+    assert tracker_version(PitchSettings()) == "fast 1"
 
 
 def test_heavy_libraries_wait_until_they_are_needed(tmp_path):

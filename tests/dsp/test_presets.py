@@ -10,8 +10,8 @@ import msgspec
 import numpy as np
 import pytest
 
-from feeder._dsp.settings import PRESETS, MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram import Spectrogram
+from feeder._dsp.spectrogram.settings import PRESETS, MelSettings, SpectrumSettings
 from tests.dsp import reference
 from tests.dsp.helpers import (
     assert_close,

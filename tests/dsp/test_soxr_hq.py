@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 import soxr
 
-from feeder._dsp import resampling, soxr_hq
-from feeder._dsp.resampling import overlap_save, resampled_length
+from feeder._dsp import resampling
+from feeder._dsp.resampling import overlap_save, resampled_length, soxr_hq
 from tests.dsp.helpers import assert_close, guarded_array, noise
 
 RATES = (8000, 16000, 22050, 24000, 32000, 44100, 48000)

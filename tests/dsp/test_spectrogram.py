@@ -9,8 +9,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from feeder._dsp.arrays import PackedClips
-from feeder._dsp.settings import MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram import Energy, Spectrogram
+from feeder._dsp.spectrogram.settings import MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram.tables import supports_fft_size
 from feeder._dsp.waveform import write_waveforms
 from tests.dsp import reference

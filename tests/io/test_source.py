@@ -92,7 +92,7 @@ RECORD_OPENS = """
 import json, os, sys
 from pathlib import Path
 
-from feeder._codecs.array_refs import peek
+from feeder._codecs.array_refs import read_values
 from feeder._codecs.pickles import load_pickle
 from feeder._corpus.index.cache import open_index
 from feeder._corpus.settings import CorpusSettings
@@ -116,7 +116,7 @@ for folder in ("audio", "arrays"):
     for row in range(len(index)):
         for reader in index.arrays.values() or [index]:
             reader.read(row, 1, 3)
-peek(load_pickle(root / "f.pickle"))
+read_values(load_pickle(root / "f.pickle"))
 print(json.dumps({name: sorted(modules) for name, modules in openers.items()}))
 """
 

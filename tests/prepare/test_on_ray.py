@@ -2,7 +2,7 @@
 
 import pytest
 
-from feeder._cluster.preparing import actor_shapes
+from feeder._cluster.prepare import actor_resources
 from tests.support.ray_cluster import assert_passes_with_ray
 
 
@@ -20,4 +20,4 @@ def test_ray_makes_the_same_store_though_a_worker_dies(tmp_path):
     ],
 )
 def test_actors_fit_the_nodes_and_models_go_to_the_gpus(workers, runs_models, shapes):
-    assert actor_shapes([{}, {"CPU": 6}, {"CPU": 12, "GPU": 2}], workers, runs_models) == shapes
+    assert actor_resources([{}, {"CPU": 6}, {"CPU": 12, "GPU": 2}], workers, runs_models) == shapes

@@ -5,8 +5,8 @@ import pytest
 import soundfile
 
 from feeder import SettingsError
-from feeder._dsp.settings import PRESETS, MelSettings
 from feeder._dsp.spectrogram import Spectrogram
+from feeder._dsp.spectrogram.settings import PRESETS, MelSettings
 from tests.support.prepared import make_patterns
 from tests.support.streams import epoch
 from tests.support.vocoders import HOP, as_tuple, centred, open_stream, rows, start_frame

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 import feeder
-from feeder._dsp.settings import PRESETS, MelSettings
 from feeder._dsp.spectrogram import Spectrogram
+from feeder._dsp.spectrogram.settings import PRESETS, MelSettings
 from tests.support.prepared import make_patterns
 from tests.support.streams import epoch, fetch
 from tests.support.vocoders import (

@@ -141,7 +141,7 @@ def test_a_trainer_that_dies_or_pauses_holds_up_no_other_and_leaks_nothing(
     served, leased = small_queue, status(small_queue.address)["batches_lent"]
     script = f"""
 import os, signal, threading, feeder._client.daemon_socket
-feeder._client.daemon_socket.IS_POSSIBLE = {transport == "memory"}
+feeder._client.daemon_socket.SUPPORTS_SHARED_MEMORY = {transport == "memory"}
 loader = feeder.Loader({served.address!r}, output="numpy", prefetch=64, seed=9, **{LARGE})
 next(iter(loader))
 print("got one")

@@ -201,11 +201,11 @@ def test_a_copy_made_after_the_lease_has_ended_is_dropped(small, expected, monke
 
     def unpack_too_late(*arguments):
         *others, built, frames = arguments
-        if built.loan and not torn:
+        if built.lease and not torn:
             torn.append(built.ids)
-            for each in shared_memory._borrowers:
+            for each in shared_memory._all_clients:
                 if each._memory is not None and each._memory.obj is frames[0].obj:
-                    each._lifeline.shutdown(socket.SHUT_RDWR)
+                    each._lease_connection.shutdown(socket.SHUT_RDWR)
             frames = [bytes(len(frame)) for frame in frames]
         return unpack(*others, built, frames)
 
@@ -221,7 +221,7 @@ from feeder._client.shared_memory import SharedMemoryClient
 loader = feeder.Loader({small.address!r}, output="numpy", seed=8, prefetch=2)
 list(loader)
 held = threading.Event()
-SharedMemoryClient.give_back = lambda *_: held.set() or True
+SharedMemoryClient.release = lambda *_: held.set() or True
 next(iter(loader))
 held.wait()
 if not os.fork():
@@ -256,7 +256,7 @@ def test_a_trainers_buffer_is_reused_only_when_its_last_view_is_gone():
     buffers = BufferPool()
 
     def receive(value):
-        return buffers.own([np.frombuffer(bytes([value]) * 2**21, np.int16)])[0]
+        return buffers.ensure_writable([np.frombuffer(bytes([value]) * 2**21, np.int16)])[0]
 
     view = receive(1)[:4]
     address, second = view.ctypes.data, receive(2)

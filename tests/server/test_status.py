@@ -18,10 +18,11 @@ from tests.support.wire import Relay, await_status, status, status_command
 # Each slows one library call in a daemon, far beyond what a busy host adds to the others.
 SLOWED = {
     "disk": "os.open = slowed(os.open, when=lambda path, *_: str(path).endswith('.wav'))\n"
-    "from feeder._io import bulk; bulk.read_all = slowed(bulk.read_all, 0.08)",
-    "decoding": "from feeder._dsp import soxr_hq; soxr_hq.by_kernel = slowed(soxr_hq.by_kernel)",
+    "from feeder._io import batched_source as b; b.read_all = slowed(b.read_all, 0.08)",
+    "decoding": "from feeder._dsp.resampling import soxr_hq; "
+    "soxr_hq.resample_with_kernel = slowed(soxr_hq.resample_with_kernel)",
     "features": "from feeder._dsp.arrays import PackedClips as C; "
-    "C.write_with = slowed(C.write_with)",
+    "C.run_kernel = slowed(C.run_kernel)",
 }
 
 

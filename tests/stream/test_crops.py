@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from feeder import SettingsError
-from feeder._client.arguments import pack_items
+from feeder._client.arguments import encode_infer_items
 from feeder._core.stopwatch import Stopwatch
 from tests.support.arrays import HOP, RATE, stored_mel
 from tests.support.streams import epoch, fetch, ids
@@ -98,7 +98,7 @@ def test_a_crop_of_a_long_array_that_lies_band_after_band(make, tmp_path):
 
 def test_infer_lengthens_clips_that_are_padded_and_cuts_none(make, corpus):
     stream = make(corpus, {"wav": WAV}, crop_samples=4000, short_clips="pad")
-    items, files = pack_items({"audio": (np.ones(n), RATE)} for n in (3000, 5000))
+    items, files = encode_infer_items({"audio": (np.ones(n), RATE)} for n in (3000, 5000))
     values = stream.infer(items, files).build(Stopwatch()).values
     assert values["wav_lengths"].tolist() == [4000, 5000]
     assert values["wav"].sum(axis=1).tolist() == [3000, 5000]

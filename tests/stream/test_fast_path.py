@@ -13,7 +13,7 @@ import soundfile
 from feeder._collate import fast_path
 from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.index.index import CorpusIndex
-from feeder._io import bulk
+from feeder._io import batched_source
 from tests.support.corpora import RATE, clip_id, make_corpus
 from tests.support.streams import epoch, jobs
 
@@ -114,8 +114,10 @@ def test_flac_and_other_rates_are_read_in_bulk_too(
 def test_files_that_only_libsndfile_decodes_are_seldom_read_twice(make, tmp_path, monkeypatch):
     for number in range(32):
         soundfile.write(tmp_path / f"{number}.flac", np.sin(np.arange(3000)) / 2, RATE, "PCM_24")
-    tries, read_all = [], bulk.read_all
-    monkeypatch.setattr(bulk, "read_all", lambda *given: tries.append(given) or read_all(*given))
+    tries, read_all = [], batched_source.read_all
+    monkeypatch.setattr(
+        batched_source, "read_all", lambda *given: tries.append(given) or read_all(*given)
+    )
     monkeypatch.setattr("feeder._collate.read_ahead._SLOW", np.inf)
     assert len(list(epoch(make(tmp_path, {"mel": FIELDS["mel"]}, batch_size=1)))) == 32
     assert len(tries) == 6  # for batches 1, 2, 4, 8, 16 and 32
@@ -138,7 +140,9 @@ def test_a_file_that_changed_is_not_read_blindly(make, tmp_path, change):
     "settings", [{}, {"crop_samples": 2048}, {"transforms": [{"kind": "trim"}]}]
 )
 def test_a_slow_disk_gets_a_batch_s_reads_at_once(make, corpus, monkeypatch, reads, settings):
-    monkeypatch.setattr(bulk, "read_all", lambda *_: False)  # only Python's reads can be slowed
+    monkeypatch.setattr(
+        batched_source, "read_all", lambda *_: False
+    )  # only Python's reads can be slowed
     stream = make(corpus, {"wav": FIELDS["wav"] | {"sample_rate": RATE}}, **settings)
     first, second, *_ = jobs(stream)
     expected, read = contents([second.build(Stopwatch())]), CorpusIndex.read

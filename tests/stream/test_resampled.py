@@ -5,7 +5,7 @@ import pytest
 import soundfile
 import soxr
 
-from feeder._dsp import soxr_hq
+from feeder._dsp.resampling import soxr_hq
 from tests.support.corpora import RATE, clip_id
 from tests.support.streams import fetch
 
@@ -14,8 +14,10 @@ MEL = {"kind": "mel", "sample_rate": 24_000}
 
 @pytest.fixture
 def quick_calls(monkeypatch):
-    calls, real = [], soxr_hq.by_kernel
-    monkeypatch.setattr(soxr_hq, "by_kernel", lambda *given: calls.append(given) or real(*given))
+    calls, real = [], soxr_hq.resample_with_kernel
+    monkeypatch.setattr(
+        soxr_hq, "resample_with_kernel", lambda *given: calls.append(given) or real(*given)
+    )
     return calls
 
 

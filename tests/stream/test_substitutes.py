@@ -7,7 +7,7 @@ import pytest
 
 from feeder import DataError
 from feeder._core.stopwatch import Stopwatch
-from feeder._io import bulk
+from feeder._io import batched_source
 from tests.support.corpora import clip_id, make_corpus
 from tests.support.streams import epoch, fetch, ids, jobs, stream
 
@@ -65,7 +65,7 @@ def test_a_read_that_fails_once_is_tried_again(manifest, monkeypatch):
             raise failures.pop()
         return read(*arguments)
 
-    monkeypatch.setattr(bulk, "read_all", lambda *_: False)  # the native read fails too
+    monkeypatch.setattr(batched_source, "read_all", lambda *_: False)  # the native read fails too
     monkeypatch.setattr(index, "read", flaky)
     assert not jobs(built)[0].build(Stopwatch()).repeated.any()
     assert not failures

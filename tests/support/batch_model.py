@@ -5,8 +5,8 @@ import math
 import numpy as np
 import soundfile
 
-from feeder._dsp.settings import PRESETS, MelSettings
 from feeder._dsp.spectrogram import Spectrogram
+from feeder._dsp.spectrogram.settings import PRESETS, MelSettings
 from feeder._wire.frames import dtype_named
 from tests.support.arrays import HOP, RATE
 

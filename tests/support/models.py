@@ -96,10 +96,10 @@ class Project:
         return self.config
 
     def prepare(self, *streams, verify=False):
-        """In this process. Returns (made, kept, failed) by field."""
+        """In this process. Returns (made, stored, failed) by field."""
         job = PrepareJob(StreamCatalog(load_config(self.config), preparing=True), streams, verify)
         job.run(lambda job: ThreadWorkers(job.streams, job.catalog.config.workers), no_display)
-        return {a.name: (a.made, a.kept, len(a.failures)) for a in job.totals.features}
+        return {a.name: (a.made, a.stored, len(a.failures)) for a in job.totals.features}
 
     def stream(self, name="train"):
         return StreamCatalog(load_config(self.config)).latest[name]

@@ -156,7 +156,7 @@ def test_a_late_failure_removes_the_written_files(feeder, here, corpus, monkeypa
             raise OSError("No space left on device")
         return "[]"
 
-    monkeypatch.setattr("feeder._tools.init.project.table_text", full_disk_for_speakers)
+    monkeypatch.setattr("feeder._tools.init.project.table_to_json", full_disk_for_speakers)
     assert feeder("init", corpus).failed_with("No space")
     assert not list(here.iterdir())
 

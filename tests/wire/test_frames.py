@@ -12,13 +12,13 @@ from feeder._wire import limits
 from feeder._wire import messages as wire
 from feeder._wire.address import DataSnapshot, EpochAddress, EpochLayout, Fingerprint, StreamVersion
 from feeder._wire.frames import (
-    assemble,
+    assemble_fields,
     decode_arrays,
     decode_reply,
     decode_request,
     encode,
     encode_batch,
-    error_of,
+    error_from_reply,
     error_reply,
     request_id,
 )
@@ -57,7 +57,7 @@ def decode_whole_reply(frames):
     reply = decode_reply(frames[0])
     if not isinstance(reply, wire.BatchReply):
         return reply
-    return assemble(reply, BufferPool().own(decode_arrays(reply, frames[1:])))
+    return assemble_fields(reply, BufferPool().ensure_writable(decode_arrays(reply, frames[1:])))
 
 
 @pytest.mark.parametrize("request_", REQUESTS, ids=lambda request: type(request).__name__)
@@ -105,7 +105,9 @@ def test_limits(frames, message):
 
 
 def test_errors_keep_their_class_and_survive_undecodable_file_names():
-    error = error_of(decode_reply(encode(error_reply(1, DataError("no file caf\udce9.wav")))))
+    error = error_from_reply(
+        decode_reply(encode(error_reply(1, DataError("no file caf\udce9.wav"))))
+    )
     assert type(error) is DataError
     assert str(error) == "no file caf\\udce9.wav"
 

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from feeder._codecs.array_refs import AUDIO, MEL
 from feeder._codecs.audio_info import MAX_SAMPLE_RATE
-from feeder._codecs.numpy_files import NumpyFileContents, look_into
+from feeder._codecs.numpy_files import NumpyFileContents, scan_numpy_file
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, Entries, FrameTiming, SkippedClip
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
@@ -32,7 +32,7 @@ def read(corpus: CorpusFiles) -> Entries:
         for folder in corpus.folders()
         for name in filter(_is_array_name, folder.files)
     }
-    found = corpus.scan(list(ids), look_into, NumpyFileContents, "numpy-1")
+    found = corpus.scan(list(ids), scan_numpy_file, NumpyFileContents, "numpy-1")
     clips = [_clip(path, id, each) for (path, id), each in zip(ids.items(), found, strict=True)]
     usable = [clip for clip in clips if not isinstance(clip, SkippedClip)]
     entries = [entry for entry, _ in usable]

@@ -72,7 +72,7 @@ class ArrayColumns(NamedTuple):
     """[files, 2]: each file's size and modification time."""
 
 
-class ArraysBuilder:
+class ArrayColumnsBuilder:
     """Builds `ArrayColumns` from the array references of one clip after another."""
 
     def __init__(self, stamp: Callable[[str], Stamp]) -> None:
@@ -85,7 +85,7 @@ class ArraysBuilder:
     def __len__(self) -> int:
         return len(self._columns)
 
-    def faults(self, refs: dict[str, ArrayRef]) -> Iterator[str]:
+    def errors(self, refs: dict[str, ArrayRef]) -> Iterator[str]:
         """Yield the reason for each of `refs` that could not be served."""
         for name, ref in refs.items():
             if cause := _check_reference(ref) or self._check_bounds(ref):
@@ -125,7 +125,7 @@ def _check_reference(ref: ArrayRef) -> str | None:
         return f"holds values of type {ref.dtype}, not plain numbers"
     if not 1 <= len(ref.shape) <= MAX_INNER_AXES + 1:
         return f"has {len(ref.shape)} axes, not 1 to {MAX_INNER_AXES + 1}"
-    steps = ref.steps
+    steps = ref.byte_strides
     packed = (ref.packed.offset, ref.packed.size) if ref.packed else ()
     numbers = (ref.offset, *ref.shape, *steps, *packed)
     if len(steps) != len(ref.shape) or min(numbers) < 0 or max(numbers) >= 1 << 62:
@@ -154,7 +154,7 @@ class _ArrayColumnBuilder:
         packed = (0, 0, 0)
         if ref.packed:
             packed = ENCODINGS.index(ref.packed.encoding), ref.packed.offset, ref.packed.size
-        *inner, stride = ref.steps
+        *inner, stride = ref.byte_strides
         inner += [0] * (MAX_INNER_AXES - len(inner))
         self._locations += PACKED_ARRAY_LOCATION.pack(
             file, _DTYPE_CODES[ref.dtype], *packed, offset, stride, *inner

@@ -111,7 +111,7 @@ class ArrayReader:
             return file != INLINE and self._files.is_replaced(file)
         return False
 
-    def place(self, row: int) -> str:
+    def describe_location(self, row: int) -> str:
         """Describe where a clip's array is stored, for messages."""
         file, _, encoding, packed_offset, _, offset, *_ = PACKED_ARRAY_LOCATION.unpack_from(
             self._locations, int(row) * PACKED_ARRAY_LOCATION.size

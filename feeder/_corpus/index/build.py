@@ -26,7 +26,7 @@ MAX_OVERSHOOT_SECONDS = 0.5
 MAX_MISALIGNED_FRAMES = 16
 
 
-def build(
+def build_index_arrays(
     listing: Listing, probes: ProbeResults, settings: CorpusSettings
 ) -> tuple[Arrays, dict[str, Any]]:
     """Build the arrays of an index, and the metadata that goes with them."""
@@ -38,7 +38,7 @@ def build(
         rows.drop_misaligned_arrays()
     rows.drop_empty_texts()
     starts, frames = rows.resolve_spans()
-    if not listing.facts.repeats_audio:
+    if not listing.metadata.repeats_audio:
         rows.drop_duplicate_audio(starts, frames)
     ids = _clip_ids(listing, probes, starts, frames, rows.keep)
     rows.drop_duplicate_ids(ids)
@@ -66,11 +66,15 @@ def build(
         if len((column := column.select(keep)).data):
             extras.append(name)
             arrays |= column.to_arrays(f"extras.{name}")
-    array_metadata, hashed, unhashed = to_index_columns(listing.arrays, listing.facts, keep)
+    array_metadata, hashed, unhashed = to_index_columns(listing.arrays, listing.metadata, keep)
     arrays |= hashed
-    metadata = {"arrays": array_metadata, "has_audio": has_audio, "symbols": listing.facts.symbols}
+    metadata = {
+        "arrays": array_metadata,
+        "has_audio": has_audio,
+        "symbols": listing.metadata.symbols,
+    }
     # Default metadata is not hashed, so that a corpus of only audio files keeps its older digest.
-    is_default = has_audio and not array_metadata and listing.facts.symbols is None
+    is_default = has_audio and not array_metadata and listing.metadata.symbols is None
     encoded = np.frombuffer(json.dumps(metadata, sort_keys=True).encode(), np.uint8)
     digest = _digest(arrays if is_default else arrays | {"facts": encoded})
 
@@ -123,7 +127,9 @@ class _RowFilter:
             self._drop(row, f"its array `{AUDIO}` has more than one axis")
         lacks_audio = lengths_of(column, len(listing)) < 0
         has_rate = (
-            listing.facts.sample_rate or listing.facts.timing or listing.sample_rates.max() > 0
+            listing.metadata.sample_rate
+            or listing.metadata.timing
+            or listing.sample_rates.max() > 0
         )
         if not has_rate or 2 * len(self._kept_rows(lacks_audio)) >= self.keep.sum():
             return False
@@ -131,7 +137,7 @@ class _RowFilter:
             self._drop(row, f"no array `{AUDIO}`, though most clips have one")
         rates = np.unique(self._probes.sample_rates[self.keep])
         if len(rates) == 1:
-            listing.facts.timing[AUDIO] = FrameTiming(rates.item(), 1)
+            listing.metadata.timing[AUDIO] = FrameTiming(rates.item(), 1)
         return True
 
     def drop_misaligned_arrays(self) -> None:
@@ -142,7 +148,7 @@ class _RowFilter:
         """
         listing, probes = self._listing, self._probes
         seconds = probes.frames / np.maximum(probes.sample_rates, 1)
-        for name, (rate, hop) in listing.facts.timing.items():
+        for name, (rate, hop) in listing.metadata.timing.items():
             if column := listing.arrays.columns.get(name):
                 lengths, expected = lengths_of(column, len(listing)), seconds * rate / hop
                 misaligned = self._kept_rows(

@@ -27,7 +27,7 @@ from feeder._corpus.index import build
 from feeder._corpus.index.array_reader import ArrayFiles
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.index.listing import build_listing
-from feeder._corpus.index.probing import forget_lengths, probe_files
+from feeder._corpus.index.probing import clear_length_columns, probe_files
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.cache_files import load_arrays, locked, save_arrays, write_atomically
@@ -123,7 +123,7 @@ def _is_fresh(index: CorpusIndex, reader_version: str | None) -> bool:
     return (
         index.metadata.get("reader_version") == reader_version
         and index.metadata["codecs"] == ffmpeg.is_installed()
-        and file_watcher.unchanged(index.metadata["stamps"])
+        and file_watcher.is_unchanged(index.metadata["stamps"])
     )
 
 
@@ -138,8 +138,8 @@ def _rebuild(
     listing = build_listing(chosen.read(corpus), corpus)
     probes = probe_files(listing, corpus.watcher, earlier, workers, progress)
     if chosen.has_manifest and not corpus.settings.columns:
-        forget_lengths(listing, probes, corpus.settings.speaker)
-    arrays, metadata = build.build(listing, probes, corpus.settings)
+        clear_length_columns(listing, probes, corpus.settings.speaker)
+    arrays, metadata = build.build_index_arrays(listing, probes, corpus.settings)
     digest = metadata["digest"]
     has_only_audio = not (chosen.has_manifest or len(listing.texts.data) or metadata["arrays"])
     may_lack_text = has_only_audio and corpus.path.is_dir() and not corpus.settings.has_user_reader
@@ -149,7 +149,7 @@ def _rebuild(
         "passed_over": unread_text_files(corpus, _MAX_UNREAD_FILES) if may_lack_text else [],
         "recipe": corpus.metadata.recipe or chosen.recipe,
         "codecs": ffmpeg.is_installed(),
-        "settled": corpus.watcher.settled,
+        "settled": corpus.watcher.settled_ns,
         "stamps": corpus.watcher.stamps,
     }
     if chosen.version is not None:

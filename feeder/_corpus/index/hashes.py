@@ -17,7 +17,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._core.arrays import Arrays, UInt64s
-from feeder._core.parallel import in_parallel
+from feeder._core.parallel import parallel_map
 from feeder._corpus.columns import PathColumn, StringColumn, name_hashes
 from feeder._corpus.index.array_columns import ARRAY_LOCATION_DTYPE, INLINE
 from feeder._io.cache_files import load_arrays, locked, save_arrays
@@ -84,7 +84,7 @@ def content_hashes(
     is_stale = _is_another_copy(hashes, range_of)
     rows = np.flatnonzero((hashes == _UNREAD) | is_stale).tolist()
     if rows:
-        found = in_parallel(lambda row: _hash_content(*range_of(row)), rows, _READER_THREADS, None)
+        found = parallel_map(lambda row: _hash_content(*range_of(row)), rows, _READER_THREADS, None)
         new = np.fromiter(found, np.uint64, len(rows))
         hashes[rows] = np.where(new == _UNREAD, hashes[rows], new)
         with locked(cache_folder):

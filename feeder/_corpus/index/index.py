@@ -120,10 +120,10 @@ class CorpusIndex:
 
     def is_replaced(self, row: int) -> bool:
         """Whether the clip's audio file (or, without one, an array file) is gone or rewritten."""
-        if not (info := self.audio_info(row)).size:
+        if not (info := self.audio_info(row)).file_size:
             return any(array.is_replaced(row) for array in self.arrays.values())
         try:
-            return stat_file(self.path(row)).stamp != (info.size, info.modified_ns)
+            return stat_file(self.path(row)).stamp != (info.file_size, info.modified_ns)
         except OSError:
             return True
 
@@ -131,7 +131,7 @@ class CorpusIndex:
         """The file and line that list the clip; without a manifest, its own path and 0."""
         return self._manifests.name_of(row) or self.path(row), self._arrays["lines"].item(row)
 
-    def place_in_file(self, row: int) -> tuple[int, int]:
+    def start_and_channel(self, row: int) -> tuple[int, int]:
         """The clip's first sample in its audio file, and its channel (-1 for the mean of all)."""
         return self._starts[row], self._channels[row]
 
@@ -183,7 +183,7 @@ class CorpusIndex:
             try:
                 pcm.check_finite(samples)
             except BadDataError as error:
-                raise DataError(f"Cannot read {stored.place(row)}: {error}.") from error
+                raise DataError(f"Cannot read {stored.describe_location(row)}: {error}.") from error
         if stopwatch:
             stopwatch.lap("decoding")
         return samples

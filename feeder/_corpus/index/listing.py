@@ -19,7 +19,7 @@ from feeder._corpus.columns import (
     StringColumnBuilder,
 )
 from feeder._corpus.entry import ClipEntry, CorpusMetadata, Entries, SkippedClip
-from feeder._corpus.index.array_columns import ArrayColumns, ArraysBuilder
+from feeder._corpus.index.array_columns import ArrayColumns, ArrayColumnsBuilder
 from feeder._corpus.index.paths import choose_resolver
 from feeder._corpus.parsing.files import CorpusFiles
 
@@ -52,7 +52,7 @@ class Listing:
     samples: NDArray[np.int64]
     sample_rates: NDArray[np.int64]
     """This and `samples` are -1 where the corpus does not state them."""
-    facts: CorpusMetadata
+    metadata: CorpusMetadata
     skipped: list[tuple[int, SkippedClip]]
     """The clips that the reader left out, each with the number of the row that follows it."""
 
@@ -65,7 +65,7 @@ def build_listing(entries: Entries, corpus: CorpusFiles) -> Listing:
     sample = list(islice(entries, _SAMPLE_ENTRIES))
     with_audio = [each for each in sample if isinstance(each, ClipEntry) and each.audio]
     resolve = choose_resolver(with_audio, corpus)
-    arrays = ArraysBuilder(corpus.scanner.stamp)
+    arrays = ArrayColumnsBuilder(corpus.scanner.stamp)
     settings = corpus.settings
     root = corpus.metadata.path_root
     id_prefix = root.as_posix().rstrip("/") + "/" if root else ""
@@ -83,7 +83,7 @@ def build_listing(entries: Entries, corpus: CorpusFiles) -> Listing:
         if isinstance(entry, SkippedClip):
             skipped.append((rows, entry))
             continue
-        if entry.arrays and (error := next(arrays.faults(entry.arrays), None)):
+        if entry.arrays and (error := next(arrays.errors(entry.arrays), None)):
             skipped.append((rows, _printable(SkippedClip(entry.file, entry.line, error))))
             continue
         arrays.append(rows, entry.arrays)
@@ -122,7 +122,7 @@ def build_listing(entries: Entries, corpus: CorpusFiles) -> Listing:
         samples=integer_columns[:, 6],
         sample_rates=integer_columns[:, 7],
         arrays=arrays.finish(),
-        facts=corpus.metadata,
+        metadata=corpus.metadata,
         paths=paths.finish(),
         ids=ids.finish(),
         texts=texts.finish(),

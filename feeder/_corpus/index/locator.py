@@ -6,7 +6,7 @@ from feeder._codecs import pcm
 from feeder._codecs.audio_info import SOUNDFILE
 from feeder._core.arrays import Arrays, Ints
 from feeder._corpus.columns import PathColumn, StringColumn
-from feeder._io.bulk import EXTENT, OTHER, PLAIN, Extents
+from feeder._io.batched_source import CLIP_LOCATION, RAW_PCM, UNSUPPORTED, ClipLocations
 
 # The record of `PACKED_AUDIO_INFO`. `integers` holds the last six fields of an `AudioInfo`.
 _AUDIO_INFO_DTYPE = np.dtype(
@@ -23,7 +23,7 @@ class ClipLocator:
         self._frames = np.asarray(arrays["frames"])
         self._paths = PathColumn(arrays)
 
-    def extents(self, rows: Ints) -> Extents:
+    def locations(self, rows: Ints) -> ClipLocations:
         infos, starts = self._infos[rows], self._starts[rows]
         frames, header_bytes, offset, length, size, modified_ns = infos["integers"].T
         is_mono = infos["channels"] == 1
@@ -32,10 +32,10 @@ class ClipLocator:
         folder_codes, folder_names = self._paths.folders
         folder = _addresses(folder_names, folder_codes[rows].astype(np.int64))
         name = _addresses(self._paths.names, rows)
-        locations = np.empty(len(rows), EXTENT)
+        locations = np.empty(len(rows), CLIP_LOCATION)
         locations["file"] = np.stack([*folder, *name, size, modified_ns], axis=1)
         locations["offset"] = np.where(is_pcm, offset + header_bytes + 2 * starts, offset)
-        locations["coded_bytes"] = np.select([is_pcm, may_be_flac], [PLAIN, length], OTHER)
+        locations["coded_bytes"] = np.select([is_pcm, may_be_flac], [RAW_PCM, length], UNSUPPORTED)
         return locations
 
 

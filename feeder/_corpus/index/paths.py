@@ -89,7 +89,7 @@ class _ResolverSearch:
         self._manifest = manifest
         self._listed = listed
         self._sample = dict.fromkeys(listed[:: max(1, len(listed) // _SAMPLE_PATHS)])
-        self._finder = Speller()
+        self._finder = FuzzyFileFinder()
 
     def below(self, root: Path) -> _Candidate:
         """Searches in `root`, which may replace a leading part from another machine's paths."""
@@ -161,7 +161,7 @@ def _with_slashes(listed: str) -> str:
     return os.path.expanduser(path) if path.startswith("~/") else path
 
 
-class Speller:
+class FuzzyFileFinder:
     """Finds a file whose listed name differs in letter case, Unicode form or audio suffix."""
 
     def __init__(self) -> None:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from feeder._codecs import audio
 from feeder._codecs.array_refs import AUDIO, MEL
 from feeder._codecs.audio_info import PACKED_AUDIO_INFO, AudioInfo, check_length
-from feeder._core.parallel import Progress, in_parallel
+from feeder._core.parallel import Progress, parallel_map
 from feeder._corpus.columns import CategoryColumn, StringColumn
 from feeder._corpus.entry import FrameTiming
 from feeder._corpus.file_watcher import MAX_WATCHED_BAD_FILES, FileWatcher
@@ -20,7 +20,7 @@ from feeder._corpus.index.array_columns import lengths_of
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.index.length_columns import holds_lengths
 from feeder._corpus.index.listing import Listing
-from feeder._corpus.index.paths import Speller
+from feeder._corpus.index.paths import FuzzyFileFinder
 from feeder._io.source import BadDataError, stat_file
 
 NOMINAL_TIMING = FrameTiming(16_000, 160)
@@ -54,7 +54,7 @@ def probe_files(
     files = _first_rows(listing.paths, listing)
     rows = np.flatnonzero((files == np.arange(len(files))) & listing.has_file)
     prober = _AudioProber(listing, watcher, earlier)
-    for _ in in_parallel(prober.probe_row, rows.data, workers, progress):
+    for _ in parallel_map(prober.probe_row, rows.data, workers, progress):
         pass
     if not listing.has_file.all():
         prober.fill_rows_without_files()
@@ -88,7 +88,7 @@ class _AudioProber:
         self.corrected_paths: dict[int, str] = {}
         self._listing = listing
         self._watcher = watcher
-        self._speller = Speller()
+        self._speller = FuzzyFileFinder()
         self._earlier = earlier
         self._earlier_rows = _rows_by_key(earlier) if earlier else {}
 
@@ -148,7 +148,7 @@ class _AudioProber:
             return None
         info = self._earlier.audio_info(row)
         status = stat_file(path)
-        is_same = status.stamp == (info.size, info.modified_ns)
+        is_same = status.stamp == (info.file_size, info.modified_ns)
         return info if is_same and status.is_older_than(self._earlier.metadata["settled"]) else None
 
 
@@ -171,7 +171,7 @@ def _first_rows(paths: StringColumn, listing: Listing) -> NDArray[np.int64]:
 
 def _estimate_lengths(listing: Listing) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Estimate the samples and the sample rate of rows without an audio file."""
-    corpus, columns = listing.facts, listing.arrays.columns
+    corpus, columns = listing.metadata, listing.arrays.columns
     timed_rate = next((timing.sample_rate for timing in corpus.timing.values()), None)
     default_rate = corpus.sample_rate or timed_rate or NOMINAL_TIMING.sample_rate
     rates = np.where(listing.sample_rates > 0, listing.sample_rates, default_rate)
@@ -194,7 +194,7 @@ def _estimate_lengths(listing: Listing) -> tuple[NDArray[np.int64], NDArray[np.i
     return np.maximum(samples, 0), rates
 
 
-def forget_lengths(listing: Listing, probes: ProbeResults, default_speaker: str) -> None:
+def clear_length_columns(listing: Listing, probes: ProbeResults, default_speaker: str) -> None:
     """Clear the speakers or the texts, if that column really holds the clips' lengths."""
     rows = len(listing)
     if holds_lengths(listing.speakers.name_of, probes.frames, probes.sample_rates):

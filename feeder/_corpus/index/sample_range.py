@@ -27,7 +27,7 @@ def apply_sample_range(
     start, stop = settings.start_sample, settings.stop_sample
     frames = np.maximum((frames if stop is None else np.minimum(frames, stop)) - start, 0)
     for name, column in listing.arrays.columns.items():
-        timing = listing.facts.timing.get(name)
+        timing = listing.metadata.timing.get(name)
         if timing is None and name != AUDIO:
             continue
         kept = keep[column.rows]
@@ -70,7 +70,7 @@ def _frame_at(
 
 def _require_timing(listing: Listing, settings: CorpusSettings) -> None:
     """Reject arrays of unknown timing. Cutting the audio but not its mel would misalign them."""
-    columns, timing = listing.arrays.columns, listing.facts.timing
+    columns, timing = listing.arrays.columns, listing.metadata.timing
     can_cut = timing or AUDIO in columns or listing.has_file.any()
     for name, column in columns.items():
         has_frames = any(column.inner_shapes) and column.lengths.min() < column.lengths.max()

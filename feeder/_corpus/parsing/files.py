@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from feeder._core.errors import DataError
 from feeder._corpus.entry import CorpusMetadata, Entries, SkippedClip
-from feeder._corpus.file_scanner import FileScanner, Found
+from feeder._corpus.file_scanner import FileScanner, ScanResult
 from feeder._corpus.file_watcher import FileWatcher
 from feeder._corpus.parsing.folders import CorpusFolder, walk
 from feeder._corpus.parsing.manifests import find_manifest
@@ -71,8 +71,12 @@ class CorpusFiles:
         return walk(self.path, self.watcher)
 
     def scan(
-        self, paths: Sequence[str], inspect: Callable[[str], Found], kind: type[Found], name: str
-    ) -> Iterator[Found | SkippedClip]:
+        self,
+        paths: Sequence[str],
+        inspect: Callable[[str], ScanResult],
+        kind: type[ScanResult],
+        name: str,
+    ) -> Iterator[ScanResult | SkippedClip]:
         """Calls `inspect` on each file in parallel, and caches the results. See `FileScanner`."""
         return self.scanner.scan(paths, inspect, kind, name)
 

@@ -63,12 +63,12 @@ def track_pitch(
     return out
 
 
-def warm(settings: PitchSettings) -> None:
+def warm_up(settings: PitchSettings) -> None:
     """Compile or import the tracker now, so that the first clip neither waits nor fails for it."""
     (praat if settings.tracker == "praat" else fast).load()
 
 
-def tracker_identity(settings: PitchSettings) -> str:
+def tracker_version(settings: PitchSettings) -> str:
     """Return a string that changes whenever the same settings may give other values."""
     if settings.tracker == "fast":
         return f"fast {fast.VERSION}"

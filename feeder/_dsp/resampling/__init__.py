@@ -10,9 +10,8 @@ from fractions import Fraction
 from typing import Literal, cast, get_args, overload
 
 from feeder._core.arrays import Audio, Floats, Ints
-from feeder._dsp import soxr_hq
 from feeder._dsp.arrays import PackedClips, pack_clip, to_float
-from feeder._dsp.resampling import swresample
+from feeder._dsp.resampling import soxr_hq, swresample
 
 Resampler = Literal["soxr", "ffmpeg"]
 
@@ -65,9 +64,11 @@ def resample(
         return to_float(audio)
     if method == "ffmpeg":
         return swresample.resample(audio, from_rate, to_rate)
-    if not exact and (resampled := soxr_hq.by_kernel(pack_clip(audio), from_rate, to_rate)):
+    if not exact and (
+        resampled := soxr_hq.resample_with_kernel(pack_clip(audio), from_rate, to_rate)
+    ):
         return to_float(resampled.samples)
-    return soxr_hq.by_soxr(audio, from_rate, to_rate)
+    return soxr_hq.resample_with_soxr(audio, from_rate, to_rate)
 
 
 def resample_all(
@@ -80,7 +81,9 @@ def resample_all(
     if from_rate == to_rate:
         return [clips]
     may_use_kernel = method == "soxr" and not exact
-    if may_use_kernel and (resampled := soxr_hq.by_kernel(clips, from_rate, to_rate, buffer)):
+    if may_use_kernel and (
+        resampled := soxr_hq.resample_with_kernel(clips, from_rate, to_rate, buffer)
+    ):
         return [resampled]
     return [
         pack_clip(resample(clip, from_rate, to_rate, method), row) for clip, row in clips.clips()

@@ -13,10 +13,10 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from feeder._core.arrays import Audio, Floats
 from feeder._core.once import once
-from feeder._dsp import filters, waveform
+from feeder._dsp import waveform
 from feeder._dsp.arrays import PackedClips, check_row, pack_clip, to_float
-from feeder._dsp.settings import MelSettings, SpectrumSettings
-from feeder._dsp.spectrogram import tables
+from feeder._dsp.spectrogram import filters, tables
+from feeder._dsp.spectrogram.settings import MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram.tables import IntOrArray, Postprocessing
 
 _ENERGY_POWER_FLOOR = 1e-10
@@ -36,7 +36,7 @@ class _StftTransform:
         """Return the number of frames in a clip of this many samples."""
         return tables.count_frames(samples, self._framing)
 
-    def warm(self) -> None:
+    def warm_up(self) -> None:
         """Compile the kernels or read them from the cache now, rather than in the first `write`."""
         _load_kernels()
         waveform.load_kernels()
@@ -144,7 +144,7 @@ class FusedStftWriter:
             check_row(out, (len(out), bins), 0)
             targets.append((out, pad, *mel))
         write, buffers = _load_kernels().write_spectrograms, self._local.buffers
-        packed.write_with(write, *self._stft_tables, buffers, targets[0], targets[-1], len(targets))
+        packed.run_kernel(write, *self._stft_tables, buffers, targets[0], targets[-1], len(targets))
 
 
 class _ThreadStftBuffers(threading.local):

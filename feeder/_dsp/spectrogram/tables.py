@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from feeder._core.arrays import Doubles, Floats, Floats3D, Ints
-from feeder._dsp import filters
 from feeder._dsp.arrays import MAX_LANES, aligned_zeros
-from feeder._dsp.settings import MelSettings, SpectrumSettings
+from feeder._dsp.spectrogram import filters
+from feeder._dsp.spectrogram.settings import MelSettings, SpectrumSettings
 
 IntOrArray = TypeVar("IntOrArray", int, Ints)
 

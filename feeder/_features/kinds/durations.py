@@ -172,7 +172,7 @@ class DurationsFeature(Feature):
                 blank=blank,
                 frames=self._frames.exact_length(example),
                 zero=np.array([symbol in self.settings.zero for symbol in symbols]),
-                pauses=alignment.soundless(symbols),
+                pauses=alignment.find_unspoken(symbols),
                 score=self.settings.score,
             )
         except ValueError as error:

@@ -8,8 +8,8 @@ from numpy.typing import NDArray
 from feeder._core.arrays import Ints
 from feeder._core.errors import DataError
 from feeder._dsp import prosody
-from feeder._dsp.settings import SpectrumSettings
 from feeder._dsp.spectrogram import Energy
+from feeder._dsp.spectrogram.settings import SpectrumSettings
 from feeder._features.base import Feature
 from feeder._features.examples import Example, Examples
 from feeder._features.graph import FeatureGraph, FeatureSpec

@@ -7,8 +7,8 @@ from msgspec import Struct
 from feeder._core.arrays import Audio, Floats
 from feeder._dsp import pitch
 from feeder._dsp.pitch import PitchSettings
-from feeder._dsp.settings import SpectrumSettings
 from feeder._dsp.spectrogram import Spectrogram
+from feeder._dsp.spectrogram.settings import SpectrumSettings
 from feeder._features.base import Feature
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.kinds.energy import averaged
@@ -87,7 +87,7 @@ class PitchFeature(StftFeature):
         )
 
     def version(self) -> str:
-        return pitch.tracker_identity(self._tracking)
+        return pitch.tracker_version(self._tracking)
 
     def warm_up(self) -> None:
-        pitch.warm(self._tracking)
+        pitch.warm_up(self._tracking)

@@ -10,9 +10,9 @@ from feeder._core.arrays import Audio, Floats, Ints
 from feeder._core.errors import SettingsError
 from feeder._core.settings import SettingsTable, suggest
 from feeder._dsp.arrays import PackedClips
-from feeder._dsp.filters import faintest_noise
-from feeder._dsp.settings import PRESETS, MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram import Energy, Spectrogram
+from feeder._dsp.spectrogram.filters import faintest_noise
+from feeder._dsp.spectrogram.settings import PRESETS, MelSettings, SpectrumSettings
 from feeder._features.base import Feature, Output, SignalFeature
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.kinds.array import or_corpus_array
@@ -110,7 +110,7 @@ class StftFeature(SignalFeature):
         self._transform.write(audio, row, pad=pad)
 
     def warm_up(self) -> None:
-        self._transform.warm()
+        self._transform.warm_up()
 
 
 class SpectrogramFeature(StftFeature):

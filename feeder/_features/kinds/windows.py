@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints
 from feeder._core.errors import DataError
-from feeder._dsp.waveform import reflected
+from feeder._dsp.waveform import reflect_positions
 from feeder._features.base import Feature
 from feeder._features.examples import Example, Examples
 from feeder._features.graph import FeatureGraph, FeatureSpec
@@ -91,4 +91,4 @@ class WindowsFeature(Feature):
             start = int(example.generator(self._name).integers(spare + 1))
         else:
             start = spare // 2
-        return np.moveaxis(values[..., reflected(self._indices + start, length)], -2, 0)
+        return np.moveaxis(values[..., reflect_positions(self._indices + start, length)], -2, 0)

@@ -19,7 +19,7 @@ from feeder._core.errors import DaemonError, FeederError
 from feeder._core.keys import DEFAULT_CLIENT, KeyFile, client_keys, make_keys
 from feeder._server.daemon import run_daemon
 from feeder._server.signals import stopped_by_signals
-from feeder._wire.frames import error_of, error_reply
+from feeder._wire.frames import error_from_reply, error_reply
 from feeder._wire.messages import ErrorReply
 
 _GRACE_SECONDS = 5
@@ -75,7 +75,7 @@ def start_trial_daemon(
                 process.join()
                 raise _ended_error(process) from None
             if isinstance(address_or_error, ErrorReply):
-                raise error_of(address_or_error)
+                raise error_from_reply(address_or_error)
             yield TrialDaemon(address_or_error, keys, process)
         finally:
             parent_end.close()
@@ -99,7 +99,7 @@ def _serve(config: Path, overrides: dict[str, Any], pipe: Any) -> None:
     try:
         with stopped_by_signals():
             settings = load_config(config).with_server(**overrides)
-            run_daemon(settings, keep_sent=False, on_ready=pipe.send)
+            run_daemon(settings, cache_sent=False, on_ready=pipe.send)
     except FeederError as error:
         pipe.send(error_reply(0, error))
 

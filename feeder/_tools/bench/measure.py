@@ -6,7 +6,7 @@ from pathlib import Path
 from msgspec import Struct
 
 from feeder._config.config import Config, usable_cores
-from feeder._stream.catalog import Display
+from feeder._stream.catalog import ProgressDisplay
 from feeder._tools.bench.daemon import start_trial_daemon
 from feeder._tools.bench.trial import MEGABYTE, BatchSequence, TrialResult, run_trial
 from feeder._tools.stream_option import open_stream
@@ -31,7 +31,7 @@ class BenchResult(Struct, frozen=True, kw_only=True):
 
 
 def measure_stream(
-    config: Config, config_path: Path, name: str | None, seconds: float, display: Display
+    config: Config, config_path: Path, name: str | None, seconds: float, display: ProgressDisplay
 ) -> BenchResult:
     """Runs a trial with one worker, and one with all of the config's workers.
 

@@ -188,7 +188,7 @@ class _TrialClient:
 
     def status(self) -> DaemonStatus:
         connection, _ = self._receivers[0]
-        reply: StatusReply = connection.wait(connection.call(StatusRequest(), StatusReply)).value
+        reply: StatusReply = connection.wait(connection.submit(StatusRequest(), StatusReply)).value
         return reply.status
 
     def receive(self, numbers: Iterable[int], prefetch: int) -> list[Response]:
@@ -198,7 +198,7 @@ class _TrialClient:
         for number in numbers:
             connection, copier = self._receivers[number % len(self._receivers)]
             request = self._batches.request(number)
-            pending = connection.call(request, BatchReply, unpack=partial(_copy_batch, copier))
+            pending = connection.submit(request, BatchReply, unpack=partial(_copy_batch, copier))
             in_flight.append((connection, pending))
             if len(in_flight) == prefetch:
                 responses.append(Connection.wait(*in_flight.popleft()))

@@ -16,7 +16,7 @@ from feeder._features.base import Feature
 from feeder._features.kinds.spectrogram import SpectrogramFeature
 from feeder._features.kinds.waveform import WaveformFeature
 from feeder._features.stored import StoredFeature
-from feeder._stream.catalog import Display
+from feeder._stream.catalog import ProgressDisplay
 from feeder._stream.stream import Stream
 from feeder._tools.check.scan import CheckedCorpus, CheckedStream, ConfigScan
 from feeder._tools.chunks import (
@@ -83,7 +83,7 @@ class DeepScan:
         return total
 
 
-def decode_all(scan: ConfigScan, display: Display) -> dict[str, DeepScan]:
+def decode_all(scan: ConfigScan, display: ProgressDisplay) -> dict[str, DeepScan]:
     """Decodes every served clip, and returns the results by the name of the corpus."""
     deep_scans = {}
     for name, corpus in scan.corpora.items():
@@ -160,7 +160,7 @@ def _hash_arrays(index: CorpusIndex, row: int) -> int:
                 frame = start + np.nonzero(~finite)[-1].min()
                 raise DataError(
                     f"Its array `{name}` holds NaN or infinity, first in frame {frame:,} "
-                    f"({array.place(row)})."
+                    f"({array.describe_location(row)})."
                 )
             hasher.update(chunk.tobytes())
     return int.from_bytes(hasher.digest(), "little")

@@ -244,7 +244,7 @@ def _stream_report(
         hours=_hours(_served_seconds(checked)),
         steps=plan.steps,
         padding=max(0.0, 1 - float(stream.seconds[plan.draws.clips].sum() / padded.sum())),
-        filler_rows=len(plan.draws) - plan.filler_from,
+        filler_rows=len(plan.draws) - plan.first_filler,
         largest_batch=largest,
         features=_feature_stats(checked, deep_scans) if deep_scans else None,
     )

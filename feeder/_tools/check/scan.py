@@ -12,10 +12,10 @@ from feeder._core.arrays import Ints, Mask
 from feeder._corpus.entry import SkippedClip
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.settings import CorpusSettings
-from feeder._stream.catalog import Display, StreamCatalog
+from feeder._stream.catalog import ProgressDisplay, StreamCatalog
 from feeder._stream.clips import StreamClipTable
 from feeder._stream.filter_rules import NotPreparedError
-from feeder._stream.filtering import LeftOut, NoClipsError
+from feeder._stream.filtering import LeftOutClips, NoClipsError
 from feeder._stream.stream import Stream
 from feeder._tools.corpus_options import corpus_name, open_corpus
 
@@ -84,14 +84,14 @@ class ConfigScan:
         return ((corpus, row) for corpus in self.corpora.values() for row in corpus.served_rows())
 
 
-def scan_corpus(settings: CorpusSettings, display: Display) -> ConfigScan:
+def scan_corpus(settings: CorpusSettings, display: ProgressDisplay) -> ConfigScan:
     """Scans a corpus that has no config, and therefore no streams."""
     name, index = corpus_name(settings), open_corpus(settings, display)
     corpus = CheckedCorpus(name, settings.path, index, served=np.ones(len(index), dtype=bool))
     return ConfigScan({name: corpus}, usable_cores())
 
 
-def scan_config(config: Config, display: Display) -> ConfigScan:
+def scan_config(config: Config, display: ProgressDisplay) -> ConfigScan:
     catalog = StreamCatalog(config, display, verify=True, lenient=True)
     corpora = {
         name: CheckedCorpus(name, config.corpora[name].path, index, np.zeros(len(index), bool))
@@ -114,7 +114,7 @@ def scan_config(config: Config, display: Display) -> ConfigScan:
 def _record_stream(corpora: dict[str, CheckedCorpus], stream: Stream) -> CheckedStream:
     """Marks in `corpora` the clips that the stream serves, and those that it leaves out."""
     table = stream.table
-    too_long = LeftOut(
+    too_long = LeftOutClips(
         "longer than batch_seconds",
         stream.too_long(stream.config.settings.layout()),
         lambda clip: f"{table.frames[clip] / table.sample_rates[clip]:.3g} s",
@@ -137,7 +137,7 @@ def _record_left_out(
     corpora: dict[str, CheckedCorpus],
     stream: str,
     table: StreamClipTable,
-    left_out: list[LeftOut],
+    left_out: list[LeftOutClips],
     not_chosen: Iterable[Ints] = (),
 ) -> None:
     """Also records unknown symbols, except in the clips that the stream does not ask for."""

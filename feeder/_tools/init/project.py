@@ -13,15 +13,15 @@ from feeder._config.recipes import read_toml
 from feeder._core.errors import DataError, SettingsError
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.settings import CorpusSettings
-from feeder._stream.catalog import Display, StreamCatalog
-from feeder._stream.id_tables import table_text
+from feeder._stream.catalog import ProgressDisplay, StreamCatalog
+from feeder._stream.id_tables import table_to_json
 from feeder._stream.stream import Vocabulary
 from feeder._tools.corpus_options import (
     NOMINAL_NOTE,
     corpus_name,
     open_corpus,
-    passed_over_note,
     pin_corpus,
+    unread_files_note,
 )
 from feeder._tools.init.config_template import (
     MAX_SECONDS,
@@ -48,7 +48,7 @@ class InitResult:
 
 
 def init_project(
-    settings: CorpusSettings, folder: Path, segment: bool, relative: bool, display: Display
+    settings: CorpusSettings, folder: Path, segment: bool, relative: bool, display: ProgressDisplay
 ) -> InitResult:
     """With `relative`, paths outside `folder` are also written relative to it."""
     names = [CONFIG_FILE, SYMBOLS_FILE, SPEAKERS_FILE, *([MANIFEST_FILE] if segment else [])]
@@ -65,7 +65,7 @@ def init_project(
     settings = pin_corpus(settings)
     index = original_index = open_corpus(settings, display)
     if index.unread_text_files:
-        notes.append(passed_over_note(index.unread_text_files))
+        notes.append(unread_files_note(index.unread_text_files))
     if index.has_nominal_lengths:
         notes.append(NOMINAL_NOTE)
     if segment and (index.arrays or not index.has_audio):
@@ -94,8 +94,8 @@ def init_project(
             notes.append(f'The recipe "{index.recipe}" suits this format, but needs more. {error}')
             template, vocabulary = _choose_dev_stream(template, folder, display)
         if template.has_text:
-            files.create(folder / SYMBOLS_FILE, [table_text(vocabulary.symbols)])
-        files.create(folder / SPEAKERS_FILE, [table_text(vocabulary.speakers)])
+            files.create(folder / SYMBOLS_FILE, [table_to_json(vocabulary.symbols)])
+        files.create(folder / SPEAKERS_FILE, [table_to_json(vocabulary.speakers)])
         files.create(folder / CONFIG_FILE, [template.render(with_id_tables=True)])
     return InitResult(original_index, files.paths[::-1], [*notes, *template.notes()])
 
@@ -106,7 +106,7 @@ class _DryRunCatalog(StreamCatalog):
     It works on copies of those lists, so symbols and speakers get the ids that a daemon would give.
     """
 
-    def __init__(self, config: Config, scratch: Path, display: Display) -> None:
+    def __init__(self, config: Config, scratch: Path, display: ProgressDisplay) -> None:
         self._scratch = scratch
         super().__init__(config, display)
 
@@ -119,7 +119,7 @@ class _DryRunCatalog(StreamCatalog):
 
 
 def _choose_dev_stream(
-    template: ConfigTemplate, folder: Path, display: Display
+    template: ConfigTemplate, folder: Path, display: ProgressDisplay
 ) -> tuple[ConfigTemplate, Vocabulary]:
     """Takes the first dev stream that can be served: the corpus's own, a split, or none at all."""
     dev_recipe = _DEV_RECIPES.get(template.recipe or "")
@@ -131,7 +131,7 @@ def _choose_dev_stream(
     return template, _dry_run(template, folder, display)
 
 
-def _dry_run(template: ConfigTemplate, folder: Path, display: Display) -> Vocabulary:
+def _dry_run(template: ConfigTemplate, folder: Path, display: ProgressDisplay) -> Vocabulary:
     """Returns the symbols and speakers. Raises unless every stream has clips to serve."""
     with TemporaryDirectory() as scratch:
         file = Path(scratch, CONFIG_FILE)

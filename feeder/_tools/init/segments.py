@@ -11,7 +11,7 @@ from feeder._config.config import usable_cores
 from feeder._core.errors import DataError
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.parsing.schema import role_of
-from feeder._stream.catalog import Display
+from feeder._stream.catalog import ProgressDisplay
 from feeder._tools.chunks import audio_chunks, frame_levels, map_in_threads, samples_per_frame
 from feeder._tools.init.config_template import keeps_transcripts, too_long
 from feeder._tools.init.silences import MAX_SPAN_SECONDS, SoundSpan, find_spans
@@ -32,7 +32,7 @@ class SegmentManifest:
     def lines(self, format_path: Callable[[str], str]) -> Iterator[str]:
         index, with_text = self.index, keeps_transcripts(self.index)
         for row in range(len(index)):
-            rate, offset = index.sample_rates.item(row), index.place_in_file(row)[0]
+            rate, offset = index.sample_rates.item(row), index.start_and_channel(row)[0]
             for id, start, stop in self._entries(row):
                 record = {
                     "audio_filepath": format_path(index.path(row)),
@@ -79,7 +79,7 @@ class SegmentManifest:
             yield f"{id}#{number}", span.start * size, min(span.stop * size, samples)
 
 
-def cut_at_silences(index: CorpusIndex, display: Display) -> SegmentManifest:
+def cut_at_silences(index: CorpusIndex, display: ProgressDisplay) -> SegmentManifest:
     _check_clips_fit_a_manifest(index)
     rows = np.flatnonzero(too_long(index)).tolist()
     spans: dict[int, list[SoundSpan]] = {}
@@ -113,7 +113,7 @@ def _check_clips_fit_a_manifest(index: CorpusIndex) -> None:
                 f"--segment cannot list clips inside the archive {index.path(row)}. "
                 "Unpack it, and run `feeder init` on that folder."
             )
-        if index.place_in_file(row)[1] >= 0:
+        if index.start_and_channel(row)[1] >= 0:
             raise DataError(
                 f"--segment cannot list one channel of {index.path(row)}. "
                 "Save the channels as files of their own, and run `feeder init` on those."

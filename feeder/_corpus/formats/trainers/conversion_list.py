@@ -102,8 +102,8 @@ def _slice_frames(ref: ArrayRef, start: int, stop: int) -> ArrayRef:
     return replace(
         ref,
         shape=(*ref.shape[:-1], stop - start),
-        strides=ref.steps,
-        offset=ref.offset + start * ref.steps[-1],
+        strides=ref.byte_strides,
+        offset=ref.offset + start * ref.byte_strides[-1],
         checksum=ref.checksum ^ start,  # so that another range has another digest
     )
 

@@ -12,9 +12,9 @@ import msgspec
 import numpy as np
 from msgspec import Meta
 
-from feeder._codecs.array_refs import AUDIO, ArrayRef, peek
+from feeder._codecs.array_refs import AUDIO, ArrayRef, read_values
 from feeder._codecs.audio_info import MAX_SAMPLE_RATE
-from feeder._codecs.pickles import as_unreadable, load_pickle
+from feeder._codecs.pickles import as_bad_data, load_pickle
 from feeder._core.errors import DataError
 from feeder._corpus.formats.trainers.hangul import split_score
 from feeder._io.source import BadDataError
@@ -185,7 +185,7 @@ def _metadata_error(file: Path, cause: str) -> DataError:
 
 def load_pattern(path: str) -> Pattern:
     """Raises `BadDataError` if the file is not a valid pattern."""
-    with as_unreadable():
+    with as_bad_data():
         stored = load_pickle(path)
     if not isinstance(stored, dict) or not stored.keys() & _ARRAYS.keys():
         raise BadDataError("not a pattern: it holds no dict with a `Mel` or an `Audio`")
@@ -199,7 +199,7 @@ def load_pattern(path: str) -> Pattern:
     if "tokens" in arrays:
         if arrays["tokens"].dtype[1] not in "iu":
             raise BadDataError("its tokens are not of integers")
-        arrays["tokens"] = ArrayRef.inline(peek(arrays["tokens"]))
+        arrays["tokens"] = ArrayRef.inline(read_values(arrays["tokens"]))
     text, score = _score(stored) if "Note" in stored else (_label(stored, "Text"), {})
     return Pattern(
         arrays=arrays | score,

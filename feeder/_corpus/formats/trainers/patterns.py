@@ -6,7 +6,7 @@ from pathlib import Path, PureWindowsPath
 
 import numpy as np
 
-from feeder._codecs.pickles import opened
+from feeder._codecs.pickles import open_pickle_file
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, Entries, FrameTiming, SkippedClip
 from feeder._corpus.formats.trainers import hangul
@@ -32,7 +32,7 @@ def recognises(corpus: CorpusFiles) -> bool:
     if (file := _find_metadata(corpus)) is None:
         return False
     try:
-        with opened(file) as stream:
+        with open_pickle_file(file) as stream:
             head = stream.read(_HEAD_BYTES)
     except DataError:
         return False

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from feeder._codecs import audio
 from feeder._codecs.array_refs import ArrayRef, squeezed
-from feeder._codecs.pickles import as_unreadable
+from feeder._codecs.pickles import as_bad_data
 from feeder._codecs.torch_files import load_torch
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, Entries, FrameTiming, SkippedClip
@@ -96,7 +96,7 @@ def _read_lines(
 
 
 def _load_tensor(path: str) -> ArrayRef:
-    with as_unreadable():
+    with as_bad_data():
         value = load_torch(path)
     if not isinstance(value, ArrayRef):
         raise BadDataError("it holds something other than one tensor")

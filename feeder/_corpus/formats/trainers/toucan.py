@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feeder._codecs.array_refs import ArrayRef, peek, squeezed
+from feeder._codecs.array_refs import ArrayRef, read_values, squeezed
 from feeder._codecs.torch_files import load_torch
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, Entries, FrameTiming, SkippedClip
@@ -111,13 +111,13 @@ def _tts_arrays(row: Any) -> _Arrays:
         ref = arrays[name] = _finite(name, _tensor(name, value, 1))
         if ref.shape != (tokens,):
             raise BadDataError(f"`{name}` has {ref.shape[0]} values for {tokens} tokens")
-    durations = peek(arrays["durations"])
+    durations = read_values(arrays["durations"])
     if durations.min() < 0:
         raise BadDataError("a duration is negative")
     if durations.sum() != frames:
         raise BadDataError(f"its durations add up to {durations.sum()}, not to its {frames} frames")
     for name, value, actual in (("text", text_length, tokens), ("speech", speech_length, frames)):
-        if (stated := peek(_tensor(f"{name} length", value, 1))[0]) != actual:
+        if (stated := read_values(_tensor(f"{name} length", value, 1))[0]) != actual:
             raise BadDataError(f"its {name} length is stated as {stated}, but is {actual}")
     return arrays
 
@@ -144,7 +144,7 @@ def _tensor(name: str, value: Any, axes: int) -> ArrayRef:
 
 
 def _finite(name: str, ref: ArrayRef) -> ArrayRef:
-    if not np.isfinite(peek(ref)).all():
+    if not np.isfinite(read_values(ref)).all():
         raise BadDataError(f"`{name}` holds NaN or infinity")
     return ref
 

@@ -44,7 +44,7 @@ def length(samples: Any, from_rate: Any, to_rate: Any) -> Any:
     return -(-samples * to_rate // from_rate)
 
 
-def by_soxr(audio: Audio, from_rate: int, to_rate: int) -> Floats:
+def resample_with_soxr(audio: Audio, from_rate: int, to_rate: int) -> Floats:
     """Resample with soxr itself.
 
     soxr rounds the length to the nearest integer, but `length` rounds it up. As in librosa, a zero
@@ -56,7 +56,7 @@ def by_soxr(audio: Audio, from_rate: int, to_rate: int) -> Floats:
     return np.concatenate([out, np.zeros(size - len(out), np.float32)])
 
 
-def by_kernel(
+def resample_with_kernel(
     clips: PackedClips, from_rate: int, to_rate: int, buffer: Floats | None = None
 ) -> PackedClips | None:
     """Resample as soxr does, apart from rounding. Return None for an unusual ratio of rates.

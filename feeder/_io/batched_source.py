@@ -23,13 +23,13 @@ _STATX_INTEGERS = 32  # the size of Linux's struct statx, in 64-bit integers
 #   file's name, and then the size and modification time that the file must still have.
 # - `offset`: the clip's first byte in the file.
 # - `coded_bytes`: the size of audio that may be 16-bit mono FLAC, or one of the two values below.
-EXTENT = np.dtype([("file", np.int64, 6), ("offset", np.int64), ("coded_bytes", np.int64)])
-Extents = NDArray[np.void]
-PLAIN = 0  # uncompressed 16-bit mono samples
-OTHER = -1  # a clip that cannot be read in a batched call
+CLIP_LOCATION = np.dtype([("file", np.int64, 6), ("offset", np.int64), ("coded_bytes", np.int64)])
+ClipLocations = NDArray[np.void]
+RAW_PCM = 0  # uncompressed 16-bit mono samples
+UNSUPPORTED = -1  # a clip that cannot be read in a batched call
 
 
-def orders(locations: Extents, skips: Ints, counts: Ints, out_starts: Ints) -> Ints2D:
+def make_requests(locations: ClipLocations, skips: Ints, counts: Ints, out_starts: Ints) -> Ints2D:
     """Build the table for `read_all`, with a row for each clip.
 
     A row skips `skips` bytes of its clip, then reads `counts` bytes to `out_starts` in the output.
@@ -43,13 +43,13 @@ def read_all(requests: Ints2D, out: Bytes) -> bool:
 
     `requests` points into the memory of corpus indexes, which must still be open.
     """
-    kernel = load()
+    kernel = load_kernel()
     path, status = np.empty(_MAX_PATH_BYTES, np.uint8), np.empty(_STATX_INTEGERS, np.int64)
     return kernel is not None and kernel(requests, path, status, out)
 
 
 @once
-def load() -> Callable[..., bool] | None:
+def load_kernel() -> Callable[..., bool] | None:
     """Compile or load the native reader, or return None if this platform cannot run it."""
     is_supported = sys.platform == "linux" and sys.byteorder == "little" and sys.maxsize > 2**32
     if (
@@ -58,7 +58,7 @@ def load() -> Callable[..., bool] | None:
         or not hasattr(ctypes.CDLL(None), "statx")
     ):
         return None
-    from feeder._io import bulk_kernel
-    from feeder._jit.compiler import compile_program
+    from feeder._io import batched_source_kernel
+    from feeder._jit.compiler import compile_kernel
 
-    return compile_program(bulk_kernel.read_all)
+    return compile_kernel(batched_source_kernel.read_all)

@@ -1,4 +1,4 @@
-"""The kernel of bulk.py: it reads byte ranges of many files through the C library."""
+"""The kernel of batched_source.py: it reads byte ranges of many files through the C library."""
 
 import os
 

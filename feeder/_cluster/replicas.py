@@ -19,7 +19,7 @@ from feeder._server.daemon import run_daemon
 from feeder._server.metrics import metrics_address
 from feeder._server.router import Router, is_local
 from feeder._server.signals import run_loop
-from feeder._stream.catalog import Display, StreamCatalog
+from feeder._stream.catalog import ProgressDisplay, StreamCatalog
 from feeder._stream.stream import log_summary
 from feeder._wire import messages as wire
 from feeder._wire.frames import Frame, error_reply
@@ -29,8 +29,8 @@ log = logging.getLogger("feeder")
 _RETRY_SECONDS = 5
 
 
-def run_on_ray(
-    file: Path, config: Config, cluster: str, count: int, insecure: bool, display: Display
+def run_replicas(
+    file: Path, config: Config, cluster: str, count: int, insecure: bool, display: ProgressDisplay
 ) -> None:
     """Keeps `count` replicas running until a signal stops the command."""
     keys = Path(config.server.keys) if config.server.keys else None

@@ -24,10 +24,10 @@ _WAITING_NOTICE_SECONDS = 60
 _ADVICE = "Every node needs the corpora, the config's folder and the store at the same paths."
 
 
-class Actors:
+class RayWorkers:
     """Runs the tasks of `feeder prepare` on actors across a Ray cluster."""
 
-    most_clips = 64
+    max_task_clips = 64
 
     def __init__(self, cluster: str, values: dict[str, Any], job: PrepareJob) -> None:
         """`values` are the settings that the job's catalog was made from."""
@@ -42,7 +42,7 @@ class Actors:
             marker = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(".ray", ".", config.store))
             )
-            resources = actor_shapes(
+            resources = actor_resources(
                 node_resources(self._ray), config.server.workers, job.runs_models
             )
             names = [stream.config.name for stream in job.streams]
@@ -130,7 +130,7 @@ class PrepareActor:
         if not marker.exists():
             raise SettingsError(f"A Ray node does not share the store, {marker.parent}. {_ADVICE}")
         config = parse_config(values, folder, "The config on a Ray node")
-        catalog = StreamCatalog(config, lenient=True, preparing=True, is_surveyed=True)
+        catalog = StreamCatalog(config, lenient=True, preparing=True, already_scanned=True)
         streams = [catalog.stream(name) for name in names]
         self._threads = ThreadWorkers(streams, threads)
         return keys_digest(streams)
@@ -145,7 +145,7 @@ class PrepareActor:
         self._threads.close()
 
 
-def actor_shapes(
+def actor_resources(
     nodes: list[dict[str, float]], workers: int | None, runs_models: bool
 ) -> list[tuple[int, int]]:
     """Returns each actor's threads and GPUs. Models run on GPUs, if any, with one actor on each."""

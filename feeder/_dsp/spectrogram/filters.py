@@ -8,7 +8,7 @@ import math
 import numpy as np
 
 from feeder._core.arrays import Doubles
-from feeder._dsp.settings import MelSettings, SpectrumSettings
+from feeder._dsp.spectrogram.settings import MelSettings, SpectrumSettings
 
 # Slaney's scale is linear up to a knee and logarithmic above it.
 _KNEE_HZ = 1000.0

@@ -1,1 +1,0 @@
-"""Holds only the CRC tables, until flac.py takes them from its own kernel."""
