@@ -27,6 +27,8 @@ class SamplerContext:
     layout_index: int  # how many layouts this epoch had before
     served: Ints  # the numbers of the draws that those layouts served
     first_layout: EpochLayout  # the layout of the epoch's first step
+    # Above 1, each batch is a whole step that will be split among so many ranks.
+    ranks_per_batch: int = 1
 
     @property
     def batch_multiple(self) -> int:
@@ -50,7 +52,7 @@ class SamplerContext:
         if budget is None:
             return np.full(len(seconds), self.batch_size, dtype=np.int64)
         rows = budget // (seconds + seconds * seconds / (settings.quadratic_seconds or np.inf))
-        return np.array(rows.clip(1, settings.max_batch_size), dtype=np.int64)
+        return self.ranks_per_batch * np.array(rows.clip(1, settings.max_batch_size), np.int64)
 
     def random_keys(self, count: int, purpose: str) -> Ints:
         """Return random 32-bit sort keys, as int64 so that the upper half can hold another key."""

@@ -94,5 +94,25 @@ class EpochPlan:
         found = (int(np.lexsort((padded, size))[-1]) for size in (padded, longest, rows))
         return [divmod(batch, self.world_size) for batch in dict.fromkeys(found)]
 
+    def with_equal_rows(self, parts: int) -> "EpochPlan":
+        """Split each batch into `parts`, and add filler until all batches of a step are equal.
+
+        A short batch is filled with the rows that follow it in its step, wrapping around.
+        """
+        world_size = self.world_size * parts
+        ends = -(-np.diff(self.edges)[:, None] * np.arange(1, parts + 1) // parts)
+        edges = np.concatenate([[0], (self.edges[:-1, None] + ends).ravel()])
+        sizes, step_edges = np.diff(edges), edges[::world_size]
+        widths = sizes.reshape(-1, world_size).max(axis=1).repeat(world_size)
+        new_edges = np.concatenate([[0], widths.cumsum()])
+
+        batch = np.arange(len(widths)).repeat(widths)
+        position, step = np.arange(len(batch)) - new_edges[batch], batch // world_size
+        start = step_edges[step]
+        rows = start + (edges[batch] + position - start) % np.diff(step_edges)[step]
+        indices = self._all_draw_indices()[rows]
+        filler = (position >= sizes[batch]) | (indices >= self.first_filler)
+        return self.from_rows(world_size, self.draws[indices], filler, new_edges, self.step_order)
+
     def _all_draw_indices(self) -> Ints:
         return np.arange(len(self.draws)) if self.draw_indices is None else self.draw_indices

@@ -47,9 +47,15 @@ def plan_epoch(
 
     def plan(layout: EpochLayout, layout_index: int) -> EpochPlan:
         first = first_layout or layout
-        return sampler(
-            SamplerContext(selector, settings, seed, epoch, layout, layout_index, served, first)
+        # Under `batch_seconds`, filler could take a batch of long clips past the budget. So whole
+        # steps are cut, in which every clip allows the same number of rows.
+        ranks = layout.world_size if settings.equal_rows and layout.batch_seconds else 1
+        joined = replace(layout, world_size=layout.world_size // ranks)
+        context = SamplerContext(
+            selector, settings, seed, epoch, joined, layout_index, served, first, ranks
         )
+        planned = sampler(context)
+        return planned.with_equal_rows(ranks) if settings.equal_rows else planned
 
     served = np.empty(0, dtype=np.int64)
     for layout_index, (past, steps) in enumerate(earlier):

@@ -19,6 +19,7 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     shuffle: bool = True
     drop_last: bool = False
+    equal_rows: bool = False
     max_batch_size: BatchSize = MAX_BATCH_SIZE
     quadratic_seconds: Positive | None = None
     step_multiple: Annotated[int, Meta(ge=1, le=4096)] = 1

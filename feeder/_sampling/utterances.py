@@ -32,7 +32,10 @@ class UtteranceSampler:
         clips = self._clips_by_speaker[self._starts[speakers, None] + picks].ravel()
         draws = Draws(numbers.ravel(), clips, self._seconds[clips])
         first_filler, edges = plan.first_filler * count, plan.edges * count
-        return EpochPlan(plan.world_size, draws, first_filler, edges, plan.step_order)
+        indices = plan.draw_indices
+        if indices is not None:
+            indices = (indices[:, None] * count + np.arange(count)).ravel()
+        return EpochPlan(plan.world_size, draws, first_filler, edges, plan.step_order, indices)
 
 
 def _sample_without_replacement(sizes: Ints, random: UInt64s) -> Ints:
