@@ -28,12 +28,13 @@ from tests.support.processes import PATIENCE, ROOT, Process, feeder
 # What is run, here or for recipes.md. Slurm, systemd and Ray get only their syntax checked.
 EXAMPLES = {
     "README.md": {"sh": 1, "python": 1},
+    "batches.md": {"sh": 1},
     "checking.md": {"sh": 2},
     "corpora.md": {"toml": 3, "json": 1, "python": 1},
     "fields.md": {"toml": 3, "python": 1},
     "loader.md": {"python": 3},
     "mel-presets.md": {"toml": 1},
-    "multi-node.md": {"sh": 4},
+    "multi-node.md": {"sh": 3},
     "operations.md": {"sh": 4, "ini": 1},
     "prepared-data.md": {"python": 1},
     "recipes.md": {"toml": 14, "python": 6},
@@ -158,8 +159,9 @@ def test_the_page_on_operations(corpus, tmp_path, start):
 
 
 @pytest.mark.parametrize("program", ["torchrun", "python", "accelerate"])
-def test_the_trainers_on_the_multi_node_page(program, tmp_path):
-    (script,) = (block for block in blocks("multi-node.md", "sh") if block.startswith(program))
+def test_the_example_trainers(program, tmp_path):
+    page = "batches.md" if program == "python" else "multi-node.md"
+    (script,) = (block for block in blocks(page, "sh") if block.startswith(program))
     shutil.copytree(ROOT / "docs/examples", "docs/examples")
     for name in ("client.py", "config.toml"):
         shutil.copy(ROOT / name, name)
