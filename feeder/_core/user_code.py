@@ -105,6 +105,11 @@ def load_reference(reference: str, folder: Path, setting: str) -> Any:
     try:
         return operator.attrgetter(name)(importlib.import_module(module))
     except Exception as error:
+        if isinstance(error, SyntaxError):
+            raise SettingsError(
+                f'Cannot load `{setting} = "{reference}"`: {error.filename}, line {error.lineno}: '
+                f"{error.msg}. Correct that line."
+            ) from error
         if found := getattr(sys.modules.get(module), "__file__", None):
             raise SettingsError(
                 f'`{setting} = "{reference}"`: {found} has no `{name}`. Correct the name, or '

@@ -94,7 +94,7 @@ def _open(path: str | Path, encoding: str | None) -> Iterator[TextIO]:
     try:
         with open_file(path) as raw:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
-            head = stream.peek(8)[:8]
+            head = stream.peek(256)[:256]
             for magic, what in _NON_TEXT_SIGNATURES.items():
                 if head.startswith(magic):
                     raise DataError(f"{path} is not plain text but {what}.")
@@ -110,15 +110,14 @@ def _open(path: str | Path, encoding: str | None) -> Iterator[TextIO]:
 
 def _choose_encoding(head: bytes, named: str | None) -> str:
     """Applies the `encoding` setting to files that do not show a Unicode encoding themselves."""
-    detected = json.detect_encoding(head)
-    # Without a byte order mark, only an ASCII first character shows the byte order for certain.
-    if named and (detected == "utf-8" or all(map(_has_byte_order, (named, detected)))):
-        return named
-    return detected
-
-
-def _has_byte_order(encoding: str) -> bool:
-    return codecs.lookup(encoding).name.endswith(("-le", "-be"))
+    if (marked := json.detect_encoding(head)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
+    # Without a byte order mark, that call goes by the first character alone, and would misread
+    # UTF-16 that begins in Chinese. The zero halves of all its ASCII characters are safer.
+    even, odd = head[::2].count(0), head[1::2].count(0)
+    if abs(even - odd) > len(head) // 8:
+        return "utf-16-be" if even > odd else "utf-16-le"
+    return named or "utf-8"
 
 
 def _not_text_error(path: str | Path, text: str, line: int, file: TextIO, remedy: str) -> DataError:

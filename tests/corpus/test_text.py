@@ -41,7 +41,9 @@ def test_what_is_not_text_is_refused(tmp_path, index_of, content, message):
         ("好 a", "utf-8-sig", "gbk"),
         ("好 a", "utf-16", "gbk"),
         ("a 好", "utf-16-le", "gbk"),
-        ("a 好", "utf-32-le", None),
+        ("一 two three four.", "utf-16-le", None),
+        ("“Hi,” he said.", "utf-16-be", None),
+        ("中文.wav|Hello.", "utf-16-le", "utf-16"),
         ("好 a", "utf-16-le", "utf-16-le"),
         ("一 a", "utf-16-le", "utf-16-le"),  # its first byte is zero, as in big-endian ASCII
     ],

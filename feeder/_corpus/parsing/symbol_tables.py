@@ -59,4 +59,7 @@ def _parse_yaml(file: Path) -> yaml.Node | None:
 
 
 def _line_error(file: Path, lines_before: int) -> DataError:
-    return DataError(f"{file}, line {lines_before + 1} is not like `'A': 4`. Correct it.")
+    return DataError(
+        f"{file}, line {lines_before + 1} is not like `'A': 4`. "
+        "Correct it, and put symbols such as `!` or `[PAD]` in quotes."
+    )
