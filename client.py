@@ -57,14 +57,13 @@ def train(loader: Loader, device: torch.device, options: argparse.Namespace) -> 
         network = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     is_main = not dist.is_initialized() or dist.get_rank() == 0
 
-    first_epoch = loader.state_dict()["epoch"]
-    if first_epoch >= options.epochs:
+    if loader.epoch >= options.epochs:
         if is_main:
-            print(f"{first_epoch} epochs are done already. Raise --epochs to go on.")
+            print(f"{loader.epoch} epochs are done already. Raise --epochs to go on.")
         return
 
     with Progress(disable=not is_main, transient=True) as bars:
-        for epoch in range(first_epoch, options.epochs):
+        for epoch in range(loader.epoch, options.epochs):
             bar = bars.add_task(f"Epoch {epoch + 1}", total=len(loader))
             losses = []
             for batch in loader:

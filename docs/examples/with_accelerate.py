@@ -26,7 +26,7 @@ with Loader(source, device=accelerator.device) as loader:
     if checkpoint:
         accelerator.load_state(checkpoint[0])
 
-    for epoch in range(loader.state_dict()["epoch"], EPOCHS):
+    for epoch in range(loader.epoch, EPOCHS):
         for batch in loader:
             with accelerator.accumulate(model):
                 average = batch["mel"].sum(dim=2) / batch["mel_lengths"][:, None]

@@ -169,6 +169,17 @@ class Loader:
                 held = [self._take_batch(BatchAddress(epoch, step, rank), mid_loop=step > first)]
                 tracker.advance(loop, epoch, step + 1, steps)
                 yield held.pop()
+                tracker.mark_as_used(loop)
+
+    @property
+    def epoch(self) -> int:
+        """The epoch of the next batch, from 0. After loading a state, resume from this epoch."""
+        return self._tracker.position.epoch if self._tracker else self._first_epoch
+
+    @property
+    def step(self) -> int:
+        """The `step` of the next batch in its epoch. It counts on after a change of world size."""
+        return self._tracker.step if self._tracker else 0
 
     @property
     def info(self) -> dict[str, Any]:
@@ -183,10 +194,16 @@ class Loader:
     batch_sampler = sampler
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next loop. Passing the current epoch changes nothing."""
+        """Choose the epoch of the next loop. Passing the current epoch changes nothing.
+
+        Another epoch discards a position that was just restored, with a warning.
+        """
         if not isinstance(epoch, int | np.integer) or not 0 <= epoch < 2**31:
             raise SettingsError(f"set_epoch({epoch!r}) is not valid. Epochs count from 0.")
-        self._move_to_epoch(int(epoch))
+        if self._tracker:
+            self._tracker.set_epoch(int(epoch))
+        else:
+            self._first_epoch = int(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch yielded, as plain values that suit any rank."""
@@ -204,7 +221,7 @@ class Loader:
                     'with things as they are, give the Loader on_mismatch="restart_epoch".'
                 ) from None
             log.warning("Epoch %d starts again, as its state does not fit. %s", saved.epoch, error)
-            self._move_to_epoch(saved.epoch)
+            self._get_tracker().restore(self._position().start_of(saved.epoch))
 
     def refresh(self) -> None:
         """From the next epoch on, use the corpus as it is now. Call it on every rank."""
@@ -322,12 +339,6 @@ class Loader:
             self._tracker = _new_tracker(self._parameters, self._first_epoch)
         return self._tracker
 
-    def _move_to_epoch(self, epoch: int) -> None:
-        if self._tracker:
-            self._tracker.set_epoch(epoch)
-        else:
-            self._first_epoch = epoch
-
     def _restore(self, saved: LoaderPosition) -> None:
         """Move to a saved position, or raise `MismatchError` if its data or seed differ."""
         # The stream may have been renamed since the state was saved.
@@ -339,7 +350,8 @@ class Loader:
         if parameters.seed != saved.seed:
             raise MismatchError(f"Its seed is {saved.seed}, and the Loader's is {parameters.seed}.")
         position = replace(saved, stream_version=current, next_stream_version=upcoming)
-        self._tracker = PositionTracker(position, is_restored=True)
+        self._tracker = self._tracker or PositionTracker(position)
+        self._tracker.restore(position)
         self._parameters, self._is_position_pinned = parameters, True
 
     def _whole_epoch(self) -> EpochAddress:
@@ -377,7 +389,7 @@ class Loader:
         self._parameters = self._consensus.agree(mine, self._parameters, _RunParameters)
         self._has_agreed = True
         if not self._is_position_pinned:
-            self._tracker = _new_tracker(self._parameters, self._position().epoch)
+            self._get_tracker().start_on(self._parameters.stream_version, self._parameters.seed)
 
     def _parameters_from(self, reply: wire.OpenReply) -> _RunParameters:
         """Apply the Loader's arguments on top of the stream's own seed and batch budget."""

@@ -1,5 +1,6 @@
 """A Loader's position in its stream, and the rules that move it. Nothing here does I/O."""
 
+import logging
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -20,6 +21,8 @@ from feeder._wire.address import (
     total_steps,
 )
 
+log = logging.getLogger("feeder")
+
 STATE_VERSION = 1
 
 
@@ -36,6 +39,15 @@ class LoaderPosition(msgspec.Struct, frozen=True, kw_only=True, rename=STORED_KE
     done: LayoutHistory = ()
     # After a refresh, the version that the next epoch will use.
     next_stream_version: StreamVersion | None = None
+
+    @property
+    def step(self) -> int:
+        """The number of steps taken in this epoch, under all its layouts."""
+        return total_steps(self.done)
+
+    def is_at(self, other: "LoaderPosition") -> bool:
+        """Whether both are at the same batch of the same epoch."""
+        return (self.epoch, self.done) == (other.epoch, other.done)
 
     def next_step(self, layout: EpochLayout) -> tuple[EpochAddress, int]:
         """Return the epoch address and the step from which to continue under `layout`."""
@@ -83,31 +95,63 @@ class PositionTracker:
     """Updates a Loader's position as batches are yielded, and on `set_epoch` and `refresh`.
 
     Several loops can run at once, because a trainer may peek at a batch with `next(iter(loader))`
-    from inside its main loop.
+    from inside its main loop. A peek is a loop that is dropped after one batch.
     """
 
-    def __init__(self, position: LoaderPosition, is_restored: bool = False) -> None:
+    def __init__(self, position: LoaderPosition) -> None:
         self.position = position  # after the last batch yielded
         self._loop_start = position  # where the next loop begins
         self._loops: list[ActiveLoop] = []
-        self._is_restored = is_restored  # from a saved state, and not used or moved since
+        # From a loaded state, until the trainer has gone on from it. A peek does not use it up.
+        self._restored: LoaderPosition | None = None
         self._next_loop_is_empty = False
 
+    @property
+    def step(self) -> int:
+        """The `step` of the next batch. A peek does not count, since the next loop repeats it."""
+        return self._loop_start.step if self._has_only_peeked else self.position.step
+
+    def start_on(self, stream_version: StreamVersion, seed: int) -> None:
+        """Before the first loop, change to the data and the seed that the ranks have agreed on."""
+        self._move_to(replace(self.position, stream_version=stream_version, seed=seed))
+        self._restored = self._restored and self.position
+
+    def restore(self, position: LoaderPosition) -> None:
+        if position not in (self._restored, self.position):
+            self._discard_restored(
+                "load_state_dict()", position, "Load only the state that the run should resume."
+            )
+        self._move_to(position)
+        self._restored, self._next_loop_is_empty = position, False
+
     def set_epoch(self, epoch: int) -> None:
+        restored = self._restored
         # A state saved after an epoch's last step points to the start of the next epoch. If the
         # trainer resumes by naming the old epoch, no batches are left in it.
-        self._next_loop_is_empty = (
-            self._is_restored and not self.position.done and epoch == self.position.epoch - 1
+        self._next_loop_is_empty = bool(
+            restored and not restored.done and epoch == restored.epoch - 1
         )
-        if epoch != self.position.epoch and not self._next_loop_is_empty:
-            self._begin_epoch(self.position.start_of(epoch))
+        if restored and (epoch == restored.epoch or self._next_loop_is_empty):
+            if self.position.epoch != restored.epoch:  # a peek took the epoch's last batch
+                self._move_to(restored)
+        elif epoch != self.position.epoch:
+            start = self.position.start_of(epoch)
+            self._discard_restored(
+                f"set_epoch({epoch})",
+                start,
+                "To resume, start the loop over epochs at `loader.epoch`. Do not compute the epoch "
+                "from a count of steps, because that is wrong after a change of world size.",
+            )
+            self._move_to(start)
 
     def refresh(self, stream_version: StreamVersion) -> None:
         """Use `stream_version` from the next epoch on, or at once if this one had only a peek."""
-        yielded = total_steps(self.position.done)
         self.position = replace(self.position, next_stream_version=stream_version)
-        if not self._loop_start.done and not self._loops and yielded <= 1:
-            self._begin_epoch(self.position.start_of(self.position.epoch))
+        if not self._loop_start.done and self._has_only_peeked:
+            self._move_to(self.position.start_of(self.position.epoch))
+        if self._restored:
+            restored = replace(self._restored, next_stream_version=stream_version)
+            self._restored = restored if restored.done else restored.start_of(restored.epoch)
 
     def take_empty_loop(self) -> bool:
         """Return whether the loop that starts now must be empty, and clear that flag."""
@@ -119,7 +163,8 @@ class PositionTracker:
         """Register a loop for as long as it runs."""
         loop = ActiveLoop(self._loop_start, self._loop_start.done)
         self._loops.append(loop)
-        self._is_restored = False
+        if self._restored and self._restored.epoch != loop.start.epoch:
+            self._restored = None
         try:
             yield loop
         finally:
@@ -132,14 +177,34 @@ class PositionTracker:
     def advance(self, loop: ActiveLoop, epoch: EpochAddress, done: int, steps: int) -> None:
         """Record that `loop` has yielded `done` of the `steps` of `epoch` under its layout."""
         if loop not in self._loops:
-            return  # `set_epoch` or another loop has ended its epoch
+            return  # `set_epoch`, a loaded state or another loop has ended its epoch
         if done < steps:
             loop.done = (*epoch.earlier, (epoch.layout, done))
             self.position = replace(self.position, done=loop.done)
         else:
-            self._begin_epoch(self.position.start_of(epoch.number + 1))
+            self._move_to(self.position.start_of(epoch.number + 1))
 
-    def _begin_epoch(self, position: LoaderPosition) -> None:
+    def mark_as_used(self, loop: ActiveLoop) -> None:
+        """Record that the trainer has come back to `loop` after a batch, so it is not a peek."""
+        if self._restored and self._restored.is_at(loop.start):
+            self._restored = None
+
+    @property
+    def _has_only_peeked(self) -> bool:
+        return not self._loops and self.position.step <= self._loop_start.step + 1
+
+    def _move_to(self, position: LoaderPosition) -> None:
         self.position = self._loop_start = position
         self._loops = []
-        self._is_restored = False
+
+    def _discard_restored(self, call: str, new: LoaderPosition, remedy: str) -> None:
+        lost, self._restored = self._restored, None
+        if lost and (lost.epoch or lost.step):
+            is_backwards = (new.epoch, new.step) <= (lost.epoch, lost.step)
+            log.warning(
+                "%s discards the restored position, epoch %d, step %d. The Loader goes on from "
+                "epoch %d, step %d, so it %s. %s",
+                *(call, lost.epoch, lost.step, new.epoch, new.step),
+                "may repeat data" if is_backwards else "skips the data in between",
+                remedy,
+            )

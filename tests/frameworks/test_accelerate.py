@@ -26,3 +26,4 @@ def test_the_example_resumes_and_its_schedule_ends_with_the_run(tmp_path, accumu
 
     resized = example("resized", 3, "unbroken/0-3")
     assert sorted(unbroken.ids(0, range(4)) + resized.ids(0)) == resized.ids(1) == EVERY_ID
+    assert "discards" not in resumed.log + resized.log
