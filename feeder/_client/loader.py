@@ -27,6 +27,7 @@ from feeder._client.batch import Batch
 from feeder._client.devices import choose_device
 from feeder._client.distributed import RankConsensus, RankInfo, find_rank
 from feeder._client.position import LoaderPosition, PositionTracker
+from feeder._client.saved_state import decode_state, encode_state
 from feeder._client.session import BatchAddress, Session
 from feeder._client.stats import WaitStats
 from feeder._core.errors import DaemonError, DataError, MismatchError, SettingsError
@@ -207,11 +208,11 @@ class Loader:
 
     def state_dict(self) -> dict[str, Any]:
         """Return the position after the last batch yielded, as plain values that suit any rank."""
-        return self._position().to_state()
+        return encode_state(self._position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         """Resume from a saved position, under any world size or batch budget."""
-        saved = LoaderPosition.from_state(state)
+        saved = decode_state(state)
         try:
             self._restore(saved)
         except MismatchError as error:

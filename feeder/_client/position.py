@@ -1,15 +1,13 @@
 """A Loader's position in its stream, and the rules that move it. Nothing here does I/O."""
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any
 
 import msgspec
 from msgspec.structs import replace
 
-from feeder._core.errors import MismatchError
 from feeder._wire.address import (
     STORED_KEYS,
     Count,
@@ -22,8 +20,6 @@ from feeder._wire.address import (
 )
 
 log = logging.getLogger("feeder")
-
-STATE_VERSION = 1
 
 
 class LoaderPosition(msgspec.Struct, frozen=True, kw_only=True, rename=STORED_KEYS):
@@ -63,24 +59,6 @@ class LoaderPosition(msgspec.Struct, frozen=True, kw_only=True, rename=STORED_KE
             seed=self.seed,
             epoch=epoch,
         )
-
-    def to_state(self) -> dict[str, Any]:
-        return {"version": STATE_VERSION, **msgspec.json.decode(msgspec.json.encode(self))}
-
-    @classmethod
-    def from_state(cls, state: Mapping[str, Any]) -> "LoaderPosition":
-        version = state.get("version") if isinstance(state, Mapping) else None
-        if version != STATE_VERSION:
-            raise MismatchError(
-                f"This is not a Loader's state of version {STATE_VERSION} (its version is "
-                f"{version!r}). Pass what `state_dict()` gave, or upgrade Feeder."
-            )
-        try:
-            return msgspec.convert(dict(state), cls)
-        except msgspec.ValidationError as error:
-            raise MismatchError(
-                f"The Loader's state is damaged: {error}. Pass what `state_dict()` gave."
-            ) from None
 
 
 @dataclass(eq=False)

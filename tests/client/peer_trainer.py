@@ -1,7 +1,7 @@
 """A trainer for test_released_peers.py that runs under whichever Feeder is on PYTHONPATH.
 
 Usage: python peer_trainer.py ADDRESS TRANSPORT
-It prints two reports as JSON. Between them, it reads a Loader's state from standard input.
+It prints two reports as JSON. Between them, it reads two Loader states from standard input.
 """
 
 import importlib
@@ -45,6 +45,7 @@ if transport == "socket":
 
 with feeder.Loader(address, output="numpy", timeout=60) as loader:
     first_epoch = [describe(batch) for batch in loader]
+    end_state = loader.state_dict()
     second_epoch = []
     for batch in loader:
         second_epoch.append(describe(batch))
@@ -56,18 +57,25 @@ with feeder.Loader(address, output="numpy", timeout=60) as loader:
         info=loader.info,
         epochs=[first_epoch, second_epoch],
         state=state,
+        end_state=end_state,
         fetch=describe(loader.fetch(["wavs/007.wav", "wavs/002.wav"])),
         infer=describe(loader.infer([{"text": "abc", "speaker": "bob"}])),
         error=error_of(loader.fetch, ["absent.wav"]),
     )
     # The Loader stays open meanwhile, so that the daemon's status still lists this trainer.
-    other_state = json.loads(sys.stdin.readline())
+    other_state, other_end_state = json.loads(sys.stdin.readline())
 
 with feeder.Loader(address, output="numpy", timeout=60) as loader:
-    loader.load_state_dict(other_state)
+    loader.load_state_dict(other_end_state)
+    resumed_at_end = [describe(batch) for batch in loader]
+    state_error = error_of(loader.load_state_dict, other_state)
+    if state_error:
+        loader.load_state_dict(state)
     resumed = [describe(batch) for batch in loader]
     loader.refresh()
     report(
+        resumed_at_end=resumed_at_end,
+        state_error=state_error,
         resumed=resumed,
         refreshed=[describe(batch) for batch in loader],
         refreshed_info=loader.info,

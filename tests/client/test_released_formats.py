@@ -5,6 +5,8 @@ Add cases, but change none.
 
 import json
 
+import pytest
+
 from feeder._core.keys import client_keys
 from feeder._stream.saved_lists import extend_list
 from tests.support.batches import numpy_loader
@@ -18,6 +20,14 @@ STATE_1 = """
 "done": [[{"world_size": 2, "batch_size": 4, "batch_seconds": null}, 1], [{"world_size": 1,
 "batch_size": 12, "batch_seconds": null}, 2]], "next_edition": null}
 """
+STATE_2 = """
+{"version": 2, "edition": {"stream": "train", "snapshot": {"corpora":
+["4e80a5e56ebb0e6eda90e8e025f22c14"], "symbols": 9, "speakers": 3, "held_out": 0},
+"fingerprint": {"data":
+"22787fdb6a1f5e678ef91fe3", "tables": "8f916ef6f089b81bec54bfd1", "sampling":
+"50a35c004e7062f082246324", "fields": "bb7bff0f80068afac0e98165"}}, "seed": 1, "epoch": 3,
+"done": [[[2, 4, null], 1], [[1, 12, null], 2]], "next_edition": null}
+"""
 REST_1 = [
     (3, 3, [28, 15, 47, 59, 16, 58, 25, 35, 26, 5, 45, 29]),
     (3, 4, [22, 21, 43, 14, 40, 32, 48, 17, 31, 52, 24, 42]),
@@ -30,6 +40,18 @@ def test_a_state_of_version_1(daemon):
     with numpy_loader(daemon.address, batch_size=12) as loader:
         loader.load_state_dict(json.loads(STATE_1))
         assert [(b.epoch, b.step, [int(id[5:8]) for id in b.ids]) for b in loader] == REST_1
+
+
+@pytest.mark.parametrize("has_refreshed", [False, True])
+def test_a_state_of_version_1_becomes_one_of_version_2(daemon, has_refreshed):
+    old, new = json.loads(STATE_1), json.loads(STATE_2)
+    if has_refreshed:
+        old["next_edition"], new["next_edition"] = old["edition"], json.dumps(old["edition"])
+    for state in (old, new):
+        with numpy_loader(daemon.address, batch_size=12) as loader:
+            loader.load_state_dict(state)
+            assert loader.state_dict() == new
+            assert [(b.epoch, b.step, [int(id[5:8]) for id in b.ids]) for b in loader] == REST_1
 
 
 def test_a_derived_table_of_version_1(tmp_path):

@@ -89,9 +89,10 @@ def reports(tmp_path_factory, roots):
 
         make_corpus(folder, 8, first=20, letters="ABC", speakers=["aaron"])
         for pair, trainer in trainers.items():
-            # The state comes from the other Loader, which ran against the other daemon.
+            # The states come from the other Loader, which ran against the other daemon.
             other = Pair(OTHER[pair.loader], OTHER[pair.daemon], pair.transport)
-            print(json.dumps(seen[other]["state"]), file=trainer.popen.stdin, flush=True)
+            states = [seen[other]["state"], seen[other]["end_state"]]
+            print(json.dumps(states), file=trainer.popen.stdin, flush=True)
         for pair, trainer in trainers.items():
             seen[pair] |= read_report(trainer, 2)
             assert trainer.wait() == 0, trainer.log
@@ -132,7 +133,11 @@ def test_fetch_infer_and_errors_are_the_same(reports, pair):
 @each_pair
 def test_a_state_from_the_other_version_resumes(reports, pair):
     seen, expected = reports[pair], reports[REFERENCE]
-    assert seen["state"] == expected["state"]
+    assert seen["end_state"] == expected["end_state"]
+    assert seen["resumed_at_end"] == expected["epochs"][1]
+    # Today's state from the middle of an epoch has version 2. The release refuses it, and that
+    # trainer goes on from its own state.
+    assert seen["state_error"] == ("MismatchError" if pair.loader == "released" else None)
     assert seen["resumed"] == expected["epochs"][1][2:]
 
 

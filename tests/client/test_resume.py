@@ -117,9 +117,10 @@ def test_a_state_from_other_settings_is_refused_with_a_remedy(daemon, caplog, op
 
 def test_a_foreign_newer_or_damaged_state_is_refused(daemon):
     state = state_after(daemon.address, 1)
-    cases = [({}, "not a Loader's state"), (state | {"version": 2}, "upgrade Feeder")]
+    cases = [({}, "not a Loader's state"), (state | {"version": 3}, "upgrade Feeder")]
+    damage = [{"epoch": -1}, {"done": [[[1, 4], 1]]}, {"done": 3}, {"next_edition": "{"}]
     with numpy_loader(daemon.address) as loader:
-        for broken, message in [*cases, (state | {"epoch": -1}, "damaged")]:
+        for broken, message in [*cases, *((state | each, "damaged") for each in damage)]:
             with pytest.raises(MismatchError, match=message):
                 loader.load_state_dict(broken)
 
