@@ -37,8 +37,13 @@ EXAMPLES = {
     "multi-node.md": {"sh": 3},
     "operations.md": {"sh": 4, "ini": 1},
     "prepared-data.md": {"python": 1},
-    "recipes.md": {"toml": 14, "python": 6},
+    "recipes.md": {"toml": 10, "python": 3},
     "store.md": {"toml": 2, "sh": 2, "python": 1},
+    # The pages in docs/trainers. `make trainers` runs them in the trainers' own code too.
+    "f5-tts.md": {"toml": 1, "python": 1},
+    "gpt-sovits.md": {"toml": 1, "python": 1},
+    "hifi-gan.md": {"toml": 1, "python": 1},
+    "matcha-tts.md": {"toml": 1},
 }
 TTS = '[streams.train]\nrecipe = "tts"\n'
 COMMANDS = {

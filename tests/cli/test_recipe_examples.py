@@ -1,4 +1,4 @@
-"""Each section of recipes.md: its config and its code, on inputs of that trainer's shape."""
+"""The config and code for each trainer in recipes.md and docs/trainers, on generated inputs."""
 
 import itertools
 import shutil
@@ -13,7 +13,7 @@ from feeder._config.recipes import tomllib
 from tests.support import toucan_models
 from tests.support.batches import numpy_loader
 from tests.support.corpora import make_corpus
-from tests.support.docs import section
+from tests.support.docs import blocks, section
 from tests.support.pattern_streams import write_tone
 from tests.support.prepared import SOVITS_SYMBOLS, make_patterns, make_sovits, make_toucan
 from tests.support.processes import Daemon
@@ -31,8 +31,15 @@ def write(name, text):
     Path(name).write_text(text, encoding="utf-8")
 
 
+def examples(heading, language):
+    """`heading` is one of recipes.md, or the file name of a page in docs/trainers."""
+    if heading.endswith(".md"):
+        return blocks(f"trainers/{heading}", language)
+    return section("recipes.md", heading, language)
+
+
 def configure(heading, number=0):
-    write("config.toml", text := section("recipes.md", heading, "toml")[number])
+    write("config.toml", text := examples(heading, "toml")[number])
     return tomllib.loads(text)
 
 
@@ -53,7 +60,7 @@ def sizes(batches):
 
 def run(heading, **names):
     """Runs the section's code among the trainer's own `names`, and returns them all."""
-    (code,) = section("recipes.md", heading, "python")
+    (code,) = examples(heading, "python")
     names |= {"feeder": feeder, "itertools": itertools, "np": np}
     exec(code.replace('f"cuda:{rank}"', '"cpu"'), names)
     return names
@@ -62,9 +69,9 @@ def run(heading, **names):
 def test_gpt_sovits():
     make_sovits("logs/my-voice")
     write("text/symbols2.py", f"symbols = {SOVITS_SYMBOLS}")
-    configure("GPT-SoVITS")
+    configure("gpt-sovits.md")
     hps = SimpleNamespace(train=SimpleNamespace(batch_size=2))
-    with run("GPT-SoVITS", hps=hps, rank=1, n_gpus=2)["train_loader"] as loader:
+    with run("gpt-sovits.md", hps=hps, rank=1, n_gpus=2)["train_loader"] as loader:
         loader.batch_sampler.set_epoch(1)
         ssl, *rest = next(iter(loader))
     assert (ssl.shape[1], len(rest)) == (768, 7)
@@ -74,16 +81,16 @@ def test_f5():
     rows = (line.split("|") for line in make_corpus(Path(), 6).read_text().splitlines())
     write("metadata.csv", "audio_file|text\n" + "".join(f"{a}|{text}\n" for a, _, text in rows))
     write("data/my-voice_pinyin/vocab.txt", "\n".join(" abcdefgh"))
-    write("f5_text.py", *section("recipes.md", "F5-TTS", "python"))
+    write("f5_text.py", *examples("f5-tts.md", "python"))
     write("f5_tts/model/utils.py", "convert_char_to_pinyin = lambda texts: [*map(list, texts)]")
-    assert sizes(serve("F5-TTS")) == {"train": 4}
+    assert sizes(serve("f5-tts.md")) == {"train": 4}
 
 
 def test_matcha():
     make_corpus(Path("data/filelists"), 6, speakers="01").rename("data/filelists/train.txt")
     write("matcha/text/symbols.py", "symbols = list('_abcdefgh')")
     write("matcha/text/cleaners.py", "def english_cleaners2(text): return text.lower()")
-    assert sizes(serve("Matcha-TTS")) == {"train": 8}
+    assert sizes(serve("matcha-tts.md")) == {"train": 8}
 
 
 def test_whisper():
@@ -126,8 +133,8 @@ def test_tacosinger():
 
 def test_hifi_gan():
     make_corpus(Path("LJSpeech-1.1"), 20)
-    assert sizes(serve("HiFi-GAN")) == {"train": 4, "dev": 4}
-    names = run("HiFi-GAN")
+    assert sizes(serve("hifi-gan.md")) == {"train": 4, "dev": 4}
+    names = run("hifi-gan.md")
     with names["train_loader"]:
         assert (names["x"].shape[1:], names["y"].shape[1:]) == ((80, 32), (8192,))
 
