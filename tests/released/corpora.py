@@ -41,6 +41,13 @@ def recordings(folder, count, shortest, longest, rate=24_000):
     return rows
 
 
+def predicted_mels(folder, recordings):
+    """A mel at 22,050 Hz for each recording, with one frame more than HiFi-GAN's."""
+    for path in recordings.glob("*.wav"):
+        frames = (path.stat().st_size - 44) // 2 * 22_050 // 24_000 // 256 + 1
+        write(folder / f"{path.stem}.npy", files.npy(floats(path.name, 80, frames)))
+
+
 def arrays(folder):
     for number in range(8):
         name, frames = f"a{number}", between(f"a{number}", 40, 70)
@@ -207,6 +214,7 @@ def write_all(root):
     recordings(root / "short", 40, 8000, 16_000)
     recordings(root / "long", 6, 26_000, 32_000)
     recordings(root / "damaged", 24, 4000, 8000)
+    predicted_mels(root / "ft_dataset", root / "long")
     arrays(root / "arrays")
     sovits(root / "sovits")
     toucan(root / "english")

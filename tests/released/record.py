@@ -5,7 +5,7 @@
 
 Run it only to add cases, and never on the working tree. In `expected.json` it must only add lines.
 The saved cache holds the times at which files were made, so it is recorded only when the entry
-`saved` is absent.
+`saved` is absent. `newer.py` records the recipes that the release does not have.
 """
 
 import argparse

@@ -37,6 +37,7 @@ FUNCTIONS = [
     "feeder.recipes._toucan:check",
     "feeder.recipes._toucan:frames",
     "feeder.recipes._toucan:trim",
+    "feeder.recipes._vocoder:mel_from_file",
 ]
 SYMBOL_TABLE = "feeder.recipes._tacotron:SYMBOLS"
 

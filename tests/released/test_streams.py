@@ -1,12 +1,13 @@
 """Fingerprints, batches and store keys are those of the release."""
 
+import json
 from functools import cache
 from pathlib import Path
 
 import pytest
 
 import feeder
-from tests.released import observe
+from tests.released import newer, observe
 from tests.released.cases import GROUPS
 
 GROUP_OF = {name: group for group, (streams, _) in GROUPS.items() for name in streams}
@@ -27,13 +28,16 @@ def stores(golden_corpora):
 def test_every_built_in_recipe_has_expected_values(expected):
     recipes = {file.stem for file in Path(feeder.__file__).parent.glob("recipes/*.toml")}
     cases = {own.get("recipe") for streams, _ in GROUPS.values() for own in streams.values()}
-    assert recipes == cases - {None}
-    assert recipes <= expected["streams"].keys() & expected["stores"].keys()
+    released = cases - {None}
+    assert recipes == released | {own["recipe"] for own in newer.RECIPES.values()}
+    assert released <= expected["streams"].keys() & expected["stores"].keys()
+    assert not newer.RECIPES.keys() & expected["streams"].keys()
 
 
 def test_every_expected_value_has_a_case(expected):
     assert expected["streams"].keys() == GROUP_OF.keys()
     assert expected["stores"].keys() == observe.stored_streams().keys()
+    assert {file.stem for file in newer.FOLDER.glob("*.json")} == newer.RECIPES.keys()
 
 
 @pytest.mark.parametrize("name", GROUP_OF)
@@ -42,6 +46,15 @@ def test_a_stream_has_the_released_fingerprint_and_batches(name, describe, expec
     assert found["fingerprint"] == released["fingerprint"]
     assert found["steps"] == released["steps"]
     observe.assert_same_batches(found, released)
+
+
+@pytest.mark.parametrize("name", newer.RECIPES)
+def test_a_newer_recipe_has_the_values_that_it_was_added_with(name, golden_corpora):
+    first = json.loads((newer.FOLDER / f"{name}.json").read_text("utf-8"))
+    found = newer.describe(golden_corpora, name)
+    for part in ("fingerprint", "steps", "store"):
+        assert found[part] == first[part]
+    observe.assert_same_batches(found, first)
 
 
 @pytest.mark.parametrize("name", observe.stored_streams())

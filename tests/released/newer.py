@@ -1,0 +1,43 @@
+"""The recipes that are newer than the release. Add cases; change none.
+
+The release cannot run them, so their values are recorded from the working tree, once:
+
+    python -m tests.released.newer
+
+That writes a file in `newer_values/` for each case that has none, and never changes a file.
+"""
+
+import json
+import tempfile
+from pathlib import Path
+
+from tests.released import corpora, observe
+from tests.released.cases import recipes
+
+FOLDER = Path(__file__).with_name("newer_values")
+
+RECIPES = {
+    **recipes("vocoder-fine-tuning vocoder-fine-tuning-whole", "long"),
+}
+
+
+def describe(root, name):
+    """The stream's fingerprint and batches, and the keys of what it stores."""
+    config = observe.write_config(root, f"newer-{name}", {name: RECIPES[name]})
+    observe.prepare(root, config)
+    with observe.serve(root, config) as address:
+        stream = observe.describe_stream(address, name)
+    return stream | {"store": observe.describe_store(root / "stores" / f"newer-{name}")}
+
+
+def main():
+    with tempfile.TemporaryDirectory() as folder:
+        root = Path(folder).resolve()
+        corpora.write_all(root)
+        for name in RECIPES:
+            if not (file := FOLDER / f"{name}.json").exists():
+                file.write_text(json.dumps(describe(root, name)) + "\n", "utf-8")
+
+
+if __name__ == "__main__":
+    main()
