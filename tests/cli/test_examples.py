@@ -40,9 +40,10 @@ EXAMPLES = {
     "recipes.md": {"toml": 10, "python": 3},
     "store.md": {"toml": 2, "sh": 2, "python": 1},
     # The pages in docs/trainers. `make trainers` runs them in the trainers' own code too.
+    "checks.md": {"sh": 1},
     "f5-tts.md": {"toml": 1, "python": 1},
     "gpt-sovits.md": {"toml": 1, "python": 1},
-    "hifi-gan.md": {"toml": 1, "python": 1},
+    "hifi-gan.md": {"toml": 2, "python": 4},
     "matcha-tts.md": {"toml": 1},
 }
 TTS = '[streams.train]\nrecipe = "tts"\n'

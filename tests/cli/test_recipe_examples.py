@@ -131,12 +131,60 @@ def test_tacosinger():
     assert sizes(serve("TacoSinger")) == {"train": 6, "dev": 6, "inference": 8}
 
 
-def test_hifi_gan():
-    make_corpus(Path("LJSpeech-1.1"), 20)
-    assert sizes(serve("hifi-gan.md")) == {"train": 4, "dev": 4}
-    names = run("hifi-gan.md")
-    with names["train_loader"]:
-        assert (names["x"].shape[1:], names["y"].shape[1:]) == ((80, 32), (8192,))
+@pytest.fixture
+def hifi_gan_lists():
+    """Four training clips and two validation clips, listed as HiFi-GAN lists them."""
+    lists = {"training": ["a", "b", "c", "d"], "validation": ["e", "f"]}
+    Path("LJSpeech-1.1/wavs").mkdir(parents=True)
+    Path("ft_dataset").mkdir()
+    for part, names in lists.items():
+        write(f"LJSpeech-1.1/{part}.txt", "".join(f"{name}|Go on.|Go on.\n" for name in names))
+        for name in names:
+            write_tone(Path(f"LJSpeech-1.1/wavs/{name}.wav"), 22_050, 200, 1)
+            np.save(f"ft_dataset/{name}", np.zeros((80, 87), np.float32))
+    return lists
+
+
+def start_hifi_gan(checkpoint, epoch):
+    """Runs the page's first three steps, and returns the trainer's names."""
+    names = {"feeder": feeder, "h": SimpleNamespace(batch_size=2), "device": "cpu"}
+    names |= {"state_dict_do": checkpoint, "epoch": epoch}
+    exec("".join(examples("hifi-gan.md", "python")[:3]), names)
+    return names
+
+
+@pytest.mark.parametrize("mode", [0, 1], ids=["recordings", "fine-tuning"])
+def test_hifi_gan_on_two_ranks(hifi_gan_lists, mode, monkeypatch):
+    configure("hifi-gan.md", mode)
+    monkeypatch.setenv("WORLD_SIZE", "2")
+    trained = []
+    for rank in "10":
+        monkeypatch.setenv("RANK", rank)
+        names = start_hifi_gan(None, 0)
+        with names["train_loader"] as loader:
+            ((mel, wav, ids, _),) = loader
+        assert (mel.shape, wav.shape) == ((2, 80, 32), (2, 8192))
+        trained += ids
+    assert sorted(trained) == hifi_gan_lists["training"]
+    with names["validation_loader"] as loader:
+        assert [id for _, _, (id,), _ in loader] == hifi_gan_lists["validation"]
+
+
+@pytest.mark.usefixtures("hifi_gan_lists")
+def test_hifi_gan_resumes_and_fine_tunes_from_a_checkpoint():
+    configure("hifi-gan.md")
+    names = start_hifi_gan({"steps": 6}, 3)
+    with names["train_loader"] as loader:
+        batches = iter(loader)
+        next(batches)
+        checkpoint = eval(examples("hifi-gan.md", "python")[3], names)
+        rest = [ids for _, _, ids, _ in batches]
+    assert checkpoint["loader"]["epoch"] == 3
+    with start_hifi_gan(checkpoint, 3)["train_loader"] as loader:
+        assert [ids for _, _, ids, _ in loader] == rest
+    configure("hifi-gan.md", 1)
+    with start_hifi_gan(checkpoint, 3)["train_loader"] as loader:
+        assert [bool(mel.any()) for mel, *_ in loader] == [False, False]
 
 
 def test_parallel_wavegan():
