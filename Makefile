@@ -1,9 +1,14 @@
 # Each target installs what it needs into .venv, at the versions in constraints.txt.
+# `trainers` has a venv of its own: see docs/trainers/checks.md.
 
 PYTHON ?= python3
 BIN := .venv/bin
+CHECKOUTS ?= checkouts
+TRAINERS_VENV ?= .venv-trainers
+TRAINERS_PIP := $(TRAINERS_VENV)/bin/pip install --quiet --no-compile --constraint constraints.txt
+TRAINERS_LISTS := $(notdir $(wildcard trainers/requirements/*.txt))
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench trainers
 
 demo: .venv/.with-torch
 	$(BIN)/feeder demo
@@ -20,6 +25,10 @@ lint: .venv/.with-dev
 bench: .venv/.with-bench
 	$(BIN)/python -m benchmarks.throughput
 
+# Python must save bytecode as it imports, since pip has not, and a check starts it many times.
+trainers: $(TRAINERS_LISTS:%=$(TRAINERS_VENV)/.with-%)
+	PYTHONDONTWRITEBYTECODE= $(TRAINERS_VENV)/bin/python -m trainers "$(CHECKOUTS)" $(OPTIONS)
+
 .PRECIOUS: .venv/.with-%
 .venv/.with-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
@@ -27,3 +36,14 @@ bench: .venv/.with-bench
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv
+
+$(TRAINERS_VENV)/.with-%.txt: trainers/requirements/%.txt $(TRAINERS_VENV)/.with-feeder
+	$(TRAINERS_PIP) $(if $(filter %.no-deps,$*),--no-deps) --requirement $<
+	touch $@
+
+$(TRAINERS_VENV)/.with-feeder: pyproject.toml constraints.txt | $(TRAINERS_VENV)/bin/pip
+	$(TRAINERS_PIP) torch==2.13.0 --editable .
+	touch $@
+
+$(TRAINERS_VENV)/bin/pip:
+	$(PYTHON) -m venv $(TRAINERS_VENV)
