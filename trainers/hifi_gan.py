@@ -69,7 +69,9 @@ class HifiGan(Check):
             )
             source.after_imports("torch = shims.TorchWithGpus()")
             train = source.definition("train")
-            train.prepend("recording.seed(0)")  # Spawned ranks do not get the trainer's seed.
+            train.prepend("recording.seed(0)")  # The trainer seeds only its first process.
+            for _ in range(2):  # Its plots take longer than its steps.
+                train.call("add_figure", 0).remove()
             loop = train.loop_over("train_loader")
             loop.prepend("recording.begin_step(steps)")
             loop.call("optim_g.step").insert_after(

@@ -5,6 +5,7 @@ the same shims.
 """
 
 import functools
+import importlib
 import math
 import os
 from types import SimpleNamespace
@@ -13,6 +14,7 @@ import numpy as np
 import soundfile
 import torch
 import torch.distributed
+import torch.multiprocessing
 
 import feeder
 
@@ -33,7 +35,13 @@ def use_cpu() -> None:
             world_size=int(os.environ["WORLD_SIZE"]) if world_size is None else world_size,
         )
 
+    def spawn(*arguments, **options):
+        # Imports take most of a short run, so the ranks share them. Optimizers need this one.
+        importlib.import_module("torch._dynamo")
+        return torch.multiprocessing.start_processes(*arguments, **options, start_method="fork")
+
     torch.distributed.init_process_group = init_process_group
+    torch.multiprocessing.spawn = spawn
 
 
 class TorchWithGpus:
