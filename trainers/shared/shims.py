@@ -8,6 +8,7 @@ import functools
 import importlib
 import math
 import os
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -80,8 +81,14 @@ def allow_old_calls() -> None:
     torch.stft, librosa.filters.mel = stft, mel
 
 
-def load_audio_with_soundfile() -> None:
-    """Replace `torchaudio.load`, which now needs TorchCodec and FFmpeg's libraries."""
+def use_plain_torchaudio() -> None:
+    """Import torchaudio without its compiled part, which needs CUDA, and read files with soundfile.
+
+    Its resampler and its spectrograms are written in Python, and stay its own.
+    """
+    sys.modules["torchaudio._extension"] = SimpleNamespace(
+        _IS_TORCHAUDIO_EXT_AVAILABLE=False, fail_if_no_align=lambda function: function
+    )
     import torchaudio
 
     def load(path):
