@@ -106,8 +106,12 @@ class ClipAudio(Feature):
         ratio = Fraction(rate, self.sample_rate)
         margin = math.ceil(_FILTER_MARGIN * max(float(ratio), 1))
         periods = max(math.floor(start * ratio) - margin, 0) // ratio.numerator
-        last = min(math.ceil(stop * ratio) + margin, example.table.frames.item(example.clip))
+        end = math.ceil(stop * ratio) + margin
+        last = min(end, example.table.frames.item(example.clip))
         audio = example.table.read(example.clip, periods * ratio.numerator, last, example.stopwatch)
+        if self._resampler == "torchaudio" and last < end:
+            # It may round a long clip's length up by some samples, which come from the silence.
+            audio = np.pad(audio, (0, end - last))
         audio = self._resampled(audio, rate, example.stopwatch)
         return audio[start - periods * ratio.denominator :][: stop - start]
 

@@ -1,4 +1,4 @@
-"""Compares the resamplers with librosa and ffmpeg, and checks the lengths that they promise."""
+"""Compares the resamplers with their references, and checks the lengths that they promise."""
 
 import itertools
 import math
@@ -83,8 +83,42 @@ def test_ffmpeg_method_keeps_the_level_of_clips_shorter_than_its_filter(rates):
         assert_close(result, np.full(length, 0.5), 1e-4)
 
 
+def windowed_sinc(audio, from_rate, to_rate):
+    """Evaluate torchaudio's default filter at each output's exact time, in float64."""
+    cutoff = 0.99 * min(from_rate, to_rate)
+    result = []
+    for output in range(math.ceil(Fraction(len(audio) * to_rate, from_rate))):
+        crossings = (np.arange(len(audio)) / from_rate - output / to_rate) * cutoff
+        window = np.where(np.abs(crossings) < 6, np.cos(crossings * np.pi / 12) ** 2, 0)
+        result.append(audio / 32768 @ (np.sinc(crossings) * window) * cutoff / from_rate)
+    return np.array(result)
+
+
+@pytest.mark.parametrize(
+    "rates", [*itertools.permutations([8000, 22050, 24000, 48000], 2), (44101, 24000), (7, 1000)]
+)
+def test_torchaudio_method_is_a_windowed_sinc(rates):
+    # torchaudio rounds an output's time to float32, as a share of the period in which it repeats.
+    # That moves it by up to 2**-25 periods, and this noise changes by at most 3 in a sample.
+    tolerance = 5e-7 + 3 * 2**-25 * rates[0] / math.gcd(*rates)
+    for samples in (0, 1, 2, 5, 13, 147, min(1500, rates[0])):
+        expected = windowed_sinc(noise(samples), *rates)
+        assert resampled_length(samples, *rates, "torchaudio") == len(expected)
+        for audio in (noise(samples), noise(samples) / np.float32(32768)):
+            assert_close(resample(audio, *rates, "torchaudio"), expected, tolerance)
+
+
+def test_torchaudio_lengths_are_rounded_to_float32_first():
+    """The expected lengths are what torchaudio 2.11 gave. Exact arithmetic gives others."""
+    samples = np.array([0, 147, 441_034, 441_035, 40_000_002, 40_000_003, 2**24 + 1])
+    rates = np.array([22050, 22050, 22050, 22050, 48000, 48000, 24000])
+    expected = [0, 160, 480_037, 480_039, 20_000_000, 20_000_002, 2**24 + 1]
+    assert resampled_length(samples, rates, 24000, "torchaudio").tolist() == expected
+    assert len(resample(noise(441_034), 22050, 24000, "torchaudio")) == 480_037
+
+
 def test_an_unknown_method_is_rejected():
-    with pytest.raises(ValueError, match="method='sox': must be one of soxr, ffmpeg"):
+    with pytest.raises(ValueError, match="method='sox': must be one of soxr, ffmpeg, torchaudio"):
         resample(noise(10), 8000, 8000, "sox")
 
 

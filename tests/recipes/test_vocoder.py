@@ -59,7 +59,7 @@ def test_only_the_crop_is_read(tmp_path, suffix, most):
 
 
 @pytest.mark.parametrize("rate", [8000, 24_000, 48_000, 96_000])
-@pytest.mark.parametrize("resampler", ["soxr", "ffmpeg"])
+@pytest.mark.parametrize("resampler", ["soxr", "ffmpeg", "torchaudio"])
 def test_only_the_crop_is_resampled(tmp_path, rate, resampler):
     write_clips(tmp_path, [8 * rate, rate // 2 + 1, rate * 3 // 8], rate=rate)
     fields = {name: {"resampler": resampler} for name in ("mel", "wav", "mel_loss")}

@@ -1,9 +1,10 @@
 """Converts sample rates. The length of a result is known in advance, so batches can be planned.
 
-There are two resamplers. Each has a module that builds its kernel's tables, and a kernel:
+There are three resamplers. Each has a module that builds its kernel's tables, and a kernel:
 
     soxr_hq.py     soxr's HQ filter, with overlap_save.py and overlap_save_kernel.py
     swresample.py  ffmpeg's default filter, with polyphase.py and polyphase_kernel.py
+    hann_sinc.py   torchaudio's default filter, with the same two
 """
 
 from fractions import Fraction
@@ -11,11 +12,12 @@ from typing import Literal, cast, get_args, overload
 
 from feeder._core.arrays import Audio, Floats, Ints
 from feeder._dsp.arrays import PackedClips, pack_clip, to_float
-from feeder._dsp.resampling import soxr_hq, swresample
+from feeder._dsp.resampling import hann_sinc, soxr_hq, swresample
 
-Resampler = Literal["soxr", "ffmpeg"]
+Resampler = Literal["soxr", "ffmpeg", "torchaudio"]
 
 _RESAMPLERS = get_args(Resampler)
+_POLYPHASE = {"ffmpeg": swresample, "torchaudio": hann_sinc}
 _SPEED_STEPS = 1000
 
 
@@ -40,11 +42,11 @@ def resampled_length(
 ) -> int | Ints:
     """Return the length that `resample` gives.
 
-    For soxr it is rounded up, as in librosa and torchaudio.
+    For soxr it is rounded up, as in librosa.
     """
     _check_method(method)
-    if method == "ffmpeg":
-        lengths = swresample.length(samples, from_rate, to_rate)
+    if method in _POLYPHASE:
+        lengths: Ints = _POLYPHASE[method].length(samples, from_rate, to_rate)
         return lengths if lengths.ndim else int(lengths)
     return cast("int | Ints", soxr_hq.length(samples, from_rate, to_rate))
 
@@ -52,7 +54,7 @@ def resampled_length(
 def resample(
     audio: Audio, from_rate: int, to_rate: int, method: Resampler = "soxr", exact: bool = True
 ) -> Floats:
-    """Resample with soxr's HQ filter or with ffmpeg's default one.
+    """Resample with soxr's HQ filter, or with the default one of ffmpeg or torchaudio.
 
     Unless `exact`, the result may differ from soxr's in its rounding, and comes several times as
     fast. Float32 that needs no change is returned without a copy.
@@ -62,8 +64,8 @@ def resample(
         raise ValueError(f"from_rate={from_rate}, to_rate={to_rate}: both must be positive")
     if from_rate == to_rate or not audio.size:
         return to_float(audio)
-    if method == "ffmpeg":
-        return swresample.resample(audio, from_rate, to_rate)
+    if method in _POLYPHASE:
+        return cast("Floats", _POLYPHASE[method].resample(audio, from_rate, to_rate))
     if not exact and (
         resampled := soxr_hq.resample_with_kernel(pack_clip(audio), from_rate, to_rate)
     ):

@@ -1,13 +1,16 @@
-"""Builds the tables for resampling with a polyphase filter, whose weights repeat periodically.
+"""Resamples with a polyphase filter, whose weights repeat periodically.
 
-swresample.py supplies the weights, and polyphase_kernel.py applies them.
+swresample.py and hann_sinc.py supply the weights, and polyphase_kernel.py applies them.
 """
 
 from collections.abc import Callable
 from typing import NamedTuple
 
-from feeder._core.arrays import Doubles, Floats
-from feeder._dsp.arrays import aligned_zeros
+import numpy as np
+
+from feeder._core.arrays import Audio, Doubles, Floats
+from feeder._core.once import once
+from feeder._dsp.arrays import aligned_zeros, to_bytes
 
 GROUP_SIZE = 16  # This many outputs share their loads of samples.
 # At most this many periods are computed side by side. Each SIMD width's own number divides it.
@@ -21,7 +24,7 @@ class PolyphaseFilter(NamedTuple):
     inputs: int
     outputs: int
     before: int  # how many samples before a clip its first output reads
-    mirrored: int  # how many samples after a clip mirror it
+    mirrored: int  # how many samples after a clip mirror it; with 0, silence lies on both sides
     span: int  # how many samples a group reads
     weights: Floats  # [groups, span, GROUP]
 
@@ -44,3 +47,19 @@ def make_filter(
         start = output * inputs // outputs - (output - lane) * inputs // outputs
         groups[group, start : start + taps, lane] = weights(output)
     return PolyphaseFilter(inputs, outputs, before, mirrored, span, table)
+
+
+def apply_filter(table: PolyphaseFilter, audio: Audio, count: int) -> Floats:
+    """Return the first `count` outputs for a clip that is not empty."""
+    segment = np.empty(MAX_PERIODS * table.inputs + table.span, np.float32)
+    out = np.empty(count + MAX_PERIODS * table.outputs, np.float32)
+    _load_kernel()(*to_bytes(audio), table, count, segment, out)
+    return out[:count]
+
+
+@once
+def _load_kernel() -> Callable[..., None]:
+    from feeder._dsp.resampling import polyphase_kernel
+    from feeder._jit.compiler import compile_kernel
+
+    return compile_kernel(polyphase_kernel.filter_clip)

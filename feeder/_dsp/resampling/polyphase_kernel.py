@@ -22,7 +22,8 @@ def filter_clip(
     segment = segment[: _PERIODS * inputs + span]
     for period in range(0, -(-count // outputs), _PERIODS):
         fill_segment(audio, is_int16, period * inputs - before, segment)
-        _mirror(audio, is_int16, period * inputs - before, mirrored, segment)
+        if mirrored:
+            _mirror(audio, is_int16, period * inputs - before, mirrored, segment)
         for first in range(0, outputs, GROUP_SIZE):
             source, target = segment[first * inputs // outputs :], out[period * outputs + first :]
             group_weights = weights[first * span :]

@@ -2,14 +2,11 @@
 
 import functools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from feeder._core.arrays import Audio, Doubles, Floats, Ints
-from feeder._core.once import once
-from feeder._dsp.arrays import to_bytes
 from feeder._dsp.resampling import polyphase
 
 _FILTER_SIZE = 32
@@ -35,20 +32,7 @@ def length(samples: int | Ints, from_rate: int | Ints, to_rate: int | Ints) -> I
 def resample(audio: Audio, from_rate: int, to_rate: int) -> Floats:
     """Resample a clip that is not empty. A clip shorter than the filter is mirrored repeatedly."""
     count = int(length(len(audio), from_rate, to_rate))
-    table = _make_filter(from_rate, to_rate)
-    data, is_int16 = to_bytes(audio)
-    segment = np.empty(polyphase.MAX_PERIODS * table.inputs + table.span, np.float32)
-    out = np.empty(count + polyphase.MAX_PERIODS * table.outputs, np.float32)
-    _load_kernel()(data, is_int16, table, count, segment, out)
-    return out[:count]
-
-
-@once
-def _load_kernel() -> Callable[..., None]:
-    from feeder._dsp.resampling import polyphase_kernel
-    from feeder._jit.compiler import compile_kernel
-
-    return compile_kernel(polyphase_kernel.filter_clip)
+    return polyphase.apply_filter(_make_filter(from_rate, to_rate), audio, count)
 
 
 def _bandwidth(from_rate: int | Ints, to_rate: int | Ints) -> Any:
