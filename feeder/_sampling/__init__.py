@@ -9,5 +9,6 @@ An epoch is planned in two stages:
 
 `sampler.py` is the entry point, and chooses the sampler. The samplers are in `length.py`,
 `simple.py`, `even.py`, `endless.py`, `vits.py` and `utterances.py`. Each gets a `SamplerContext`
-(`context.py`), and `batching.py` holds the code that they share.
+(`context.py`), and `batching.py` holds the code that they share. `summed.py` makes the batches of
+the default sampler when the budget is a sum of lengths.
 """

@@ -15,6 +15,11 @@ from feeder._sampling.plan import EpochPlan
 from feeder._sampling.rng import Purpose
 from feeder._sampling.selection import Draws
 
+# The longest draw of a length class is at most this many times as long as the shortest.
+CLASS_WIDTH = 1.03
+# A class is widened until it fills this many batches, or a small corpus's batches would never mix.
+BATCHES_PER_CLASS = 2
+
 
 class BatchedDraws(NamedTuple):
     """Sampled clips that are in order and cut into batches, but not assigned to ranks yet."""
@@ -22,6 +27,8 @@ class BatchedDraws(NamedTuple):
     draws: Draws
     max_rows: Ints
     ends: Ints
+    # Whether draws fit only in the batch that they are in, which may still be split.
+    has_fixed_ends: bool = False
 
 
 def plan_buckets(
@@ -65,8 +72,12 @@ def assign_to_ranks(
         total_steps += missing
 
     parts, filler, sizes = [], [], []
-    for (draws, max_rows, ends), count in zip(buckets, (steps * world_size).tolist(), strict=True):
-        ends = rebalance(ends, max_rows, context.batch_multiple, count)
+    for bucket, count in zip(buckets, (steps * world_size).tolist(), strict=True):
+        draws, max_rows, ends, has_fixed_ends = bucket
+        if has_fixed_ends and count <= len(draws):
+            ends = split_batches(ends, count)
+        else:
+            ends = rebalance(ends, max_rows, context.batch_multiple, count)
         positions = np.arange(max(count, len(draws)))
         parts.append(draws[positions % len(draws)] if count > len(draws) else draws)
         filler.append(positions >= len(draws))
@@ -140,6 +151,14 @@ def rebalance(ends: Ints, max_rows: Ints, multiple: int, count: int | None = Non
     return np.array(result, dtype=np.int64)
 
 
+def split_batches(ends: Ints, count: int) -> Ints:
+    """Halve the last batches until there are at least `count`. There must be that many draws."""
+    while (missing := count - len(ends)) > 0:
+        sizes = np.diff(ends, prepend=0)
+        ends = np.union1d(ends, (ends - sizes // 2)[sizes > 1][-missing:])
+    return ends
+
+
 def _drop_last(context: SamplerContext, bucket: BatchedDraws, multiple: int) -> BatchedDraws:
     ends = full_batches(bucket.ends, bucket.max_rows, multiple)
     if len(ends) == len(bucket.ends):
@@ -148,7 +167,15 @@ def _drop_last(context: SamplerContext, bucket: BatchedDraws, multiple: int) -> 
     # long to short, and other orders either have one batch size or are not shuffled, in which case
     # they lose their last draws.
     keep = np.sort(context.permutation(len(bucket.draws), Purpose.DROP_LAST)[: ends[-1]])
-    return BatchedDraws(bucket.draws[keep], bucket.max_rows[: ends[-1]], ends)
+    if context.sums_lengths and context.settings.shuffle:
+        # Here each row has a limit of its own. So draws move up in the order of their lengths,
+        # and each row gets a draw that is no longer than the one it had.
+        by_length = np.argsort(-bucket.draws.max_seconds, kind="stable")
+        rows = np.flatnonzero(by_length < ends[-1])
+        keep[by_length[rows]] = by_length[np.maximum(keep, rows)]
+    return bucket._replace(
+        draws=bucket.draws[keep], max_rows=bucket.max_rows[: ends[-1]], ends=ends
+    )
 
 
 def _furthest_end(max_rows: Ints, start: int) -> int:

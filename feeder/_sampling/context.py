@@ -39,6 +39,11 @@ class SamplerContext:
     def batch_size(self) -> int:
         return self.settings.batch_size(self.layout)
 
+    @property
+    def sums_lengths(self) -> bool:
+        """Whether the budget limits the sum of a batch's lengths, and not rows x longest."""
+        return self.layout.batch_seconds is not None and not self.settings.count_padding
+
     def draws(self) -> Draws:
         """Return the draws of the whole epoch, including those already served."""
         return self.selector.draw(self.seed, self.epoch, self.layout.batch_seconds or np.inf)
@@ -46,12 +51,16 @@ class SamplerContext:
     def without_served(self, draws: Draws) -> Draws:
         return draws[~np.isin(draws.numbers, self.served)] if len(self.served) else draws
 
+    def costs(self, seconds: Seconds) -> Seconds:
+        """For each clip length, return how much of the budget a row of that length takes."""
+        return seconds + seconds * seconds / (self.settings.quadratic_seconds or np.inf)
+
     def max_rows(self, seconds: Seconds) -> Ints:
         """For each clip length, return the size of the largest batch that may hold such a clip."""
         budget, settings = self.layout.batch_seconds, self.settings
         if budget is None:
             return np.full(len(seconds), self.batch_size, dtype=np.int64)
-        rows = budget // (seconds + seconds * seconds / (settings.quadratic_seconds or np.inf))
+        rows = budget // self.costs(seconds)
         return self.ranks_per_batch * np.array(rows.clip(1, settings.max_batch_size), np.int64)
 
     def random_keys(self, count: int, purpose: str) -> Ints:

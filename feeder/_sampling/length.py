@@ -8,32 +8,37 @@ change the number of steps.
 import numpy as np
 
 from feeder._core.arrays import Ints
-from feeder._sampling.batching import BatchedDraws, cut_greedily, plan_buckets
+from feeder._sampling.batching import (
+    BATCHES_PER_CLASS,
+    CLASS_WIDTH,
+    BatchedDraws,
+    cut_greedily,
+    plan_buckets,
+)
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.rng import Purpose
 from feeder._sampling.selection import Draws, Seconds, occurrences
 from feeder._sampling.simple import plan_random
-
-# The longest draw of a class is at most this many times as long as the shortest.
-CLASS_WIDTH = 1.03
-# A class is widened until it fills this many batches, or a small corpus's batches would never mix.
-BATCHES_PER_CLASS = 2
+from feeder._sampling.summed import batch_by_sum, batch_in_corpus_order
 
 
 def plan_by_length(context: SamplerContext) -> EpochPlan:
-    if not context.settings.shuffle:
-        return plan_random(context)  # without `shuffle`, it keeps the corpus order
-    return plan_buckets(context, _batch_by_length, shuffle_steps=True)
+    if context.settings.shuffle:
+        return plan_buckets(context, _batch_by_length, shuffle_steps=True)
+    if context.sums_lengths:
+        return plan_buckets(context, batch_in_corpus_order, shuffle_steps=False)
+    return plan_random(context)  # without `shuffle`, it keeps the corpus order
 
 
 def _batch_by_length(context: SamplerContext, draws: Draws, clip_count: int) -> BatchedDraws:
-    whole_epoch = _batch_in_classes(context, draws, clip_count)
+    make_batches = batch_by_sum if context.sums_lengths else _batch_in_classes
+    whole_epoch = make_batches(context, draws, clip_count)
     if not len(context.served):
         return whole_epoch
     # The rest of an epoch must not take more steps than a whole one, which `len(loader)` reports.
     rest = context.without_served(draws)
-    return _batch_in_classes(context, rest, clip_count, max_batches=len(whole_epoch.ends))
+    return make_batches(context, rest, clip_count, max_batches=len(whole_epoch.ends))
 
 
 def _batch_in_classes(

@@ -94,10 +94,11 @@ class EpochPlan:
         found = (int(np.lexsort((padded, size))[-1]) for size in (padded, longest, rows))
         return [divmod(batch, self.world_size) for batch in dict.fromkeys(found)]
 
-    def with_equal_rows(self, parts: int) -> "EpochPlan":
+    def with_equal_rows(self, parts: int, *, wraps: bool) -> "EpochPlan":
         """Split each batch into `parts`, and add filler until all batches of a step are equal.
 
-        A short batch is filled with the rows that follow it in its step, wrapping around.
+        A short batch is filled with the rows that follow it in its step. At the end of the
+        step it `wraps` around, or else takes the row before it, so that its rows stay neighbours.
         """
         world_size = self.world_size * parts
         ends = -(-np.diff(self.edges)[:, None] * np.arange(1, parts + 1) // parts)
@@ -110,6 +111,8 @@ class EpochPlan:
         position, step = np.arange(len(batch)) - new_edges[batch], batch // world_size
         start = step_edges[step]
         rows = start + (edges[batch] + position - start) % np.diff(step_edges)[step]
+        if not wraps:
+            rows = np.where(rows < edges[batch], edges[batch] - 1, rows)
         indices = self._all_draw_indices()[rows]
         filler = (position >= sizes[batch]) | (indices >= self.first_filler)
         return self.from_rows(world_size, self.draws[indices], filler, new_edges, self.step_order)

@@ -55,7 +55,9 @@ def plan_epoch(
             selector, settings, seed, epoch, joined, layout_index, served, first, ranks
         )
         planned = sampler(context)
-        return planned.with_equal_rows(ranks) if settings.equal_rows else planned
+        if settings.equal_rows:
+            return planned.with_equal_rows(ranks, wraps=not context.sums_lengths)
+        return planned
 
     served = np.empty(0, dtype=np.int64)
     for layout_index, (past, steps) in enumerate(earlier):

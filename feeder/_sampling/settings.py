@@ -21,6 +21,7 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     drop_last: bool = False
     equal_rows: bool = False
     max_batch_size: BatchSize = MAX_BATCH_SIZE
+    count_padding: bool = True
     quadratic_seconds: Positive | None = None
     step_multiple: Annotated[int, Meta(ge=1, le=4096)] = 1
     repeat: Annotated[float, Meta(gt=0, le=1e6)] = 1.0

@@ -2,21 +2,22 @@ import numpy as np
 import pytest
 import soundfile
 
+from feeder._dsp.resampling import resample
 from tests.support import streams
 from tests.support.spectra import bank, collate, power
 
 VOCAB = [" ", "!", "a", "b", "zhong1", "c"]
 
 
-def corpus(folder, clips):
+def corpus(folder, clips, rate=24000, **settings):
     """`clips` holds the samples and the text of each."""
     lines = ["audio_file|text\n"]
     for number, (audio, text) in enumerate(clips):
-        soundfile.write(folder / f"{number}.wav", audio, 24000)
+        soundfile.write(folder / f"{number}.wav", audio, rate)
         lines.append(f"{folder / f'{number}.wav'}|{text}\n")
     (folder / "metadata.csv").write_text("".join(lines))
     (folder / "vocab.txt").write_text("".join(f"{symbol}\n" for symbol in VOCAB))
-    settings = {"recipe": "f5", "symbols": "vocab.txt"}
+    settings |= {"recipe": "f5", "symbols": "vocab.txt"}
     return streams.catalog(folder / "metadata.csv", folder, train=settings).latest["train"]
 
 
@@ -52,3 +53,32 @@ def test_the_budget_is_38400_frames_and_64_clips(tmp_path, seconds, clips, most)
     served = corpus(tmp_path, [(np.zeros(round(seconds * 24000), np.int16), "a")] * clips)
     plan = served.plan(served.epoch())
     assert [len(plan.rows(step, 0).clips) for step in range(plan.steps)] == [most, most]
+
+
+def test_without_padding_the_budget_is_a_sum(tmp_path):
+    clips = [(np.zeros(seconds * 2400, np.int16), "a") for seconds in (9, 6, 5)]
+    padded, summed = (
+        corpus(tmp_path, clips, batch_seconds=2, count_padding=counts) for counts in (True, False)
+    )
+    assert sorted(len(batch.ids) for batch in streams.epoch(padded)) == [1, 2]
+    assert [len(batch.ids) for batch in streams.epoch(summed)] == [3]
+
+
+@pytest.mark.parametrize("rate", [22050, 44101])
+@pytest.mark.parametrize("transforms", [[], [{"kind": "gain", "db": 0}]], ids=["bulk", "rows"])
+def test_a_stream_resamples_as_torchaudio_does(tmp_path, rate, transforms):
+    """From 22,050 Hz, torchaudio gives the longer clip a sample less than soxr does."""
+    rng = np.random.default_rng(0)
+    audio = [rng.integers(-8000, 8000, size, np.int16) for size in (441_034, 15_000)]
+    mel = {"resampler": "torchaudio"}
+    fields = {"mel": mel, "wav": {"kind": "waveform", "sample_rate": 24000, **mel}}
+    clips = [(each, "a") for each in audio]
+    served = corpus(tmp_path, clips, rate, fields=fields, transforms=transforms, shuffle=False)
+    (batch,) = streams.epoch(served)
+
+    resampled = [resample(each, rate, 24000, "torchaudio") for each in audio]
+    assert batch.values["wav_lengths"].tolist() == list(map(len, resampled))
+    np.testing.assert_array_equal(batch.values["wav"], collate(resampled))
+    filters = bank(24000, 1024, 100, htk=True, norm=None)
+    mels = [np.log(filters @ np.sqrt(power(each, 1024, 256, 512))) for each in resampled]
+    np.testing.assert_allclose(batch.values["mel"], collate(mels), 0, 1e-3)
