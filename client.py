@@ -2,6 +2,7 @@
 
 python client.py [ADDRESS or CONFIG] [--checkpoint run.pt]
 torchrun --nproc-per-node 2 client.py [ADDRESS or CONFIG] [--checkpoint run.pt]
+MASTER_ADDR=127.0.0.1 MASTER_PORT=29500 mpiexec -n 2 python client.py [ADDRESS or CONFIG]
 """
 
 import argparse
@@ -16,6 +17,12 @@ from rich.progress import Progress
 from torch import Tensor, nn
 
 from feeder import Batch, FeederError, Loader
+
+# What Open MPI, and MPICH or Intel MPI, set in place of RANK, WORLD_SIZE and LOCAL_RANK.
+MPI_VARIABLES = [
+    ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
+]
 
 
 class TextToMel(nn.Module):
@@ -92,6 +99,14 @@ def save_checkpoint(stateful: dict[str, Any], path: Path | None) -> None:
         Path(f"{path}.part").replace(path)
 
 
+def read_mpi_environment() -> None:
+    """Under an MPI launcher, set the variables that torchrun would, except for the master's."""
+    for names in MPI_VARIABLES:
+        values = [os.environ.get(name, "") for name in names]
+        if "RANK" not in os.environ and all(values) and values[1] != "1":
+            os.environ.update(zip(("RANK", "WORLD_SIZE", "LOCAL_RANK"), values, strict=True))
+
+
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Trains a small text-to-mel model.")
     parser.add_argument("source", nargs="?", default="tcp://127.0.0.1:5555")
@@ -103,6 +118,7 @@ def main(arguments: list[str] | None = None) -> None:
     parser.add_argument("--keys", help="a secret file from `feeder keygen`")
     options = parser.parse_args(arguments)
 
+    read_mpi_environment()
     device = torch.device("cpu")
     if torch.cuda.is_available():
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))

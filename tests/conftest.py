@@ -24,7 +24,8 @@ def _isolated(tmp_path_factory):
     """Keeps the user's cache, and any launcher that runs the tests, out of them."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEEDER_CACHE", str(tmp_path_factory.mktemp("cache")))
-        for name in ("RANK", "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS"):
+        sizes = "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
+        for name in ("RANK", *sizes):
             patch.delenv(name, raising=False)
         yield
 

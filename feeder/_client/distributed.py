@@ -1,14 +1,14 @@
-"""Finds this process's rank and world size, and lets the ranks agree on values.
+"""Finds this process's rank and world size, from torch.distributed or the launcher.
 
 Nothing is cached, because a launcher may set the rank after the Loader has been made.
 """
 
 import os
 import sys
-from collections import Counter
-from typing import Any, NamedTuple, TypeVar
-
-import msgspec
+import time
+from contextlib import suppress
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from feeder._core.errors import SettingsError
 
@@ -16,13 +16,14 @@ from feeder._core.errors import SettingsError
 _LAUNCHER_VARIABLES = (
     ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+    # MPICH and Intel MPI, then Cray's launcher. They come before Slurm, because inside a Slurm job
+    # they may use srun to start one helper process on each node.
+    ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+    ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_SIZE"),
     # Only srun sets the step's variables; a batch script alone is one process.
     ("SLURM_PROCID", "SLURM_STEP_NUM_TASKS", "SLURM_STEP_TASKS_PER_NODE"),
 )
-# How many Loaders this process has made for each stream, without those for one rank alone.
-_loader_counts: Counter[str] = Counter()
-
-T = TypeVar("T")
+_IMPORTED_AT = time.time()
 
 
 class RankInfo(NamedTuple):
@@ -32,16 +33,19 @@ class RankInfo(NamedTuple):
     world_size: int
 
 
+def find_process() -> tuple[int | None, int]:
+    """Return this process's rank, if it is known, and the number of processes in the job."""
+    if group := process_group():
+        return group.get_rank(), group.get_world_size()
+    names = next(
+        (names for names in _LAUNCHER_VARIABLES if names[1] in os.environ), _LAUNCHER_VARIABLES[0]
+    )
+    return _int_from_environment(names[0]), _int_from_environment(names[1]) or 1
+
+
 def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
     """Use the arguments if given, else torch.distributed, else the launcher's environment."""
-    if group := _process_group():
-        found = group.get_rank(), group.get_world_size()
-    else:
-        names = next(
-            (names for names in _LAUNCHER_VARIABLES if names[1] in os.environ),
-            _LAUNCHER_VARIABLES[0],
-        )
-        found = _int_from_environment(names[0]), _int_from_environment(names[1]) or 1
+    found = find_process()
     world_size = found[1] if world_size is None else world_size
     if rank is None:
         rank = 0 if world_size == 1 else found[0]
@@ -62,40 +66,24 @@ def ranks_on_host() -> int:
         if world in os.environ and (count := _int_from_environment(local)):
             return count
     # Lightning's launcher sets no such variable. It starts a rank for each GPU, or uses one host.
-    group = _process_group()
+    group = process_group()
     world_size = group.get_world_size() if group else _int_from_environment("WORLD_SIZE") or 1
     torch = sys.modules.get("torch")
     return min(world_size, (torch and world_size > 1 and torch.cuda.device_count()) or world_size)
 
 
-class RankConsensus:
-    """Lets all ranks' copies of a Loader agree on a value, through torch.distributed's store.
-
-    The first rank to propose a value wins. Unlike a collective operation, this never waits for
-    another rank. The copies are matched by the order in which each rank made its Loaders.
-    """
-
-    def __init__(self, stream: str, alone: bool) -> None:
-        _loader_counts[stream] += not alone
-        self._name = f"{stream}/{_loader_counts[stream]}"
-        self._rounds: Counter[str] = Counter()  # by topic
-
-    def is_available(self, rank_info: RankInfo) -> bool:
-        """Whether there is a process group that consists of exactly the Loader's ranks."""
-        group = _process_group()
-        return bool(group) and 1 < rank_info.world_size == group.get_world_size()
-
-    def agree(self, topic: str, value: object, type: type[T]) -> T:
-        """Propose `value`, and return the first value that any rank proposed in the same round."""
-        self._rounds[topic] += 1
-        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-        key = f"feeder/{restart}/{self._name}/{topic}/{self._rounds[topic]}"
-        store = _process_group().distributed_c10d._get_default_store()
-        winner = store.compare_set(key, "", msgspec.json.encode(value).decode())
-        return msgspec.json.decode(winner, type=type)
+def process_start_time() -> float:
+    """Return the Unix time at which this process started, or else when it imported this module."""
+    if sys.platform == "linux":
+        with suppress(OSError):
+            # The start is field 22, in clock ticks since boot. Some sandboxes leave it at 0.
+            if ticks := int(Path("/proc/self/stat").read_bytes().rpartition(b")")[2].split()[19]):
+                age = time.clock_gettime(time.CLOCK_BOOTTIME) - ticks / os.sysconf("SC_CLK_TCK")
+                return min(time.time() - age, _IMPORTED_AT)
+    return _IMPORTED_AT
 
 
-def _process_group() -> Any:
+def process_group() -> Any:
     """Return the `torch.distributed` module if it is initialized. This never imports torch."""
     distributed = sys.modules.get("torch.distributed")
     is_up = distributed and distributed.is_available() and distributed.is_initialized()

@@ -5,7 +5,6 @@ import logging
 import math
 import os
 import time
-import uuid
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import partial
@@ -15,6 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from feeder._client.agreement import DaemonAgreement, RunParameters, StoreAgreement
 from feeder._client.arguments import (
     OnMismatch,
     Output,
@@ -25,7 +25,7 @@ from feeder._client.arguments import (
 )
 from feeder._client.batch import Batch
 from feeder._client.devices import choose_device
-from feeder._client.distributed import RankConsensus, RankInfo, find_rank
+from feeder._client.distributed import RankInfo, find_rank
 from feeder._client.position import LoaderPosition, PositionTracker
 from feeder._client.saved_state import decode_state, encode_state
 from feeder._client.session import BatchAddress, Session
@@ -44,17 +44,6 @@ class _SamplerProxy(NamedTuple):
     set_epoch: Callable[[int], None]
 
 
-class _RunParameters(NamedTuple):
-    """The data version, seed and batch budget, which all ranks must share to stay in step.
-
-    Ranks exchange this as a JSON array, so the order of the fields must not change.
-    """
-
-    stream_version: StreamVersion
-    seed: int
-    budget: EpochLayout  # for one rank, so its `world_size` is not used
-
-
 class Loader:
     """Iterates over one stream's batches for this rank. Each `for` loop gives one epoch.
 
@@ -66,6 +55,7 @@ class Loader:
         stream: the name of a stream in the daemon's settings.
         device: where tensors go: "cpu" (the default), "cuda", "cuda:1", "mps" or "auto".
         rank, world_size: by default from torch.distributed, or else the launcher's environment.
+            Processes that are given the same rank get the same batches.
         seed, batch_size, batch_seconds: override the stream's settings. The batch size or
             seconds are for one rank.
         output: `Batch`es of "torch" tensors or "numpy" arrays, or a plain "tuple" of tensors.
@@ -106,12 +96,14 @@ class Loader:
             on_mismatch=on_mismatch,
         )
         secret = None if keys is None else client_keys(Path(keys))
+        parsed_source = parse_source(source)
+        self._has_private_daemon = parsed_source.settings is not None
         self._wait_stats = WaitStats()
 
         # A session must hold no reference to the Loader, or a dropped Loader would never close.
         self._start_session = partial(
             Session,
-            source=parse_source(source),
+            source=parsed_source,
             keys=secret,
             timeout=timeout or math.inf,
             device=choose_device(device, output),
@@ -122,11 +114,11 @@ class Loader:
         self._is_closed = False
 
         # The parameters and the tracker need a daemon's reply, so they are made on first use.
-        self._parameters: _RunParameters | None = None
+        self._parameters: RunParameters | None = None
         self._tracker: PositionTracker | None = None
         self._first_epoch = 0  # from a `set_epoch` call before there is a tracker
-        self._consensus = RankConsensus(arguments.stream, alone=arguments.world_size == 1)
-        self._has_agreed = False
+        self._store_agreement = StoreAgreement(arguments)
+        self._daemon_agreement = DaemonAgreement(arguments)
         # Until a loop, a loaded state or a refresh pins the position, it follows what the ranks
         # agree on.
         self._is_position_pinned = False
@@ -227,16 +219,13 @@ class Loader:
     def refresh(self) -> None:
         """From the next epoch on, use the corpus as it is now. Call it on every rank."""
         layout, rank = self._layout_and_rank()
+        rank_info = RankInfo(rank, layout.world_size)
         position = self._position()
         old_info = self._open_stream(position.stream_version).info
-        token = uuid.uuid4().hex
-        request = wire.RefreshRequest(
-            position.stream_version, position.seed, position.epoch, layout.world_size, rank, token
+        mine = self._daemon_agreement.on_refresh(position, rank_info, self._request_version)
+        stream_version = self._store_agreement.on_refresh(
+            position, mine, rank_info, self._open_stream
         )
-        reply = self._get_session().request(request, wire.OpenReply)
-        stream_version = self._cache_open_reply(reply).stream_version
-        if self._consensus.is_available(RankInfo(rank, layout.world_size)):
-            stream_version = self._consensus.agree("refresh", stream_version, StreamVersion)
         _check_tables_only_grew(old_info, self._open_stream(stream_version).info)
         self._get_tracker().refresh(stream_version)
         self._is_position_pinned = True
@@ -336,8 +325,14 @@ class Loader:
     def _get_tracker(self) -> PositionTracker:
         """Return the tracker. On first use, start on the daemon's latest version of the stream."""
         if self._tracker is None:
-            self._parameters = self._parameters_from(self._open_stream(None))
-            self._tracker = _new_tracker(self._parameters, self._first_epoch)
+            parameters = self._parameters_from(self._open_stream(None))
+            if self._has_private_daemon:
+                parameters = self._daemon_agreement.on_start(parameters, self._request_version)
+            stream_version, seed, _ = self._parameters = parameters
+            self._tracker = PositionTracker(
+                LoaderPosition(stream_version=stream_version, seed=seed, epoch=self._first_epoch)
+            )
+            self._agree_on_start()  # already now, so that `info` is the same in every process
         return self._tracker
 
     def _restore(self, saved: LoaderPosition) -> None:
@@ -373,31 +368,31 @@ class Loader:
         """Look up the rank and world size, which a launcher may set after the Loader is made."""
         rank_info = find_rank(self._arguments.rank, self._arguments.world_size)
         self._get_tracker()  # also sets the parameters
-        if not self._has_agreed and self._consensus.is_available(rank_info):
-            self._agree_on_parameters(rank_info.rank)
+        self._agree_on_start()
         assert self._parameters
+        self._adopt(self._store_agreement.on_parameters(self._parameters, rank_info))
         return replace(self._parameters.budget, world_size=rank_info.world_size), rank_info.rank
 
-    def _agree_on_parameters(self, rank: int) -> None:
-        """Adopt the parameters of the first rank that came here with the same arguments."""
-        mine = str(self._arguments.overrides)
-        if (first := self._consensus.agree("arguments", mine, str)) != mine:
-            log.warning(
-                "Rank %d has (seed, batch_size, batch_seconds) = %s, and another rank %s. Give all "
-                "ranks the same, or they will repeat and miss clips, and may hang.",
-                *(rank, mine, first),
-            )
-        self._parameters = self._consensus.agree(mine, self._parameters, _RunParameters)
-        self._has_agreed = True
-        if not self._is_position_pinned:
-            self._get_tracker().start_on(self._parameters.stream_version, self._parameters.seed)
+    def _agree_on_start(self) -> None:
+        assert self._parameters
+        check = None if self._is_position_pinned else self._open_stream
+        self._adopt(self._store_agreement.on_start(self._parameters, check))
 
-    def _parameters_from(self, reply: wire.OpenReply) -> _RunParameters:
+    def _adopt(self, parameters: RunParameters) -> None:
+        if parameters != self._parameters and not self._is_position_pinned:
+            self._get_tracker().start_on(parameters.stream_version, parameters.seed)
+        self._parameters = parameters
+
+    def _request_version(self, request: wire.RefreshRequest) -> StreamVersion:
+        reply = self._get_session().request(request, wire.OpenReply)
+        return self._cache_open_reply(reply).stream_version
+
+    def _parameters_from(self, reply: wire.OpenReply) -> RunParameters:
         """Apply the Loader's arguments on top of the stream's own seed and batch budget."""
         seed, batch_size, batch_seconds = self._arguments.overrides
         has_budget = batch_size or batch_seconds
         budget = EpochLayout(1, batch_size, batch_seconds) if has_budget else reply.layout
-        return _RunParameters(reply.stream_version, reply.seed if seed is None else seed, budget)
+        return RunParameters(reply.stream_version, reply.seed if seed is None else seed, budget)
 
     # Cached questions to the daemon
 
@@ -426,12 +421,6 @@ class Loader:
                     *(size.too_long, self._arguments.stream, epoch.layout.batch_seconds),
                 )
         return self._epoch_steps[key]
-
-
-def _new_tracker(parameters: _RunParameters, epoch: int) -> PositionTracker:
-    return PositionTracker(
-        LoaderPosition(stream_version=parameters.stream_version, seed=parameters.seed, epoch=epoch)
-    )
 
 
 def _check_tables_only_grew(old_info: dict[str, Any], new_info: dict[str, Any]) -> None:

@@ -114,12 +114,13 @@ class PositionTracker:
                 self._move_to(restored)
         elif epoch != self.position.epoch:
             start = self.position.start_of(epoch)
-            self._discard_restored(
-                f"set_epoch({epoch})",
-                start,
+            remedy = (
                 "To resume, start the loop over epochs at `loader.epoch`. Do not compute the epoch "
-                "from a count of steps, because that is wrong after a change of world size.",
+                "from a count of steps, because that is wrong after a change of world size."
             )
+            if self.position.done and epoch == self.position.epoch + 1:
+                remedy += " If the trainer ends its epochs early on purpose, nothing is wrong."
+            self._discard_restored(f"set_epoch({epoch})", start, remedy)
             self._move_to(start)
 
     def refresh(self, stream_version: StreamVersion) -> None:

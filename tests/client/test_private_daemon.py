@@ -9,6 +9,7 @@ import psutil
 import pytest
 
 from feeder import DaemonError, SettingsError
+from feeder._client.distributed import ranks_on_host
 from feeder._config.config import parse_config
 from feeder._server.private import _share_of_workers
 from tests.support.batches import numpy_loader, run, unbroken
@@ -62,6 +63,21 @@ def test_it_has_the_trainer_s_path_and_a_function_may_print(tmp_path, corpus, mo
     train = {"recipe": "tts", "text_function": "loud:upper"}
     with numpy_loader(settings(corpus, train=train)) as loader:
         assert loader.info["symbols"] == ["<pad>", *"ABCDEFGH"]
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ("RANK", "WORLD_SIZE", "LOCAL_WORLD_SIZE"),
+        ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_SIZE"),
+        ("PMI_RANK", "PMI_SIZE", "MPI_LOCALNRANKS"),
+        ("PMI_RANK", "PMI_SIZE", "PMI_LOCAL_SIZE"),
+    ],
+)
+def test_each_launcher_says_how_many_ranks_share_this_host(monkeypatch, names):
+    for name, value in zip(names, "584", strict=True):
+        monkeypatch.setenv(name, value)
+    assert ranks_on_host() == 4
 
 
 def test_it_takes_its_rank_s_share_once_that_is_known(corpus, monkeypatch):
