@@ -1,11 +1,15 @@
 """A callback for training with PyTorch Lightning."""
 
+import logging
 import sys
+from collections.abc import Iterator, Mapping
 from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from feeder._client.loader import Loader
+
+log = logging.getLogger("feeder")
 
 
 def _lightning_package() -> str:
@@ -30,11 +34,28 @@ class ElasticResume(Callback):
     Lightning restores its count of the epoch's batches, which is right only for the old layout.
     It would end the epoch early, or miss which batch is the last. This callback sets the count
     from the steps that the Loader has left.
+
+    It also sends a Loader's batches to the GPU that Lightning has chosen, if the Loader gave a
+    batch before that choice and has no GPU index of its own.
     """
 
+    def on_validation_start(self, trainer: Any, pl_module: Any) -> None:
+        _follow_gpu(trainer.val_dataloaders)
+
+    def on_test_start(self, trainer: Any, pl_module: Any) -> None:
+        _follow_gpu(trainer.test_dataloaders)
+
+    def on_predict_start(self, trainer: Any, pl_module: Any) -> None:
+        _follow_gpu(trainer.predict_dataloaders)
+
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        iterables = trainer.fit_loop._combined_loader.flattened
-        loaders = [loader for loader in iterables if isinstance(loader, Loader)]
+        loaders = list(_find_loaders(trainer.fit_loop._combined_loader.flattened))
+        _follow_gpu(loaders)
+        if trainer.strategy.root_device.type == "cuda" and any(map(_is_on_cpu, loaders)):
+            log.warning(
+                "The Loader is on the CPU, so each step waits while Lightning copies its batch. "
+                'Give the Loader device="auto" to copy batches to the GPU in the background.'
+            )
         if not loaders or not trainer.fit_loop.restarting:
             return
         loader = max(loaders, key=len)  # the one that ends Lightning's epoch
@@ -44,3 +65,23 @@ class ElasticResume(Callback):
         else:
             done = len(loader) - loader._steps_left()
         progress.current.increment_by(done - progress.current.ready)
+
+
+def _find_loaders(iterables: Any) -> Iterator[Loader]:
+    """Yield the Loaders among what Lightning takes as data: one iterable, or a nest of them."""
+    if isinstance(iterables, Loader):
+        yield iterables
+    elif isinstance(iterables, Mapping | list | tuple):
+        for each in iterables.values() if isinstance(iterables, Mapping) else iterables:
+            yield from _find_loaders(each)
+
+
+def _follow_gpu(iterables: Any) -> None:
+    """Lightning has made this rank's GPU the current one before it calls any of these hooks."""
+    for loader in _find_loaders(iterables):
+        loader._get_session().follow_current_gpu()
+
+
+def _is_on_cpu(loader: Loader) -> bool:
+    device = loader._get_session().device
+    return device is None or device.type == "cpu"

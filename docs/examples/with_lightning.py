@@ -32,6 +32,7 @@ if __name__ == "__main__":
         callbacks=[ElasticResume(), ModelCheckpoint(folder, every_n_train_steps=1, save_top_k=-1)],
         logger=False,
     )
-    with Loader(source) as loader:
+    # Batches go to the GPU that Lightning gives this rank in `fit`, while the model computes.
+    with Loader(source, device="auto") as loader:
         model = SpeakerClassifier(len(loader.info["speakers"]))
         trainer.fit(model, loader, ckpt_path=checkpoint[0] if checkpoint else None)

@@ -12,6 +12,7 @@ import typer
 from feeder._cli import (
     bench,
     check,
+    check_gpu,
     demo,
     init,
     keygen,
@@ -41,6 +42,7 @@ for command in (
     prepare.prepare,
     store.store,
     bench.bench,
+    check_gpu.check_gpu,
     serve.serve,
     status.status,
     keygen.keygen,

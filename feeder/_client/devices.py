@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._client.batch import as_tensor
+from feeder._client.cuda import CudaCopier
 from feeder._core.errors import SettingsError
 
 _GLIBC_BLOCK_BYTES = 31 * 2**20  # just under the largest block size that glibc adapts to
@@ -64,45 +65,6 @@ def make_copier(device: Any) -> Copier:
 
         return CudaCopier(torch, device)
     return PlainCopier(device)
-
-
-class CudaCopier:
-    """Copies a batch to a GPU through pinned memory, on a side stream that overlaps compute."""
-
-    def __init__(self, torch: Any, device: Any) -> None:
-        """Call this on the trainer's thread, because each thread has its own current device."""
-        self._torch = torch
-        index = torch.cuda.current_device() if device.index is None else device.index
-        self._device = torch.device("cuda", index)
-        self._stream = torch.cuda.Stream(self._device)
-
-    def __call__(self, arrays: Sequence[NDArray[Any]]) -> Callable[[], list[Any]]:
-        """Start the copies, on the receiving thread. The trainer's thread calls the result."""
-        torch = self._torch
-        with torch.cuda.device(self._device), torch.cuda.stream(self._stream):
-            # Torch does not reuse a pinned block until its copy ends, so it is safe to drop it now.
-            tensors = [self._pin(array).to(self._device, non_blocking=True) for array in arrays]
-            copied = self._stream.record_event()
-
-        def finish() -> list[Any]:
-            consumer = torch.cuda.current_stream(self._device)
-            consumer.wait_event(copied)
-            for tensor in tensors:
-                # Otherwise a later copy could reuse this memory before queued kernels have read it.
-                tensor.record_stream(consumer)
-            return tensors
-
-        return finish
-
-    def _pin(self, array: NDArray[Any]) -> Any:
-        dtype = getattr(self._torch, array.dtype.name)
-        pinned = self._torch.empty(array.shape, dtype=dtype, device="cpu", pin_memory=True)
-        # Unlike Tensor.copy_, this wakes none of the trainer's compute threads.
-        if array.dtype.name == "bfloat16":  # Torch cannot view this dtype as a NumPy array
-            np.copyto(pinned.view(self._torch.int16).numpy(), array.view(np.int16))
-        else:
-            np.copyto(pinned.numpy(), array)
-        return pinned
 
 
 class PlainCopier:

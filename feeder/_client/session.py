@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar, cast
 from feeder._client.arguments import LoaderSource
 from feeder._client.batch import Batch, BatchMetadata
 from feeder._client.connection import Connection, PendingRequest, Response
+from feeder._client.cuda import CudaCopier
 from feeder._client.devices import Copier, PlainCopier, make_copier, reuse_large_blocks
 from feeder._client.private_daemon import PrivateDaemon
 from feeder._core.errors import FeederError
@@ -59,7 +60,7 @@ class Session:
         self._trainer_name = f"{socket.gethostname()[:200]}:{os.getpid()}"
         reuse_large_blocks()
         self._pid = os.getpid()
-        self._device = device
+        self.device = device
         self._report = report
         self._daemon = None
         if source.settings is None:
@@ -87,6 +88,13 @@ class Session:
         """Request one batch and wait for it, without the prefetcher."""
         return cast(Batch, self._connection.wait(self._submit(request, files)).value())
 
+    def follow_current_gpu(self) -> None:
+        """If the device is "cuda" and the current GPU has changed, send later batches there."""
+        copier = self.__dict__.get("_copier")
+        if isinstance(copier, CudaCopier) and copier.is_outdated:
+            self.prefetcher.cancel_all()  # first, or the receiving thread could make the new copier
+            del self._copier
+
     def close(self) -> None:
         if self._is_in_own_process:
             self._connection.close()
@@ -101,7 +109,7 @@ class Session:
 
     @cached_property
     def _copier(self) -> Copier:
-        return make_copier(self._device)
+        return make_copier(self.device)
 
     def _submit_address(self, address: BatchAddress) -> PendingRequest:
         return self._submit(wire.BatchRequest(*address, self._report(self._trainer_name)))

@@ -28,7 +28,7 @@ from tests.support.processes import PATIENCE, ROOT, Process, feeder
 # What is run, here or for recipes.md. Slurm, systemd and Ray get only their syntax checked.
 EXAMPLES = {
     "README.md": {"sh": 1, "python": 1},
-    "batches.md": {"sh": 1},
+    "batches.md": {"python": 1, "sh": 2},
     "checking.md": {"sh": 2},
     "corpora.md": {"toml": 3, "json": 1, "python": 1},
     "fields.md": {"toml": 3, "python": 1},
@@ -209,6 +209,15 @@ def test_the_loader_s_page(corpus, tmp_path):
         assert model.steps > 30
         exec(endless.replace("...", "if batch.epoch == 2: break"), names)
     assert (names["batch"].epoch, names["batch"].step) == (2, 0)
+
+
+def test_the_page_on_batches(daemon):
+    """tests/tools/test_check_gpu.py runs its command."""
+    with Loader(daemon.address) as loader:
+        names = {"loader": loader, "model": lambda mel, **_: mel}
+        exec(*blocks("batches.md", "python"), names)
+    assert torch.equal(names["real_outputs"], names["batch"]["mel"])
+    assert set(names["batch"]) - set(names["inputs"]) == {"speaker"}
 
 
 def test_the_page_on_fields(corpus, tmp_path):

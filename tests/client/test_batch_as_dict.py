@@ -144,6 +144,11 @@ def test_a_dropped_batch_is_freed_at_once():
     assert_attributes(pytree.tree_unflatten(leaves, structure))
 
 
+def test_a_name_that_python_shares_leads_to_no_batch():
+    batch = make_batch(names=[f"unseen_{number}" for number in range(3)])
+    assert Batch({sys.intern(name): value for name, value in batch.items()}).step is None
+
+
 def test_all_batches_have_one_tree_structure():
     first, second = make_batch(7), make_batch(8)
     assert pytree.tree_structure(first) == pytree.tree_structure(second)

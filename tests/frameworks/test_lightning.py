@@ -6,11 +6,14 @@ import lightning
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.strategies import SingleDeviceStrategy
+from lightning.pytorch.utilities import CombinedLoader
 
 from feeder import Batch, Loader
 from feeder.lightning import ElasticResume, _lightning_package
 from tests.support.batches import real_ids
 from tests.support.corpora import clip_id
+from tests.support.fake_cuda import install_fake_cuda, needs_gpu
 
 EVERY_ID = [clip_id(number) for number in range(60)]
 pytestmark = pytest.mark.filterwarnings("ignore:::lightning")
@@ -106,6 +109,69 @@ def test_a_loader_inside_a_dict_resumes_too(tmp_path, daemon):
     first = fit(daemon.address, 6, [saving], **options).seen[:3]
     resumed = fit(daemon.address, 15, [ElasticResume()], tmp_path / "step=3.ckpt", **options).seen
     assert sorted(real_ids(batch["speech"] for _, _, batch in first + resumed)) == EVERY_ID
+
+
+class FakeGpuStrategy(SingleDeviceStrategy):
+    """Trains on the CPU, but chooses GPU 1 of a fake CUDA when Lightning chooses a real one."""
+
+    def __init__(self, fake):
+        super().__init__()
+        self.fake = fake
+
+    def setup_environment(self):
+        self.fake.current_device = 1
+
+    def batch_to_device(self, batch, *_, **__):
+        self.fake.record("step", batch["mel"].gpu)
+        return batch
+
+
+@pytest.mark.parametrize("peeks", [False, True])
+def test_batches_are_prefetched_to_the_gpu_that_lightning_chooses(daemon, monkeypatch, peeks):
+    fake = install_fake_cuda(monkeypatch)
+    options = {"logger": False, "enable_checkpointing": False, "callbacks": [ElasticResume()]}
+    trainer = lightning.Trainer(
+        accelerator="cpu", strategy=FakeGpuStrategy(fake), max_epochs=1, **options
+    )
+    with Loader(daemon.address) as loader, Loader(daemon.address, "dev") as dev:
+        assert loader.info["speakers"]
+        if peeks:
+            assert next(iter(loader))["mel"].gpu == next(dev.largest())["mel"].gpu == 3
+        trainer.fit(model := Recorder(), loader, {"dev": dev})
+    assert sorted(real_ids(batch for _, _, batch in model.seen)) == EVERY_ID
+    assert model.validated
+    assert {call[2] for call in fake.calls if call[1] == "step"} == {1}
+    assert {call[0] for call in fake.calls if call[1] == "copy"} == {"feeder-receiver"}
+
+
+@pytest.mark.parametrize(
+    ("trains_on", "loads_to", "warnings"),
+    [("cuda", "cpu", 1), ("cuda", "meta", 0), ("cpu", None, 0)],
+)
+def test_a_loader_left_on_the_cpu_is_reported(daemon, caplog, trains_on, loads_to, warnings):
+    with Loader(daemon.address, device=loads_to) as loader:
+        loop = SimpleNamespace(_combined_loader=CombinedLoader(loader), restarting=False)
+        strategy = SimpleNamespace(root_device=torch.device(trains_on))
+        ElasticResume().on_train_start(SimpleNamespace(fit_loop=loop, strategy=strategy), None)
+    assert caplog.text.count('device="auto"') == warnings
+
+
+@needs_gpu
+@pytest.mark.cuda
+def test_lightning_gets_batches_that_are_on_its_gpu_already(daemon):
+    class Checking(Recorder):
+        """Looks at each batch before Lightning would move it."""
+
+        def on_before_batch_transfer(self, batch, dataloader_idx):
+            assert batch["mel"].device == batch.repeated.device == self.device
+            return batch
+
+    options = {"logger": False, "enable_checkpointing": False, "callbacks": [ElasticResume()]}
+    trainer = lightning.Trainer(devices=[torch.cuda.device_count() - 1], max_epochs=1, **options)
+    with torch.cuda.device(0), Loader(daemon.address, device="auto") as loader:
+        next(iter(loader))
+        trainer.fit(model := Checking(), loader)
+    assert sorted(real_ids(batch for _, _, batch in model.seen)) == EVERY_ID
 
 
 @pytest.mark.parametrize(
