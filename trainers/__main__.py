@@ -3,6 +3,7 @@
 import argparse
 import importlib
 import pkgutil
+import signal
 import subprocess
 import sys
 import tempfile
@@ -67,4 +68,6 @@ def main(arguments: list[str] | None = None) -> None:
 
 
 if __name__ == "__main__":
+    # End by an exception, so that the current run is killed and the copies are removed.
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit("Terminated."))
     main()

@@ -142,6 +142,9 @@ def _train(
         "PYTHONUNBUFFERED": "1",
         "FEEDER_CACHE": str(run.folder / "feeder-cache"),
         "OMP_NUM_THREADS": "1",
+        # TorchScript rewrites a function after its first calls, which changes how gradients round.
+        # A resumed run makes those first calls at another step than an unbroken run.
+        "PYTORCH_JIT": "0",
         "CUDA_VISIBLE_DEVICES": "",
         "MASTER_ADDR": "127.0.0.1",
         "GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo",
