@@ -44,7 +44,7 @@ EXAMPLES = {
     "f5-tts.md": {"toml": 1, "python": 1},
     "gpt-sovits.md": {"toml": 1, "python": 1},
     "hifi-gan.md": {"toml": 2, "python": 4},
-    "matcha-tts.md": {"toml": 1},
+    "matcha-tts.md": {"toml": 2, "python": 2},
 }
 TTS = '[streams.train]\nrecipe = "tts"\n'
 COMMANDS = {

@@ -62,7 +62,7 @@ def run(heading, **names):
     """Runs the section's code among the trainer's own `names`, and returns them all."""
     (code,) = examples(heading, "python")
     names |= {"feeder": feeder, "itertools": itertools, "np": np}
-    exec(code.replace('f"cuda:{rank}"', '"cpu"'), names)
+    exec(code, names)
     return names
 
 
@@ -71,7 +71,8 @@ def test_gpt_sovits():
     write("text/symbols2.py", f"symbols = {SOVITS_SYMBOLS}")
     configure("gpt-sovits.md")
     hps = SimpleNamespace(train=SimpleNamespace(batch_size=2))
-    with run("gpt-sovits.md", hps=hps, rank=1, n_gpus=2)["train_loader"] as loader:
+    torch = SimpleNamespace(cuda=SimpleNamespace(is_available=lambda: False))
+    with run("gpt-sovits.md", hps=hps, rank=1, n_gpus=2, torch=torch)["train_loader"] as loader:
         loader.batch_sampler.set_epoch(1)
         ssl, *rest = next(iter(loader))
     assert (ssl.shape[1], len(rest)) == (768, 7)
@@ -86,11 +87,25 @@ def test_f5():
     assert sizes(serve("f5-tts.md")) == {"train": 4}
 
 
-def test_matcha():
-    make_corpus(Path("data/filelists"), 6, speakers="01").rename("data/filelists/train.txt")
+@pytest.mark.parametrize("number", [0, 1], ids=["one speaker", "several speakers"])
+def test_matcha(number):
+    for corpus in configure("matcha-tts.md", number)["corpora"].values():
+        path = Path(corpus["path"])
+        make_corpus(path.parent, 6, speakers="01").rename(path)
     write("matcha/text/symbols.py", "symbols = list('_abcdefgh')")
     write("matcha/text/cleaners.py", "def english_cleaners2(text): return text.lower()")
-    assert sizes(serve("matcha-tts.md")) == {"train": 8}
+    methods, reads = examples("matcha-tts.md", "python")
+    exec(methods, names := {"feeder": feeder})
+    module = SimpleNamespace(hparams=SimpleNamespace(batch_size=6))
+    for method in ("train_dataloader", "val_dataloader"):
+        with names[method](module) as loader:
+            (batch,) = loader
+        spks, durations, plotted = (
+            eval(line, {"batch": batch, "one_batch": batch}) for line in reads.splitlines()
+        )
+        assert durations is None
+        assert plotted is spks
+        assert set(spks.tolist()) == {0, 1} if number else spks is None
 
 
 def test_whisper():
