@@ -1,7 +1,7 @@
 """Feeder keeps GPUs fed while speech models train.
 
-The names here, in `feeder.formats` and in `feeder.lightning` are the whole Python interface.
-Modules that start with an underscore are private, and change without notice.
+The names here and in `feeder.formats`, `feeder.lightning` and `feeder.transformers` are the whole
+Python interface. Modules that start with an underscore are private, and change without notice.
 """
 
 import importlib

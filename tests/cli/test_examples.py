@@ -39,6 +39,7 @@ EXAMPLES = {
     "prepared-data.md": {"python": 1},
     "recipes.md": {"toml": 10, "python": 3},
     "store.md": {"toml": 2, "sh": 2, "python": 1},
+    "transformers.md": {"toml": 2, "python": 3},
     # The pages in docs/trainers. `make trainers` runs them in the trainers' own code too.
     "checks.md": {"sh": 1},
     "f5-tts.md": {"toml": 1, "python": 1},
