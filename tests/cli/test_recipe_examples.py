@@ -82,7 +82,7 @@ def test_f5():
     rows = (line.split("|") for line in make_corpus(Path(), 6).read_text().splitlines())
     write("metadata.csv", "audio_file|text\n" + "".join(f"{a}|{text}\n" for a, _, text in rows))
     write("data/my-voice_pinyin/vocab.txt", "\n".join(" abcdefgh"))
-    write("f5_text.py", *examples("f5-tts.md", "python"))
+    write("f5_text.py", examples("f5-tts.md", "python")[0])
     write("f5_tts/model/utils.py", "convert_char_to_pinyin = lambda texts: [*map(list, texts)]")
     assert sizes(serve("f5-tts.md")) == {"train": 4}
 

@@ -1,9 +1,15 @@
+import itertools
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import soundfile
 
+import feeder
+from feeder._config.recipes import tomllib
 from feeder._dsp.resampling import resample
 from tests.support import streams
+from tests.support.docs import blocks
 from tests.support.spectra import bank, collate, power
 
 VOCAB = [" ", "!", "a", "b", "zhong1", "c"]
@@ -82,3 +88,44 @@ def test_a_stream_resamples_as_torchaudio_does(tmp_path, rate, transforms):
     filters = bank(24000, 1024, 100, htk=True, norm=None)
     mels = [np.log(filters @ np.sqrt(power(each, 1024, 256, 512))) for each in resampled]
     np.testing.assert_allclose(batch.values["mel"], collate(mels), 0, 1e-3)
+
+
+def test_the_documented_steps_pass_the_budget_on_and_resume_on_fewer_ranks(tmp_path, monkeypatch):
+    """`make trainers` runs these steps in F5's own code. Here a namespace takes its place."""
+    monkeypatch.chdir(tmp_path)
+    corpus(tmp_path, [(np.zeros(10_000 + size, np.int16), "ab") for size in range(24)])
+    (config,) = blocks("trainers/f5-tts.md", "toml")
+    config = config.replace("data/my-voice_pinyin/", "").replace("text_function", "#")
+    (tmp_path / "config.toml").write_text(config)
+    _, make, total, _, position, symbols, save, load = blocks("trainers/f5-tts.md", "python")
+
+    def start(ranks, checkpoint, batch_size_type="frame", size=120):
+        monkeypatch.setenv("WORLD_SIZE", str(ranks))
+        monkeypatch.setenv("RANK", "0")
+        trainer = SimpleNamespace(
+            accelerator=SimpleNamespace(device="cpu", num_processes=ranks),
+            batch_size_type=batch_size_type,
+            batch_size_per_gpu=size,
+            max_samples=4,
+            grad_accumulation_steps=2,
+            epochs=10,
+        )
+        names = {"feeder": feeder, "tomli": tomllib, "self": trainer, **checkpoint}
+        exec(make + total + load + position, names)
+        return names, trainer.loader
+
+    names, loader = start(2, {"checkpoint": {}, "update": 7})
+    with loader:  # Three clips of 39 frames fit, so an epoch has 8 batches and 2 updates.
+        assert (names["total_updates"], names["skipped_epoch"]) == (8 // 2 * 10, 3)
+        _, names["batch"] = itertools.islice(loader, 2)
+        exec(symbols + save, names)
+    assert names["text_inputs"] == [["a", "b"]]
+
+    names, loader = start(1, {"checkpoint": names["checkpoint"]})
+    with loader:
+        loader.batch_sampler.set_epoch(names["skipped_epoch"])
+        rest = [(batch.epoch, len(batch.ids)) for batch in names["skipped_dataloader"]]
+    assert rest == [(3, 3)] * 4
+
+    with start(2, {"checkpoint": {}, "update": 0}, "sample", 6)[1] as loader:
+        assert [len(batch.ids) for batch in loader] == [6, 6]
