@@ -34,7 +34,7 @@ EXAMPLES = {
     "fields.md": {"toml": 3, "python": 1},
     "loader.md": {"python": 3},
     "mel-presets.md": {"toml": 1},
-    "multi-node.md": {"sh": 3},
+    "multi-node.md": {"sh": 3, "python": 1},
     "operations.md": {"sh": 4, "ini": 1},
     "prepared-data.md": {"python": 1},
     "recipes.md": {"toml": 10, "python": 3},

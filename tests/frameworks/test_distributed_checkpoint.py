@@ -12,8 +12,9 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 
 from tests.client.test_released_formats import STATE_1
-from tests.support.batches import numpy_loader, real_ids, run, unbroken
+from tests.support.batches import numpy_loader, real_ids, run, summary, unbroken
 from tests.support.corpora import clip_id, make_corpus, write_config
+from tests.support.docs import blocks
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -35,6 +36,24 @@ def test_a_new_loader_resumes_at_the_saved_step(tmp_path, daemon, caplog, count,
         assert (loader.epoch, loader.step) == divmod(count, 15)
         assert run(loader, 2 - loader.epoch) == unbroken(daemon.address, epochs=2)[count:]
     assert "discards" not in caplog.text
+
+
+@pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
+def test_the_example_in_the_docs_resumes_after_an_interruption(tmp_path, daemon):
+    (example,) = blocks("multi-node.md", "python")
+    names, seen = {"checkpoint": tmp_path / "run", "epochs": 2}, []
+
+    def train_step(batch):
+        seen.append(summary(batch))
+        if len(seen) == 28:
+            raise InterruptedError
+
+    with numpy_loader(daemon.address) as loader, pytest.raises(InterruptedError):
+        exec(example, names | {"loader": loader, "train_step": train_step})
+    with numpy_loader(daemon.address) as loader:
+        exec(example, names | {"loader": loader, "train_step": train_step})
+    expected = unbroken(daemon.address, epochs=2)
+    assert seen == expected[:28] + expected[25:]
 
 
 def test_several_layouts_and_a_pending_refresh_are_restored_on_a_grown_corpus(tmp_path, start):
