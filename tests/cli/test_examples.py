@@ -43,6 +43,8 @@ EXAMPLES = {
     # The pages in docs/trainers. `make trainers` runs them in the trainers' own code too.
     "checks.md": {"sh": 1},
     "f5-tts.md": {"toml": 1, "python": 8},
+    "gpt-sovits-s1.md": {"toml": 1, "python": 2},
+    "vits.md": {"toml": 2, "python": 5},
     "gpt-sovits.md": {"toml": 1, "python": 1},
     "hifi-gan.md": {"toml": 2, "python": 4},
     "matcha-tts.md": {"toml": 2, "python": 2},

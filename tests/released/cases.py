@@ -12,6 +12,8 @@ CORPORA = {
     "german": {"path": "german", "language": "de"},
     "glow-list": {"path": "glow.txt", "format": "glow-list"},
     "matcha-list": {"path": "matcha.txt"},
+    "vits-list": {"path": "matcha.txt", "format": "vits-list"},
+    "sovits-s1": {"path": "sovits-s1/6-name2semantic.tsv"},
     "scores": {"path": "scores", "format": "scores"},
     "conversion-list": {"path": "conversion.txt"},
     "empty": {"path": "empty", "format": "arrays", "optional": True},

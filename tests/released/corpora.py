@@ -76,6 +76,19 @@ def sovits(folder):
     write_rows(folder / "2-name2text.txt", rows)
 
 
+def sovits_first_stage(folder):
+    phone_rows, token_rows = [], [("item_name", "semantic_audio")]
+    for number in range(6):
+        name = f"s{number}.wav"
+        phones = text(name, 3).replace(" ", "")
+        phone_rows.append((name, " ".join(phones), None, "words"))
+        token_rows.append((name, " ".join(map(str, integers(name, 35 + 6 * number, 1024)))))
+        if number % 2:
+            files.write_torch(folder / "3-bert" / f"{name}.pt", floats(name, 1024, len(phones)))
+    write_rows(folder / "2-name2text.txt", phone_rows)
+    write_rows(folder / "6-name2semantic.tsv", token_rows)
+
+
 def toucan(folder):
     rows = []
     for number in range(6):
@@ -217,6 +230,7 @@ def write_all(root):
     predicted_mels(root / "ft_dataset", root / "long")
     arrays(root / "arrays")
     sovits(root / "sovits")
+    sovits_first_stage(root / "sovits-s1")
     toucan(root / "english")
     toucan(root / "german")
     shards(root / "shards")

@@ -17,6 +17,8 @@ from tests.released.cases import recipes
 FOLDER = Path(__file__).with_name("newer_values")
 
 RECIPES = {
+    **recipes("vits-single vits-multi", "vits-list", symbols="symbols.json"),
+    **recipes("sovits-s1", "sovits-s1", symbols="symbols.json"),
     **recipes("vocoder-fine-tuning vocoder-fine-tuning-whole", "long"),
 }
 

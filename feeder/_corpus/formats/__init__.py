@@ -24,7 +24,9 @@ from feeder._corpus.formats.trainers import (
     patterns,
     scores,
     sovits,
+    sovits_semantic,
     toucan,
+    vits_list,
     waveglow,
 )
 
@@ -44,6 +46,7 @@ RECORDING_FORMATS = (sovits.FORMAT, kaldi.FORMAT, webdataset.FORMAT)
 FORMATS = (
     *PREPARED_FORMATS,
     sovits.FORMAT,
+    sovits_semantic.FORMAT,
     kaldi.FORMAT,
     webdataset.FORMAT,
     librispeech.FORMAT,
@@ -55,5 +58,6 @@ FORMATS = (
     ljspeech.FORMAT,
     delimited.FORMAT,
     glow_list.FORMAT,
+    vits_list.FORMAT,
     folder.FORMAT,
 )
