@@ -192,6 +192,12 @@ def test_a_wrong_name_is_explained(define, read, format, error, message):
         read(format=format)
 
 
+def test_a_syntax_error_is_reported_with_its_line(define, read):
+    define("yield yield = 1")
+    with pytest.raises(SettingsError, match=r"Mine\.py, line 5: .*Correct that line"):
+        read()
+
+
 def test_a_reader_runs_once_until_its_source_changes(define, read):
     define(LIST_READER)
     assert list(read().texts) == list(read().texts) == ["One.", "Two."]
