@@ -4,6 +4,7 @@ Add cases, but change none.
 """
 
 import json
+import pickle
 
 import pytest
 
@@ -63,3 +64,13 @@ def test_a_key_file_of_version_1(tmp_path):
     keys = {"public": "p" * 40, "secret": "s" * 40, "daemon": "d" * 40}
     (tmp_path / "trainer.secret").write_text(json.dumps({"version": 1} | keys))
     assert {name: getattr(client_keys(tmp_path), name) for name in keys} == keys
+
+
+def test_a_batch_that_the_release_pickled():
+    batch = pickle.loads(
+        b"cfeeder._trainer.batch\nBatch\n((dVtext\n(lVGo.\naVNo.\nasccopy_reg\n_reconstr"
+        b"uctor\n(cfeeder._trainer.batch\nOrigin\nc__builtin__\ntuple\n((lVa\naVb\naI3\nI7"
+        b"\n(lI00\naI01\na(Vtext\ntttRtR."
+    )
+    assert (batch.ids, batch.epoch, batch.step, batch.repeated) == (["a", "b"], 3, 7, [False, True])
+    assert batch.as_tuple() == (batch["text"],) == (["Go.", "No."],)
