@@ -93,7 +93,7 @@ def _without_daemon(workload, corpus, options):
     from feeder._config.config import load_config
     from feeder._core.stopwatch import Stopwatch
     from feeder._server.arena import BlockAllocator
-    from feeder._server.plan_cache import JobLookahead
+    from feeder._server.plan_cache import BatchJobLookahead
     from feeder._stream.catalog import StreamCatalog
 
     folder = corpus.manifest.parent
@@ -105,7 +105,7 @@ def _without_daemon(workload, corpus, options):
     blocks = np.ones((2, largest + 4096), np.uint8)
 
     def build(thread):
-        count, frames, lookahead, began = 0, 0, JobLookahead(), time.perf_counter()
+        count, frames, lookahead, began = 0, 0, BatchJobLookahead(), time.perf_counter()
         while (elapsed := time.perf_counter() - began) < options.seconds:
             step = (count + thread * plan.steps // 2) % plan.steps
             job = lookahead.job(stream, epoch, plan, step, 0)

@@ -64,10 +64,10 @@ def make_copier(device: Any) -> Copier:
         import torch
 
         return CudaCopier(torch, device)
-    return PlainCopier(device)
+    return NonCudaCopier(device)
 
 
-class PlainCopier:
+class NonCudaCopier:
     """Turns a batch's arrays into NumPy arrays, or into tensors on any device except CUDA."""
 
     def __init__(self, device: Any) -> None:

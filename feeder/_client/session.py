@@ -15,7 +15,7 @@ from feeder._client.arguments import LoaderSource
 from feeder._client.batch import Batch, BatchMetadata
 from feeder._client.connection import Connection, PendingRequest, Response
 from feeder._client.cuda import CudaCopier
-from feeder._client.devices import Copier, PlainCopier, make_copier, reuse_large_blocks
+from feeder._client.devices import Copier, NonCudaCopier, make_copier, reuse_large_blocks
 from feeder._client.private_daemon import PrivateDaemon
 from feeder._core.errors import FeederError
 from feeder._core.keys import KeyFile
@@ -140,7 +140,7 @@ def _unpack(
         fields, repeated = assemble_fields(reply, finish_copy())
         return Batch(fields, BatchMetadata(reply.ids, epoch, step, repeated, reply.order))
 
-    if not (isinstance(copier, PlainCopier) and copier.stays_on_host):
+    if not (isinstance(copier, NonCudaCopier) and copier.stays_on_host):
         return finish
     batch = finish()  # on this thread, so that the trainer does not wait for it
     return lambda: batch

@@ -33,7 +33,7 @@ class AudioHeader(NamedTuple):
 
 
 class AudioInfo(NamedTuple):
-    """An audio file's format, position and version: all that is needed to read any part of it.
+    """An audio file's header, its byte range (if in an archive), and its size and mtime.
 
     The first five fields are those of `AudioHeader`.
     """

@@ -17,11 +17,11 @@ from feeder._core.arrays import Ints, Mask
 from feeder._core.errors import SettingsError
 from feeder._core.stopwatch import Stopwatch
 from feeder._core.user_code import UserCode
-from feeder._features.base import MISSING, Feature, LengthMatched, ValueField
+from feeder._features.base import MISSING, Feature, LengthMatchedFeature, ValueField
 from feeder._features.examples import ClipTable, Example, Examples, naming_clip_in_errors
 from feeder._features.stored import StoredFeature
 from feeder._io import batched_source
-from feeder._sampling.rng import Purpose
+from feeder._sampling.rng import RngPurpose
 from feeder._wire.frames import DTYPE_NAMES
 
 Field = PaddedField | StackedField | ValueField
@@ -34,7 +34,7 @@ Values = dict[str, Value]
 
 @dataclass(frozen=True)
 class BatchOptions:
-    """The options that apply to a whole batch: its crop, row order, function and tuple order."""
+    """A `BatchBuilder`'s cropper, sort field, user batch function and output tuple order."""
 
     crop: Cropper | None
     sort_by: str | None
@@ -206,8 +206,8 @@ def describe(builder: BatchBuilder) -> dict[str, dict[str, Any]]:
 
 
 def _reads_audio(feature: Feature) -> bool:
-    if isinstance(feature, StoredFeature | LengthMatched):
-        return isinstance(feature, LengthMatched) and _reads_audio(feature.inputs[0])
+    if isinstance(feature, StoredFeature | LengthMatchedFeature):
+        return isinstance(feature, LengthMatchedFeature) and _reads_audio(feature.inputs[0])
     return "audio" in feature.own_dependencies or any(map(_reads_audio, feature.inputs))
 
 
@@ -224,7 +224,7 @@ def _in_order(values: NDArray[Any] | list[str], order: Ints) -> Value:
 
 
 def _call_batch_function(code: UserCode, values: Values, examples: Examples) -> Values:
-    seed = int(examples.rng.per_row(Purpose.BATCH_FUNCTION)[0]) if examples.rng else 0
+    seed = int(examples.rng.per_row(RngPurpose.BATCH_FUNCTION)[0]) if examples.rng else 0
     result = code.call(values, np.random.default_rng(seed))
     result = values if result is None else result
     if not isinstance(result, Mapping):

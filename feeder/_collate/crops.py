@@ -14,13 +14,13 @@ from feeder._core.errors import SettingsError
 from feeder._dsp.waveform import reflect_positions
 from feeder._features.base import Feature
 from feeder._features.examples import BatchRng, Example
-from feeder._sampling.rng import Purpose
+from feeder._sampling.rng import RngPurpose
 
 ShortClips = Literal["keep", "pad", "reflect", "skip"]
 
 
-class CropInput(NamedTuple):
-    """What the cropper needs to know about one field."""
+class FieldToCrop(NamedTuple):
+    """A field to be cropped: its feature, the source that is cut, and the context to keep."""
 
     feature: Feature
     source: Feature  # the feature itself, or the samples that it is computed from
@@ -35,7 +35,7 @@ class Cropper:
 
     def __init__(
         self,
-        fields: Mapping[str, CropInput],
+        fields: Mapping[str, FieldToCrop],
         samples: int | None,
         frames: tuple[int, int] | None,
         short_clips: ShortClips,
@@ -89,11 +89,11 @@ class Cropper:
             }
         steps: int | Ints = most
         if rng and fewest < most:
-            extra = rng.per_step(Purpose.CROP_LENGTH) % (most - fewest + 1)
+            extra = rng.per_step(RngPurpose.CROP_LENGTH) % (most - fewest + 1)
             steps = fewest + extra.view(np.int64)
         first, last = self._starts(full_sizes, steps)
         choices = np.maximum(last + (1 - first), 1).view(np.uint64)
-        offset = (rng.per_row(Purpose.CROP_START) % choices).view(np.int64) if rng else 0 * last
+        offset = (rng.per_row(RngPurpose.CROP_START) % choices).view(np.int64) if rng else 0 * last
         start = first + offset
         if last.min() < first:
             centred = (first + last + 1) // 2
@@ -117,7 +117,7 @@ class Cropper:
         return last < first
 
     def _in_steps(
-        self, frames: tuple[int, int], fields: Mapping[str, CropInput], place: str
+        self, frames: tuple[int, int], fields: Mapping[str, FieldToCrop], place: str
     ) -> tuple[int, int]:
         """Convert frames of the first field that has frames to steps of the grid."""
         name = min(fields, key=lambda name: fields[name].feature.hop_length == 1)

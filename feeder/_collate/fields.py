@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._collate.crops import CropInput, Cropper, padded_slice
+from feeder._collate.crops import Cropper, FieldToCrop, padded_slice
 from feeder._core.arrays import Audio, Ints
 from feeder._core.errors import SettingsError
 from feeder._dsp.waveform import copy_frames
@@ -13,7 +13,7 @@ from feeder._features.base import Feature, SignalFeature
 from feeder._features.examples import ClipTable, Example, Examples
 from feeder._features.kinds.noise import NoiseFeature
 from feeder._features.settings import OutputSettings, PaddingSettings
-from feeder._sampling.rng import Purpose
+from feeder._sampling.rng import RngPurpose
 from feeder._wire.frames import dtype_named
 
 
@@ -63,10 +63,10 @@ class PaddedField:
         )
 
     @property
-    def cropped(self) -> CropInput | None:
+    def cropped(self) -> FieldToCrop | None:
         if self.sample_rate is None or not self._joins_crop:
             return None
-        return CropInput(self.feature, self.crop_source, self.padding.context)
+        return FieldToCrop(self.feature, self.crop_source, self.padding.context)
 
     def lengths(self, sizes: Ints) -> Ints:
         """The lengths in the batch, for spans of these sizes of `crop_source`."""
@@ -184,7 +184,7 @@ class RowWriter:
         copy_frames(values, row, lead)
         row[..., end:] = field.pad
         if field.output.masks and example.in_epoch:
-            generator = example.generator(Purpose.MASKS.format(field=field.name))
+            generator = example.generator(RngPurpose.MASKS.format(field=field.name))
             field.output.masks.apply(row[..., context : context + length], generator)
 
     def preload(self, example: Example) -> None:

@@ -19,7 +19,7 @@ from feeder._features.examples import Example, Examples, naming_clip_in_errors
 
 @dataclass(frozen=True)
 class BatchPlanGroup:
-    """The shared arrays of several batches that were planned together, which is cheaper."""
+    """The examples, crops and row order of several batches, planned together for speed."""
 
     examples: Examples
     edges: list[int]  # batch b has the examples from edges[b] to edges[b + 1]

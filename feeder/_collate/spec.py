@@ -8,7 +8,7 @@ from msgspec import Meta, Struct
 from msgspec.structs import replace
 
 from feeder._collate.builder import BatchBuilder, BatchOptions, Field
-from feeder._collate.crops import CropInput, Cropper, ShortClips
+from feeder._collate.crops import Cropper, FieldToCrop, ShortClips
 from feeder._collate.fields import PaddedField, StackedField
 from feeder._core.errors import SettingsError
 from feeder._core.settings import Pair, is_default, suggest
@@ -44,7 +44,7 @@ class BatchSettings(Struct, frozen=True, kw_only=True):
 
 
 class BatchSpec:
-    """What a stream's batches contain, as far as its settings say without any corpus."""
+    """A stream's parsed and validated field settings, from which its `BatchBuilder` is made."""
 
     def __init__(
         self, tables: Mapping[str, object], settings: BatchSettings, folder: Path, place: str
@@ -146,7 +146,7 @@ class BatchSpec:
             )
         return mode != "frames" and not needs_frames
 
-    def _make_cropper(self, fields: Mapping[str, CropInput], only_pads: bool) -> Cropper:
+    def _make_cropper(self, fields: Mapping[str, FieldToCrop], only_pads: bool) -> Cropper:
         settings = self.settings
         _check_same_speed(fields, self.place)
         frames = settings.crop_frames
@@ -191,7 +191,7 @@ class BatchSpec:
                 )
 
 
-def _check_same_speed(fields: Mapping[str, CropInput], place: str) -> None:
+def _check_same_speed(fields: Mapping[str, FieldToCrop], place: str) -> None:
     speeds = {
         name: {s for f in field.feature.walk() if isinstance(f, TransformedAudio) for s in f.speeds}
         for name, field in fields.items()

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
 
-from feeder._jit.vectors import LANES, Int, Pointer, Vector
+from feeder._jit.vectors import LANES, FloatVector, Int, Pointer
 
 # An FFT point is stored as a vector of real parts, followed by a vector of imaginary parts.
 POINT_FLOATS = 2 * LANES
@@ -21,8 +21,8 @@ POINT_FLOATS = 2 * LANES
 class ComplexVector:
     """One complex number in each SIMD lane, held as a real and an imaginary vector."""
 
-    re: Vector
-    im: Vector
+    re: FloatVector
+    im: FloatVector
 
     @classmethod
     def load(cls, point: Pointer) -> ComplexVector:

@@ -11,10 +11,10 @@ from feeder._jit.vectors import (
     FLOAT32,
     INT16,
     LANES,
+    FloatVector,
     Int,
     Pointer,
-    Variable,
-    Vector,
+    VectorVariable,
     loop,
     switch,
     vector_code,
@@ -88,7 +88,7 @@ def fill_segment(audio: Bytes, is_int16: bool, first: int, segment: Floats) -> N
 
 
 @vector_code
-def fill(row: Pointer, start: Int, stop: Int, value: Vector) -> None:
+def fill(row: Pointer, start: Int, stop: Int, value: FloatVector) -> None:
     for i in loop(start, stop, LANES):
         (row + i).store_first(stop - i, value)
 
@@ -99,14 +99,14 @@ def convert_sample(audio: Pointer, is_int16: Int, source: Int, target: Pointer, 
         (target + index).store_one(load_sample(audio, int16, source))
 
 
-def load_samples(audio: Pointer, int16: int, first: Int) -> Vector:
+def load_samples(audio: Pointer, int16: int, first: Int) -> FloatVector:
     """Load `LANES` samples at full scale 1.0, in vector code."""
     if int16:
         return (audio.cast(INT16) + first).load() * INT16_SCALE
     return (audio.cast(FLOAT32) + first).load()
 
 
-def load_sample(audio: Pointer, int16: int, position: Int) -> Vector:
+def load_sample(audio: Pointer, int16: int, position: Int) -> FloatVector:
     """Load one sample into every lane at full scale 1.0, in vector code."""
     if int16:
         return (audio.cast(INT16) + position).broadcast() * INT16_SCALE
@@ -130,8 +130,8 @@ def _convert_vectors(
 
 
 @vector_code
-def _subtract_previous(samples: Pointer, count: Int, coefficient: Vector) -> None:
-    previous = Variable(samples)
+def _subtract_previous(samples: Pointer, count: Int, coefficient: FloatVector) -> None:
+    previous = VectorVariable(samples)
     for i in loop(0, count, LANES):
         current = (samples + i).load_first(count - i)
         delayed = previous.get().shuffle(current, range(LANES - 1, 2 * LANES - 1))

@@ -15,7 +15,7 @@ from feeder._dsp.resampling import Resampler, resample, resample_all, resampled_
 from feeder._features.base import MISSING, Feature
 from feeder._features.examples import Example, Examples
 from feeder._features.transforms import AudioTransform
-from feeder._sampling.rng import Purpose
+from feeder._sampling.rng import RngPurpose
 
 _FILTER_MARGIN = 256  # in samples of the lower rate
 
@@ -183,6 +183,6 @@ class TransformedAudio(Feature):
     def compute(self, example: Example) -> Audio:
         audio = self.inputs[0].get(example)
         for position, transform in enumerate(self._transforms):
-            purpose = Purpose.TRANSFORM.format(position=position)
+            purpose = RngPurpose.TRANSFORM.format(position=position)
             audio = transform.apply(audio, self.sample_rate, example, purpose)
         return audio

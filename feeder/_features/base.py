@@ -160,8 +160,8 @@ class SignalFeature(Feature):
         return int(self.frames(np.array([samples]))[0])
 
 
-class LengthMatched(Feature):
-    """Gives a feature the length of another, by cutting it or repeating its last frame."""
+class LengthMatchedFeature(Feature):
+    """Trims a feature, or repeats its last frame, to match another feature's length."""
 
     store_tag = "Fitted"
 

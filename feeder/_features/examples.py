@@ -18,8 +18,8 @@ from feeder._sampling.rng import keyed_uint64s
 Dependency = Literal["audio", "arrays", "tokens", "columns"]
 
 
-class ClipArray(Protocol):
-    """One named array of the corpora, which some clips have. Time is its last axis."""
+class PrecomputedArrayReader(Protocol):
+    """The interface for reading one precomputed array, such as "mel", for any clip."""
 
     dtype: np.dtype[Any]
     lengths: Ints  # -1 where a clip lacks it
@@ -42,7 +42,7 @@ class ClipTable(Protocol):
     has_audio: Mask
     symbols: Sequence[str]
     symbol_ids: Mapping[str, int]
-    arrays: Mapping[str, ClipArray]
+    arrays: Mapping[str, PrecomputedArrayReader]
 
     def id(self, clip: int) -> str: ...
 

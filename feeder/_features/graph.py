@@ -10,7 +10,7 @@ from feeder._core.errors import SettingsError
 from feeder._core.settings import digest, suggest
 from feeder._core.user_code import UserCode
 from feeder._features.audio import ClipAudio, ResampledAudio, TransformedAudio
-from feeder._features.base import Feature, LengthMatched
+from feeder._features.base import Feature, LengthMatchedFeature
 from feeder._features.examples import ClipTable
 from feeder._features.settings import AudioSettings, LengthMatchSettings, SourceFieldSettings
 from feeder._features.spec import FieldSpec
@@ -181,7 +181,9 @@ class FeatureGraph:
 
     def _make_feature(self, spec: FeatureSpec) -> Feature:
         feature, name = spec.make_feature(self), spec[LengthMatchSettings].length_of
-        return LengthMatched(feature, self.input(spec, "length_of", name)) if name else feature
+        return (
+            LengthMatchedFeature(feature, self.input(spec, "length_of", name)) if name else feature
+        )
 
     def _make_audio(self, spec: FieldSpec) -> Feature:
         name, rate = spec[SourceFieldSettings].of, spec.sample_rate

@@ -1,9 +1,18 @@
 """Transposes square tiles of `LANES` by `LANES` values in SIMD registers."""
 
-from feeder._jit.vectors import FLOAT32, INT16, LANES, Int, Pointer, Vector, switch, vector_code
+from feeder._jit.vectors import (
+    FLOAT32,
+    INT16,
+    LANES,
+    FloatVector,
+    Int,
+    Pointer,
+    switch,
+    vector_code,
+)
 
 
-def transpose(tile: list[Vector]) -> list[Vector]:
+def transpose(tile: list[FloatVector]) -> list[FloatVector]:
     """Transpose a tile by swapping its off-diagonal blocks, for blocks of each size in turn."""
     block = LANES // 2
     while block:

@@ -1,7 +1,7 @@
 """A small language for SIMD loops, which Numba cannot be relied on to vectorise by itself.
 
 A function marked `@vector_code` runs once, at compile time, with placeholders for its arguments.
-Each operation on an `Int`, a `Vector` or a `Pointer` emits portable LLVM instructions. So Python's
+Each operation on an `Int`, a `FloatVector` or a `Pointer` emits portable LLVM instructions. So Python's
 own loops, lists and calls are unrolled and cost nothing, while `loop`, `when` and `switch` emit the
 control flow that happens at run time. A lane is one element of a vector.
 """
@@ -30,22 +30,22 @@ _INT_VECTOR = ir.VectorType(_I32, LANES)
 _FUSE = ("contract",)  # This flag allows fused multiply-adds, and no other change of rounding.
 
 
-def vector_code(function: Callable[..., Vector | None]) -> Callable[..., Any]:
+def vector_code(function: Callable[..., FloatVector | None]) -> Callable[..., Any]:
     """Mark a function that is written in this language, so that native code can call it.
 
     An array argument arrives as a `Pointer`, an integer or bool as an `Int`, and a float in every
-    lane of a `Vector`. If the function returns a `Vector`, the caller gets its first lane.
+    lane of a `FloatVector`. If the function returns a `FloatVector`, the caller gets its first lane.
     """
     returns = types.void if function.__annotations__["return"] is None else types.float32
 
     def generate(context: Any, builder: Any, signature: Any, values: Sequence[Any]) -> Any:
-        def wrap(kind: Any, value: Any) -> Pointer | Vector | Int:
+        def wrap(kind: Any, value: Any) -> Pointer | FloatVector | Int:
             if isinstance(kind, types.Array):
                 data = context.make_array(kind)(context, builder, value).data
                 return Pointer(builder, data, context.get_data_type(kind.dtype))
             if isinstance(kind, types.Float):
                 scalar = context.cast(builder, value, kind, types.float32)
-                return Vector(builder, _broadcast(builder, scalar))
+                return FloatVector(builder, _broadcast(builder, scalar))
             return Int(builder, context.cast(builder, value, kind, types.int64))
 
         arguments = cgutils.unpack_tuple(builder, values[0])
@@ -60,7 +60,7 @@ def vector_code(function: Callable[..., Vector | None]) -> Callable[..., Any]:
 
 
 class Int:
-    """A 64-bit integer in vector code, whose value is known only at run time.
+    """A compile-time placeholder for an int64 in a SIMD kernel; its operators emit LLVM IR.
 
     Comparisons give 0 or 1.
     """
@@ -92,50 +92,50 @@ class Int:
         raise TypeError("this value is not known until run time: use `when` or `switch`")
 
 
-class Vector:
-    """A SIMD register of `LANES` float32 values in vector code."""
+class FloatVector:
+    """A compile-time placeholder for a float32 SIMD register; its operators emit LLVM IR."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value
 
-    def __add__(self, other: Vector | float) -> Vector:
+    def __add__(self, other: FloatVector | float) -> FloatVector:
         return self._new(self.builder.fadd(self.value, _vector(other), flags=_FUSE))
 
-    def __sub__(self, other: Vector | float) -> Vector:
+    def __sub__(self, other: FloatVector | float) -> FloatVector:
         return self._new(self.builder.fsub(self.value, _vector(other), flags=_FUSE))
 
-    def __mul__(self, other: Vector | float) -> Vector:
+    def __mul__(self, other: FloatVector | float) -> FloatVector:
         return self._new(self.builder.fmul(self.value, _vector(other), flags=_FUSE))
 
-    def __truediv__(self, other: Vector) -> Vector:
+    def __truediv__(self, other: FloatVector) -> FloatVector:
         return self._new(self.builder.fdiv(self.value, other.value))
 
-    def __neg__(self) -> Vector:
+    def __neg__(self) -> FloatVector:
         return self._new(self.builder.fsub(_vector(-0.0), self.value, flags=_FUSE))
 
-    def sqrt(self) -> Vector:
+    def sqrt(self) -> FloatVector:
         return self._new(_call(self.builder, f"llvm.sqrt.v{LANES}f32", _VECTOR, self.value))
 
-    def at_least(self, limit: Vector) -> Vector:
+    def at_least(self, limit: FloatVector) -> FloatVector:
         """Return the greater value in each lane. NaN stays NaN."""
         below = self.builder.fcmp_ordered("<", self.value, limit.value)
         return self._new(self.builder.select(below, limit.value, self.value))
 
-    def at_most(self, limit: Vector) -> Vector:
+    def at_most(self, limit: FloatVector) -> FloatVector:
         """Return the smaller value in each lane. NaN stays NaN."""
         above = self.builder.fcmp_ordered(">", self.value, limit.value)
         return self._new(self.builder.select(above, limit.value, self.value))
 
-    def replace_zeros(self, other: Vector) -> Vector:
+    def replace_zeros(self, other: FloatVector) -> FloatVector:
         is_zero = self.builder.fcmp_ordered("==", self.value, _vector(0.0))
         return self._new(self.builder.select(is_zero, other.value, self.value))
 
-    def shuffle(self, other: Vector, lanes: Sequence[int]) -> Vector:
+    def shuffle(self, other: FloatVector, lanes: Sequence[int]) -> FloatVector:
         """Pick lanes from this vector followed by `other`."""
         picks = ir.Constant(_INT_VECTOR, list(lanes))
         return self._new(self.builder.shuffle_vector(self.value, other.value, picks))
 
-    def split_exponent(self) -> tuple[Vector, Vector]:
+    def split_exponent(self) -> tuple[FloatVector, FloatVector]:
         """Return (m, e), where this positive value is m * 2**e and m lies between √½ and √2."""
         builder = self.builder
         sqrt_half, mantissa_bits = (_INT_VECTOR([n] * LANES) for n in (0x3F3504F3, 23))
@@ -144,12 +144,12 @@ class Vector:
         mantissa = builder.bitcast(builder.sub(bits, builder.shl(exponent, mantissa_bits)), _VECTOR)
         return self._new(mantissa), self._new(builder.sitofp(exponent, _VECTOR))
 
-    def _new(self, value: Any) -> Vector:
-        return Vector(self.builder, value)
+    def _new(self, value: Any) -> FloatVector:
+        return FloatVector(self.builder, value)
 
 
 class IntVector:
-    """A SIMD register of `LANES` int32 values in vector code. Its arithmetic wraps around."""
+    """A compile-time placeholder for an int32 SIMD register. Its arithmetic wraps around."""
 
     def __init__(self, builder: Any, value: Any) -> None:
         self.builder, self.value = builder, value
@@ -171,8 +171,8 @@ class IntVector:
         return IntVector(builder, builder.select(is_less, _INT_VECTOR(None), self.value))
 
 
-class Variable:
-    """A `Vector` that can be reassigned inside a run-time loop, such as a running sum.
+class VectorVariable:
+    """A SIMD value that a generated loop can reassign, such as a running sum.
 
     It starts at zero.
     """
@@ -182,15 +182,15 @@ class Variable:
         self._builder = argument.builder
         self._slot = cgutils.alloca_once_value(self._builder, _vector(0.0))
 
-    def get(self) -> Vector:
-        return Vector(self._builder, self._builder.load(self._slot))
+    def get(self) -> FloatVector:
+        return FloatVector(self._builder, self._builder.load(self._slot))
 
-    def set(self, vector: Vector) -> None:
+    def set(self, vector: FloatVector) -> None:
         self._builder.store(vector.value, self._slot)
 
 
 class Pointer:
-    """A pointer into a contiguous array in vector code.
+    """A compile-time placeholder for an array pointer in a SIMD kernel; it emits LLVM IR.
 
     `pointer + n` points `n` elements further. The array may have any alignment, unless a method
     says otherwise.
@@ -210,15 +210,15 @@ class Pointer:
         """Load one int64 element."""
         return Int(self.builder, (self + index)._read(_I64))
 
-    def broadcast(self, index: Int | int = 0) -> Vector:
+    def broadcast(self, index: Int | int = 0) -> FloatVector:
         """Load one element into every lane, as float32."""
         return self._to_float(_broadcast(self.builder, (self + index)._read(self.element)))
 
-    def load(self) -> Vector:
+    def load(self) -> FloatVector:
         """Load `LANES` elements, as float32."""
         return self._to_float(self._read(ir.VectorType(self.element, LANES)))
 
-    def load_float16(self) -> Vector:
+    def load_float16(self) -> FloatVector:
         """Load float16 values using bit operations, since some processors cannot convert them."""
         builder = self.builder
 
@@ -232,22 +232,22 @@ class Pointer:
         finite, infinite = builder.bitcast(scaled, _INT_VECTOR), builder.or_(size, full(0x7F800000))
         sign = builder.and_(bits, full(-(2**31)))
         value = builder.or_(builder.select(is_finite, finite, infinite), sign)
-        return Vector(builder, builder.bitcast(value, _VECTOR))
+        return FloatVector(builder, builder.bitcast(value, _VECTOR))
 
-    def store(self, vector: Vector) -> None:
+    def store(self, vector: FloatVector) -> None:
         self.builder.store(vector.value, self._as(_VECTOR), align=1)
 
-    def store_one(self, vector: Vector) -> None:
+    def store_one(self, vector: FloatVector) -> None:
         """Store the first lane."""
         self.builder.store(_first_lane(vector), self.pointer, align=1)
 
-    def load_first(self, count: Int) -> Vector:
+    def load_first(self, count: Int) -> FloatVector:
         """Load `count` lanes at most, and zeros for the rest, whose memory is not touched."""
         name = f"llvm.masked.load.v{LANES}f32.p0v{LANES}f32"
         arguments = self._as(_VECTOR), _I32(1), _mask(count), _vector(0.0)
-        return Vector(self.builder, _call(self.builder, name, _VECTOR, *arguments))
+        return FloatVector(self.builder, _call(self.builder, name, _VECTOR, *arguments))
 
-    def store_first(self, count: Int, vector: Vector) -> None:
+    def store_first(self, count: Int, vector: FloatVector) -> None:
         """Store `count` lanes at most."""
         name = f"llvm.masked.store.v{LANES}f32.p0v{LANES}f32"
         arguments = vector.value, self._as(_VECTOR), _I32(1), _mask(count)
@@ -271,9 +271,9 @@ class Pointer:
         arguments = self._as(ir.IntType(8)), for_reading, to_level_2, as_data
         _call(self.builder, "llvm.prefetch.p0i8", ir.VoidType(), *arguments)
 
-    def _to_float(self, value: Any) -> Vector:
+    def _to_float(self, value: Any) -> FloatVector:
         is_float = self.element == FLOAT32
-        return Vector(self.builder, value if is_float else self.builder.sitofp(value, _VECTOR))
+        return FloatVector(self.builder, value if is_float else self.builder.sitofp(value, _VECTOR))
 
     def _read(self, kind: Any) -> Any:
         return self.builder.load(self._as(kind), align=1)
@@ -313,11 +313,11 @@ def _int(number: Int | int) -> Any:
     return number.value if isinstance(number, Int) else _I64(int(number))
 
 
-def _vector(number: Vector | float) -> Any:
-    return number.value if isinstance(number, Vector) else _VECTOR([float(number)] * LANES)
+def _vector(number: FloatVector | float) -> Any:
+    return number.value if isinstance(number, FloatVector) else _VECTOR([float(number)] * LANES)
 
 
-def _first_lane(vector: Vector) -> Any:
+def _first_lane(vector: FloatVector) -> Any:
     return vector.builder.extract_element(vector.value, _I32(0))
 
 

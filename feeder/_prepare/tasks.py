@@ -19,7 +19,7 @@ from feeder._stream.stream import Stream
 
 @dataclass
 class RequiredEntries:
-    """The clips for which one stream needs a stored feature, and those that the store lacks.
+    """The clips that need one stored feature in a stream, and those still to be computed.
 
     Entries that an earlier stream needs too are left out, so that each is made only once.
     """

@@ -12,7 +12,7 @@ import numpy as np
 from feeder._core.arrays import Ints
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
-from feeder._sampling.rng import Purpose
+from feeder._sampling.rng import RngPurpose
 from feeder._sampling.selection import Draws
 
 # The longest draw of a length class is at most this many times as long as the shortest.
@@ -85,7 +85,7 @@ def assign_to_ranks(
     rows, is_filler, batch_sizes = Draws.join(parts), np.concatenate(filler), np.concatenate(sizes)
 
     if shuffle_steps:
-        step_order = context.permutation(steps.sum(), Purpose.STEP_ORDER)
+        step_order = context.permutation(steps.sum(), RngPurpose.STEP_ORDER)
     else:
         step_order = np.arange(steps.sum())
     if total_steps < len(step_order):  # `drop_last` removes the steps that would come last
@@ -166,7 +166,7 @@ def _drop_last(context: SamplerContext, bucket: BatchedDraws, multiple: int) -> 
     # Random draws are dropped, and later ones move up. Those still fit: length classes go from
     # long to short, and other orders either have one batch size or are not shuffled, in which case
     # they lose their last draws.
-    keep = np.sort(context.permutation(len(bucket.draws), Purpose.DROP_LAST)[: ends[-1]])
+    keep = np.sort(context.permutation(len(bucket.draws), RngPurpose.DROP_LAST)[: ends[-1]])
     if context.sums_lengths and context.settings.shuffle:
         # Here each row has a limit of its own. So draws move up in the order of their lengths,
         # and each row gets a draw that is no longer than the one it had.

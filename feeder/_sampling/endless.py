@@ -7,7 +7,7 @@ import numpy as np
 
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
-from feeder._sampling.rng import Purpose, permutation
+from feeder._sampling.rng import RngPurpose, permutation
 from feeder._sampling.selection import Draws
 from feeder._wire.address import EpochLayout
 
@@ -23,7 +23,7 @@ def plan_endless(context: SamplerContext) -> EpochPlan:
     for number in range(first_pass, first_pass + (skipped + max(count, 1) - 1) // pass_size + 1):
         # Each epoch size has its own sequence. Otherwise a change of the size could move a run
         # backwards in the sequence, and it would get the same batches again.
-        order = permutation(pass_size, seed, Purpose.ENDLESS_PASS, number % 2**32, epoch_size)
+        order = permutation(pass_size, seed, RngPurpose.ENDLESS_PASS, number % 2**32, epoch_size)
         passes.append(context.selector.draw(seed, number, np.inf)[order])
     draws = Draws.join(passes)[skipped : skipped + count]
     draws = Draws(served + np.arange(count), draws.clips, draws.max_seconds)

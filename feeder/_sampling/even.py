@@ -17,7 +17,7 @@ from feeder._sampling.batching import (
 )
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
-from feeder._sampling.rng import Purpose, keyed_uint64s, top_bits
+from feeder._sampling.rng import RngPurpose, keyed_uint64s, top_bits
 from feeder._sampling.selection import Draws, occurrences
 
 
@@ -36,7 +36,7 @@ def plan_even(context: SamplerContext) -> EpochPlan:
 
 def _in_shuffled_passes(context: SamplerContext, draws: Draws) -> Draws:
     """Shuffle so that no clip repeats before the rest of its group has come, under any layout."""
-    random = keyed_uint64s(draws.numbers, context.seed, context.epoch, Purpose.EVEN_PASSES)
+    random = keyed_uint64s(draws.numbers, context.seed, context.epoch, RngPurpose.EVEN_PASSES)
     keys = occurrences(draws.clips) << 32 | top_bits(random, 32)
     return draws[np.argsort(keys, kind="stable")]
 
@@ -48,7 +48,7 @@ def _round_robin(context: SamplerContext, draws: Draws, ends: Ints, count: int) 
     round_size = np.count_nonzero(remaining)
     rounds = occurrences(groups)
     shuffles = np.searchsorted(ends[ends % round_size == 0] // round_size, rounds, side="right")
-    purpose = Purpose.EVEN_ROUND.format(number=context.layout_index)
+    purpose = RngPurpose.EVEN_ROUND.format(number=context.layout_index)
     random = keyed_uint64s(shuffles * len(remaining) + groups, context.seed, context.epoch, purpose)
     # After a change of layout, some groups are one clip behind. They go first, so that none of
     # them falls further behind.
@@ -58,5 +58,5 @@ def _round_robin(context: SamplerContext, draws: Draws, ends: Ints, count: int) 
     positions = np.arange(count)
     batch_starts = np.concatenate([[0], ends])[np.searchsorted(ends, positions, side="right")]
     round_starts = positions - (positions - batch_starts) % round_size
-    keys = round_starts << 32 | context.random_keys(count, Purpose.EVEN_ROWS)
+    keys = round_starts << 32 | context.random_keys(count, RngPurpose.EVEN_ROWS)
     return draws[order[np.argsort(keys, kind="stable")]]

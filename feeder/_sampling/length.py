@@ -17,7 +17,7 @@ from feeder._sampling.batching import (
 )
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
-from feeder._sampling.rng import Purpose
+from feeder._sampling.rng import RngPurpose
 from feeder._sampling.selection import Draws, Seconds, occurrences
 from feeder._sampling.simple import plan_random
 from feeder._sampling.summed import batch_by_sum, batch_in_corpus_order
@@ -56,7 +56,7 @@ def _batch_in_classes(
         class_starts = np.searchsorted(own_max_rows, own_max_rows)
         max_rows, ends = own_max_rows, cut_greedily(own_max_rows)
 
-    keys = context.random_keys(len(draws), Purpose.LENGTH_CLASS_ORDER)
+    keys = context.random_keys(len(draws), RngPurpose.LENGTH_CLASS_ORDER)
     # If a clip has n draws, the k-th goes into the k-th of n parts of its class. This keeps
     # copies of one clip out of the same batch.
     if (copies := np.bincount(draws.clips)).max(initial=0) > 1:

@@ -10,7 +10,7 @@ from feeder._sampling.selection import Draws, Seconds
 
 
 class PlannedRows(NamedTuple):
-    """The clips that an epoch plan puts in a batch, with one value for each row."""
+    """One planned batch as parallel arrays: each row's clip, draw number and filler flag."""
 
     clips: Ints
     draws: Ints  # the number of each row's draw, which seeds its crop and augmentation

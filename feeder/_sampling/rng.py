@@ -19,8 +19,8 @@ _ROUNDS = (
 )
 
 
-class Purpose:
-    """Names each use of random numbers, so that every use gets independent ones from one seed.
+class RngPurpose:
+    """Labels hashed into the seed, so that shuffling, cropping and so on are independent.
 
     Each value is hashed into a seed. Changing one would change the batches of saved runs.
     """

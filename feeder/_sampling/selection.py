@@ -16,7 +16,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints, Mask
-from feeder._sampling.rng import Purpose, random_uint64s, top_bits
+from feeder._sampling.rng import RngPurpose, random_uint64s, top_bits
 
 Seconds = NDArray[np.float64]
 
@@ -89,7 +89,7 @@ class ClipSelector:
     def draw(self, seed: int, epoch: int, max_seconds: float) -> Draws:
         """Return an epoch's draws, without those that can only be a clip over `max_seconds`."""
         sizes, counts, starts = self._group_sizes, self._draw_counts, self._group_starts
-        first_offsets = top_bits(random_uint64s(len(sizes), seed, Purpose.DRAW_OFFSET), 63)
+        first_offsets = top_bits(random_uint64s(len(sizes), seed, RngPurpose.DRAW_OFFSET), 63)
         offsets = (first_offsets % sizes + epoch % sizes * (counts % sizes)) % sizes
         is_too_long = self.seconds[self._sorted_clips] > max_seconds
         first_that_fits = np.add.reduceat(is_too_long, starts, dtype=int)

@@ -5,7 +5,7 @@ import numpy as np
 from feeder._sampling.batching import BatchedDraws, cut_greedily, plan_buckets
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
-from feeder._sampling.rng import Purpose
+from feeder._sampling.rng import RngPurpose
 from feeder._sampling.selection import Draws, occurrences
 
 
@@ -23,7 +23,7 @@ def _batch_shuffled(context: SamplerContext, draws: Draws, clip_count: int) -> B
     draws = context.without_served(draws)
     if not context.settings.shuffle:
         return _cut(context, draws.in_corpus_order())
-    return _cut(context, draws[context.permutation(len(draws), Purpose.DRAW_ORDER)])
+    return _cut(context, draws[context.permutation(len(draws), RngPurpose.DRAW_ORDER)])
 
 
 def _batch_sorted(context: SamplerContext, draws: Draws, clip_count: int) -> BatchedDraws:

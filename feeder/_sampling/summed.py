@@ -21,7 +21,7 @@ from feeder._sampling.batching import (
     split_batches,
 )
 from feeder._sampling.context import SamplerContext
-from feeder._sampling.rng import Purpose
+from feeder._sampling.rng import RngPurpose
 from feeder._sampling.selection import Draws, Seconds
 
 # A sum that equals the budget must fit, however it was rounded. This is less than one sample.
@@ -115,7 +115,7 @@ def _cut_groups(context: SamplerContext, descending: Seconds, repeats: int) -> t
 
 def _shuffle_classes(context: SamplerContext, sizes: Ints, rows: Ints) -> Ints:
     """Return the order of the sorted draws, for classes of `sizes` draws in batches of `rows`."""
-    keys = context.random_keys(int(sizes.sum()), Purpose.LENGTH_CLASS_ORDER)
+    keys = context.random_keys(int(sizes.sum()), RngPurpose.LENGTH_CLASS_ORDER)
     order = np.arange(len(keys))
     for end, size, count in zip(sizes.cumsum(), sizes, rows, strict=True):
         part = slice(end - size, end)

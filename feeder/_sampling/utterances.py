@@ -4,7 +4,7 @@ import numpy as np
 
 from feeder._core.arrays import Ints, UInt64s
 from feeder._sampling.plan import EpochPlan
-from feeder._sampling.rng import Purpose, keyed_uint64s, top_bits
+from feeder._sampling.rng import RngPurpose, keyed_uint64s, top_bits
 from feeder._sampling.selection import Draws, Seconds
 
 
@@ -25,8 +25,8 @@ class UtteranceSampler:
         """Turn a plan whose rows are speakers into a plan with `count` clips for each of them."""
         count, speakers = self.count, plan.draws.clips
         numbers = plan.draws.numbers[:, None] * count + np.arange(count)
-        for_choice = keyed_uint64s(numbers, seed, epoch, Purpose.UTTERANCE_CHOICE)
-        for_order = keyed_uint64s(numbers, seed, epoch, Purpose.UTTERANCE_ORDER)
+        for_choice = keyed_uint64s(numbers, seed, epoch, RngPurpose.UTTERANCE_CHOICE)
+        for_order = keyed_uint64s(numbers, seed, epoch, RngPurpose.UTTERANCE_ORDER)
         picks = _sample_without_replacement(self._clip_counts[speakers], for_choice)
         picks = np.take_along_axis(picks, np.argsort(for_order, kind="stable"), axis=1)
         clips = self._clips_by_speaker[self._starts[speakers, None] + picks].ravel()

@@ -22,7 +22,7 @@ _MAX_OLD_STREAM_VERSIONS = 8
 _PLAN_CACHE_BYTES = 64 * 2**20
 _MIN_PLANS, _MAX_PLANS = 8, 256
 
-# How many steps and rows `JobLookahead` plans in one call.
+# How many steps and rows `BatchJobLookahead` plans in one call.
 _FIRST_LOOKAHEAD_STEPS, _MAX_LOOKAHEAD_STEPS = 4, 32
 _MAX_LOOKAHEAD_ROWS = 512
 # A job that nobody asks for is dropped once this many newer ones have been planned.
@@ -42,7 +42,7 @@ class PlanCache:
         self._plans: _AsyncLruCache[EpochPlan] = _AsyncLruCache(self._planners)
         self._latest_before_refresh = dict(catalog.latest)
         # Replaced whenever a stream version may have been dropped, which its jobs would keep alive.
-        self.lookahead = JobLookahead()
+        self.lookahead = BatchJobLookahead()
 
     def get_if_ready(self, epoch: EpochAddress) -> tuple[Stream, EpochPlan] | None:
         """Returns an epoch's stream and plan, or None if either has to be computed first."""
@@ -55,7 +55,7 @@ class PlanCache:
             return stream
         stream = await self._old_streams.get(version, partial(self.catalog.restore, version))
         self._old_streams.trim(_MAX_OLD_STREAM_VERSIONS)
-        self.lookahead = JobLookahead()
+        self.lookahead = BatchJobLookahead()
         return stream
 
     async def get_plan(self, stream: Stream, epoch: EpochAddress) -> EpochPlan:
@@ -67,7 +67,7 @@ class PlanCache:
         """Scans the corpora again, and returns the stream version that the trainer moves to."""
         # Runs that stay on the version that was the latest go on without waiting for the indexer.
         self._latest_before_refresh = dict(self.catalog.latest)
-        self.lookahead = JobLookahead()
+        self.lookahead = BatchJobLookahead()
         loop = asyncio.get_running_loop()
         return await loop.run_in_executor(self._indexer, refresh, self.catalog, request)
 
@@ -90,8 +90,8 @@ class PlanCache:
         return self._old_streams.find(version)
 
 
-class JobLookahead:
-    """Plans a rank's next batches together with the requested one, which costs almost nothing more.
+class BatchJobLookahead:
+    """Plans a rank's next few batches along with the requested one, and caches the jobs.
 
     It looks further ahead while the rank asks for consecutive steps. It is not thread-safe.
     """

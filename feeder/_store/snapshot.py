@@ -47,7 +47,7 @@ class MappedFile(NamedTuple):
 
 @dataclass(frozen=True)
 class CollectionSnapshot:
-    """A read-only view of one collection in the feature store, as it was at one moment.
+    """A read-only view of one feature's arrays in the feature store, at one moment.
 
     Entries are addressed by their row number. They stay readable when the files are pruned.
     """

@@ -17,7 +17,7 @@ from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.columns import name_hashes
 from feeder._corpus.index.index import CorpusIndex
 from feeder._features.base import MISSING
-from feeder._features.examples import ClipArray
+from feeder._features.examples import PrecomputedArrayReader
 from feeder._io.batched_source import CLIP_LOCATION, UNSUPPORTED, ClipLocations
 from feeder._io.source import open_file
 from feeder._stream.tokenizer import TokenColumn
@@ -72,8 +72,8 @@ class StreamClipTable:
         self.has_audio = np.concatenate([np.full(len(c.index), c.index.has_audio) for c in corpora])
         indexes = {corpus.name: corpus.index for corpus in corpora}
         names = dict.fromkeys(name for index in indexes.values() for name in index.arrays)
-        self.arrays: Mapping[str, ClipArray] = {
-            name: ConcatenatedArray(name, indexes) for name in names
+        self.arrays: Mapping[str, PrecomputedArrayReader] = {
+            name: MultiCorpusArrayReader(name, indexes) for name in names
         }
 
     def __len__(self) -> int:
@@ -227,10 +227,10 @@ class StreamClipTable:
         return is_taken
 
 
-class ConcatenatedArray:
-    """Reads the precomputed array of one name, such as "mel", from any of a stream's corpora.
+class MultiCorpusArrayReader:
+    """Reads one named precomputed array, such as "mel", from any of a stream's corpora.
 
-    It implements the `ClipArray` protocol. Some of the corpora may lack the array.
+    It implements the `PrecomputedArrayReader` protocol. Some of the corpora may lack the array.
     """
 
     def __init__(self, name: str, indexes: Mapping[str, CorpusIndex]) -> None:

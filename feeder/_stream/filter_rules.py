@@ -20,7 +20,7 @@ from feeder._features.kinds.array import CorpusArray
 from feeder._features.kinds.column import ColumnField
 from feeder._features.kinds.durations import OutlierSettings
 from feeder._features.kinds.speaker import SpeakerField
-from feeder._features.kinds.tokens import TextTokenIds
+from feeder._features.kinds.tokens import TextTokenIdsFeature
 from feeder._features.stored import StoredFeature
 from feeder._stream.clips import BUILT_IN_COLUMNS, UNKNOWN_ID, StreamClipTable
 from feeder._stream.sampler import sampler_lengths
@@ -118,7 +118,7 @@ def _field_rules(table: StreamClipTable, builder: BatchBuilder, place: str) -> I
     """Reject the clips for which one of the stream's fields cannot be made."""
     fields = builder.all_fields
     features = [feature for top in builder.features.values() for feature in top.walk()]
-    if any(isinstance(feature, TextTokenIds) for feature in features):
+    if any(isinstance(feature, TextTokenIdsFeature) for feature in features):
         yield FilterRule("without text", table.token_counts == 0, table.id)
         yield FilterRule(
             "with symbols that the table lacks",

@@ -12,7 +12,7 @@ from feeder._core.settings import suggest
 from feeder._core.stopwatch import Stopwatch
 from feeder._features.audio import ClipAudio
 from feeder._features.base import ValueField
-from feeder._features.examples import ClipArray
+from feeder._features.examples import PrecomputedArrayReader
 from feeder._features.kinds.column import ColumnField
 from feeder._features.kinds.speaker import SpeakerField
 from feeder._stream.clips import StreamClipTable
@@ -37,7 +37,7 @@ class InferClipTable:
         needs_speaker_ids: bool,
     ) -> None:
         self.symbols, self.symbol_ids = stream_table.symbols, stream_table.symbol_ids
-        self.arrays: Mapping[str, ClipArray] = {}
+        self.arrays: Mapping[str, PrecomputedArrayReader] = {}
         self._items = items
         self._given = {key for key in ("text", "audio", "speaker") if _all_have(items, key)}
         self._files = files

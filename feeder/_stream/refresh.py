@@ -23,7 +23,7 @@ _START_FILE = "start"
 
 
 class _RefreshRound(msgspec.Struct, rename=STORED_KEYS):
-    """The stream version that all ranks get from one `refresh()`, and who has asked for it."""
+    """The stream version chosen by one `refresh()`, and the ranks that have asked for it."""
 
     stream_version: StreamVersion
     began: float

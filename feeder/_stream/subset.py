@@ -18,7 +18,7 @@ from feeder._core.errors import DataError, SettingsError
 from feeder._corpus.columns import StringColumn, name_hashes
 from feeder._io.cache_files import write_atomically
 from feeder._io.text import read_text
-from feeder._sampling.rng import Purpose, keyed_uint64s
+from feeder._sampling.rng import RngPurpose, keyed_uint64s
 from feeder._sampling.selection import occurrences
 from feeder._stream.clips import StreamClipTable, StreamCorpus
 from feeder._stream.filter_rules import check_column
@@ -77,7 +77,7 @@ class Subset:
     def _random_keys(self, by: str) -> UInt64s:
         """Return a random number for each clip, from the seed and its id or its speaker."""
         hashes = self._table.hashes(by).view(np.int64)
-        return keyed_uint64s(hashes, self._config.settings.seed, 0, Purpose.SUBSET.format(by=by))
+        return keyed_uint64s(hashes, self._config.settings.seed, 0, RngPurpose.SUBSET.format(by=by))
 
     def _apply_where(self, column: str, values: list[str]) -> None:
         check_column(self._table, column, f"{self._config.place}, `where`")

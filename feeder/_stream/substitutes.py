@@ -10,7 +10,7 @@ from feeder._collate.planner import BatchPlan
 from feeder._core.arrays import Ints
 from feeder._core.errors import DataError
 from feeder._features.examples import Examples, UnreadableClipError
-from feeder._sampling.rng import Purpose
+from feeder._sampling.rng import RngPurpose
 from feeder._stream.clips import StreamClipTable
 
 log = logging.getLogger("feeder")
@@ -98,7 +98,7 @@ class SubstitutePicker:
                 f"{error} It is one of {count} unreadable clips, too many to substitute. Is the "
                 "corpus's disk still there? `feeder check` looks at every file."
             )
-        choice = choices[examples.random_uint64(row, Purpose.SUBSTITUTE) % len(choices)]
+        choice = choices[examples.random_uint64(row, RngPurpose.SUBSTITUTE) % len(choices)]
         examples = examples.replacing(row, int(choice))
         return self._builder.plan_batch(examples, at_least=self._original_plan)
 

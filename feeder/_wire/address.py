@@ -43,7 +43,7 @@ class Fingerprint(Struct, frozen=True):
 
 
 class DataSnapshot(Struct, frozen=True):
-    """Identifies the data that a run trains on, so a daemon can find it after the corpus has grown.
+    """Corpus hashes and symbol and speaker counts that identify the data a run trains on.
 
     The counts are the lengths of saved lists, which only ever grow at their end.
     """
@@ -73,7 +73,7 @@ def total_steps(history: LayoutHistory) -> int:
 
 
 class EpochAddress(Struct, frozen=True, rename=STORED_KEYS):
-    """Identifies one epoch of a run. It holds everything that decides the epoch's plan."""
+    """Identifies one epoch: its stream version, seed, number, world size and batch size."""
 
     stream_version: StreamVersion
     seed: Seed

@@ -48,7 +48,7 @@ _ERRORS: dict[str, type[FeederError]] = {
 
 
 class _Envelope(msgspec.Struct):
-    """The two keys that a message header has in every version of the protocol."""
+    """A message's protocol version and request id, which any protocol version can decode."""
 
     version: int
     id: RequestId = 0

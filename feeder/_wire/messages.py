@@ -203,7 +203,7 @@ class RaggedHeader(Struct, frozen=True, array_like=True):
 
 
 class Lease(Struct, frozen=True, rename={"spans": "places"}):
-    """Says where a batch lies in shared memory, which stays unchanged until the client is done.
+    """Where a batch is in shared memory, which is reserved until the client releases it.
 
     The client ends the lease by sending `number` on its lease connection.
     """

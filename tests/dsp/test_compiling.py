@@ -116,7 +116,10 @@ def test_processes_that_start_together_leave_a_cache_that_follows_edits(package_
         ("_codecs.flac_kernel", ["_codecs.audio_info", "_jit.bits", "_jit.vectors"]),
         ("_io.bulk_kernel", ["_jit.libc"]),
         ("_dsp.spectrogram.kernel", ["_dsp.spectrogram.mel_kernel", "_dsp.arrays"]),
-        ("_dsp.resampling.polyphase_kernel", ["_dsp.resampling.polyphase", "_jit.transpose"]),
+        (
+            "_dsp.resampling.polyphase_kernel",
+            ["_dsp.resampling.polyphase_tables", "_jit.transpose"],
+        ),
     ],
 )
 def test_the_cache_key_covers_direct_and_indirect_imports(kernel, dependencies):

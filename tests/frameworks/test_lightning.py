@@ -72,7 +72,7 @@ def fit(address, batch_size, callbacks, checkpoint=None, validate=False, wrap=No
 @pytest.mark.parametrize("every_n_train_steps", [1, None], ids=["by step", "by epoch"])
 @pytest.mark.parametrize("batch_size", [6, 15, 30])
 def test_every_checkpoint_resumes_under_any_layout(
-    tmp_path, daemon, batch_size, every_n_train_steps, validate
+    tmp_path, daemon, caplog, batch_size, every_n_train_steps, validate
 ):
     saving = ModelCheckpoint(
         tmp_path, "{step}", every_n_train_steps=every_n_train_steps, save_top_k=-1
@@ -87,6 +87,7 @@ def test_every_checkpoint_resumes_under_any_layout(
             assert sorted(real_ids(batch for _, batch in own)) == EVERY_ID
             assert [is_last for is_last, _ in own] == [False] * (len(own) - 1) + [True]
         assert set(resumed.validated) >= set(range(steps // 4, 3) if validate else ())
+    assert "discards" not in caplog.text
 
 
 def test_without_the_callback_a_new_layout_loses_clips(tmp_path, daemon):

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 
 from feeder._core.stopwatch import Stopwatch
 from feeder._server import plan_cache
-from feeder._server.plan_cache import JobLookahead, PlanCache
+from feeder._server.plan_cache import BatchJobLookahead, PlanCache
 from feeder._stream.stream import Stream
 from feeder._wire.messages import RefreshRequest
 from tests.support.streams import catalog
@@ -58,7 +58,10 @@ def planned_steps(monkeypatch):
 )
 @pytest.mark.parametrize("fields", [FIELDS, {name: FIELDS[name] for name in ("tokens", "mel")}])
 def test_planning_ahead_changes_nothing(make, corpus, fields, settings):
-    stream, ahead = make(corpus, fields, sampler="random", batch_size=3, **settings), JobLookahead()
+    stream, ahead = (
+        make(corpus, fields, sampler="random", batch_size=3, **settings),
+        BatchJobLookahead(),
+    )
     plan = stream.plan(epoch := stream.epoch(1, world_size=2))
     assert plan.steps > 4
     for step in range(plan.steps):
@@ -70,7 +73,7 @@ def test_planning_ahead_changes_nothing(make, corpus, fields, settings):
 def test_it_looks_far_ahead_only_for_a_rank_that_goes_step_by_step(make, corpus, planned_steps):
     stream = make(corpus, FIELDS, batch_size=1)
     plan = stream.plan(epoch := stream.epoch())
-    steady, skipping = JobLookahead(), JobLookahead()
+    steady, skipping = BatchJobLookahead(), BatchJobLookahead()
     for step in range(21):
         steady.job(stream, epoch, plan, step, 0)
     for step in range(0, 21, 7):
@@ -80,7 +83,7 @@ def test_it_looks_far_ahead_only_for_a_rank_that_goes_step_by_step(make, corpus,
 
 def test_jobs_that_nobody_requests_are_dropped(make, corpus, planned_steps, monkeypatch):
     monkeypatch.setattr(plan_cache, "_MAX_LOOKAHEAD_JOBS", 8)
-    stream, ahead = make(corpus, FIELDS, batch_size=1), JobLookahead()
+    stream, ahead = make(corpus, FIELDS, batch_size=1), BatchJobLookahead()
     epochs = [replace(stream.epoch(), seed=seed) for seed in range(3)]
     for epoch, step in [*((epoch, 0) for epoch in epochs), (epochs[2], 1), (epochs[0], 1)]:
         ahead.job(stream, epoch, stream.plan(epoch), step, 0)

@@ -4,7 +4,7 @@ from pathlib import Path
 
 from feeder._config.config import parse_config
 from feeder._core.stopwatch import Stopwatch
-from feeder._server.plan_cache import JobLookahead
+from feeder._server.plan_cache import BatchJobLookahead
 from feeder._stream.catalog import StreamCatalog
 from tests.support.corpora import settings
 
@@ -20,7 +20,7 @@ def stream(corpus, folder=Path(), **train):
 
 def jobs(stream, number=0):
     epoch = stream.epoch(number)
-    plan, lookahead = stream.plan(epoch), JobLookahead()
+    plan, lookahead = stream.plan(epoch), BatchJobLookahead()
     return [lookahead.job(stream, epoch, plan, step, 0) for step in range(plan.steps)]
 
 

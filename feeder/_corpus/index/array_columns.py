@@ -137,7 +137,7 @@ def _check_reference(ref: ArrayRef) -> str | None:
 
 
 class _ArrayColumnBuilder:
-    """Builds the `ArrayColumn` of one array name, row by row."""
+    """Collects the file location and shape of one named array, such as "mel", clip by clip."""
 
     def __init__(self) -> None:
         self._locations = bytearray()

@@ -14,7 +14,7 @@ from feeder._core.errors import DataError
 from feeder._corpus.columns import StringColumn, name_hashes, split_paths
 from feeder._corpus.entry import FrameTiming, SkippedClip
 from feeder._corpus.index.array_columns import lengths_of, mismatched_shapes, to_index_columns
-from feeder._corpus.index.listing import Listing
+from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.index.probing import ProbeResults
 from feeder._corpus.index.sample_range import apply_sample_range
 from feeder._corpus.settings import CorpusSettings
@@ -27,7 +27,7 @@ MAX_MISALIGNED_FRAMES = 16
 
 
 def build_index_arrays(
-    listing: Listing, probes: ProbeResults, settings: CorpusSettings
+    listing: CorpusListing, probes: ProbeResults, settings: CorpusSettings
 ) -> tuple[Arrays, dict[str, Any]]:
     """Build the arrays of an index, and the metadata that goes with them."""
     rows = _RowFilter(listing, probes)
@@ -96,7 +96,7 @@ def build_index_arrays(
 class _RowFilter:
     """Drops the unusable rows of a corpus listing, and records the first reason for each."""
 
-    def __init__(self, listing: Listing, probes: ProbeResults) -> None:
+    def __init__(self, listing: CorpusListing, probes: ProbeResults) -> None:
         self.keep = np.ones(len(listing), bool)
         self._listing = listing
         self._probes = probes
@@ -233,7 +233,7 @@ class _RowFilter:
 
 
 def _clip_ids(
-    listing: Listing,
+    listing: CorpusListing,
     probes: ProbeResults,
     starts: NDArray[np.int64],
     frames: NDArray[np.int64],

@@ -28,8 +28,8 @@ _SAMPLE_ENTRIES = 1000
 
 
 @dataclass
-class Listing:
-    """All entries of a corpus as columns, one row each, before unusable clips are dropped."""
+class CorpusListing:
+    """A corpus's raw manifest entries in columns, before unusable clips are dropped."""
 
     manifests: CategoryColumn
     lines: NDArray[np.int64]
@@ -60,7 +60,7 @@ class Listing:
         return len(self.lines)
 
 
-def build_listing(entries: Entries, corpus: CorpusFiles) -> Listing:
+def build_listing(entries: Entries, corpus: CorpusFiles) -> CorpusListing:
     entries = map(_validate, entries)
     sample = list(islice(entries, _SAMPLE_ENTRIES))
     with_audio = [each for each in sample if isinstance(each, ClipEntry) and each.audio]
@@ -112,7 +112,7 @@ def build_listing(entries: Entries, corpus: CorpusFiles) -> Listing:
     for column in extras.values():
         column.pad(rows)
     integer_columns = np.frombuffer(integers, np.int64).reshape(rows, 8)
-    return Listing(
+    return CorpusListing(
         manifests=manifests.finish(),
         lines=integer_columns[:, 0],
         channels=integer_columns[:, 1],

@@ -19,7 +19,7 @@ from feeder._corpus.file_watcher import MAX_WATCHED_BAD_FILES, FileWatcher
 from feeder._corpus.index.array_columns import lengths_of
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.index.length_columns import holds_lengths
-from feeder._corpus.index.listing import Listing
+from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.index.paths import FuzzyFileFinder
 from feeder._io.source import BadDataError, stat_file
 
@@ -44,7 +44,7 @@ class ProbeResults(NamedTuple):
 
 
 def probe_files(
-    listing: Listing,
+    listing: CorpusListing,
     watcher: FileWatcher,
     earlier: CorpusIndex | None,
     workers: int,
@@ -80,7 +80,9 @@ class _AudioProber:
     Several threads may use it at once, each for different rows.
     """
 
-    def __init__(self, listing: Listing, watcher: FileWatcher, earlier: CorpusIndex | None) -> None:
+    def __init__(
+        self, listing: CorpusListing, watcher: FileWatcher, earlier: CorpusIndex | None
+    ) -> None:
         self.audio_infos = np.zeros((len(listing), PACKED_AUDIO_INFO.size), np.uint8)
         self.dimensions = np.zeros((len(listing), 3), np.int64)
         """Each row's frames, sample rate and channels."""
@@ -162,14 +164,14 @@ def _rows_by_key(index: CorpusIndex) -> dict[str, int]:
     }
 
 
-def _first_rows(paths: StringColumn, listing: Listing) -> NDArray[np.int64]:
+def _first_rows(paths: StringColumn, listing: CorpusListing) -> NDArray[np.int64]:
     first: dict[str, int] = {}
     keys = map(_audio_key, paths, listing.members[:, 0].tolist())
     rows = np.fromiter(map(first.setdefault, keys, range(len(paths))), np.int64, len(paths))
     return np.where(listing.has_file, rows, np.arange(len(rows)))
 
 
-def _estimate_lengths(listing: Listing) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+def _estimate_lengths(listing: CorpusListing) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
     """Estimate the samples and the sample rate of rows without an audio file."""
     corpus, columns = listing.metadata, listing.arrays.columns
     timed_rate = next((timing.sample_rate for timing in corpus.timing.values()), None)
@@ -194,7 +196,9 @@ def _estimate_lengths(listing: Listing) -> tuple[NDArray[np.int64], NDArray[np.i
     return np.maximum(samples, 0), rates
 
 
-def clear_length_columns(listing: Listing, probes: ProbeResults, default_speaker: str) -> None:
+def clear_length_columns(
+    listing: CorpusListing, probes: ProbeResults, default_speaker: str
+) -> None:
     """Clear the speakers or the texts, if that column really holds the clips' lengths."""
     rows = len(listing)
     if holds_lengths(listing.speakers.name_of, probes.frames, probes.sample_rates):

@@ -8,12 +8,12 @@ from feeder._core.arrays import Ints
 from feeder._core.errors import SettingsError
 from feeder._corpus.entry import FrameTiming
 from feeder._corpus.index.array_columns import ArrayColumn
-from feeder._corpus.index.listing import Listing
+from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.settings import CorpusSettings
 
 
 def apply_sample_range(
-    listing: Listing,
+    listing: CorpusListing,
     settings: CorpusSettings,
     frames: Ints,
     rates: Ints,
@@ -68,7 +68,7 @@ def _frame_at(
     return int(frame)
 
 
-def _require_timing(listing: Listing, settings: CorpusSettings) -> None:
+def _require_timing(listing: CorpusListing, settings: CorpusSettings) -> None:
     """Reject arrays of unknown timing. Cutting the audio but not its mel would misalign them."""
     columns, timing = listing.arrays.columns, listing.metadata.timing
     can_cut = timing or AUDIO in columns or listing.has_file.any()

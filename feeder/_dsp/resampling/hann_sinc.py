@@ -7,6 +7,7 @@ import numpy as np
 
 from feeder._core.arrays import Audio, Floats, Ints
 from feeder._dsp.resampling import polyphase
+from feeder._dsp.resampling.polyphase_tables import PolyphaseFilter, make_filter
 
 _ZERO_CROSSINGS = 6  # on each side of the filter's centre
 _CUTOFF = 0.99  # as a share of the lower Nyquist frequency
@@ -31,7 +32,7 @@ def resample(audio: Audio, from_rate: int, to_rate: int) -> Floats:
 
 
 @functools.lru_cache(maxsize=16)
-def _make_filter(from_rate: int, to_rate: int) -> polyphase.PolyphaseFilter:
+def _make_filter(from_rate: int, to_rate: int) -> PolyphaseFilter:
     common = math.gcd(from_rate, to_rate)
     inputs, outputs = from_rate // common, to_rate // common
     bandwidth = _CUTOFF * min(outputs / inputs, 1)
@@ -45,6 +46,6 @@ def _make_filter(from_rate: int, to_rate: int) -> polyphase.PolyphaseFilter:
     crossings = bandwidth * (offsets[:, None] + np.arange(1 - reach, reach + 1))
     window = 0.5 + 0.5 * np.cos(np.pi * (crossings / _ZERO_CROSSINGS).clip(-1, 1))
     bank = bandwidth * np.sinc(crossings) * window
-    return polyphase.make_filter(
+    return make_filter(
         inputs, outputs, lambda output: bank[output % outputs], before=reach - 1, mirrored=0
     )

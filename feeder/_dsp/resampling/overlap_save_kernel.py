@@ -13,7 +13,7 @@ from feeder._dsp.resampling.overlap_save import RADICES, FftPasses, OverlapSaveF
 from feeder._dsp.waveform_kernel import fill_segment, sample_bytes
 from feeder._jit.compiler import native
 from feeder._jit.transpose import transpose
-from feeder._jit.vectors import LANES, Int, Pointer, Variable, loop, switch, vector_code, when
+from feeder._jit.vectors import LANES, Int, Pointer, VectorVariable, loop, switch, vector_code, when
 
 
 def filter_clips(
@@ -121,7 +121,7 @@ def _add_onset(
 ) -> None:
     """Add `samples @ weights` to a clip's first `count` outputs."""
     for first in loop(0, count, LANES):
-        total, left = Variable(out), count - first
+        total, left = VectorVariable(out), count - first
         for i in loop(0, rows):
             weight = (weights + i * stride + first).load_first(left)
             total.set(total.get() + samples.broadcast(i) * weight)

@@ -4,10 +4,10 @@ Each SIMD lane computes one output, so an input sample is broadcast and the weig
 """
 
 from feeder._core.arrays import Bytes, Floats
-from feeder._dsp.resampling.polyphase import GROUP_SIZE, MAX_PERIODS, PolyphaseFilter
+from feeder._dsp.resampling.polyphase_tables import GROUP_SIZE, MAX_PERIODS, PolyphaseFilter
 from feeder._dsp.waveform_kernel import convert_samples, fill_segment, sample_bytes
 from feeder._jit.compiler import native
-from feeder._jit.vectors import LANES, Int, Pointer, Variable, loop, vector_code
+from feeder._jit.vectors import LANES, Int, Pointer, VectorVariable, loop, vector_code
 
 # Eight independent sums hide the latency of addition.
 _VECTORS = GROUP_SIZE // LANES
@@ -58,7 +58,7 @@ def _filter_group(
 ) -> None:
     """Write the same `count` outputs, `GROUP_SIZE` at most, of `_PERIODS` periods."""
     lanes = range(0, GROUP_SIZE, LANES)
-    sums = [[Variable(out) for _ in lanes] for _ in range(_PERIODS)]
+    sums = [[VectorVariable(out) for _ in lanes] for _ in range(_PERIODS)]
     for i in loop(0, span):
         vectors = [(weights + lane + i * GROUP_SIZE).load() for lane in lanes]
         for period, totals in enumerate(sums):

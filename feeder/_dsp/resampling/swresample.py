@@ -8,6 +8,7 @@ import numpy as np
 
 from feeder._core.arrays import Audio, Doubles, Floats, Ints
 from feeder._dsp.resampling import polyphase
+from feeder._dsp.resampling.polyphase_tables import PolyphaseFilter, make_filter
 
 _FILTER_SIZE = 32
 _CUTOFF = 0.97
@@ -44,7 +45,7 @@ def _taps(from_rate: int | Ints, to_rate: int | Ints) -> Any:
 
 
 @functools.lru_cache(maxsize=16)
-def _make_filter(from_rate: int, to_rate: int) -> polyphase.PolyphaseFilter:
+def _make_filter(from_rate: int, to_rate: int) -> PolyphaseFilter:
     common = math.gcd(from_rate, to_rate)
     inputs, outputs = from_rate // common, to_rate // common
     taps, phases = int(_taps(from_rate, to_rate)), min(outputs, _MAX_PHASES)
@@ -60,4 +61,4 @@ def _make_filter(from_rate: int, to_rate: int) -> polyphase.PolyphaseFilter:
         blend: Doubles = bank[phase] + (bank[phase + 1] - bank[phase]) * (rest / outputs)
         return blend
 
-    return polyphase.make_filter(inputs, outputs, weights, before=taps // 2 - 1, mirrored=taps // 2)
+    return make_filter(inputs, outputs, weights, before=taps // 2 - 1, mirrored=taps // 2)

@@ -117,7 +117,7 @@ def _make_writer(settings: SpectrumSettings, postprocessing: Postprocessing) -> 
         writer = _SpectralSubtractionWriter(linear, settings, postprocessing)
     else:
         writer = stft(settings, postprocessing)
-    return _PreemphasisWriter(writer, settings.preemphasis) if settings.preemphasis else writer
+    return _PreemphasisStftWriter(writer, settings.preemphasis) if settings.preemphasis else writer
 
 
 class FusedStftWriter:
@@ -193,8 +193,8 @@ class _ScipyStftWriter:
         return values if self._bank is None else self._bank @ values
 
 
-class _PreemphasisWriter:
-    """Applies pre-emphasis to a clip, before another writer pads it and computes its STFT."""
+class _PreemphasisStftWriter:
+    """Wraps an `_StftWriter` to apply pre-emphasis to the audio before the STFT."""
 
     def __init__(self, writer: _StftWriter, coefficient: float) -> None:
         self._writer = writer

@@ -15,7 +15,7 @@ from feeder._core.arrays import Bytes, Floats
 from feeder._dsp.dft_kernel import POINT_FLOATS, ComplexVector, dft
 from feeder._dsp.spectrogram.tables import FIRST_RADICES, LAST_RADICES, MIDDLE_RADICES, FftPlan
 from feeder._jit.compiler import native
-from feeder._jit.vectors import Int, Pointer, Vector, loop, switch, vector_code, when
+from feeder._jit.vectors import FloatVector, Int, Pointer, loop, switch, vector_code, when
 
 
 @native
@@ -92,8 +92,8 @@ def _last_pass(
     out: Pointer,
     stride: Int,
     bins: Int,
-    offset: Vector,
-    floor: Vector,
+    offset: FloatVector,
+    floor: FloatVector,
     is_squared: Int,
     upcoming: Pointer,
     upcoming_bytes: Int,

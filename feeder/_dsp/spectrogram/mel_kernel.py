@@ -3,7 +3,7 @@
 import math
 
 from feeder._dsp.spectrogram.tables import BANDS_AT_ONCE, STAGING_STRIDE
-from feeder._jit.vectors import LANES, Int, Pointer, Variable, Vector, loop, vector_code
+from feeder._jit.vectors import LANES, FloatVector, Int, Pointer, VectorVariable, loop, vector_code
 
 _LOGS_AT_ONCE = (4, 2)  # A logarithm is a long chain of dependent steps, so several overlap.
 _PREFETCH_ROWS = 6
@@ -37,7 +37,7 @@ def write_bands(
         entry = layout + group * (2 + 2 * BANDS_AT_ONCE)
         rows = [entry.load_int(2 + 2 * band) for band in range(BANDS_AT_ONCE)]
         firsts = [bins + entry.load_int(3 + 2 * band) * stride for band in range(BANDS_AT_ONCE)]
-        sums = [Variable(out) for _ in rows]
+        sums = [VectorVariable(out) for _ in rows]
         group_weights = weights + entry.load_int(1)
         for i in loop(0, entry.load_int(0)):
             for band, (first, total) in enumerate(zip(firsts, sums, strict=True)):
@@ -50,15 +50,15 @@ def write_bands(
 
 
 @vector_code
-def replace_zeros(row: Pointer, frames: Int, value: Vector) -> None:
+def replace_zeros(row: Pointer, frames: Int, value: FloatVector) -> None:
     for i in loop(0, frames, LANES):
         (row + i).store_first(frames - i, (row + i).load_first(frames - i).replace_zeros(value))
 
 
 @vector_code
-def find_peak(out: Pointer, bins: Int, width: Int, frames: Int) -> Vector:
+def find_peak(out: Pointer, bins: Int, width: Int, frames: Int) -> FloatVector:
     """Return the clip's greatest mel sum."""
-    peaks = Variable(out)
+    peaks = VectorVariable(out)
     for row in loop(0, bins):
         for i in loop(0, frames, LANES):
             peaks.set(peaks.get().at_least((out + row * width + i).load_first(frames - i)))
@@ -72,16 +72,16 @@ def find_peak(out: Pointer, bins: Int, width: Int, frames: Int) -> Vector:
 def take_log(
     row: Pointer,
     frames: Int,
-    offset: Vector,
-    floor: Vector,
-    gain: Vector,
-    bias: Vector,
-    lowest: Vector,
-    highest: Vector,
+    offset: FloatVector,
+    floor: FloatVector,
+    gain: FloatVector,
+    bias: FloatVector,
+    lowest: FloatVector,
+    highest: FloatVector,
 ) -> None:
     """Apply the formula of `LogScaling` to one row, in place."""
 
-    def scale(sums: Vector) -> Vector:
+    def scale(sums: FloatVector) -> FloatVector:
         return (
             (_ln((sums + offset).at_least(floor)) * gain + bias).at_least(lowest).at_most(highest)
         )
@@ -98,7 +98,7 @@ def take_log(
         (row + i).store_first(frames - i, scale((row + i).load_first(frames - i)))
 
 
-def _ln(x: Vector) -> Vector:
+def _ln(x: FloatVector) -> FloatVector:
     """Return the natural logarithm.
 
     It uses ln m = 2 atanh((m - 1) / (m + 1)), whose series reaches float32 precision in five terms.

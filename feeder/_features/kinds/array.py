@@ -12,7 +12,7 @@ from feeder._core.arrays import Ints
 from feeder._core.errors import SettingsError
 from feeder._core.settings import SettingsTable, suggest
 from feeder._features.base import MISSING, Feature
-from feeder._features.examples import ClipArray, Dependency, Example, Examples
+from feeder._features.examples import Dependency, Example, Examples, PrecomputedArrayReader
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.settings import (
     CorpusArraySettings,
@@ -74,7 +74,9 @@ class CorpusArray(Feature):
     store_tag = "CorpusArray"
     own_dependencies = ("arrays",)
 
-    def __init__(self, name: str, array: ClipArray, timing: tuple[int | None, int]) -> None:
+    def __init__(
+        self, name: str, array: PrecomputedArrayReader, timing: tuple[int | None, int]
+    ) -> None:
         self.name = self.settings = name
         self.dtype, self.inner_shape = array.dtype, array.inner_shape
         self.sample_rate, self.hop_length = timing
@@ -168,7 +170,9 @@ def or_corpus_array(
     return ArrayWithFallback(from_corpus, computed, has_array)
 
 
-def _check_made_with(name: str, array: ClipArray, wanted: Mapping[str, Any], place: str) -> None:
+def _check_made_with(
+    name: str, array: PrecomputedArrayReader, wanted: Mapping[str, Any], place: str
+) -> None:
     for corpus, made_with in array.made_with.items():
         differing = [key for key in made_with if wanted.get(key) not in (None, made_with[key])]
         if differing:

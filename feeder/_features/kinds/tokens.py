@@ -48,12 +48,12 @@ class TokensSpec(FeatureSpec):
             [] if mark is None else [graph.symbol_id(self, mark)]
             for mark in (settings.start, settings.end)
         )
-        ids = or_corpus_array(graph, self, TextTokenIds(), {})
+        ids = or_corpus_array(graph, self, TextTokenIdsFeature(), {})
         return TokensFeature(ids, start, end, settings.blanks)
 
 
-class TextTokenIds(Feature):
-    """Gives the symbol ids of a clip's tokenised text."""
+class TextTokenIdsFeature(Feature):
+    """Looks up the token ids of a clip's text, before start, end and blank ids are added."""
 
     store_tag = "TextIds"
     dtype = np.dtype(np.int64)
@@ -76,7 +76,7 @@ class TokensFeature(Feature):
         self.inputs = (ids,)
         self.settings = (start, end, blanks)
         self._start, self._end, self._blanks = start, end, blanks
-        self.is_text = isinstance(ids, TextTokenIds)
+        self.is_text = isinstance(ids, TextTokenIdsFeature)
         self.has_ids_from_array = not self.is_text
 
     def lengths(self, examples: Examples) -> Ints:

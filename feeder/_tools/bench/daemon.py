@@ -26,7 +26,7 @@ _GRACE_SECONDS = 5
 
 
 @dataclass(frozen=True)
-class TrialDaemon:
+class BenchmarkDaemon:
     """A daemon subprocess that `feeder bench` has started in order to measure it."""
 
     address: str
@@ -49,7 +49,7 @@ class TrialDaemon:
 @contextlib.contextmanager
 def start_trial_daemon(
     config: Path, *, workers: int, shared_memory: bool, encrypted: bool
-) -> Iterator[TrialDaemon]:
+) -> Iterator[BenchmarkDaemon]:
     with contextlib.ExitStack() as stack:
         folder = keys = None
         if encrypted:
@@ -76,7 +76,7 @@ def start_trial_daemon(
                 raise _ended_error(process) from None
             if isinstance(address_or_error, ErrorReply):
                 raise error_from_reply(address_or_error)
-            yield TrialDaemon(address_or_error, keys, process)
+            yield BenchmarkDaemon(address_or_error, keys, process)
         finally:
             parent_end.close()
             process.join(_GRACE_SECONDS)

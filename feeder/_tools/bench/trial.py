@@ -15,7 +15,7 @@ from feeder._client.connection import Connection, PendingRequest, Response
 from feeder._client.devices import Copier, make_copier, reuse_large_blocks
 from feeder._core.errors import SettingsError
 from feeder._stream.stream import Stream
-from feeder._tools.bench.daemon import TrialDaemon
+from feeder._tools.bench.daemon import BenchmarkDaemon
 from feeder._wire.frames import Frame, decode_arrays
 from feeder._wire.messages import (
     BatchReply,
@@ -57,7 +57,7 @@ class TrialResult(Struct, frozen=True, kw_only=True):
 
 
 class ReadCounts(NamedTuple):
-    """How much audio and how many clips some batches held."""
+    """The audio seconds, clips and first-time clips that a benchmark trial has read."""
 
     audio_seconds: float
     clips: int
@@ -65,7 +65,7 @@ class ReadCounts(NamedTuple):
 
 
 class BatchSequence:
-    """Numbers one rank's batches across epochs, and hands each out once to the benchmark's trials.
+    """Gives `feeder bench` the next unused batch number, so that trials read different clips.
 
     A trial therefore reads other clips than the trial before it, as long as unread clips remain.
     """
@@ -112,7 +112,7 @@ class BatchSequence:
 
 
 def run_trial(
-    daemon: TrialDaemon, workers: int, batches: BatchSequence, seconds: float
+    daemon: BenchmarkDaemon, workers: int, batches: BatchSequence, seconds: float
 ) -> TrialResult:
     reuse_large_blocks()
     with ExitStack() as stack:

@@ -64,7 +64,7 @@ class CheckedStream:
 
 @dataclass(frozen=True)
 class ConfigScan:
-    """The corpora and streams that `feeder check` found, and the clips that they serve."""
+    """The corpora and streams of a config in `feeder check`, with the clips that they serve."""
 
     corpora: dict[str, CheckedCorpus]
     workers: int

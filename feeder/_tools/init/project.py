@@ -101,7 +101,7 @@ def init_project(
 
 
 class _DryRunCatalog(StreamCatalog):
-    """A stream catalog that tries out a new config without changing the cache's saved lists.
+    """A `StreamCatalog` for testing a config without changing saved symbol or speaker lists.
 
     It works on copies of those lists, so symbols and speakers get the ids that a daemon would give.
     """
