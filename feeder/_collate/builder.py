@@ -232,7 +232,7 @@ def _call_batch_function(code: UserCode, values: Values, examples: Examples) -> 
     for name, value in result.items():
         if not isinstance(name, str) or not _can_be_sent(value):
             raise SettingsError(
-                f"{code.reference} others {value!r:.60} in `{name}`. A field is a NumPy array of "
+                f"{code.reference} left {value!r:.60} in `{name}`. A field is a NumPy array of "
                 "numbers with at least one axis, a list of such arrays, or a list of strings."
             )
     return dict(result)

@@ -1,9 +1,9 @@
 """A small language for SIMD loops, which Numba cannot be relied on to vectorise by itself.
 
 A function marked `@vector_code` runs once, at compile time, with placeholders for its arguments.
-Each operation on an `Int`, a `FloatVector` or a `Pointer` emits portable LLVM instructions. So Python's
-own loops, lists and calls are unrolled and cost nothing, while `loop`, `when` and `switch` emit the
-control flow that happens at run time. A lane is one element of a vector.
+Each operation on an `Int`, a `FloatVector` or a `Pointer` emits portable LLVM instructions. So
+Python's own loops, lists and calls are unrolled and cost nothing, while `loop`, `when` and `switch`
+emit the control flow that happens at run time. A lane is one element of a vector.
 """
 
 from __future__ import annotations
@@ -34,7 +34,7 @@ def vector_code(function: Callable[..., FloatVector | None]) -> Callable[..., An
     """Mark a function that is written in this language, so that native code can call it.
 
     An array argument arrives as a `Pointer`, an integer or bool as an `Int`, and a float in every
-    lane of a `FloatVector`. If the function returns a `FloatVector`, the caller gets its first lane.
+    lane of a `FloatVector`. If the function returns a vector, the caller gets its first lane.
     """
     returns = types.void if function.__annotations__["return"] is None else types.float32
 

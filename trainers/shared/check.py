@@ -7,9 +7,10 @@ import subprocess
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from trainers.shared import comparison
@@ -70,6 +71,10 @@ class Check(ABC):
     def stop_and_resume_steps(self, ranks: int) -> tuple[int, int]:
         """The step before which a run is killed, and the first step after its last checkpoint."""
 
+    def more_checks(self, train: Callable[..., Records], folder: Path, work: Path) -> Iterable[str]:
+        """Yield a line for each further check. `train(run, stop_at=None)` makes a run."""
+        return ()
+
 
 def run_check(check: Check, checkout: Path, work: Path, rank_counts: list[int]) -> Iterator[str]:
     """Yield a line for each comparison that passes. Raise `CheckError` at the first that fails."""
@@ -109,6 +114,7 @@ def run_check(check: Check, checkout: Path, work: Path, rank_counts: list[int]) 
                 yield str(error)
             else:
                 raise CheckError(f"The wrong setting {check.wrong_setting} was not noticed.")
+    yield from check.more_checks(partial(_train, check), ours, work)
 
 
 def _make_copy(check: Check, checkout: Path, folder: Path, page: Page | None) -> Path:
