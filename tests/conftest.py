@@ -25,7 +25,7 @@ def _isolated(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("FEEDER_CACHE", str(tmp_path_factory.mktemp("cache")))
         sizes = "WORLD_SIZE", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "SLURM_STEP_NUM_TASKS"
-        for name in ("RANK", *sizes):
+        for name in ("RANK", "SLURM_CPUS_ON_NODE", "TORCHELASTIC_RUN_ID", *sizes):
             patch.delenv(name, raising=False)
         yield
 

@@ -3,6 +3,7 @@
 Nothing is cached, because a launcher may set the rank after the Loader has been made.
 """
 
+import math
 import os
 import sys
 import time
@@ -33,6 +34,13 @@ class RankInfo(NamedTuple):
     world_size: int
 
 
+class HostRanks(NamedTuple):
+    """How many of the job's ranks run on this host, and so share its cores and memory."""
+
+    total: int
+    per_task: int  # in one task of srun or mpirun; without those launchers, all of them
+
+
 def find_process() -> tuple[int | None, int]:
     """Return this process's rank, if it is known, and the number of processes in the job."""
     if group := process_group():
@@ -61,15 +69,22 @@ def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
     return RankInfo(rank, world_size)
 
 
-def ranks_on_host() -> int:
-    for _, world, local in _LAUNCHER_VARIABLES:
-        if world in os.environ and (count := _int_from_environment(local)):
-            return count
+def find_host_ranks() -> HostRanks:
+    world_size = find_process()[1]
+    torchrun, *task_launchers = map(_launcher_counts, _LAUNCHER_VARIABLES)
+    local_world_size = torchrun and torchrun[1]
+    if counts := next(filter(None, task_launchers), None):
+        tasks, tasks_on_host = counts
+        if world_size == tasks:
+            ranks = local_world_size or tasks_on_host
+        else:  # each task has spawned ranks of its own
+            ranks = tasks_on_host * (local_world_size or math.ceil(world_size / tasks))
+        return HostRanks(ranks, max(ranks // tasks_on_host, 1))
     # Lightning's launcher sets no such variable. It starts a rank for each GPU, or uses one host.
-    group = process_group()
-    world_size = group.get_world_size() if group else _int_from_environment("WORLD_SIZE") or 1
     torch = sys.modules.get("torch")
-    return min(world_size, (torch and world_size > 1 and torch.cuda.device_count()) or world_size)
+    gpus = torch and world_size > 1 and not local_world_size and torch.cuda.device_count()
+    ranks = local_world_size or min(world_size, gpus or world_size)
+    return HostRanks(ranks, ranks)
 
 
 def process_start_time() -> float:
@@ -88,6 +103,13 @@ def process_group() -> Any:
     distributed = sys.modules.get("torch.distributed")
     is_up = distributed and distributed.is_available() and distributed.is_initialized()
     return distributed if is_up else None
+
+
+def _launcher_counts(names: tuple[str, str, str]) -> tuple[int, int] | None:
+    """Return how many processes a launcher has started in all and on this host, if it says both."""
+    total = _int_from_environment(names[1])
+    on_host = total and _int_from_environment(names[2])
+    return (total, on_host) if total and on_host else None
 
 
 def _int_from_environment(name: str) -> int | None:

@@ -12,7 +12,8 @@ from typing import Any
 
 import msgspec
 
-from feeder._client.distributed import ranks_on_host
+from feeder._client.distributed import find_host_ranks
+from feeder._core.cores import cores_per_rank
 from feeder._core.endpoints import Endpoint
 from feeder._core.errors import DaemonError
 from feeder._wire.frames import error_from_reply
@@ -35,9 +36,14 @@ class PrivateDaemon:
     def __init__(self, settings: str | Mapping[str, Any], folder: Path) -> None:
         """`settings` is a config file, or its values, whose paths are relative to `folder`."""
         self.address = ""
-        self._ranks_on_host = ranks_on_host()
+        self._host_ranks = find_host_ranks()
         self.has_failed = False  # set once `check` has reported the failure
-        setup = {"settings": settings, "folder": str(folder), "ranks_on_host": self._ranks_on_host}
+        setup = {
+            "settings": settings,
+            "folder": str(folder),
+            "ranks_on_host": self._host_ranks.total,
+            "cores": cores_per_rank(*self._host_ranks),
+        }
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
         self._process = process = subprocess.Popen(
             [sys.executable, "-c", _START_SCRIPT, *map(str, sys.path)],
@@ -72,7 +78,7 @@ class PrivateDaemon:
 
         Each rank's daemon takes an equal share of the host's cores and memory.
         """
-        return self._ranks_on_host != ranks_on_host()
+        return self._host_ranks != find_host_ranks()
 
     def check(self) -> None:
         """Raise `DaemonError` if the daemon has exited."""

@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from feeder._collate.spec import BatchSettings, BatchSpec
 from feeder._config.demo import DEMO_PATH, demo_corpus
 from feeder._config.recipes import absolute, read_toml, with_recipe
+from feeder._core.cores import usable_cores
 from feeder._core.errors import SettingsError
 from feeder._core.settings import SettingsTable, parse_settings, suggest
 from feeder._core.user_code import is_reference
@@ -174,16 +175,6 @@ def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config
 def default_cache() -> Path:
     named = os.environ.get("FEEDER_CACHE")
     return Path(named).absolute() if named else platformdirs.user_cache_path("feeder", False)
-
-
-def usable_cores() -> int:
-    """Counts the cores that this process may use, under its affinity and its container's quota."""
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    try:
-        quota, period = map(int, Path("/sys/fs/cgroup/cpu.max").read_text().split())
-    except (OSError, ValueError):
-        return cores or 1
-    return min(cores or 1, -(-quota // period))
 
 
 def _parse_corpus(values: object, place: str, folder: Path, cache: Path) -> CorpusSettings:

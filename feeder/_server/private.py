@@ -18,7 +18,7 @@ from typing import Any
 import msgspec
 import zmq
 
-from feeder._config.config import Config, load_config, parse_config
+from feeder._config.config import load_config, parse_config
 from feeder._core.errors import FeederError
 from feeder._server.daemon import run_daemon
 from feeder._server.signals import stopped_by_signals
@@ -57,24 +57,15 @@ def _serve(options: dict[str, Any], folder: Path, on_ready: Callable[[str], obje
         config = parse_config(settings, Path(options["folder"]), "The Loader's settings")
     path = folder / "socket"
     has_ipc = zmq.has("ipc") and sys.platform != "win32" and len(bytes(path)) < zmq.IPC_PATH_MAX_LEN
+    workers, ranks = config.server.workers, options["ranks_on_host"]
     config = config.with_server(
         bind=f"ipc://{path}" if has_ipc else "tcp://127.0.0.1:*",
-        workers=_share_of_workers(config, options["ranks_on_host"]),
-        queue_mb=config.server.queue_mb / options["ranks_on_host"],
+        workers=max(workers // ranks, 1) if workers else options["cores"],
+        queue_mb=config.server.queue_mb / ranks,
         keys=None,
         metrics=None,
     )
     run_daemon(config, cache_sent=False, on_ready=on_ready)
-
-
-def _share_of_workers(config: Config, ranks: int) -> int:
-    """Returns the number of workers for one of the `ranks` private daemons on this host."""
-    # srun and mpirun may have bound each rank to cores of its own; torchrun's ranks share theirs.
-    cores = os.cpu_count() or 1
-    has_own_cores = "LOCAL_WORLD_SIZE" not in os.environ and config.workers * ranks <= cores
-    if has_own_cores and not config.server.workers:
-        return config.workers
-    return max(config.workers // ranks, 1)
 
 
 def _exit_with_trainer(trainer_pipe: int, folder: Path) -> None:

@@ -6,7 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from feeder._config.config import default_cache, usable_cores
+from feeder._config.config import default_cache
+from feeder._core.cores import usable_cores
 from feeder._core.errors import DataError, FeederError
 from feeder._corpus.index.cache import open_index, with_explicit_format
 from feeder._corpus.index.index import CorpusIndex

@@ -1,6 +1,5 @@
 """The daemon that a Loader starts for itself when it is given settings."""
 
-import os
 import sys
 import time
 from pathlib import Path
@@ -9,9 +8,8 @@ import psutil
 import pytest
 
 from feeder import DaemonError, SettingsError
-from feeder._client.distributed import ranks_on_host
-from feeder._config.config import parse_config
-from feeder._server.private import _share_of_workers
+from feeder._client.distributed import find_host_ranks
+from feeder._core.cores import usable_cores
 from tests.support.batches import numpy_loader, run, unbroken
 from tests.support.corpora import STREAMS, settings
 from tests.support.processes import PATIENCE, Process
@@ -77,7 +75,7 @@ def test_it_has_the_trainer_s_path_and_a_function_may_print(tmp_path, corpus, mo
 def test_each_launcher_says_how_many_ranks_share_this_host(monkeypatch, names):
     for name, value in zip(names, "584", strict=True):
         monkeypatch.setenv(name, value)
-    assert ranks_on_host() == 4
+    assert find_host_ranks().total == 4
 
 
 def test_it_takes_its_rank_s_share_once_that_is_known(corpus, monkeypatch):
@@ -91,14 +89,15 @@ def test_it_takes_its_rank_s_share_once_that_is_known(corpus, monkeypatch):
     assert (found["workers"], found["queue_capacity_bytes"]) == (2, 100 * 2**20)
 
 
-@pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="binds to a core")
-def test_cores_that_a_launcher_has_divided_are_not_divided_again(monkeypatch, corpus):
-    monkeypatch.setattr(os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(os, "sched_getaffinity", lambda _: set(range(2)))
-    config = parse_config(settings(corpus), Path(), "settings").with_server(workers=None)
-    assert _share_of_workers(config, ranks=2) == config.workers
-    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
-    assert _share_of_workers(config, ranks=2) == 1
+def test_the_ranks_that_one_slurm_task_spawns_share_its_cores(corpus, monkeypatch):
+    slurm = {"SLURM_PROCID": "0", "SLURM_STEP_NUM_TASKS": "1", "SLURM_STEP_TASKS_PER_NODE": "1"}
+    for name, value in (slurm | {"RANK": "1", "WORLD_SIZE": "2"}).items():
+        monkeypatch.setenv(name, value)
+    with numpy_loader(settings(corpus) | {"server": {"queue_mb": 400}}) as loader:
+        assert loader.info
+        found = status(address_of(loader))
+    assert found["workers"] == max(usable_cores() // 2, 1)
+    assert found["queue_capacity_bytes"] == 200 * 2**20
 
 
 def test_a_module_in_the_current_folder_shadows_nothing(tmp_path, config, monkeypatch):

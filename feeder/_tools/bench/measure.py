@@ -5,7 +5,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from feeder._config.config import Config, usable_cores
+from feeder._config.config import Config
+from feeder._core.cores import usable_cores
 from feeder._stream.catalog import ProgressDisplay
 from feeder._tools.bench.daemon import start_trial_daemon
 from feeder._tools.bench.trial import MEGABYTE, BatchSequence, TrialResult, run_trial

@@ -7,8 +7,9 @@ from functools import cached_property
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._config.config import Config, usable_cores
+from feeder._config.config import Config
 from feeder._core.arrays import Ints, Mask
+from feeder._core.cores import usable_cores
 from feeder._corpus.entry import SkippedClip
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.settings import CorpusSettings

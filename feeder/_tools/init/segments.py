@@ -7,7 +7,7 @@ from functools import partial
 
 import numpy as np
 
-from feeder._config.config import usable_cores
+from feeder._core.cores import usable_cores
 from feeder._core.errors import DataError
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.parsing.schema import role_of
