@@ -1,4 +1,4 @@
-"""Draws the results of `benchmarks.throughput --json`: Feeder's speed over the fastest peer's.
+"""Draws the results of `benchmarks.throughput --json`: speeds over the tuned DataLoader's.
 
 python -m benchmarks.chart results.json [docs/throughput.svg]
 """
@@ -8,7 +8,7 @@ import json
 from html import escape
 from pathlib import Path
 
-WIDTH, LEFT, LONGEST, TOP, BAR, GAP = 730, 225, 300, 36, 17, 14
+WIDTH, LEFT, LONGEST, TOP, BAR, GAP = 790, 225, 300, 36, 17, 14
 BREAK_AT = 8  # a longer bar is drawn broken, or it would dwarf the others
 # Each has a contrast of about 4:1 or more with both a white and a near-black page.
 OURS, GREY = "#2f7be0", "#767d87"
@@ -17,7 +17,7 @@ OURS, GREY = "#2f7be0", "#767d87"
 def draw(results):
     groups = [(result["title"], list(_bars(result["sides"]))) for result in results.values()]
     scale = LONGEST / min(max(ratio for _, bars in groups for _, ratio, _ in bars), BREAK_AT)
-    title = "Speed over the fastest peer, on two workers"
+    title = "Speed over a tuned PyTorch DataLoader, on two workers"
     parts, y = [f'<text x="0" y="16" font-weight="600" font-size="15">{title}</text>'], TOP
     for name, bars in groups:
         middle = y + len(bars) * BAR / 2 + 3
@@ -39,14 +39,18 @@ def draw(results):
 
 
 def _bars(sides):
-    if not (peers := [side for side in sides.values() if side["is_peer"]]):
-        raise SystemExit("The results have no peer to compare with. Run more `--sides`.")
-    fastest = max(peers, key=lambda side: side["speed"])
-    for side in sides.values():
-        if not side["is_peer"]:
-            ratio = side["speed"] / fastest["speed"]
-            yield f"{ratio:.1f}\N{MULTIPLICATION SIGN} {side['title']}", ratio, OURS
-    yield fastest["title"], 1, GREY
+    """Yields Feeder, the fastest peer, and the fastest with another decoder if that is faster."""
+    if "tuned" not in sides:
+        raise SystemExit("The results lack the tuned DataLoader. Add `tuned` to `--sides`.")
+    ranked = sorted(sides.values(), key=lambda side: -side["speed"])
+    peers = [side for side in ranked if side["is_peer"]]
+    shown = [side for side in ranked if not side["is_peer"]]
+    shown += [peers[0]] if peers[0]["faster_decoder"] else []
+    shown.append(next(side for side in peers if not side["faster_decoder"]))
+    for side in shown:
+        ratio = side["speed"] / sides["tuned"]["speed"]
+        label = f"{ratio:.1f}\N{MULTIPLICATION SIGN} {side['title']}"
+        yield label, ratio, GREY if side["is_peer"] else OURS
 
 
 if __name__ == "__main__":

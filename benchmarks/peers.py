@@ -11,6 +11,7 @@ import functools
 import itertools
 import os
 import random
+import shutil
 import tempfile
 import warnings
 from collections.abc import Callable
@@ -22,23 +23,74 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from benchmarks import user_function
 from benchmarks.support import RATE, serving, status
-from benchmarks.transforms import TunedFields, UsualClips, read_tuned, unpack, usual_collate
-from benchmarks.workloads import FLOOR, HOP, LINEAR_OFFSET, MELS, N_FFT, PAD, BenchBatch, resample
+from benchmarks.transforms import (
+    TunedFields,
+    UsualClips,
+    decode_with_numpy,
+    decode_with_soundfile,
+    decode_with_sphn,
+    read_tuned,
+    unpack,
+    usual_collate,
+)
+from benchmarks.workloads import (
+    FLOOR,
+    GAIN_DB,
+    HOP,
+    LINEAR_OFFSET,
+    MASK_BANDS,
+    MASK_FRAMES,
+    MASK_SHARE,
+    MASKS,
+    MELS,
+    N_FFT,
+    PAD,
+    SNR_DB,
+    BenchBatch,
+    resample,
+)
 
 WORKERS, BATCH_SIZE = 2, 32
 READERS = 64  # for a slow disk
+SORTED_CLIPS = 128  # how many clips a WebDataset worker groups by length at once
+
+AUGMENTATION = f"""
+    streams.train.transforms = [
+        {{ kind = "gain", db = {list(GAIN_DB)} }},
+        {{ kind = "noise", snr_db = {list(SNR_DB)} }},
+    ]
+    streams.train.fields.mel.time_first = true
+    streams.train.fields.mel.masks.time = {MASKS}
+    streams.train.fields.mel.masks.time_width = {MASK_FRAMES}
+    streams.train.fields.mel.masks.time_share = {MASK_SHARE}
+    streams.train.fields.mel.masks.frequency = {MASKS}
+    streams.train.fields.mel.masks.frequency_width = {MASK_BANDS}
+"""
 
 
 def feeder_settings(workload, corpus, workers=WORKERS):
-    return f"""
+    """Returns the text of a config for the corpus's folder, and puts any module it names there."""
+    settings = f"""
         server.workers = {workers}
         server.queue_mb = {workload.queue_mb}
         server.shared_memory = {str(workload.shared_memory).lower()}
-        corpora.main.path = '{corpus.manifest}'
+        corpora.main.path = '{corpus.shards if workload.in_shards else corpus.manifest}'
         streams.train.recipe = "{workload.recipe}"
         streams.train.batch_size = {workload.batch_size}
     """
+    if workload.augments:
+        settings += AUGMENTATION
+    if workload.function_steps:
+        shutil.copy(user_function.__file__, corpus.manifest.parent)
+        settings += f"""
+            streams.train.fields.checksum.kind = "function"
+            streams.train.fields.checksum.function = "user_function:field"
+            streams.train.fields.checksum.arguments.steps = {workload.function_steps}
+            streams.train.fields.checksum.padded = false
+        """
+    return settings
 
 
 @contextmanager
@@ -96,9 +148,9 @@ def usual_dataloader(workload, corpus):
 class TunedBatches:
     """A dataset that builds a whole batch in one call, reading clips on `readers` threads."""
 
-    def __init__(self, workload, corpus, readers=0):
+    def __init__(self, workload, corpus, readers=0, decode=decode_with_soundfile):
         self.paths, self.fields, self.readers = corpus.paths, TunedFields(workload), readers
-        self._read = functools.partial(read_tuned, workload, corpus)
+        self._read = functools.partial(read_tuned, workload, corpus, decode)
 
     def __getitem__(self, clips):
         return self.fields(*self.read(clips))
@@ -119,19 +171,19 @@ def tuned_workers(dataset, sampler, **options):
 
 
 @contextmanager
-def tuned_dataloader(workload, corpus, readers=0):
-    batches, sampler = TunedBatches(workload, corpus, readers), endless_batches(workload, corpus)
+def tuned_dataloader(workload, corpus, **options):
+    batches, sampler = TunedBatches(workload, corpus, **options), endless_batches(workload, corpus)
     yield itertools.starmap(unpack, tuned_workers(batches, sampler, collate_fn=tuple))
 
 
 @contextmanager
-def spdl(workload, corpus, readers=0):
+def spdl(workload, corpus, readers=0, **options):
     from spdl.pipeline import PipelineBuilder
 
     def pipe(function, **options):
         builder.pipe(function, concurrency=WORKERS, output_order="input", **options)
 
-    batches = TunedBatches(workload, corpus, readers)
+    batches = TunedBatches(workload, corpus, readers, **options)
     builder = PipelineBuilder().add_source(endless_batches(workload, corpus))
     if readers:  # in a stage of their own, so that reading overlaps computing
         pipe(batches.read, executor=ThreadPoolExecutor(WORKERS))
@@ -141,6 +193,33 @@ def spdl(workload, corpus, readers=0):
     pipeline = builder.add_sink(4).build(num_threads=WORKERS)
     with pipeline.auto_stop():
         yield itertools.starmap(unpack, pipeline)
+
+
+@contextmanager
+def webdataset(workload, corpus):
+    """Each worker streams half of the shards, and groups the clips in its buffer by length."""
+    import webdataset as wds
+
+    def own_shards():
+        shards = [{"url": str(path)} for path in sorted(corpus.shards.iterdir())]
+        shards = list(wds.split_by_worker(shards))
+        return random.sample(shards, len(shards))
+
+    def grouped(samples):
+        while buffer := list(itertools.islice(samples, SORTED_CLIPS)):
+            buffer.sort(key=lambda sample: len(sample[suffix]) * random.uniform(0.98, 1.02))
+            starts = range(0, len(buffer), workload.batch_size)
+            for start in random.sample(starts, len(starts)):
+                yield buffer[start : start + workload.batch_size]
+
+    def build(samples):
+        clips = [decode_with_soundfile(workload, sample[suffix], None) for sample in samples]
+        return fields([sample["__key__"] for sample in samples], clips)
+
+    suffix, fields = corpus.paths[0].suffix[1:], TunedFields(workload)
+    stages = own_shards, wds.tarfile_to_samples(), grouped, functools.partial(map, build)
+    dataset = wds.DataPipeline(*stages).repeat()
+    yield itertools.starmap(unpack, tuned_workers(dataset, None, collate_fn=tuple))
 
 
 class LhotseBatches:
@@ -157,7 +236,7 @@ class LhotseBatches:
             start = random.randint(0, cut.num_samples - crop)
             return cut.recording.load_audio(offset=start / RATE, duration=crop / RATE)[0]
         audio = cut.load_audio()[0]
-        return audio if cut.sampling_rate == RATE else resample(audio, cut.sampling_rate)
+        return resample(audio, cut.sampling_rate)
 
 
 @contextmanager
@@ -208,7 +287,7 @@ def dali(workload, corpus):
         mel = fn.mel_filter_bank(spectrum, nfilter=80, sample_rate=RATE, freq_high=MELS[field])
         return math.log(math.max(mel, FLOOR))
 
-    is_wav, in_flight = workload.suffix == "wav", collections.deque()
+    is_wav, in_flight = workload.encoding == "wav", collections.deque()
     reader = TunedBatches(workload, corpus, readers=0 if is_wav else WORKERS)
     with Pipeline(workload.batch_size, WORKERS, device_id=None, prefetch_queue_depth=4) as pipeline:
         audio = fn.external_source(source())
@@ -229,21 +308,46 @@ def dali(workload, corpus):
 
 
 class LoaderSpec(NamedTuple):
-    """A loader that can be benchmarked: its title, its adapter, and the package that it needs."""
+    """A loader that can be benchmarked: its adapter, the package it needs, and its workloads."""
 
     title: str
     open: Callable
     requires: str = "torch"
+    runs: Callable = lambda workload: True
+    faster_decoder: bool = False  # than soundfile
+
+
+def _on_loose_files(workload):
+    return not workload.in_shards
+
+
+def _with_decoder(adapter, title, requires, decode, encoding):
+    adapter = functools.partial(adapter, decode=decode)
+    return LoaderSpec(title, adapter, requires, lambda each: each.encoding == encoding, True)
 
 
 SIDES = {
     "feeder": LoaderSpec("Feeder", feeder),
-    "store": LoaderSpec("Feeder, from the store", functools.partial(feeder, store=True)),
-    "usual": LoaderSpec("DataLoader as usually written", usual_dataloader),
+    "feeder-1": LoaderSpec("Feeder, on one worker", functools.partial(feeder, workers=1)),
+    "store": LoaderSpec(
+        "Feeder, from the store",
+        functools.partial(feeder, store=True),
+        runs=lambda workload: workload.can_store,
+    ),
+    "usual": LoaderSpec("DataLoader as usually written", usual_dataloader, runs=_on_loose_files),
     "tuned": LoaderSpec("DataLoader, tuned", tuned_dataloader),
     "spdl": LoaderSpec("SPDL", spdl, "spdl"),
-    "lhotse": LoaderSpec("Lhotse", lhotse, "lhotse"),
-    "dali": LoaderSpec("DALI on the CPU", dali, "nvidia.dali"),
+    "webdataset": LoaderSpec("WebDataset", webdataset, "webdataset", lambda each: each.in_shards),
+    "lhotse": LoaderSpec("Lhotse", lhotse, "lhotse", _on_loose_files),
+    "dali": LoaderSpec("DALI on the CPU", dali, "nvidia.dali", _on_loose_files),
+    "tuned-sphn": _with_decoder(
+        tuned_dataloader, "DataLoader, tuned, with sphn", "sphn", decode_with_sphn, "opus"
+    ),
+    "spdl-sphn": _with_decoder(spdl, "SPDL, with sphn", "sphn", decode_with_sphn, "opus"),
+    "tuned-numpy": _with_decoder(
+        tuned_dataloader, "DataLoader, tuned, NumPy decoder", "torch", decode_with_numpy, "stereo24"
+    ),
+    "spdl-numpy": _with_decoder(spdl, "SPDL, NumPy decoder", "spdl", decode_with_numpy, "stereo24"),
     "tuned-readers": LoaderSpec(
         f"DataLoader, tuned, {READERS} reading threads",
         functools.partial(tuned_dataloader, readers=READERS // WORKERS),
@@ -252,4 +356,4 @@ SIDES = {
         f"SPDL, {READERS} reading threads", functools.partial(spdl, readers=READERS), "spdl"
     ),
 }
-OURS = ("feeder", "store")
+OURS = ("feeder", "feeder-1", "store")

@@ -7,57 +7,79 @@ fills the store for the side that has one.
 """
 
 import argparse
-import json
-from pathlib import Path
 
 from benchmarks.peers import SIDES
-from benchmarks.support import print_table
+from benchmarks.support import print_table, write_json
 from benchmarks.timing import installed_sides, start_sides
-from benchmarks.workloads import WORKLOADS, add_corpus_options, corpora
+from benchmarks.workloads import add_common_options, chosen_workloads
 
-DEFAULT_SIDES = ["feeder", "store", "usual", "tuned", "spdl", "lhotse", "dali"]
+DEFAULT_SIDES = ["feeder", "store", "usual", "tuned", "spdl", "webdataset", "lhotse", "dali"]
+DEFAULT_SIDES += [side for side, spec in SIDES.items() if spec.faster_decoder]
 
 
 def print_sides(title, sides):
-    fastest = max((side["speed"] for side in sides.values() if side["is_peer"]), default=None)
-    header = ["Loader", "Audio s/s", "Range", "Over the fastest peer", "CPU s per audio hour"]
+    tuned, fastest = sides.get("tuned"), _fastest_peer(sides)
+    header = ["Loader", "Audio s/s", "Range", "Over the tuned DataLoader", "Over the fastest peer"]
+    header += ["CPU s per audio hour", "MB", "Of it, shared", "Mean error"]
     rows = [
         [
             side["title"],
             f"{side['speed']:,.0f}",
             f"{min(side['speeds']):,.0f}-{max(side['speeds']):,.0f}",
-            f"{side['speed'] / fastest:.2f}x" if fastest else "",
+            _ratio(side, tuned),
+            _ratio(side, fastest),
             f"{side['cpu']:.2f}",
-            f"{side['error']:.0e}",
+            *(f"{side[key]:,.0f}" if key in side else "" for key in ("memory_mb", "shared_mb")),
+            "" if side["error"] is None else f"{side['error']:.0e}",
         ]
         for side in sorted(sides.values(), key=lambda side: -side["speed"])
     ]
-    print_table(title, [*header, "Mean error"], rows)
+    print_table(title, header, rows)
+
+
+def print_summary(results):
+    rows = []
+    for result in results.values():
+        sides = result["sides"]
+        if ours := sides.get("feeder"):
+            others = sides.get("tuned"), _fastest_peer(sides, False), _fastest_peer(sides)
+            speeds = (_ratio(ours, other) for other in others)
+            rows.append([result["title"], *speeds, _ratio(ours, others[0], "memory_mb")])
+    header = ["Work", "The tuned DataLoader", "The fastest peer without a faster decoder"]
+    header += ["The fastest peer", "Memory, over the tuned DataLoader's"]
+    print_table("Feeder's speed over:", header, rows)
+
+
+def _fastest_peer(sides, any_decoder=True):
+    peers = [side for side in sides.values() if side["is_peer"]]
+    peers = [side for side in peers if any_decoder or not side["faster_decoder"]]
+    return max(peers, key=lambda side: side["speed"], default=None)
+
+
+def _ratio(side, other, key="speed"):
+    return f"{side[key] / other[key]:.2f}x" if other and key in other else ""
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
-    add_corpus_options(parser)
+    add_common_options(parser)
     parser.add_argument("--sides", nargs="+", choices=SIDES, default=DEFAULT_SIDES)
-    parser.add_argument("--rounds", type=int, default=4)
-    parser.add_argument("--seconds", type=float, default=1, help="of each turn, at least")
-    parser.add_argument("--json", type=Path, help="where to write the results")
     options = parser.parse_args()
     chosen, results = list(installed_sides(options.sides)), {}
-    with corpora(options) as corpus_for:
-        for name in options.workloads:
-            workload = WORKLOADS[name]
-            corpus = corpus_for(workload)
-            sides = [side for side in chosen if side != "store" or workload.can_store]
-            with start_sides(name, corpus, sides) as run_rounds:
+    with chosen_workloads(options) as workloads:
+        for name, workload, corpus in workloads:
+            if not (sides := [side for side in chosen if SIDES[side].runs(workload)]):
+                print(f"Skipping `{name}`, which none of these sides runs.")
+                continue
+            with start_sides(workload, corpus, sides) as run_rounds:
                 side_results = run_rounds(options.rounds, options.seconds)
             hours = corpus.samples.sum() / workload.rate / 3600
             print_sides(
                 f"{workload.title} ({len(corpus.paths):,} clips, {hours:.1f} hours):", side_results
             )
             results[name] = {"title": workload.title, "sides": side_results}
-            if options.json:
-                options.json.write_text(json.dumps(results, indent=1) + "\n")
+            write_json(options.json, results)
+    print_summary(results)
 
 
 if __name__ == "__main__":

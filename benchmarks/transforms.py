@@ -1,21 +1,32 @@
 """How the other loaders read clips and compute fields, in a usual and in a tuned version."""
 
+import io
 import math
 import os
 import random
+import threading
+from pathlib import Path
 
 import numpy as np
 import soundfile
 import torch
 
+from benchmarks.support import RATE
+from benchmarks.user_function import checksum
 from benchmarks.workloads import (
     FLOOR,
+    GAIN_DB,
     HOP,
     LINEAR_OFFSET,
+    MASK_BANDS,
+    MASK_FRAMES,
+    MASK_SHARE,
+    MASKS,
     MEL_OFFSET,
     MELS,
     N_FFT,
     PAD,
+    SNR_DB,
     BenchBatch,
     mel_bank,
     resample,
@@ -23,6 +34,7 @@ from benchmarks.workloads import (
 
 WAV_HEADER_BYTES = 44
 FRAMES_AT_ONCE, MELS_AT_ONCE, BINS = 256, 20, N_FFT // 2 + 1
+_thread = threading.local()
 
 
 class UsualClips:
@@ -44,7 +56,7 @@ class UsualClips:
     def _read(self, path):
         from scipy.io import wavfile
 
-        if self.workload.suffix == "wav":
+        if self.workload.encoding == "wav":
             return wavfile.read(path)[1].astype(np.float32) / 32768
         return resample(*soundfile.read(path, dtype="float32"))
 
@@ -70,11 +82,42 @@ def usual_collate(items):
     return BenchBatch(list(ids), fields, np.array(frames))
 
 
-def read_tuned(workload, corpus, clip):
-    """Reads only the needed samples, as int16 unless they are resampled, with no WAV parser."""
-    if workload.suffix != "wav":
-        audio, rate = soundfile.read(corpus.paths[clip], dtype="int16")
-        return resample(np.multiply(audio, 1 / 32768, dtype="f4"), rate)
+def decode_with_soundfile(workload, source, samples):
+    """Decodes a path or a file's bytes, through the sample type that is fastest for each format."""
+    source = io.BytesIO(source) if isinstance(source, bytes) else source
+    if workload.encoding == "stereo24":
+        return _mix_down(soundfile.read(source, dtype="int32")[0], workload.rate)
+    if workload.encoding in ("opus", "mp3"):
+        return resample(*soundfile.read(source, dtype="float32"))
+    audio, rate = soundfile.read(source, dtype="int16")
+    return audio if rate == RATE else resample(np.multiply(audio, 1 / 32768, dtype="f4"), rate)
+
+
+def decode_with_numpy(workload, source, samples):
+    """Decodes 24-bit stereo with no WAV parser, as overlapping 32-bit words less their low byte."""
+    data = source if isinstance(source, bytes) else source.read_bytes()
+    words = np.ndarray(2 * samples, "<i4", data, WAV_HEADER_BYTES - 1, strides=3)
+    return _mix_down((words & -256).reshape(-1, 2), workload.rate)
+
+
+def decode_with_sphn(workload, source, samples):
+    """sphn always gives 48 kHz, and leaves it to the caller to drop Opus's pre-skip."""
+    import sphn
+
+    data = source if isinstance(source, bytes) else source.read_bytes()
+    (audio,), rate = sphn.read_opus_bytes(data)
+    pre_skip = int.from_bytes(data[data.index(b"OpusHead") + 10 :][:2], "little")
+    return resample(audio[pre_skip:][: samples * rate // workload.rate], rate)
+
+
+def _mix_down(stereo, rate):
+    return resample(stereo.astype("f4") @ np.full(2, 2.0**-32, "f4"), rate)
+
+
+def read_tuned(workload, corpus, decode, clip):
+    """Reads only the needed samples, as int16 unless they are resampled."""
+    if workload.in_shards or workload.encoding != "wav":
+        return decode(workload, corpus.paths[clip], int(corpus.samples[clip]))
     whole = int(corpus.samples[clip])
     count = workload.crop or whole
     start = random.randint(0, whole - count)
@@ -103,11 +146,20 @@ class TunedFields:
         samples = np.array([len(clip) for clip in clips])
         longest = int(samples.max())
         rows = {"wav": (longest,), "spec": (self.bins, longest // HOP)}
-        shapes = {f: (len(clips), *rows.get(f, (80, longest // HOP))) for f in self.workload.fields}
+        mel = (longest // HOP, 80) if self.workload.augments else (80, longest // HOP)
+        shapes = {field: (len(clips), *rows.get(field, mel)) for field in self.workload.fields}
+        if self.workload.function_steps:
+            shapes["checksum"] = (len(clips),)  # its values are exact in float32
         packed = ids, _allocate(sum(map(math.prod, shapes.values()))), shapes, samples // HOP
         fields = unpack(*packed).fields
+        if steps := self.workload.function_steps:
+            fields.pop("checksum").numpy()[:] = [checksum(Path(id).stem, steps) for id in ids]
         if self.workload.crop:
             self._write(np.stack(clips), fields)
+        elif self.workload.augments:
+            for clip, mel in zip(clips, fields["mel"], strict=True):
+                self._write(_add_gain_and_noise(clip), {"mel": mel.mT})
+                _mask(mel.numpy()[: len(clip) // HOP])
         else:
             for row, clip in enumerate(clips):
                 self._write(clip, {field: values[row] for field, values in fields.items()})
@@ -139,6 +191,26 @@ class TunedFields:
             out[field][..., :count].clamp_(min=FLOOR).log_()
         for field, values in out.items():
             values.numpy()[..., samples if field == "wav" else count :] = 0
+
+
+def _add_gain_and_noise(clip):
+    if not hasattr(_thread, "generator"):  # threads would wait for the lock of a shared one
+        _thread.generator = torch.Generator().manual_seed(random.getrandbits(63))
+    audio = np.multiply(clip, 10 ** (random.uniform(*GAIN_DB) / 20) / 32768, dtype="f4")
+    deviation = math.sqrt(audio @ audio / len(audio)) * 10 ** (-random.uniform(*SNR_DB) / 20)
+    # torch draws normal numbers faster than any of NumPy's generators.
+    audio += torch.empty(len(audio)).normal_(0, deviation, generator=_thread.generator).numpy()
+    return audio
+
+
+def _mask(mel):
+    """Applies SpecAugment to one clip's [frames, bands], in place."""
+    mean = mel.mean()
+    for view, widest in (mel, min(MASK_FRAMES, int(MASK_SHARE * len(mel)))), (mel.T, MASK_BANDS):
+        for _ in range(MASKS):
+            width = random.randint(0, widest)
+            start = random.randint(0, len(view) - width)
+            view[start : start + width] = mean
 
 
 def _bands(field):

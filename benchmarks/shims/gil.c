@@ -5,12 +5,21 @@
 // variable lies one mutex before it. The benchmark first proves this on known mixes.
 // counters[0..2] are the main thread's nanoseconds with the GIL, those on a core, and its holds;
 // counters[3..5] are the same for all other threads. The GIL's own mutex guards them.
+// Only the children of the process SHIM_PARENT count: their own children have other GILs.
 #include "counters.h"
 #include <pthread.h>
 
 static int (*real)(pthread_cond_t *);
 static char *taken, *dropped;
+static int is_counted;
 static __thread int64_t taken_at, cpu_at_drop, *mine;
+
+static void stop_counting(void) { is_counted = 0; }
+
+__attribute__((constructor)) static void start_counting(void) {
+    is_counted = getppid() == atoi(getenv("SHIM_PARENT"));
+    pthread_atfork(0, 0, stop_counting);
+}
 
 static int64_t now(clockid_t clock) {
     struct timespec time;
@@ -37,6 +46,6 @@ int pthread_cond_signal(pthread_cond_t *condition) {
         dropped = taken - sizeof(pthread_mutex_t) - sizeof(pthread_cond_t);
     }
     if ((char *)condition == taken) taken_at = now(CLOCK_MONOTONIC);
-    if ((char *)condition == dropped) count_hold();
+    if ((char *)condition == dropped && is_counted) count_hold();
     return real(condition);
 }
