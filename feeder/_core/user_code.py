@@ -67,7 +67,7 @@ class UserCode:
             try:
                 with model_load_lock:
                     self._of_thread.instance = self.target(**self._arguments)
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 raise SettingsError(f"Cannot set up {self.reference}: {error!r}") from error
         return self._of_thread.instance
 
@@ -77,7 +77,7 @@ class UserCode:
             return self.function(*values)
         except FeederError:
             raise
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             location = error_location(error)
             if not location and isinstance(error, TypeError):
                 last = ", the last a generator" if isinstance(values[-1], Generator) else ""
