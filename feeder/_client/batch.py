@@ -218,7 +218,7 @@ def _inherit(fields: dict[str, Any], origin: _Origin, repeated: Any) -> tuple[_O
     if source is not None:
         origin, repeated = source._origin, source.repeated
     count = len(origin.ids)
-    if count and not has_rows(fields, count):
+    if count and not has_rows(fields, source, count):
         rows = None if source is None else find_rows(fields, source, count)
         if rows is None:
             return replace(origin, ids=[]), None

@@ -11,11 +11,18 @@ _SCATTER_MODULE = "torch.nn.parallel.scatter_gather"
 _MAX_CALL_DEPTH = 6  # from `find_rows` to the caller of `Batch`
 
 
-def has_rows(fields: Mapping[str, Any], count: int) -> bool:
-    """Whether the fields still have `count` rows. A transposed field does not change that."""
-    lengths = [*map(len, _arrays(fields).values())]
+def has_rows(fields: Mapping[str, Any], source: Any, count: int) -> bool:
+    """Whether the fields still have the rows of `count` clips, which the batch `source` has.
+
+    A transposed field does not change that, nor does one with several rows for each clip.
+    """
+    arrays = _arrays(fields)
+    lengths = [*map(len, arrays.values())]
     lengths = lengths or [len(value) for value in fields.values() if isinstance(value, list)]
-    return not lengths or count in lengths
+    if not lengths or count in lengths:
+        return True
+    before = {name: len(array) for name, array in _arrays(source or {}).items()}
+    return bool(arrays) and all(before.get(name) == len(array) for name, array in arrays.items())
 
 
 def find_rows(fields: Mapping[str, Any], source: Any, count: int) -> slice | None:

@@ -184,6 +184,17 @@ def test_each_part_of_a_scatter_has_the_attributes_of_its_own_rows(scatter):
     assert [(part.ids, part.repeated) for part in scatter(batch, 2)] == [([], None)]
 
 
+@pytest.mark.parametrize("how", ["rebuilt", "mapped"])
+def test_a_batch_with_several_rows_for_each_clip_keeps_its_attributes(how):
+    metadata = BatchMetadata(["a", "b"], 1, 7, torch.tensor([False, True]))
+    batch = Batch({"windows": torch.ones(6, 4), "windows_lengths": torch.ones(6)}, metadata)
+    if how == "rebuilt":
+        cast = Batch({name: value.half() for name, value in batch.items()})
+    else:
+        cast = pytree.tree_map(torch.Tensor.half, batch)
+    assert (cast.ids, cast.step, cast.repeated.tolist()) == (["a", "b"], 7, [False, True])
+
+
 def test_a_slice_has_the_attributes_of_its_own_rows():
     batch = make_batch()
     assert_attributes(Batch({name: value[3:] for name, value in batch.items()}), rows=[3, 4])
