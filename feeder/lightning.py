@@ -49,7 +49,7 @@ class ElasticResume(Callback):
         _follow_gpu(trainer.predict_dataloaders)
 
     def on_train_start(self, trainer: Any, pl_module: Any) -> None:
-        loaders = list(_find_loaders(trainer.fit_loop._combined_loader.flattened))
+        loaders = _train_loaders(trainer)
         _follow_gpu(loaders)
         if trainer.strategy.root_device.type == "cuda" and any(map(_is_on_cpu, loaders)):
             log.warning(
@@ -62,9 +62,19 @@ class ElasticResume(Callback):
         progress = trainer.fit_loop.epoch_loop.batch_progress
         if progress.is_last_batch:
             done = trainer.num_training_batches
+            self.on_train_epoch_end(trainer, pl_module)  # Lightning may not call it again
         else:
             done = len(loader) - loader._steps_left()
         progress.current.increment_by(done - progress.current.ready)
+
+    def on_train_epoch_end(self, trainer: Any, pl_module: Any) -> None:
+        # Under `limit_train_batches`, the Loader is still in the middle of its epoch.
+        for loader in _train_loaders(trainer):
+            loader._get_tracker().end_epoch_early()
+
+
+def _train_loaders(trainer: Any) -> list[Loader]:
+    return list(_find_loaders(trainer.fit_loop._combined_loader.flattened))
 
 
 def _find_loaders(iterables: Any) -> Iterator[Loader]:

@@ -168,6 +168,11 @@ class PositionTracker:
         if self._restored and self._restored.is_at(loop.start):
             self._restored = None
 
+    def end_epoch_early(self) -> None:
+        """Record that the trainer leaves this epoch on purpose, so no restored position is lost."""
+        if self._restored and self._restored.done:
+            self._restored = None
+
     @property
     def _has_only_peeked(self) -> bool:
         return not self._loops and self.position.step <= self._loop_start.step + 1

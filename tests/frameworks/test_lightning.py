@@ -90,6 +90,28 @@ def test_every_checkpoint_resumes_under_any_layout(
     assert "discards" not in caplog.text
 
 
+@pytest.mark.parametrize("validate", [False, True])
+@pytest.mark.parametrize("every_n_train_steps", [1, None], ids=["by step", "by epoch"])
+def test_epochs_that_are_limited_resume_exactly_and_without_a_warning(
+    tmp_path, daemon, caplog, every_n_train_steps, validate
+):
+    def positions(seen):
+        return [(epoch, batch.epoch, batch.step) for epoch, _, batch in seen]
+
+    saving = ModelCheckpoint(
+        tmp_path, "{step}", every_n_train_steps=every_n_train_steps, save_top_k=-1
+    )
+    options = {"validate": validate, "limit_train_batches": 2}
+    unbroken = positions(fit(daemon.address, 15, [saving], **options).seen)
+    assert unbroken == [(epoch, epoch, step) for epoch in range(3) for step in range(2)]
+    for steps in (2, 3) if every_n_train_steps else (2,):
+        resumed = fit(
+            daemon.address, 15, [ElasticResume()], tmp_path / f"step={steps}.ckpt", **options
+        )
+        assert positions(resumed.seen) == unbroken[steps:]
+    assert "discards" not in caplog.text
+
+
 def test_without_the_callback_a_new_layout_loses_clips(tmp_path, daemon):
     saving = ModelCheckpoint(tmp_path, "{step}", every_n_train_steps=1, save_top_k=-1)
     first = fit(daemon.address, 6, [saving], max_epochs=1).seen[:3]
