@@ -1,5 +1,6 @@
 """The Loader's public methods and arguments, against a real daemon."""
 
+import copy
 import gc
 import io
 import multiprocessing
@@ -124,10 +125,18 @@ def test_a_forked_child_goes_on_from_the_same_position(daemon, config, epochs, p
         assert results.get() == [summary(batch) for batch in batches] == epochs[0][1:]
 
 
+def test_a_shallow_copy_shares_the_position_and_does_not_close_the_loader(loader):
+    twin = copy.copy(loader)
+    steps = [batch.step for batch in twin]
+    del twin
+    assert (loader.epoch, loader.step) == (1, 0)
+    assert [(batch.epoch, batch.step) for batch in loader] == [(1, step) for step in steps]
+
+
 def test_a_loader_can_be_pickled_for_a_spawned_trainer(loader, epochs):
     run(loader)
-    with pickle.loads(pickle.dumps(loader)) as copy:
-        assert run(copy) == epochs[1]
+    with pickle.loads(pickle.dumps(loader)) as unpickled:
+        assert run(unpickled) == epochs[1]
 
 
 def test_closing_or_dropping_a_loader_ends_its_thread(daemon):
