@@ -1,11 +1,12 @@
-"""Measures what decides the speed on other hosts: workers, the GIL, waiting and disks.
+"""Measures what decides the speed on other hosts: workers, the GIL, memory, waiting and disks.
 
-    python -m benchmarks.scaling [--parts waiting disk] [--recordings LJSpeech-1.1/wavs]
+    python -m benchmarks.scaling [--parts memory waiting disk] [--recordings LJSpeech-1.1/wavs]
 
 It needs Linux and a C compiler. `disk` measures the first of the workloads.
 """
 
 import argparse
+import itertools
 import math
 import os
 import statistics
@@ -20,7 +21,7 @@ import torch
 
 from benchmarks.peers import SIDES, as_batches, feeder, feeder_loader, feeder_settings
 from benchmarks.shims import shim
-from benchmarks.support import RATE, cpu_seconds, print_table, write_json
+from benchmarks.support import RATE, SHARED_MEMORY, cpu_seconds, print_table, write_json
 from benchmarks.throughput import print_sides
 from benchmarks.timing import installed_sides, skip_prefetched, start_sides, time_batches
 from benchmarks.workloads import HOP, add_common_options, chosen_workloads
@@ -151,6 +152,28 @@ def gil(workloads, options):
     return results
 
 
+def memory(workloads, options):
+    """Measures the peak PSS of a loader's own processes, without the trainer and queued batches."""
+
+    def pss_mb():
+        maps = (m for child in psutil.Process().children(True) for m in child.memory_maps())
+        return sum(m.pss for m in maps if not m.path.startswith(SHARED_MEMORY)) / 2**20
+
+    def peak(side, workload, corpus):
+        # In shared memory the queue is a mapping of its own, which can be told from the rest.
+        with SIDES[side].open(workload._replace(shared_memory=True), corpus) as batches:
+            return max(pss_mb() for _ in itertools.islice(batches, 3, 12, 4))
+
+    results, rows = {}, []
+    for name, workload, corpus in workloads:
+        ours, tuned = (peak(side, workload, corpus) for side in ("feeder", "tuned"))
+        results[name] = {"feeder": ours, "tuned": tuned}
+        rows.append([workload.title, f"{ours:.0f}", f"{tuned:.0f}", f"{ours / tuned:.2f}x"])
+    header = ["Work", "Feeder's daemon", "The tuned DataLoader's workers", "Feeder over it"]
+    print_table("PSS beyond the queue, in MB:", header, rows)
+    return results
+
+
 def waiting(workloads, options):
     """Measures the waits of a trainer that sleeps during its step, as if it waited for a GPU."""
 
@@ -209,7 +232,8 @@ def _warm_up(batches):
     skip_prefetched(batches)
 
 
-PARTS = {part.__name__: part for part in (workers, gil, waiting, disk)}
+# Memory comes first: once this process has loaded Numba, a daemon's share of its pages shrinks.
+PARTS = {part.__name__: part for part in (memory, workers, gil, waiting, disk)}
 
 
 def main():
@@ -221,7 +245,7 @@ def main():
     torch.set_num_threads(1)
     results = {}
     with chosen_workloads(options) as workloads:
-        for name in options.parts:
+        for name in sorted(options.parts, key=list(PARTS).index):
             results[name] = PARTS[name](workloads, options)
             write_json(options.json, results)
 

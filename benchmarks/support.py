@@ -21,7 +21,7 @@ import soxr
 RATE = 22_050
 TEXT = "a sentence of about the length that a clip of read speech has, give or take a few words"
 SHARDS = 8
-_SHARED_MEMORY = ("/memfd:", "/dev/shm/")
+SHARED_MEMORY = ("/memfd:", "/dev/shm/")
 NOISE_CLIPS_TO_ENCODE = 32  # lossy encoders are slow, so the other clips are copies
 
 
@@ -173,7 +173,7 @@ def memory_alone_mb(process):
     def add(each):
         nonlocal anonymous
         for mapped in each.memory_maps():
-            if mapped.path.startswith(_SHARED_MEMORY):
+            if mapped.path.startswith(SHARED_MEMORY):
                 raise_to(shared, mapped.path, mapped.rss)
             elif mapped.path.startswith("/"):
                 raise_to(files, mapped.path, mapped.rss - mapped.anonymous)
@@ -181,7 +181,7 @@ def memory_alone_mb(process):
         anonymous += int(re.search(r"Pss_Anon: +(\d+)", rollup)[1]) * 1024
         for descriptor in Path(f"/proc/{each.pid}/fd").iterdir():
             with contextlib.suppress(FileNotFoundError):
-                if (path := str(descriptor.readlink())).startswith(_SHARED_MEMORY):
+                if (path := str(descriptor.readlink())).startswith(SHARED_MEMORY):
                     found = descriptor.stat()
                     opened.setdefault(path, {})[found.st_ino] = found.st_blocks * 512
 
