@@ -1,12 +1,13 @@
 """The Batch that a Loader yields: a dict of tensors that also knows its clips and step."""
 
+import importlib
 import sys
 import threading
 import weakref
 from collections import OrderedDict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -54,7 +55,7 @@ def _origin_property(name: str) -> Any:
 # Frameworks that move or cast a dict build a new one of the same type, and only the names reach it
 # unchanged. Each batch therefore has its own name objects, and the new batch finds the old one,
 # and its attributes, by their `id()`.
-_batches_by_name_id: "weakref.WeakValueDictionary[int, Batch]" = weakref.WeakValueDictionary()
+_batches_by_name_id: "dict[int, weakref.ref[Batch]]" = {}
 
 
 # FSDP's cast keeps the type of an OrderedDict, but turns any other dict into a plain one.
@@ -155,9 +156,7 @@ class Batch(OrderedDict[str, Any]):
             if origin is None:
                 self._is_blank = not fields
                 origin, repeated = _inherit(fields, _Origin([]), None)
-            # The batch holds its names, so no other object gets their ids if a field is deleted.
-            self._names = [_new_name(name, self) for name in fields]
-            fields = dict(zip(self._names, fields.values(), strict=True))
+            fields = dict(zip(_new_names(fields, self), fields.values(), strict=True))
         elif origin is None:
             # The compiler cannot follow the ids of names, so it must leave this call to Python.
             sys.modules["torch"].compiler.disable(Batch._fill)(self, fields, None, None)
@@ -169,8 +168,7 @@ class Batch(OrderedDict[str, Any]):
 
 def as_tensor(value: Any) -> Any:
     """Return a tensor that shares its memory with `value`."""
-    import torch
-
+    torch = sys.modules.get("torch") or importlib.import_module("torch")
     if not isinstance(value, np.ndarray):
         return torch.as_tensor(value)
     # Torch does not know the bfloat16 that ml_dtypes gives NumPy.
@@ -194,12 +192,24 @@ def _describe(value: Any) -> str:
 # The attributes of a rebuilt batch
 
 
-def _new_name(name: str, owner: Batch) -> str:
-    """Return an equal name that is a new object, by which `owner` can be found."""
-    if isinstance(name, str) and name:
-        name = "".join((_interned(name), ""))  # unlike slicing or `+`, this makes a new object
-        _batches_by_name_id[id(name)] = owner
-    return name
+def _new_names(names: Iterable[str], owner: Batch) -> list[str]:
+    """Return equal names that are new objects, by which `owner` can be found while it lives."""
+    new_names: list[str] = []
+    # The callback holds the names, so no other object gets their ids if a field is deleted.
+    reference = weakref.ref(owner, partial(_forget_names, _batches_by_name_id, new_names))
+    for name in names:
+        if isinstance(name, str) and name:
+            # Unlike slicing or `+`, this makes a new object.
+            new_names.append("".join((_interned(name), "")))
+            _batches_by_name_id[id(new_names[-1])] = reference
+        else:
+            new_names.append(name)
+    return new_names
+
+
+def _forget_names(batches: dict[int, Any], names: list[str], _: object) -> None:
+    for name in names:
+        batches.pop(id(name), None)
 
 
 @lru_cache(1024)
@@ -213,7 +223,7 @@ def _inherit(fields: dict[str, Any], origin: _Origin, repeated: Any) -> tuple[_O
 
     If `fields` has only some rows, both are cut to those rows, and so are its lists of strings.
     """
-    sources = (_batches_by_name_id.get(id(name)) for name in fields)
+    sources = (found() for name in fields if (found := _batches_by_name_id.get(id(name))))
     source = next((batch for batch in sources if batch is not None), None)
     if source is not None:
         origin, repeated = source._origin, source.repeated

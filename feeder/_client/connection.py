@@ -23,6 +23,7 @@ import zmq
 from msgspec.structs import replace
 
 from feeder._client.daemon_socket import READABLE, DaemonSocket, PollItem
+from feeder._core.cores import yield_to_running_threads
 from feeder._core.errors import DaemonError, FeederError, MismatchError
 from feeder._core.keys import KeyFile
 from feeder._wire import messages as wire
@@ -36,13 +37,16 @@ _GOODBYE_MS = 200
 # A replica that answers pings but delivers nothing for this long is probably stuck on its disk.
 _OVERDUE_SECONDS = 5.0
 _AVOID_SECONDS = 60.0  # for how long other replicas are then preferred
+# The receiving thread unpacks waiting replies for this long before it passes them on and sends
+# new requests. Switching threads for each small batch would cost as much as unpacking it.
+_UNPACK_TURN_SECONDS = 0.002
 
 # Turns a reply and its frames into the response's value, on the receiving thread. The value must
 # not refer to a read-only frame, because that is shared memory which the daemon will reuse.
 Unpack = Callable[[Any, list[Frame]], Any]
 
 
-@dataclass
+@dataclass(slots=True)
 class Response:
     """The unpacked reply to a request, and how long each stage of the request took."""
 
@@ -50,7 +54,7 @@ class Response:
     seconds: dict[str, float]  # by cause, such as "disk", "network" or "copy"
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class PendingRequest:
     """A submitted request whose response can be waited for, like a future."""
 
@@ -194,6 +198,7 @@ class Connection:
     # The receiving thread
 
     def _run(self) -> None:
+        yield_to_running_threads()
         with self._wake_reader, self._wake_writer, contextlib.closing(self._dispatcher):
             try:
                 on_wake_due = math.inf
@@ -239,6 +244,7 @@ class _Dispatcher:
 
     def __init__(self, addresses: Sequence[str], keys: KeyFile | None) -> None:
         self._pending: dict[int, PendingRequest] = {}
+        self._results: list[tuple[PendingRequest, Response | Exception]] = []  # not yet delivered
         self._addresses = addresses
         self._keys = keys
         self._context: zmq.Context[zmq.Socket[bytes]] = zmq.Context()
@@ -294,8 +300,8 @@ class _Dispatcher:
         return poll_items, soonest
 
     def _assign_requests(self) -> None:
+        daemons = self.serving_daemons()
         for pending in [each for each in self._pending.values() if each.daemon is None]:
-            daemons = self.serving_daemons()
             errors = [
                 daemon.rejection
                 or daemon.mismatches.get(pending.stream_version)
@@ -310,6 +316,7 @@ class _Dispatcher:
                 # is down only if the others reject this client or have other data.
                 error = next(error for error in (*pending.errors.values(), *errors) if error)
                 self._set_result(pending, error)
+                self._deliver_results()
                 for daemon in daemons:
                     daemon.mismatches.pop(pending.stream_version, None)
 
@@ -324,16 +331,20 @@ class _Dispatcher:
 
     def receive(self, readable: Container[object]) -> None:
         """Handle each daemon whose sockets are readable, or whose deadline has come."""
-        for daemon in list(self._daemons.values()):
-            due = daemon.deadline(bool(self._pending))
-            if daemon.is_readable(readable) or (due is not None and due <= time.monotonic()):
-                self._receive_from(daemon)
+        try:
+            for daemon in list(self._daemons.values()):
+                if daemon.is_readable(readable) or daemon.is_due(bool(self._pending)):
+                    self._receive_from(daemon)
+        finally:
+            self._deliver_results()
 
     def _receive_from(self, daemon: DaemonSocket) -> None:
-        # One reply at a time, so that the trainer's next request never waits behind many copies.
-        if frames := daemon.receive(time.monotonic()):
+        began = now = time.monotonic()
+        has_received = False
+        while now - began < _UNPACK_TURN_SECONDS and (frames := daemon.receive(now)):
             self._handle_reply(daemon, frames)
-        elif not daemon.keep_alive(time.monotonic(), bool(self._pending)):
+            has_received, now = True, time.monotonic()
+        if not has_received and not daemon.keep_alive(now, bool(self._pending)):
             if daemon.is_ready and self._pending:
                 log.warning("Lost the daemon at %s; asking again", daemon.describe())
             self._unassign_all(daemon)
@@ -394,8 +405,13 @@ class _Dispatcher:
 
     def _set_result(self, pending: PendingRequest, result: Response | Exception) -> None:
         del self._pending[pending.id]
-        pending.is_answered = True
-        pending.result.put(result)
+        self._results.append((pending, result))
+
+    def _deliver_results(self) -> None:
+        results, self._results = self._results, []
+        for pending, result in results:
+            pending.is_answered = True
+            pending.result.put(result)
 
     # Failover
 

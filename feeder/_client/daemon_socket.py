@@ -1,6 +1,7 @@
 """The ZeroMQ socket to one daemon: connecting, pinging, and explaining a failed handshake."""
 
 import socket
+import time
 import uuid
 from collections.abc import Container
 
@@ -140,6 +141,10 @@ class DaemonSocket:
             client_is_waiting and self.is_ready and self.replicas is not None
         )
         return self._heard_at + _PING_SECONDS if needs_pings else None
+
+    def is_due(self, client_is_waiting: bool) -> bool:
+        deadline = self.deadline(client_is_waiting)
+        return deadline is not None and deadline <= time.monotonic()
 
     def keep_alive(self, now: float, client_is_waiting: bool) -> bool:
         """Send a hello if one is due. Return False if the daemon is lost; then call `reconnect`."""

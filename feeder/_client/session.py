@@ -189,7 +189,7 @@ class Prefetcher:
         self._awaited = pending = self._requested[0][1]
         self._requested.popleft()
         # A reply that has not arrived yet will wake the receiving thread anyway.
-        must_wake = pending.is_answered and not (self._is_polling and self._is_well_ahead())
+        must_wake = pending.is_answered and not (self._is_well_ahead() and self._will_wake_soon())
         try:
             response = self._connection.wait(pending)
         except FeederError:
@@ -226,6 +226,11 @@ class Prefetcher:
         """Whether the queue is at least half full, and its first batch has arrived."""
         requested = self._requested
         return 2 * len(requested) >= self._depth and requested[0][1].is_answered
+
+    def _will_wake_soon(self) -> bool:
+        """Whether steps are short, and the receiving thread polls or has a reply to come."""
+        is_short = self._step_seconds < _SHORT_STEP_SECONDS
+        return self._is_polling or (is_short and not self._requested[-1][1].is_answered)
 
     def _poll(self) -> float:
         """Refill the queue, on the receiving thread. Return the time at which to poll again.

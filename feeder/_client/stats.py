@@ -47,6 +47,8 @@ class WaitStats:
         self._uncounted: list[tuple[float, float, Mapping[str, float]]] = []
         self._total = _WaitTotals()
         self._recent = _WaitTotals()
+        # The batches a second, the share of time spent waiting, and its main cause.
+        self._recent_summary: tuple[float, float, str | None] = 0.0, 0.0, None
 
     def add(self, asked_at: float, received_at: float, causes: Mapping[str, float]) -> None:
         """Record when the trainer asked for a batch and got it, and its seconds by cause."""
@@ -59,10 +61,7 @@ class WaitStats:
 
     def report(self, trainer: str) -> TrainerStats:
         """Summarize the recent batches for `feeder status`. Any thread may call this."""
-        recent = self._recent
-        return TrainerStats(
-            trainer, recent.batches / (recent.seconds or 1), recent.waited_share, recent.main_cause
-        )
+        return TrainerStats(trainer, *self._recent_summary)
 
     def stats(self) -> dict[str, Any]:
         self._update_totals()
@@ -90,4 +89,7 @@ class WaitStats:
             for cause, seconds in causes.items():
                 new.waited[cause] += scale * seconds
         self._total.add(new, decay=1)
-        self._recent.add(new, _DECAY**new.batches)
+        recent = self._recent
+        recent.add(new, _DECAY**new.batches)
+        rate = recent.batches / (recent.seconds or 1)
+        self._recent_summary = rate, recent.waited_share, recent.main_cause

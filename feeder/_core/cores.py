@@ -1,4 +1,4 @@
-"""Counts the CPU cores that a process, or one rank of a job, may really use.
+"""Counts the CPU cores that a process or a rank may use, and sets how threads compete for them.
 
 `os.process_cpu_count`, psutil and joblib all miss the quotas of a process's parent cgroups.
 """
@@ -29,6 +29,18 @@ def cores_per_rank(ranks_on_host: int, ranks_per_task: int) -> int:
     if "TORCHELASTIC_RUN_ID" in os.environ:  # the task is torchrun, which may bind each rank
         task = max(own, _affinity(os.getppid()))
     return max(min(own, task // ranks_per_task, _cores_of_job() // ranks_on_host), 1)
+
+
+def yield_to_running_threads() -> None:
+    """Stops this thread, and those that it starts, from taking a busy core whenever it wakes.
+
+    It keeps its share of CPU time, and gets an idle core at once. While all cores are busy, it
+    handles several messages in one turn, which is far cheaper than a turn for each.
+    """
+    if sys.platform == "linux":
+        with suppress(OSError):
+            if os.sched_getscheduler(0) == os.SCHED_OTHER:
+                os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
 
 
 def _affinity(pid: int) -> int:

@@ -5,11 +5,11 @@ of the queue, and each large batch would cause a page fault for every page.
 """
 
 import bisect
-import ctypes
 import math
 import weakref
 from collections import deque
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +17,33 @@ from numpy.typing import NDArray
 from feeder._core.arrays import Bytes
 from feeder._core.errors import SettingsError
 from feeder._server.shared_memory import SharedMemory
+from feeder._wire.frames import little_endian
 from feeder._wire.messages import MemorySpan
 
 ALIGNMENT = 64
+
+
+class Block(NamedTuple):
+    """The part of the arena in which one batch is built."""
+
+    memory: Bytes
+    offset: int
+    shared: SharedMemory | None
+
+    @classmethod
+    def at(cls, arena: memoryview, span: MemorySpan, shared: SharedMemory | None) -> "Block":
+        offset, size = span
+        # Through a memoryview, NumPy makes the block the base of its views, not the arena.
+        return cls(np.frombuffer(arena[offset : offset + size], np.uint8), offset, shared)
+
+    def allocator(self) -> "BlockAllocator":
+        """Call this on the thread that writes the block: committing its pages may be slow."""
+        is_usable = not self.shared or self.shared.commit(self.offset + len(self.memory))
+        return BlockAllocator(self.memory if is_usable else None, self.offset)
+
+    def view(self, span: MemorySpan) -> Bytes:
+        start = span[0] - self.offset
+        return self.memory[start : start + span[1]]
 
 
 class Arena:
@@ -33,37 +57,36 @@ class Arena:
         self._shared = shared
         # Pages take memory only once they are used, and low addresses are used first.
         self._memory = shared.view if shared else _private_memory(capacity)
-        self._address = _address(np.frombuffer(self._memory, np.uint8))
         self._free_ranges = [(0, capacity)]  # the start and end of each free range, sorted
         self._freed: deque[tuple[int, int]] = deque()  # not yet merged into the free ranges
+        self._in_use: dict[int, weakref.ref[Bytes]] = {}  # by start; they report freed blocks
 
     def has_free_block(self, nbytes: int) -> bool:
-        self._merge_freed()
-        return any(start + _aligned(nbytes) <= end for start, end in self._free_ranges)
+        return self._first_fit(_aligned(nbytes)) is not None
 
-    def allocate(self, nbytes: int) -> Bytes | None:
+    def allocate(self, nbytes: int) -> Block | None:
         """Returns a block from the first free range that is large enough, or None."""
-        self._merge_freed()
-        for index, (start, free_end) in enumerate(self._free_ranges):
-            if (end := start + _aligned(nbytes)) <= free_end:
-                self._free_ranges[index : index + 1] = [(end, free_end)] if end < free_end else []
-                # Through a memoryview, NumPy makes the block the base of its views, not the arena.
-                block = np.frombuffer(self._memory[start:end], np.uint8)
-                weakref.finalize(block, self._freed.append, (start, end)).atexit = False
-                return block
-        return None
+        size = _aligned(nbytes)
+        if (index := self._first_fit(size)) is None:
+            return None
+        start, free_end = self._free_ranges[index]
+        end = start + size
+        self._free_ranges[index : index + 1] = [(end, free_end)] if end < free_end else []
+        block = Block.at(self._memory, (start, size), self._shared)
+        self._in_use[start] = weakref.ref(block.memory, partial(self._on_freed, start, end))
+        return block
 
-    def allocator(self, block: Bytes | None) -> "BlockAllocator":
-        """Call this on the thread that writes the block: committing its pages may be slow."""
-        if block is None:
-            return BlockAllocator(None)
-        end = _address(block) - self._address + len(block)
-        is_usable = not self._shared or self._shared.commit(end)
-        return BlockAllocator(block if is_usable else None, self._address)
+    def _on_freed(self, start: int, end: int, _: object) -> None:
+        del self._in_use[start]
+        self._freed.append((start, end))
 
-    def _merge_freed(self) -> None:
+    def _first_fit(self, size: int) -> int | None:
         while self._freed:
             self._add_free_range(*self._freed.popleft())
+        for index, (start, end) in enumerate(self._free_ranges):
+            if start + size <= end:
+                return index
+        return None
 
     def _add_free_range(self, start: int, end: int) -> None:
         first = last = bisect.bisect(self._free_ranges, (start, end))
@@ -82,33 +105,39 @@ class BlockAllocator:
     It uses ordinary memory if it has no block, or if the block is full.
     """
 
-    def __init__(self, block: Bytes | None, arena_address: int = 0) -> None:
+    def __init__(self, block: Bytes | None, offset: int = 0) -> None:
         self._block = block
-        self._arena_address = arena_address
+        self._offset = offset  # of the block in the arena
         self._used = 0
+        # Each array and its start, by `id`, because NumPy is slow to tell an array's address.
+        self._allocated: dict[int, tuple[NDArray[Any], int]] = {}
 
     def __call__(self, shape: tuple[int, ...], dtype: np.dtype[Any]) -> NDArray[Any]:
         start = self._reserve(math.prod(shape) * dtype.itemsize)
         if start is None:
             return np.empty(shape, dtype)
-        return np.ndarray(shape, dtype, self._block, start)
+        array: NDArray[Any] = np.ndarray(shape, dtype, self._block, start)
+        self._allocated[id(array)] = array, start
+        return array
 
-    def move_into_block(self, frame: Bytes) -> tuple[Bytes, MemorySpan | None]:
-        """Copies a frame into the block, unless it is there already or does not fit.
+    def place(self, array: NDArray[Any]) -> MemorySpan | None:
+        """Returns the span in the arena that holds an array as a frame, or None if none is free.
 
-        Returns the frame and its span in the arena, which is None if the frame stays outside.
+        It copies the array into the block, unless it is there already in a frame's layout.
         """
-        block, size = self._block, len(frame)
-        if block is None:
-            return frame, None
-        if not size:
-            return frame, (0, 0)
-        if frame.base is not block or not frame.flags.writeable:
-            if (start := self._reserve(size)) is None:
-                return frame, None
-            outside, frame = frame, block[start : start + size]
-            frame[...] = outside
-        return frame, (_address(frame) - self._arena_address, size)
+        if (block := self._block) is None:
+            return None
+        dtype, start = little_endian(array.dtype), None
+        if array.base is block and array.dtype == dtype:
+            if allocated := self._allocated.get(id(array)):
+                start = allocated[1]
+            elif array.flags.c_contiguous:
+                start = array.ctypes.data - block.ctypes.data
+        if start is None:
+            if (start := self._reserve(array.nbytes)) is None:
+                return None
+            np.ndarray(array.shape, dtype, block, start)[...] = array
+        return self._offset + start, array.nbytes
 
     def _reserve(self, nbytes: int) -> int | None:
         start = self._used
@@ -125,11 +154,7 @@ def _private_memory(capacity: int) -> memoryview:
         raise SettingsError(
             f"A queue of {capacity >> 20:,} MB does not fit this host. Lower `queue_mb`."
         ) from None
-    return memory[-_address(memory) % ALIGNMENT :].data
-
-
-def _address(array: Bytes) -> int:
-    return ctypes.addressof(ctypes.c_char.from_buffer(array.data))  # NumPy's own ways are slower
+    return memory[-memory.ctypes.data % ALIGNMENT :].data
 
 
 def _aligned(nbytes: int) -> int:

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from feeder._config.config import Config
+from feeder._core.cores import yield_to_running_threads
 from feeder._server.handler import RequestHandler
 from feeder._server.metrics import serve_metrics
 from feeder._server.plan_cache import PlanCache
@@ -59,6 +60,7 @@ def run_daemon(
             on_ready(router.address)
             await asyncio.Future()
 
+    yield_to_running_threads()
     keys = Path(config.server.keys) if config.server.keys else None
     with contextlib.ExitStack() as stack:
         # Bind first, so that an address that is in use is reported before the slow indexing.

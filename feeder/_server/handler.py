@@ -19,7 +19,8 @@ from feeder._server.plan_cache import PlanCache
 from feeder._server.router import Router
 from feeder._server.scheduler import ScheduledRequest
 from feeder._server.shared_memory import SharedMemoryServer
-from feeder._server.worker_pool import EncodedBatch, WorkerPool
+from feeder._server.worker_pool import WorkerPool
+from feeder._server.worker_threads import EncodedBatch
 from feeder._stream.stream import BatchJob, Stream
 from feeder._wire import messages as wire
 from feeder._wire.frames import Frame, encode, error_reply, escape_surrogates
@@ -32,7 +33,7 @@ log = logging.getLogger("feeder")
 _SMALL_REQUEST_BYTES = 4096
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class _RequestState:
     """The handler's record of a request that it has accepted and not yet finished."""
 
@@ -72,6 +73,8 @@ class RequestHandler:
     def handle(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
         """Answers a request now, or starts the work for it. `frames` includes its header."""
         match request:
+            case wire.BatchRequest():  # first, as it is nearly every request
+                self._accept(client, request, frames)
             case wire.HelloRequest():
                 offer = self._memory_server.offer(client) if request.wants_shared_memory else None
                 self._router.reply(client, wire.HelloReply(id=request.id, offer=offer))
@@ -243,17 +246,15 @@ class RequestHandler:
         The request finishes later, when ZeroMQ has freed the batch or its lease has ended.
         """
         client, on_freed = state.client, partial(self._finish, state)
-        header = replace(batch.header, id=state.id, seconds=seconds)
         connection = self._memory_server.connections.get(client)
         if not connection or not any(batch.spans):
-            return self._router.send_batch(client, encode(header), batch.frames, on_freed)
+            header = replace(batch.header, id=state.id, seconds=seconds)
+            return self._router.send_batch(client, encode(header), batch.frames(), on_freed)
         lease = wire.Lease(connection.start_lease(batch, on_freed), batch.spans)
-        by_socket = [
-            frame for frame, span in zip(batch.frames, batch.spans, strict=True) if not span
-        ]
+        header = replace(batch.header, id=state.id, seconds=seconds, lease=lease)
         is_sent = False
         try:
-            is_sent = self._router.reply(client, replace(header, lease=lease), by_socket)
+            is_sent = self._router.reply(client, header, batch.outside)
         finally:
             if not is_sent:
                 connection.end_lease(lease.number)

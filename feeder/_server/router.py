@@ -32,7 +32,7 @@ _MESSAGES_PER_CALLBACK = 16  # after these, the event loop gets to do other work
 # ZeroMQ's own heartbeats would disconnect healthy peers on slow links.
 _DEAD_PEER_SECONDS = 60
 # These are plain numbers because arithmetic on pyzmq's flags costs more than sending a frame.
-_READABLE, _LAST, _MORE = int(zmq.POLLIN), int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
+_DONTWAIT, _DONTWAIT_MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
 
 
 class Router:
@@ -43,6 +43,7 @@ class Router:
 
     def __init__(self, address: str, keys: Path | None, insecure: bool) -> None:
         self._is_closed = False
+        self._will_receive = False  # whether a call of `_receive` is running or scheduled
         self._context = zmq.Context()
         self._socket = socket = self._context.socket(zmq.ROUTER)
         self._cleanup = contextlib.ExitStack()
@@ -102,37 +103,46 @@ class Router:
             self._loop.call_soon_threadsafe(callback)
 
     def _send(self, frames: list[Any]) -> bool:
+        # The socket's descriptor is edge-triggered, and a send can use up the read event.
+        self._receive_soon()
         try:
             for number, frame in enumerate(frames, 1):
-                flags = _MORE if number < len(frames) else _LAST
+                flags = _DONTWAIT_MORE if number < len(frames) else _DONTWAIT
                 self._socket.send(frame, flags, copy=isinstance(frame, bytes))
         except zmq.ZMQError:
             return False
-        finally:
-            # The socket's descriptor is edge-triggered, and a send can use up the read event.
-            if self._is_readable():
-                self._loop.call_soon(self._receive)
         return True
 
-    def _is_readable(self) -> bool:
-        return not self._is_closed and bool(int(self._socket.get(zmq.EVENTS)) & _READABLE)
+    def _receive_soon(self) -> None:
+        if not self._will_receive:
+            self._will_receive = True
+            self._loop.call_soon(self._receive)
 
     def _receive(self) -> None:
-        for _ in range(_MESSAGES_PER_CALLBACK):
-            if not self._is_readable():
-                return
-            client, frames = self._read_message()
-            try:
-                request = decode_request(frames)
-            except DaemonError as error:
-                self.reply(client, error_reply(request_id(frames), error))
-            else:
-                self._handler(client, request, frames)
-        self._loop.call_soon(self._receive)
+        if self._is_closed:
+            return
+        self._will_receive = True
+        try:
+            for _ in range(_MESSAGES_PER_CALLBACK):
+                self._receive_one()
+        except zmq.Again:
+            return
+        finally:
+            self._will_receive = False
+        self._receive_soon()
+
+    def _receive_one(self) -> None:
+        client, frames = self._read_message()
+        try:
+            request = decode_request(frames)
+        except DaemonError as error:
+            self.reply(client, error_reply(request_id(frames), error))
+        else:
+            self._handler(client, request, frames)
 
     def _read_message(self) -> tuple[bytes, list[Frame]]:
-        """Returns the client and its frames. It discards frames once a limit has been exceeded."""
-        client = self._socket.recv()
+        """Returns a client and its frames, or raises `Again`. It drops the frames past a limit."""
+        client = self._socket.recv(_DONTWAIT)
         frames: list[Frame] = []
         size, has_more = 0, True
         while has_more:

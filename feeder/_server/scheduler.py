@@ -19,6 +19,7 @@ import bisect
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 STALL_SECONDS = 2.0  # a trainer is stalled if it has not taken a sent batch within this time
@@ -26,8 +27,10 @@ MAX_SENDING = 2  # batches on their way to one trainer
 FAST_DEPTH = 4  # while builds are fast, this multiplies MAX_SENDING and the builds for each worker
 MAX_CACHED = 4096  # each cached batch costs a little memory beyond its bytes
 
+_PRIORITY = attrgetter("priority")
 
-@dataclass(eq=False)
+
+@dataclass(eq=False, slots=True)
 class QueueEntry:
     """A batch in the daemon's queue, being built or finished, with the requests that share it."""
 
@@ -38,7 +41,7 @@ class QueueEntry:
     should_cache: bool = False
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class ScheduledRequest:
     """One client's request for a batch, as the scheduler tracks it until it is released."""
 
@@ -104,6 +107,7 @@ class Scheduler:
         self._entries: dict[Hashable, QueueEntry] = {}  # all that can be shared, by key
         self._cached: OrderedDict[Hashable, QueueEntry] = OrderedDict()  # oldest first
         self._ready_to_send: list[ScheduledRequest] = []
+        self._waiting = 0  # in all queues
 
     @property
     def idle_workers(self) -> int:
@@ -142,7 +146,9 @@ class Scheduler:
     def release(self, request: ScheduledRequest) -> None:
         """Removes a request whose batch has left the process, or is no longer wanted."""
         queue = self._queues[request.client]
-        (queue.waiting if request in queue.waiting else queue.in_flight).remove(request)
+        is_waiting = request in queue.waiting
+        (queue.waiting if is_waiting else queue.in_flight).remove(request)
+        self._waiting -= is_waiting
         queue.sending -= request.sent_at is not None
         if request in self._ready_to_send:
             self._ready_to_send.remove(request)
@@ -154,6 +160,8 @@ class Scheduler:
         """Returns the next thing to do. Call it after every event, until it returns None."""
         self.deadline = None
         while not self._ready_to_send:
+            if not self._waiting:
+                return None
             request = self._next_to_share() or self._next_to_build(now)
             if request is None:
                 return None
@@ -177,7 +185,8 @@ class Scheduler:
     def _enqueue(self, request: ScheduledRequest) -> None:
         if (queue := self._queues.get(request.client)) is None:
             queue = self._queues[request.client] = _ClientQueue()
-        bisect.insort(queue.waiting, request, key=lambda request: request.priority)
+        bisect.insort(queue.waiting, request, key=_PRIORITY)
+        self._waiting += 1
 
     def _next_to_share(self) -> ScheduledRequest | None:
         """Finds a waiting request whose batch is already built or being built."""
@@ -257,6 +266,7 @@ class Scheduler:
         """Links a waiting request to its batch. Returns an action if the batch must be built."""
         queue = self._queues[request.client]
         queue.in_flight.append(queue.waiting.pop(0))
+        self._waiting -= 1
         self._queues.move_to_end(request.client)
         entry = self._entries.get(request.key)
         is_new = entry is None

@@ -1,27 +1,21 @@
-"""Builds batches on worker threads, in the order that the scheduler chooses."""
+"""Has the workers build batches, in the order that the scheduler chooses."""
 
 import asyncio
-import contextlib
 import logging
 import math
-import queue
-import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from feeder._core.arrays import Bytes
 from feeder._core.errors import SettingsError
 from feeder._core.stopwatch import Stopwatch
-from feeder._server.arena import ALIGNMENT, Arena, BlockAllocator
+from feeder._server.arena import ALIGNMENT, Arena
 from feeder._server.scheduler import BuildAction, QueueEntry, ScheduledRequest, Scheduler
 from feeder._server.shared_memory import SharedMemory
-from feeder._stream.stream import BatchJob, BuiltBatch
-from feeder._wire.frames import encode_batch
+from feeder._server.worker_threads import BuildResult, EncodedBatch, WorkerThreads
+from feeder._stream.stream import BatchJob
 from feeder._wire.limits import MAX_BATCH_BYTES
-from feeder._wire.messages import BatchReply, MemorySpan
 
 log = logging.getLogger("feeder")
 
@@ -30,20 +24,11 @@ _PADDING_BYTES = 16 * ALIGNMENT  # added to a batch's size, so that its arrays c
 _FAST_BUILD_SECONDS = 0.004
 
 
-class EncodedBatch(NamedTuple):
-    """A batch that is ready to send: its reply header, and its arrays as frames of bytes."""
-
-    header: BatchReply  # without `id`, `seconds` and `lease`, which differ between requests
-    frames: list[Bytes]
-    spans: list[MemorySpan | None]  # where each frame is in the arena; None if it is outside
-    is_shareable: bool
-
-
 # Receives the batch or the error of its build, and the seconds that the request took, by cause.
 BatchCallback = Callable[[EncodedBatch | BaseException, dict[str, float]], None]
 
 
-@dataclass
+@dataclass(slots=True)
 class _SubmittedJob:
     """A batch job that was submitted to the pool, with the callback for its result."""
 
@@ -51,24 +36,6 @@ class _SubmittedJob:
     job: BatchJob
     on_done: BatchCallback
     submitted_at: float
-
-
-@dataclass
-class _BuildTask:
-    """What a worker thread needs to build one batch: the job, and the memory to build it in."""
-
-    entry: QueueEntry
-    stream_name: str
-    job: BatchJob
-    block: Bytes | None  # None if the arena had no room
-
-
-@dataclass
-class _BuildResult:
-    """What a worker thread returns: the batch or the error, and the time spent in each stage."""
-
-    batch: EncodedBatch | BaseException
-    stage_seconds: dict[str, float]
 
 
 class WorkerPool:
@@ -87,13 +54,12 @@ class WorkerPool:
         self.stage_seconds = Stopwatch().seconds
         self.batches_built: Counter[str] = Counter()  # by stream
         self._loop = asyncio.get_running_loop()
-        self._tasks: queue.SimpleQueue[_BuildTask | None] = queue.SimpleQueue()
+        self._threads = WorkerThreads(workers, self._finish_builds)
         self._submitted: dict[ScheduledRequest, _SubmittedJob] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._last_build_seconds: dict[str, float] = {}  # by stream
         self._warned_streams: set[str] = set()
         self._is_dispatching = self._is_closed = False
-        self._thread_count = 0
 
     def submit(
         self,
@@ -130,16 +96,16 @@ class WorkerPool:
             self._is_dispatching = False
         if self._timer:
             self._timer.cancel()
-        deadline = self.scheduler.deadline
-        self._timer = None if deadline is None else self._loop.call_at(deadline, self.dispatch)
+            self._timer = None
+        if (deadline := self.scheduler.deadline) is not None:
+            self._timer = self._loop.call_later(deadline - time.monotonic(), self.dispatch)
 
     def close(self) -> None:
         self._is_closed = True
-        for _ in range(self._thread_count):
-            self._tasks.put(None)
+        self._threads.close()
 
     def _run_next_action(self) -> bool:
-        if (action := self.scheduler.next_action(self._loop.time())) is None:
+        if (action := self.scheduler.next_action(time.monotonic())) is None:
             return False
         submitted = self._submitted[action.request]
         if isinstance(action, BuildAction):
@@ -154,29 +120,18 @@ class WorkerPool:
         block = self._arena.allocate(entry.nbytes)
         while block is None and self.scheduler.evict_oldest():
             block = self._arena.allocate(entry.nbytes)
-        self._tasks.put(_BuildTask(entry, submitted.stream_name, submitted.job, block))
-        if self._thread_count < self.workers - self.scheduler.idle_workers:
-            name = f"feeder-worker_{self._thread_count}"
-            threading.Thread(target=self._worker_loop, name=name).start()
-            self._thread_count += 1
+        self._threads.submit((entry, submitted.stream_name), submitted.job, block)
 
-    def _worker_loop(self) -> None:
-        while task := self._tasks.get():
-            # The event loop empties this list, so that this thread keeps no view of the block.
-            done = [(task.entry, task.stream_name, _build(task.job, self._arena, task.block))]
-            del task
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._finish_build, done)
-
-    def _finish_build(self, done: list[tuple[QueueEntry, str, _BuildResult]]) -> None:
-        entry, stream_name, result = done.pop()
-        for stage, seconds in result.stage_seconds.items():
-            self.stage_seconds[stage] += seconds
-        self.batches_built[stream_name] += 1
-        shareable = isinstance(result.batch, EncodedBatch) and result.batch.is_shareable
-        self._last_build_seconds[stream_name] = sum(result.stage_seconds.values())
-        self.scheduler.finish(entry, result, shareable)
-        del entry, result  # if nobody waits for the batch, this frees its block for the next build
+    def _finish_builds(self, builds: list[tuple[tuple[QueueEntry, str], BuildResult]]) -> None:
+        for (entry, stream_name), result in builds:
+            for stage, seconds in result.stage_seconds.items():
+                self.stage_seconds[stage] += seconds
+            self.batches_built[stream_name] += 1
+            shareable = isinstance(result.batch, EncodedBatch) and result.batch.is_shareable
+            self._last_build_seconds[stream_name] = sum(result.stage_seconds.values())
+            self.scheduler.finish(entry, result, shareable)
+        # If nobody waits for a batch, this frees its block for the next build.
+        del entry, result, builds[:]
         self.dispatch()
 
     def _check_size(self, stream_name: str, nbytes: int) -> None:
@@ -194,31 +149,17 @@ class WorkerPool:
             )
 
 
-def encode_in_block(batch: BuiltBatch, allocator: BlockAllocator) -> EncodedBatch:
-    """Encodes a batch once for all its clients, with its frames in the block where they fit."""
-    header, frames = encode_batch(batch.ids, batch.values, batch.repeated, batch.order, allocator)
-    frames, spans = map(list, zip(*map(allocator.move_into_block, frames), strict=True))
-    return EncodedBatch(header, frames, spans, not batch.has_substitutes)
-
-
-def _build(job: BatchJob, arena: Arena, block: Bytes | None) -> _BuildResult:
-    allocator = arena.allocator(block)
-    stopwatch = Stopwatch()
-    try:
-        batch = encode_in_block(job.build(stopwatch, allocator), allocator)
-        return _BuildResult(batch, stopwatch.seconds)
-    except BaseException as error:  # a user's function may call sys.exit
-        return _BuildResult(error, stopwatch.seconds)
-
-
 def _seconds_by_cause(
-    total: float, result: _BuildResult, request: ScheduledRequest
+    total: float, result: BuildResult, request: ScheduledRequest
 ) -> dict[str, float]:
     """Splits a request's time in the pool among the build stages and whatever blocked it.
 
     Time spent waiting for a busy worker counts toward the stages, since those keep workers busy.
     """
     building = max(sum(result.stage_seconds.values()), 1e-9)
-    blocked = {request.blocked_by: max(total - building, 0)} if request.blocked_by else {}
-    scale = (total - sum(blocked.values())) / building
-    return {stage: seconds * scale for stage, seconds in result.stage_seconds.items()} | blocked
+    blocked = max(total - building, 0) if request.blocked_by else 0
+    scale = (total - blocked) / building
+    by_cause = {stage: seconds * scale for stage, seconds in result.stage_seconds.items()}
+    if request.blocked_by:
+        by_cause[request.blocked_by] = blocked
+    return by_cause

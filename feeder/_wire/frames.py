@@ -137,49 +137,53 @@ def encode_batch(
     repeated: NDArray[np.bool_],
     order: TupleOrder | None = None,
     allocate: Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]] = np.empty,
-) -> tuple[BatchReply, list[Bytes]]:
-    """Returns a batch's header, still without `id` and `seconds`, and the frames that follow it."""
+) -> tuple[BatchReply, list[NDArray[Any]]]:
+    """Returns a batch's header, still without `id` and `seconds`, and an array for each frame."""
     fields: list[tuple[str, ArrayHeader | None]] = []
     strings: dict[str, list[str]] = {}
     ragged: dict[str, RaggedHeader] = {}
-    frames = []
+    arrays = []
     for name, value in values.items():
         array_header = None
         if not isinstance(value, list):
             array_header = ArrayHeader(
                 _check_array(name, value.dtype, value.ndim), list(value.shape)
             )
-            frames.append(_as_bytes(value))
+            arrays.append(value)
         elif not value or isinstance(value[0], str):
             strings[name] = cast(list[str], value)
         else:
             rows = [np.asarray(row) for row in value]
             ragged[name] = RaggedHeader(_check_rows(name, rows), [list(row.shape) for row in rows])
             frame = allocate((sum(row.nbytes for row in rows),), _BYTE)
-            frames.append(np.concatenate([_as_bytes(row) for row in rows], out=frame))
+            arrays.append(np.concatenate([as_frame(row) for row in rows], out=frame))
         fields.append((name, array_header))
     reply = BatchReply(
         ids=ids, fields=fields, strings=strings, seconds={}, ragged=ragged, order=order
     )
-    return reply, [*frames, _as_bytes(repeated)]
+    return reply, [*arrays, repeated]
 
 
 def decode_arrays(reply: BatchReply, frames: Sequence[Frame]) -> list[NDArray[Any]]:
     """Returns an array that views each frame. Like the frame, it may be read-only or unaligned."""
-    array_headers = []
+    layouts = []  # the dtype and shape of each frame
     for name, array_header in reply.fields:
         if array_header is not None:
-            array_headers.append(array_header)
+            layouts.append((array_header.dtype, array_header.shape))
         elif ragged := reply.ragged.get(name):
-            array_headers.append(
-                ArrayHeader(ragged.dtype, [sum(map(_element_count, ragged.shapes))])
-            )
+            layouts.append((ragged.dtype, [sum(map(_element_count, ragged.shapes))]))
         elif name not in reply.strings:
             raise DaemonError(f"Malformed reply: the field {name!r} has no values.")
-    array_headers.append(ArrayHeader("bool", [len(reply.ids)]))
-    if len(frames) != len(array_headers):
-        raise DaemonError(f"Malformed reply: {len(frames)} frames for {len(array_headers)} arrays.")
-    return list(map(_decode_array, array_headers, frames))
+    layouts.append(("bool", [len(reply.ids)]))
+    if len(frames) != len(layouts):
+        raise DaemonError(f"Malformed reply: {len(frames)} frames for {len(layouts)} arrays.")
+    arrays: list[NDArray[Any]] = []
+    for (dtype_name, shape), frame in zip(layouts, frames, strict=True):
+        dtype = dtype_named(dtype_name)
+        if (math.prod(shape) or _element_count(shape)) * dtype.itemsize != len(frame):
+            raise DaemonError(f"Malformed reply: {len(frame)} bytes for {dtype_name} {shape}.")
+        arrays.append(np.ndarray(shape, dtype, frame))
+    return arrays if np.little_endian else [array.byteswap() for array in arrays]
 
 
 def assemble_fields(reply: BatchReply, arrays: Sequence[Any]) -> tuple[dict[str, Any], Any]:
@@ -224,12 +228,13 @@ def _dtype_error(field: str, names: Sequence[str]) -> DataError:
 
 
 @cache
-def _little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:
+def little_endian(dtype: np.dtype[Any]) -> np.dtype[Any]:
     return dtype if dtype.isnative and np.little_endian else dtype.newbyteorder("<")
 
 
-def _as_bytes(array: NDArray[Any]) -> Bytes:
-    array = np.ascontiguousarray(array, _little_endian(array.dtype))
+def as_frame(array: NDArray[Any]) -> Bytes:
+    """Returns an array's bytes as they are sent: in C order, and little-endian."""
+    array = np.ascontiguousarray(array, little_endian(array.dtype))
     return array.ravel().view(_BYTE)
 
 
@@ -238,16 +243,6 @@ def _element_count(shape: list[int]) -> int:
     if math.prod(filter(None, shape)) > limits.MAX_BATCH_BYTES:
         raise DaemonError(f"Malformed reply: no array has the shape {shape}.")
     return math.prod(shape)
-
-
-def _decode_array(array_header: ArrayHeader, frame: Frame) -> NDArray[Any]:
-    dtype = dtype_named(array_header.dtype)
-    if _element_count(array_header.shape) * dtype.itemsize != len(frame):
-        raise DaemonError(
-            f"Malformed reply: {len(frame)} bytes for {array_header.dtype} {array_header.shape}."
-        )
-    array: NDArray[Any] = np.ndarray(array_header.shape, _little_endian(dtype), frame)
-    return array if np.little_endian else array.astype(dtype)
 
 
 def _split_rows(flat: Any, shapes: list[list[int]]) -> list[Any]:

@@ -9,7 +9,14 @@ import torch
 from feeder import Batch, DataError
 from feeder._client.devices import make_copier
 from feeder._client.session import _unpack
-from feeder._wire.frames import DTYPE_NAMES, decode_reply, dtype_named, encode, encode_batch
+from feeder._wire.frames import (
+    DTYPE_NAMES,
+    as_frame,
+    decode_reply,
+    dtype_named,
+    encode,
+    encode_batch,
+)
 
 DEVICES = [
     None,
@@ -27,7 +34,7 @@ DEVICES = [
 def received(values, device=None, order=None):
     """Encode values as a daemon does, and return the batch that a Loader makes of them."""
     reply, arrays = encode_batch(["a", "b"], values, np.array([False, True]), order)
-    frames = [array.tobytes() for array in arrays]
+    frames = [as_frame(array).tobytes() for array in arrays]
     copier = make_copier(device and torch.device(device))
     return _unpack(copier, 0, 0, decode_reply(encode(reply)), frames)()
 

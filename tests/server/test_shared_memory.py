@@ -15,7 +15,7 @@ from feeder._client import session, shared_memory
 from feeder._client.devices import BufferPool
 from feeder._server.arena import Arena
 from feeder._server.shared_memory import SharedMemory
-from feeder._server.worker_pool import encode_in_block
+from feeder._server.worker_threads import encode_in_block
 from feeder._stream.stream import BuiltBatch
 from tests.support.batches import numpy_loader, run, summary, unbroken
 from tests.support.corpora import STREAMS, write_config
@@ -240,16 +240,39 @@ os._exit(0)
 def test_outside_arrays_move_into_the_block_where_there_is_room():
     shared = SharedMemory(4096)
     arena = Arena(4096, shared)
-    first, allocator = arena.allocate(64), arena.allocator(arena.allocate(512))
+    first, block = arena.allocate(64), arena.allocate(512)
+    allocator = block.allocator()
     in_block = allocator((2, 4), np.dtype(np.int32))
     in_block[:] = 7
     rows = [np.arange(3, dtype=np.int8), np.arange(2, dtype=np.int8)]
     values = {"in_block": in_block, "large": np.ones((2, 99)), "small": np.ones(2), "rows": rows}
-    encoded = encode_in_block(BuiltBatch(["a", "b"], values, np.array([True, False])), allocator)
-    assert encoded.spans[:2] == [(len(first), 32), None]
+    encoded = encode_in_block(
+        BuiltBatch(["a", "b"], values, np.array([True, False])), block, allocator
+    )
+    assert encoded.spans[:2] == [(len(first.memory), 32), None]
     leased = [bytes(shared.view[start:][:size]) for start, size in filter(None, encoded.spans)]
     assert leased == [in_block.tobytes(), np.ones(2).tobytes(), b"\0\1\2\0\1", b"\1\0"]
     shared.close()
+
+
+@pytest.mark.parametrize(
+    ("take", "is_copied"),
+    [
+        (lambda array: array.reshape(-1), False),
+        (lambda array: array[1:], False),
+        (lambda array: array.T, True),
+        (lambda array: array[:, :0], False),
+        (lambda array: array.view(">i4"), True),
+    ],
+)
+def test_a_view_of_the_block_is_copied_unless_it_has_a_frames_layout(take, is_copied):
+    block = Arena(4096).allocate(512)
+    allocator = block.allocator()
+    array = allocator((2, 4), np.dtype(np.int32))
+    array.flat = range(8)
+    frame = block.view(allocator.place(take(array)))
+    assert frame.tobytes() == take(array).astype("<i4").tobytes()
+    assert (frame.size > 0 and not np.shares_memory(frame, array)) == is_copied
 
 
 def test_a_trainers_buffer_is_reused_only_when_its_last_view_is_gone():

@@ -12,6 +12,7 @@ from feeder._wire import limits
 from feeder._wire import messages as wire
 from feeder._wire.address import DataSnapshot, EpochAddress, EpochLayout, Fingerprint, StreamVersion
 from feeder._wire.frames import (
+    as_frame,
     assemble_fields,
     decode_arrays,
     decode_reply,
@@ -50,7 +51,7 @@ VALUES = {
 
 def batch_frames():
     reply, arrays = encode_batch(["a", "b"], VALUES, np.array([False, True]), ("mel", True))
-    return [encode(reply), *(array.tobytes("A") for array in arrays)]
+    return [encode(reply), *(as_frame(array).tobytes("A") for array in arrays)]
 
 
 def decode_whole_reply(frames):
