@@ -10,7 +10,7 @@ from typing import Annotated, Any, Literal
 
 import platformdirs
 from msgspec import Meta, Struct
-from msgspec.structs import replace
+from msgspec.structs import asdict, replace
 
 from feeder._collate.spec import BatchSettings, BatchSpec
 from feeder._config.demo import DEMO_PATH, demo_corpus
@@ -125,6 +125,13 @@ class Config(Struct, frozen=True):
     split: SplitSettings
     corpora: dict[str, CorpusSettings]
     streams: dict[str, StreamConfig]
+    sections: ConfigSections
+    """The tables as they were written."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process parses the tables again, as a stream's settings cannot be pickled."""
+        source = next(iter(self.streams.values())).source
+        return _parse_again, (asdict(self.sections), self.folder, source, self.server, self.cache)
 
     @property
     def workers(self) -> int:
@@ -169,7 +176,14 @@ def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config
         for name, table in sections.streams.items()
     }
     split = parse_settings(sections.split, f"{source}, [split]", SplitSettings)
-    return Config(folder, cache, server, split, corpora, streams)
+    return Config(folder, cache, server, split, corpora, streams, sections)
+
+
+def _parse_again(
+    values: dict[str, Any], folder: Path, source: str, server: ServerSettings, cache: Path
+) -> Config:
+    values = values | {"server": {"cache": str(cache)}}
+    return replace(parse_config(values, folder, source), server=server)
 
 
 def default_cache() -> Path:

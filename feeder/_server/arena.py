@@ -16,7 +16,7 @@ from numpy.typing import NDArray
 
 from feeder._core.arrays import Bytes
 from feeder._core.errors import SettingsError
-from feeder._server.shared_memory import SharedMemory
+from feeder._server.shared_memory import MemoryFile
 from feeder._wire.frames import little_endian
 from feeder._wire.messages import MemorySpan
 
@@ -28,10 +28,10 @@ class Block(NamedTuple):
 
     memory: Bytes
     offset: int
-    shared: SharedMemory | None
+    shared: MemoryFile | None
 
     @classmethod
-    def at(cls, arena: memoryview, span: MemorySpan, shared: SharedMemory | None) -> "Block":
+    def at(cls, arena: memoryview, span: MemorySpan, shared: MemoryFile | None) -> "Block":
         offset, size = span
         # Through a memoryview, NumPy makes the block the base of its views, not the arena.
         return cls(np.frombuffer(arena[offset : offset + size], np.uint8), offset, shared)
@@ -53,7 +53,7 @@ class Arena:
     NumPy view is gone.
     """
 
-    def __init__(self, capacity: int, shared: SharedMemory | None = None) -> None:
+    def __init__(self, capacity: int, shared: MemoryFile | None = None) -> None:
         self._shared = shared
         # Pages take memory only once they are used, and low addresses are used first.
         self._memory = shared.view if shared else _private_memory(capacity)

@@ -12,6 +12,7 @@ from feeder._core.cores import yield_to_running_threads
 from feeder._server.handler import RequestHandler
 from feeder._server.metrics import serve_metrics
 from feeder._server.plan_cache import PlanCache
+from feeder._server.process_pool import count_processes
 from feeder._server.router import Router
 from feeder._server.shared_memory import SharedMemoryServer, try_shared_memory
 from feeder._server.signals import run_loop
@@ -27,18 +28,21 @@ def run_daemon(
     *,
     insecure: bool = False,
     cache_sent: bool = True,
+    may_start_processes: bool = True,
     display: ProgressDisplay = no_display,
     on_ready: Callable[[str], object] = lambda _: None,
 ) -> None:
     """Serves until a signal raises KeyboardInterrupt.
 
     `on_ready` receives the address with its real port, once requests are being answered. With
-    `cache_sent` off, no sent batch is cached for other trainers.
+    `cache_sent` off, no sent batch is cached for other trainers. With `may_start_processes` off,
+    all workers are threads of this process, however many they are.
     """
 
     async def serve() -> None:
         capacity = round(config.server.queue_mb * 2**20)
-        shared = try_shared_memory(capacity) if config.server.shared_memory else None
+        needs_shared = config.server.shared_memory or processes
+        shared = try_shared_memory(capacity, processes > 0) if needs_shared else None
         if shared:
             stack.callback(shared.close)
         worker_pool = stack.enter_context(
@@ -46,11 +50,14 @@ def run_daemon(
         )
         plan_cache = stack.enter_context(contextlib.closing(PlanCache(catalog)))
         memory_server = SharedMemoryServer()
-        if shared:
+        if shared and config.server.shared_memory:
             await memory_server.listen(shared)
         handler = RequestHandler(router, plan_cache, worker_pool, memory_server)
         if config.server.metrics is not None:
             stack.enter_context(serve_metrics(config.server.metrics, handler.status))
+        if shared and processes:
+            log.info("Starting %d processes for the workers", processes)
+            await worker_pool.start_processes(processes, catalog, shared)
         router.listen(handler.handle)
         log.info(
             "Listening on %s%s with %d workers and a queue of %g MB",
@@ -61,10 +68,12 @@ def run_daemon(
             await asyncio.Future()
 
     yield_to_running_threads()
+    processes = count_processes(config.workers) if may_start_processes else 0
     keys = Path(config.server.keys) if config.server.keys else None
     with contextlib.ExitStack() as stack:
         # Bind first, so that an address that is in use is reported before the slow indexing.
-        router = stack.enter_context(contextlib.closing(Router(config.server.bind, keys, insecure)))
+        router = Router(config.server.bind, keys, insecure, io_threads=processes or 1)
+        stack.callback(router.close)
         catalog = StreamCatalog(config, display)
         for stream in catalog.latest.values():
             log_summary(stream)

@@ -6,7 +6,6 @@ Each request carries its whole address, so none depends on an earlier one.
 import asyncio
 import logging
 import time
-from collections.abc import Hashable
 from dataclasses import dataclass, field
 from functools import partial
 
@@ -16,6 +15,7 @@ from feeder._core.errors import DaemonError, FeederError
 from feeder._sampling.plan import EpochPlan
 from feeder._server.clients import ClientRegistry
 from feeder._server.plan_cache import PlanCache
+from feeder._server.process_pool import StepAddress
 from feeder._server.router import Router
 from feeder._server.scheduler import ScheduledRequest
 from feeder._server.shared_memory import SharedMemoryServer
@@ -207,13 +207,13 @@ class RequestHandler:
         state: _RequestState,
         stream: Stream,
         job: BatchJob,
-        key: Hashable = None,
+        address: StepAddress | None = None,
         should_cache: bool = False,
     ) -> None:
-        """Asks the worker pool for a batch. Without a `key`, no other request can share it."""
+        """Asks the worker pool for a batch. Without an `address`, no other request can share it."""
         on_done = partial(self._on_batch_done, state, time.monotonic() - state.received_at)
         state.scheduled = self._worker_pool.submit(
-            state.client, state.id, stream.config.name, key or object(), job, should_cache, on_done
+            state.client, state.id, stream.config.name, address, job, should_cache, on_done
         )
         self._worker_pool.dispatch()
 

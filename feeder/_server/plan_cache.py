@@ -65,11 +65,10 @@ class PlanCache:
 
     async def refresh(self, request: RefreshRequest) -> Stream:
         """Scans the corpora again, and returns the stream version that the trainer moves to."""
-        # Runs that stay on the version that was the latest go on without waiting for the indexer.
-        self._latest_before_refresh = dict(self.catalog.latest)
-        self.lookahead = BatchJobLookahead()
-        loop = asyncio.get_running_loop()
-        return await loop.run_in_executor(self._indexer, refresh, self.catalog, request)
+        return await self._scan(partial(refresh, self.catalog, request))
+
+    async def rescan(self) -> None:
+        await self._scan(self.catalog.rescan)
 
     async def run_on_planner(self, work: Callable[[], T]) -> T:
         return await asyncio.get_running_loop().run_in_executor(self._planners, work)
@@ -81,6 +80,12 @@ class PlanCache:
     def close(self) -> None:
         for executor in (self._indexer, self._planners, self._ad_hoc_planner):
             executor.shutdown(wait=False, cancel_futures=True)
+
+    async def _scan(self, work: Callable[[], T]) -> T:
+        # Runs that stay on the version that was the latest go on without waiting for the indexer.
+        self._latest_before_refresh = dict(self.catalog.latest)
+        self.lookahead = BatchJobLookahead()
+        return await asyncio.get_running_loop().run_in_executor(self._indexer, work)
 
     def _find_stream(self, version: StreamVersion) -> Stream | None:
         for streams in (self.catalog.latest, self._latest_before_refresh):

@@ -65,7 +65,8 @@ def _serve(options: dict[str, Any], folder: Path, on_ready: Callable[[str], obje
         keys=None,
         metrics=None,
     )
-    run_daemon(config, cache_sent=False, on_ready=on_ready)
+    # One trainer keeps too few workers busy to be worth the memory of more processes.
+    run_daemon(config, cache_sent=False, may_start_processes=False, on_ready=on_ready)
 
 
 def _exit_with_trainer(trainer_pipe: int, folder: Path) -> None:

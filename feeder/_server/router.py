@@ -39,12 +39,15 @@ class Router:
     """The daemon's ZeroMQ ROUTER socket, through which requests arrive and replies leave.
 
     `keys` is a key folder, and turns on encryption. `insecure` allows a public address without it.
+    The connections are divided among `io_threads` threads, which copy and encrypt the frames.
     """
 
-    def __init__(self, address: str, keys: Path | None, insecure: bool) -> None:
+    def __init__(
+        self, address: str, keys: Path | None, insecure: bool, io_threads: int = 1
+    ) -> None:
         self._is_closed = False
         self._will_receive = False  # whether a call of `_receive` is running or scheduled
-        self._context = zmq.Context()
+        self._context = zmq.Context(io_threads)
         self._socket = socket = self._context.socket(zmq.ROUTER)
         self._cleanup = contextlib.ExitStack()
         self._cleanup.callback(self._context.term)

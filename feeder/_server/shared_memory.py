@@ -37,37 +37,15 @@ _SEAL_FUTURE_WRITE = 0x10  # since Linux 5.1; `fcntl` has no name for it
 _COMMIT_STEP_BYTES = 2**21  # pages are committed in steps of this size
 
 
-class SharedMemory:
-    """An anonymous memory file (a memfd) that the daemon writes and trainers can only read.
+class MemoryFile:
+    """A writable mapping of a whole memory file, whose descriptor it takes over."""
 
-    It has no name, so it disappears with its last user, and the size of /dev/shm does not limit it.
-    Creating it raises OSError if the system has no such files, or refuses one.
-    """
-
-    view: memoryview
-    descriptor: int  # read-only, for trainers
-
-    def __init__(self, size: int) -> None:
-        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
-            raise OSError(errno.ENOSYS, "this system has no memfd_create")
-        import fcntl
-
+    def __init__(self, file: int) -> None:
+        self.file = file
+        self.view = memoryview(mmap.mmap(file, 0))
         self._committed_bytes = 0
         self._lock = threading.Lock()
         self._has_run_out = False
-        with contextlib.ExitStack() as files:
-            self._file: int = os.memfd_create("feeder", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
-            files.callback(os.close, self._file)
-            os.ftruncate(self._file, size)
-            self.view = memoryview(mmap.mmap(self._file, size))
-            self.descriptor = os.open(f"/proc/self/fd/{self._file}", os.O_RDONLY)
-            files.callback(os.close, self.descriptor)
-            os.fchmod(self._file, 0)  # otherwise it could be opened again through /proc
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE)
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(self._file, fcntl.F_ADD_SEALS, seals)
-            self._files: contextlib.ExitStack = files.pop_all()
 
     def commit(self, end: int) -> bool:
         """Makes the system allocate the pages up to offset `end`, and returns whether it did.
@@ -79,17 +57,11 @@ class SharedMemory:
                 self._commit_up_to(min(end + -end % _COMMIT_STEP_BYTES, len(self.view)))
         return end <= self._committed_bytes
 
-    def close(self) -> None:
-        """Closes the file. The memory stays mapped for as long as a view of it exists."""
-        with self._lock:
-            self._files.close()
-            self._file = -1
-
     def _commit_up_to(self, end: int) -> None:
-        if sys.platform != "linux" or end <= self._committed_bytes or self._file < 0:
+        if sys.platform != "linux" or end <= self._committed_bytes or self.file < 0:
             return
         try:
-            os.posix_fallocate(self._file, self._committed_bytes, end - self._committed_bytes)
+            os.posix_fallocate(self.file, self._committed_bytes, end - self._committed_bytes)
             self._committed_bytes = end
         except OSError as error:
             if not self._has_run_out:
@@ -101,9 +73,46 @@ class SharedMemory:
             self._has_run_out = True
 
 
-def try_shared_memory(size: int) -> SharedMemory | None:
+class SharedMemory(MemoryFile):
+    """An anonymous memory file (a memfd) that the daemon writes and trainers can only read.
+
+    It has no name, so it disappears with its last user, and the size of /dev/shm does not limit it.
+    Creating it raises OSError if the system has no such files, or refuses one. With
+    `has_more_writers`, a process that is given `file` can map it for writing too.
+    """
+
+    descriptor: int  # read-only, for trainers
+
+    def __init__(self, size: int, has_more_writers: bool = False) -> None:
+        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+            raise OSError(errno.ENOSYS, "this system has no memfd_create")
+        import fcntl
+
+        with contextlib.ExitStack() as files:
+            file = os.memfd_create("feeder", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            files.callback(os.close, file)
+            os.ftruncate(file, size)
+            super().__init__(file)
+            self.descriptor = os.open(f"/proc/self/fd/{file}", os.O_RDONLY)
+            files.callback(os.close, self.descriptor)
+            os.fchmod(file, 0)  # otherwise it could be opened again through /proc
+            if not has_more_writers:
+                with contextlib.suppress(OSError):
+                    fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE)
+            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
+            fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
+            self._files: contextlib.ExitStack = files.pop_all()
+
+    def close(self) -> None:
+        """Closes the file. The memory stays mapped for as long as a view of it exists."""
+        with self._lock:
+            self._files.close()
+            self.file = -1
+
+
+def try_shared_memory(size: int, has_more_writers: bool) -> SharedMemory | None:
     try:
-        return SharedMemory(size)
+        return SharedMemory(size, has_more_writers)
     except (OSError, ValueError) as error:
         log.info("Every batch will go by the socket, as there is no shared memory: %s", error)
         return None

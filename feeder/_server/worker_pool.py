@@ -5,15 +5,17 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from feeder._core.errors import SettingsError
 from feeder._core.stopwatch import Stopwatch
 from feeder._server.arena import ALIGNMENT, Arena
+from feeder._server.process_pool import ProcessPool, StepAddress
 from feeder._server.scheduler import BuildAction, QueueEntry, ScheduledRequest, Scheduler
 from feeder._server.shared_memory import SharedMemory
 from feeder._server.worker_threads import BuildResult, EncodedBatch, WorkerThreads
+from feeder._stream.catalog import StreamCatalog
 from feeder._stream.stream import BatchJob
 from feeder._wire.limits import MAX_BATCH_BYTES
 
@@ -26,6 +28,7 @@ _FAST_BUILD_SECONDS = 0.004
 
 # Receives the batch or the error of its build, and the seconds that the request took, by cause.
 BatchCallback = Callable[[EncodedBatch | BaseException, dict[str, float]], None]
+_BuildKey = tuple[QueueEntry, str]  # the second is the name of the stream
 
 
 @dataclass(slots=True)
@@ -33,13 +36,14 @@ class _SubmittedJob:
     """A batch job that was submitted to the pool, with the callback for its result."""
 
     stream_name: str
+    address: StepAddress | None
     job: BatchJob
     on_done: BatchCallback
     submitted_at: float
 
 
 class WorkerPool:
-    """Builds the requested batches on threads, and passes each one to its request's callback.
+    """Has threads or processes build the requested batches, and passes each to its callback.
 
     Call it only from the event loop. It uses callbacks because they cost each batch fewer
     iterations of the loop than asyncio tasks do.
@@ -55,28 +59,42 @@ class WorkerPool:
         self.batches_built: Counter[str] = Counter()  # by stream
         self._loop = asyncio.get_running_loop()
         self._threads = WorkerThreads(workers, self._finish_builds)
+        self._processes: ProcessPool[_BuildKey] | None = None
         self._submitted: dict[ScheduledRequest, _SubmittedJob] = {}
         self._timer: asyncio.TimerHandle | None = None
         self._last_build_seconds: dict[str, float] = {}  # by stream
         self._warned_streams: set[str] = set()
         self._is_dispatching = self._is_closed = False
 
+    async def start_processes(
+        self, count: int, catalog: StreamCatalog, memory: SharedMemory
+    ) -> None:
+        """From now on, the steps of epochs are built in `count` other processes."""
+        self._processes = ProcessPool(count, catalog, memory, self._threads, self._finish_builds)
+        await self._processes.start()
+
     def submit(
         self,
         client: bytes,
         request_id: int,
         stream_name: str,
-        key: Hashable,
+        address: StepAddress | None,
         job: BatchJob,
         should_cache: bool,
         on_done: BatchCallback,
     ) -> ScheduledRequest:
-        """Queues a request, whose batch stays reserved until `release`. Call `dispatch` next."""
+        """Queues a request, whose batch stays reserved until `release`. Call `dispatch` next.
+
+        Requests with the same `address` share one build. A fetch or infer request has none.
+        """
         self._check_size(stream_name, job.nbytes)
         is_fast = self._last_build_seconds.get(stream_name, math.inf) < _FAST_BUILD_SECONDS
         nbytes = job.nbytes + _PADDING_BYTES
+        key = address or object()
         request = self.scheduler.submit(client, request_id, key, nbytes, should_cache, is_fast)
-        self._submitted[request] = _SubmittedJob(stream_name, job, on_done, time.monotonic())
+        self._submitted[request] = _SubmittedJob(
+            stream_name, address, job, on_done, time.monotonic()
+        )
         return request
 
     def release(self, request: ScheduledRequest) -> None:
@@ -120,9 +138,13 @@ class WorkerPool:
         block = self._arena.allocate(entry.nbytes)
         while block is None and self.scheduler.evict_oldest():
             block = self._arena.allocate(entry.nbytes)
-        self._threads.submit((entry, submitted.stream_name), submitted.job, block)
+        key = entry, submitted.stream_name
+        if self._processes and block and submitted.address:
+            self._processes.submit(key, submitted.job, block, submitted.address)
+        else:
+            self._threads.submit(key, submitted.job, block)
 
-    def _finish_builds(self, builds: list[tuple[tuple[QueueEntry, str], BuildResult]]) -> None:
+    def _finish_builds(self, builds: list[tuple[_BuildKey, BuildResult]]) -> None:
         for (entry, stream_name), result in builds:
             for stage, seconds in result.stage_seconds.items():
                 self.stage_seconds[stage] += seconds

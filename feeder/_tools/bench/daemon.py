@@ -7,6 +7,7 @@ import contextlib
 import logging
 import multiprocessing
 import os
+import re
 import tempfile
 import threading
 from collections.abc import Iterator
@@ -38,11 +39,13 @@ class BenchmarkDaemon:
             raise _ended_error(self.process)
 
     def disk_bytes(self) -> int | None:
-        """Returns how much it has read from outside the page cache. Only Linux reports this."""
+        """Returns how much it and its children have read from outside the page cache, on Linux."""
         with contextlib.suppress(OSError):
-            for line in Path(f"/proc/{self.process.pid}/io").read_text().splitlines():
-                if line.startswith("read_bytes:"):
-                    return int(line.split()[1])
+            tasks = Path(f"/proc/{self.process.pid}/task").glob("*/children")
+            children = [pid for task in tasks for pid in task.read_text().split()]
+            texts = (Path(f"/proc/{pid}/io").read_text() for pid in (self.process.pid, *children))
+            counts = re.findall(r"^read_bytes: (\d+)", "".join(texts), re.MULTILINE)
+            return sum(map(int, counts)) if counts else None
         return None
 
 
