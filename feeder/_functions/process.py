@@ -4,7 +4,6 @@ import logging
 import math
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
@@ -13,8 +12,9 @@ from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from multiprocessing import connection
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
+from feeder._core.child_process import ChildProcess
 from feeder._functions.channel import DaemonChannel, SharedMemory
 from feeder._functions.messages import ClipRequest, LoadRequest, Reply, RunRequest
 
@@ -24,14 +24,7 @@ _CHECK_SECONDS = 1.0
 _WARNING_SECONDS = 60
 _EXIT_SECONDS = 2
 
-# Not `multiprocessing`: a fork of the threaded daemon is unsafe, and its other ways to start a
-# process import the daemon's main module, with Numba.
-_START_SCRIPT = """\
-import sys
-handles, sys.path[:], sys.argv[1:] = sys.argv[1:5], sys.argv[5:], []
-from feeder._functions.worker import main
-main(*map(int, handles))
-"""
+_START_SCRIPT = "from feeder._functions.worker import main; main({pipe}, {memory})"
 
 
 class TimeLimit(NamedTuple):
@@ -58,11 +51,12 @@ class FunctionProcess:
         self.is_reusable = True
         memory = SharedMemory()
         pipe, their_pipe = connection.Pipe()
-        their_lifeline, lifeline = connection.Pipe(duplex=False)
-        with closing(their_pipe), closing(their_lifeline):
-            self._popen = _start(their_pipe.fileno(), their_lifeline.fileno(), memory.handle)
+        handles = [their_pipe.fileno()] + [memory.handle] * (sys.platform != "win32")
+        with closing(their_pipe):
+            script = _START_SCRIPT.format(pipe=their_pipe.fileno(), memory=memory.handle)
+            self._child = ChildProcess(script, handles)
+        self._popen = self._child.popen
         self.channel = DaemonChannel(pipe, memory)
-        self._lifeline = lifeline
 
     @property
     def is_alive(self) -> bool:
@@ -95,7 +89,7 @@ class FunctionProcess:
                     raise ProcessLostError(what, memory.call_number, has_hung=True)
         except (EOFError, OSError):
             self.close()
-            what = _describe_exit(self._popen.returncode)
+            what = self._child.describe_exit()
             raise ProcessLostError(what, memory.call_number, has_hung=False) from None
         except BaseException:
             self._kill()
@@ -103,17 +97,8 @@ class FunctionProcess:
 
     def close(self) -> None:
         """Lets the process exit by itself, so that it flushes its files, and kills the rest."""
-        if self._lifeline.closed:
-            return
         self.channel.pipe.close()
-        with suppress(subprocess.TimeoutExpired):
-            self._popen.wait(_EXIT_SECONDS)
-        if sys.platform != "win32":
-            with suppress(OSError):
-                os.killpg(self._popen.pid, signal.SIGKILL)
-        self._popen.kill()
-        self._popen.wait()
-        self._lifeline.close()
+        self._child.stop(_EXIT_SECONDS)
 
     def _kill(self, print_stack: bool = False) -> None:
         if print_stack and sys.platform != "win32":
@@ -212,23 +197,6 @@ def _activity(pid: int) -> int | None:
     return sum(map(int, page_faults + transferred)) + sum(_activity(int(c)) or 0 for c in children)
 
 
-def _start(pipe: int, lifeline: int, memory: int) -> "subprocess.Popen[bytes]":
-    # In a group of its own, it does not get Ctrl-C, and can be killed with its children.
-    options: dict[str, Any]
-    if sys.platform == "win32":
-        for handle in (pipe, lifeline):
-            os.set_handle_inheritable(handle, True)
-        startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": [pipe, lifeline]})
-        options = {"startupinfo": startup, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
-    else:
-        options = {"pass_fds": (pipe, lifeline, memory), "start_new_session": True}
-    # A command redirects `sys.stdout` when its report must be all that is printed there.
-    stdout = None if sys.stdout is sys.__stdout__ else sys.__stderr__
-    arguments = map(str, (pipe, lifeline, memory, log.getEffectiveLevel(), *sys.path))
-    command = [sys.executable, "-c", _START_SCRIPT, *arguments]
-    return subprocess.Popen(command, stdout=stdout, **options)
-
-
 def _close_all(processes: list[FunctionProcess], owner: int) -> None:
     if os.getpid() != owner:  # a function on a thread has forked the daemon
         return
@@ -236,12 +204,3 @@ def _close_all(processes: list[FunctionProcess], owner: int) -> None:
         process.channel.pipe.close()  # so that all exit at the same time
     for process in processes:
         process.close()
-
-
-def _describe_exit(status: int) -> str:
-    if status < 0:
-        with suppress(ValueError):
-            name = signal.Signals(-status).name
-            hint = ", which the system sends when memory runs out" if name == "SIGKILL" else ""
-            return f"crashed its process with {name}{hint}"
-    return f"ended its process with status {status}"

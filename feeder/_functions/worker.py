@@ -1,38 +1,31 @@
 """The program of a function process: it loads users' functions, and calls them when asked."""
 
 import ctypes
-import faulthandler
-import io
-import logging
 import os
 import pickle
-import signal
 import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from multiprocessing import connection
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._core.child_process import open_pipe
 from feeder._core.errors import FeederError
 from feeder._core.user_code import UserCode
-from feeder._functions.channel import Pipe, SharedMemory, WorkerChannel
+from feeder._functions.channel import SharedMemory, WorkerChannel
 from feeder._functions.messages import ClipRequest, Failure, LoadRequest, Query, Reply, RunRequest
 from feeder._functions.sources import SourceFinder, read_sources
 
 
-def main(pipe: int, lifeline: int, memory: int, log_level: int) -> None:
-    """The first three are handles. The daemon never writes to the pipe `lifeline`."""
-    watched = _open_pipe(lifeline)
-    _end_when_closed(watched)
-    _set_up_output(log_level)
+def main(pipe: int, memory: int) -> None:
+    """Both arguments are handles."""
     with suppress(EOFError, ConnectionError):  # the daemon has closed the pipe
-        Worker(WorkerChannel(_open_pipe(pipe), SharedMemory(memory))).serve()
+        Worker(WorkerChannel(open_pipe(pipe), SharedMemory(memory))).serve()
 
 
 class Worker:
@@ -194,46 +187,3 @@ def _uses_gpu() -> bool:
         with suppress(OSError, AttributeError):  # nobody has loaded the driver
             ctypes.CDLL("libcuda.so.1", os.RTLD_NOLOAD).cuCtxGetCurrent(ctypes.byref(context))
     return bool(context)
-
-
-def _open_pipe(handle: int) -> Pipe:
-    if sys.platform == "win32":
-        os.set_handle_inheritable(handle, False)
-        return connection.PipeConnection(handle)
-    os.set_inheritable(handle, False)
-    return connection.Connection(handle)
-
-
-def _end_when_closed(lifeline: Pipe) -> None:
-    """Ends this process, and those that it starts, as soon as the daemon has ended in any way."""
-
-    def wait_and_exit() -> None:
-        with suppress(EOFError, OSError):
-            lifeline.recv_bytes()
-        if sys.platform != "win32":
-            os.killpg(0, signal.SIGKILL)
-        os._exit(1)
-
-    if sys.platform == "linux":
-        import fcntl
-
-        # The kernel sends the signal, so this works while a C function holds the GIL.
-        # PR_SET_PDEATHSIG would not do: it fires when the thread that started us ends.
-        with suppress(OSError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
-    threading.Thread(target=wait_and_exit, daemon=True).start()
-
-
-def _set_up_output(log_level: int) -> None:
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(line_buffering=True)  # or a crash would lose the last prints
-    log = logging.getLogger("feeder")
-    log.handlers, log.propagate = [logging.StreamHandler()], False
-    log.setLevel(log_level)
-    if sys.stderr:
-        # These print the function's stack when it crashes, and when it is stopped for hanging.
-        faulthandler.enable()
-        if sys.platform != "win32":
-            faulthandler.register(signal.SIGUSR2, chain=True)

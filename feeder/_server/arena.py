@@ -128,7 +128,8 @@ class BlockAllocator:
         if (block := self._block) is None:
             return None
         dtype, start = little_endian(array.dtype), None
-        if array.base is block and array.dtype == dtype:
+        is_view = array.base is block
+        if is_view and array.dtype == dtype:
             if allocated := self._allocated.get(id(array)):
                 start = allocated[1]
             elif array.flags.c_contiguous:

@@ -1,17 +1,16 @@
 """A build process: a child of a daemon with many workers, which builds batches under its own GIL.
 
 The daemon sends it the address of a batch and a block of the arena, which both have mapped. It has
-no clients and no queue. It exits when its socket closes, which happens however the daemon ends.
+no clients and no queue.
 """
 
 import asyncio
+import faulthandler
 import gc
 import logging
 import os
 import pickle
 import socket
-import sys
-from typing import NoReturn
 
 from msgspec import Struct, msgpack
 
@@ -31,6 +30,8 @@ from feeder._wire.messages import BatchReply, ErrorReply, MemorySpan
 log = logging.getLogger("feeder")
 
 _LENGTH_BYTES = 8
+# A process whose event loop has not run for this long exits, so that another takes its place.
+_FROZEN_SECONDS = 120
 
 
 class BuildRequest(Struct, array_like=True):
@@ -70,7 +71,7 @@ async def read_message(reader: asyncio.StreamReader) -> bytes:
 def main(connection: int, memory_file: int) -> None:
     for descriptor in (connection, memory_file):
         os.set_inheritable(descriptor, False)
-    logging.basicConfig(format="%(message)s", level=logging.WARNING)
+    log.setLevel(logging.WARNING)
     log.addFilter(lambda record: record.module != "substitutes")  # the daemon logs those clips
     asyncio.run(_serve(socket.socket(fileno=connection), MemoryFile(memory_file)))
 
@@ -81,6 +82,7 @@ async def _serve(connection: socket.socket, memory: MemoryFile) -> None:
     try:
         config, scans = pickle.loads(await read_message(reader))
         builder = _Builder(config, memory, writer)
+        _exit_if_frozen()
         writer.write(with_length(b""))
         while True:
             request = _decode_request(await read_message(reader))
@@ -89,18 +91,18 @@ async def _serve(connection: socket.socket, memory: MemoryFile) -> None:
                 await builder.rescan()
             builder.start(request)
     except (asyncio.IncompleteReadError, ConnectionError):
-        _exit(0)
+        pass  # the daemon has ended
     except FeederError as error:
         log.error("A build process cannot load the streams: %s", error)
     except BaseException:
         log.exception("A build process has failed")
-    _exit(1)
+    os._exit(1)  # without waiting for the workers, which may be stuck on a dead disk
 
 
-def _exit(status: int) -> NoReturn:
-    """Exits without waiting for the workers, which may be stuck on a dead disk."""
-    sys.stdout.flush()
-    os._exit(status)
+def _exit_if_frozen() -> None:
+    """The timer runs in C, so it also fires while a stuck library holds the GIL."""
+    faulthandler.dump_traceback_later(_FROZEN_SECONDS, exit=True)
+    asyncio.get_running_loop().call_later(_FROZEN_SECONDS / 10, _exit_if_frozen)
 
 
 class _Builder:

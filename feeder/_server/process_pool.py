@@ -7,18 +7,18 @@ import logging
 import math
 import pickle
 import socket
-import subprocess
-import sys
 from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import numpy as np
-from msgspec import msgpack
+from msgspec import DecodeError, msgpack
 
+from feeder._core.child_process import ChildProcess
 from feeder._core.cores import usable_cores
 from feeder._core.errors import DaemonError
+from feeder._functions.sources import read_sources
 from feeder._server.arena import Block
 from feeder._server.build_process import BuildReply, BuildRequest, read_message, with_length
 from feeder._server.shared_memory import SharedMemory
@@ -36,11 +36,9 @@ StepAddress = tuple[EpochAddress, int, int]  # the last two are the step and the
 
 _MAX_WORKERS_IN_DAEMON = 16
 _WORKERS_PER_PROCESS = 8
+_EXIT_SECONDS = 1
 _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 300
-_START_SCRIPT = (
-    "import sys; sys.path[:] = sys.argv[3:]; from feeder._server.build_process import main; "
-    "main(*map(int, sys.argv[1:3]))"
-)
+_START_SCRIPT = "from feeder._server.build_process import main; main({}, {})"
 
 _decode_reply = msgpack.Decoder(BuildReply).decode
 
@@ -62,10 +60,11 @@ class _Build(Generic[T]):
 
 
 @dataclass(eq=False)
-class _ReadyProcess(Generic[T]):
-    """The connection to a build process that has loaded the streams, and its unfinished builds."""
+class _Connection(Generic[T]):
+    """The socket to a build process, and the builds that it has not answered."""
 
     number: int
+    reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     builds: dict[int, _Build[T]] = field(default_factory=dict)  # by request id
 
@@ -76,8 +75,8 @@ class ProcessPool(Generic[T]):
     It runs on the event loop, and reports to `on_done` as `WorkerThreads` does. What the processes
     cannot build goes to `threads`.
 
-    The builds of a process that has died are tried once more, one at a time. So a batch that kills
-    its process gets an error, and the batches that were built beside it do not.
+    When a process dies, its replacement first retries the lost builds, one at a time. So a batch
+    that kills its process gets an error, and the batches that were built beside it do not.
     """
 
     def __init__(
@@ -94,13 +93,13 @@ class ProcessPool(Generic[T]):
         self._memory = memory
         self._threads = threads
         self._on_done = on_done
+        self._sources = read_sources()
         self._tasks: list[asyncio.Task[None]] = []
-        self._ready: list[_ReadyProcess[T]] = []
+        self._ready: list[_Connection[T]] = []
         self._last_start_failed = False
         self._ids = itertools.count()
         self._waiting: deque[_Build[T]] = deque()  # while no process is ready
-        self._to_retry: deque[_Build[T]] = deque()
-        self._retrying: _Build[T] | None = None
+        self._finished: list[tuple[T, BuildResult]] = []
         self._scanned_streams, self._scans = catalog.latest, 0
 
     async def start(self) -> None:
@@ -117,27 +116,23 @@ class ProcessPool(Generic[T]):
         self._dispatch()
 
     def _dispatch(self) -> None:
-        if self._ready and self._to_retry and not self._retrying:
-            self._retrying = self._to_retry.popleft()
-            self._send(self._retrying)
-        while self._ready and self._waiting:
-            self._send(self._waiting.popleft())
-        if not self._ready and self._last_start_failed:
-            for builds in (self._to_retry, self._waiting):
-                while builds:
-                    self._build_in_daemon(builds.popleft())
+        while self._waiting and self._ready:
+            build = self._waiting.popleft()
+            self._send(self._choose(rank=build.address[2]), build)
+        while self._waiting and self._last_start_failed:
+            self._build_in_daemon(self._waiting.popleft())
 
-    def _send(self, build: _Build[T]) -> None:
-        epoch, step, rank = build.address
-
-        def preference(process: _ReadyProcess[T]) -> tuple[int, int]:
+    def _choose(self, rank: int) -> _Connection[T]:
+        def preference(process: _Connection[T]) -> tuple[int, int]:
             # A rank stays with one process while that has a free worker, as it has planned ahead.
             return len(process.builds) // self._workers_each, (process.number - rank) % self._count
 
-        process = min(self._ready, key=preference)
+        return min(self._ready, key=preference)
+
+    def _send(self, process: _Connection[T], build: _Build[T]) -> None:
         process.builds[id := next(self._ids)] = build
         span = build.block.offset, len(build.block.memory)
-        request = BuildRequest(id, epoch, step, rank, span, self._count_scans())
+        request = BuildRequest(id, *build.address, span, self._count_scans())
         if not process.writer.is_closing():
             process.writer.write(with_length(msgpack.encode(request)))
 
@@ -149,88 +144,103 @@ class ProcessPool(Generic[T]):
     def _build_in_daemon(self, build: _Build[T]) -> None:
         self._threads.submit(build.key, build.job, build.block)
 
+    # The life of a process
+
     async def _keep_running(self, number: int, has_tried: asyncio.Event) -> None:
         delay = _FIRST_RETRY_SECONDS
+        lost: deque[_Build[T]] = deque()
         while True:
             try:
-                await self._run_process(number, has_tried)
+                await self._run_process(number, lost, has_tried)
                 delay = _FIRST_RETRY_SECONDS
-            except (OSError, EOFError) as error:
-                cause = error if isinstance(error, OSError) else "it has ended"
+            except Exception as error:
+                cause = "it has ended" if isinstance(error, EOFError) else error
                 log.warning("A build process cannot start: %s. Trying again in %d s", cause, delay)
                 self._last_start_failed = True
                 has_tried.set()
+                self._waiting += lost
+                lost.clear()
                 self._dispatch()
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, _MAX_RETRY_SECONDS)
 
-    async def _run_process(self, number: int, has_tried: asyncio.Event) -> None:
+    async def _run_process(
+        self, number: int, lost: deque[_Build[T]], has_tried: asyncio.Event
+    ) -> None:
         """Starts a process, and takes its replies until it dies. Raises if it never gets ready."""
+        self._check_sources()
+        config = self._catalog.config.with_server(workers=self._workers_each)
+        settings = pickle.dumps((config, self._count_scans()))
         ours, theirs = socket.socketpair()
         with theirs:
-            reader, writer = await asyncio.open_connection(sock=ours)
             descriptors = theirs.fileno(), self._memory.file
-            command = [sys.executable, "-c", _START_SCRIPT, *map(str, (*descriptors, *sys.path))]
-            # In a session of its own, it gets no Ctrl-C, and is stopped only by the daemon.
-            child = subprocess.Popen(
-                command, stdin=subprocess.DEVNULL, pass_fds=descriptors, start_new_session=True
-            )
-        process: _ReadyProcess[T] = _ReadyProcess(number, writer)
+            child = ChildProcess(_START_SCRIPT.format(*descriptors), descriptors)
+        process: _Connection[T] = _Connection(number, *await asyncio.open_connection(sock=ours))
+        is_retrying = True
         try:
-            config = self._catalog.config.with_server(workers=self._workers_each)
-            writer.write(with_length(pickle.dumps((config, self._count_scans()))))
-            await read_message(reader)
+            process.writer.write(with_length(settings))
+            await read_message(process.reader)
             has_tried.set()
-            await self._receive(process, reader)
+            self._last_start_failed = False
+            with contextlib.suppress(OSError, EOFError, DecodeError):
+                while lost:
+                    self._send(process, lost.popleft())
+                    await self._receive(process)
+                is_retrying = False
+                self._ready.append(process)
+                self._dispatch()
+                while True:
+                    await self._receive(process)
         finally:
-            child.kill()
-            writer.close()
-        # Its blocks must not be used again while it may still write to them.
-        status = await asyncio.to_thread(child.wait)
-        log.warning(
-            "Build process %d has ended with status %d; starting another", child.pid, status
-        )
-        self._retry_or_fail(process.builds, status)
+            if not is_retrying:
+                self._ready.remove(process)
+            process.writer.close()
+            # Its blocks must not be used again while it may still write to them.
+            await asyncio.to_thread(child.stop, _EXIT_SECONDS)
+        log.warning("A worker %s. Starting another build process", child.describe_exit())
+        if is_retrying:
+            self._fail(process.builds.popitem()[1], child.describe_exit())
+        lost += process.builds.values()
 
-    async def _receive(self, process: _ReadyProcess[T], reader: asyncio.StreamReader) -> None:
-        self._ready.append(process)
-        self._last_start_failed = False
-        self._dispatch()
-        with contextlib.suppress(OSError, EOFError):
-            while True:
-                self._handle_reply(process, _decode_reply(await read_message(reader)))
-        self._ready.remove(process)
+    def _check_sources(self) -> None:
+        """A process that imported other code than the daemon did could build other batches."""
+        sources = read_sources()
+        for name, (file, source) in self._sources.items():
+            if sources.get(name) != (file, source):
+                raise DaemonError(f"{file} has changed. Undo that, or restart the daemon")
 
-    def _handle_reply(self, process: _ReadyProcess[T], reply: BuildReply) -> None:
+    # Replies
+
+    async def _receive(self, process: _Connection[T]) -> None:
+        reply = _decode_reply(await read_message(process.reader))
         build, header = process.builds.pop(reply.id), reply.header
-        if build is self._retrying:
-            self._retrying = None
-            self._dispatch()
-        batch: EncodedBatch | BaseException
         if header is None:
             self._build_in_daemon(build)
-            return
-        if isinstance(header, ErrorReply):
-            batch = error_from_reply(header)
+        elif isinstance(header, ErrorReply):
+            self._finish(build, BuildResult(error_from_reply(header), reply.stage_seconds))
         else:
             stream = self._catalog.latest[build.address[0].stream_version.stream]
             stream.unreadable_clips.discard(header.ids)
             outside = [np.frombuffer(frame, np.uint8) for frame in reply.outside]
             batch = EncodedBatch(header, build.block, reply.spans, outside, is_shareable=True)
-        finished = [(build.key, BuildResult(batch, reply.stage_seconds))]
-        del build, batch  # so that the block is freed at once if nobody waits for the batch
-        self._on_done(finished)
+            self._finish(build, BuildResult(batch, reply.stage_seconds))
 
-    def _retry_or_fail(self, builds: dict[int, _Build[T]], status: int) -> None:
-        self._to_retry += (build for build in builds.values() if build is not self._retrying)
-        if failed := next((each for each in builds.values() if each is self._retrying), None):
-            self._retrying = None
-            epoch, step, rank = failed.address
-            error = DaemonError(
-                f"Two build processes ended while building step {step} for rank {rank} of the "
-                f"stream `{epoch.stream_version.stream}`, the last with status {status}. If the "
-                "system killed them (-9), lower `workers` or `queue_mb` under [server]. Otherwise "
-                "look for a damaged file with `feeder check --deep`."
-            )
-            self._on_done([(failed.key, BuildResult(error, {}))])
-        self._dispatch()
+    def _fail(self, build: _Build[T], what_it_did: str) -> None:
+        epoch, step, rank = build.address
+        error = DaemonError(
+            f"Building step {step} for rank {rank} of the stream `{epoch.stream_version.stream}` "
+            f"failed twice, and the second time {what_it_did}. The daemon's log may show the line. "
+            "If memory ran out, lower `workers` or `queue_mb` under [server]. Otherwise look for a "
+            "damaged file with `feeder check --deep`."
+        )
+        self._finish(build, BuildResult(error, {}))
+
+    def _finish(self, build: _Build[T], result: BuildResult) -> None:
+        """Reports a build together with all others whose replies have already arrived."""
+        if not self._finished:
+            asyncio.get_running_loop().call_soon(self._hand_over)
+        self._finished.append((build.key, result))
+
+    def _hand_over(self) -> None:
+        finished, self._finished = self._finished, []
+        self._on_done(finished)

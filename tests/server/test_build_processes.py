@@ -12,7 +12,7 @@ import pytest
 from feeder import DaemonError, FeederError
 from feeder._core.keys import DEFAULT_CLIENT, make_keys
 from feeder._server import process_pool
-from tests.support.batches import numpy_loader, run, summary, unbroken
+from tests.support.batches import numpy_loader, run, unbroken
 from tests.support.corpora import clip_id, make_corpus, write_config
 from tests.support.processes import PATIENCE, Daemon
 from tests.support.wire import status
@@ -45,9 +45,17 @@ def faulty(clip, rng):
     raise ValueError("a typo")
 """
 
+FREEZES_ON_SIGUSR1 = """
+import ctypes, signal, sys
+if module := sys.modules.get("feeder._server.build_process"):
+    module._FROZEN_SECONDS = 5
+    signal.signal(signal.SIGUSR1, lambda *_: ctypes.PyDLL(None).pause())  # with the GIL
+"""
+
 
 def stream(function=None, **settings):
-    fields = {"tokens": {"kind": "tokens", "ragged": True}, "audio": {"kind": "waveform"}}
+    audio = {"kind": "waveform", "sample_rate": 16_000}
+    fields = {"tokens": {"kind": "tokens"}, "audio": audio}
     if function:
         fields["value"] = {"kind": "function", "function": f"user_functions:{function}"}
     return {"fields": fields, "batch_size": 2} | settings
@@ -56,8 +64,8 @@ def stream(function=None, **settings):
 STREAMS = {"train": stream()} | {name: stream(name) for name in ("builder", "large", "faulty")}
 
 
-def configure(folder, server, **streams):
-    (folder / "user_functions.py").write_text(FUNCTIONS)
+def configure(folder, server, functions=FUNCTIONS, **streams):
+    (folder / "user_functions.py").write_text(functions)
     corpus = make_corpus(folder, 32)
     server = {"workers": WORKERS, "queue_mb": 64} | server
     return write_config(folder, corpus, server=server, **streams)
@@ -163,9 +171,9 @@ def test_a_batch_that_kills_its_process_fails_alone_and_processes_are_replaced(m
             while not failure.done():
                 loader.set_epoch(0)
                 assert run(loader) == expected["train"]
-        with pytest.raises(DaemonError, match=r"Two build processes ended .* `fatal`.* status -9"):
+        with pytest.raises(DaemonError, match=r"`fatal` failed twice, .* with SIGKILL"):
             failure.result()
-    many.expect("has ended with status -9; starting another", 2)
+    many.expect("with SIGKILL.* Starting another build process", 2)
     deadline = time.monotonic() + PATIENCE
     for seed in range(100, sys.maxsize):
         pids = builders(many.address, seed=seed, rank=seed % 4, world_size=4)
@@ -190,8 +198,13 @@ def test_the_daemon_builds_while_no_process_can_start_and_sigterm_ends_all(many,
     shutil.move(folder / "list.txt", folder / "gone.txt")
     for process in build_processes(many):
         process.kill()
-    many.expect("A build process cannot start", PROCESSES)
+    many.expect("A build process cannot start: it has ended", PROCESSES)
     assert builders(many.address, seed=8) == {0}
+
+    # No process may run other code than the daemon has imported.
+    (folder / "user_functions.py").write_text(FUNCTIONS + "# edited")
+    shutil.move(folder / "gone.txt", folder / "list.txt")
+    many.expect(r"A build process cannot start: \S+user_functions.py has changed")
     children = psutil.Process(many.pid).children(recursive=True)
     many.popen.send_signal(signal.SIGTERM)
     assert many.wait() == 0
@@ -199,13 +212,23 @@ def test_the_daemon_builds_while_no_process_can_start_and_sigterm_ends_all(many,
     assert "Traceback" not in many.log
 
 
-def test_keys_and_ipc_work_without_leases_and_sigkill_leaves_no_process(tmp_path, start, expected):
+def test_with_keys_a_frozen_process_is_replaced_and_sigkill_ends_all(tmp_path, start, expected):
     make_keys(tmp_path / "keys", [DEFAULT_CLIENT])
-    config = configure(tmp_path, {"keys": "keys", "shared_memory": False}, train=stream())
+    server = {"keys": "keys", "shared_memory": False}
+    config = configure(tmp_path, server, FUNCTIONS + FREEZES_ON_SIGUSR1, **STREAMS)
     daemon = start(config, bind=f"ipc://{tmp_path}/s")
-    with numpy_loader(daemon.address, keys=tmp_path / "keys") as loader:
-        assert [summary(batch) for batch in loader] == expected["train"]
+    frozen, *others = build_processes(daemon)
+    frozen.send_signal(signal.SIGUSR1)
+    # So many requests reach every process.
+    with numpy_loader(daemon.address, "large", keys=tmp_path / "keys", prefetch=32) as loader:
+        assert run(loader) == expected["large"]
+    daemon.expect(r"Timeout(?s:.*)user_functions.py(?s:.*)Starting another build process")
     children = build_processes(daemon)
+    assert frozen not in children
     assert len(children) == PROCESSES
+    assert set(others) < set(children)
+
+    descendants = psutil.Process(daemon.pid).children(recursive=True)
+    others[0].suspend()  # so it cannot notice anything itself
     daemon.kill()
-    assert_all_end(children)
+    assert_all_end(descendants)

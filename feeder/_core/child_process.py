@@ -1,0 +1,120 @@
+"""Starts Python processes that end as soon as their parent has ended, in whatever way.
+
+Not `multiprocessing`: a fork of the threaded daemon is unsafe, and its other ways to start a
+process import the daemon's main module, with Numba.
+"""
+
+import faulthandler
+import io
+import logging
+import os
+import signal
+import subprocess
+import sys
+import threading
+from collections.abc import Sequence
+from contextlib import closing, suppress
+from multiprocessing import connection
+from typing import Any
+
+log = logging.getLogger("feeder")
+
+_PROLOGUE = """\
+import sys
+sys.path[:], sys.argv[1:] = sys.argv[1:], []
+from feeder._core.child_process import set_up_child
+set_up_child({lifeline}, {log_level})
+"""
+
+
+class ChildProcess:
+    """A process that runs the Python source `script`, and inherits the open `handles`.
+
+    In a group of its own, it does not get Ctrl-C, and can be killed with its children.
+    """
+
+    def __init__(self, script: str, handles: Sequence[int]) -> None:
+        # Nothing is ever written to this pipe. The child ends when it closes.
+        their_lifeline, self._lifeline = connection.Pipe(duplex=False)
+        lifeline = their_lifeline.fileno()
+        handles = [*handles, lifeline]
+        options: dict[str, Any]
+        if sys.platform == "win32":
+            for handle in handles:
+                os.set_handle_inheritable(handle, True)
+            startup = subprocess.STARTUPINFO(lpAttributeList={"handle_list": handles})
+            options = {"startupinfo": startup, "creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+        else:
+            options = {"pass_fds": handles, "start_new_session": True}
+        # A command redirects `sys.stdout` when its report must be all that is printed there.
+        stdout = None if sys.stdout is sys.__stdout__ else sys.__stderr__
+        prologue = _PROLOGUE.format(lifeline=lifeline, log_level=log.getEffectiveLevel())
+        command = [sys.executable, "-c", prologue + script, *map(str, sys.path)]
+        with closing(their_lifeline):
+            self.popen = subprocess.Popen(command, stdout=stdout, **options)
+
+    def stop(self, grace_seconds: float = 0) -> None:
+        """Gives the process time to exit by itself, and then kills it and its children."""
+        if self._lifeline.closed:
+            return
+        with suppress(subprocess.TimeoutExpired):
+            self.popen.wait(grace_seconds)
+        if sys.platform != "win32":
+            with suppress(OSError):
+                os.killpg(self.popen.pid, signal.SIGKILL)
+        self.popen.kill()
+        self.popen.wait()
+        self._lifeline.close()
+
+    def describe_exit(self) -> str:
+        """Returns words such as "crashed its process with SIGSEGV"."""
+        if (status := self.popen.returncode) < 0:
+            with suppress(ValueError):
+                name = signal.Signals(-status).name
+                hint = ", which the system sends when memory runs out" if name == "SIGKILL" else ""
+                return f"crashed its process with {name}{hint}"
+        return f"ended its process with status {status}"
+
+
+def set_up_child(lifeline: int, log_level: int) -> None:
+    _end_when_closed(open_pipe(lifeline))
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(line_buffering=True)  # or a crash would lose the last prints
+    log.handlers, log.propagate = [logging.StreamHandler()], False
+    log.setLevel(log_level)
+    if sys.stderr:
+        # These print the stack when the process crashes, and when it is stopped for hanging.
+        faulthandler.enable()
+        if sys.platform != "win32":
+            faulthandler.register(signal.SIGUSR2, chain=True)
+
+
+def open_pipe(handle: int) -> Any:
+    """Opens an inherited end of a `multiprocessing.Pipe`, whose class differs between platforms."""
+    if sys.platform == "win32":
+        os.set_handle_inheritable(handle, False)
+        return connection.PipeConnection(handle)
+    os.set_inheritable(handle, False)
+    return connection.Connection(handle)
+
+
+def _end_when_closed(lifeline: Any) -> None:
+    """Ends this process, and those that it starts, as soon as the pipe has closed."""
+
+    def wait_and_exit() -> None:
+        with suppress(EOFError, OSError):
+            lifeline.recv_bytes()
+        if sys.platform != "win32":
+            os.killpg(0, signal.SIGKILL)
+        os._exit(1)
+
+    if sys.platform == "linux":
+        import fcntl
+
+        # The kernel sends the signal, so this works while a C function holds the GIL.
+        # PR_SET_PDEATHSIG would not do: it fires when the thread that started us ends.
+        with suppress(OSError):
+            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
+            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    threading.Thread(target=wait_and_exit, daemon=True).start()
