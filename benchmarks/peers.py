@@ -99,6 +99,12 @@ def feeder(workload, corpus, **options):
         yield as_batches(workload, batches)
 
 
+def feeder_on_cores(workload, corpus, cores):
+    """Runs a worker for each of `cores` cores, and keeps the trainer and the daemon on those."""
+    os.sched_setaffinity(0, sorted(os.sched_getaffinity(0))[:cores])
+    return feeder(workload, corpus, workers=cores)
+
+
 def as_batches(workload, batches):
     lengths = f"{workload.fields[0]}_lengths"
     return (BenchBatch(batch.ids, batch, batch[lengths].numpy()) for batch in batches)
@@ -329,6 +335,8 @@ def _with_decoder(adapter, title, requires, decode, encoding):
 SIDES = {
     "feeder": LoaderSpec("Feeder", feeder),
     "feeder-1": LoaderSpec("Feeder, on one worker", functools.partial(feeder, workers=1)),
+    "1-core": LoaderSpec("Feeder, on one core", functools.partial(feeder_on_cores, cores=1)),
+    "2-cores": LoaderSpec("Feeder, on two cores", functools.partial(feeder_on_cores, cores=2)),
     "store": LoaderSpec(
         "Feeder, from the store",
         functools.partial(feeder, store=True),
@@ -356,4 +364,4 @@ SIDES = {
         f"SPDL, {READERS} reading threads", functools.partial(spdl, readers=READERS), "spdl"
     ),
 }
-OURS = ("feeder", "feeder-1", "store")
+OURS = ("feeder", "feeder-1", "1-core", "2-cores", "store")

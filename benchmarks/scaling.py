@@ -32,29 +32,39 @@ DISK_SIDES = ["feeder", "tuned", "tuned-readers", "spdl-readers"]
 # On a second thread, loops that keep the GIL take turns with hashing, which frees it.
 KNOWN_MIX = """
 import hashlib, sys, threading, time
-def mix(seconds, hash=hashlib.sha256(), data=bytes(2**19)):
-    for _ in range(1000):
-        end = time.perf_counter() + seconds
-        while time.perf_counter() < end:
-            pass
+def mix(steps, hash=hashlib.sha256(), data=bytes(2**18)):
+    held = 0
+    for _ in range(2000):
+        began = time.thread_time()
+        sum(range(steps))
+        held += time.thread_time() - began
         hash.update(data)
-    print(1000 * seconds / time.thread_time())
-threading.Thread(target=mix, args=[float(sys.argv[1])]).start()
+    print(held / time.thread_time())
+threading.Thread(target=mix, args=[int(sys.argv[1])]).start()
 """
 
 
 def workers(workloads, options):
+    """Measures two workers against one, in three ways.
+
+    On a host of two cores, the first gives one worker a spare core for the trainer and the socket
+    thread, and two workers none. The second gives everything one core for each worker.
+    """
+
+    def served(workload, corpus, *sides):
+        with start_sides(workload, corpus, sides) as run_rounds:
+            return [side["speed"] for side in run_rounds(options.rounds, options.seconds).values()]
+
     results, rows = {}, []
     for name, workload, corpus in workloads:
-        with start_sides(workload, corpus, ["feeder-1", "feeder"]) as run_rounds:
-            served = [
-                side["speed"] for side in run_rounds(options.rounds, options.seconds).values()
-            ]
-        bare = _without_daemon(workload, corpus, options)
-        results[name] = {"through_daemon": served, "bare_threads": bare}
-        cells = (f"{two / one:.2f}x of {one:,.0f}" for one, two in (served, bare))
+        results[name] = {
+            "through_daemon": served(workload, corpus, "feeder-1", "feeder"),
+            "core_for_each": served(workload, corpus, "1-core", "2-cores"),
+            "bare_threads": _without_daemon(workload, corpus, options),
+        }
+        cells = (f"{two / one:.2f}x of {one:,.0f}" for one, two in results[name].values())
         rows.append([workload.title, *cells])
-    header = ["Work", "Through the daemon", "Bare threads"]
+    header = ["Work", "Through the daemon", "The same, with a core for each worker", "Bare threads"]
     print_table("Two workers over one, and one's audio s/s:", header, rows)
     return results
 
@@ -120,16 +130,14 @@ def gil(workloads, options):
     results, rows = {}, []
     with shim("gil") as (environment, counters):
         environment |= {"SHIM_PARENT": str(os.getpid())}
-        for seconds in (10e-6, 50e-6):
+        for steps in (500, 5000):
             counters[:] = 0
-            command = [sys.executable, "-c", KNOWN_MIX, str(seconds)]
+            command = [sys.executable, "-c", KNOWN_MIX, str(steps)]
             known = float(subprocess.check_output(command, env=os.environ | environment))
             found = counters[3] / max(counters[4], 1)
             print(f"A mix that holds the GIL for {known:.1%} of its time measures {found:.1%}.")
             if not found or abs(found - known) > 0.015:
-                raise SystemExit(
-                    "The GIL cannot be measured: the machine is busy, or this Python's GIL differs."
-                )
+                raise SystemExit("The GIL of this Python cannot be measured.")
         for name, workload, corpus in workloads:
             with feeder(workload, corpus, environment=environment) as batches:
                 _warm_up(batches)

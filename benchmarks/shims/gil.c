@@ -12,7 +12,7 @@
 static int (*real)(pthread_cond_t *);
 static char *taken, *dropped;
 static int is_counted;
-static __thread int64_t taken_at, cpu_at_drop, *mine;
+static __thread int64_t taken_at, cpu_at_take, cpu_at_drop, *mine;
 
 static void stop_counting(void) { is_counted = 0; }
 
@@ -27,15 +27,20 @@ static int64_t now(clockid_t clock) {
     return time.tv_sec * 1000000000L + time.tv_nsec;
 }
 
-// A hold is timed by the wall clock, which needs no system call. The CPU time since the last drop
-// caps it, for a thread that lost its core meanwhile. So a busy machine errs on the high side.
+// A hold is the shorter of two times. The wall clock's leaves out the slow readings of the CPU
+// clock. The CPU clock's leaves out any time for which the thread lost its core.
+static void start_hold(void) {
+    cpu_at_take = now(CLOCK_THREAD_CPUTIME_ID);
+    taken_at = now(CLOCK_MONOTONIC);
+}
+
 static void count_hold(void) {
-    int64_t held = now(CLOCK_MONOTONIC) - taken_at;
-    int64_t cpu = now(CLOCK_THREAD_CPUTIME_ID) - cpu_at_drop;
-    cpu_at_drop += cpu;
+    int64_t wall = now(CLOCK_MONOTONIC) - taken_at;
+    int64_t cpu = now(CLOCK_THREAD_CPUTIME_ID);
     if (!mine) mine = counters + (syscall(SYS_gettid) == getpid() ? 0 : 3);
-    mine[0] += held < cpu ? held : cpu;
-    mine[1] += cpu;
+    mine[0] += wall < cpu - cpu_at_take ? wall : cpu - cpu_at_take;
+    mine[1] += cpu - cpu_at_drop;
+    cpu_at_drop = cpu;
     mine[2] += 1;
 }
 
@@ -45,7 +50,7 @@ int pthread_cond_signal(pthread_cond_t *condition) {
         taken = (char *)condition;
         dropped = taken - sizeof(pthread_mutex_t) - sizeof(pthread_cond_t);
     }
-    if ((char *)condition == taken) taken_at = now(CLOCK_MONOTONIC);
+    if ((char *)condition == taken && is_counted) start_hold();
     if ((char *)condition == dropped && is_counted) count_hold();
     return real(condition);
 }
