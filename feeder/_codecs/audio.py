@@ -16,6 +16,7 @@ from feeder._codecs.audio_info import (
     MAX_CHANNELS,
     MAX_SAMPLE_RATE,
     MAX_SAMPLES_PER_READ,
+    SAMPLE_BYTES,
     AudioHeader,
     AudioInfo,
     check_length,
@@ -94,7 +95,7 @@ def read_audio(
     if size != indexed_size:
         raise file_changed_error(f"{size:,} bytes, not {indexed_size:,}")
     # Uncompressed samples are read without their header. Other decoders check it at every read.
-    if modified_ns != indexed_time and codec_id in pcm.SAMPLE_BYTES:
+    if modified_ns != indexed_time and codec_id in SAMPLE_BYTES:
         wav.check_same_header(source.slice(offset, length), info)
 
     # The most common audio needs no decoding at all.

@@ -3,6 +3,8 @@
 import struct
 from typing import NamedTuple
 
+import numpy as np
+
 from feeder._io.source import BadDataError
 
 MAX_RECORDING_SECONDS = 24 * 3600
@@ -14,10 +16,17 @@ FLAC_SLACK_BYTES = 64
 """Room after a FLAC stream for zeros, which the decoder may read before it checks its position."""
 
 # Codec ids have three bytes. Snapshots store them, so their values must never change.
-# The ids of uncompressed samples are spelt like NumPy dtypes, such as b"<i2"; pcm.py lists them.
+# The ids of uncompressed samples are spelt like NumPy dtypes, such as b"<i2".
 SOUNDFILE = b"snd"
 BARE_MP3 = b"mp3"  # an MP3 file without a correct length header
 FFMPEG = b"ffm"
+
+SAMPLE_BYTES = {
+    order + kind: int(kind[1:])
+    for order in (b"<", b">")
+    for kind in (b"f4", b"f8", b"i2", b"i3", b"i4", b"i8", b"u1")
+}
+"""The size of one sample, for each codec id of uncompressed audio, in sorted order."""
 
 
 class AudioHeader(NamedTuple):
@@ -55,6 +64,11 @@ class AudioInfo(NamedTuple):
 
 PACKED_AUDIO_INFO = struct.Struct("<3sIBqqqqqq")
 """An `AudioInfo` as snapshots store it: one record, which the hot path unpacks in one call."""
+
+AUDIO_INFO_DTYPE = np.dtype(
+    list(zip(AudioInfo._fields, ("S3", "<u4", "u1", *["<i8"] * 6), strict=True))
+)
+"""The same record, for many clips at once."""
 
 
 def check_length(frames: int, sample_rate: int) -> None:

@@ -10,7 +10,7 @@ from collections.abc import Callable
 import numpy as np
 
 from feeder._codecs.audio_info import FLAC_SLACK_BYTES, AudioInfo
-from feeder._core.arrays import Audio, Bytes, Ints, Ints2D, Shorts
+from feeder._core.arrays import Audio, Bytes, Ints, Ints2D, Mask, Shorts
 from feeder._core.once import once
 from feeder._core.stopwatch import Stopwatch
 from feeder._io.source import ByteSource
@@ -31,45 +31,30 @@ def decode_whole(source: ByteSource, info: AudioInfo, stopwatch: Stopwatch | Non
     if stopwatch:
         stopwatch.lap("disk")
     samples = np.empty(info.frames, np.int16)
-    streams = stream_table(0, size, info.sample_rate, info.frames, 0)
-    return samples[:, None] if decode_all(data, streams, samples) else None
+    streams = np.array([[0, size, info.sample_rate, info.frames, 0]])
+    return samples[:, None] if _load_decoder()(data, streams, samples).all() else None
 
 
-def stream_table(
-    data_starts: Ints | int,
-    data_lengths: Ints | int,
-    sample_rates: Ints | int,
-    frames: Ints | int,
-    out_starts: Ints | int,
-) -> Ints2D:
-    """Build the [files, 5] table for `decode_all`, from five arrays or, for one file, five numbers.
-
-    A file has `data_lengths` bytes at `data_starts` in the input. It must hold `frames` samples at
-    `sample_rates`, which go to `out_starts` in the output.
-    """
-    columns = np.array((data_starts, data_lengths, sample_rates, frames, out_starts), np.int64)
-    return np.ascontiguousarray(columns.reshape(5, -1).T)
-
-
-def decode_all(data: Bytes, streams: Ints2D, out: Shorts) -> bool:
-    """Decode the files of a `stream_table` into `out`. Returns whether all were as it says.
-
-    The `FLAC_SLACK_BYTES` that follow each file in `data` are overwritten.
-    """
-    return _load_decoder()(data, streams, out)
+def decode_all(memory: Bytes, jobs: Ints2D) -> Ints:
+    """Decode those of many files that are intact 16-bit mono FLAC. batch.py has the arguments."""
+    data_at, out_at, nbytes, frames, rates = jobs.T[:5]
+    streams = np.column_stack([data_at, nbytes, rates, frames, out_at // 2])
+    return 2 * _load_decoder()(memory, streams, memory.view(np.int16))
 
 
 @once
-def _load_decoder() -> Callable[[Bytes, Ints2D, Shorts], bool]:
+def _load_decoder() -> Callable[[Bytes, Ints2D, Shorts], Mask]:
     from feeder._codecs import flac_kernel
     from feeder._jit import compiler
 
     kernel = compiler.compile_kernel(flac_kernel.decode_streams)
     crc_table = flac_kernel.make_crc_table()
 
-    def decode(data: Bytes, streams: Ints2D, out: Shorts) -> bool:
+    def decode(data: Bytes, streams: Ints2D, out: Shorts) -> Mask:
         if not hasattr(_thread_local, "scratch"):
             _thread_local.scratch = flac_kernel.make_buffers()
-        return kernel(data, streams, crc_table, _thread_local.scratch, out)
+        is_decoded = np.zeros(len(streams), bool)
+        kernel(data, streams, crc_table, _thread_local.scratch, out, is_decoded)
+        return is_decoded
 
     return decode

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._codecs.audio_info import FLAC_SLACK_BYTES
-from feeder._core.arrays import Bytes, Floats, Ints, Ints2D, Shorts
+from feeder._core.arrays import Bytes, Floats, Ints, Ints2D, Mask, Shorts
 from feeder._dsp.arrays import aligned_zeros
 from feeder._jit.bits import leading_zeros, load_big_endian
 from feeder._jit.compiler import native
@@ -71,9 +71,14 @@ def make_crc_table() -> Ints:
 
 
 def decode_streams(
-    data: Bytes, streams: Ints2D, crc_table: Ints, buffers: FlacBuffers, out: Shorts
-) -> bool:
-    """Decode FLAC files from `data` into `out`. Return False if one is damaged or unexpected.
+    data: Bytes,
+    streams: Ints2D,
+    crc_table: Ints,
+    buffers: FlacBuffers,
+    out: Shorts,
+    is_decoded: Mask,
+) -> None:
+    """Decode FLAC files from `data` into `out`, and mark those that are intact and as expected.
 
     A row of `streams` holds a file's start and length in `data`, its expected sample rate and
     number of samples, and the position of those in `out`. The `FLAC_SLACK_BYTES` after each file
@@ -83,15 +88,11 @@ def decode_streams(
         start, length, rate, frames, at = streams[i]
         stream, samples = data[start:][: length + FLAC_SLACK_BYTES], out[at:][:frames]
         if length < 0 or len(stream) != length + FLAC_SLACK_BYTES or len(samples) != frames:
-            return False
+            continue
         for position in range(length, len(stream)):
             stream[position] = 0
-        if not (
-            _has_expected_header(stream, rate, frames)
-            and _decode_stream(stream, crc_table, buffers, samples)
-        ):
-            return False
-    return True
+        if _has_expected_header(stream, rate, frames):
+            is_decoded[i] = _decode_stream(stream, crc_table, buffers, samples)
 
 
 @native

@@ -1,22 +1,47 @@
 """Reads uncompressed (PCM) samples straight from their offset in a file."""
 
-import numpy as np
+from collections.abc import Callable
 
-from feeder._codecs.audio_info import AudioInfo
-from feeder._core.arrays import Audio, Bytes
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._codecs.audio_info import SAMPLE_BYTES, AudioInfo
+from feeder._core.arrays import Audio, Bytes, Ints, Ints2D
+from feeder._core.once import once
 from feeder._core.stopwatch import Stopwatch
+from feeder._dsp.arrays import MAX_LANES
 from feeder._io.source import BadDataError, ByteSource
 
 INT16 = b"<i2"
-SAMPLE_BYTES = {
-    order + kind: int(kind[1:])
-    for order in (b"<", b">")
-    for kind in (b"u1", b"i2", b"i3", b"i4", b"i8", b"f4", b"f8")
-}
-"""The size of one sample, for each codec id of uncompressed audio."""
 FLOAT_IDS = frozenset({b"<f4", b">f4", b"<f8", b">f8"})
+FORMAT_BYTES = np.array(list(SAMPLE_BYTES.values()))
+SLACK_BYTES = 128
+"""Room after the bytes of a job, which the kernel reads in whole vectors."""
 
+_FORMAT_IDS = np.array(list(SAMPLE_BYTES))
 _CHECK_BLOCK_SAMPLES = 1 << 20
+_BLOCK_FLOATS = 4096  # The kernel converts this many samples at a time, within the level 1 cache.
+
+
+def format_numbers(codec_ids: NDArray[np.bytes_]) -> Ints:
+    """Return the position of each id in `SAMPLE_BYTES`, or -1 if the audio is compressed."""
+    numbers = _FORMAT_IDS[:-1].searchsorted(codec_ids)
+    return np.where(_FORMAT_IDS[numbers] == codec_ids, numbers, -1)
+
+
+def decode_all(memory: Bytes, jobs: Ints2D) -> Ints:
+    """Convert and mix down the samples of many clips. batch.py describes the arguments."""
+    sizes = np.zeros(len(jobs), np.int64)
+    _load_kernel()(memory, jobs, np.empty(_BLOCK_FLOATS + 2 * MAX_LANES, np.float32), sizes)
+    return sizes
+
+
+@once
+def _load_kernel() -> Callable[..., None]:
+    from feeder._codecs import pcm_kernel
+    from feeder._jit.compiler import compile_kernel
+
+    return compile_kernel(pcm_kernel.decode_all)
 
 
 def decode(

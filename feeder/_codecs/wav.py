@@ -7,7 +7,7 @@ import re
 import struct
 
 from feeder._codecs import containers, pcm
-from feeder._codecs.audio_info import AudioHeader, AudioInfo
+from feeder._codecs.audio_info import SAMPLE_BYTES, AudioHeader, AudioInfo
 from feeder._codecs.codec import Codec
 from feeder._codecs.containers import Container
 from feeder._io.source import BadDataError, ByteSource, file_changed_error
@@ -45,7 +45,7 @@ def probe(source: ByteSource, container: Container) -> AudioHeader | None:
     raise BadDataError("damaged WAV header: no samples found")
 
 
-CODEC = Codec(pcm.SAMPLE_BYTES.keys(), probe, pcm.decode)
+CODEC = Codec(SAMPLE_BYTES.keys(), probe, pcm.decode)
 
 
 def check_same_header(source: ByteSource, info: AudioInfo) -> None:
@@ -90,6 +90,6 @@ def _parse_format(format_chunk: bytes, order: str, at: int, size: int) -> AudioH
         )
     kind = "f" if tag == _FLOAT else "u" if width == 1 else "i"
     codec = f"{order}{kind}{width}".encode()
-    if codec not in pcm.SAMPLE_BYTES:
+    if codec not in SAMPLE_BYTES:
         raise BadDataError(f"unsupported sample format ({bits} bits); convert it to 16 or 24 bits")
     return AudioHeader(codec, sample_rate, channels, size // block, at)

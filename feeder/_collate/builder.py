@@ -1,26 +1,30 @@
-"""Builds a batch: allocates its arrays, and fills them in the fastest way that its clips allow."""
+"""Builds a batch: allocates its arrays, and has the writers fill them, chunk by chunk."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+import threading
+from bisect import bisect
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feeder._collate.crops import Cropper
-from feeder._collate.fast_path import BulkAudioWriter, BulkTokenWriter
-from feeder._collate.fields import PaddedField, RowWriter, StackedField, make_writer
-from feeder._collate.planner import BatchPlan, BatchPlanner
+from feeder._collate.fields import PaddedField, StackedField
+from feeder._collate.planner import BatchPlan, BatchPlanGroup, BatchPlanner
 from feeder._collate.read_ahead import ReadAhead
+from feeder._collate.writers import make_writers
 from feeder._core.arrays import Ints, Mask
 from feeder._core.errors import SettingsError
 from feeder._core.stopwatch import Stopwatch
 from feeder._core.user_code import UserCode
-from feeder._features.base import MISSING, Feature, LengthMatchedFeature, ValueField
-from feeder._features.examples import ClipTable, Example, Examples, naming_clip_in_errors
+from feeder._dsp import transforms
+from feeder._dsp.arrays import Scratch
+from feeder._features.base import MISSING, Feature, ValueField
+from feeder._features.examples import Chunk, ClipTable, Example, Examples, naming_clip_in_errors
 from feeder._features.stored import StoredFeature
-from feeder._io import batched_source
 from feeder._sampling.rng import RngPurpose
 from feeder._wire.frames import DTYPE_NAMES
 
@@ -30,6 +34,11 @@ Allocator = Callable[[tuple[int, ...], np.dtype[Any]], NDArray[Any]]
 
 Value = NDArray[Any] | list[str] | list[NDArray[Any]]
 Values = dict[str, Value]
+
+# Smaller chunks need more Python for each batch, and larger ones leave the processor's cache.
+_CHUNK_BYTES = 6 * 2**20
+
+_thread_local = threading.local()
 
 
 @dataclass(frozen=True)
@@ -73,12 +82,18 @@ class BatchBuilder:
         self._written = {name: f for name, f in self.padded.items() if name in self.fields}
         self._stacked = {n: f for n, f in self.fields.items() if isinstance(f, StackedField)}
         self._planner = BatchPlanner(self.padded, self.fields, options.crop, options.sort_by)
-        self._bulk_tokens = BulkTokenWriter(self._written)
-        # If another field reads the audio too, the fast path would read it a second time.
-        self._bulk_audio = BulkAudioWriter(self._written, crops=self.crop is not None)
-        others = (n for n in (*self._written, *self._stacked) if n not in self._bulk_audio.fields)
-        if any(_reads_audio(self.features[name]) for name in others):
-            self._bulk_audio = BulkAudioWriter({}, crops=False)
+        self._writers = make_writers(self._written, self.crop)
+        self._masked = {name: f for name, f in self._written.items() if f.output.masks}
+        # The features that are asked for one example at a time.
+        by_example = [f.feature for f in self._written.values() if not f.computed]
+        by_example += [f.feature for f in self._stacked.values()]
+        by_example += [f.crop_source for f in self._planner.measured_fields.values()]
+        self._has_audio_by_example = any("audio" in f.dependencies for f in by_example)
+        for feature in by_example:
+            _mark_as_needed(feature)
+        for field in self._written.values():
+            if field.computed and not (self.crop and field.cropped):
+                _mark_as_needed(field.crop_source)
         self._read_ahead = ReadAhead()
 
     def only(self, wanted: Callable[[Field], bool]) -> "BatchBuilder":
@@ -107,8 +122,8 @@ class BatchBuilder:
     def warm_up(self) -> None:
         for feature in self.features.values():
             _warm_up(feature)
-        if self._bulk_audio.fields:
-            batched_source.load_kernel()
+        if self._masked:
+            transforms.load_kernels()
 
     def plan_batch(self, examples: Examples, at_least: BatchPlan | None = None) -> BatchPlan:
         return self._planner.plan_batches(examples, [0, len(examples)], at_least)[0]
@@ -121,32 +136,9 @@ class BatchBuilder:
         self, batch_plan: BatchPlan, stopwatch: Stopwatch, allocate: Allocator
     ) -> tuple[Values, Ints]:
         """Returns the batch's fields, and the number of the example in each of its rows."""
-        examples, planner = batch_plan.examples, self._planner
-        disk_seconds, is_slow = stopwatch.seconds["disk"], self._read_ahead.is_on
-        rows: Iterable[Example] = examples.iterate(stopwatch)
-        first_values: dict[str, NDArray[Any]] = {}
-        if planner.measured_fields:
-            rows = list(rows)
-            ready = self._read_ahead.preloaded(rows, planner.preload) if is_slow else rows
-            batch_plan, first_values = planner.measure(batch_plan, ready)
-        order = batch_plan.group.order[batch_plan.rows]
-        arrays = {
-            name: allocate(*planner.shape_and_dtype(field, batch_plan, first_values.get(name)))
-            for name, field in self._written.items()
-        }
-        filled = self._bulk_tokens.fill(examples, order, arrays)
-        if not is_slow:
-            filled += self._bulk_audio.fill(batch_plan, arrays, stopwatch)
-        others = (field for name, field in self._written.items() if name not in filled)
-        writers = [
-            make_writer(f, arrays[f.name], batch_plan.spans(f.name), self.crop) for f in others
-        ]
-        if is_slow and not planner.measured_fields:
-            rows = self._read_ahead.preloaded(rows, partial(self._preload, writers))
-        stacked = self._write_rows(rows, writers, batch_plan) if writers or self._stacked else {}
-        if not is_slow:
-            self._read_ahead.record(stopwatch.seconds["disk"] - disk_seconds, len(examples))
-
+        with naming_clip_in_errors(batch_plan.examples):
+            batch_plan, arrays, stacked = self._write(batch_plan, stopwatch, allocate)
+        examples, order = batch_plan.examples, batch_plan.order
         values: Values = {}
         for name, field in self.fields.items():
             if isinstance(field, ValueField):
@@ -161,26 +153,71 @@ class BatchBuilder:
         stopwatch.lap("features")
         return values, order
 
-    def _preload(self, writers: list[RowWriter], example: Example) -> None:
-        for writer in writers:
-            writer.preload(example)
+    def _write(
+        self, plan: BatchPlan, stopwatch: Stopwatch, allocate: Allocator
+    ) -> tuple[BatchPlan, dict[str, NDArray[Any]], dict[str, list[NDArray[Any]]]]:
+        """Returns the exact plan, the padded fields' arrays, and the stacked fields' rows."""
+        planner, read_ahead = self._planner, self._read_ahead
+        disk_seconds, is_slow = stopwatch.seconds["disk"], read_ahead.is_on
+        # On a slow disk each clip is read by a thread of its own.
+        edges = range(len(plan.examples) + 1) if is_slow else self._chunk_edges(plan)
+        chunks: Iterable[Chunk] = [
+            Chunk(plan.examples, slice(*e), stopwatch) for e in pairwise(edges)
+        ]
+        first_values: dict[str, NDArray[Any]] = {}
+        if planner.measured_fields:
+            ready = read_ahead.preloaded(chunks, planner.preload) if is_slow else chunks
+            plan, first_values = planner.measure(plan, ready)
+        elif is_slow:
+            chunks = read_ahead.preloaded(chunks, partial(self._preload, plan))
+
+        arrays, rows = {}, {}
+        for name, field in self._written.items():
+            arrays[name] = allocate(*planner.shape_and_dtype(field, plan, first_values.get(name)))
+            rows[name] = field.time_last(arrays[name])
+        stacked: dict[str, list[NDArray[Any]]] = {name: [] for name in self._stacked}
+        scratch = _thread_scratch()
+        for chunk in chunks:
+            scratch.reset()
+            chunk.scratch = scratch
+            for writer in self._writers:
+                writer.write_chunk(chunk, plan, rows)
+            for name, stacked_field in self._stacked.items():
+                stacked[name] += chunk.map(stacked_field.feature.get)
+            chunk.cache.clear()
+        for writer in self._writers:
+            writer.finish(plan, rows)
+        if self._masked and plan.examples.rng:
+            self._apply_masks(plan, rows)
+        if not is_slow:
+            read_ahead.record(stopwatch.seconds["disk"] - disk_seconds, len(plan.examples))
+        return plan, arrays, stacked
+
+    def _chunk_edges(self, plan: BatchPlan) -> list[int]:
+        """The first row of each of a batch's chunks, and the end of the last."""
+        group = plan.group
+        if self not in group.cache:
+            ends = [0, *self._scratch_bytes(group).cumsum().tolist()]
+            group.cache[self] = [list(_split(ends, *batch)) for batch in pairwise(group.edges)]
+        return group.cache[self][plan.number]  # type: ignore[no-any-return]
+
+    def _scratch_bytes(self, group: BatchPlanGroup) -> Ints:
+        examples = group.examples
+        nbytes = 4 * self._has_audio_by_example * examples.table.frames[examples.clips]
+        return np.maximum(nbytes, sum(writer.scratch_bytes(group) for writer in self._writers))
+
+    def _preload(self, plan: BatchPlan, example: Example) -> None:
+        for writer in self._writers:
+            writer.preload(example, plan)
         for field in self._stacked.values():
             field.feature.preload(example)
 
-    def _write_rows(
-        self, rows: Iterable[Example], writers: list[RowWriter], batch_plan: BatchPlan
-    ) -> dict[str, list[NDArray[Any]]]:
-        """Write the padded fields, and return the values of the stacked ones."""
-        stacked: dict[str, list[NDArray[Any]]] = {name: [] for name in self._stacked}
-        positions = batch_plan.group.positions[batch_plan.rows].tolist()
-        with naming_clip_in_errors(lambda: example):
-            for example in rows:
-                for writer in writers:
-                    writer.write(example, positions[example.row])
-                for name, field in self._stacked.items():
-                    stacked[name].append(field.feature.get(example))
-                example.cache.clear()
-        return stacked
+    def _apply_masks(self, plan: BatchPlan, rows: Mapping[str, NDArray[Any]]) -> None:
+        for name, field in self._masked.items():
+            assert field.output.masks is not None
+            seeds = plan.examples.seeds(RngPurpose.MASKS.format(field=name))[plan.order]
+            values = rows[name][..., field.padding.context :]
+            field.output.masks.apply(values, plan.lengths(name)[plan.order], seeds)
 
 
 def describe(builder: BatchBuilder) -> dict[str, dict[str, Any]]:
@@ -205,10 +242,26 @@ def describe(builder: BatchBuilder) -> dict[str, dict[str, Any]]:
     return described
 
 
-def _reads_audio(feature: Feature) -> bool:
-    if isinstance(feature, StoredFeature | LengthMatchedFeature):
-        return isinstance(feature, LengthMatchedFeature) and _reads_audio(feature.inputs[0])
-    return "audio" in feature.own_dependencies or any(map(_reads_audio, feature.inputs))
+def _mark_as_needed(feature: Feature) -> None:
+    feature.is_always_needed = True
+    for source in feature.required_inputs:
+        _mark_as_needed(source)
+
+
+def _split(ends: list[int], first: int, stop: int) -> Iterator[int]:
+    """Split rows [first, stop) into chunks, given the running sum of their sizes."""
+    row = first
+    yield 0
+    while row < stop:
+        row = max(bisect(ends, ends[row] + _CHUNK_BYTES, row, stop + 1) - 1, row + 1)
+        yield row - first
+
+
+def _thread_scratch() -> Scratch:
+    if not hasattr(_thread_local, "scratch"):
+        # Sizes are only estimated. Memory that is never used costs nothing.
+        _thread_local.scratch = Scratch(3 * _CHUNK_BYTES)
+    return _thread_local.scratch  # type: ignore[no-any-return]
 
 
 def _warm_up(feature: Feature) -> None:

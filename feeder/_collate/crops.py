@@ -4,16 +4,15 @@ import functools
 import math
 from collections.abc import Mapping
 from fractions import Fraction
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints, Mask
 from feeder._core.errors import SettingsError
-from feeder._dsp.waveform import reflect_positions
 from feeder._features.base import Feature
-from feeder._features.examples import BatchRng, Example
+from feeder._features.examples import BatchRng
 from feeder._sampling.rng import RngPurpose
 
 ShortClips = Literal["keep", "pad", "reflect", "skip"]
@@ -140,30 +139,3 @@ class Cropper:
 
     def _hop(self, feature: Feature) -> Fraction:
         return Fraction(feature.hop_length * self.sample_rate, feature.sample_rate or 1)
-
-
-def padded_slice(
-    feature: Feature,
-    example: Example,
-    start: int,
-    stop: int,
-    length: int,
-    fill: float | None,
-    dtype: np.dtype[Any] | None = None,
-) -> NDArray[Any]:
-    """Positions [start, stop) of a feature of this `length`, which may lie outside it.
-
-    Outside, the values are `fill`, or reflected if that is None. `dtype` is for a `fill` that the
-    feature's own type may not hold.
-    """
-    if start >= 0 and stop <= length:
-        return feature.get_slice(example, start, stop)
-    whole = feature.get(example)
-    if fill is None:
-        return whole[..., reflect_positions(np.arange(start, stop), length)]
-    values = np.full(
-        (*whole.shape[:-1], stop - start), fill, whole.dtype if dtype is None else dtype
-    )
-    first, last = max(start, 0), min(stop, length)
-    values[..., first - start : last - start] = whole[..., first:last]
-    return values

@@ -1,19 +1,17 @@
-"""Puts a feature's values into a batch's array: cropped, padded, transposed and cast."""
+"""Describes how a feature appears in a batch: cropped, padded, transposed and cast."""
 
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._collate.crops import Cropper, FieldToCrop, padded_slice
-from feeder._core.arrays import Audio, Ints
+from feeder._collate.crops import FieldToCrop
+from feeder._core.arrays import Ints
 from feeder._core.errors import SettingsError
-from feeder._dsp.waveform import copy_frames
 from feeder._features.base import Feature, SignalFeature
-from feeder._features.examples import ClipTable, Example, Examples
+from feeder._features.examples import ClipTable, Examples
 from feeder._features.kinds.noise import NoiseFeature
 from feeder._features.settings import OutputSettings, PaddingSettings
-from feeder._sampling.rng import RngPurpose
 from feeder._wire.frames import dtype_named
 
 
@@ -53,14 +51,10 @@ class PaddedField:
         self._joins_crop = joins_crop
         self.computed = feature if from_audio and isinstance(feature, SignalFeature) else None
         self.crop_source = self.computed.samples if self.computed else feature
-        # Whether the values can be computed directly in the batch's array, with no copy.
-        self.is_direct = (
-            self.dtype == feature.dtype
-            and not (output.time_first and feature.inner_shape)
-            and (padding.context, padding.length_multiple, padding.width_of) == (0, 1, None)
-            and padding.width_scale == 1
-            and not output.masks
-        )
+        # Whether a row holds exactly the feature's values, followed by padding.
+        self.keeps_length = (
+            padding.context, padding.length_multiple, padding.width_of, padding.width_scale
+        ) == (0, 1, None, 1)  # fmt: skip
 
     @property
     def cropped(self) -> FieldToCrop | None:
@@ -155,93 +149,3 @@ class StackedField:
         if self.output.time_first and stacked.ndim > 2:
             stacked = stacked.swapaxes(-1, -2)
         return np.ascontiguousarray(stacked, self.dtype)
-
-
-class RowWriter:
-    """Writes one padded field into the rows of a batch, one example at a time."""
-
-    def __init__(
-        self, field: PaddedField, array: NDArray[Any], spans: FieldSpans, crop: Cropper | None
-    ) -> None:
-        self._field = field
-        self._rows = field.time_last(array)
-        self._full_sizes, self._starts, self._sizes, self._lengths = map(np.ndarray.tolist, spans)
-        self._is_cropped = crop is not None
-        self._reflects = crop is not None and crop.short_clips == "reflect"
-
-    def write(self, example: Example, position: int) -> None:
-        field, row, length = self._field, self._rows[position], self._lengths[example.row]
-        context = lead = field.padding.context
-        if field.computed:
-            values = field.computed.from_audio(self._audio(example))[..., :length]
-        elif self._is_cropped:
-            start, lead = self._starts[example.row], 0
-            values = self._slice(example, start - context, start + length + context, field.pad)
-        else:
-            values = field.feature.get(example)[..., :length]
-        end = lead + values.shape[-1]
-        row[..., :lead] = field.pad
-        copy_frames(values, row, lead)
-        row[..., end:] = field.pad
-        if field.output.masks and example.in_epoch:
-            generator = example.generator(RngPurpose.MASKS.format(field=field.name))
-            field.output.masks.apply(row[..., context : context + length], generator)
-
-    def preload(self, example: Example) -> None:
-        """Read, but do not compute, what `write` will need."""
-        field, row = self._field, example.row
-        context = 0 if field.computed else field.padding.context
-        start = self._starts[row] - context
-        stop = start + 2 * context + (self._sizes if field.computed else self._lengths)[row]
-        is_inside = self._is_cropped and start >= 0 and stop <= self._full_sizes[row]
-        field.crop_source.preload(example, (start, stop) if is_inside else None)
-
-    def _audio(self, example: Example) -> Audio:
-        if not self._is_cropped:
-            return self._field.crop_source.get(example)
-        start = self._starts[example.row]
-        return self._slice(example, start, start + self._sizes[example.row], 0)
-
-    def _slice(self, example: Example, start: int, stop: int, fill: float) -> NDArray[Any]:
-        field, full_size = self._field, self._full_sizes[example.row]
-        dtype = None if field.computed else self._rows.dtype
-        return padded_slice(
-            field.crop_source,
-            example,
-            start,
-            stop,
-            full_size,
-            None if self._reflects else fill,
-            dtype,
-        )
-
-
-class _InPlaceWriter(RowWriter):
-    """Computes each row directly in the batch, while its audio is still in the CPU's cache."""
-
-    def write(self, example: Example, position: int) -> None:
-        field = self._field
-        assert field.computed is not None
-        field.computed.fill(self._audio(example), self._rows[position], field.pad)
-
-
-class _NoiseWriter(RowWriter):
-    """Fills each row of a `noise` field with Gaussian noise."""
-
-    def write(self, example: Example, position: int) -> None:
-        noise = self._field.feature
-        assert isinstance(noise, NoiseFeature)
-        self._rows[position] = noise.sample(example, self._rows.shape[1:])
-
-
-def make_writer(
-    field: PaddedField, array: NDArray[Any], spans: FieldSpans, crop: Cropper | None
-) -> RowWriter:
-    """The fastest writer for a field. `array` may be uninitialised."""
-    crop = crop if field.cropped else None
-    kind = RowWriter
-    if field.is_noise:
-        kind = _NoiseWriter
-    elif field.computed and field.is_direct:
-        kind = _InPlaceWriter
-    return kind(field, array, spans, crop)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from dataclasses import field as dataclass_field
+from functools import partial
 from itertools import pairwise
 from typing import Any, NamedTuple
 
@@ -14,7 +15,7 @@ from feeder._collate.crops import Cropper
 from feeder._collate.fields import FieldSpans, PaddedField, StackedField
 from feeder._core.arrays import Ints
 from feeder._core.errors import DataError
-from feeder._features.examples import Example, Examples, naming_clip_in_errors
+from feeder._features.examples import Chunk, Example, Examples, blaming
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,7 @@ class BatchPlanGroup:
     # Counted within each batch: the example in each row, and the row of each example.
     order: Ints
     positions: Ints
+    is_sorted: bool  # whether those differ from the order of the examples
     # What the builder computes for all the batches when it builds the first.
     cache: dict[Hashable, Any] = dataclass_field(default_factory=dict)
 
@@ -47,6 +49,16 @@ class BatchPlan(NamedTuple):
 
     def spans(self, name: str) -> FieldSpans:
         return FieldSpans(*(column[self.rows] for column in self.group.spans[name]))
+
+    @property
+    def order(self) -> Ints:
+        """The number of the example in each row."""
+        return self.group.order[self.rows]
+
+    @property
+    def positions(self) -> Ints:
+        """The row of each example."""
+        return self.group.positions[self.rows]
 
     def lengths(self, name: str) -> Ints:
         return self.group.spans[name].lengths[self.rows]
@@ -97,19 +109,23 @@ class BatchPlanner:
             field.crop_source.preload(example)
 
     def measure(
-        self, batch_plan: BatchPlan, rows: Iterable[Example]
+        self, batch_plan: BatchPlan, chunks: Iterable[Chunk]
     ) -> tuple[BatchPlan, dict[str, NDArray[Any]]]:
         """The plan with exact lengths, and the first values of fields of unknown shape or type."""
         full_sizes = {name: batch_plan.spans(name).full_sizes.copy() for name in self._planned}
         first_values: dict[str, NDArray[Any]] = {}
-        for example in rows:
-            with naming_clip_in_errors(lambda example=example: example):  # type: ignore[misc]
-                for name, field in self.measured_fields.items():
-                    if None in (field.dtype, field.feature.inner_shape):
-                        values = field.feature.get(example)
-                        field.check_same_shape(values, first_values.setdefault(name, values))
-                    full_sizes[name][example.row] = field.crop_source.exact_length(example)
-                    if not field.lengths(full_sizes[name][example.row : example.row + 1]).all():
+
+        def exact_length(field: PaddedField, example: Example) -> int:
+            if None in (field.dtype, field.feature.inner_shape):
+                values = field.feature.get(example)
+                field.check_same_shape(values, first_values.setdefault(field.name, values))
+            return field.crop_source.exact_length(example)
+
+        for chunk in chunks:
+            for name, field in self.measured_fields.items():
+                full_sizes[name][chunk.rows] = chunk.map(partial(exact_length, field))
+                if not (lengths := field.lengths(full_sizes[name][chunk.rows])).all():
+                    with blaming(chunk.rows.start + int(lengths.argmin())):
                         raise DataError(f"It is too short for one frame of `{name}`.")
         edges = [0, len(batch_plan.examples)]
         (exact,) = self._plan(batch_plan.examples, edges, full_sizes, batch_plan.least_widths)
@@ -156,7 +172,8 @@ class BatchPlanner:
         for stacked in self._stacked:
             frames = np.add.reduceat(stacked.feature.lengths(examples), first_rows)
             nbytes = nbytes + _frame_bytes(stacked) * frames
-        group = BatchPlanGroup(examples, edges, spans, *self._sort(spans, first_rows.repeat(sizes)))
+        order, positions = self._sort(spans, first_rows.repeat(sizes))
+        group = BatchPlanGroup(examples, edges, spans, order, positions, bool(self._sort_by))
         batch_plans = []
         for number, (ends, size) in enumerate(zip(pairwise(edges), nbytes.tolist(), strict=True)):
             rows, own = slice(*ends), {name: width[number] for name, width in widths.items()}

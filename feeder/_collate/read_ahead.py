@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 
 from feeder._core.stopwatch import Stopwatch
-from feeder._features.examples import Example
+from feeder._features.examples import Chunk, Example
 
 # The seconds for each clip that turn it on and off. Handing reads to other threads costs
 # more than a fast disk does.
@@ -23,28 +23,28 @@ class ReadAhead:
         self.is_on = False
 
     def record(self, disk_seconds: float, rows: int) -> None:
-        """Record how long a batch that was read row by row waited for the disk."""
+        """Record how long a batch that was read without it waited for the disk."""
         self.is_on = disk_seconds > _SLOW * rows
 
     def preloaded(
-        self, rows: Iterable[Example], preload: Callable[[Example], None]
-    ) -> Iterator[Example]:
-        """Yield each example once `preload` has run for it on another thread."""
+        self, chunks: Iterable[Chunk], preload: Callable[[Example], None]
+    ) -> Iterator[Chunk]:
+        """Yield each chunk once `preload` has run for its examples on another thread."""
 
-        def run(example: Example) -> float:
-            own, example.stopwatch = example.stopwatch, Stopwatch()
+        def run(chunk: Chunk) -> float:
+            own, chunk.stopwatch = chunk.stopwatch, Stopwatch()
             # The worker gets the same error when it reads for itself, and reports it.
             with contextlib.suppress(Exception):
-                preload(example)
-            own, example.stopwatch = example.stopwatch, own
+                chunk.map(preload)
+            own, chunk.stopwatch = chunk.stopwatch, own
             return own.seconds["disk"]
 
-        reads = [(example, _readers.submit(run, example)) for example in rows]
+        reads = [(chunk, chunk.stopwatch, _readers.submit(run, chunk)) for chunk in chunks]
         waits = []
-        for example, read in reads:
-            example.stopwatch.lap("features")
+        for chunk, stopwatch, read in reads:
+            stopwatch.lap("features")
             waits.append(read.result())
-            example.stopwatch.lap("disk")
-            yield example
+            stopwatch.lap("disk")
+            yield chunk
         # A low quantile, because so many threads also wait for each other.
         self.is_on = sorted(waits)[len(waits) // 4] > _FAST

@@ -17,7 +17,9 @@ Floats = NDArray[np.float32]
 Doubles = NDArray[np.float64]
 Mask = NDArray[np.bool_]
 
+Bytes2D = Annotated[Bytes, "2-D"]
 Ints2D = Annotated[Ints, "2-D"]
+Doubles2D = Annotated[Doubles, "2-D"]
 Floats2D = Annotated[Floats, "2-D"]
 Floats3D = Annotated[Floats, "3-D"]
 

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._core.arrays import Audio, Bytes, Floats, Ints2D
+from feeder._core.arrays import Audio, Bytes, Floats, Ints, Ints2D, Mask
 
 INT16_SCALE = 1 / 32768
 MAX_LANES = 16  # The widest SIMD register holds this many floats, and so does a cache line.
@@ -26,6 +26,29 @@ class PackedClips(NamedTuple):
     samples: Audio
     spans: Ints2D  # [clips, 3]: each clip's start and stop in `samples`, and its batch row
 
+    @property
+    def rows(self) -> Ints:
+        return self.spans[:, 2]
+
+    @property
+    def lengths(self) -> Ints:
+        return self.spans[:, 1] - self.spans[:, 0]
+
+    def select(self, keep: Mask) -> "PackedClips":
+        return PackedClips(self.samples, self.spans[keep])
+
+    def with_rows(self, rows: Ints) -> "PackedClips":
+        spans = self.spans.copy()
+        spans[:, 2] = rows
+        return PackedClips(self.samples, spans)
+
+    def empty_like(self, lengths: Ints, scratch: "Scratch", slack: int = 0) -> "PackedClips":
+        """Allocate float32 clips of these lengths for the same rows, and `slack` samples more."""
+        spans = self.spans.copy()
+        spans[:, 1] = ends = lengths.cumsum()
+        spans[:, 0] = ends - lengths
+        return PackedClips(scratch.floats(ends.item(-1) + slack), spans)
+
     def clips(self) -> Iterator[tuple[Audio, int]]:
         """Yield each clip's samples and its row in the batch."""
         return ((self.samples[start:stop], row) for start, stop, row in self.spans.tolist())
@@ -35,6 +58,30 @@ class PackedClips(NamedTuple):
         spans = np.ascontiguousarray(self.spans, np.int64).reshape(-1, 3)
         if not kernel(*to_bytes(self.samples), spans, *arguments):
             raise ValueError(f"spans={spans.tolist()}: must lie in the samples and fit in out")
+
+
+class Scratch:
+    """A bump allocator for short-lived arrays. It reuses its memory after each `reset`.
+
+    Fresh memory would cost a page fault for every 4 KB. What does not fit comes from NumPy.
+    """
+
+    def __init__(self, nbytes: int) -> None:
+        self._memory = aligned_zeros(nbytes // 4).view(_BYTE)
+        self._used = 0
+
+    def bytes(self, count: int) -> Bytes:
+        start = self._used
+        if start + count > len(self._memory):
+            return np.empty(count, _BYTE)
+        self._used += count + -count % (4 * MAX_LANES)
+        return self._memory[start : start + count]
+
+    def floats(self, count: int) -> Floats:
+        return self.bytes(4 * count).view(_FLOAT32)
+
+    def reset(self) -> None:
+        self._used = 0
 
 
 def pack_clip(audio: Audio, row: int = 0) -> PackedClips:
@@ -69,6 +116,10 @@ def aligned_zeros(size: int) -> Floats:
     memory = np.zeros(size + MAX_LANES, np.float32)
     start = -memory.ctypes.data // memory.itemsize % MAX_LANES
     return memory[start : start + size]
+
+
+NO_SCRATCH = Scratch(0)
+"""For arrays that must stay valid. Threads may share it."""
 
 
 def _is_int16(audio: Audio) -> bool:

@@ -1,4 +1,4 @@
-"""Simple operations on samples and frames: copying to batch rows, pre-emphasis and trimming."""
+"""Copies samples and frames: cuts crops from clips, and writes values into batch rows."""
 
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -6,21 +6,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._core.arrays import Audio, Floats, Ints
+from feeder._core.arrays import Floats, Ints
 from feeder._core.once import once
-from feeder._dsp.arrays import MAX_LANES, PackedClips, check_row, pack_clip, to_bytes, to_float
-
-_POWER_FLOOR = 1e-10
-
-
-def write_waveform(audio: Audio, out: Floats, pad: float = 0.0) -> None:
-    """Write `audio` at full scale 1.0 to the start of the 1-D row `out`, and `pad` after it."""
-    check_row(out, (), len(audio))
-    write_waveforms(pack_clip(audio), out[None], pad)
+from feeder._dsp.arrays import MAX_LANES, PackedClips, Scratch, check_row
 
 
 def write_waveforms(packed: PackedClips, out: Floats, pad: float = 0.0) -> None:
-    """Do `write_waveform` for each clip and its row of `out`, in one native call."""
+    """Write each clip at full scale 1.0 to the start of its row of `out`, and `pad` after it."""
     check_row(out, out.shape[:1], 0)
     packed.run_kernel(load_kernels().write_waveforms, out, pad)
 
@@ -43,37 +35,41 @@ def copy_frames(values: NDArray[Any], out: NDArray[Any], first: int) -> None:
         out[..., first : first + frames] = values
 
 
-def preemphasise(audio: Audio, coefficient: float) -> Floats:
-    """Return `x[n] - coefficient * x[n - 1]` at full scale 1.0. The first sample is unchanged."""
-    data, is_int16 = to_bytes(audio)
-    out = np.empty(len(audio), np.float32)
-    load_kernels().write_preemphasised(data, is_int16, coefficient, out)
+def copy_rows(values: Floats, out: NDArray[Any], rows: Ints) -> None:
+    """Do `out[rows] = values`, with a kernel if `out` is a transposed float32 array."""
+    is_transposed = out.ndim == 3 and out.swapaxes(1, 2).flags.c_contiguous
+    fits_kernel = values.flags.c_contiguous and min(values.shape[1:]) >= MAX_LANES
+    if is_transposed and fits_kernel and out.dtype == np.float32:
+        assert values.shape[1:] == out.shape[1:]
+        load_kernels().transpose_rows(values, out.swapaxes(1, 2), rows)
+    else:
+        out[rows] = values
+
+
+def crop_clips(
+    clips: PackedClips, starts: Ints, stops: Ints, reflects: bool, scratch: Scratch
+) -> PackedClips:
+    """Return samples [start, stop) of each clip. Outside it they are zero, or reflected."""
+    if starts.min() < 0 or (stops > clips.lengths).any():
+        return _copy_clips(clips, starts, stops, reflects, scratch)
+    firsts = clips.spans[:, 0]
+    return PackedClips(
+        clips.samples, np.column_stack([firsts + starts, firsts + stops, clips.rows])
+    )
+
+
+def float_copy(clips: PackedClips, scratch: Scratch) -> PackedClips:
+    """Return the clips as new float32 samples, which may be changed in place."""
+    lengths = clips.lengths
+    return _copy_clips(clips, 0 * lengths, lengths, False, scratch)
+
+
+def _copy_clips(
+    clips: PackedClips, starts: Ints, stops: Ints, reflects: bool, scratch: Scratch
+) -> PackedClips:
+    out = clips.empty_like(stops - starts, scratch)
+    clips.run_kernel(load_kernels().copy_clips, np.ascontiguousarray(starts), reflects, *out)
     return out
-
-
-def trim_bounds(audio: Audio, top_db: float, frame_length: int, hop_length: int) -> tuple[int, int]:
-    """Return the samples [start, stop) that remain when silence is trimmed from both ends.
-
-    They reach from the first to the last frame within `top_db` of the loudest. This is librosa's
-    trim before 0.9, which reflects the ends. Digital silence is kept whole.
-    """
-    if not (top_db > 0 and frame_length >= 1 and hop_length >= 1):
-        raise ValueError(
-            f"top_db={top_db}, frame_length={frame_length}, hop_length={hop_length}: "
-            "all must be positive"
-        )
-    samples = to_float(audio)
-    if not len(samples):
-        return 0, 0
-    squares = np.square(np.pad(samples, frame_length // 2, mode="reflect"), dtype=np.float64)
-    sums = np.zeros(len(squares) + 1)
-    np.cumsum(squares, out=sums[1:])
-    if not np.isfinite(sums[-1]):
-        raise ValueError("audio holds NaN or infinity, so it has no loudest frame to trim by")
-    power = (sums[frame_length::hop_length] - sums[:-frame_length:hop_length]) / frame_length
-    power = np.maximum(power, _POWER_FLOOR)
-    loud = np.flatnonzero(10 * np.log10(power / power.max()) > -top_db)
-    return int(loud[0]) * hop_length, min(len(samples), (int(loud[-1]) + 1) * hop_length)
 
 
 def reflect_positions(positions: Ints, length: int) -> Ints:
@@ -87,7 +83,8 @@ class _WaveformKernels(NamedTuple):
 
     write_waveforms: Callable[..., bool]
     write_columns: Callable[..., None]
-    write_preemphasised: Callable[..., None]
+    transpose_rows: Callable[..., None]
+    copy_clips: Callable[..., bool]
 
 
 @once

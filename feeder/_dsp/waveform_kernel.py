@@ -3,7 +3,9 @@
 Audio arrives as bytes and an `is_int16` flag, so one compiled function reads int16 and float32.
 """
 
-from feeder._core.arrays import Bytes, Floats, Floats2D, Ints, Ints2D
+from typing import Any
+
+from feeder._core.arrays import Bytes, Floats, Floats2D, Floats3D, Ints, Ints2D
 from feeder._dsp.arrays import INT16_SCALE
 from feeder._jit.compiler import native
 from feeder._jit.transpose import transpose_tile
@@ -14,7 +16,6 @@ from feeder._jit.vectors import (
     FloatVector,
     Int,
     Pointer,
-    VectorVariable,
     loop,
     switch,
     vector_code,
@@ -36,6 +37,41 @@ def write_waveforms(audio: Bytes, is_int16: bool, spans: Ints2D, out: Floats2D, 
 
 
 def write_columns(values: Bytes, is_float16: bool, frames: int, out: Floats2D, first: int) -> None:
+    _transpose(values, is_float16, frames, out, first)
+
+
+def transpose_rows(values: Floats3D, out: Floats3D, rows: Ints) -> None:
+    for i in range(len(rows)):
+        _transpose(values[i], False, values.shape[1], out[rows[i]], 0)
+
+
+def copy_clips(
+    audio: Bytes,
+    is_int16: bool,
+    spans: Ints2D,
+    starts: Ints,
+    reflects: bool,
+    out: Floats,
+    out_spans: Ints2D,
+) -> bool:
+    """Fill each span of `out` from its clip's `starts` on. Return False if a span does not fit."""
+    size = sample_bytes(is_int16)
+    for i in range(len(spans)):
+        if not 0 <= spans[i, 0] <= spans[i, 1] <= len(audio) // size:
+            return False
+        clip, start = audio[spans[i, 0] * size : spans[i, 1] * size], starts[i]
+        target, samples = out[out_spans[i, 0] : out_spans[i, 1]], len(clip) // size
+        fill_segment(clip, is_int16, start, target)
+        period = max(2 * (samples - 1), 1)
+        for j in range(len(target) if reflects and samples else 0):
+            if not 0 <= start + j < samples:
+                phase = (start + j) % period
+                convert_sample(clip, is_int16, min(phase, period - phase), target, j)
+    return True
+
+
+@native
+def _transpose(values: Any, is_float16: bool, frames: int, out: Floats2D, first: int) -> None:
     """Transpose `values` [frames, bins] into the columns of `out` from `first` on.
 
     There must be at least `LANES` frames and `LANES` bins.
@@ -49,10 +85,6 @@ def write_columns(values: Bytes, is_float16: bool, frames: int, out: Floats2D, f
                 column = min(frame, frames - LANES)
                 target = out[row][first + column :]
                 transpose_tile(values, is_float16, column * bins + row, bins, target, width)
-
-
-def write_preemphasised(audio: Bytes, is_int16: bool, coefficient: float, out: Floats) -> None:
-    _preemphasise(audio, is_int16, coefficient, out)
 
 
 @native
@@ -80,7 +112,7 @@ def convert_samples(audio: Bytes, is_int16: bool, first: int, target: Floats) ->
 @native
 def fill_segment(audio: Bytes, is_int16: bool, first: int, segment: Floats) -> None:
     """Fill `segment` with the samples from `first` on, and with silence beyond the clip's ends."""
-    start = max(-first, 0)
+    start = min(max(-first, 0), len(segment))
     stop = min(max(len(audio) // sample_bytes(is_int16) - first, start), len(segment))
     fill(segment, 0, start, 0.0)
     convert_samples(audio, is_int16, first + start, segment[start:stop])
@@ -113,13 +145,6 @@ def load_sample(audio: Pointer, int16: int, position: Int) -> FloatVector:
     return (audio.cast(FLOAT32) + position).broadcast()
 
 
-@native
-def _preemphasise(audio: Bytes, is_int16: bool, coefficient: float, target: Floats) -> None:
-    """Fill `target` with each sample minus `coefficient` times the one before it."""
-    convert_samples(audio, is_int16, 0, target)
-    _subtract_previous(target, len(target), coefficient)
-
-
 @vector_code
 def _convert_vectors(
     audio: Pointer, is_int16: Int, first: Int, target: Pointer, count: Int
@@ -127,13 +152,3 @@ def _convert_vectors(
     for int16 in switch(is_int16, (False, True)):
         for i in loop(0, count, LANES):
             (target + i).store(load_samples(audio, int16, first + i))
-
-
-@vector_code
-def _subtract_previous(samples: Pointer, count: Int, coefficient: FloatVector) -> None:
-    previous = VectorVariable(samples)
-    for i in loop(0, count, LANES):
-        current = (samples + i).load_first(count - i)
-        delayed = previous.get().shuffle(current, range(LANES - 1, 2 * LANES - 1))
-        (samples + i).store_first(count - i, current - delayed * coefficient)
-        previous.set(current)

@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from feeder._core.arrays import Audio, Ints
 from feeder._core.errors import DataError, SettingsError
-from feeder._dsp.arrays import PackedClips
-from feeder._features.examples import ClipTable, Dependency, Example, Examples
+from feeder._dsp.arrays import NO_SCRATCH, PackedClips, Scratch, pack_clip
+from feeder._dsp.waveform import reflect_positions
+from feeder._features.examples import Chunk, ClipTable, CropSpans, Dependency, Example, Examples
 
 # The length of a feature for a clip that lacks the audio or the array that it needs.
 MISSING = -1
@@ -45,6 +46,8 @@ class Feature(ABC):
     spreads_rows = False
     # Whether its values are symbol ids that the corpus holds, and not those of a clip's text.
     has_ids_from_array = False
+    # Whether every row of a batch needs its values, so that a whole chunk can be computed at once.
+    is_always_needed = False
 
     @property
     def has_known_length(self) -> bool:
@@ -54,6 +57,11 @@ class Feature(ABC):
     @property
     def dependencies(self) -> set[Dependency]:
         return {each for feature in self.walk() for each in feature.own_dependencies}
+
+    @property
+    def required_inputs(self) -> tuple["Feature", ...]:
+        """The inputs whose values `compute` reads for every clip."""
+        return self.inputs
 
     @abstractmethod
     def lengths(self, examples: Examples) -> Ints:
@@ -82,10 +90,64 @@ class Feature(ABC):
     def get_slice(self, example: Example, start: int, stop: int) -> NDArray[Any]:
         return self.get(example)[..., start:stop]
 
+    def get_padded_slice(
+        self,
+        example: Example,
+        span: tuple[int, int],
+        length: int,
+        fill: float | None,
+        dtype: np.dtype[Any] | None = None,
+    ) -> NDArray[Any]:
+        """Positions [start, stop) of values of this `length`, which may lie outside them.
+
+        Outside, the values are `fill`, or reflected if that is None. `dtype` is for a `fill` that
+        the feature's own type may not hold.
+        """
+        start, stop = span
+        if start >= 0 and stop <= length:
+            return self.get_slice(example, start, stop)
+        whole = self.get(example)
+        if fill is None:
+            return whole[..., reflect_positions(np.arange(start, stop), length)]
+        values = np.full(
+            (*whole.shape[:-1], stop - start), fill, whole.dtype if dtype is None else dtype
+        )
+        first, last = max(start, 0), min(stop, length)
+        values[..., first - start : last - start] = whole[..., first:last]
+        return values
+
+    def get_clips(self, chunk: Chunk, crop: CropSpans | None = None) -> list[PackedClips]:
+        """The values of a whole chunk as audio samples, computed once. Do not change them."""
+        clips = chunk.cache.get(key := (self, crop))
+        if clips is None:
+            clips = self.crop_clips(chunk, crop) if crop else self.compute_clips(chunk)
+            chunk.cache[key] = clips
+        return clips
+
+    def compute_clips(self, chunk: Chunk) -> list[PackedClips]:
+        return chunk.map(lambda example: pack_clip(_as_audio(self.get(example)), example.row))
+
+    def crop_clips(self, chunk: Chunk, crop: CropSpans) -> list[PackedClips]:
+        def cut(example: Example) -> PackedClips:
+            span, length = crop.of(example)
+            values = self.get_padded_slice(example, span, length, None if crop.reflects else 0)
+            return pack_clip(_as_audio(values), example.row)
+
+        return chunk.map(cut)
+
+    def scratch_bytes(self, examples: Examples, crop: CropSpans | None = None) -> Ints:
+        """About how much memory `get_clips` takes for each of a group's examples."""
+        return 4 * (crop.stops - crop.starts if crop else self.lengths(examples))
+
     def preload(self, example: Example, span: tuple[int, int] | None = None) -> None:
         """Read, but do not compute, what `get_slice` of this span (or else `get`) will need."""
-        for feature in self.inputs:
+        for feature in self.required_inputs:
             feature.preload(example)
+
+    def preload_crop(self, example: Example, crop: CropSpans) -> None:
+        """Like `preload`, for `get_clips` of the example's chunk."""
+        (start, stop), length = crop.of(example)
+        self.preload(example, (start, stop) if start >= 0 and stop <= length else None)
 
     def exact_length(self, example: Example) -> int:
         return int(self.get_series(example).shape[-1])
@@ -132,18 +194,13 @@ class SignalFeature(Feature):
         """The length of the values for each number of samples."""
 
     @abstractmethod
-    def fill(self, audio: Audio, row: NDArray[np.float32], pad: float) -> None:
-        """Write the values to the start of `row`, and `pad` after them."""
-
-    def fill_rows(self, packed: PackedClips, output: Output) -> None:
-        rows, pad = output
-        for audio, row in packed.clips():
-            self.fill(audio, rows[row], pad)
+    def fill_rows(self, clips: PackedClips, output: Output, scratch: Scratch) -> None:
+        """Write each clip's values to the start of its row, and the padding after them."""
 
     def from_audio(self, audio: Audio) -> NDArray[np.float32]:
         values = np.empty((*self.inner_shape, self._count_frames(len(audio))), np.float32)
         if values.size:
-            self.fill(audio, values, 0)
+            self.fill_rows(pack_clip(audio), (values[None], 0), NO_SCRATCH)
         return values
 
     def lengths(self, examples: Examples) -> Ints:
@@ -173,6 +230,10 @@ class LengthMatchedFeature(Feature):
     def has_known_length(self) -> bool:
         return self.inputs[1].has_known_length
 
+    @property
+    def required_inputs(self) -> tuple[Feature, ...]:
+        return self.inputs[:1]
+
     def lengths(self, examples: Examples) -> Ints:
         own, wanted = (feature.lengths(examples) for feature in self.inputs)
         return np.where(own > 0, wanted, own)
@@ -201,3 +262,12 @@ class ValueField(ABC):
 
     @abstractmethod
     def values(self, examples: Examples) -> NDArray[Any] | list[str]: ...
+
+
+def _as_audio(values: NDArray[Any]) -> Audio:
+    if values.ndim != 1 or not (values.dtype.kind == "f" or values.dtype == np.int16):
+        raise SettingsError(
+            f"The field that `of` names is {values.dtype} {list(values.shape)}. It must be "
+            "samples in one dimension, as floats or int16."
+        )
+    return values if values.dtype == np.int16 else np.ascontiguousarray(values, np.float32)

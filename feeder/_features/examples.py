@@ -3,16 +3,22 @@
 import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from typing import Any, Literal, NamedTuple, Protocol
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._codecs.batch import AudioLocations
 from feeder._core.arrays import Audio, Ints, Mask, UInt64s
 from feeder._core.errors import DataError, FeederError
 from feeder._core.stopwatch import Stopwatch
-from feeder._io.batched_source import ClipLocations
+from feeder._dsp.arrays import NO_SCRATCH
 from feeder._sampling.rng import keyed_uint64s
+
+T = TypeVar("T")
+
+_BLAMED_ROW = "feeder_row"
 
 # What a clip's values can depend on.
 Dependency = Literal["audio", "arrays", "tokens", "columns"]
@@ -56,8 +62,8 @@ class ClipTable(Protocol):
 
     def read(self, clip: int, start: int, stop: int | None, stopwatch: Stopwatch) -> Audio: ...
 
-    def locations(self, clips: Ints) -> ClipLocations | None:
-        """Where the clips lie in their files, for bulk reads. None if they have no files."""
+    def locations(self, clips: Ints) -> AudioLocations | None:
+        """Where the clips lie in their files, for batched reads. None if they have no files."""
 
     def joined_tokens(self, clips: Ints) -> Ints: ...
 
@@ -91,13 +97,22 @@ class Examples:
         self.table = table
         self.clips = clips
         self.rng = rng
-        self._random_numbers: dict[str, UInt64s] = {}
+        self.offset = 0  # the position of the first row in `group`
+        self._group: Examples | None = None
+        self._cache: dict[Hashable, Any] = {}
 
     def __len__(self) -> int:
         return len(self.clips)
 
+    @property
+    def group(self) -> "Examples":
+        """All the examples that were planned together with these, for several batches."""
+        return self if self._group is None else self._group
+
     def slice(self, rows: slice) -> "Examples":
-        return Examples(self.table, self.clips[rows], self.rng and self.rng.slice(rows))
+        part = Examples(self.table, self.clips[rows], self.rng and self.rng.slice(rows))
+        part._group, part.offset = self.group, self.offset + rows.start
+        return part
 
     def replacing(self, row: int, clip: int) -> "Examples":
         clips = self.clips.copy()
@@ -105,40 +120,120 @@ class Examples:
         return Examples(self.table, clips, self.rng)
 
     def iterate(self, stopwatch: Stopwatch) -> Iterator["Example"]:
-        return (Example(self, row, clip, stopwatch) for row, clip in enumerate(self.clips.tolist()))
+        """Yield examples that share nothing with each other."""
+        for row in range(len(self)):
+            yield from Chunk(self, slice(row, row + 1), stopwatch)
 
-    def random_uint64(self, row: int, purpose: str) -> int:
-        assert self.rng is not None
-        if purpose not in self._random_numbers:
-            self._random_numbers[purpose] = self.rng.per_row(purpose)
-        return int(self._random_numbers[purpose][row])
+    def cached(self, key: Hashable, make: Callable[[], T]) -> T:
+        if key not in self._cache:
+            self._cache[key] = make()
+        return self._cache[key]  # type: ignore[no-any-return]
+
+    def seeds(self, purpose: str, per_draw: bool = True) -> UInt64s:
+        """A seed for each row, from the stream's seed, the epoch and the draw, or else the id."""
+        if per_draw and (rng := self.group.rng):
+            seeds = self.group.cached((BatchRng, purpose), lambda: rng.per_row(purpose))
+            return seeds[self.offset : self.offset + len(self)]
+        return self.cached((ClipTable, purpose), lambda: self._seeds_from_ids(purpose))
+
+    def _seeds_from_ids(self, purpose: str) -> UInt64s:
+        # Not `table.ids`: a prefix depends on the stream's other corpora, and store keys do not.
+        hashes = [zlib.crc32(id.encode()) for id in self.table.cells(self.clips, "id")]
+        return np.array([id << 32 | zlib.crc32(purpose.encode()) for id in hashes], np.uint64)
+
+
+class Chunk:
+    """Consecutive rows of a batch that are built together, each stage in one native call.
+
+    A chunk is small enough that its audio stays in the processor's cache between the stages. What
+    they allocate from `scratch` is valid only until the next chunk begins.
+    """
+
+    __slots__ = ("cache", "examples", "rows", "scratch", "stopwatch")
+
+    def __init__(self, examples: Examples, rows: slice, stopwatch: Stopwatch) -> None:
+        self.examples = examples
+        self.rows = rows
+        self.stopwatch = stopwatch
+        self.scratch = NO_SCRATCH
+        # What the fields share. The cache of each example is in it, under its row.
+        self.cache: dict[Hashable, Any] = {}
+
+    def __len__(self) -> int:
+        return int(self.rows.stop - self.rows.start)
+
+    def __iter__(self) -> Iterator["Example"]:
+        return (Example(self, row) for row in range(self.rows.start, self.rows.stop))
+
+    def rows_after(self, offset: int) -> slice:
+        """These rows in an array that begins at this position of the examples' group."""
+        shift = self.examples.offset - offset
+        return slice(self.rows.start + shift, self.rows.stop + shift)
+
+    def map(self, function: Callable[["Example"], T]) -> list[T]:
+        """Call a function for each example. An error is reported for that example's clip."""
+        results = []
+        try:
+            for example in self:
+                results.append(function(example))
+        except Exception:
+            with blaming(self.rows.start + len(results)):
+                raise
+        return results
 
 
 class Example:
     """One row of a batch, with a `cache` so that fields share what it has read or computed."""
 
-    __slots__ = ("_examples", "cache", "clip", "row", "stopwatch", "table")
+    __slots__ = ("cache", "chunk", "clip", "row", "table")
 
-    def __init__(self, examples: Examples, row: int, clip: int, stopwatch: Stopwatch) -> None:
-        self._examples = examples
-        self.table = examples.table
+    def __init__(self, chunk: Chunk, row: int) -> None:
+        self.chunk = chunk
+        self.table = chunk.examples.table
         self.row = row
-        self.clip = clip
-        self.stopwatch = stopwatch
-        self.cache: dict[Hashable, Any] = {}
+        self.clip: int = chunk.examples.clips.item(row)
+        self.cache: dict[Hashable, Any] = chunk.cache.setdefault(row, {})
+
+    @property
+    def stopwatch(self) -> Stopwatch:
+        return self.chunk.stopwatch
 
     @property
     def in_epoch(self) -> bool:
         """False for the examples of `fetch`, `infer` and `feeder prepare`."""
-        return self._examples.rng is not None
+        return self.chunk.examples.rng is not None
+
+    def alone(self) -> Chunk:
+        """A chunk of only this row, for what the other rows may not need."""
+        if len(self.chunk) == 1:
+            return self.chunk
+        chunk = Chunk(self.chunk.examples, slice(self.row, self.row + 1), self.stopwatch)
+        chunk.cache = self.cache.setdefault(Chunk, {})
+        return chunk
 
     def generator(self, purpose: str, per_draw: bool = True) -> np.random.Generator:
-        """A generator seeded by the stream's seed, the epoch and the draw, or else by the id."""
-        if per_draw and self.in_epoch:
-            return np.random.default_rng(self._examples.random_uint64(self.row, purpose))
-        # Not `table.id`: its prefix depends on the stream's other corpora, and store keys do not.
-        names = (purpose, self.table.cell(self.clip, "id"))
-        return np.random.default_rng([zlib.crc32(name.encode()) for name in names])
+        return np.random.default_rng(self.chunk.examples.seeds(purpose, per_draw).item(self.row))
+
+
+@dataclass(eq=False)
+class CropSpans:
+    """The samples [start, stop) that each of some examples takes from a feature of `full_sizes`.
+
+    A span may reach outside its clip. There the samples are zero, or else reflected.
+    """
+
+    examples: Examples
+    starts: Ints
+    stops: Ints
+    full_sizes: Ints
+    reflects: bool
+    # How features have planned to read the spans.
+    cache: dict[Hashable, Any] = field(default_factory=dict)
+
+    def of(self, example: Example) -> tuple[tuple[int, int], int]:
+        """One example's span and full size."""
+        row = example.row + example.chunk.examples.offset - self.examples.offset
+        return (self.starts.item(row), self.stops.item(row)), self.full_sizes.item(row)
 
 
 class UnreadableClipError(DataError):
@@ -151,15 +246,26 @@ class UnreadableClipError(DataError):
 
 
 @contextmanager
-def naming_clip_in_errors(current: Callable[[], Example]) -> Iterator[None]:
-    """Add the id of the `current` example to any error that is raised in the block."""
+def blaming(row: int) -> Iterator[None]:
+    """Note on an error from the block that this row caused it, unless a row is noted already."""
     try:
         yield
     except Exception as error:
-        example = current()
-        id = example.table.id(example.clip)
+        vars(error).setdefault(_BLAMED_ROW, row)
+        raise
+
+
+@contextmanager
+def naming_clip_in_errors(examples: Examples) -> Iterator[None]:
+    """Add the clip's id to any error from the block for which a row was blamed."""
+    try:
+        yield
+    except Exception as error:
+        if (row := vars(error).get(_BLAMED_ROW)) is None:
+            raise
+        id = examples.table.id(examples.clips.item(row))
         if isinstance(error, DataError):
-            raise UnreadableClipError(example.row, id, str(error)) from None
+            raise UnreadableClipError(row, id, str(error)) from None
         if isinstance(error, FeederError):
             raise type(error)(f"Building the clip {id!r} failed: {error}") from error
         raise FeederError(f"Building the clip {id!r} failed: {error!r}") from error

@@ -9,8 +9,9 @@ import numpy as np
 from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
-from feeder._core.arrays import Ints
+from feeder._core.arrays import Ints, UInt64s
 from feeder._dsp.resampling import Resampler
+from feeder._dsp.transforms import MaskLimits, apply_masks
 from feeder._wire.messages import DtypeName
 
 _MaskCount = Annotated[int, Meta(ge=0, le=2**20)]
@@ -49,18 +50,11 @@ class MaskSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True
     frequency_width: _MaskCount = 15
     value: float | None = None  # None: the clip's mean
 
-    def apply(self, values: NDArray[Any], generator: np.random.Generator) -> None:
-        """Mask one clip's values, of shape [..., bands, frames], in place."""
-        value = values.mean(dtype=np.float32) if self.value is None else self.value
-        widest = min(self.time_width, int(self.time_share * values.shape[-1]))
-        axes = [(values, self.time, widest)]
-        if values.ndim > 1:
-            axes.append((values.swapaxes(-1, -2), self.frequency, self.frequency_width))
-        for view, count, most in axes:
-            size = view.shape[-1]
-            for width in generator.integers(min(most, size) + 1, size=count):
-                start = generator.integers(size - width + 1)
-                view[..., start : start + width] = value
+    def apply(self, rows: NDArray[Any], lengths: Ints, seeds: UInt64s) -> None:
+        """Mask a batch's values, of shape [rows, ..., bands, frames], in place."""
+        time = MaskLimits(self.time, self.time_width, self.time_share)
+        frequency = MaskLimits(self.frequency, self.frequency_width)
+        apply_masks(rows, lengths, seeds, time, frequency, self.value)
 
 
 class OutputSettings(Struct, frozen=True, kw_only=True):

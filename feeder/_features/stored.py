@@ -87,6 +87,10 @@ class StoredFeature(Feature):
         return self.is_read_only or self.feature.has_known_length
 
     @property
+    def required_inputs(self) -> tuple[Feature, ...]:
+        return ()
+
+    @property
     def missing(self) -> Mask:
         """The clips that nobody has tried to compute yet."""
         return ~(self.lookup.present | self.lookup.failed)

@@ -1,29 +1,36 @@
 """The transforms that can be applied to a clip's audio before fields are computed from it."""
 
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
 import numpy as np
 from msgspec import Meta, Struct
-from numpy.random import Generator
 
-from feeder._core.arrays import Audio, Floats
+from feeder._core.arrays import Doubles, Floats, Mask, UInt64s
 from feeder._core.errors import DataError, SettingsError
 from feeder._core.settings import Pair, SettingsTable, only_key
 from feeder._core.user_code import UserCode
-from feeder._dsp.arrays import to_float
+from feeder._dsp import transforms
+from feeder._dsp.arrays import PackedClips, Scratch, pack_clip
 from feeder._dsp.resampling import change_speed
-from feeder._dsp.waveform import preemphasise, trim_bounds
-from feeder._features.examples import Example
+from feeder._features.examples import Chunk, blaming
 
 _Size = Annotated[int, Meta(ge=1, le=2**20)]
 _Decibels = Annotated[float, Meta(ge=-200, le=200)]
 _Factor = Annotated[float, Meta(ge=0.25, le=4)]
 
 
-def _sample(value: float | tuple[float, ...], generator: Generator) -> float:
-    """The value itself, or a random one if it is a range."""
-    return generator.uniform(min(value), max(value)) if isinstance(value, tuple) else value
+class _Draws(NamedTuple):
+    """The random numbers of one transform, for each of some clips."""
+
+    seeds: UInt64s
+    # Each generator's second number. The first has decided whether the transform is applied.
+    fractions: Doubles
+
+    def sample(self, value: float | tuple[float, ...]) -> Doubles:
+        """The value itself, or a random one if it is a range."""
+        low, high = sorted(value) if isinstance(value, tuple) else (value, value)
+        return low + (high - low) * self.fractions
 
 
 class _TransformSettings(Struct, frozen=True, kw_only=True):
@@ -44,9 +51,8 @@ class Trim(_TransformSettings, frozen=True, kw_only=True):
     frame_length: _Size = 2048
     hop_length: _Size = 512
 
-    def apply(self, audio: Floats, generator: Generator) -> Floats:
-        start, stop = trim_bounds(audio, self.top_db, self.frame_length, self.hop_length)
-        return audio[start:stop]
+    def apply(self, clips: PackedClips, draws: _Draws, scratch: Scratch) -> list[PackedClips]:
+        return [transforms.trim(clips, self.top_db, self.frame_length, self.hop_length)]
 
 
 class Gain(_TransformSettings, frozen=True, kw_only=True):
@@ -56,11 +62,10 @@ class Gain(_TransformSettings, frozen=True, kw_only=True):
     scale: Annotated[float, Meta(ge=-1e6, le=1e6)] = 1
     db: _Decibels | Pair[_Decibels] = 0
 
-    def apply(self, audio: Floats, generator: Generator) -> Floats:
-        if self.peak and (peak := np.abs(audio).max(initial=0)):
-            audio = audio / peak
-        gain = (self.peak or 1) * self.scale * 10 ** (_sample(self.db, generator) / 20)
-        return audio * np.float32(gain)
+    def apply(self, clips: PackedClips, draws: _Draws, scratch: Scratch) -> list[PackedClips]:
+        gains = (self.peak or 1) * self.scale * 10 ** (draws.sample(self.db) / 20)
+        transforms.scale(clips, gains, normalises_peak=bool(self.peak))
+        return [clips]
 
 
 class Preemphasis(_TransformSettings, frozen=True, kw_only=True):
@@ -68,8 +73,9 @@ class Preemphasis(_TransformSettings, frozen=True, kw_only=True):
 
     coefficient: Annotated[float, Meta(ge=0, le=1)] = 0.97
 
-    def apply(self, audio: Floats, generator: Generator) -> Floats:
-        return preemphasise(audio, self.coefficient)
+    def apply(self, clips: PackedClips, draws: _Draws, scratch: Scratch) -> list[PackedClips]:
+        transforms.preemphasise(clips, self.coefficient)
+        return [clips]
 
 
 class ChangeSpeed(_TransformSettings, frozen=True, kw_only=True):
@@ -78,8 +84,9 @@ class ChangeSpeed(_TransformSettings, frozen=True, kw_only=True):
     keeps_length = False
     factor: _Factor | Pair[_Factor] = (0.9, 1.1)
 
-    def apply(self, audio: Floats, generator: Generator) -> Floats:
-        return change_speed(audio, _sample(self.factor, generator))
+    def apply(self, clips: PackedClips, draws: _Draws, scratch: Scratch) -> list[PackedClips]:
+        factors = zip(clips.clips(), draws.sample(self.factor).tolist(), strict=True)
+        return [pack_clip(change_speed(clip, factor), row) for (clip, row), factor in factors]
 
 
 class AddNoise(_TransformSettings, frozen=True, kw_only=True):
@@ -91,10 +98,11 @@ class AddNoise(_TransformSettings, frozen=True, kw_only=True):
     def is_random(self) -> bool:
         return True
 
-    def apply(self, audio: Floats, generator: Generator) -> Floats:
-        ratio = 10 ** (-_sample(self.snr_db, generator) / 20)
-        noise = generator.standard_normal(len(audio), np.float32)
-        return audio + noise * np.float32(ratio * np.linalg.norm(audio) / np.linalg.norm(noise))
+    def apply(self, clips: PackedClips, draws: _Draws, scratch: Scratch) -> list[PackedClips]:
+        ratios = 10 ** (-draws.sample(self.snr_db) / 20)
+        used = 2 if isinstance(self.snr_db, tuple) else 1
+        transforms.add_noise(clips, ratios, draws.seeds, used, scratch)
+        return [clips]
 
 
 class UserTransform(_TransformSettings, frozen=True, kw_only=True):
@@ -123,7 +131,7 @@ class CommonTransformSettings(Struct, frozen=True, kw_only=True):
 
 
 class AudioTransform:
-    """One parsed entry of `transforms`, which can be applied to an example's audio.
+    """One parsed entry of `transforms`, which can be applied to the audio of a chunk.
 
     A random transform is an augmentation, so `fetch` and `infer` skip it.
     """
@@ -146,21 +154,53 @@ class AudioTransform:
         self._augments = self._common.probability < 1 or operation.is_random
         self.is_random = self._augments or self.code is not None
 
-    def apply(self, audio: Audio, sample_rate: int, example: Example, purpose: str) -> Audio:
-        if self._augments and not example.in_epoch:
-            return audio
-        generator = example.generator(purpose)
-        if generator.random() >= self._common.probability:
-            return audio
-        if not isinstance(self._operation, UserTransform):
-            return self._operation.apply(to_float(audio), generator)
+    def apply(
+        self, parts: list[PackedClips], sample_rate: int, chunk: Chunk, purpose: str
+    ) -> list[PackedClips]:
+        """Transform float32 clips. They may be changed in place."""
+        examples, probability = chunk.examples, self._common.probability
+        if self._augments and examples.rng is None:
+            return parts
+        seeds = examples.seeds(purpose)
+        numbers = examples.cached((AudioTransform, purpose), lambda: transforms.uniform(seeds, 2))
+        results = []
+        if probability < 1:
+            is_chosen = numbers[:, 0] < probability
+            results, parts = _select(parts, ~is_chosen), _select(parts, is_chosen)
+        if isinstance(self._operation, UserTransform):
+            return results + self._call_function(parts, sample_rate, seeds)
+        for clips in parts:
+            draws = _Draws(seeds[clips.rows], numbers[clips.rows, 1])
+            results += self._operation.apply(clips, draws, chunk.scratch)
+        return results
+
+    def _call_function(
+        self, parts: list[PackedClips], sample_rate: int, seeds: UInt64s
+    ) -> list[PackedClips]:
         assert self.code is not None
-        result = np.asarray(self.code.call(np.array(to_float(audio)), sample_rate, generator))
-        if result.ndim != 1 or result.dtype.kind != "f":
-            raise SettingsError(
-                f"{self.code.reference} returned {result.dtype} {list(result.shape)}. "
-                "A transform must return float samples in one dimension."
-            )
-        if not np.isfinite(result).all():
-            raise DataError(f"{self.code.reference} returned samples that are not finite.")
-        return np.ascontiguousarray(result, np.float32)
+        results = []
+        for clip, row in (each for clips in parts for each in clips.clips()):
+            generator = np.random.default_rng(seeds.item(row))
+            generator.random()  # This number has decided whether the transform is applied.
+            with blaming(row):
+                result = self.code.call(clip.copy(), sample_rate, generator)
+                results.append(pack_clip(_checked_samples(result, self.code.reference), row))
+        return results
+
+
+def _select(parts: list[PackedClips], rows: Mask) -> list[PackedClips]:
+    selected = (clips.select(rows[clips.rows]) for clips in parts)
+    return [clips for clips in selected if len(clips.spans)]
+
+
+def _checked_samples(returned: object, reference: str) -> Floats:
+    """A copy, since the function may keep its array, and the next transform works in place."""
+    result = np.asarray(returned)
+    if result.ndim != 1 or result.dtype.kind != "f":
+        raise SettingsError(
+            f"{reference} returned {result.dtype} {list(result.shape)}. "
+            "A transform must return float samples in one dimension."
+        )
+    if not np.isfinite(result).all():
+        raise DataError(f"{reference} returned samples that are not finite.")
+    return np.array(result, np.float32)

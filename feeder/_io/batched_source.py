@@ -1,8 +1,8 @@
 """The batched form of the byte source: reads ranges of many local files in one native call.
 
-For each file it does what `open_source`, `stamp` and `read_into` do in source.py, but it holds the
-GIL for several times less. It works only on Linux, and only for files that have not changed. If it
-fails, the caller reads clip by clip through source.py, which reports the cause.
+For each file it does what `open_source`, `stamp` and `read_into` do in source.py, but without the
+GIL. It works only on Linux, and only for files that have not changed. The caller reads any other
+file through source.py, which reports the cause of a failure.
 """
 
 import ctypes
@@ -10,46 +10,37 @@ import sys
 from collections.abc import Callable
 
 import numpy as np
-from numpy.typing import NDArray
 
-from feeder._core.arrays import Bytes, Ints, Ints2D
+from feeder._core.arrays import Bytes, Ints, Ints2D, Mask
 from feeder._core.once import once
 
 _MAX_PATH_BYTES = 4096
 _STATX_INTEGERS = 32  # the size of Linux's struct statx, in 64-bit integers
 
-# Where one clip's bytes are stored:
-# - `file`: the address and length of the folder's name in the index's memory, the same for the
-#   file's name, and then the size and modification time that the file must still have.
-# - `offset`: the clip's first byte in the file.
-# - `coded_bytes`: the size of audio that may be 16-bit mono FLAC, or one of the two values below.
-CLIP_LOCATION = np.dtype([("file", np.int64, 6), ("offset", np.int64), ("coded_bytes", np.int64)])
-ClipLocations = NDArray[np.void]
-RAW_PCM = 0  # uncompressed 16-bit mono samples
-UNSUPPORTED = -1  # a clip that cannot be read in a batched call
+FILE_COLUMNS = 6
+"""The integers that describe a file: the address and length of its folder's name in memory, the
+same for its own name, and then the size and modification time that it must still have."""
 
 
-def make_requests(locations: ClipLocations, skips: Ints, counts: Ints, out_starts: Ints) -> Ints2D:
-    """Build the table for `read_all`, with a row for each clip.
+def make_requests(files: Ints2D, offsets: Ints, counts: Ints, positions: Ints) -> Ints2D:
+    """Build the table for `read_all`. A row reads `counts` bytes at `offsets` to `positions`."""
+    return np.column_stack([files, offsets, counts, positions])
 
-    A row skips `skips` bytes of its clip, then reads `counts` bytes to `out_starts` in the output.
+
+def read_all(requests: Ints2D, out: Bytes, origin: int) -> Mask:
+    """Do all the reads, and return which succeeded. `out` begins at the position `origin`.
+
+    A request for no bytes is not done. The names of the files must still be in memory.
     """
-    columns = locations["file"], locations["offset"] + skips, counts, out_starts
-    return np.ascontiguousarray(np.column_stack(columns), np.int64)
-
-
-def read_all(requests: Ints2D, out: Bytes) -> bool:
-    """Do all the reads, and return whether every one succeeded.
-
-    `requests` points into the memory of corpus indexes, which must still be open.
-    """
-    kernel = load_kernel()
-    path, status = np.empty(_MAX_PATH_BYTES, np.uint8), np.empty(_STATX_INTEGERS, np.int64)
-    return kernel is not None and kernel(requests, path, status, out)
+    is_read = np.zeros(len(requests), bool)
+    if kernel := load_kernel():
+        path, status = np.empty(_MAX_PATH_BYTES, np.uint8), np.empty(_STATX_INTEGERS, np.int64)
+        kernel(requests, path, status, out, origin, is_read)
+    return is_read
 
 
 @once
-def load_kernel() -> Callable[..., bool] | None:
+def load_kernel() -> Callable[..., None] | None:
     """Compile or load the native reader, or return None if this platform cannot run it."""
     is_supported = sys.platform == "linux" and sys.byteorder == "little" and sys.maxsize > 2**32
     if (

@@ -9,5 +9,6 @@ import, so callers import those files, and the modules here, only when they firs
     vectors.py    a small language for SIMD loops
     transpose.py  transposes square tiles, in that language
     bits.py       processor instructions for reading bit streams
+    random.py     NumPy's default random generator
     libc.py       functions of the C library
 """

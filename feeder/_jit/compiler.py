@@ -13,7 +13,7 @@ from numba.core.caching import FunctionCache
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import register_jitable
 
-from feeder._core.arrays import Bytes, Floats, Floats2D, Floats3D, Ints, Ints2D, Shorts
+from feeder._core import arrays
 from feeder._core.errors import SettingsError
 from feeder._jit.sources import imported_sources
 
@@ -29,13 +29,18 @@ _NATIVE_TYPES = {
     bool: types.boolean,
     int: types.int64,
     float: types.float32,
-    Bytes: types.uint8[::1],
-    Shorts: types.int16[::1],
-    Ints: types.int64[::1],
-    Floats: types.float32[::1],
-    Ints2D: types.int64[:, ::1],
-    Floats2D: types.float32[:, ::1],
-    Floats3D: types.float32[:, :, ::1],
+    arrays.Bytes: types.uint8[::1],
+    arrays.Mask: types.boolean[::1],
+    arrays.Shorts: types.int16[::1],
+    arrays.Ints: types.int64[::1],
+    arrays.UInt64s: types.uint64[::1],
+    arrays.Floats: types.float32[::1],
+    arrays.Doubles: types.float64[::1],
+    arrays.Bytes2D: types.uint8[:, ::1],
+    arrays.Ints2D: types.int64[:, ::1],
+    arrays.Floats2D: types.float32[:, ::1],
+    arrays.Doubles2D: types.float64[:, ::1],
+    arrays.Floats3D: types.float32[:, :, ::1],
 }
 
 # The features of the processor that the code is compiled for, such as "+avx,+avx2,-avx512f".

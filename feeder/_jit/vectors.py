@@ -116,6 +116,14 @@ class FloatVector:
     def sqrt(self) -> FloatVector:
         return self._new(_call(self.builder, f"llvm.sqrt.v{LANES}f32", _VECTOR, self.value))
 
+    def reduce(self, combine: Callable[[FloatVector, FloatVector], FloatVector]) -> FloatVector:
+        """Combine all lanes, as for a sum. Every lane gets the result."""
+        result = self
+        for distance in (2**n for n in range(LANES.bit_length() - 1)):
+            swapped = result.shuffle(result, [lane ^ distance for lane in range(LANES)])
+            result = combine(result, swapped)
+        return result
+
     def at_least(self, limit: FloatVector) -> FloatVector:
         """Return the greater value in each lane. NaN stays NaN."""
         below = self.builder.fcmp_ordered("<", self.value, limit.value)
@@ -233,6 +241,28 @@ class Pointer:
         sign = builder.and_(bits, full(-(2**31)))
         value = builder.or_(builder.select(is_finite, finite, infinite), sign)
         return FloatVector(builder, builder.bitcast(value, _VECTOR))
+
+    def load_packed(self, size: int, is_float: bool, is_big_endian: bool) -> FloatVector:
+        """Load `LANES` numbers of `size` bytes each, as float32.
+
+        An integer is shifted to the top of 32 bits, or of 64 if it has that many. One of a single
+        byte is unsigned, with zero at 128.
+        """
+        builder, width = self.builder, max(size, 4)
+        data = self._read(ir.VectorType(ir.IntType(8), LANES * size))
+        if size == 1:
+            data = builder.xor(data, data.type([-128] * LANES))
+        order = range(size)[::-1] if is_big_endian else range(size)
+        zeros = [LANES * size] * (width - size)
+        picks = [n for lane in range(LANES) for n in (*zeros, *(lane * size + i for i in order))]
+        data = builder.shuffle_vector(data, data.type(None), ir.VectorType(_I32, len(picks))(picks))
+        if not is_float:
+            integers = builder.bitcast(data, ir.VectorType(ir.IntType(8 * width), LANES))
+            return FloatVector(builder, builder.sitofp(integers, _VECTOR))
+        if size == 4:
+            return FloatVector(builder, builder.bitcast(data, _VECTOR))
+        doubles = builder.bitcast(data, ir.VectorType(ir.DoubleType(), LANES))
+        return FloatVector(builder, builder.fptrunc(doubles, _VECTOR))
 
     def store(self, vector: FloatVector) -> None:
         self.builder.store(vector.value, self._as(_VECTOR), align=1)

@@ -10,7 +10,7 @@ import numpy as np
 
 from feeder._core.errors import DataError, FeederError
 from feeder._core.stopwatch import Stopwatch
-from feeder._features.examples import Example, Examples
+from feeder._features.examples import Chunk, Example, Examples
 from feeder._features.stored import StoredFeature
 from feeder._prepare.tasks import EntryToMake, Task
 from feeder._stream.stream import Stream
@@ -106,8 +106,9 @@ class ThreadWorkers:
         if feature.contains(entry.clip):
             return EntryResult(entry)
         stopwatch = Stopwatch()
-        example = Example(Examples(stream.table, np.array([entry.clip])), 0, entry.clip, stopwatch)
-        example.cache = cache
+        chunk = Chunk(Examples(stream.table, np.array([entry.clip])), slice(0, 1), stopwatch)
+        chunk.cache = cache
+        example = Example(chunk, 0)
         try:
             nbytes = feature.get(example).nbytes
         except Exception as error:

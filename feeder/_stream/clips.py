@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._codecs.audio import decode_audio
+from feeder._codecs.batch import AUDIO_LOCATION, AudioLocations
 from feeder._core.arrays import Audio, Ints, Mask, UInt64s
 from feeder._core.errors import DataError, SettingsError
 from feeder._core.stopwatch import Stopwatch
@@ -18,7 +19,6 @@ from feeder._corpus.columns import name_hashes
 from feeder._corpus.index.index import CorpusIndex
 from feeder._features.base import MISSING
 from feeder._features.examples import PrecomputedArrayReader
-from feeder._io.batched_source import CLIP_LOCATION, UNSUPPORTED, ClipLocations
 from feeder._io.source import open_file
 from feeder._stream.tokenizer import TokenColumn
 
@@ -200,9 +200,10 @@ class StreamClipTable:
         except DataError as error:
             raise DataError(f"Cannot read {path}: {error}") from None
 
-    def locations(self, clips: Ints) -> ClipLocations:
-        locations, numbers = np.zeros(len(clips), CLIP_LOCATION), self.corpus_numbers(clips)
-        locations["coded_bytes"] = UNSUPPORTED
+    def locations(self, clips: Ints) -> AudioLocations:
+        if len(self.corpora) == 1 and (locator := self.corpora[0].index.locator):
+            return locator.locations(clips)
+        locations, numbers = np.zeros(len(clips), AUDIO_LOCATION), self.corpus_numbers(clips)
         for number in set(numbers.tolist()):
             if locator := self.corpora[number].index.locator:
                 in_corpus = numbers == number

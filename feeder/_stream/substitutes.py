@@ -98,7 +98,7 @@ class SubstitutePicker:
                 f"{error} It is one of {count} unreadable clips, too many to substitute. Is the "
                 "corpus's disk still there? `feeder check` looks at every file."
             )
-        choice = choices[examples.random_uint64(row, RngPurpose.SUBSTITUTE) % len(choices)]
+        choice = choices[examples.seeds(RngPurpose.SUBSTITUTE).item(row) % len(choices)]
         examples = examples.replacing(row, int(choice))
         return self._builder.plan_batch(examples, at_least=self._original_plan)
 

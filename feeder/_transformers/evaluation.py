@@ -133,13 +133,15 @@ def _score(trainer: Any, results: _Results | None, **options: bool) -> dict[str,
         return {}
     losses = results.losses if "loss" in trainer.args.include_for_metrics else None
     prediction = EvalPrediction(results.predictions, results.label_ids, results.inputs, losses)
-    return dict(denumpify_detensorize(trainer.compute_metrics(prediction, **options)) or {})
+    metrics = trainer.compute_metrics(prediction, **options)
+    return dict(denumpify_detensorize(metrics) or {})  # type: ignore[no-untyped-call]
 
 
 def _to_arrays(steps: list[Any], args: Any) -> Any:
     if not steps or steps[0] is None:
         return None
-    return nested_numpify(_concatenate(steps) if args.eval_do_concat_batches else steps)
+    tensors = _concatenate(steps) if args.eval_do_concat_batches else steps
+    return nested_numpify(tensors)  # type: ignore[no-untyped-call]
 
 
 def _concatenate(parts: Sequence[Any]) -> Any:
@@ -156,10 +158,10 @@ def _concatenate(parts: Sequence[Any]) -> Any:
             f"The model returned a {type(first).__name__}, which cannot be gathered. Name that "
             "output in `ignore_keys`, or remove it in `preprocess_logits_for_metrics`."
         )
-    tensors = [torch.atleast_1d(part) for part in parts]
+    tensors = [part if part.ndim else part[None] for part in parts]
     widths = [max(sizes) for sizes in zip(*(tensor.shape[1:] for tensor in tensors), strict=True)]
     fill = IGNORE_INDEX if first.dtype.is_signed else 0
     joined = first.new_full((sum(map(len, tensors)), *widths), fill)
-    for rows, tensor in zip(joined.split(list(map(len, tensors))), tensors, strict=True):
+    for rows, tensor in zip(torch.split(joined, list(map(len, tensors))), tensors, strict=True):
         rows[tuple(map(slice, tensor.shape))] = tensor
     return joined

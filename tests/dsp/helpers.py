@@ -3,8 +3,10 @@
 import msgspec
 import numpy as np
 
+from feeder._dsp.arrays import PackedClips, to_float
 from feeder._dsp.spectrogram import Spectrogram
 from feeder._dsp.spectrogram.settings import PRESETS, MelSettings
+from feeder._dsp.transforms import trim
 
 GUARD = 64
 UNTOUCHED = np.float32(-12345)
@@ -56,3 +58,16 @@ def assert_close(actual, expected, tolerance):
 def assert_same_spectrum(actual, expected):
     """Float32 rounding in an FFT is relative to the loudest bin."""
     assert_close(actual, expected, 2e-6 * expected.max(initial=0))
+
+
+def float_clips(*clips):
+    """The clips in one new float32 array, as the transforms take them."""
+    ends = np.cumsum([len(clip) for clip in clips])
+    spans = np.column_stack([[0, *ends[:-1]], ends, range(len(clips))])
+    return PackedClips(np.concatenate([to_float(clip) for clip in clips]), spans)
+
+
+def trim_bounds(audio, *settings):
+    """Trims it behind another clip, so that it does not start where the samples do."""
+    start, stop, _ = trim(float_clips(noise(50), audio), *settings).spans[1].tolist()
+    return start - 50, stop - 50

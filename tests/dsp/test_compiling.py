@@ -114,7 +114,7 @@ def test_processes_that_start_together_leave_a_cache_that_follows_edits(package_
     ("kernel", "dependencies"),
     [
         ("_codecs.flac_kernel", ["_codecs.audio_info", "_jit.bits", "_jit.vectors"]),
-        ("_io.bulk_kernel", ["_jit.libc"]),
+        ("_io.batched_source_kernel", ["_jit.libc"]),
         ("_dsp.spectrogram.kernel", ["_dsp.spectrogram.mel_kernel", "_dsp.arrays"]),
         (
             "_dsp.resampling.polyphase_kernel",

@@ -10,8 +10,7 @@ import soundfile
 from feeder._dsp.resampling import resample
 from feeder._dsp.spectrogram import Energy, filters
 from feeder._dsp.spectrogram.settings import SpectrumSettings
-from feeder._dsp.waveform import trim_bounds
-from tests.dsp.helpers import assert_close, compute_spectrogram, mel_settings
+from tests.dsp.helpers import assert_close, compute_spectrogram, mel_settings, trim_bounds
 
 
 @pytest.fixture

@@ -4,8 +4,7 @@ import librosa
 import numpy as np
 import pytest
 
-from feeder._dsp.waveform import trim_bounds
-from tests.dsp.helpers import noise
+from tests.dsp.helpers import noise, trim_bounds
 
 
 def slow_bounds(audio, top_db, frame_length, hop_length):

@@ -1,11 +1,15 @@
-"""Tests writing waveforms to batch rows, and pre-emphasis."""
+"""Tests writing waveforms to batch rows, and cutting crops from clips."""
 
 import numpy as np
 import pytest
 
-from feeder._dsp.waveform import preemphasise, write_waveform
-from tests.dsp import reference
-from tests.dsp.helpers import UNTOUCHED, assert_close, guarded_array, noise
+from feeder._dsp.arrays import NO_SCRATCH, pack_clip, to_float
+from feeder._dsp.waveform import copy_rows, crop_clips, write_waveforms
+from tests.dsp.helpers import UNTOUCHED, guarded_array, noise
+
+
+def write_waveform(audio, out, **options):
+    write_waveforms(pack_clip(audio), out[None], **options)
 
 
 @pytest.mark.parametrize("spare", [0, 1, 16, 37])
@@ -31,12 +35,25 @@ def test_full_scale_and_default_padding():
     "out", [np.full(9, UNTOUCHED), np.full((1, 10), UNTOUCHED), np.full(20, UNTOUCHED)[::2]]
 )
 def test_an_invalid_row_is_rejected_untouched(out):
-    with pytest.raises(ValueError, match="out="):
+    with pytest.raises(ValueError, match="out"):
         write_waveform(noise(10), out)
     assert (out == UNTOUCHED).all()
 
 
-@pytest.mark.parametrize("samples", [0, 1, 2, 15, 16, 17, 1000])
-def test_preemphasis(samples):
-    for audio in (noise(samples), noise(samples) / np.float32(32768)):
-        assert_close(preemphasise(audio, 0.97), reference.emphasised(audio, 0.97), 1e-7)
+@pytest.mark.parametrize("mode", ["constant", "reflect"])
+@pytest.mark.parametrize("samples", [1, 2, 17, 100])
+@pytest.mark.parametrize(("start", "stop"), [(0, 1), (-5, 9), (3, 250), (-250, -3), (120, 125)])
+def test_a_crop_may_reach_outside_its_clip(mode, samples, start, stop):
+    audio = noise(samples)
+    bounds = np.array([start]), np.array([stop])
+    ((found, _),) = crop_clips(pack_clip(audio), *bounds, mode == "reflect", NO_SCRATCH).clips()
+    expected = np.pad(to_float(audio), 250, mode)[250 + start : 250 + stop]
+    assert to_float(found).tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("shape", [(3, 5), (16, 16), (80, 17), (33, 301)])
+def test_rows_are_copied_into_a_transposed_batch(shape):
+    values = np.random.default_rng(0).random((2, *shape), np.float32)
+    out = np.zeros((3, *shape[::-1]), np.float32).swapaxes(1, 2)
+    copy_rows(values, out, np.array([2, 0]))
+    np.testing.assert_array_equal(out, [values[1], 0 * values[0], values[0]])

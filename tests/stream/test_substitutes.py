@@ -65,7 +65,7 @@ def test_a_read_that_fails_once_is_tried_again(manifest, monkeypatch):
             raise failures.pop()
         return read(*arguments)
 
-    monkeypatch.setattr(batched_source, "read_all", lambda *_: False)  # the native read fails too
+    monkeypatch.setattr(batched_source, "load_kernel", lambda: None)  # no read is native
     monkeypatch.setattr(index, "read", flaky)
     assert not jobs(built)[0].build(Stopwatch()).repeated.any()
     assert not failures

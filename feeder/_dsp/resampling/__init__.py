@@ -11,8 +11,8 @@ from fractions import Fraction
 from typing import Literal, cast, get_args, overload
 
 from feeder._core.arrays import Audio, Floats, Ints
-from feeder._dsp.arrays import PackedClips, pack_clip, to_float
-from feeder._dsp.resampling import hann_sinc, soxr_hq, swresample
+from feeder._dsp.arrays import NO_SCRATCH, PackedClips, Scratch, pack_clip, to_float
+from feeder._dsp.resampling import hann_sinc, polyphase, soxr_hq, swresample
 
 Resampler = Literal["soxr", "ffmpeg", "torchaudio"]
 
@@ -64,31 +64,34 @@ def resample(
         raise ValueError(f"from_rate={from_rate}, to_rate={to_rate}: both must be positive")
     if from_rate == to_rate or not audio.size:
         return to_float(audio)
-    if method in _POLYPHASE:
-        return cast("Floats", _POLYPHASE[method].resample(audio, from_rate, to_rate))
-    if not exact and (
-        resampled := soxr_hq.resample_with_kernel(pack_clip(audio), from_rate, to_rate)
-    ):
-        return to_float(resampled.samples)
-    return soxr_hq.resample_with_soxr(audio, from_rate, to_rate)
+    (resampled,) = resample_all(pack_clip(audio), from_rate, to_rate, method, exact, NO_SCRATCH)
+    return next(resampled.clips())[0]
 
 
 def resample_all(
-    clips: PackedClips, from_rate: int, to_rate: int, method: Resampler, exact: bool, buffer: Floats
+    clips: PackedClips,
+    from_rate: int,
+    to_rate: int,
+    method: Resampler,
+    exact: bool,
+    scratch: Scratch,
 ) -> list[PackedClips]:
-    """Resample every clip.
-
-    If the kernel can be used, this is one native call that writes to `buffer` if the result fits.
-    """
+    """Resample every clip. This is one native call, except in soxr itself."""
     if from_rate == to_rate:
         return [clips]
-    may_use_kernel = method == "soxr" and not exact
-    if may_use_kernel and (
-        resampled := soxr_hq.resample_with_kernel(clips, from_rate, to_rate, buffer)
+    if method in _POLYPHASE:
+        module = _POLYPHASE[method]
+        counts = module.length(clips.lengths, from_rate, to_rate)
+        return [
+            polyphase.apply_filter(module.get_filter(from_rate, to_rate), clips, counts, scratch)
+        ]
+    if not exact and (
+        resampled := soxr_hq.resample_with_kernel(clips, from_rate, to_rate, scratch)
     ):
         return [resampled]
     return [
-        pack_clip(resample(clip, from_rate, to_rate, method), row) for clip, row in clips.clips()
+        pack_clip(soxr_hq.resample_with_soxr(clip, from_rate, to_rate), row)
+        for clip, row in clips.clips()
     ]
 
 

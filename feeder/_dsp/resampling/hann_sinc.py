@@ -5,8 +5,7 @@ import math
 
 import numpy as np
 
-from feeder._core.arrays import Audio, Floats, Ints
-from feeder._dsp.resampling import polyphase
+from feeder._core.arrays import Ints
 from feeder._dsp.resampling.polyphase_tables import PolyphaseFilter, make_filter
 
 _ZERO_CROSSINGS = 6  # on each side of the filter's centre
@@ -25,14 +24,9 @@ def length(samples: int | Ints, from_rate: int | Ints, to_rate: int | Ints) -> I
     return np.where(from_rate == to_rate, samples, np.minimum(rounded, computed))
 
 
-def resample(audio: Audio, from_rate: int, to_rate: int) -> Floats:
-    """Resample a clip that is not empty, as if silence lay around it."""
-    count = int(length(len(audio), from_rate, to_rate))
-    return polyphase.apply_filter(_make_filter(from_rate, to_rate), audio, count)
-
-
 @functools.lru_cache(maxsize=16)
-def _make_filter(from_rate: int, to_rate: int) -> PolyphaseFilter:
+def get_filter(from_rate: int, to_rate: int) -> PolyphaseFilter:
+    """Return the filter. It works as if silence lay around a clip."""
     common = math.gcd(from_rate, to_rate)
     inputs, outputs = from_rate // common, to_rate // common
     bandwidth = _CUTOFF * min(outputs / inputs, 1)

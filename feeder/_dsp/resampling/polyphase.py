@@ -5,20 +5,20 @@ swresample.py and hann_sinc.py supply the weights, and polyphase_kernel.py appli
 
 from collections.abc import Callable
 
-import numpy as np
-
-from feeder._core.arrays import Audio, Floats
+from feeder._core.arrays import Ints
 from feeder._core.once import once
-from feeder._dsp.arrays import to_bytes
+from feeder._dsp.arrays import PackedClips, Scratch, to_bytes
 from feeder._dsp.resampling.polyphase_tables import MAX_PERIODS, PolyphaseFilter
 
 
-def apply_filter(table: PolyphaseFilter, audio: Audio, count: int) -> Floats:
-    """Return the first `count` outputs for a clip that is not empty."""
-    segment = np.empty(MAX_PERIODS * table.inputs + table.span, np.float32)
-    out = np.empty(count + MAX_PERIODS * table.outputs, np.float32)
-    _load_kernel()(*to_bytes(audio), table, count, segment, out)
-    return out[:count]
+def apply_filter(
+    table: PolyphaseFilter, clips: PackedClips, counts: Ints, scratch: Scratch
+) -> PackedClips:
+    """Return the first `counts` outputs of each clip."""
+    segment = scratch.floats(MAX_PERIODS * table.inputs + table.span)
+    out = clips.empty_like(counts, scratch, slack=MAX_PERIODS * table.outputs)
+    _load_kernel()(*to_bytes(clips.samples), clips.spans, table, segment, *out)
+    return out
 
 
 @once
@@ -26,4 +26,4 @@ def _load_kernel() -> Callable[..., None]:
     from feeder._dsp.resampling import polyphase_kernel
     from feeder._jit.compiler import compile_kernel
 
-    return compile_kernel(polyphase_kernel.filter_clip)
+    return compile_kernel(polyphase_kernel.filter_clips)

@@ -3,7 +3,7 @@
 Each SIMD lane computes one output, so an input sample is broadcast and the weights are the vector.
 """
 
-from feeder._core.arrays import Bytes, Floats
+from feeder._core.arrays import Bytes, Floats, Ints2D
 from feeder._dsp.resampling.polyphase_tables import GROUP_SIZE, MAX_PERIODS, PolyphaseFilter
 from feeder._dsp.waveform_kernel import convert_samples, fill_segment, sample_bytes
 from feeder._jit.compiler import native
@@ -14,7 +14,24 @@ _VECTORS = GROUP_SIZE // LANES
 _PERIODS = MAX_PERIODS // _VECTORS
 
 
-def filter_clip(
+def filter_clips(
+    audio: Bytes,
+    is_int16: bool,
+    spans: Ints2D,
+    table: PolyphaseFilter,
+    segment: Floats,
+    out: Floats,
+    out_spans: Ints2D,
+) -> None:
+    """Resample each span of `audio` into the matching span of `out`, which must be in order."""
+    size = sample_bytes(is_int16)
+    for i in range(len(spans)):
+        clip, (start, stop, _) = audio[spans[i, 0] * size : spans[i, 1] * size], out_spans[i]
+        _filter_clip(clip, is_int16, table, stop - start, segment, out[start:])
+
+
+@native
+def _filter_clip(
     audio: Bytes, is_int16: bool, table: PolyphaseFilter, count: int, segment: Floats, out: Floats
 ) -> None:
     """Write `count` outputs, and more to the end of the last block of `_PERIODS` periods."""

@@ -19,7 +19,15 @@ from numpy.typing import NDArray
 
 from feeder._core.arrays import Audio, Doubles, Floats, Ints
 from feeder._core.once import once
-from feeder._dsp.arrays import PackedClips, aligned_zeros, pack_clip, to_bytes, to_float
+from feeder._dsp.arrays import (
+    NO_SCRATCH,
+    PackedClips,
+    Scratch,
+    aligned_zeros,
+    pack_clip,
+    to_bytes,
+    to_float,
+)
 from feeder._dsp.resampling import overlap_save
 from feeder._dsp.resampling.overlap_save import BlockShape, OverlapSaveFilter
 
@@ -57,38 +65,29 @@ def resample_with_soxr(audio: Audio, from_rate: int, to_rate: int) -> Floats:
 
 
 def resample_with_kernel(
-    clips: PackedClips, from_rate: int, to_rate: int, buffer: Floats | None = None
+    clips: PackedClips, from_rate: int, to_rate: int, scratch: Scratch
 ) -> PackedClips | None:
-    """Resample as soxr does, apart from rounding. Return None for an unusual ratio of rates.
-
-    The result is written to `buffer` if it fits.
-    """
+    """Resample as soxr does, apart from rounding. Return None for an unusual ratio of rates."""
     if (table := _find_filter(from_rate, to_rate)) is None:
         return None
-    sizes = clips.spans[:, 1] - clips.spans[:, 0]
+    sizes = clips.lengths
     lengths = length(sizes, from_rate, to_rate)
-    out = _apply_filter(table, clips, lengths, buffer)
+    out = _apply_filter(table, clips, lengths, scratch)
     is_padded = sizes / (from_rate / to_rate) + 0.5 < lengths
     out.samples[out.spans[is_padded, 1] - 1] = 0
     return out
 
 
 def _apply_filter(
-    table: OverlapSaveFilter, clips: PackedClips, counts: Ints, buffer: Floats | None = None
+    table: OverlapSaveFilter, clips: PackedClips, counts: Ints, scratch: Scratch = NO_SCRATCH
 ) -> PackedClips:
     """Compute the first `counts` outputs of each clip, as if silence lay around the clip."""
-    size, scratch = overlap_save.scratch_size(table.shape), getattr(_thread_local, "scratch", ())
-    if len(scratch) < size:
-        scratch = _thread_local.scratch = aligned_zeros(size)
-    spans = clips.spans.copy()
-    spans[:, 1] = counts.cumsum()
-    spans[:, 0] = spans[:, 1] - counts
-    total = spans[-1, 1]
-    if buffer is None or total > len(buffer):
-        buffer = np.empty(total, np.float32)
-    out = buffer[:total]
-    _load_kernel()(*to_bytes(clips.samples), clips.spans, table, scratch, out, spans)
-    return PackedClips(out, spans)
+    size, points = overlap_save.scratch_size(table.shape), getattr(_thread_local, "points", ())
+    if len(points) < size:
+        points = _thread_local.points = aligned_zeros(size)
+    out = clips.empty_like(counts, scratch)
+    _load_kernel()(*to_bytes(clips.samples), clips.spans, table, points, *out)
+    return out
 
 
 @once

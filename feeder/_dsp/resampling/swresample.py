@@ -6,8 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feeder._core.arrays import Audio, Doubles, Floats, Ints
-from feeder._dsp.resampling import polyphase
+from feeder._core.arrays import Doubles, Ints
 from feeder._dsp.resampling.polyphase_tables import PolyphaseFilter, make_filter
 
 _FILTER_SIZE = 32
@@ -30,12 +29,6 @@ def length(samples: int | Ints, from_rate: int | Ints, to_rate: int | Ints) -> I
     return np.where(from_rate == to_rate, samples, total)
 
 
-def resample(audio: Audio, from_rate: int, to_rate: int) -> Floats:
-    """Resample a clip that is not empty. A clip shorter than the filter is mirrored repeatedly."""
-    count = int(length(len(audio), from_rate, to_rate))
-    return polyphase.apply_filter(_make_filter(from_rate, to_rate), audio, count)
-
-
 def _bandwidth(from_rate: int | Ints, to_rate: int | Ints) -> Any:
     return np.minimum(to_rate * _CUTOFF / from_rate, 1.0)
 
@@ -45,7 +38,8 @@ def _taps(from_rate: int | Ints, to_rate: int | Ints) -> Any:
 
 
 @functools.lru_cache(maxsize=16)
-def _make_filter(from_rate: int, to_rate: int) -> PolyphaseFilter:
+def get_filter(from_rate: int, to_rate: int) -> PolyphaseFilter:
+    """Return the filter. It mirrors a clip's ends, repeatedly if the clip is short."""
     common = math.gcd(from_rate, to_rate)
     inputs, outputs = from_rate // common, to_rate // common
     taps, phases = int(_taps(from_rate, to_rate)), min(outputs, _MAX_PHASES)

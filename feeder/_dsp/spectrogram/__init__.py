@@ -5,6 +5,7 @@ through scipy.fft. Pre-emphasis and spectral subtraction are extra steps around 
 """
 
 import threading
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import NamedTuple, Protocol
 
@@ -13,8 +14,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 
 from feeder._core.arrays import Audio, Floats
 from feeder._core.once import once
-from feeder._dsp import waveform
-from feeder._dsp.arrays import PackedClips, check_row, pack_clip, to_float
+from feeder._dsp import transforms, waveform
+from feeder._dsp.arrays import NO_SCRATCH, PackedClips, Scratch, check_row, pack_clip, to_float
 from feeder._dsp.spectrogram import filters, tables
 from feeder._dsp.spectrogram.settings import MelSettings, SpectrumSettings
 from feeder._dsp.spectrogram.tables import IntOrArray, Postprocessing
@@ -40,6 +41,16 @@ class _StftTransform:
         """Compile the kernels or read them from the cache now, rather than in the first `write`."""
         _load_kernels()
         waveform.load_kernels()
+        if self.settings.preemphasis:
+            transforms.load_kernels()
+
+    def _emphasised(self, packed: PackedClips, scratch: Scratch) -> PackedClips:
+        """Return the clips after any pre-emphasis."""
+        if not self.settings.preemphasis:
+            return packed
+        packed = waveform.float_copy(packed, scratch)
+        transforms.preemphasise(packed, self.settings.preemphasis)
+        return packed
 
 
 class Spectrogram(_StftTransform):
@@ -57,22 +68,20 @@ class Spectrogram(_StftTransform):
         `audio` is 1-D: int16, or float32 with full scale 1.0. `out` is C-contiguous float32
         [bins, frames or more].
         """
-        frames = self.frames(audio.size)
-        check_row(out, (self.bins,), frames)
-        self._writer.write(audio, frames, out, pad)
+        check_row(out, (self.bins,), self.frames(audio.size))
+        self.write_rows(pack_clip(audio), out[None], pad=pad)
 
-    def write_rows(self, packed: PackedClips, out: Floats, *, pad: float = 0.0) -> None:
+    def write_rows(
+        self, packed: PackedClips, out: Floats, *, pad: float = 0.0, scratch: Scratch = NO_SCRATCH
+    ) -> None:
         """Do `write` for each clip and its row of `out`, in one native call where possible."""
-        if isinstance(self._writer, FusedStftWriter):
-            self._writer.write_rows(packed, (out, pad))
-            return
-        for clip, row in packed.clips():
-            self.write(clip, out[row], pad=pad)
+        self._writer.write_rows(self._emphasised(packed, scratch), (out, pad))
 
     def paired_with(self, other: "Spectrogram") -> "FusedStftWriter | None":
         """Return a writer that computes both spectrograms from one FFT, if they can share it."""
         can_share = (
             isinstance(self._writer, FusedStftWriter)
+            and not self.settings.preemphasis
             and self._postprocessing.squared == other._postprocessing.squared
             and all(
                 getattr(self.settings, name) == getattr(other.settings, name)
@@ -96,28 +105,32 @@ class Energy(_StftTransform):
 
     def write(self, audio: Audio, out: Floats, *, pad: float = 0.0) -> None:
         """Write as `Spectrogram.write` does, but to a 1-D `out` [frames or more]."""
-        frames = self.frames(audio.size)
-        check_row(out, (), frames)
-        self._writer.write(audio, frames, out[None], pad)
-        np.sqrt(np.maximum(out[:frames], _ENERGY_POWER_FLOOR), out=out[:frames])
+        check_row(out, (), self.frames(audio.size))
+        self.write_rows(pack_clip(audio), out[None], pad=pad)
+
+    def write_rows(
+        self, packed: PackedClips, out: Floats, *, pad: float = 0.0, scratch: Scratch = NO_SCRATCH
+    ) -> None:
+        """Do `write` for each clip and its row of `out`."""
+        self._writer.write_rows(self._emphasised(packed, scratch), (out[:, None], pad))
+        is_frame = np.arange(out.shape[1]) < self.frames(packed.lengths)[:, None]
+        energy = np.sqrt(np.maximum(out[packed.rows], _ENERGY_POWER_FLOOR))
+        out[packed.rows] = np.where(is_frame, energy, pad)
 
 
 class _StftWriter(Protocol):
-    """The interface of the classes that compute one clip's spectrogram into a padded array."""
+    """The interface of the classes that compute spectrograms into the rows of a padded array."""
 
-    def write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None: ...
+    def write_rows(self, packed: PackedClips, output: tuple[Floats, float], /) -> None: ...
 
 
 def _make_writer(settings: SpectrumSettings, postprocessing: Postprocessing) -> _StftWriter:
     """Choose the fastest writer. Mel settings are not read: `postprocessing` describes them."""
     stft = FusedStftWriter if tables.supports_fft_size(settings.n_fft) else _ScipyStftWriter
-    writer: _StftWriter
-    if settings.spectral_subtraction:
-        linear = stft(settings, tables.without_log(squared=False, bank=None))
-        writer = _SpectralSubtractionWriter(linear, settings, postprocessing)
-    else:
-        writer = stft(settings, postprocessing)
-    return _PreemphasisStftWriter(writer, settings.preemphasis) if settings.preemphasis else writer
+    if not settings.spectral_subtraction:
+        return stft(settings, postprocessing)
+    linear = stft(settings, tables.without_log(squared=False, bank=None))
+    return _SpectralSubtractionWriter(linear, settings, postprocessing)
 
 
 class FusedStftWriter:
@@ -133,9 +146,6 @@ class FusedStftWriter:
         self._mel_tables = [(tables.make_mel_bands(p.bank), p.scaling) for p in postprocessings]
         self._bins = [fft.bins if p.bank is None else len(p.bank) for p in postprocessings]
         self._local = _ThreadStftBuffers(framing, fft, any(p.bank is None for p in postprocessings))
-
-    def write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None:
-        self.write_rows(pack_clip(audio), (out[None], pad))
 
     def write_rows(self, packed: PackedClips, *outputs: tuple[Floats, float]) -> None:
         """Write every clip. Each output is an array [rows, bins, width] and its padding value."""
@@ -154,19 +164,37 @@ class _ThreadStftBuffers(threading.local):
         self.buffers = tables.make_buffers(framing, fft, is_linear)
 
 
-class _ScipyStftWriter:
+class _ClipStftWriter(ABC):
+    """The base class of the spectrogram writers that work on one clip at a time."""
+
+    def __init__(self, settings: SpectrumSettings) -> None:
+        self._framing = tables.make_frame_layout(settings)
+
+    def write_rows(self, packed: PackedClips, output: tuple[Floats, float], /) -> None:
+        out, pad = output
+        for audio, row in packed.clips():
+            frames = tables.count_frames(len(audio), self._framing)
+            check_row(out[row], out.shape[1:2], frames)
+            self._write(audio, frames, out[row], pad)
+
+    @abstractmethod
+    def _write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None: ...
+
+
+class _ScipyStftWriter(_ClipStftWriter):
     """Computes a spectrogram with scipy.fft, for FFT sizes that the kernel does not support."""
 
     def __init__(self, settings: SpectrumSettings, postprocessing: Postprocessing) -> None:
         from scipy.fft import rfft  # It is slow to import, and seldom needed.
 
+        super().__init__(settings)
         self._rfft = rfft
         self._settings = settings
         self._window = filters.window(settings).astype(np.float32)
         self._squared, bank, self._scaling = postprocessing
         self._bank = None if bank is None else bank.astype(np.float32)
 
-    def write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None:
+    def _write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None:
         samples = to_float(audio)
         if frames:
             framed = self._frame(samples)
@@ -193,18 +221,7 @@ class _ScipyStftWriter:
         return values if self._bank is None else self._bank @ values
 
 
-class _PreemphasisStftWriter:
-    """Wraps an `_StftWriter` to apply pre-emphasis to the audio before the STFT."""
-
-    def __init__(self, writer: _StftWriter, coefficient: float) -> None:
-        self._writer = writer
-        self._coefficient = coefficient
-
-    def write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None:
-        self._writer.write(waveform.preemphasise(audio, self._coefficient), frames, out, pad)
-
-
-class _SpectralSubtractionWriter:
+class _SpectralSubtractionWriter(_ClipStftWriter):
     """Computes a spectrogram in which a fraction of each bin's mean magnitude is subtracted.
 
     The mean needs the whole clip's magnitudes first, so this cannot be part of the kernel.
@@ -215,15 +232,16 @@ class _SpectralSubtractionWriter:
     ) -> None:
         from scipy.sparse import csr_array  # Unlike BLAS, it starts no threads of its own.
 
+        super().__init__(settings)
         self._linear = linear
         self._bins = settings.n_fft // 2 + 1
         self._fraction = settings.spectral_subtraction
         self._squared, bank, self._scaling = postprocessing
         self._bank = None if bank is None else csr_array(bank.astype(np.float32))
 
-    def write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None:
+    def _write(self, audio: Audio, frames: int, out: Floats, pad: float) -> None:
         values = np.empty((self._bins, frames), np.float32)
-        self._linear.write(audio, frames, values, pad)
+        self._linear.write_rows(pack_clip(audio), (values[None], pad))
         if frames:
             values -= self._fraction * values.mean(axis=1, keepdims=True)
             np.maximum(values, 0, out=values)

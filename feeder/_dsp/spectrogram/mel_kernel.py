@@ -62,10 +62,7 @@ def find_peak(out: Pointer, bins: Int, width: Int, frames: Int) -> FloatVector:
     for row in loop(0, bins):
         for i in loop(0, frames, LANES):
             peaks.set(peaks.get().at_least((out + row * width + i).load_first(frames - i)))
-    peak = peaks.get()
-    for distance in (2**n for n in range(LANES.bit_length() - 1)):
-        peak = peak.at_least(peak.shuffle(peak, [lane ^ distance for lane in range(LANES)]))
-    return peak
+    return peaks.get().reduce(FloatVector.at_least)
 
 
 @vector_code

@@ -114,6 +114,10 @@ class ArrayWithFallback(Feature):
         self._copy_shape_from(other)
         self._has_array = has_array
 
+    @property
+    def required_inputs(self) -> tuple[Feature, ...]:
+        return ()
+
     def lengths(self, examples: Examples) -> Ints:
         stored, computed = (feature.lengths(examples) for feature in self.inputs)
         return np.where(stored == MISSING, computed, stored)

@@ -104,6 +104,11 @@ class FunctionFeature(Feature):
     def has_known_length(self) -> bool:
         return False
 
+    @property
+    def required_inputs(self) -> tuple[Feature, ...]:
+        """The function may need only a part of its inputs."""
+        return ()
+
     def lengths(self, examples: Examples) -> Ints:
         """An estimate, to reserve memory by: the length of its first input, or of the audio."""
         if not self.inputs:
@@ -125,9 +130,6 @@ class FunctionFeature(Feature):
                 "Where that only marks a gap, such as an unvoiced frame, return a finite number."
             )
         return values
-
-    def preload(self, example: Example, span: tuple[int, int] | None = None) -> None:
-        """Read nothing, because the function may need only a part of its inputs."""
 
     def version(self) -> str:
         return self._call.code.source_version

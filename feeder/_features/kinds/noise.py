@@ -1,11 +1,10 @@
 """The `noise` kind of field."""
 
-import numpy as np
-
 from feeder._core.arrays import Floats
 from feeder._core.errors import SettingsError
+from feeder._dsp import transforms
 from feeder._features.base import Feature
-from feeder._features.examples import Example
+from feeder._features.examples import Examples
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.kinds.array import PlaceholderArray
 from feeder._features.settings import (
@@ -46,5 +45,8 @@ class NoiseFeature(PlaceholderArray):
     def __init__(self, name: str) -> None:
         self._name = name
 
-    def sample(self, example: Example, shape: tuple[int, ...]) -> Floats:
-        return example.generator(self._name).standard_normal(shape, np.float32)
+    def sample(self, examples: Examples, shape: tuple[int, ...]) -> Floats:
+        return transforms.normal(examples.seeds(self._name), shape)
+
+    def warm_up(self) -> None:
+        transforms.load_kernels()

@@ -6,10 +6,11 @@ from msgspec import Struct
 
 from feeder._core.arrays import Audio, Floats
 from feeder._dsp import pitch
+from feeder._dsp.arrays import PackedClips, Scratch
 from feeder._dsp.pitch import PitchSettings
 from feeder._dsp.spectrogram import Spectrogram
 from feeder._dsp.spectrogram.settings import SpectrumSettings
-from feeder._features.base import Feature
+from feeder._features.base import Feature, Output
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.kinds.energy import averaged
 from feeder._features.kinds.spectrogram import StftFeature, stft_input
@@ -73,7 +74,12 @@ class PitchFeature(StftFeature):
         self._tracking = tracking
         self._fill_unvoiced = fill
 
-    def fill(self, audio: Audio, row: Floats, pad: float) -> None:
+    def fill_rows(self, clips: PackedClips, output: Output, scratch: Scratch) -> None:
+        rows, pad = output
+        for audio, row in clips.clips():
+            self._fill(audio, rows[row], pad)
+
+    def _fill(self, audio: Audio, row: Floats, pad: float) -> None:
         spectrum, frames = self.spectrum, self._count_frames(len(audio))
         row[frames:] = pad
         row[:frames] = pitch.track_pitch(

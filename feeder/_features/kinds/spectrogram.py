@@ -6,10 +6,10 @@ from typing import Any, ClassVar
 from msgspec import Struct
 from msgspec.structs import asdict
 
-from feeder._core.arrays import Audio, Floats, Ints
+from feeder._core.arrays import Ints
 from feeder._core.errors import SettingsError
 from feeder._core.settings import SettingsTable, suggest
-from feeder._dsp.arrays import PackedClips
+from feeder._dsp.arrays import PackedClips, Scratch
 from feeder._dsp.spectrogram import Energy, Spectrogram
 from feeder._dsp.spectrogram.filters import faintest_noise
 from feeder._dsp.spectrogram.settings import PRESETS, MelSettings, SpectrumSettings
@@ -106,8 +106,8 @@ class StftFeature(SignalFeature):
     def frames(self, samples: Ints) -> Ints:
         return self._transform.frames(samples)
 
-    def fill(self, audio: Audio, row: Floats, pad: float) -> None:
-        self._transform.write(audio, row, pad=pad)
+    def fill_rows(self, clips: PackedClips, output: Output, scratch: Scratch) -> None:
+        self._transform.write_rows(clips, output[0], pad=output[1], scratch=scratch)
 
     def warm_up(self) -> None:
         self._transform.warm_up()
@@ -125,15 +125,16 @@ class SpectrogramFeature(StftFeature):
         self.settings = (_MEL_TAG if isinstance(settings, MelSettings) else _LINEAR_TAG, settings)
         self._spectrogram = transform
 
-    def fill_rows(self, packed: PackedClips, output: Output) -> None:
-        self._spectrogram.write_rows(packed, output[0], pad=output[1])
-
-    def paired_with(self, other: Feature) -> Callable[[PackedClips, Output, Output], None] | None:
+    def paired_with(
+        self, other: Feature
+    ) -> Callable[[PackedClips, Output, Output, Scratch], None] | None:
         """A `fill_rows` that writes both spectrograms from one FFT, if they can share it."""
         if not isinstance(other, SpectrogramFeature):
             return None
         pair = self._spectrogram.paired_with(other._spectrogram)
-        return pair.write_rows if pair else None
+        if pair is None:
+            return None
+        return lambda clips, own, others, _: pair.write_rows(clips, own, others)
 
 
 def stft_input(graph: FeatureGraph, spec: FieldSpec) -> tuple[Feature, SpectrumSettings]:

@@ -7,11 +7,11 @@ import numpy as np
 from msgspec import Struct
 from msgspec.structs import replace
 
-from feeder._core.arrays import Audio, Floats, Ints
+from feeder._core.arrays import Floats, Ints
 from feeder._core.errors import SettingsError
 from feeder._core.settings import SettingsTable
-from feeder._dsp.arrays import PackedClips
-from feeder._dsp.waveform import write_waveform, write_waveforms
+from feeder._dsp.arrays import PackedClips, Scratch
+from feeder._dsp.waveform import load_kernels, write_waveforms
 from feeder._features.audio import ClipAudio
 from feeder._features.base import Feature, Output, SignalFeature
 from feeder._features.examples import ClipTable, Example
@@ -89,11 +89,8 @@ class WaveformFeature(SignalFeature):
     def frames(self, samples: Ints) -> Ints:
         return samples
 
-    def fill(self, audio: Audio, row: Floats, pad: float) -> None:
-        write_waveform(audio, row, pad=pad)
-
-    def fill_rows(self, packed: PackedClips, output: Output) -> None:
-        write_waveforms(packed, *output)
+    def fill_rows(self, clips: PackedClips, output: Output, scratch: Scratch) -> None:
+        write_waveforms(clips, *output)
 
     def get_slice(self, example: Example, start: int, stop: int) -> Floats:
         return self.from_audio(self.samples.get_slice(example, start, stop))
@@ -102,7 +99,7 @@ class WaveformFeature(SignalFeature):
         self.samples.preload(example, span)
 
     def warm_up(self) -> None:
-        write_waveform(np.zeros(1, np.int16), np.empty(1, np.float32))
+        load_kernels()
 
     def as_samples(self) -> Feature:
         return self.samples

@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feeder._collate.crops import padded_slice
 from feeder._core.arrays import Floats, Ints
 from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
@@ -62,7 +61,7 @@ def _audio_of(
     )
     start, stop = (round(time * rate) for time in span)
     fill = None if crop.short_clips == "reflect" else 0
-    return RowAudio(to_float(padded_slice(feature, example, start, stop, length, fill)), rate)
+    return RowAudio(to_float(feature.get_padded_slice(example, (start, stop), length, fill)), rate)
 
 
 def _audio_sources(preview: BatchPreview, example: Example) -> Iterator[Feature]:

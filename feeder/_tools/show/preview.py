@@ -10,7 +10,7 @@ from feeder._collate.builder import BatchBuilder, BatchOptions
 from feeder._collate.fields import PaddedField
 from feeder._core.errors import SettingsError
 from feeder._core.stopwatch import Stopwatch
-from feeder._features.examples import Example
+from feeder._features.examples import Chunk, Example
 from feeder._stream.stream import BatchJob, BuiltBatch, Stream
 from feeder._wire.limits import MAX_BATCH_BYTES
 
@@ -37,9 +37,8 @@ class BatchPreview:
     def example(self, row: int) -> Example:
         """Returns a row's example, which recomputes any feature with the same random numbers."""
         example_row = self._example_rows[row]
-        return Example(
-            self.examples, example_row, int(self.examples.clips[example_row]), Stopwatch()
-        )
+        chunk = Chunk(self.examples, slice(example_row, example_row + 1), Stopwatch())
+        return Example(chunk, example_row)
 
     def row_values(self, name: str, row: int) -> NDArray[Any]:
         """Returns one row of a field with time as the last axis, with context but no padding."""

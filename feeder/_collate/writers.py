@@ -1,0 +1,237 @@
+"""Writes features into the padded arrays of a batch. A stream chooses its writers once."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._collate.crops import Cropper
+from feeder._collate.fields import PaddedField
+from feeder._collate.planner import BatchPlan, BatchPlanGroup
+from feeder._core.arrays import Floats, Ints
+from feeder._dsp.arrays import PackedClips
+from feeder._dsp.waveform import copy_frames, copy_rows
+from feeder._features.base import Feature
+from feeder._features.examples import Chunk, CropSpans, Example
+from feeder._features.kinds.noise import NoiseFeature
+from feeder._features.kinds.spectrogram import SpectrogramFeature
+from feeder._features.kinds.tokens import TokensFeature
+
+# Each padded field's array, as [rows, ..., time]. It starts uninitialised.
+Rows = Mapping[str, NDArray[Any]]
+
+
+class Writer:
+    """The base of the classes that fill the arrays of one or more padded fields."""
+
+    def scratch_bytes(self, group: BatchPlanGroup) -> Ints | int:
+        """About how much memory `write_chunk` takes for each example."""
+        return 0
+
+    def preload(self, example: Example, plan: BatchPlan) -> None:
+        """Read, but do not compute, what `write_chunk` will need."""
+
+    def write_chunk(self, chunk: Chunk, plan: BatchPlan, rows: Rows) -> None:
+        """Write the rows of one chunk."""
+
+    def finish(self, plan: BatchPlan, rows: Rows) -> None:
+        """Write what is done for the whole batch at once, after its last chunk."""
+
+
+def make_writers(fields: Mapping[str, PaddedField], cropper: Cropper | None) -> list[Writer]:
+    writers: list[Writer] = []
+    by_source: dict[tuple[Feature, Cropper | None], list[PaddedField]] = {}
+    for field in fields.values():
+        feature, own_cropper = field.feature, cropper if field.cropped else None
+        if field.computed:
+            by_source.setdefault((field.crop_source, own_cropper), []).append(field)
+        elif isinstance(feature, NoiseFeature):
+            writers.append(NoiseWriter(field.name, feature))
+        elif isinstance(feature, TokensFeature) and feature.is_text and field.keeps_length:
+            writers.append(TextWriter(field, feature))
+        else:
+            writers.append(CopyWriter(field, own_cropper))
+    return [*(SignalWriter(own, *key) for key, own in by_source.items()), *writers]
+
+
+class SignalWriter(Writer):
+    """Computes the waveforms and spectrograms that come from one source of samples.
+
+    The kernels write straight into the batch. For a field with another type, other axes or another
+    length, they write into scratch memory, from which the chunk is copied.
+    """
+
+    def __init__(self, fields: list[PaddedField], source: Feature, cropper: Cropper | None) -> None:
+        self._source = source
+        self._cropper = cropper
+        self._name = fields[0].name  # All the fields take the same span of the source.
+        self._passes = list(_passes(fields))
+        self._staged = {
+            field.name: field
+            for field in fields
+            if field.dtype != np.float32
+            or not field.keeps_length
+            or (field.output.time_first and field.feature.inner_shape)
+        }
+
+    def scratch_bytes(self, group: BatchPlanGroup) -> Ints:
+        nbytes = self._source.scratch_bytes(group.examples, self._crop(group))
+        for name, field in self._staged.items():
+            nbytes = (
+                nbytes + 4 * math.prod(field.feature.inner_shape or ()) * group.spans[name].lengths
+            )
+        return nbytes
+
+    def preload(self, example: Example, plan: BatchPlan) -> None:
+        if crop := self._crop(plan.group):
+            self._source.preload_crop(example, crop)
+        else:
+            self._source.preload(example)
+
+    def write_chunk(self, chunk: Chunk, plan: BatchPlan, rows: Rows) -> None:
+        parts = self._source.get_clips(chunk, self._crop(plan.group))
+        for fill, fields in self._passes:
+            if self._staged and any(field.name in self._staged for field in fields):
+                self._write_staged(fill, fields, parts, chunk, plan, rows)
+                continue
+            outputs = [(rows[field.name], field.pad) for field in fields]
+            for clips in parts:
+                if plan.group.is_sorted:
+                    clips = clips.with_rows(plan.positions[clips.rows])
+                fill(clips, *outputs, chunk.scratch)
+
+    def finish(self, plan: BatchPlan, rows: Rows) -> None:
+        for name, field in self._staged.items():
+            # A row may have been cut, and float32 may not hold the padding of a wider type.
+            if not field.keeps_length or float(np.float32(field.pad)) != field.pad:
+                out, context = rows[name], field.padding.context
+                lengths = plan.lengths(name)[plan.order].reshape(-1, *[1] * (out.ndim - 1))
+                columns = np.arange(out.shape[-1]) - context
+                np.copyto(out, field.pad, "unsafe", where=(columns < 0) | (columns >= lengths))
+
+    def _write_staged(
+        self,
+        fill: Callable[..., None],
+        fields: list[PaddedField],
+        parts: list[PackedClips],
+        chunk: Chunk,
+        plan: BatchPlan,
+        rows: Rows,
+    ) -> None:
+        staging = [_staging_array(field, chunk, plan) for field in fields]
+        outputs = [(array, field.pad) for array, field in zip(staging, fields, strict=True)]
+        for clips in parts:
+            fill(clips.with_rows(clips.rows - chunk.rows.start), *outputs, chunk.scratch)
+        for array, field in zip(staging, fields, strict=True):
+            context, width = field.padding.context, plan.widths[field.name]
+            out = rows[field.name][..., context : context + width]
+            copy_rows(array[..., :width], out, plan.positions[chunk.rows])
+
+    def _crop(self, group: BatchPlanGroup) -> CropSpans | None:
+        if self._cropper is None:
+            return None
+        crop: CropSpans | None = group.cache.get(self)
+        if crop is None:
+            full_sizes, starts, sizes, _ = group.spans[self._name]
+            reflects = self._cropper.short_clips == "reflect"
+            new = CropSpans(group.examples, starts, starts + sizes, full_sizes, reflects)
+            crop = group.cache.setdefault(self, new)
+        return crop
+
+
+class CopyWriter(Writer):
+    """Copies values that come one clip at a time: from a corpus, the store or a function."""
+
+    def __init__(self, field: PaddedField, cropper: Cropper | None) -> None:
+        self._field = field
+        self._is_cropped = cropper is not None
+        self._fill = None if cropper and cropper.short_clips == "reflect" else field.pad
+
+    def preload(self, example: Example, plan: BatchPlan) -> None:
+        (start, stop), full_size = self._span(example, plan)
+        is_inside = self._is_cropped and start >= 0 and stop <= full_size
+        self._field.feature.preload(example, (start, stop) if is_inside else None)
+
+    def write_chunk(self, chunk: Chunk, plan: BatchPlan, rows: Rows) -> None:
+        field, out = self._field, rows[self._field.name]
+        positions, lengths = plan.positions.tolist(), plan.lengths(field.name).tolist()
+
+        def write(example: Example) -> None:
+            if self._is_cropped:
+                span, full_size = self._span(example, plan)
+                values = field.feature.get_padded_slice(
+                    example, span, full_size, self._fill, out.dtype
+                )
+                first = 0
+            else:
+                values = field.feature.get(example)[..., : lengths[example.row]]
+                first = field.padding.context
+            row = out[positions[example.row]]
+            row[..., :first] = field.pad
+            copy_frames(values, row, first)
+            row[..., first + values.shape[-1] :] = field.pad
+
+        chunk.map(write)
+
+    def _span(self, example: Example, plan: BatchPlan) -> tuple[tuple[int, int], int]:
+        """The example's crop with its context, and its full size."""
+        spans, row = plan.group.spans[self._field.name], plan.rows.start + example.row
+        start, context = spans.starts.item(row), self._field.padding.context
+        stop = start + spans.lengths.item(row) + context
+        return (start - context, stop), spans.full_sizes.item(row)
+
+
+class TextWriter(Writer):
+    """Writes the tokens of the clips' texts, which the index holds."""
+
+    def __init__(self, field: PaddedField, feature: TokensFeature) -> None:
+        self._field = field
+        self._feature = feature
+
+    def finish(self, plan: BatchPlan, rows: Rows) -> None:
+        field, examples = self._field, plan.examples
+        self._feature.fill_all(
+            examples.table, examples.clips[plan.order], rows[field.name], field.pad
+        )
+
+
+class NoiseWriter(Writer):
+    """Fills a `noise` field with Gaussian noise."""
+
+    def __init__(self, name: str, feature: NoiseFeature) -> None:
+        self._name = name
+        self._feature = feature
+
+    def finish(self, plan: BatchPlan, rows: Rows) -> None:
+        out = rows[self._name]
+        out[plan.positions] = self._feature.sample(plan.examples, out.shape[1:])
+
+
+def _staging_array(field: PaddedField, chunk: Chunk, plan: BatchPlan) -> Floats:
+    """An array for a chunk's values before they are cut to the batch's width."""
+    assert field.computed is not None
+    width = plan.widths[field.name]
+    if not field.keeps_length:
+        sizes = plan.spans(field.name).sizes[chunk.rows]
+        width = max(width, int(field.computed.frames(sizes).max()))
+    shape = (len(chunk), *field.computed.inner_shape, width)
+    return chunk.scratch.floats(math.prod(shape)).reshape(shape)
+
+
+def _passes(fields: list[PaddedField]) -> Iterator[tuple[Callable[..., None], list[PaddedField]]]:
+    """Each pass over the samples, with the fields that it writes: two, if they share an FFT."""
+    fields = list(fields)
+    while fields:
+        field = fields.pop(0)
+        feature = field.computed
+        assert feature is not None
+        for other in fields:
+            both = isinstance(feature, SpectrogramFeature) and feature.paired_with(other.feature)
+            if both:
+                fields.remove(other)
+                yield both, [field, other]
+                break
+        else:
+            yield feature.fill_rows, [field]
