@@ -294,6 +294,12 @@ class TransformedAudio(AudioFeature):
         transforms.load_kernels()
 
 
+def give_audio(example: Example, samples: Audio) -> None:
+    """Make the features of an example use these samples, so that they do not read its clip."""
+    rate = example.table.sample_rates.item(example.clip)
+    example.alone().cache[ClipAudio, None] = [(rate, pack_clip(samples, example.row))]
+
+
 def _whole_clips(group: Examples) -> _SpanReader:
     def plan() -> _SpanReader:
         frames = group.table.frames[group.clips]

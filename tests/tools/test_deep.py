@@ -127,6 +127,26 @@ def test_mean_and_std_are_of_the_served_values_less_padding(feeder, config, daem
     assert reported[field] == pytest.approx({"mean": values.mean(), "std": values.std()})
 
 
+def test_statistics_follow_each_fields_resampler_and_transforms(feeder, here, tmp_path):
+    for number in range(3):
+        folder = save(
+            tmp_path / f"clips/{number}.wav", np.r_[np.zeros(RATE), noise(1 + number)]
+        ).parent
+    wav = {"kind": "waveform", "sample_rate": 11025}
+    fields = {name: wav | {"resampler": name} for name in ("soxr", "torchaudio", "ffmpeg")}
+    fields["trimmed"] = wav | {"transforms": [{"kind": "trim"}, {"kind": "gain", "peak": 0.9}]}
+    noisy = wav | {"transforms": [{"kind": "noise", "snr_db": 3}]}
+    config = write_config(here, folder, train={"fields": fields | {"noisy": noisy}})
+    reported = feeder("check", config, "--deep", "--json").json["streams"]["train"]["features"]
+    assert reported.keys() == fields.keys()
+    assert len({round(each["std"], 4) for each in reported.values()}) == len(fields)
+    with numpy_loader(config) as loader:
+        batches = list(loader)
+    for name in fields:
+        rows = [r[:n] for b in batches for r, n in zip(b[name], b[f"{name}_lengths"], strict=True)]
+        assert reported[name]["std"] == pytest.approx(np.concatenate(rows).std(), rel=1e-5)
+
+
 def test_a_long_recording_is_read_in_chunks_and_to_its_end(feeder, here, tmp_path, monkeypatch):
     samples = np.r_[noise(129), np.sign(noise(1))]
     folder = save(tmp_path / "long/talk.wav", samples).parent

@@ -7,16 +7,18 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._core.arrays import Audio, Mask
+from feeder._core.arrays import Mask
 from feeder._core.errors import DataError
+from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.index.index import CorpusIndex
-from feeder._dsp.resampling import resample
-from feeder._features.audio import ClipAudio
+from feeder._features.audio import AudioFeature, ClipAudio, give_audio
 from feeder._features.base import Feature
+from feeder._features.examples import Example, Examples
 from feeder._features.kinds.spectrogram import SpectrogramFeature
 from feeder._features.kinds.waveform import WaveformFeature
 from feeder._features.stored import StoredFeature
 from feeder._stream.catalog import ProgressDisplay
+from feeder._stream.clips import StreamClipTable, StreamCorpus
 from feeder._stream.stream import Stream
 from feeder._tools.check.scan import CheckedCorpus, CheckedStream, ConfigScan
 from feeder._tools.chunks import (
@@ -59,6 +61,7 @@ class DeepScan:
         self.stats = np.zeros(count, _CLIP_STATS_DTYPE)
         # Streams often have a feature in common. It is computed once, for the rows of them all.
         self._features: dict[Hashable, tuple[MeasuredFeature, Mask]] = {}
+        self._table = StreamClipTable([StreamCorpus(corpus.name, corpus.index)], [], [])
         for checked in streams:
             for feature in measured_features(checked.stream).values():
                 _, rows = self._features.setdefault(_key(feature), (feature, np.zeros(count, bool)))
@@ -69,7 +72,7 @@ class DeepScan:
         """Several threads may call this at once, each for different rows."""
         features = [feature for feature, rows in self._features.values() if rows[row]]
         try:
-            self.stats[row], moments = _measure_clip(self.corpus.index, row, features)
+            self.stats[row], moments = _measure_clip(self._table, row, features)
         except DataError as error:
             self.errors[row] = str(error)
             return
@@ -98,13 +101,14 @@ def decode_all(scan: ConfigScan, display: ProgressDisplay) -> dict[str, DeepScan
 
 
 def measured_features(stream: Stream) -> dict[str, MeasuredFeature]:
-    """Returns the waveform and spectrogram fields that come straight from a clip's own audio."""
+    """Returns the waveform and spectrogram fields of a clip's own audio, unless they are random."""
     builder, measured = stream.builder, {}
     for name, field in builder.features.items():
         feature = _without_store(field)
         if name in builder.fields and isinstance(feature, WaveformFeature | SpectrogramFeature):
-            audio = _without_store(feature.samples)
-            if isinstance(audio, ClipAudio) and not audio.column:
+            stages = list(_without_store(feature.samples).walk())
+            is_own = isinstance(stages[-1], ClipAudio) and not stages[-1].column
+            if is_own and all(isinstance(s, AudioFeature) and not s.is_random for s in stages):
                 measured[name] = feature
     return measured
 
@@ -116,8 +120,9 @@ def mean_and_std(moments: Moments) -> tuple[float, float]:
 
 
 def _measure_clip(
-    index: CorpusIndex, row: int, features: list[MeasuredFeature]
+    table: StreamClipTable, row: int, features: list[MeasuredFeature]
 ) -> tuple[ClipStats, Moments]:
+    index = table.corpora[0].index
     arrays_digest = _hash_arrays(index, row)
     moments = np.zeros((len(features), 3))
     if not index.has_audio:
@@ -129,7 +134,9 @@ def _measure_clip(
         hasher.update(chunk.data)
         chunk_levels.append(frame_levels(chunk, rate))
         full_scale += int(np.count_nonzero(np.abs(chunk) >= FULL_SCALE))
-        moments += _feature_moments(features, chunk, rate)
+        (example,) = Examples(table, np.array([row])).iterate(Stopwatch())
+        give_audio(example, chunk)
+        moments += _feature_moments(features, example)
     if not np.isfinite(moments).all():
         raise DataError("Its features are not finite: the samples are far beyond full scale.")
     levels = np.concatenate(chunk_levels)
@@ -138,13 +145,11 @@ def _measure_clip(
     return ClipStats(int.from_bytes(hasher.digest(), "little"), peak, quiet, full_scale), moments
 
 
-def _feature_moments(features: list[MeasuredFeature], samples: Audio, sample_rate: int) -> Moments:
+def _feature_moments(features: list[MeasuredFeature], example: Example) -> Moments:
     """Returns [features, 3], of the values that the daemon would serve, without padding."""
-    rates = {feature.sample_rate or sample_rate for feature in features} - {sample_rate}
-    resampled = {rate: resample(samples, sample_rate, rate) for rate in rates}
     moments = np.zeros((len(features), 3))
     for number, feature in enumerate(features):
-        values = feature.from_audio(resampled.get(feature.sample_rate or sample_rate, samples))
+        values = feature.from_audio(_without_store(feature.samples).get(example))
         squares = np.square(values, dtype=np.float64)
         moments[number] = values.size, values.sum(dtype=np.float64), squares.sum()
     return moments
@@ -172,4 +177,4 @@ def _without_store(feature: Feature) -> Feature:
 
 def _key(feature: MeasuredFeature) -> Hashable:
     """Features with equal keys compute equal values."""
-    return feature.settings, feature.sample_rate
+    return feature.settings, *(stage.settings for stage in _without_store(feature.samples).walk())
