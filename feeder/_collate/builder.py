@@ -184,7 +184,7 @@ class BatchBuilder:
                 writer.write_chunk(chunk, plan, rows)
             for name, stacked_field in self._stacked.items():
                 stacked[name] += chunk.map(stacked_field.feature.get)
-            chunk.cache.clear()
+            chunk.clear()
         for writer in self._writers:
             writer.finish(plan, rows)
         if self._masked and plan.examples.rng:

@@ -149,21 +149,26 @@ class Chunk:
     they allocate from `scratch` is valid only until the next chunk begins.
     """
 
-    __slots__ = ("cache", "examples", "rows", "scratch", "stopwatch")
+    __slots__ = ("cache", "example_caches", "examples", "rows", "scratch", "stopwatch")
 
     def __init__(self, examples: Examples, rows: slice, stopwatch: Stopwatch) -> None:
         self.examples = examples
         self.rows = rows
         self.stopwatch = stopwatch
         self.scratch = NO_SCRATCH
-        # What the fields share. The cache of each example is in it, under its row.
+        # What the fields share, for the whole chunk and for each of its rows.
         self.cache: dict[Hashable, Any] = {}
+        self.example_caches: dict[int, dict[Hashable, Any]] = {}
 
     def __len__(self) -> int:
         return int(self.rows.stop - self.rows.start)
 
     def __iter__(self) -> Iterator["Example"]:
         return (Example(self, row) for row in range(self.rows.start, self.rows.stop))
+
+    def clear(self) -> None:
+        self.cache.clear()
+        self.example_caches.clear()
 
     def rows_after(self, offset: int) -> slice:
         """These rows in an array that begins at this position of the examples' group."""
@@ -192,7 +197,7 @@ class Example:
         self.table = chunk.examples.table
         self.row = row
         self.clip: int = chunk.examples.clips.item(row)
-        self.cache: dict[Hashable, Any] = chunk.cache.setdefault(row, {})
+        self.cache: dict[Hashable, Any] = chunk.example_caches.setdefault(row, {})
 
     @property
     def stopwatch(self) -> Stopwatch:
@@ -209,6 +214,7 @@ class Example:
             return self.chunk
         chunk = Chunk(self.chunk.examples, slice(self.row, self.row + 1), self.stopwatch)
         chunk.cache = self.cache.setdefault(Chunk, {})
+        chunk.example_caches = self.chunk.example_caches
         return chunk
 
     def generator(self, purpose: str, per_draw: bool = True) -> np.random.Generator:

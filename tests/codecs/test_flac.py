@@ -163,8 +163,9 @@ def test_streams_of_several_block_sizes_are_decoded_together_and_only_within_bou
     for number, file in enumerate(files):
         streams.append((start, len(file), rate, len(samples), number * len(samples)))
         start += len(file) + FLAC_SLACK_BYTES
-    streams, out = flac.stream_table(*np.array(streams).T), np.zeros(3 * len(samples), np.int16)
-    assert flac.decode_all(data, streams, out)
+    streams, out = np.array(streams), np.zeros(3 * len(samples), np.int16)
+    decode_streams = flac._load_decoder()
+    assert decode_streams(data, streams, out).all()
     np.testing.assert_array_equal(out, np.tile(samples, 3))
-    assert not flac.decode_all(data[:-1], streams, out)
-    assert not flac.decode_all(data, streams, out[:-1])
+    assert decode_streams(data[:-1], streams, out).tolist() == [True, True, False]
+    assert decode_streams(data, streams, out[:-1]).tolist() == [True, True, False]

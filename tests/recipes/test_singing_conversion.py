@@ -108,7 +108,8 @@ def test_short_songs_and_fetched_ones_are_not_mixed(tmp_path, songs):
     stored_start(song, batch["wav"][0], batch["mel"][0], batch["pitch"][0])
 
 
-def test_mixup_reads_only_its_stretches(songs):
+def test_mixup_reads_only_its_stretches(songs, monkeypatch):
+    monkeypatch.setattr("feeder._collate.read_ahead._SLOW", np.inf)
     stream = open_stream(songs[0], "singing-conversion", fields=mixup(share=1), repeat=1)
     assert bytes_read(lambda: epoch(stream)) / 4 == pytest.approx(2 * 200 * 4 * (HOP + 1), rel=0.01)
 

@@ -28,6 +28,7 @@ FUNCTIONS = [
     "feeder.recipes._singing_conversion:choose",
     "feeder.recipes._singing_conversion:mel",
     "feeder.recipes._singing_conversion:mix",
+    "feeder.recipes._sovits_s1:rename_lengths",
     "feeder.recipes._sovits:first_third",
     "feeder.recipes._sovits:phones",
     "feeder.recipes._sovits:slice_clip",
