@@ -36,7 +36,7 @@ Value = NDArray[Any] | list[str] | list[NDArray[Any]]
 Values = dict[str, Value]
 
 # Smaller chunks need more Python for each batch, and larger ones leave the processor's cache.
-_CHUNK_BYTES = 6 * 2**20
+_CHUNK_BYTES = 16 * 2**20
 
 _thread_local = threading.local()
 

@@ -29,9 +29,10 @@ _WORD, _NO_SPARE = _U(2**32 - 1), _U(2**32)
 _POOL_HASH, _STATE_HASH = (_U(0x43B0D7E5), _U(0x931E8875)), (_U(0x8B51F9DD), _U(0x58F38DED))
 _MIX_LEFT, _MIX_RIGHT = _U(0xCA01F9DD), _U(0x4973F715)
 
-_LIMITS, _WIDTHS, _HEIGHTS = ziggurat.ki_float, ziggurat.wi_float, ziggurat.fi_float
+# Of 32 random bits, the lowest 8 choose a layer, the next is the sign, and the others are the size.
+_LIMITS = np.tile(ziggurat.ki_float.astype(np.uint64) << _U(9), 2)
+_WIDTHS, _HEIGHTS = np.concatenate([ziggurat.wi_float, -ziggurat.wi_float]), ziggurat.fi_float
 _TAIL, _TAIL_INVERSE = ziggurat.ziggurat_nor_r_f, ziggurat.ziggurat_nor_inv_r_f
-_SIGNS = np.array([1, -1], np.float32)  # A branch on the sign would be mispredicted half the time.
 
 
 def _multiply_add(context: Any, a: Any, b: Any, c: Any) -> Any:
@@ -102,13 +103,20 @@ def fill_normal(state: RandomState, out: Any) -> RandomState:
     """Fill a float32 array from the standard normal distribution, by the ziggurat method."""
     done = 0
     while done < len(out):
+        # Nearly every output of the generator gives two values at once.
+        while state[2] == _NO_SPARE and done + 2 < len(out):
+            next_state, bits = _next_64(state)
+            first, second = bits & _WORD, bits >> _U(32)
+            if not _is_accepted(first) & _is_accepted(second):
+                break
+            out[_U(done)], out[_U(done + 1)] = _candidate(first), _candidate(second)
+            state, done = next_state, done + 2
         state, bits = _next_32(state)
-        layer, size = bits & _U(255), np.int64(bits >> _U(9))
-        value = np.float32(size) * _WIDTHS[layer] * _SIGNS[bits >> _U(8) & _U(1)]
-        if size >= _LIMITS[layer]:
+        layer, value = bits & _U(255), _candidate(bits)
+        if not _is_accepted(bits):
             if layer == 0:
                 state, value = _normal_tail(state)
-                value *= _SIGNS[size >> 8 & 1]
+                value = -value if bits >> _U(17) & _U(1) else value
             else:
                 state, height = _random_float32(state)
                 height = (_HEIGHTS[layer - _U(1)] - _HEIGHTS[layer]) * height + _HEIGHTS[layer]
@@ -117,6 +125,16 @@ def fill_normal(state: RandomState, out: Any) -> RandomState:
         out[_U(done)] = value
         done += 1
     return state
+
+
+@native
+def _candidate(bits: Any) -> Any:
+    return np.float32(np.int64(bits >> _U(9))) * _WIDTHS[bits & _U(511)]
+
+
+@native
+def _is_accepted(bits: Any) -> Any:
+    return bits < _LIMITS[bits & _U(511)]
 
 
 @native
