@@ -17,14 +17,15 @@ from feeder._collate.planner import BatchPlan, BatchPlanGroup, BatchPlanner
 from feeder._collate.read_ahead import ReadAhead
 from feeder._collate.writers import make_writers
 from feeder._core.arrays import Ints, Mask
-from feeder._core.errors import SettingsError
+from feeder._core.errors import FeederError
 from feeder._core.stopwatch import Stopwatch
-from feeder._core.user_code import UserCode
 from feeder._dsp import transforms
 from feeder._dsp.arrays import Scratch
 from feeder._features.base import MISSING, Feature, ValueField
 from feeder._features.examples import Chunk, ClipTable, Example, Examples, naming_clip_in_errors
 from feeder._features.stored import StoredFeature
+from feeder._functions.calls import call_batch_function
+from feeder._functions.function import Call, UserFunction
 from feeder._sampling.rng import RngPurpose
 from feeder._wire.frames import DTYPE_NAMES
 
@@ -47,7 +48,7 @@ class BatchOptions:
 
     crop: Cropper | None
     sort_by: str | None
-    function: UserCode | None
+    function: UserFunction | None
     order: tuple[str | bool, ...] | None
 
 
@@ -276,25 +277,12 @@ def _in_order(values: NDArray[Any] | list[str], order: Ints) -> Value:
     return [values[row] for row in order.tolist()] if isinstance(values, list) else values[order]
 
 
-def _call_batch_function(code: UserCode, values: Values, examples: Examples) -> Values:
+def _call_batch_function(code: UserFunction, values: Values, examples: Examples) -> Values:
     seed = int(examples.rng.per_row(RngPurpose.BATCH_FUNCTION)[0]) if examples.rng else 0
-    result = code.call(values, np.random.default_rng(seed))
-    result = values if result is None else result
-    if not isinstance(result, Mapping):
-        raise SettingsError(f"{code.reference} must change the batch, or return a dict of fields.")
-    for name, value in result.items():
-        if not isinstance(name, str) or not _can_be_sent(value):
-            raise SettingsError(
-                f"{code.reference} left {value!r:.60} in `{name}`. A field is a NumPy array of "
-                "numbers with at least one axis, a list of such arrays, or a list of strings."
-            )
-    return dict(result)
-
-
-def _can_be_sent(value: object) -> bool:
-    def is_array(each: object) -> bool:
-        return isinstance(each, np.ndarray) and each.ndim > 0 and each.dtype.name in DTYPE_NAMES
-
-    if isinstance(value, list):
-        return all(isinstance(each, str) for each in value) or all(map(is_array, value))
-    return is_array(value)
+    try:
+        return code.run(call_batch_function, [Call((values, seed, DTYPE_NAMES))])[0]
+    except FeederError as error:
+        if type(error) is not FeederError:  # a mistake in the settings, or the function's own words
+            raise
+        ids = ", ".join(map(repr, examples.table.ids(examples.clips)))
+        raise FeederError(f"Building the batch of the clips {ids} failed: {error}") from error

@@ -12,12 +12,12 @@ from feeder._collate.crops import Cropper, FieldToCrop, ShortClips
 from feeder._collate.fields import PaddedField, StackedField
 from feeder._core.errors import SettingsError
 from feeder._core.settings import Pair, is_default, suggest
-from feeder._core.user_code import UserCode
 from feeder._features.audio import TransformedAudio
 from feeder._features.graph import DataSources, FeatureGraph, FeatureSpec, UserCodeCache
 from feeder._features.registry import parse_fields
 from feeder._features.settings import CorpusArraySettings, OutputSettings, PaddingSettings
 from feeder._features.spec import FieldSpec, ValueSpec
+from feeder._functions.function import UserFunction
 
 _Frames = Annotated[int, Meta(ge=1, le=2**24)]
 
@@ -156,11 +156,11 @@ class BatchSpec:
             fields, settings.crop_samples, frame_range, settings.short_clips, self.place, only_pads
         )
 
-    def _batch_function(self) -> UserCode | None:
+    def _batch_function(self) -> UserFunction | None:
         if not (name := self.settings.batch_function):
             return None
         folder = self._user_code.folder
-        return self._user_code.get(lambda: UserCode(name, None, folder, "batch_function"), name)
+        return self._user_code.get(lambda: UserFunction(name, None, folder, "batch_function"), name)
 
     def _check_field_names(self) -> None:
         """Refuse a setting that names a field which it cannot use."""

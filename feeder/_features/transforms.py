@@ -3,17 +3,16 @@
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
-import numpy as np
 from msgspec import Meta, Struct
 
-from feeder._core.arrays import Doubles, Floats, Mask, UInt64s
-from feeder._core.errors import DataError, SettingsError
+from feeder._core.arrays import Doubles, Mask, UInt64s
 from feeder._core.settings import Pair, SettingsTable, only_key
-from feeder._core.user_code import UserCode
 from feeder._dsp import transforms
 from feeder._dsp.arrays import PackedClips, Scratch, pack_clip
 from feeder._dsp.resampling import change_speed
 from feeder._features.examples import Chunk, blaming
+from feeder._functions.calls import call_transform
+from feeder._functions.function import Call, UserFunction
 
 _Size = Annotated[int, Meta(ge=1, le=2**20)]
 _Decibels = Annotated[float, Meta(ge=-200, le=200)]
@@ -150,7 +149,7 @@ class AudioTransform:
         self.changes_speed = kind is ChangeSpeed
         self.code = None
         if isinstance(operation := self._operation, UserTransform):
-            self.code = UserCode(operation.function, operation.arguments, folder, "function")
+            self.code = UserFunction(operation.function, operation.arguments, folder, "function")
         self._augments = self._common.probability < 1 or operation.is_random
         self.is_random = self._augments or self.code is not None
 
@@ -178,29 +177,12 @@ class AudioTransform:
         self, parts: list[PackedClips], sample_rate: int, seeds: UInt64s
     ) -> list[PackedClips]:
         assert self.code is not None
-        results = []
-        for clip, row in (each for clips in parts for each in clips.clips()):
-            generator = np.random.default_rng(seeds.item(row))
-            generator.random()  # This number has decided whether the transform is applied.
-            with blaming(row):
-                result = self.code.call(clip.copy(), sample_rate, generator)
-                results.append(pack_clip(_checked_samples(result, self.code.reference), row))
-        return results
+        pairs = [each for clips in parts for each in clips.clips()]
+        calls = [Call((clip, sample_rate, seeds.item(row))) for clip, row in pairs]
+        results = self.code.run(call_transform, calls, lambda n: blaming(pairs[n][1]))
+        return [pack_clip(clip, row) for clip, (_, row) in zip(results, pairs, strict=True)]
 
 
 def _select(parts: list[PackedClips], rows: Mask) -> list[PackedClips]:
     selected = (clips.select(rows[clips.rows]) for clips in parts)
     return [clips for clips in selected if len(clips.spans)]
-
-
-def _checked_samples(returned: object, reference: str) -> Floats:
-    """A copy, since the function may keep its array, and the next transform works in place."""
-    result = np.asarray(returned)
-    if result.ndim != 1 or result.dtype.kind != "f":
-        raise SettingsError(
-            f"{reference} returned {result.dtype} {list(result.shape)}. "
-            "A transform must return float samples in one dimension."
-        )
-    if not np.isfinite(result).all():
-        raise DataError(f"{reference} returned samples that are not finite.")
-    return np.array(result, np.float32)

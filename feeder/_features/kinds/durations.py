@@ -19,7 +19,6 @@ from feeder._features.base import MISSING, Feature, SignalFeature
 from feeder._features.examples import Example, Examples
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.kinds.energy import EnergyFeature
-from feeder._features.kinds.function import as_array
 from feeder._features.kinds.spectrogram import stft_input
 from feeder._features.settings import (
     OutputSettings,
@@ -28,6 +27,7 @@ from feeder._features.settings import (
 )
 from feeder._features.spec import FingerprintRule
 from feeder._features.stored import StoredFeature
+from feeder._functions.calls import as_array
 
 
 class DurationSettings(Struct, frozen=True, kw_only=True):

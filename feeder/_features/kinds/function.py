@@ -8,12 +8,11 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints
-from feeder._core.errors import DataError, SettingsError
+from feeder._core.errors import FeederError
 from feeder._core.settings import digest
-from feeder._core.user_code import UserCode
 from feeder._features.base import MISSING, Feature
 from feeder._features.clip import Clip
-from feeder._features.examples import Example, Examples
+from feeder._features.examples import Example, Examples, blaming
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.settings import (
     LengthMatchSettings,
@@ -22,6 +21,8 @@ from feeder._features.settings import (
     StoreSettings,
 )
 from feeder._features.spec import FieldSpec, FingerprintRule
+from feeder._functions.calls import Outputs, call_field_function
+from feeder._functions.function import Call, UserFunction
 
 
 class FunctionSettings(Struct, frozen=True, kw_only=True):
@@ -55,7 +56,7 @@ class FunctionSpec(FeatureSpec):
     def make_feature(self, graph: FeatureGraph) -> Feature:
         settings = self[FunctionSettings]
         key = (settings.function, settings.arguments)
-        code = graph.user_code.get(lambda: UserCode(*key, self.folder, "function"), *key)
+        code = graph.user_code.get(lambda: UserFunction(*key, self.folder, "function"), *key)
         inputs = {name: graph.input(self, "inputs", name) for name in settings.inputs}
         per_draw = settings.random and not self.is_stored
         # It seeds the function's generator, so its parts must never change.
@@ -68,20 +69,31 @@ class FunctionCall:
     """Calls a user's function once for each example, however many fields use its result."""
 
     def __init__(
-        self, name: str, code: UserCode, inputs: Mapping[str, Feature], per_draw: bool
+        self, name: str, code: UserFunction, inputs: Mapping[str, Feature], per_draw: bool
     ) -> None:
         """Calls of different names get unrelated generators."""
         self._name = name
         self.code = code
         self.inputs = inputs
         self.per_draw = per_draw
+        self.outputs: list[str | None] = []  # the `output` of each field that uses it
 
-    def result(self, example: Example) -> object:
+    def result(self, example: Example, whole_chunk: bool) -> Outputs:
+        """With `whole_chunk`, the calls for the other rows of its chunk are made at once too."""
         if self not in example.cache:
-            generator = example.generator(self._name, self.per_draw)
-            clip = Clip(example, self.inputs, self.per_draw)
-            example.cache[self] = self.code.call(clip, generator)
-        return example.cache[self]
+            wanted = example.chunk if whole_chunk else [example]
+            examples = [each for each in wanted if self not in each.cache]
+            seeds = example.chunk.examples.seeds(self._name, self.per_draw)
+            calls = [
+                Call((seeds.item(each.row), self.outputs), Clip(each, self.inputs, self.per_draw))
+                for each in examples
+            ]
+            results = self.code.run(
+                call_field_function, calls, lambda n: blaming(examples[n].row), self._name
+            )
+            for each, outputs in zip(examples, results, strict=True):
+                each.cache[self] = outputs
+        return example.cache[self]  # type: ignore[no-any-return]
 
 
 class FunctionFeature(Feature):
@@ -99,6 +111,7 @@ class FunctionFeature(Feature):
         self.is_random = call.per_draw
         self.sample_rate, self.hop_length = settings.sample_rate, settings.hop_length
         self._call = call
+        call.outputs.append(settings.output)
 
     @property
     def has_known_length(self) -> bool:
@@ -117,36 +130,11 @@ class FunctionFeature(Feature):
         return np.where((given == MISSING).any(axis=0), MISSING, np.maximum(given[0], 1))
 
     def compute(self, example: Example) -> NDArray[Any]:
-        result, output = self._call.result(example), self.settings.output
-        reference = self.settings.function
-        if output is not None:
-            if not isinstance(result, Mapping) or output not in result:
-                raise SettingsError(f"{reference} must return a dict that has {output!r}.")
-            result = result[output]
-        values = as_array(result, reference)
-        if values.dtype.kind == "f" and not np.isfinite(values).all():
-            raise DataError(
-                f"{reference} returned NaN or infinity, which would spoil a model's weights. "
-                "Where that only marks a gap, such as an unvoiced frame, return a finite number."
-            )
+        values = self._call.result(example, self.is_always_needed)[self.settings.output]
+        if isinstance(values, FeederError):
+            # A copy, because the cached error would form a cycle that keeps the batch's memory.
+            raise type(values)(*values.args)
         return values
 
     def version(self) -> str:
         return self._call.code.source_version
-
-
-def as_array(result: object, reference: str) -> NDArray[Any]:
-    """Tensors become arrays, and float64 becomes float32."""
-    if hasattr(result, "detach"):
-        tensor = result.detach().cpu()
-        result = tensor.float() if "bfloat16" in str(tensor.dtype) else tensor
-    try:
-        values = np.asarray(result)
-    except ValueError:
-        values = np.empty(0, object)
-    if values.dtype.kind not in "biufU":
-        raise SettingsError(
-            f"{reference} returned {result!r:.80}. It must return an array, a number or a string, "
-            "or a dict of them from which `output` picks one."
-        )
-    return values.astype(np.float32) if values.dtype == np.float64 else values
