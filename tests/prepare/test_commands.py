@@ -61,7 +61,7 @@ def test_a_killed_run_loses_only_the_work_in_flight(project):
     # Every entry is flushed at once, so that the test need not wait for the timer.
     script = "import feeder._store.collection as c, feeder._cli as f; c.FLUSH_BYTES = 1; f.main()"
     with Process([sys.executable, "-c", script, "prepare", project.config]) as run:
-        assert run.wait() == 1
+        assert abs(run.wait()) == 9
     done = sum("wav" in call for call in project.calls())
     assert project.prepare(verify=True) == {"codes": (12 - done, done, 0)}
 

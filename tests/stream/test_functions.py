@@ -59,7 +59,7 @@ def test_a_timed_output_is_cropped_with_the_others(make, arrays):
     np.testing.assert_array_equal(batch.values["made"], np.repeat(batch.values["pitch"], 2, 1))
 
 
-def test_a_class_is_made_once_for_each_thread(make, arrays):
+def test_a_class_is_made_once_for_each_process(make, arrays):
     code = """
 made = []
 class f:
@@ -67,13 +67,13 @@ class f:
         made.append(self)
         self.value = value
     def __call__(self, clip, generator):
-        return [self.value]
+        return [self.value, len(made)]
 """
     stream = make(arrays, {"made": function(arguments={"value": 7})}, code)
-    assert fetch(stream, "c0", "c1")["made"].tolist() == [[7], [7]]
+    assert fetch(stream, "c0", "c1")["made"].tolist() == [[7, 1], [7, 1]]
     with ThreadPoolExecutor(1) as thread:
-        list(thread.map(lambda _: epoch(stream), range(3)))
-    assert len(sys.modules["mine"].made) == 2
+        assert thread.submit(fetch, stream, "c2").result()["made"].tolist() == [[7, 1]]
+    assert not sys.modules["mine"].made
 
 
 def test_a_data_error_brings_a_stand_in(make, arrays):

@@ -45,6 +45,8 @@ class Codec:
             sys.stdin.readline()
         if (HERE / "fatal").exists() and clip.id == (HERE / "fatal").read_text():
             (HERE / "fatal").unlink()
+            assert "feeder._functions.worker" in sys.modules
+            os.kill(os.getppid(), 9)  # the command or the Ray actor that started this process
             os._exit(1)
         note(clip.id)
         if (HERE / "refused").exists() and clip.id in (HERE / "refused").read_text():
