@@ -1,18 +1,17 @@
-"""Probes and reads audio in any supported format, through the table of codecs.
+"""Probes and reads one audio file in any supported format.
 
 `probe_audio` finds a file's `AudioInfo` once, from its content and never from its name.
-`read_audio` then uses that to read any range of samples. It is the daemon's hot path.
-
-To add a codec, write a module that defines a `Codec`, and name it in `CODECS`. A container that
-is new to Feeder also needs its signature in containers.py.
+`read_audio` then uses that to read any range of samples. batch.py reads many files at once.
 """
 
+from collections.abc import Callable
 from contextlib import closing
 
 import numpy as np
 
-from feeder._codecs import containers, ffmpeg, mp3, pcm, sndfile, wav
+from feeder._codecs import containers, decoder, ffmpeg, mp3, pcm, sndfile, wav
 from feeder._codecs.audio_info import (
+    FFMPEG,
     MAX_CHANNELS,
     MAX_SAMPLE_RATE,
     MAX_SAMPLES_PER_READ,
@@ -21,7 +20,7 @@ from feeder._codecs.audio_info import (
     AudioInfo,
     check_length,
 )
-from feeder._codecs.codec import Codec
+from feeder._codecs.containers import Container
 from feeder._core.arrays import Audio
 from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
@@ -33,22 +32,16 @@ from feeder._io.source import (
     open_source,
 )
 
-CODECS: dict[str, Codec] = {
-    "wav": wav.CODEC,
-    "mp3": mp3.CODEC,
-    "flac": sndfile.CODEC,
-    "ogg": sndfile.CODEC,
-    "aiff": sndfile.CODEC,
-    "w64": sndfile.CODEC,
-    "sphere": sndfile.CODEC,
-    "au": sndfile.CODEC,
-    "caf": sndfile.CODEC,
-    **dict.fromkeys(ffmpeg.CONTAINERS, ffmpeg.CODEC),
+PROBES: dict[str, Callable[[ByteSource, Container], AudioHeader | None]] = {
+    "wav": wav.probe,
+    "mp3": mp3.probe,
+    **dict.fromkeys(("flac", "ogg", "aiff", "w64", "sphere", "au", "caf"), sndfile.probe),
+    **dict.fromkeys(ffmpeg.CONTAINERS, ffmpeg.probe),
 }
-"""The codec that probes each container."""
+"""For each container, the function that finds the codec id, the rate and the exact length.
 
-# A read goes by the id in the index, so it need not look at the container first.
-_CODECS_BY_ID = {codec_id: codec for codec in CODECS.values() for codec_id in codec.ids}
+It raises `BadDataError` if the file is damaged, or returns None to leave the file to libsndfile.
+"""
 
 SUFFIXES = (
     *(".wav", ".flac", ".mp3", ".ogg", ".opus", ".m4a", ".webm", ".aac", ".mp4", ".oga"),
@@ -100,24 +93,17 @@ def read_audio(
 
     # The most common audio needs no decoding at all.
     if codec_id == pcm.INT16 and channels == 1:
-        samples = np.empty(frames, _INT16)
+        samples: Audio = np.empty(frames, _INT16)
         source.read_into(samples, offset + header_bytes + 2 * start)
         if stopwatch:
             stopwatch.lap("disk")
         return samples
 
-    member = source.slice(offset, length)
-    decoded = _CODECS_BY_ID[codec_id].decode(member, info, start, frames, stopwatch)
-    if decoded is None:
-        decoded = sndfile.decode(member, info, start, frames, stopwatch)
-    if len(decoded) < frames:
-        raise BadDataError(f"truncated or damaged: it gave {len(decoded):,} of {frames:,} samples")
-    mono = _to_mono(decoded, channel)
-    if mono.dtype.kind == "f":
-        pcm.check_finite(mono)
-    if stopwatch:
-        stopwatch.lap("decoding")
-    return mono
+    decode = ffmpeg.decode if codec_id == FFMPEG else decoder.decode
+    stopwatch = stopwatch or Stopwatch()
+    samples = decode(source.slice(offset, length), info, start, frames, channel, stopwatch)
+    stopwatch.lap("decoding")
+    return samples
 
 
 def decode_audio(data: bytes) -> tuple[Audio, int]:
@@ -144,7 +130,7 @@ def _probe(source: ByteSource, offset: int, length: int) -> AudioInfo:
     member = source.slice(offset, length)
     container = containers.identify(member)
     containers.check_complete(member, container)
-    header = CODECS[container.name].probe(member, container) or sndfile.probe(member, container)
+    header = PROBES[container.name](member, container) or sndfile.probe(member, container)
     _check_limits(header)
     info = AudioInfo(*header, offset, length, size, modified_ns)
     if info.codec in pcm.FLOAT_IDS:
@@ -160,16 +146,3 @@ def _check_limits(header: AudioHeader) -> None:
             f"damaged header: {header.channels} channels at {header.sample_rate:,} Hz"
         )
     check_length(header.frames, header.sample_rate)
-
-
-def _to_mono(samples: Audio, channel: int) -> Audio:
-    channels = samples.shape[1]
-    if channel >= 0 or channels == 1:
-        return np.ascontiguousarray(samples[:, max(channel, 0)])
-    # Channels are added one by one, because NumPy sums along a short axis many times more slowly.
-    mix = samples[:, 0].astype(np.float32)
-    with np.errstate(over="ignore", invalid="ignore"):
-        for other in range(1, channels):
-            mix += samples[:, other]
-        mix /= channels * (32768 if samples.dtype.kind == "i" else 1)
-    return mix

@@ -12,9 +12,6 @@ MAX_SAMPLES_PER_READ = 1 << 28  # over all channels; 1 GiB as float32
 MAX_SAMPLE_RATE = 768_000
 MAX_CHANNELS = 255
 
-FLAC_SLACK_BYTES = 64
-"""Room after a FLAC stream for zeros, which the decoder may read before it checks its position."""
-
 # Codec ids have three bytes. Snapshots store them, so their values must never change.
 # The ids of uncompressed samples are spelt like NumPy dtypes, such as b"<i2".
 SOUNDFILE = b"snd"

@@ -1,13 +1,11 @@
 """Reads and decodes the audio of many clips in a few native calls."""
 
-from collections.abc import Callable
-
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._codecs import flac, pcm
-from feeder._codecs.audio_info import AUDIO_INFO_DTYPE, MAX_SAMPLES_PER_READ, SOUNDFILE
-from feeder._core.arrays import Bytes, Ints, Ints2D
+from feeder._codecs import decoder, jobs, pcm
+from feeder._codecs.audio_info import AUDIO_INFO_DTYPE, MAX_SAMPLES_PER_READ, SAMPLE_BYTES
+from feeder._core.arrays import Ints
 from feeder._core.stopwatch import Stopwatch
 from feeder._dsp.arrays import PackedClips, Scratch
 from feeder._io import batched_source
@@ -27,14 +25,10 @@ AudioLocations = NDArray[np.void]
 # Clips that have one sample rate, after that rate.
 DecodedClips = list[tuple[int, PackedClips]]
 
-# A decoder takes the memory and a table of jobs. A row of it has the position of the bytes, the
-# position for the samples, the number of bytes, the number of frames, the sample rate, the number
-# of channels, the channel to read, and the number of the PCM format. For each job it returns the
-# size of one sample of the result: 2 for int16, 4 for float32, and 0 if it gave none.
-_Decoder = Callable[[Bytes, Ints2D], Ints]
-
 _ALIGNMENT = 64
-_MAX_COMPRESSED_BYTES = 2**26
+_DTYPES = {jobs.INT16: "int16", jobs.FLOAT32: "float32"}
+_IS_POSITION = np.array([name.endswith("_at") for name in jobs.DecodeJob._fields], np.int64)
+_SAMPLE_BYTES = np.array([SAMPLE_BYTES.get(each, 0) for each in jobs.CODEC_IDS])
 
 
 class BatchReader:
@@ -46,20 +40,20 @@ class BatchReader:
 
     def __init__(self, locations: AudioLocations, starts: Ints, stops: Ints) -> None:
         info = locations["info"]
-        codecs, channels = info["codec"], info["channels"].astype(np.int64)
+        codecs, channels = jobs.codec_numbers(info["codec"]), info["channels"].astype(np.int64)
         starts, frames = starts + locations["start"], stops - starts
-        formats = pcm.format_numbers(codecs)
-        frame_bytes = pcm.FORMAT_BYTES[formats] * channels
-        is_pcm, is_ready = formats >= 0, (codecs == pcm.INT16) & (channels == 1)
-        is_whole = (codecs == SOUNDFILE) & (frames == info["frames"]) & (channels == 1)
-        is_whole &= info["length"] <= _MAX_COMPRESSED_BYTES
-        offsets = info["offset"] + is_pcm * (info["header_bytes"] + starts * frame_bytes)
-        counts = np.where(is_pcm, frames * frame_bytes, is_whole * info["length"])
+        frame_bytes = _SAMPLE_BYTES[codecs] * channels
+        is_ready = (info["codec"] == pcm.INT16) & (channels == 1)
+        offsets, counts = info["offset"] + info["header_bytes"], frames * frame_bytes
+        offsets += starts * frame_bytes
+        if (is_compressed := codecs > jobs.FFMPEG_CODEC).any():
+            is_compressed &= decoder.is_read_whole(info["length"], info["frames"], frames)
+            counts += is_compressed * info["length"]
         counts *= frames * channels <= MAX_SAMPLES_PER_READ
 
         is_decoded = (counts > 0) & ~is_ready
         out_bytes = _aligned(4 * frames) * is_decoded
-        room = out_bytes + _aligned(counts + is_decoded * pcm.SLACK_BYTES)
+        room = out_bytes + _aligned(counts + is_decoded * jobs.SLACK_BYTES)
         ends = room.cumsum()
         out_at = ends - room
         data_at = out_at + out_bytes
@@ -67,59 +61,61 @@ class BatchReader:
         """The memory that each row takes."""
         self._edges: list[int] = [0, *ends.tolist()]
         self._requests = batched_source.make_requests(locations["file"], offsets, counts, data_at)
-        self._rates = rates = info["sample_rate"].astype(np.int64)
-        self._spans = np.column_stack([out_at // 2, out_at // 2 + frames, np.arange(len(frames))])
+        rates, numbers = info["sample_rate"], np.arange(len(frames))
+        self._rates: list[int] = rates.tolist()
         # The most common audio needs no decoding at all.
         self._is_ready = bool(is_ready.all() and (rates == rates[0]).all())
+        # For each size of a sample, the spans that `PackedClips` takes.
+        self._spans = {
+            size: np.column_stack([out_at // size, out_at // size + frames, numbers])
+            for size in ((jobs.INT16,) if self._is_ready else _DTYPES)
+        }
         if not self._is_ready:
-            self._jobs = np.column_stack(
-                [data_at, out_at, counts, frames, rates, channels, locations["channel"], formats]
+            self._jobs = np.zeros((len(frames), len(jobs.DecodeJob._fields)), np.int64)
+            self._jobs.T[: jobs.READER] = (
+                *(data_at, counts, out_at, frames, rates, channels, locations["channel"]),
+                *(codecs, starts, info["frames"]),
             )
-            decoders = [(pcm.decode_all, is_pcm), (flac.decode_all, is_whole)]
-            self._decoders: list[tuple[_Decoder, NDArray[np.bool_]]] = [
-                (decode, rows) for decode, rows in decoders if rows.any()
-            ]
 
     def read(
         self, rows: slice, first_row: int, scratch: Scratch, stopwatch: Stopwatch
     ) -> tuple[DecodedClips, list[int]]:
         """Return the samples of these rows, which are numbered from `first_row` in the result.
 
-        Also return the rows that are left for `read_audio`. That can read any file on any system,
-        and says what is wrong with a damaged one.
+        Also return the rows that are left for `read_audio`. That reads on any system, reads a long
+        compressed file in blocks, uses FFmpeg, and says what is wrong with a damaged file.
         """
         origin = self._edges[rows.start]
         memory = scratch.bytes(self._edges[rows.stop] - origin)
         is_read = batched_source.read_all(self._requests[rows], memory, origin)
         stopwatch.lap("disk")
-        spans = self._spans[rows] - (origin // 2, origin // 2, rows.start - first_row)
+
+        def clips(size: int) -> PackedClips:
+            first = origin // size, origin // size, rows.start - first_row
+            return PackedClips(memory.view(_DTYPES[size]), self._spans[size][rows] - first)
+
+        is_all_read = all(is_read.tolist())
+        if self._is_ready and is_all_read:
+            return [(self._rates[0], clips(jobs.INT16))], []
         if self._is_ready:
-            clips = PackedClips(memory.view(np.int16), spans)
-            if all(is_read.tolist()):
-                return [(self._rates.item(0), clips)], []
-            sizes = 2 * is_read
+            statuses = (jobs.INT16 * is_read).tolist()
         else:
-            jobs, sizes = self._jobs[rows].copy(), np.zeros(len(spans), np.int64)
-            jobs[:, :2] -= origin
-            for decode, is_own in self._decoders:
-                is_own = is_own[rows] & is_read
-                sizes[is_own] = decode(memory, jobs[is_own])
+            table = self._jobs[rows] - origin * _IS_POSITION
+            if not is_all_read:
+                table[~is_read, jobs.STATUS] = jobs.READ_FAILED
+            decoder.decode_all(memory, table)
+            statuses = table[:, jobs.STATUS].tolist()
             stopwatch.lap("decoding")
-        return _group(memory, spans, self._rates[rows], sizes), spans[sizes == 0, 2].tolist()
 
-
-def _group(memory: Bytes, spans: Ints2D, rates: Ints, sizes: Ints) -> DecodedClips:
-    """Group the rows by their rate and the size of their samples. `spans` counts in int16."""
-    groups = []
-    for rate, size in sorted(set(zip(rates.tolist(), sizes.tolist(), strict=True))):
-        own = spans[(rates == rate) & (sizes == size)]
-        if size == 4:
-            own[:, :2] -= own[:, :1] // 2
-        if size:
-            groups.append(
-                (rate, PackedClips(memory.view(np.float32 if size == 4 else np.int16), own))
-            )
-    return groups
+        kinds = list(zip(self._rates[rows], statuses, strict=True))
+        distinct, decoded = sorted(set(kinds)), []
+        for rate, size in distinct:
+            if size > 0:
+                own = clips(size)
+                if len(distinct) > 1:
+                    own = own.select(np.array([kind == (rate, size) for kind in kinds]))
+                decoded.append((rate, own))
+        return decoded, [row for row, status in enumerate(statuses, first_row) if status <= 0]
 
 
 def _aligned(nbytes: Ints) -> Ints:

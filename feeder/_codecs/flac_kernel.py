@@ -2,7 +2,7 @@
 
 Within a stream, positions such as `at` and `end` count bits. Each `_read` function returns the
 position after what it has read, or `_INVALID`. None starts past `end`, and none reads more than
-`FLAC_SLACK_BYTES` before it checks the position again.
+`SLACK_BYTES` before it checks the position again.
 
 Each sample is predicted from those before it, but frames are independent. So the residuals of
 `LANES` frames are read one frame after another, and then all are predicted at once.
@@ -13,11 +13,12 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._codecs.audio_info import FLAC_SLACK_BYTES
-from feeder._core.arrays import Bytes, Floats, Ints, Ints2D, Mask, Shorts
+from feeder._codecs.jobs import INT16, PENDING, SLACK_BYTES, SOUNDFILE_CODEC, STATUS, DecodeJob
+from feeder._core.arrays import Bytes, Floats, Ints, Ints2D, Shorts
 from feeder._dsp.arrays import aligned_zeros
 from feeder._jit.bits import leading_zeros, load_big_endian
 from feeder._jit.compiler import native
+from feeder._jit.foreign import as_record
 from feeder._jit.transpose import transpose_tile
 from feeder._jit.vectors import LANES, Int, IntVector, Pointer, loop, switch, vector_code
 
@@ -70,29 +71,23 @@ def make_crc_table() -> Ints:
     return np.concatenate(rows)
 
 
-def decode_streams(
-    data: Bytes,
-    streams: Ints2D,
-    crc_table: Ints,
-    buffers: FlacBuffers,
-    out: Shorts,
-    is_decoded: Mask,
-) -> None:
-    """Decode FLAC files from `data` into `out`, and mark those that are intact and as expected.
-
-    A row of `streams` holds a file's start and length in `data`, its expected sample rate and
-    number of samples, and the position of those in `out`. The `FLAC_SLACK_BYTES` after each file
-    are overwritten with zeros.
-    """
-    for i in range(len(streams)):
-        start, length, rate, frames, at = streams[i]
-        stream, samples = data[start:][: length + FLAC_SLACK_BYTES], out[at:][:frames]
-        if length < 0 or len(stream) != length + FLAC_SLACK_BYTES or len(samples) != frames:
+def decode_all(memory: Bytes, jobs: Ints2D, crc_table: Ints, buffers: FlacBuffers) -> None:
+    """Decode the jobs that ask for all of a file that is intact and as expected."""
+    for i in range(len(jobs)):
+        job = as_record(DecodeJob, jobs[i])
+        is_whole = job.frames == job.file_frames and job.channels == 1 and not job.reader
+        if job.status != PENDING or job.codec != SOUNDFILE_CODEC or not is_whole:
             continue
-        for position in range(length, len(stream)):
+        stream = memory[job.data_at :][: job.size + SLACK_BYTES]
+        out = memory[job.out_at :][: 2 * job.frames]
+        if len(stream) != job.size + SLACK_BYTES or len(out) != 2 * job.frames:
+            continue
+        for position in range(job.size, len(stream)):
             stream[position] = 0
-        if _has_expected_header(stream, rate, frames):
-            is_decoded[i] = _decode_stream(stream, crc_table, buffers, samples)
+        if _has_expected_header(stream, job.sample_rate, job.frames) and _decode_stream(
+            stream, crc_table, buffers, out.view(np.int16)
+        ):
+            jobs[i, STATUS] = INT16
 
 
 @native
@@ -117,7 +112,7 @@ def _has_expected_header(data: Bytes, rate: int, frames: int) -> bool:
 
 @native
 def _decode_stream(data: Bytes, crc_table: Ints, buffers: FlacBuffers, out: Shorts) -> bool:
-    end = 8 * (len(data) - FLAC_SLACK_BYTES)
+    end = 8 * (len(data) - SLACK_BYTES)
     stride = _row_stride(min(_peek(data, _LARGEST_FRAME_AT, 16), _LARGEST_FRAME))
     rows, frames = buffers.rows[: LANES * stride].view(np.int32), buffers.frames.view(np.int32)
     at, is_last = 32, 0

@@ -2,15 +2,12 @@
 
 libsndfile trusts that header. Without one, it guesses the length from the first frame and silently
 drops all audio beyond its guess. So these files get a header that promises too much, and libsndfile
-then decodes them to their real end.
+then decodes them to their real end. At each read, mp3_kernel.py adds such a header again.
 """
 
-from feeder._codecs import containers, sndfile
-from feeder._codecs.audio_info import BARE_MP3, AudioHeader, AudioInfo
-from feeder._codecs.codec import Codec, prefetch
+from feeder._codecs import sndfile
+from feeder._codecs.audio_info import BARE_MP3, AudioHeader
 from feeder._codecs.containers import Container
-from feeder._core.arrays import Audio
-from feeder._core.stopwatch import Stopwatch
 from feeder._io.source import BadDataError, ByteSource, MemorySource
 
 _MPEG1 = 3
@@ -24,20 +21,6 @@ def probe(source: ByteSource, container: Container) -> AudioHeader | None:
     if _has_length_header(source, container.start):
         return None
     return sndfile.read_header(_with_length_header(source, container.start), BARE_MP3)
-
-
-def decode(
-    source: ByteSource, info: AudioInfo, start: int, frames: int, stopwatch: Stopwatch | None
-) -> Audio | None:
-    if stopwatch:
-        prefetch(source, info, start, start + frames, stopwatch)
-    container = containers.identify(source)
-    if container.name != "mp3":  # it was replaced after indexing
-        return None
-    return sndfile.read_frames(_with_length_header(source, container.start), info, start, frames)
-
-
-CODEC = Codec([BARE_MP3], probe, decode)
 
 
 def _has_length_header(source: ByteSource, start: int) -> bool:

@@ -6,9 +6,8 @@ This module parses the header, and pcm.py reads the samples.
 import re
 import struct
 
-from feeder._codecs import containers, pcm
+from feeder._codecs import containers
 from feeder._codecs.audio_info import SAMPLE_BYTES, AudioHeader, AudioInfo
-from feeder._codecs.codec import Codec
 from feeder._codecs.containers import Container
 from feeder._io.source import BadDataError, ByteSource, file_changed_error
 
@@ -43,9 +42,6 @@ def probe(source: ByteSource, container: Container) -> AudioHeader | None:
         if size % 2 and not _CHUNK_NAME.match(source.read(at, 4)):
             at += 1
     raise BadDataError("damaged WAV header: no samples found")
-
-
-CODEC = Codec(SAMPLE_BYTES.keys(), probe, pcm.decode)
 
 
 def check_same_header(source: ByteSource, info: AudioInfo) -> None:

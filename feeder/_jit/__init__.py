@@ -11,4 +11,5 @@ import, so callers import those files, and the modules here, only when they firs
     bits.py       processor instructions for reading bit streams
     random.py     NumPy's default random generator
     libc.py       functions of the C library
+    foreign.py    calls to other C libraries, and access to memory, by address
 """

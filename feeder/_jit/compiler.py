@@ -62,6 +62,16 @@ def compile_kernel(function: Callable[..., _Result]) -> Callable[..., _Result]:
     The result skips Numba's dispatch on argument types. That makes calls cheaper, and no argument,
     such as a read-only array, can start another compilation.
     """
+    return cast(Callable[..., _Result], _compile_with_cache(function, _OPTIONS).entry_point)
+
+
+def compile_callback(function: Callable[..., int]) -> int:
+    """Compile a function of 64-bit integers that C code can call, and return its address."""
+    result = _compile_with_cache(function, _OPTIONS | {"no_cfunc_wrapper": False})
+    return int(result.library.get_pointer_to_function(result.fndesc.llvm_cfunc_wrapper_name))
+
+
+def _compile_with_cache(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     if numba.config.DISABLE_JIT:
         raise SettingsError("NUMBA_DISABLE_JIT is set, but Feeder needs compiled code. Unset it.")
     # Numba names cache files after the function, and watches no source file but the function's
@@ -69,19 +79,21 @@ def compile_kernel(function: Callable[..., _Result]) -> Callable[..., _Result]:
     # write one file all write the same code, even if hosts of several kinds share the folder.
     function.__qualname__ = f"{function.__name__}_{_digest(function.__module__)}"
     try:
-        return _compile(function, cache=True)
+        return _compile(function, options, cache=True)
     except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
         # No folder is writable, the disk is full, or a cache file is damaged.
         _log.info("Compiling without a cache; NUMBA_CACHE_DIR can name a folder for it: %s", error)
-        return _compile(function, cache=False)
+        return _compile(function, options, cache=False)
 
 
-def _compile(function: Callable[..., _Result], *, cache: bool) -> Callable[..., _Result]:
-    dispatcher = numba.njit(nogil=True, **_OPTIONS)(function)
+def _compile(function: Callable[..., Any], options: dict[str, Any], *, cache: bool) -> Any:
+    dispatcher = numba.njit(nogil=True, **options)(function)
     if cache:
         dispatcher._cache = _LowMemoryCache(function)
     _dispatchers.append(dispatcher)
-    return cast(Callable[..., _Result], dispatcher.compile(_annotated_types(function)))
+    dispatcher.compile(_annotated_types(function))
+    (result,) = dispatcher.overloads.values()
+    return result
 
 
 def _annotated_types(owner: Any) -> tuple[Any, ...]:

@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 import numpy as np
 import pytest
 
-from feeder._codecs import audio, containers
+from feeder._codecs import audio, containers, jobs
 from feeder._codecs.audio import decode_audio
 from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
@@ -80,11 +80,9 @@ READABLE = LOSSLESS | {name: (data, SAMPLES) for name, data in UNUSUAL_HEADERS.i
 
 
 def test_every_container_has_a_codec_and_no_two_codecs_share_an_id():
-    assert set(audio.CODECS) == {*containers._SIGNATURES, "mp3"}
-    codecs = {id(codec): codec for codec in audio.CODECS.values()}.values()
-    ids = [codec_id for codec in codecs for codec_id in codec.ids]
-    assert len(set(ids)) == len(ids)
-    assert {len(codec_id) for codec_id in ids} == {3}  # a snapshot has room for three bytes
+    assert set(audio.PROBES) == {*containers._SIGNATURES, "mp3"}
+    assert list(jobs.CODEC_IDS) == sorted(set(jobs.CODEC_IDS))
+    assert {len(each) for each in jobs.CODEC_IDS} == {3}  # a snapshot has room for three bytes
 
 
 @pytest.mark.parametrize("name", READABLE)

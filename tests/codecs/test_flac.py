@@ -8,10 +8,9 @@ import numpy as np
 import pytest
 import soundfile
 
-from feeder._codecs import flac
+from feeder._codecs import flac, jobs
 from feeder._codecs.audio import probe_audio, read_audio
-from feeder._codecs.audio_info import FLAC_SLACK_BYTES
-from feeder._io.source import MemorySource, open_source
+from feeder._io.source import open_source
 
 RATE = 16_000
 
@@ -62,8 +61,25 @@ ENCODERS = {
 }
 
 
+def decode_files(files, info, missing_bytes=0):
+    """Returns each file's samples, or None where the decoder leaves it to libsndfile."""
+    memory, table = bytearray(4 * info.frames * len(files)), []
+    for number, file in enumerate(files):
+        place = len(memory), len(file), 4 * info.frames * number
+        header = info.frames, info.sample_rate, info.channels, -1, jobs.SOUNDFILE_CODEC
+        table.append(jobs.DecodeJob(*place, *header, 0, info.frames))
+        memory += file + b"\xff" * jobs.SLACK_BYTES
+    flac.decode_all(
+        np.frombuffer(memory, np.uint8, len(memory) - missing_bytes), table := np.array(table)
+    )
+    return [
+        np.frombuffer(memory, np.int16, info.frames, out_at) if status else None
+        for out_at, status in table[:, [jobs.OUT_AT, jobs.STATUS]]
+    ]
+
+
 def decode(path, info=None):
-    return flac.decode_whole(MemorySource(path.read_bytes()), info or probe_audio(str(path)), None)
+    return decode_files([path.read_bytes()], info or probe_audio(str(path)))[0]
 
 
 @pytest.mark.parametrize("encoder", ENCODERS)
@@ -71,7 +87,7 @@ def test_samples_are_decoded_exactly(tmp_path, encoder):
     for name, signal in signals().items():
         samples = np.asarray(signal).astype(np.int16)
         (path := tmp_path / "clip.flac").write_bytes(ENCODERS[encoder](samples))
-        np.testing.assert_array_equal(decode(path), samples[:, None], name, strict=True)
+        np.testing.assert_array_equal(decode(path), samples, name, strict=True)
 
 
 @pytest.mark.parametrize(("channels", "subtype"), [(2, "PCM_16"), (1, "PCM_24"), (1, "PCM_S8")])
@@ -101,7 +117,7 @@ def test_damage_gives_no_samples_or_the_right_ones(tmp_path, encoder):
         path.write_bytes(data)
         found = decode(path, info)
         rejected += found is None
-        assert found is None or (found[:, 0] == samples).all()
+        assert found is None or (found == samples).all()
     assert rejected > 380
 
 
@@ -134,7 +150,7 @@ def test_samples_beyond_16_bits_are_rejected(tmp_path, residual, k, expected):
     info = probe_audio(str(path))
     path.write_bytes(two_sample_stream(32000, residual, k))
     found = decode(path, info)
-    assert (found if found is None else found[:, 0].tolist()) == expected
+    assert (found if found is None else found.tolist()) == expected
 
 
 def test_frames_larger_than_the_stream_says_are_left_to_libsndfile(tmp_path):
@@ -155,17 +171,12 @@ def test_frames_beyond_the_streamable_subset_are_left_to_libsndfile(tmp_path):
     np.testing.assert_array_equal(found, samples, strict=True)
 
 
-def test_streams_of_several_block_sizes_are_decoded_together_and_only_within_bounds():
+def test_files_of_several_block_sizes_are_decoded_together_and_only_within_bounds(tmp_path):
     samples = np.random.default_rng(0).integers(-9000, 9000, 70_000, np.int16)
     files = [by_ffmpeg(samples, frame_size=size) for size in ("37", "16384", "4096")]
-    data = np.frombuffer(bytearray(b"".join(f + b"\xff" * FLAC_SLACK_BYTES for f in files)), "u1")
-    rate, streams, start = soundfile.info(io.BytesIO(files[0])).samplerate, [], 0
-    for number, file in enumerate(files):
-        streams.append((start, len(file), rate, len(samples), number * len(samples)))
-        start += len(file) + FLAC_SLACK_BYTES
-    streams, out = np.array(streams), np.zeros(3 * len(samples), np.int16)
-    decode_streams = flac._load_decoder()
-    assert decode_streams(data, streams, out).all()
-    np.testing.assert_array_equal(out, np.tile(samples, 3))
-    assert decode_streams(data[:-1], streams, out).tolist() == [True, True, False]
-    assert decode_streams(data, streams, out[:-1]).tolist() == [True, True, False]
+    (path := tmp_path / "clip.flac").write_bytes(files[0])
+    info = probe_audio(str(path))
+    cut, *found = decode_files([files[0][:-1], *files], info)
+    assert cut is None
+    np.testing.assert_array_equal(found, [samples] * 3)
+    assert [each is None for each in decode_files(files, info, 1)] == [False, False, True]
