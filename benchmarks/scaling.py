@@ -127,6 +127,19 @@ def gil(workloads, options):
         daemons = (child for child in psutil.Process().children() if "serve" in child.cmdline())
         return sum(cpu_seconds(helper) for daemon in daemons for helper in daemon.children())
 
+    def measure(batches):
+        helpers, counters[:] = helper_seconds(), 0
+        count = time_batches(batches, options.seconds)["batches"]
+        socket_thread, _, _, held, cpu, acquisitions = counters[:6].tolist()
+        cpu += (helper_seconds() - helpers) * 1e9
+        return {
+            "workers": held / cpu,
+            "with_socket_thread": (held + socket_thread) / cpu,
+            "workers_us": held / 1e3 / count,
+            "socket_thread_us": socket_thread / 1e3 / count,
+            "takes": acquisitions / count,
+        }
+
     results, rows = {}, []
     with shim("gil") as (environment, counters):
         environment |= {"SHIM_PARENT": str(os.getpid())}
@@ -141,21 +154,15 @@ def gil(workloads, options):
         for name, workload, corpus in workloads:
             with feeder(workload, corpus, environment=environment) as batches:
                 _warm_up(batches)
-                helpers, counters[:] = helper_seconds(), 0
-                count = time_batches(batches, options.seconds * options.rounds)["batches"]
-                socket_thread, _, _, held, cpu, acquisitions = counters[:6].tolist()
-                cpu += (helper_seconds() - helpers) * 1e9
-            results[name] = result = {
-                "workers": held / cpu,
-                "with_socket_thread": (held + socket_thread) / cpu,
-                "workers_us": held / 1e3 / count,
-                "socket_thread_us": socket_thread / 1e3 / count,
-                "takes": acquisitions / count,
-            }
-            formats = [".1%", ".1%", ",.0f", ",.0f", ",.0f"]
-            rows.append([workload.title, *map(format, result.values(), formats)])
-    header = ["Work", "Workers", "With the socket thread"]
-    header += ["Workers' us a batch", "Socket thread's", "Takes a batch"]
+                turns = [measure(batches) for _ in range(options.rounds)]
+            # The median leaves out what happens only once, such as compiling a rarely used kernel.
+            medians = {key: statistics.median(turn[key] for turn in turns) for key in turns[0]}
+            shares = [turn["with_socket_thread"] for turn in turns]
+            results[name] = medians | {"turns": turns}
+            cells = map(format, medians.values(), [".1%", ".1%", ",.0f", ",.0f", ",.0f"])
+            rows.append([workload.title, *cells, f"{min(shares):.1%}-{max(shares):.1%}"])
+    header = ["Work", "Workers", "With the socket thread", "Workers' us a batch", "Socket thread's"]
+    header += ["Takes a batch", "Range, with the socket thread"]
     print_table("Time with the daemon's GIL, over the workers' CPU time:", header, rows)
     return results
 
