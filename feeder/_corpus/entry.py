@@ -8,6 +8,8 @@ from typing import NamedTuple
 import msgspec
 
 from feeder._codecs.array_refs import ArrayRef
+from feeder._codecs.audio_info import AudioHeader
+from feeder._io.compressed import CompressedBlock
 
 
 class ClipEntry(msgspec.Struct, kw_only=True):
@@ -21,6 +23,10 @@ class ClipEntry(msgspec.Struct, kw_only=True):
     """The audio path as listed. It is empty for a clip without a file, which then needs an `id`."""
     member: tuple[int, int] = (0, -1)
     """The offset and length in bytes of the audio, if `audio` is an archive."""
+    block: CompressedBlock | None = None
+    """The compressed block that holds the audio. `member` is then a range of its positions."""
+    header: AudioHeader | None = None
+    """The audio's header, if the reader has probed it already."""
     id: str = ""
     text: str = ""
     speaker: str = ""

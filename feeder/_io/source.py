@@ -66,6 +66,9 @@ class ByteSource:
         """Fill a contiguous array with the bytes at `offset`, or raise `BadDataError`."""
         raise NotImplementedError
 
+    def prefetch(self, offset: int, count: int) -> None:
+        """Say that these bytes will be read soon. A slow source starts to fetch them."""
+
     def slice(self, offset: int, size: int) -> "ByteSource":
         """A part of this source, such as an archive member. It is valid while this one is open."""
         return SliceSource(self, offset, size)

@@ -82,6 +82,7 @@ def build_index_arrays(
     arrays |= {
         "id_hashes": name_hashes(ids),
         "layouts": probes.audio_infos[keep],
+        **({"blocks": listing.blocks[keep]} if len(listing.blocks) else {}),
         **unhashed,
         **split_paths(probes.paths.select(keep)),
         **listing.manifests.select(keep).to_arrays("manifests"),

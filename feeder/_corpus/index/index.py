@@ -21,7 +21,8 @@ from feeder._corpus.index.array_reader import ArrayFiles, ArrayReader
 from feeder._corpus.index.hashes import FileRange, content_hashes, metadata_hashes
 from feeder._corpus.index.locator import ClipLocator
 from feeder._corpus.settings import CorpusSettings
-from feeder._io.source import BadDataError, open_source, stat_file
+from feeder._io.compressed import BlockSource, CompressedBlock
+from feeder._io.source import BadDataError, ByteSource, open_source, stat_file
 
 
 class CorpusIndex:
@@ -118,6 +119,13 @@ class CorpusIndex:
         """The file that holds the clip's samples, or else the one that describes the clip."""
         return self._paths[row]
 
+    def open(self, row: int) -> ByteSource:
+        """Open the source in which the clip's `audio_info` counts its offset. Close it later."""
+        source, blocks = open_source(self._paths[row]), self._arrays.get("blocks")
+        if blocks is None or not blocks[row, 0]:
+            return source
+        return BlockSource(source, CompressedBlock(*blocks[row].tolist()))
+
     def is_replaced(self, row: int) -> bool:
         """Whether the clip's audio file (or, without one, an array file) is gone or rewritten."""
         if not (info := self.audio_info(row)).file_size:
@@ -153,7 +161,7 @@ class CorpusIndex:
         path, info, channel = self._paths[row], self.audio_info(row), self._channels[row]
         first = self._starts[row] + start
         try:
-            source = open_source(path)
+            source = self.open(row)
             try:
                 return audio.read_audio(source, info, first, stop - start, channel, stopwatch)
             finally:

@@ -10,7 +10,7 @@ from itertools import chain, islice
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._codecs.audio_info import MAX_SAMPLE_RATE
+from feeder._codecs.audio_info import MAX_SAMPLE_RATE, AudioHeader
 from feeder._core.errors import DataError
 from feeder._corpus.columns import (
     CategoryColumn,
@@ -22,6 +22,7 @@ from feeder._corpus.entry import ClipEntry, CorpusMetadata, Entries, SkippedClip
 from feeder._corpus.index.array_columns import ArrayColumns, ArrayColumnsBuilder
 from feeder._corpus.index.paths import choose_resolver
 from feeder._corpus.parsing.files import CorpusFiles
+from feeder._io.compressed import CompressedBlock
 
 MAX_EXTRA_COLUMNS = 256
 _SAMPLE_ENTRIES = 1000
@@ -38,6 +39,9 @@ class CorpusListing:
     has_file: NDArray[np.bool_]
     members: NDArray[np.int64]
     """[rows, 2]: the offset and length of the audio in its archive."""
+    blocks: NDArray[np.int64]
+    """[rows, 5]: each row's `CompressedBlock`, or zeros. It has no rows if none has a block."""
+    headers: dict[int, AudioHeader]
     ids: StringColumn
     has_own_id: NDArray[np.bool_]
     texts: StringColumn
@@ -77,6 +81,7 @@ def build_listing(entries: Entries, corpus: CorpusFiles) -> CorpusListing:
     paths, ids, texts = StringColumnBuilder(), StringColumnBuilder(), StringColumnBuilder()
     extras: dict[str, StringColumnBuilder] = defaultdict(StringColumnBuilder)
     integers, seconds = array("q"), array("d")
+    blocks, headers = {}, {}
     skipped = []
     rows = 0
     for entry in chain(sample, entries):
@@ -91,6 +96,10 @@ def build_listing(entries: Entries, corpus: CorpusFiles) -> CorpusListing:
         corpus.watcher.add_folder_of(path)
         manifests.append(entry.file if entry.line else "")
         paths.append(path)
+        if entry.block:
+            blocks[rows] = entry.block
+        if entry.header:
+            headers[rows] = entry.header
         ids.append(entry.id or entry.audio.removeprefix(id_prefix))
         texts.append(entry.text)
         speakers.append(entry.speaker or settings.speaker)
@@ -112,7 +121,12 @@ def build_listing(entries: Entries, corpus: CorpusFiles) -> CorpusListing:
     for column in extras.values():
         column.pad(rows)
     integer_columns = np.frombuffer(integers, np.int64).reshape(rows, 8)
+    block_table = np.zeros((rows if blocks else 0, len(CompressedBlock._fields)), np.int64)
+    for row, block in blocks.items():
+        block_table[row] = block
     return CorpusListing(
+        blocks=block_table,
+        headers=headers,
         manifests=manifests.finish(),
         lines=integer_columns[:, 0],
         channels=integer_columns[:, 1],

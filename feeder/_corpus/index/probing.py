@@ -97,6 +97,9 @@ class _AudioProber:
     def probe_row(self, row: int) -> None:
         path = self._listing.paths[row]
         offset, length = self._listing.members[row].tolist()
+        if header := self._listing.headers.get(row):
+            self._fill(row, AudioInfo(*header, offset, length, *stat_file(path).stamp))
+            return
         found = self._probe(path, offset, length)
         if isinstance(found, str):
             found = self._retry(row, path, offset, length)

@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -20,6 +20,26 @@ from feeder._io import text
 _SAMPLE_FOLDERS = 3
 
 
+class Shard(NamedTuple):
+    """A part of a corpus that is indexed by itself, in any process, and cached until it changes."""
+
+    files: tuple[str, ...]
+    """Every file that its entries depend on. The first one names the shard."""
+    read: Callable[..., Entries]
+    """A module's own function, which is called as `read(corpus, *files, *arguments)`."""
+    arguments: tuple[object, ...] = ()
+    """Plain values that can be encoded as JSON. They are part of the key in the cache."""
+
+
+def read_shards(
+    shards: Callable[["CorpusFiles"], Iterable[Shard]], corpus: "CorpusFiles"
+) -> Entries:
+    for shard in shards(corpus):
+        for file in shard.files:
+            corpus.watcher.add(file)
+        yield from shard.read(corpus, *shard.files, *shard.arguments)
+
+
 class CorpusFormat(NamedTuple):
     """A corpus format: its name, a function that detects it and a function that reads it."""
 
@@ -34,6 +54,17 @@ class CorpusFormat(NamedTuple):
     """The recipe that `feeder init` offers for this format."""
     version: str | None = None
     """The version of a user's reader. An index that another version built is built again."""
+    shards: Callable[["CorpusFiles"], Iterable[Shard]] | None = None
+    """Lists the shards, in a format that has them. `read` gives the entries of them all."""
+
+
+def sharded_format(
+    name: str,
+    recognises: Callable[["CorpusFiles"], bool],
+    shards: Callable[["CorpusFiles"], Iterable[Shard]],
+    settings: tuple[str, ...] = (),
+) -> CorpusFormat:
+    return CorpusFormat(name, recognises, partial(read_shards, shards), settings, shards=shards)
 
 
 class CorpusFiles:
