@@ -47,7 +47,7 @@ class Clip:
 
     def audio(self, sample_rate: int) -> NDArray[np.float32]:
         """A copy of the whole recording, in mono and before any transform."""
-        return np.array(to_float(ClipAudio(sample_rate, "soxr", None).compute(self._example)))
+        return to_float(ClipAudio(sample_rate, "soxr", None).compute(self._example))
 
     def symbols(self, name: str) -> list[str]:
         """The symbols of a `tokens` field among the inputs."""
