@@ -26,6 +26,7 @@ _SIZE = 2**27  # only the pages that are used take memory
 _ALIGNMENT = 64
 _START = _ALIGNMENT  # the counters come before the arrays
 _RESERVE_STEP = 2**18
+_MALLOC_BLOCK = 2**24
 
 
 class Pipe(Protocol):
@@ -114,6 +115,9 @@ class _Channel(ABC):
         self.pipe = pipe
         self.memory = memory
         self._next_offset = _START
+        # Once it has freed a block this large, glibc keeps twice as much freed memory for reuse.
+        # Otherwise the arrays of every chunk take new pages, which costs more than filling them.
+        np.empty(_MALLOC_BLOCK, np.uint8)
 
     def receive(self) -> Any:
         return _Unpickler(io.BytesIO(self.pipe.recv_bytes()), self._load).load()
