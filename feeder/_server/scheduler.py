@@ -9,6 +9,8 @@ is needed. The rules are:
   hold no more than an equal share of the queue.
 - While all requested batches are fast to build, handing one over takes as long as building it. So
   several times as many builds are queued for each worker, and may be on their way to each trainer.
+- When all workers are stuck, as in a function that hangs, a spare builds for other streams.
+  So a build is never queued behind so many of other streams that those could block every worker.
 - A batch waits until enough memory is free in one piece.
 - A batch larger than the whole queue is built when nothing else is reserved.
 - A trainer that does not take what was sent gets no more. When memory is short, the batches that
@@ -16,13 +18,14 @@ is needed. The rules are:
 """
 
 import bisect
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 STALL_SECONDS = 2.0  # a trainer is stalled if it has not taken a sent batch within this time
+STUCK_SECONDS = 2.0  # busy workers are stuck if none has been given a build within this time
 MAX_SENDING = 2  # batches on their way to one trainer
 FAST_DEPTH = 4  # while builds are fast, this multiplies MAX_SENDING and the builds for each worker
 MAX_CACHED = 4096  # each cached batch costs a little memory beyond its bytes
@@ -36,6 +39,7 @@ class QueueEntry:
 
     key: Hashable
     nbytes: int
+    stream: str
     requests: list["ScheduledRequest"] = field(default_factory=list)
     result: Any = None  # None until the build has finished
     should_cache: bool = False
@@ -51,6 +55,7 @@ class ScheduledRequest:
     nbytes: int
     should_cache: bool
     is_fast: bool
+    stream: str
     entry: QueueEntry | None = None  # None while it waits, and after its trainer has stalled
     sent_at: float | None = None
     # Why it last had to wait although a worker was free: "queue" or "network".
@@ -62,6 +67,7 @@ class BuildAction(NamedTuple):
 
     request: ScheduledRequest
     entry: QueueEntry
+    on_spare: bool
 
 
 class SendAction(NamedTuple):
@@ -96,7 +102,7 @@ class Scheduler:
     ) -> None:
         self.capacity = capacity
         self.workers = workers
-        self.building = 0  # includes the builds that are queued for a worker
+        self.building = 0  # includes the builds that are queued for a worker, but not the spare's
         self.reserved_bytes = 0
         self.cached_bytes = 0
         # The time at which to call `next_action` again, even if no event has happened.
@@ -108,6 +114,9 @@ class Scheduler:
         self._cached: OrderedDict[Hashable, QueueEntry] = OrderedDict()  # oldest first
         self._ready_to_send: list[ScheduledRequest] = []
         self._waiting = 0  # in all queues
+        self._building_by_stream: Counter[str] = Counter()
+        self._last_start = 0.0
+        self._on_spare: QueueEntry | None = None
 
     @property
     def idle_workers(self) -> int:
@@ -121,9 +130,10 @@ class Scheduler:
         nbytes: int,
         should_cache: bool = True,
         is_fast: bool = False,
+        stream: str = "",
     ) -> ScheduledRequest:
         should_cache = should_cache and self._cache_sent
-        request = ScheduledRequest(client, priority, key, nbytes, should_cache, is_fast)
+        request = ScheduledRequest(client, priority, key, nbytes, should_cache, is_fast, stream)
         self._enqueue(request)
         return request
 
@@ -132,7 +142,11 @@ class Scheduler:
 
         A result that is not shareable goes to the first request only. Others wait for new builds.
         """
-        self.building -= 1
+        if entry is self._on_spare:
+            self._on_spare = None
+        else:
+            self.building -= 1
+            self._building_by_stream[entry.stream] -= 1
         entry.result = result
         if not shareable:
             del self._entries[entry.key]
@@ -162,11 +176,20 @@ class Scheduler:
         while not self._ready_to_send:
             if not self._waiting:
                 return None
-            request = self._next_to_share() or self._next_to_build(now)
-            if request is None:
+            if request := self._next_to_share():
+                self._attach(request)
+            elif request := self._next_for_spare(now):
+                self._on_spare = self._attach(request)
+                return BuildAction(request, self._on_spare, on_spare=True)
+            elif not (request := self._next_to_build(now)):
                 return None
-            if build := self._attach(request):
-                return build
+            elif request.key in self._entries:
+                self._attach(request)
+            else:
+                self.building += 1
+                self._building_by_stream[request.stream] += 1
+                self._last_start = now
+                return BuildAction(request, self._attach(request), on_spare=False)
         request = self._ready_to_send.pop(0)
         request.sent_at = now
         self._queues[request.client].sending += 1
@@ -196,11 +219,24 @@ class Scheduler:
                 return queue.waiting[0]
         return None
 
+    def _next_for_spare(self, now: float) -> ScheduledRequest | None:
+        if self._on_spare or self.idle_workers:
+            return None
+        for queue in self._queues.values():
+            if not queue.waiting or queue.sending >= MAX_SENDING:
+                continue
+            if not self._building_by_stream[(request := queue.waiting[0]).stream]:
+                if now < self._last_start + STUCK_SECONDS:
+                    self.deadline = self._last_start + STUCK_SECONDS
+                    return None
+                return request if self._make_room(request, now) else None
+        return None
+
     def _next_to_build(self, now: float) -> ScheduledRequest | None:
         if self.building >= self.workers * FAST_DEPTH:
             return None
         candidates = [queue for queue in self._queues.values() if queue.waiting]
-        depth = FAST_DEPTH if all(queue.waiting[0].is_fast for queue in candidates) else 1
+        depth = FAST_DEPTH if all(self._may_queue(queue.waiting[0]) for queue in candidates) else 1
         if not candidates or self.building >= self.workers * depth:
             return None
         for queue in candidates:
@@ -222,6 +258,10 @@ class Scheduler:
             else:
                 return request
         return None
+
+    def _may_queue(self, request: ScheduledRequest) -> bool:
+        of_other_streams = self.building - self._building_by_stream[request.stream]
+        return request.is_fast and of_other_streams < self.workers
 
     def _mark_blocked(self, request: ScheduledRequest, cause: str) -> None:
         if self.idle_workers:
@@ -262,8 +302,8 @@ class Scheduler:
                 else:
                     self.deadline = min(self.deadline or due, due)
 
-    def _attach(self, request: ScheduledRequest) -> BuildAction | None:
-        """Links a waiting request to its batch. Returns an action if the batch must be built."""
+    def _attach(self, request: ScheduledRequest) -> QueueEntry:
+        """Links a waiting request to its batch, which is new if no other request has it."""
         queue = self._queues[request.client]
         queue.in_flight.append(queue.waiting.pop(0))
         self._waiting -= 1
@@ -271,8 +311,8 @@ class Scheduler:
         entry = self._entries.get(request.key)
         is_new = entry is None
         if entry is None:
-            entry = self._entries[request.key] = QueueEntry(request.key, request.nbytes)
-            self.building += 1
+            entry = QueueEntry(request.key, request.nbytes, request.stream)
+            self._entries[request.key] = entry
         was_cached = self._cached.pop(request.key, None) is not None
         self.cached_bytes -= entry.nbytes * was_cached
         self.reserved_bytes += entry.nbytes * (is_new or was_cached)
@@ -282,7 +322,7 @@ class Scheduler:
         request.entry = entry
         if entry.result is not None:
             self._ready_to_send.append(request)
-        return BuildAction(request, entry) if is_new else None
+        return entry
 
     def _detach(self, request: ScheduledRequest) -> None:
         entry, request.entry = request.entry, None

@@ -59,6 +59,7 @@ class WorkerPool:
         self.batches_built: Counter[str] = Counter()  # by stream
         self._loop = asyncio.get_running_loop()
         self._threads = WorkerThreads(workers, self._finish_builds)
+        self._spare = WorkerThreads(1, self._finish_builds)
         self._processes: ProcessPool[_BuildKey] | None = None
         self._submitted: dict[ScheduledRequest, _SubmittedJob] = {}
         self._timer: asyncio.TimerHandle | None = None
@@ -91,7 +92,9 @@ class WorkerPool:
         is_fast = self._last_build_seconds.get(stream_name, math.inf) < _FAST_BUILD_SECONDS
         nbytes = job.nbytes + _PADDING_BYTES
         key = address or object()
-        request = self.scheduler.submit(client, request_id, key, nbytes, should_cache, is_fast)
+        request = self.scheduler.submit(
+            client, request_id, key, nbytes, should_cache, is_fast, stream_name
+        )
         self._submitted[request] = _SubmittedJob(
             stream_name, address, job, on_done, time.monotonic()
         )
@@ -121,25 +124,29 @@ class WorkerPool:
     def close(self) -> None:
         self._is_closed = True
         self._threads.close()
+        self._spare.close()
 
     def _run_next_action(self) -> bool:
         if (action := self.scheduler.next_action(time.monotonic())) is None:
             return False
         submitted = self._submitted[action.request]
         if isinstance(action, BuildAction):
-            self._start_build(action.entry, submitted)
+            self._start_build(action, submitted)
         else:
             elapsed = time.monotonic() - submitted.submitted_at
             seconds = _seconds_by_cause(elapsed, action.result, action.request)
             submitted.on_done(action.result.batch, seconds)
         return True
 
-    def _start_build(self, entry: QueueEntry, submitted: _SubmittedJob) -> None:
+    def _start_build(self, action: BuildAction, submitted: _SubmittedJob) -> None:
+        entry = action.entry
         block = self._arena.allocate(entry.nbytes)
         while block is None and self.scheduler.evict_oldest():
             block = self._arena.allocate(entry.nbytes)
         key = entry, submitted.stream_name
-        if self._processes and block and submitted.address:
+        if action.on_spare:
+            self._spare.submit(key, submitted.job, block)
+        elif self._processes and block and submitted.address:
             self._processes.submit(key, submitted.job, block, submitted.address)
         else:
             self._threads.submit(key, submitted.job, block)

@@ -36,7 +36,7 @@ def daemon(tmp_path, corpus, start):
     (tmp_path / "mine.py").write_text(MODULE)
     streams = {name: stream(name) for name in ("crash", "block")}
     plain = {"batch_size": 4, "fields": {"tokens": {"kind": "tokens"}}}
-    config = write_config(tmp_path, corpus, server={"workers": 2}, plain=plain, **streams)
+    config = write_config(tmp_path, corpus, server={"workers": 1}, plain=plain, **streams)
     return start(config, start_new_session=True)
 
 
@@ -53,11 +53,14 @@ def test_a_crash_reaches_its_trainer_and_ctrl_c_ends_the_rest_quietly(daemon):
     assert "Traceback" not in daemon.log
 
 
-def test_a_killed_daemon_leaves_no_process_even_in_a_c_call(daemon):
+def test_a_hang_spares_other_streams_and_a_killed_daemon_leaves_no_process(daemon):
     with numpy_loader(daemon.address, "block", timeout=0.1) as loader:
         while "blocking" not in daemon.log:
             with pytest.raises(FeederError):
                 next(iter(loader))
+        with numpy_loader(daemon.address, "plain") as other:
+            assert len(real_ids(other)) == 60
+        assert "has not returned" not in daemon.log
         daemon.popen.kill()
     # This waits for the end of the output, which the function's process and its child hold open.
     assert daemon.wait() == -signal.SIGKILL

@@ -4,7 +4,13 @@ import random
 
 import pytest
 
-from feeder._server.scheduler import STALL_SECONDS, BuildAction, Scheduler, SendAction
+from feeder._server.scheduler import (
+    STALL_SECONDS,
+    STUCK_SECONDS,
+    BuildAction,
+    Scheduler,
+    SendAction,
+)
 
 
 def drain(scheduler, now=0.0):
@@ -51,6 +57,23 @@ def test_workers_have_builds_queued_only_while_builds_are_fast(is_fast, expected
     for priority in range(12):
         scheduler.submit("trainer", priority, priority, 10, is_fast=is_fast)
     assert (started(scheduler), scheduler.idle_workers) == (list(range(expected)), 0)
+
+
+def test_a_spare_builds_for_other_streams_while_all_workers_are_stuck():
+    scheduler = Scheduler(capacity=1000, workers=1)
+    stuck = [scheduler.submit(rank, 0, f"a{rank}", 10, stream="a") for rank in range(2)]
+    other = [scheduler.submit("b", n, f"b{n}", 10, stream="b") for n in range(3)]
+    later = 10 + STUCK_SECONDS
+    assert (started(scheduler, 10), scheduler.deadline) == (["a0"], later)
+    (build,) = drain(scheduler, later)
+    assert (build.request, build.on_spare) == (other[0], True)
+    finish(scheduler, other[0])
+    assert started(scheduler, later) == ["b1"]
+    finish(scheduler, stuck[0])
+    assert started(scheduler, later) == ["a1"]
+    scheduler.release(other[0])
+    finish(scheduler, other[1])
+    assert started(scheduler, later) == []
 
 
 def test_nothing_is_queued_for_workers_while_a_slow_build_waits():
