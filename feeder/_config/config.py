@@ -3,12 +3,10 @@
 Settings that belong to one stage, such as sampling or collation, are defined in that package.
 """
 
-import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
-import platformdirs
 from msgspec import Meta, Struct
 from msgspec.structs import asdict, replace
 
@@ -20,6 +18,7 @@ from feeder._core.errors import SettingsError
 from feeder._core.settings import SettingsTable, parse_settings, suggest
 from feeder._core.user_code import is_reference
 from feeder._corpus.settings import CorpusSettings
+from feeder._io.disk_cache import default_cache
 from feeder._sampling.settings import SamplerSettings, SplitSettings
 from feeder._wire.address import BatchSeconds, BatchSize, EpochLayout, Seed
 
@@ -45,6 +44,7 @@ class ServerSettings(Struct, frozen=True, kw_only=True):
     workers: Annotated[int, Meta(ge=1, le=4096)] | None = None
     queue_mb: Annotated[float, Meta(gt=0, le=2**30)] = 1024
     cache: str | None = None
+    data_cache_mb: Annotated[float, Meta(ge=1, le=2**40)] | None = None
     store: str | None = None
     keys: str | None = None
     metrics: int | str | None = None
@@ -184,11 +184,6 @@ def _parse_again(
 ) -> Config:
     values = values | {"server": {"cache": str(cache)}}
     return replace(parse_config(values, folder, source), server=server)
-
-
-def default_cache() -> Path:
-    named = os.environ.get("FEEDER_CACHE")
-    return Path(named).absolute() if named else platformdirs.user_cache_path("feeder", False)
 
 
 def _parse_corpus(values: object, place: str, folder: Path, cache: Path) -> CorpusSettings:

@@ -13,6 +13,7 @@ from feeder._core.settings import digest
 from feeder._corpus.index.cache import open_index, open_snapshot
 from feeder._corpus.index.index import CorpusIndex
 from feeder._features.graph import DataSources
+from feeder._io import disk_cache
 from feeder._store.store import FeatureStore
 from feeder._stream import saved_lists
 from feeder._stream.clips import StreamCorpus
@@ -69,6 +70,8 @@ class StreamCatalog:
         already_scanned: bool = False,
     ) -> None:
         self.config = config
+        limit = config.server.data_cache_mb
+        disk_cache.use(config.cache, round(limit * 2**20) if limit else None)
         self.store = FeatureStore(config.store)
         self.latest: dict[str, Stream] = {}
         self.failures: dict[str, FeederError] = {}

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from feeder._config.config import default_cache
 from feeder._core.cores import usable_cores
 from feeder._core.errors import DataError, FeederError
 from feeder._corpus.index.cache import open_index, with_explicit_format
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.settings import CorpusSettings
+from feeder._io.disk_cache import default_cache
 from feeder._stream.catalog import ProgressDisplay
 
 _SETTING = re.compile(r"`(format|columns|encoding|audio_root)`|(format|columns) = ")
