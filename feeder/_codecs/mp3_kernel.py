@@ -57,6 +57,8 @@ def set_mp3_view(file: File, offset: int, job: DecodeJob, prefix: Bytes) -> int:
         set_view(file, prefix[:length], offset)
         first, frames = offset, (job.file_frames + _DECODER_DELAY) // _frame_samples(header)
     else:
+        # libsndfile may guess the length from the size, so it gets the tags too, as at indexing.
+        set_view(file, prefix[:0], 0)
         length = _frame_bytes(header)
         first, frames = offset + length, _stated_frames(file, offset, header)
         if not frames or not fetch(file, offset, length):

@@ -10,6 +10,7 @@ from feeder._codecs.file_kernel import (
     HAS_FAILED,
     big_endian,
     open_file,
+    set_view,
     skip_tags,
 )
 from feeder._codecs.jobs import (
@@ -90,10 +91,14 @@ def _decode(
     file, info = buffers.file, buffers.info.view(np.int32)
     offset = skip_tags(file)
     omitted = set_mp3_view(file, offset, job, buffers.packet)
-    for i in range(len(info)):
-        info[i] = 0
-    arguments = address_of(buffers.virtual_io), _READ_MODE, address_of(info), address_of(file)
-    sound = call(sndfile.sf_open_virtual, arguments)
+    sound, can_seek = _open(sndfile, buffers), True
+    if sound and job.start and info[_FORMAT] & _SUBTYPE_BITS == _VORBIS:
+        # If the codebooks are invalid, a read gives nothing, but a seek would crash. And a seek
+        # after a read is not exact, so the file is opened again.
+        can_seek = call(sndfile.sf_readf_float, (sound, address_of(buffers.block), 1)) == 1
+        call_int(sndfile.sf_close, (sound,))
+        set_view(file, buffers.packet[:0], offset)
+        sound = _open(sndfile, buffers)
     if not sound:
         return LIBRARY_ERROR, call_int(sndfile.sf_error, (sound,))
     frames, subtype = buffers.info[0], info[_FORMAT] & _SUBTYPE_BITS
@@ -109,7 +114,8 @@ def _decode(
         status, number = FLOAT32, 0
     else:
         start = job.start - omitted
-        position = _seek_position(file, offset, job, start, subtype) if info[_IS_SEEKABLE] else 0
+        can_seek &= info[_IS_SEEKABLE] != 0
+        position = _seek_position(file, offset, job, start, subtype) if can_seek else 0
         is_int16 = subtype in (_PCM_16, _ULAW, _ALAW)
         status = INT16 if is_int16 and is_one_channel(job) else FLOAT32
         if position:
@@ -124,6 +130,16 @@ def _decode(
             status = TOO_SHORT
     call_int(sndfile.sf_close, (sound,))
     return NOT_FINITE if status == FLOAT32 and not is_finite(out) else status, number
+
+
+@native
+def _open(sndfile: Libsndfile, buffers: SndfileBuffers) -> int:
+    """Open the file's view, and fill `buffers.info`. Return libsndfile's handle, or 0."""
+    for i in range(len(buffers.info)):
+        buffers.info[i] = 0
+    io, info, file = buffers.virtual_io, buffers.info, buffers.file
+    arguments = address_of(io), _READ_MODE, address_of(info), address_of(file)
+    return call(sndfile.sf_open_virtual, arguments)
 
 
 @native

@@ -167,6 +167,14 @@ def test_an_mp3_without_a_length_header_keeps_its_alignment(shape):
         np.testing.assert_allclose(read(576, len(sound)), sound, atol=ROUNDING)
 
 
+def test_a_tagged_mp3_whose_length_header_libsndfile_ignores_is_read_as_it_was_indexed():
+    data = bytearray(constant_mp3(3, 44100, 64))
+    data[data.index(b"Info") - 1] = 1
+    assert data.startswith(b"ID3")
+    read = opened(bytes(data))[2]
+    np.testing.assert_array_equal(read(50_000, 900), mean(whole(data))[50_000:50_900])
+
+
 def ogg_pages(data):
     at = 0
     while at < len(data):
@@ -285,6 +293,14 @@ def test_damage_gives_what_libsndfile_makes_of_it(name, without_libopus):
             assert len(found) == info.frames - start
             np.testing.assert_allclose(found, expected, atol=ROUNDING, rtol=0)
     assert errors
+
+
+def test_a_span_of_vorbis_with_invalid_codebooks_is_an_error():
+    head, setup, *others = ogg_pages(EXACT["vorbis"]())
+    setup[setup.index(b"BCV") + 155] = 255
+    _, info, read = opened(b"".join([head, with_checksum(setup), *others]))
+    with pytest.raises(BadDataError, match="damaged"):
+        read(info.frames // 2, 100)
 
 
 LONG = {
