@@ -16,6 +16,7 @@ from feeder._codecs.audio_info import (
     MAX_SAMPLE_RATE,
     MAX_SAMPLES_PER_READ,
     SAMPLE_BYTES,
+    SOUNDFILE,
     AudioHeader,
     AudioInfo,
     check_length,
@@ -62,7 +63,20 @@ def probe_audio(path: str, offset: int = 0, length: int = -1) -> AudioInfo:
     Raises `BadDataError` or `OSError`.
     """
     with closing(open_source(path)) as source:
-        return _probe(source, offset, length)
+        return probe_source(source, offset, length)
+
+
+def stated_header(name: str, sample_rate: int, channels: int, frames: int) -> AudioHeader | None:
+    """The header of a file whose exact length a manifest states, or None if it must be probed.
+
+    Only FLAC needs no probing: it has one decoder, which compares the header at every read.
+    """
+    header = AudioHeader(SOUNDFILE, sample_rate, channels, frames)
+    try:
+        _check_limits(header)
+    except BadDataError:
+        return None
+    return header if name.lower().endswith(".flac") and min(channels, frames) > 0 else None
 
 
 def read_audio(
@@ -110,13 +124,14 @@ def decode_audio(data: bytes) -> tuple[Audio, int]:
     """Decode the bytes of a whole audio file into mono samples and their sample rate."""
     source = MemorySource(data)
     try:
-        info = _probe(source, 0, -1)
+        info = probe_source(source, 0, -1)
         return read_audio(source, info, 0, info.frames), info.sample_rate
     except (BadDataError, OSError) as error:
         raise DataError(f"Cannot use the audio that was sent: {error}.") from error
 
 
-def _probe(source: ByteSource, offset: int, length: int) -> AudioInfo:
+def probe_source(source: ByteSource, offset: int, length: int) -> AudioInfo:
+    """Like `probe_audio`, for a file that is open."""
     size, modified_ns = source.stamp()
     if not source.is_regular:
         raise BadDataError("not audio but a folder or a device")

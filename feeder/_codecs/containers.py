@@ -24,7 +24,7 @@ _SIGNATURE = re.compile(
     b"|".join(b"(?P<%s>%s)" % (name.encode(), magic) for name, magic in _SIGNATURES.items()),
     re.DOTALL,
 )
-_MAX_OGG_PAGE_BYTES = 65307
+_USUAL_OGG_PAGE_BYTES, _MAX_OGG_PAGE_BYTES = 8192, 65307
 _MAX_TAGS = 16
 _MAX_BOXES = 100_000
 
@@ -106,8 +106,10 @@ def _sphere_length(source: ByteSource) -> int:
 
 
 def _ogg_length(source: ByteSource) -> int:
-    start = max(0, source.size - _MAX_OGG_PAGE_BYTES)
-    tail = source.read(start, _MAX_OGG_PAGE_BYTES)
+    for count in (_USUAL_OGG_PAGE_BYTES, _MAX_OGG_PAGE_BYTES):
+        start = max(0, source.size - count)
+        if b"OggS\0" in (tail := source.read(start, count)):
+            break
     at = max(0, tail.rfind(b"OggS\0"))
     page = tail[at:].ljust(27, b"\0")
     if not page[5] & 4:

@@ -8,6 +8,7 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import soundfile
 
@@ -16,7 +17,7 @@ from feeder._codecs.audio_info import BARE_MP3, SOUNDFILE, AudioHeader, check_le
 from feeder._codecs.containers import Container
 from feeder._core.arrays import Bytes, Ints2D
 from feeder._core.once import once
-from feeder._io.source import BadDataError, ByteSource
+from feeder._io.source import BadDataError, ByteSource, SliceSource
 
 _UNKNOWN_LENGTH = 2**63 - 1
 _BLOCK_FRAMES = 1 << 16
@@ -25,6 +26,14 @@ _thread_local = threading.local()
 
 
 def probe(source: ByteSource, container: Container) -> AudioHeader:
+    # Through callbacks, libsndfile cannot skip the tags before any other container than MP3.
+    if (
+        isinstance(source, SliceSource)
+        and source.is_part
+        and (container.name == "mp3" or not container.start)
+    ):
+        with _SourceFile(source) as file:
+            return _read_header(file, SOUNDFILE)
     return read_header(source, SOUNDFILE)
 
 
@@ -64,7 +73,12 @@ def _load_kernel() -> Callable[[Bytes, Ints2D], None]:
 
 def read_header(source: ByteSource, codec_id: bytes) -> AudioHeader:
     """Ask libsndfile for the format. If the length is not stated, decode the file to count it."""
-    with _open(source) as sound:
+    with source.local_path() as path:
+        return _read_header(path if sys.platform == "win32" else os.fsencode(path), codec_id)
+
+
+def _read_header(file: "str | bytes | _SourceFile", codec_id: bytes) -> AudioHeader:
+    with _open(file) as sound:
         frames = sound.frames
         if frames == _UNKNOWN_LENGTH or codec_id == BARE_MP3:
             frames = _count_frames(sound)
@@ -82,13 +96,45 @@ class _SequentialSoundFile(soundfile.SoundFile):  # type: ignore[misc]
         return False
 
 
+class _SourceFile:
+    """Lets libsndfile read only the bytes that it needs of an archive's member.
+
+    An error cannot pass through the library, so it is raised at the end of the `with` block.
+    """
+
+    def __init__(self, source: ByteSource) -> None:
+        self._source = source
+        self._position = 0
+        self._error: Exception | None = None
+
+    def __enter__(self) -> "_SourceFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        if self._error:
+            raise self._error
+
+    def tell(self) -> int:
+        return self._position
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> None:
+        if (position := offset + (0, self._position, self._source.size)[whence]) >= 0:
+            self._position = position
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            data = b"" if self._error else self._source.read(self._position, len(buffer))
+        except Exception as error:
+            self._error, data = error, b""
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+
 @contextmanager
-def _open(source: ByteSource) -> Iterator[_SequentialSoundFile]:
+def _open(file: str | bytes | _SourceFile) -> Iterator[_SequentialSoundFile]:
     try:
-        with (
-            source.local_path() as path,
-            _SequentialSoundFile(path if sys.platform == "win32" else os.fsencode(path)) as sound,
-        ):
+        with _SequentialSoundFile(file) as sound:
             yield sound
     except soundfile.LibsndfileError as error:
         raise library_error(error.code) from error

@@ -224,8 +224,11 @@ class SliceSource(ByteSource):
         self._parent.read_into(array, self._offset + offset)
 
     def local_path(self) -> AbstractContextManager[str]:
-        is_whole = self._size == self._parent.size
-        return self._parent.local_path() if is_whole else super().local_path()
+        return super().local_path() if self.is_part else self._parent.local_path()
+
+    @property
+    def is_part(self) -> bool:
+        return self._size != self._parent.size
 
 
 class MemorySource(ByteSource):

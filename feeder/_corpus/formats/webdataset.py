@@ -2,20 +2,18 @@
 
 import json
 import logging
-import tarfile
 from collections.abc import Iterable, Iterator
-from contextlib import suppress
+from functools import lru_cache
 from pathlib import Path
-from typing import BinaryIO
 
 from feeder._codecs.audio import is_audio_name
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
-from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.files import CorpusFiles, Shard, sharded_format
 from feeder._corpus.parsing.guess_columns import find_flag_columns
 from feeder._corpus.parsing.json_records import JsonObject, entry_from_json, json_to_text
 from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, parse_columns_setting, role_of
-from feeder._io.source import open_file, stat_file
+from feeder._corpus.parsing.tar import TarMember, scan_tar
 from feeder._io.text import MAX_LINE_CHARACTERS
 
 log = logging.getLogger("feeder")
@@ -23,6 +21,8 @@ log = logging.getLogger("feeder")
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 # In a clip's metadata, these often describe the original file that the clip was cut from.
 _IGNORED_ROLES = frozenset({"audio", "id", "start", "end", "duration"})
+
+_Renames = tuple[tuple[str, str], ...]
 
 
 def recognises(corpus: CorpusFiles) -> bool:
@@ -37,31 +37,30 @@ def recognises(corpus: CorpusFiles) -> bool:
     return has_shards
 
 
-def read(corpus: CorpusFiles) -> Entries:
-    names, renames = parse_columns_setting(corpus.settings.columns)
+def shards(corpus: CorpusFiles) -> Iterator[Shard]:
+    names, _ = parse_columns_setting(corpus.settings.columns)
     if names:
         log.warning(
             "The keys in %s have no order, so `columns` is ignored. Give it pairs, such as %s.",
             corpus.path,
             '["text=caption"]',
         )
-    for shard in _shards(corpus):
-        if shard.name.lower().endswith(_COMPRESSED):
-            raise DataError(f"{shard} is compressed, so it cannot be read by offset. Unpack it.")
-        corpus.watcher.add(shard)
-        try:
-            with open_file(shard) as file, tarfile.open(fileobj=file, mode="r:") as archive:
-                for members in _group_by_key(_intact_members(archive, stat_file(shard).size)):
-                    yield _clip(corpus, shard, archive, members, renames)
-                if not _has_end_marker(file, archive.offset):
-                    raise tarfile.ReadError("no end marker")
-        except (tarfile.TarError, OSError) as error:
-            yield SkippedClip(
-                str(shard), 0, f"truncated or damaged archive, from here on ({error})"
-            )
+    for file in _archives(corpus):
+        if file.name.lower().endswith(_COMPRESSED):
+            raise DataError(f"{file} is compressed, so it cannot be read by offset. Unpack it.")
+        yield Shard((str(file),), read_shard)
 
 
-def _shards(corpus: CorpusFiles) -> Iterator[Path]:
+def read_shard(corpus: CorpusFiles, shard: str) -> Entries:
+    _, renames = parse_columns_setting(corpus.settings.columns)
+    members, damage = scan_tar(shard, read=_holds_columns)
+    for group in _group_by_key(members):
+        yield _clip(corpus, shard, group, tuple(renames.items()))
+    if damage:
+        yield damage
+
+
+def _archives(corpus: CorpusFiles) -> Iterator[Path]:
     if not corpus.path.is_dir():
         yield corpus.path
         return
@@ -73,18 +72,10 @@ def _is_archive(name: str) -> bool:
     return name.lower().endswith((".tar", *_COMPRESSED))
 
 
-def _intact_members(archive: tarfile.TarFile, size: int) -> Iterator[tarfile.TarInfo]:
-    """Yields the members before any damage. `_has_end_marker` tells whether those are all."""
-    with suppress(tarfile.ReadError):
-        for member in archive:
-            if _is_content(member) and member.offset_data + member.size <= size:
-                yield member
-
-
-def _group_by_key(members: Iterable[tarfile.TarInfo]) -> list[list[tarfile.TarInfo]]:
+def _group_by_key(members: Iterable[TarMember]) -> list[list[TarMember]]:
     """Groups each clip's members, in any order. A repeated name begins another clip."""
     clips = []
-    latest: dict[str, list[tarfile.TarInfo]] = {}
+    latest: dict[str, list[TarMember]] = {}
     for member in members:
         clip = latest.get(key := _key(member))
         if clip is None or any(each.name == member.name for each in clip):
@@ -94,57 +85,54 @@ def _group_by_key(members: Iterable[tarfile.TarInfo]) -> list[list[tarfile.TarIn
     return clips
 
 
-def _is_content(member: tarfile.TarInfo) -> bool:
-    return member.isfile() and not member.name.rpartition("/")[2].startswith(".")
+def _holds_columns(name: str) -> bool:
+    return name.rpartition(".")[2].lower() in ("txt", "json")
 
 
-def _key(member: tarfile.TarInfo) -> str:
+def _key(member: TarMember) -> str:
     folder, slash, name = member.name.removeprefix("./").rpartition("/")
     return folder + slash + name.partition(".")[0]
 
 
-def _has_end_marker(file: BinaryIO, offset: int) -> bool:
-    """Checks the archive's end, since `tarfile` takes a truncated or damaged header for it."""
-    file.seek(offset)
-    return file.read(tarfile.BLOCKSIZE) == bytes(tarfile.BLOCKSIZE)
-
-
 def _clip(
-    corpus: CorpusFiles,
-    shard: Path,
-    archive: tarfile.TarFile,
-    members: list[tarfile.TarInfo],
-    renames: dict[str, str],
+    corpus: CorpusFiles, shard: str, members: list[TarMember], renames: _Renames
 ) -> ClipEntry | SkippedClip:
     key = _key(members[0])
     audio = [member for member in members if is_audio_name(member.name)]
     if len(audio) != 1:
-        return SkippedClip(str(shard), 0, f"{len(audio)} audio files, not one, have the key {key}")
+        return SkippedClip(shard, 0, f"{len(audio)} audio files, not one, have the key {key}")
     values: JsonObject = {}
     try:
         for member in members:
-            values |= _read_columns(archive, member, corpus.settings.encoding or "utf-8-sig")
+            values |= _read_columns(member, corpus.settings.encoding or "utf-8-sig")
     except (ValueError, RecursionError) as error:
-        return SkippedClip(str(shard), 0, f"unreadable text or JSON ({error}): {key}")
-    names = [IGNORED if role_of(name) in _IGNORED_ROLES else name for name in values]
-    flags = find_flag_columns({name: [json_to_text(value)] for name, value in values.items()})
-    schema = ColumnSchema(["audio", "id", *names], renames, flags)
-    entry = entry_from_json(schema, [str(shard), key, *values.values()], str(shard), 0)
+        return SkippedClip(shard, 0, f"unreadable text or JSON ({error}): {key}")
+    flags = frozenset(
+        find_flag_columns({name: [json_to_text(value)] for name, value in values.items()})
+        if "normalized_text" in map(role_of, values)
+        else ()
+    )
+    schema = _schema(tuple(values), renames, flags)
+    entry = entry_from_json(schema, [shard, key, *values.values()], shard, 0)
     if isinstance(entry, SkippedClip):
         return entry._replace(cause=f"{entry.cause}: {key}")
-    entry.member = (audio[0].offset_data, audio[0].size)
+    entry.member, entry.header = (audio[0].offset, audio[0].size), audio[0].header
     return entry
 
 
-def _read_columns(archive: tarfile.TarFile, member: tarfile.TarInfo, encoding: str) -> JsonObject:
-    suffix = member.name.rpartition(".")[2].lower()
-    file = archive.extractfile(member) if suffix in ("txt", "json") else None
-    if file is None:
+@lru_cache(maxsize=64)
+def _schema(keys: tuple[str, ...], renames: _Renames, flags: frozenset[str]) -> ColumnSchema:
+    names = [IGNORED if role_of(key) in _IGNORED_ROLES else key for key in keys]
+    return ColumnSchema(["audio", "id", *names], dict(renames), flags)
+
+
+def _read_columns(member: TarMember, encoding: str) -> JsonObject:
+    if not _holds_columns(member.name):
         return {}
-    if member.size > MAX_LINE_CHARACTERS:
+    if member.data is None:
         raise ValueError(f"over {MAX_LINE_CHARACTERS:,} bytes")
-    text = file.read().decode(encoding)
-    if suffix == "txt":
+    text = member.data.decode(encoding)
+    if member.name.lower().endswith("txt"):
         kind = member.name.rpartition("/")[2].partition(".")[2][: -len(".txt")]
         return {kind or "text": text}
     record = json.loads(text)
@@ -153,4 +141,4 @@ def _read_columns(archive: tarfile.TarFile, member: tarfile.TarInfo, encoding: s
     return record
 
 
-FORMAT = CorpusFormat("webdataset", recognises, read, ("columns",))
+FORMAT = sharded_format("webdataset", recognises, shards, ("columns",))
