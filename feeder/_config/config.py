@@ -3,6 +3,7 @@
 Settings that belong to one stage, such as sampling or collation, are defined in that package.
 """
 
+import math
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -85,18 +86,33 @@ class StreamSettings(Struct, frozen=True, kw_only=True):
         return EpochLayout(world_size, rows, self.batch_seconds)
 
 
+class NumberRange(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A range of numbers in `where`. Both ends belong to it."""
+
+    min: float = -math.inf
+    max: float = math.inf
+
+    def __post_init__(self) -> None:
+        if (self.min, self.max) == (-math.inf, math.inf):
+            raise ValueError("A range needs `min`, `max` or both")
+        if not self.min <= self.max:
+            raise ValueError("`min` must be a number that is not above `max`")
+
+
 class SubsetSettings(Struct, frozen=True, kw_only=True):
     """The settings by which a stream uses only some of its corpora's clips."""
 
     exclude: str | None = None
-    where: dict[str, _Values] | None = None
+    where: dict[str, _Values | NumberRange] | None = None
     max_speakers: _Limit | None = None
     max_per_speaker: _Limit | None = None
 
-    def normalized_where(self) -> dict[str, list[str]]:
-        """Returns `where` in a normal form: for each column, the sorted values as strings."""
+    def normalized_where(self) -> dict[str, list[str] | NumberRange]:
+        """Returns `where` in a normal form: for each column, a range or sorted strings."""
         return {
-            column: sorted(set(map(str, values if isinstance(values, tuple) else [values])))
+            column: values
+            if isinstance(values, NumberRange)
+            else sorted(set(map(str, values if isinstance(values, tuple) else [values])))
             for column, values in sorted((self.where or {}).items())
         }
 

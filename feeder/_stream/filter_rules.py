@@ -108,9 +108,11 @@ def check_column(table: StreamClipTable, column: str, place: str) -> None:
     """Raise if a corpus lacks the column. Empty corpora pass, as their columns are not known."""
     for corpus in table.corpora:
         if len(corpus.index) and column not in (known := [*BUILT_IN_COLUMNS, *corpus.index.extras]):
+            hint = suggest(column, known)
+            if column == "duration":
+                hint = "To choose clips by their length, set `min_seconds` and `max_seconds`."
             raise SettingsError(
-                f"{place}: the corpus `{corpus.name}` has no column `{column}`. "
-                f"{suggest(column, known)}"
+                f"{place}: the corpus `{corpus.name}` has no column `{column}`. {hint}"
             )
 
 

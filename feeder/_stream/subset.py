@@ -12,10 +12,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
-from feeder._config.config import StreamConfig
-from feeder._core.arrays import Mask, UInt64s
+from feeder._config.config import NumberRange, StreamConfig
+from feeder._core.arrays import Ints, Mask, UInt64s
 from feeder._core.errors import DataError, SettingsError
 from feeder._corpus.columns import StringColumn, name_hashes
+from feeder._corpus.numbers import parse_numbers
 from feeder._io.cache_files import write_atomically
 from feeder._io.text import read_text
 from feeder._sampling.rng import RngPurpose, keyed_uint64s
@@ -25,7 +26,7 @@ from feeder._stream.filter_rules import check_column
 
 # Each setting adds a tuple to the fingerprint that starts with one of these tags. Saved states
 # depend on the tags and on the order of the values that follow, so neither may change.
-_WHERE_TAG, _EXCLUDE_TAG, _LIMITS_TAG = "where", "exclude", "limits"
+_WHERE_TAG, _RANGE_TAG, _EXCLUDE_TAG, _LIMITS_TAG = "where", "range", "exclude", "limits"
 
 
 class Subset:
@@ -42,10 +43,19 @@ class Subset:
         self.fingerprint_parts: tuple[object, ...] = ()
         self._table = table
         self._config = config
-        for column, values in config.subset.normalized_where().items():
-            self._apply_where(column, values)
+        not_numbers = {}
+        for column, wanted in config.subset.normalized_where().items():
+            check_column(table, column, f"{config.place}, `where`")
+            if isinstance(wanted, NumberRange):
+                not_numbers[column] = self._apply_range(column, wanted)
+            else:
+                self._apply_where(column, wanted)
         if config.subset.exclude:
             self._apply_exclude(config.subset.exclude)
+        # This comes last, so that the other settings can remove such clips.
+        for column, clips in not_numbers.items():
+            if (clips := clips[self.chosen[clips]]).size:
+                raise self._not_a_number_error(column, clips)
 
     def apply_limits(self, candidates: Mask) -> Mask:
         """Return the `candidates` that stay under `max_speakers` and `max_per_speaker`.
@@ -80,7 +90,6 @@ class Subset:
         return keyed_uint64s(hashes, self._config.settings.seed, 0, RngPurpose.SUBSET.format(by=by))
 
     def _apply_where(self, column: str, values: list[str]) -> None:
-        check_column(self._table, column, f"{self._config.place}, `where`")
         corpora = (corpus for corpus in self._table.corpora if len(corpus.index))
         matches = np.concatenate([_match_column(corpus, column, values) for corpus in corpora])
         self._remove(f"with another `{column}` than `where` names", matches < 0)
@@ -92,6 +101,41 @@ class Subset:
                 f"`where`: no clip's `{column}` is {' or '.join(map(repr, unmatched[:5]))}. "
                 f"It has values such as {', '.join(seen[:5])}"
             )
+
+    def _apply_range(self, column: str, wanted: NumberRange) -> Ints:
+        """Remove the clips outside the range. Returns those with text in place of a number."""
+        outside, empty, invalid, ends = [], [], [], []
+        for corpus in self._table.corpora:
+            if len(corpus.index):
+                cells, rows = _cells(corpus, column)
+                numbers, is_invalid = parse_numbers(cells)
+                outside.append(((numbers < wanted.min) | (numbers > wanted.max))[rows])
+                empty.append((np.isnan(numbers) & ~is_invalid)[rows])
+                invalid.append(is_invalid[rows])
+                ends += [np.fmin.reduce(numbers), np.fmax.reduce(numbers)]
+        is_outside, is_empty = np.concatenate(outside), np.concatenate(empty)
+        self._remove(f"with `{column}` outside the range in `where`", is_outside)
+        self._remove(f"without the `{column}` that `where` asks for", is_empty)
+        self.fingerprint_parts += ((_RANGE_TAG, column, wanted.min, wanted.max),)
+        if is_outside.any() and (is_outside | is_empty).all():
+            self.warnings.append(
+                f"`where`: no clip's `{column}` is in the range. "
+                f"Its values go from {np.nanmin(ends):g} to {np.nanmax(ends):g}"
+            )
+        return np.flatnonzero(np.concatenate(invalid))
+
+    def _not_a_number_error(self, column: str, clips: Ints) -> DataError:
+        clip = clips.item(0)
+        corpus, row = self._table.locate(clip)
+        file, line = corpus.index.origin(row)
+        place = f"{file}, line {line}" if line else file
+        others = f", nor is that of {len(clips) - 1:,} more" if len(clips) > 1 else ""
+        return DataError(
+            f"{self._config.place}: `where` gives a range for `{column}`, but "
+            f"{self._table.cell(clip, column)[:60]!r}, the value of the clip "
+            f"{self._table.id(clip)} ({place}), is not a number{others}. "
+            "Write a number like 1234.5, leave the cell empty, or list the clip in `exclude`."
+        )
 
     def _apply_exclude(self, file: str) -> None:
         listed, warnings = _read_exclude_file(file, self._table.corpora, self._config.place)
@@ -176,14 +220,20 @@ def _match_ids(ids: Sequence[str], corpora: Iterable[StreamCorpus]) -> tuple[Mas
     return np.concatenate(clips), found
 
 
-def _match_column(corpus: StreamCorpus, column: str, values: list[str]) -> NDArray[np.intp]:
-    """For each clip, return the position of its value in the sorted `values`, or -1."""
+def _cells(corpus: StreamCorpus, column: str) -> tuple[StringColumn, NDArray[np.int32] | slice]:
+    """Return a column's strings, and the index that gives each clip's position among them."""
     index = corpus.index
     if column == "speaker":
-        return _match_strings(StringColumn.of(corpus.speaker_names), values)[index.speakers.codes]
+        return StringColumn.of(corpus.speaker_names), index.speakers.codes
     if column == "language":
-        return _match_strings(index.languages.names, values)[index.languages.codes]
-    return _match_strings({"id": index.ids, "text": index.texts, **index.extras}[column], values)
+        return index.languages.names, index.languages.codes
+    return {"id": index.ids, "text": index.texts, **index.extras}[column], slice(None)
+
+
+def _match_column(corpus: StreamCorpus, column: str, values: list[str]) -> NDArray[np.intp]:
+    """For each clip, return the position of its value in the sorted `values`, or -1."""
+    cells, rows = _cells(corpus, column)
+    return _match_strings(cells, values)[rows]
 
 
 def _match_strings(cells: StringColumn, values: list[str]) -> NDArray[np.intp]:

@@ -162,6 +162,46 @@ def test_values_that_match_nothing_are_named(labelled, caplog):
         stream(labelled, where={"dataset": ""})
 
 
+SCORES = [2.9999999999999996, 3, "3.0", "3,5", ".4e1", 4.000000000000001, None, "NaN", -1e-7, 1e300]
+
+
+@pytest.mark.parametrize(
+    ("wanted", "kept"),
+    [
+        ({"min": 3.0}, [1, 2, 3, 4, 5, 9]),
+        ({"min": 3, "max": 4}, [1, 2, 3, 4]),
+        ({"max": 0}, [8]),
+    ],
+)
+def test_where_keeps_a_range_with_its_ends(tmp_path, corpus, wanted, kept):
+    clips = manifest(tmp_path, corpus, [{"dnsmos": score} for score in SCORES])
+    built = stream(clips, where={"dnsmos": wanted})
+    assert sorted(served(built)) == kept
+    assert (list(built.left_out()), built.filter_result.warnings) == ([], [])
+    assert built.filter_result.why_not_served(6) == "without the `dnsmos` that `where` asks for"
+
+
+def test_a_range_joins_exact_values_and_is_part_of_the_fingerprint(labelled):
+    one, same, other = (
+        stream(labelled, where={"dataset": "LJ", "speaker": {"min": least}})
+        for least in (5, 5.0, 6)
+    )
+    assert sorted(served(one)) == [n for n in range(60) if n % 5 == 1 and n % 7 >= 5]
+    assert one.stream_version == same.stream_version != other.stream_version
+    with pytest.raises(DataError, match=r"no clip's `speaker` is in the range.*from 0 to 6"):
+        stream(labelled, where={"speaker": {"min": 7}})
+
+
+@pytest.mark.parametrize("cell", ["good", "1,234", "1,2,3", [3], True])
+def test_a_range_names_the_cell_that_is_no_number(tmp_path, corpus, cell):
+    clips = manifest(tmp_path, corpus, [{"snr": 9}, {"snr": cell, "id": "odd"}, {"snr": 1}])
+    where = {"snr": {"min": 2}}
+    with pytest.raises(DataError, match=r"`snr`, but '.+'.* odd \(.*clips.jsonl, line 2\), is not"):
+        stream(clips, where=where)
+    (tmp_path / "bad.txt").write_text("odd")
+    assert served(stream(clips, tmp_path, where=where, exclude="bad.txt")) == [0]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
 def test_exclude_takes_ids_comments_and_any_line_ends(tmp_path, corpus, encoding):
     clips = manifest(tmp_path, corpus, [{"id": id} for id in ("a", "#b", "c # d", "c", "é", "f")])
@@ -212,6 +252,10 @@ def test_a_run_resumes_only_while_the_same_clips_are_excluded(tmp_path, corpus):
         ({"sampler": "endless", "batch_size": 4096, "step_multiple": 32}, "only 60 clips"),
         ({"where": {"datset": "LJ"}}, "Did you mean `dataset`"),
         ({"where": {"dataset": []}}, "`where = .* is not valid"),
+        ({"where": {"speaker": {}}}, "needs `min`, `max` or both"),
+        ({"where": {"speaker": {"min": 2, "max": 1}}}, "not above `max`"),
+        ({"where": {"speaker": {"above": 2}}}, "unknown field `above`"),
+        ({"where": {"duration": {"min": 2}}}, "set `min_seconds`"),
         ({"exclude": "missing.txt"}, "`exclude` must name.*missing.txt"),
     ],
 )

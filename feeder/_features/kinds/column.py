@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from feeder._core.errors import DataError, SettingsError
 from feeder._core.settings import SettingsTable
+from feeder._corpus.numbers import with_decimal_point
 from feeder._features.base import ValueField
 from feeder._features.examples import Examples
 from feeder._features.spec import FieldSpec, FingerprintRule, ValueSpec
@@ -81,10 +82,7 @@ class ColumnField(ValueField):
             if cell not in self.ids:
                 raise ValueError(f"its `ids` lack {cell!r}")
             return self.ids[cell]
-        # Spreadsheets write decimal commas. Three digits after one might be thousands instead.
-        whole, comma, decimals = cell.rpartition(",")
-        if comma and len(decimals) != 3:
-            cell = f"{whole}.{decimals}"
+        cell = with_decimal_point(cell)
         value = float(cell) if self.dtype == np.float32 else int(cell)
         if not abs(value) < (2**31 if self.dtype == np.int32 else 2**63):
             raise ValueError(cell)
