@@ -1,3 +1,4 @@
+import itertools
 import logging
 from contextlib import ExitStack
 from pathlib import Path
@@ -5,6 +6,8 @@ from pathlib import Path
 import pytest
 
 from feeder._client import daemon_socket
+from feeder._io import listings, remote
+from tests.support import s3
 from tests.support.corpora import STREAMS, make_corpus, write_config
 from tests.support.processes import Daemon
 
@@ -78,3 +81,24 @@ def transport(request):
     elif not daemon_socket.SUPPORTS_SHARED_MEMORY:
         pytest.skip("shared memory needs Linux")
     return request.param
+
+
+@pytest.fixture(scope="session")
+def s3_port():
+    with s3.s3_server() as port:
+        yield port
+
+
+_bucket_names = (f"bucket-{number}" for number in itertools.count())
+
+
+@pytest.fixture
+def bucket(s3_port, monkeypatch):
+    """An empty bucket on a real S3 server, which this process and its children read by a proxy."""
+    bucket = s3.Bucket(s3_port, next(_bucket_names))
+    for name, value in bucket.environment.items():
+        monkeypatch.setenv(name, value)
+    remote._store.cache_clear()
+    with listings.fresh_listings():
+        yield bucket
+    bucket.proxy.close()

@@ -1,6 +1,6 @@
 """Byte sources: the one place where the data files of a corpus are opened.
 
-There are three ways in, and a new kind of storage must support all three:
+There are three ways in. Each takes a local path or a URL:
 
 - `open_source(path)` gives a `ByteSource`, for reading ranges of bytes.
 - `open_file(path)` gives a binary file object, for parsers such as tarfile, zipfile and gzip.
@@ -13,27 +13,30 @@ batched_source.py is the batched form of `ByteSource.read_into`. Feeder's own ca
 are not corpus data, and do not go through this module.
 """
 
+import errno
 import os
 import stat
 import sys
 import tempfile
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from io import BufferedReader
+from io import BufferedReader, RawIOBase
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._io import listings, remote
+from feeder._io.remote import Stamp as Stamp
+
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
 _READ_ONLY = os.O_RDONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 _HAS_PREADV = hasattr(os, "preadv")
 _HAS_MEMORY_FILES = hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir()
 _SHORT_READ = "truncated while it was being read"
-
-Stamp = tuple[int, int]
-"""The version of a file: its size in bytes and its modification time in nanoseconds."""
+# A request costs about as much time as a few megabytes, and as much CPU as these 64 KiB.
+_MIN_REQUEST_BYTES, _MAX_REQUEST_BYTES = 1 << 16, 1 << 24
 
 
 class ByteSource:
@@ -84,9 +87,13 @@ class ByteSource:
         """Release what `open_source` opened."""
 
 
-def open_source(path: str) -> ByteSource:
-    """Open a data file for ranged reads. The caller must close it. Raises `OSError`."""
-    return FileSource(path)
+def open_source(path: str, indexed: Stamp | None = None) -> ByteSource:
+    """Open a data file for ranged reads. The caller must close it. Raises `OSError`.
+
+    Pass the stamp that the file had when it was `indexed`, if there is one. An object in a store
+    then needs no request but the reads, and each of them checks that it has not changed.
+    """
+    return RemoteSource(path, indexed) if path.startswith(remote.SCHEMES) else FileSource(path)
 
 
 def open_file(path: str | Path, *, regular_only: bool = False) -> BufferedReader:
@@ -94,6 +101,8 @@ def open_file(path: str | Path, *, regular_only: bool = False) -> BufferedReader
 
     With `regular_only`, a pipe or a device raises `BadDataError` at once and is not waited for.
     """
+    if remote.is_url(path):
+        return BufferedReader(_RemoteFile(RemoteSource(str(path))))
     if not regular_only:
         return Path(path).open("rb")
     file = open(path, "rb", opener=lambda name, _: os.open(name, _READ_ONLY))  # noqa: SIM115
@@ -124,6 +133,13 @@ class FileStatus(NamedTuple):
 
 def stat_file(path: str | Path) -> FileStatus:
     """Look up a data file or folder without opening it. Raises `OSError`."""
+    if remote.is_url(path):
+        found = listings.look_up(str(path))
+        if not isinstance(found, dict):
+            return FileStatus(*found, 0, True)
+        # A hidden name, such as that of a stored index, is never part of a corpus.
+        children = sorted(each for each in found.items() if not each[0].startswith("."))
+        return FileStatus(len(children), remote.hash_version(ascii(children)), 0, False)
     status = os.stat(path)  # noqa: PTH116
     is_regular = stat.S_ISREG(status.st_mode)
     return FileStatus(status.st_size, status.st_mtime_ns, status.st_ctime_ns, is_regular)
@@ -185,6 +201,106 @@ class FileSource(ByteSource):
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+
+class RemoteSource(ByteSource):
+    """An object in a store or on a web server. Opening it sends no request.
+
+    With an `indexed` stamp, it fetches exactly the bytes that are read. Without one, it serves a
+    parser, so it fetches more and keeps them: twice as many each time that the reads go straight
+    on, and few again after a seek.
+    """
+
+    __slots__ = ("_buffer", "_buffer_offset", "_is_indexed", "_stamp", "_url")
+
+    def __init__(self, url: str, indexed: Stamp | None = None) -> None:
+        self._url = url
+        self._is_indexed = indexed is not None
+        self._stamp = indexed or listings.listed_stamp(url)
+        self._buffer, self._buffer_offset = memoryview(b""), 0
+
+    @property
+    def size(self) -> int:
+        return self.stamp()[0]
+
+    def stamp(self) -> Stamp:
+        if self._stamp is None:
+            self.view(0, 1)  # a parser's next read is likely to be here
+        assert self._stamp is not None
+        return self._stamp
+
+    def read(self, offset: int, count: int) -> bytes:
+        return bytes(self.view(offset, count))
+
+    def read_into(self, array: NDArray[Any], offset: int) -> None:
+        data = self.view(offset, array.nbytes)
+        if len(data) < array.nbytes:
+            raise BadDataError(_SHORT_READ)
+        array.reshape(-1)[:] = np.frombuffer(data, array.dtype)
+
+    def view(self, offset: int, count: int) -> memoryview:
+        """Like `read`, without a copy."""
+        stop = min(offset + count, self._stamp[0]) if self._stamp else offset + count
+        if stop <= offset:
+            return memoryview(b"")
+        if self._is_indexed:
+            return self._fetch(offset, stop)
+        start, held = offset - self._buffer_offset, len(self._buffer)
+        if not 0 <= start <= held:
+            self._buffer = self._fetch(offset, max(stop, offset + _MIN_REQUEST_BYTES))
+        elif stop > (end := self._buffer_offset + held):
+            ahead = min(max(2 * held, _MIN_REQUEST_BYTES), _MAX_REQUEST_BYTES)
+            kept, more = self._buffer[start:], self._fetch(end, max(stop, end + ahead))
+            self._buffer = memoryview(b"".join((kept, more))) if kept else more
+        else:
+            return self._buffer[start : start + count]
+        self._buffer_offset = offset
+        return self._buffer[:count]
+
+    def _fetch(self, start: int, stop: int) -> memoryview:
+        data, stamp = remote.get_range(self._url, start, stop)
+        if self._stamp is None:
+            self._stamp = stamp
+        elif stamp != self._stamp:
+            if not self._is_indexed:
+                raise OSError(errno.ESTALE, "it changed while it was being read", self._url)
+            size, indexed = stamp[0], self._stamp[0]
+            what = "it has a new ETag" if size == indexed else f"{size:,} bytes, not {indexed:,}"
+            raise file_changed_error(what)
+        return data
+
+
+class _RemoteFile(RawIOBase):
+    """A `RemoteSource` as a file object."""
+
+    def __init__(self, source: RemoteSource) -> None:
+        self._source = source
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence != os.SEEK_SET:
+            offset += self._position if whence == os.SEEK_CUR else self._source.size
+        if offset < 0:
+            raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+        self._position = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        data = self._source.view(self._position, len(buffer))
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)
+
+    def readall(self) -> bytes:
+        data = self._source.read(self._position, self._source.size)
+        self._position += len(data)
+        return data
 
 
 class SliceSource(ByteSource):

@@ -121,7 +121,8 @@ class CorpusIndex:
 
     def open(self, row: int) -> ByteSource:
         """Open the source in which the clip's `audio_info` counts its offset. Close it later."""
-        source, blocks = open_source(self._paths[row]), self._arrays.get("blocks")
+        source = open_source(self._paths[row], self.audio_info(row)[-2:])
+        blocks = self._arrays.get("blocks")
         if blocks is None or not blocks[row, 0]:
             return source
         return BlockSource(source, CompressedBlock(*blocks[row].tolist()))
