@@ -74,6 +74,17 @@ def read_lines(path: str | Path, encoding: str | None) -> Iterator[tuple[int, st
                 yield number, line
 
 
+def read_chunks(path: str | Path, encoding: str | None) -> Iterator[str]:
+    """Yields the text of a file of any size, in parts of about a million characters."""
+    with _open(path, encoding) as file:
+        line = 1
+        while text := file.read(1 << 20):
+            if "\0" in text:
+                raise _not_text_error(path, text, line, file, _MANIFEST_REMEDY)
+            line += text.count("\n")
+            yield text
+
+
 def read_opening(path: str | Path, encoding: str | None) -> str:
     """Reads the first few thousand characters, to tell what a file is. Bad bytes are allowed."""
     with _open(path, encoding) as file:

@@ -6,18 +6,21 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from feeder._core.errors import SettingsError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.formats.kaldi import COMMANDS_ARE_NOT_RUN
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
 from feeder._corpus.parsing.folders import one_line
 from feeder._corpus.parsing.json_records import (
     JsonObject,
+    Records,
     json_to_text,
     looks_like_json,
+    parse_renames,
     read_records,
     transcript_error,
 )
-from feeder._corpus.parsing.schema import parse_time
+from feeder._corpus.parsing.schema import IGNORED, parse_time, role_of
 
 _KEYS = re.compile(r'"(supervisions|sources|tracks)":\s*\[|"recording_id":.*"channel":', re.DOTALL)
 
@@ -37,7 +40,7 @@ def read(corpus: CorpusFiles) -> Entries:
     supervisions = _paired_manifest(corpus, manifest, "recordings", "supervisions") or manifest
     recordings = _paired_manifest(corpus, manifest, "supervisions", "recordings") or manifest
     if supervisions == recordings:
-        yield from _convert_records(corpus, manifest, _cut_entries)
+        yield from convert_records(corpus, manifest, read_records(corpus, manifest), cut_entries)
         return
     by_id = {}
     for record in read_records(corpus, recordings):
@@ -45,7 +48,8 @@ def read(corpus: CorpusFiles) -> Entries:
             yield record
         else:
             by_id[json_to_text(record[1].get("id"))] = record[1]
-    yield from _convert_records(corpus, supervisions, partial(_supervision_entries, by_id))
+    records = read_records(corpus, supervisions)
+    yield from convert_records(corpus, supervisions, records, partial(_supervision_entries, by_id))
 
 
 def _paired_manifest(
@@ -58,10 +62,15 @@ def _paired_manifest(
     return paired if paired.exists() else None
 
 
-def _convert_records(
-    corpus: CorpusFiles, file: Path, convert: Callable[[JsonObject], list[ClipEntry]]
+def convert_records(
+    corpus: CorpusFiles,
+    file: Path,
+    records: Records,
+    convert: Callable[[JsonObject], list[ClipEntry]],
 ) -> Entries:
-    for record in read_records(corpus, file):
+    renames = parse_renames(corpus, file)
+    unused = set(renames)
+    for record in records:
         if isinstance(record, SkippedClip):
             yield record
             continue
@@ -77,10 +86,26 @@ def _convert_records(
         else:
             for entry in entries:
                 entry.file, entry.line = str(file), line
+                if renames:
+                    unused -= _rename(entry, renames)
                 yield entry
+    if unused:
+        raise SettingsError(f'`columns` refers to "{min(unused)}", which is no column in {file}.')
 
 
-def _cut_entries(cut: JsonObject) -> list[ClipEntry]:
+def _rename(entry: ClipEntry, renames: dict[str, str]) -> set[str]:
+    """Applies the `columns` setting to the extra columns. Returns the names that it found."""
+    found = {name: entry.extras.pop(name) for name in list(entry.extras) if name.lower() in renames}
+    for name, cell in found.items():
+        new = renames[name.lower()]
+        if (role := role_of(new)) in ("text", "speaker", "language"):
+            setattr(entry, role, one_line(cell))
+        elif new != IGNORED:
+            entry.extras[new] = cell
+    return set(map(str.lower, found))
+
+
+def cut_entries(cut: JsonObject) -> list[ClipEntry]:
     if "tracks" in cut or cut.get("type") == "PaddingCut":
         raise _UnusableRecordError(
             "a mixed or padding cut; save its audio with Lhotse's `save_audios`"
@@ -120,6 +145,9 @@ def _clip(
     extras = {"gender": supervision.get("gender")} | (custom or {})
     extras |= supervision.get("custom") or {}
     text = extras.pop("normalized_text", None) or supervision.get("text")
+    if not text and isinstance(texts := extras.get("texts"), list) and "pre_texts" in extras:
+        # Libriheavy has the book's wording, and then a recogniser's result.
+        text, extras["asr_text"] = texts[0], texts[-1]
     if error := transcript_error(text):
         raise _UnusableRecordError(error)
     return ClipEntry(
@@ -160,4 +188,4 @@ def _file_and_channel(recording: JsonObject, wanted: int | list[int] | None) -> 
     raise _UnusableRecordError(f"no one file holds just the channels {channels}")
 
 
-FORMAT = CorpusFormat("lhotse", recognises, read, ("audio_root",), has_manifest=True)
+FORMAT = CorpusFormat("lhotse", recognises, read, ("columns", "audio_root"), has_manifest=True)

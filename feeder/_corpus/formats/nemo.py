@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from functools import lru_cache
 from itertools import chain, islice
+from pathlib import Path
 
 from feeder._core.errors import SettingsError
 from feeder._corpus.entry import Entries, SkippedClip
@@ -11,12 +12,14 @@ from feeder._corpus.parsing import guess_columns
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
 from feeder._corpus.parsing.json_records import (
     JsonObject,
+    Records,
     entry_from_json,
     json_to_text,
     looks_like_json,
+    parse_renames,
     read_records,
 )
-from feeder._corpus.parsing.schema import ColumnSchema, parse_columns_setting
+from feeder._corpus.parsing.schema import ColumnSchema
 
 _SAMPLE_RECORDS, _SAMPLE_KEYS = 200, 100
 
@@ -27,13 +30,13 @@ def recognises(corpus: CorpusFiles) -> bool:
 
 def read(corpus: CorpusFiles) -> Entries:
     manifest = corpus.require_manifest()
-    names, renames = parse_columns_setting(corpus.settings.columns)
-    if names:
-        raise SettingsError(
-            f'The keys in {manifest} have no order, so `columns` takes pairs: ["text=caption"].'
-        )
+    return convert_records(corpus, manifest, read_records(corpus, manifest))
+
+
+def convert_records(corpus: CorpusFiles, manifest: Path, records: Records) -> Entries:
+    """Gives one entry for each of `records`, by the names of its keys."""
+    renames = parse_renames(corpus, manifest)
     unused = set(renames)
-    records = read_records(corpus, manifest)
     sample = list(islice(records, _SAMPLE_RECORDS))
     columns = _columns([each[1] for each in sample if not isinstance(each, SkippedClip)])
     flags = guess_columns.find_flag_columns(columns)

@@ -12,7 +12,13 @@ from feeder._io.text import read_opening
 AUDIO_SUFFIX = rf"(?i:{'|'.join(map(re.escape, SUFFIXES))})\b"
 NOT_DOCUMENTATION = r"(?!readme|licen[cs]e|copying|changelog|requirements)"
 
-USUAL_NAMES = ("metadata.csv", "metadata.jsonl", "metadata.csv.gz", "validated.tsv")
+USUAL_NAMES = (
+    "metadata.csv",
+    "metadata.jsonl",
+    "metadata.csv.gz",
+    "validated.tsv",
+    "gigaspeech.json",
+)
 _MANIFEST_NAME = re.compile(rf"(?i){NOT_DOCUMENTATION}.*\.(txt|csv|tsv|list|lst|jsonl?)(\.gz)?")
 # This matches an audio path at the end of a cell, an id before a pipe, or a Lhotse supervision.
 _LISTS_CLIPS = re.compile(rf'(?m){AUDIO_SUFFIX} *(["|,;\t]|$)|\A[\w-]+\|\S|"recording_id":')
