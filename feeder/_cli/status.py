@@ -128,6 +128,7 @@ def _render_daemon(address: str, status: DaemonStatus | str) -> list[RenderableT
         longest_waiting = max(status.trainers, key=lambda trainer: trainer.waiting)
         parts.append(_table("Trainer|Stream|Rank|Epoch|Step|Batches/s|Waits|Heard|By", trainers))
         parts.append(Text(escape_controls(f"{longest_waiting.name}: {longest_waiting.verdict}")))
+    parts += [Text(escape_controls(f"Waiting for storage. {e}")) for e in status.storage_errors]
     if unreadable := [(clip.stream, clip.id, clip.cause) for clip in status.bad_clips]:
         parts.append(_table("Stream|Unreadable clip|Cause", unreadable))
     return parts

@@ -24,7 +24,7 @@ from msgspec.structs import replace
 
 from feeder._client.daemon_socket import READABLE, DaemonSocket, PollItem
 from feeder._core.cores import yield_to_running_threads
-from feeder._core.errors import DaemonError, FeederError, MismatchError
+from feeder._core.errors import DaemonError, DataError, FeederError, MismatchError
 from feeder._core.keys import KeyFile
 from feeder._wire import messages as wire
 from feeder._wire.address import StreamVersion
@@ -181,8 +181,14 @@ class Connection:
                 return pending.result.get(timeout=min(left, 0.5))
         return pending.result.get()
 
-    def _timeout_error(self) -> DaemonError:
+    def _timeout_error(self) -> FeederError:
         tried = self._dispatcher.describe()
+        for daemon in self._dispatcher.serving_daemons():
+            if daemon.is_ready and daemon.storage_error:
+                return DataError(
+                    f"No batch came within {self._timeout:g} s, because {daemon.address} cannot "
+                    f"reach its storage. {daemon.storage_error} To wait longer, raise `timeout`."
+                )
         if self._dispatcher.has_ready_daemon:
             return DaemonError(
                 f"No batch came within {self._timeout:g} s from {tried}. A worker may be stuck on "

@@ -53,6 +53,7 @@ class DaemonSocket:
         self.address = address
         self.request_ids: set[int] = set()  # the requests that this daemon is working on
         self.replicas: list[str] | None = None  # set if this is a directory, which serves nothing
+        self.storage_error: str | None = None  # from its last answer to a ping
         self.rejection: FeederError | None = None  # why this daemon will not serve this client
         self.delivered_at = 0.0  # when it last answered a request
         self.avoid_until = 0.0  # other daemons are preferred until then
@@ -127,6 +128,7 @@ class DaemonSocket:
         self.replicas, self.rejection = replicas, None
         self.is_ready = self._was_ready = True
         self._status = "it answers" if replicas is None else f"{len(replicas)} replicas are up"
+        self.storage_error = reply.storage_error
 
     def deadline(self, client_is_waiting: bool) -> float | None:
         """Return when `keep_alive` must next be called, or None if there is no need.

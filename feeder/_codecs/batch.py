@@ -1,14 +1,18 @@
 """Reads and decodes the audio of many clips in a few native calls."""
 
+from collections.abc import Callable, Iterator
+from contextlib import closing, suppress
+
 import numpy as np
 from numpy.typing import NDArray
 
 from feeder._codecs import decoder, jobs, pcm
 from feeder._codecs.audio_info import AUDIO_INFO_DTYPE, MAX_SAMPLES_PER_READ, SAMPLE_BYTES
-from feeder._core.arrays import Ints
+from feeder._core.arrays import Bytes, Ints
 from feeder._core.stopwatch import Stopwatch
 from feeder._dsp.arrays import PackedClips, Scratch
 from feeder._io import batched_source
+from feeder._io.source import BadDataError, ByteSource, Prefetched
 
 # Where one clip is stored: its file, what the index knows of it, the clip's first frame in it, and
 # the channel to read (-1 for the mean of all). It is all zeros for a clip without an audio file.
@@ -38,8 +42,15 @@ class BatchReader:
     memory, each row has room for its samples, followed by the bytes that they are decoded from.
     """
 
-    def __init__(self, locations: AudioLocations, starts: Ints, stops: Ints) -> None:
-        info = locations["info"]
+    def __init__(
+        self,
+        locations: AudioLocations,
+        starts: Ints,
+        stops: Ints,
+        open_row: Callable[[int], ByteSource],
+    ) -> None:
+        self._open_row = open_row
+        self._info = info = locations["info"]
         codecs, channels = jobs.codec_numbers(info["codec"]), info["channels"].astype(np.int64)
         starts, frames = starts + locations["start"], stops - starts
         frame_bytes = _SAMPLE_BYTES[codecs] * channels
@@ -82,19 +93,22 @@ class BatchReader:
     ) -> tuple[DecodedClips, list[int]]:
         """Return the samples of these rows, which are numbered from `first_row` in the result.
 
-        Also return the rows that are left for `read_audio`. That reads on any system, reads a long
-        compressed file in blocks, uses FFmpeg, and says what is wrong with a damaged file.
+        Also return the rows that are left for `read_audio`. That reads a long compressed file in
+        blocks, uses FFmpeg, and says what is wrong with a damaged file.
         """
         origin = self._edges[rows.start]
         memory = scratch.bytes(self._edges[rows.stop] - origin)
         is_read = batched_source.read_all(self._requests[rows], memory, origin)
+        if not (is_all_read := all(is_read.tolist())):
+            for at in np.flatnonzero(~is_read).tolist():
+                is_read[at] = self._read_from_source(rows.start + at, memory, origin)
+            is_all_read = all(is_read.tolist())
         stopwatch.lap("disk")
 
         def clips(size: int) -> PackedClips:
             first = origin // size, origin // size, rows.start - first_row
             return PackedClips(memory.view(_DTYPES[size]), self._spans[size][rows] - first)
 
-        is_all_read = all(is_read.tolist())
         if self._is_ready and is_all_read:
             return [(self._rates[0], clips(jobs.INT16))], []
         if self._is_ready:
@@ -116,6 +130,24 @@ class BatchReader:
                     own = own.select(np.array([kind == (rate, size) for kind in kinds]))
                 decoded.append((rate, own))
         return decoded, [row for row, status in enumerate(statuses, first_row) if status <= 0]
+
+    def prefetch(self, rows: slice) -> Iterator[Prefetched | None]:
+        for row, (offset, count, _) in enumerate(self._requests[rows, -3:].tolist(), rows.start):
+            if count:
+                with suppress(OSError), closing(self._open_row(row)) as source:
+                    yield source.prefetch(offset, count)
+
+    def _read_from_source(self, row: int, memory: Bytes, origin: int) -> bool:
+        """Read what the native reader cannot, such as an object or a compressed Parquet cell."""
+        offset, count, position = self._requests[row, -3:].tolist()
+        if not count:
+            return False
+        try:
+            with closing(self._open_row(row)) as source:
+                source.read_into(memory[position - origin :][:count], offset)
+                return source.stamp() == tuple(self._info[row].item()[-2:])
+        except (BadDataError, OSError):
+            return False
 
 
 def _aligned(nbytes: Ints) -> Ints:

@@ -5,7 +5,7 @@ from bisect import bisect
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -26,6 +26,7 @@ from feeder._features.examples import Chunk, ClipTable, Example, Examples, namin
 from feeder._features.stored import StoredFeature
 from feeder._functions.calls import call_batch_function
 from feeder._functions.function import Call, UserFunction
+from feeder._io.source import Prefetched
 from feeder._sampling.rng import RngPurpose
 from feeder._wire.frames import DTYPE_NAMES
 
@@ -132,6 +133,12 @@ class BatchBuilder:
     def plan_batches(self, examples: Examples, edges: list[int]) -> list[BatchPlan]:
         """One plan for each batch. Batch b has the examples from `edges[b]` to `edges[b + 1]`."""
         return self._planner.plan_batches(examples, edges)
+
+    def prefetch(self, plan: BatchPlan) -> set[Prefetched]:
+        """Start to fetch a batch's bytes. They stay in memory for as long as the result does."""
+        parts = [writer.prefetch(plan) for writer in self._writers]
+        parts += [field.feature.prefetch(plan.examples) for field in self._stacked.values()]
+        return set(filter(None, chain(*parts)))
 
     def build(
         self, batch_plan: BatchPlan, stopwatch: Stopwatch, allocate: Allocator

@@ -1,7 +1,7 @@
 """Writes features into the padded arrays of a batch. A stream chooses its writers once."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -18,6 +18,7 @@ from feeder._features.examples import Chunk, CropSpans, Example
 from feeder._features.kinds.noise import NoiseFeature
 from feeder._features.kinds.spectrogram import SpectrogramFeature
 from feeder._features.kinds.tokens import TokensFeature
+from feeder._io.source import Prefetched
 
 # Each padded field's array, as [rows, ..., time]. It starts uninitialised.
 Rows = Mapping[str, NDArray[Any]]
@@ -32,6 +33,10 @@ class Writer:
 
     def preload(self, example: Example, plan: BatchPlan) -> None:
         """Read, but do not compute, what `write_chunk` will need."""
+
+    def prefetch(self, plan: BatchPlan) -> Iterable[Prefetched | None]:
+        """Start to fetch from an object store what a later batch will need."""
+        return ()
 
     def write_chunk(self, chunk: Chunk, plan: BatchPlan, rows: Rows) -> None:
         """Write the rows of one chunk."""
@@ -89,6 +94,11 @@ class SignalWriter(Writer):
             self._source.preload_crop(example, crop)
         else:
             self._source.preload(example)
+
+    def prefetch(self, plan: BatchPlan) -> Iterable[Prefetched | None]:
+        # The crops of a clip whose length is not known are chosen only after it has been read.
+        crop = self._crop(plan.group) if self._source.has_known_length else None
+        return self._source.prefetch(plan.examples, crop)
 
     def write_chunk(self, chunk: Chunk, plan: BatchPlan, rows: Rows) -> None:
         parts = self._source.get_clips(chunk, self._crop(plan.group))
@@ -153,6 +163,9 @@ class CopyWriter(Writer):
         (start, stop), full_size = self._span(example, plan)
         is_inside = self._is_cropped and start >= 0 and stop <= full_size
         self._field.feature.preload(example, (start, stop) if is_inside else None)
+
+    def prefetch(self, plan: BatchPlan) -> Iterable[Prefetched | None]:
+        return () if self._is_cropped else self._field.feature.prefetch(plan.examples)
 
     def write_chunk(self, chunk: Chunk, plan: BatchPlan, rows: Rows) -> None:
         field, out = self._field, rows[self._field.name]

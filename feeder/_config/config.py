@@ -150,6 +150,11 @@ class Config(Struct, frozen=True):
         return _parse_again, (asdict(self.sections), self.folder, source, self.server, self.cache)
 
     @property
+    def prefetch_bytes(self) -> int:
+        """The part of the queue's memory for reading ahead, if a corpus is in an object store."""
+        return round(self.server.queue_mb * 2**20 / 4)
+
+    @property
     def workers(self) -> int:
         return self.server.workers or usable_cores()
 

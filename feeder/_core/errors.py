@@ -13,6 +13,10 @@ class DataError(FeederError):
     """A corpus or one of its clips cannot be used."""
 
 
+class StorageUnavailableError(DataError):
+    """A read has failed for a cause that says nothing about the data, and may soon be over."""
+
+
 class MismatchError(FeederError):
     """A saved state or a daemon belongs to other data or other settings than the run's."""
 

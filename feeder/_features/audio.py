@@ -4,7 +4,7 @@ Each computes a whole chunk of rows at once.
 """
 
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
@@ -18,6 +18,7 @@ from feeder._features.base import MISSING, Feature
 from feeder._features.examples import Chunk, CropSpans, Example, Examples, blaming
 from feeder._features.transforms import AudioTransform
 from feeder._io import batched_source
+from feeder._io.source import Prefetched
 from feeder._sampling.rng import RngPurpose
 
 _FILTER_MARGIN = 256  # in samples of the lower rate
@@ -65,9 +66,10 @@ class _SpanReader:
 
     def __init__(self, examples: Examples, starts: Ints, stops: Ints) -> None:
         self._starts, self._stops, self._offset = starts, stops, examples.offset
+        table, clips, self._batch = examples.table, examples.clips, None
         # For a single clip, planning would cost more than it saves.
-        locations = examples.table.locations(examples.clips) if len(examples) > 1 else None
-        self._batch = None if locations is None else BatchReader(locations, starts, stops)
+        if len(clips) > 1 and (locations := table.locations(clips)) is not None:
+            self._batch = BatchReader(locations, starts, stops, lambda n: table.open(clips.item(n)))
         self.nbytes = self._batch.nbytes if self._batch else 4 * (stops - starts)
 
     def read(self, chunk: Chunk) -> DecodedClips:
@@ -85,6 +87,10 @@ class _SpanReader:
                 samples = table.read(clip, self._starts.item(at), self._stops.item(at), stopwatch)
             decoded.append((table.sample_rates.item(clip), pack_clip(samples, row)))
         return decoded
+
+    def prefetch(self, examples: Examples) -> Iterable[Prefetched | None]:
+        first = examples.offset - self._offset
+        return self._batch.prefetch(slice(first, first + len(examples))) if self._batch else ()
 
 
 class _CropReads(NamedTuple):
@@ -170,6 +176,14 @@ class ClipAudio(AudioFeature):
             self.get_slice(example, *span)
         else:
             self._decoded(example.alone())
+
+    def prefetch(
+        self, examples: Examples, crop: CropSpans | None = None
+    ) -> Iterable[Prefetched | None]:
+        if self.column:
+            return ()
+        reads = crop and self._crop_reads(crop)
+        return (reads.reader if reads else _whole_clips(examples.group)).prefetch(examples)
 
     def preload_crop(self, example: Example, crop: CropSpans) -> None:
         self.get_clips(example.chunk, crop)

@@ -1,7 +1,7 @@
 """The base classes of everything that a field can compute for a clip."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -12,6 +12,7 @@ from feeder._core.errors import DataError, SettingsError
 from feeder._dsp.arrays import NO_SCRATCH, PackedClips, Scratch, pack_clip
 from feeder._dsp.waveform import reflect_positions
 from feeder._features.examples import Chunk, ClipTable, CropSpans, Dependency, Example, Examples
+from feeder._io.source import Prefetched
 
 # The length of a feature for a clip that lacks the audio or the array that it needs.
 MISSING = -1
@@ -148,6 +149,13 @@ class Feature(ABC):
         """Like `preload`, for `get_clips` of the example's chunk."""
         (start, stop), length = crop.of(example)
         self.preload(example, (start, stop) if start >= 0 and stop <= length else None)
+
+    def prefetch(
+        self, examples: Examples, crop: CropSpans | None = None
+    ) -> Iterable[Prefetched | None]:
+        """Start to fetch, from an object store, what a later batch of these examples will read."""
+        for feature in self.required_inputs:
+            yield from feature.prefetch(examples)
 
     def exact_length(self, example: Example) -> int:
         return int(self.get_series(example).shape[-1])

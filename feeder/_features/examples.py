@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 
 from feeder._codecs.batch import AudioLocations
 from feeder._core.arrays import Audio, Ints, Mask, UInt64s
-from feeder._core.errors import DataError, FeederError
+from feeder._core.errors import DataError, FeederError, StorageUnavailableError
 from feeder._core.stopwatch import Stopwatch
 from feeder._dsp.arrays import NO_SCRATCH
+from feeder._io.source import ByteSource, Prefetched
 from feeder._sampling.rng import keyed_uint64s
 
 T = TypeVar("T")
@@ -37,6 +38,8 @@ class PrecomputedArrayReader(Protocol):
 
     def read(self, clip: int, start: int, stop: int | None, watch: Stopwatch) -> NDArray[Any]: ...
 
+    def prefetch(self, clip: int) -> Prefetched | None: ...
+
 
 class ClipTable(Protocol):
     """The clips that batches are built from: those of a stream, or those sent to `infer`."""
@@ -46,6 +49,7 @@ class ClipTable(Protocol):
     token_counts: Ints
     speakers: Ints
     has_audio: Mask
+    is_remote: bool
     symbols: Sequence[str]
     symbol_ids: Mapping[str, int]
     arrays: Mapping[str, PrecomputedArrayReader]
@@ -64,6 +68,9 @@ class ClipTable(Protocol):
 
     def locations(self, clips: Ints) -> AudioLocations | None:
         """Where the clips lie in their files, for batched reads. None if they have no files."""
+
+    def open(self, clip: int) -> ByteSource:
+        """Open the source of a clip that has a location."""
 
     def joined_tokens(self, clips: Ints) -> Ints: ...
 
@@ -245,10 +252,12 @@ class CropSpans:
 class UnreadableClipError(DataError):
     """The clip in one row of a batch cannot be read, so it may be replaced by another."""
 
-    def __init__(self, row: int, id: str, cause: str) -> None:
-        super().__init__(f"Cannot read the clip {id!r}: {cause}")
+    def __init__(self, row: int, id: str, error: DataError) -> None:
+        super().__init__(f"Cannot read the clip {id!r}: {error}")
         self.row = row
-        self.cause = cause
+        self.cause = str(error)
+        origin = error.__cause__
+        self.missing_file = origin.filename if isinstance(origin, FileNotFoundError) else None
 
 
 @contextmanager
@@ -267,11 +276,12 @@ def naming_clip_in_errors(examples: Examples) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        if (row := vars(error).get(_BLAMED_ROW)) is None:
+        row = vars(error).get(_BLAMED_ROW)
+        if row is None or isinstance(error, StorageUnavailableError):
             raise
         id = examples.table.id(examples.clips.item(row))
         if isinstance(error, DataError):
-            raise UnreadableClipError(row, id, str(error)) from None
+            raise UnreadableClipError(row, id, error) from None
         if isinstance(error, FeederError):
             raise type(error)(f"Building the clip {id!r} failed: {error}") from error
         raise FeederError(f"Building the clip {id!r} failed: {error!r}") from error

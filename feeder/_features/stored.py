@@ -2,7 +2,7 @@
 
 import hashlib
 import logging
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, Protocol, runtime_checkable
 
 import numpy as np
@@ -13,7 +13,8 @@ from feeder._core.errors import DataError, FeederError, SettingsError
 from feeder._core.settings import digest
 from feeder._features.audio import ClipAudio
 from feeder._features.base import Feature
-from feeder._features.examples import ClipTable, Dependency, Example, Examples
+from feeder._features.examples import ClipTable, CropSpans, Dependency, Example, Examples
+from feeder._io.source import Prefetched
 from feeder._store.snapshot import DamagedEntryError
 from feeder._store.store import FeatureStore
 
@@ -132,6 +133,12 @@ class StoredFeature(Feature):
     def preload(self, example: Example, span: tuple[int, int] | None = None) -> None:
         if not self.contains(example.clip) and not self.is_read_only:  # `contains` reads it
             self.feature.preload(example)
+
+    def prefetch(
+        self, examples: Examples, crop: CropSpans | None = None
+    ) -> Iterable[Prefetched | None]:
+        is_needed = not (self.is_read_only or self.lookup.present[examples.clips].any())
+        return self.feature.prefetch(examples) if is_needed else ()
 
     def contains(self, clip: int) -> bool:
         """Whether the store has a clip's values by now, and intact."""

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
-from feeder._io.source import BadDataError, ByteSource, MemorySource, Stamp
+from feeder._io.source import BadDataError, ByteSource, MemorySource, Prefetched, Stamp
 
 # Snapshots store these numbers, so their values must never change.
 SNAPPY, ZSTD, GZIP = 1, 2, 3
@@ -46,8 +46,8 @@ class BlockSource(ByteSource):
     def read_into(self, array: NDArray[Any], offset: int) -> None:
         self._decompressed().read_into(array, offset - self._block.start)
 
-    def prefetch(self, offset: int, count: int) -> None:
-        self._file.prefetch(self._block.offset, self._block.length)
+    def prefetch(self, offset: int, count: int) -> Prefetched | None:
+        return self._file.prefetch(self._block.offset, self._block.length)
 
     def close(self) -> None:
         self._file.close()

@@ -22,7 +22,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from io import BufferedReader, RawIOBase
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
@@ -37,6 +37,12 @@ _HAS_MEMORY_FILES = hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir
 _SHORT_READ = "truncated while it was being read"
 # A request costs about as much time as a few megabytes, and as much CPU as these 64 KiB.
 _MIN_REQUEST_BYTES, _MAX_REQUEST_BYTES = 1 << 16, 1 << 24
+
+
+class Prefetched(Protocol):
+    """Bytes that are being fetched. Any source of their file finds them while this object lives."""
+
+    nbytes: int
 
 
 class ByteSource:
@@ -69,8 +75,9 @@ class ByteSource:
         """Fill a contiguous array with the bytes at `offset`, or raise `BadDataError`."""
         raise NotImplementedError
 
-    def prefetch(self, offset: int, count: int) -> None:
-        """Say that these bytes will be read soon. A slow source starts to fetch them."""
+    def prefetch(self, offset: int, count: int) -> Prefetched | None:
+        """Say that these bytes will be read soon. A remote source starts to fetch them."""
+        return None
 
     def slice(self, offset: int, size: int) -> "ByteSource":
         """A part of this source, such as an archive member. It is valid while this one is open."""

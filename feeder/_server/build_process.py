@@ -15,7 +15,7 @@ import socket
 from msgspec import Struct, msgpack
 
 from feeder._config.config import Config
-from feeder._core.errors import FeederError
+from feeder._core.errors import FeederError, StorageUnavailableError
 from feeder._sampling.plan import EpochPlan
 from feeder._server.arena import Block
 from feeder._server.plan_cache import PlanCache
@@ -168,7 +168,8 @@ def _reply_for(id: int, stream: Stream, result: BuildResult) -> BuildReply:
     if isinstance(batch, EncodedBatch) and batch.is_shareable:
         outside = [frame.data for frame in batch.outside]
         return BuildReply(id, batch.header, seconds, batch.spans, outside)
-    if isinstance(batch, FeederError) and not stream.unreadable_clips.causes():
+    is_about_a_clip = stream.unreadable_clips.causes() or isinstance(batch, StorageUnavailableError)
+    if isinstance(batch, FeederError) and not is_about_a_clip:
         return BuildReply(id, error_reply(0, batch), seconds)
     return BuildReply(id)
 

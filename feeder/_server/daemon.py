@@ -41,6 +41,8 @@ def run_daemon(
 
     async def serve() -> None:
         capacity = round(config.server.queue_mb * 2**20)
+        if any(index.is_remote for index in catalog.indexes.values()):
+            capacity -= config.prefetch_bytes
         needs_shared = config.server.shared_memory or processes
         shared = try_shared_memory(capacity, processes > 0) if needs_shared else None
         if shared:

@@ -5,13 +5,16 @@ Each request carries its whole address, so none depends on an earlier one.
 
 import asyncio
 import logging
+import math
 import time
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from functools import partial
+from itertools import chain, islice
 
 from msgspec.structs import replace
 
-from feeder._core.errors import DaemonError, FeederError
+from feeder._core.errors import DaemonError, FeederError, StorageUnavailableError
 from feeder._sampling.plan import EpochPlan
 from feeder._server.clients import ClientRegistry
 from feeder._server.plan_cache import PlanCache
@@ -31,6 +34,9 @@ log = logging.getLogger("feeder")
 # Only requests above this size are refused for lack of memory, so that large ones cannot crowd out
 # the small ones that trainers send.
 _SMALL_REQUEST_BYTES = 4096
+# A trainer's own timeout ends its wait for the storage. This limit is for trainers that have died.
+_MAX_OUTAGE_SECONDS = 24 * 3600
+_MAX_RETRY_SECONDS, _WARNING_SECONDS, _ERRORS_IN_STATUS = 1, 30, 3
 
 
 @dataclass(eq=False, slots=True)
@@ -41,10 +47,13 @@ class _RequestState:
     id: int
     nbytes: int  # the size of the request's own frames
     received_at: float = field(default_factory=time.monotonic)
-    # Set only while the request waits for a stream version, an epoch plan or its batch's size.
+    # Set while the request waits for a stream version, a plan, its batch's size or another try.
     task: asyncio.Task[None] | None = None
     scheduled: ScheduledRequest | None = None  # set once the worker pool has been asked for a batch
     is_sending: bool = False
+    # Set once a build has failed because the storage was unavailable.
+    storage_error: str | None = None
+    failed_builds: int = 0
 
 
 class RequestHandler:
@@ -67,7 +76,7 @@ class RequestHandler:
         self._clients = ClientRegistry()
         self._open_requests: dict[bytes, set[_RequestState]] = {}  # by client
         self._open_bytes = 0
-        self._started_at = time.monotonic()
+        self._started_at, self._warned_at = time.monotonic(), -math.inf
         self._batches_sent = self._batches_leased = 0
 
     def handle(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
@@ -77,7 +86,9 @@ class RequestHandler:
                 self._accept(client, request, frames)
             case wire.HelloRequest():
                 offer = self._memory_server.offer(client) if request.wants_shared_memory else None
-                self._router.reply(client, wire.HelloReply(id=request.id, offer=offer))
+                error = next(_storage_errors(self._open_requests.get(client, ())), None)
+                reply = wire.HelloReply(id=request.id, offer=offer, storage_error=error)
+                self._router.reply(client, reply)
             case wire.StatusRequest():
                 self._router.reply(client, wire.StatusReply(id=request.id, status=self.status()))
             case wire.CancelRequest():
@@ -113,6 +124,9 @@ class RequestHandler:
                 for name, stream in streams.items()
             ],
             trainers=self._clients.statuses(using_shared_memory=self._memory_server.connections),
+            storage_errors=list(
+                islice(_storage_errors(chain(*self._open_requests.values())), _ERRORS_IN_STATUS)
+            ),
             bad_clips=[
                 wire.UnreadableClipStatus(name, id, escape_surrogates(cause))
                 for name, stream in streams.items()
@@ -211,24 +225,48 @@ class RequestHandler:
         should_cache: bool = False,
     ) -> None:
         """Asks the worker pool for a batch. Without an `address`, no other request can share it."""
-        on_done = partial(self._on_batch_done, state, time.monotonic() - state.received_at)
+        waited = time.monotonic() - state.received_at
+
+        def on_done(batch: EncodedBatch | BaseException, seconds: dict[str, float]) -> None:
+            if isinstance(batch, StorageUnavailableError) and waited < _MAX_OUTAGE_SECONDS:
+                again = partial(self._submit, state, stream, job, address, should_cache)
+                self._retry_later(state, batch, again)
+            elif isinstance(batch, BaseException):
+                self._fail(state, batch)
+            else:
+                seconds["storage" if state.failed_builds else "planning"] = waited
+                if stream.table.is_remote:
+                    seconds["storage"] = seconds.get("storage", 0) + seconds.pop("disk")
+                self._on_batch_done(state, batch, seconds)
+
         state.scheduled = self._worker_pool.submit(
             state.client, state.id, stream.config.name, address, job, should_cache, on_done
         )
         self._worker_pool.dispatch()
 
-    def _on_batch_done(
-        self,
-        state: _RequestState,
-        planning_seconds: float,
-        batch: EncodedBatch | BaseException,
-        seconds: dict[str, float],
+    def _retry_later(
+        self, state: _RequestState, error: FeederError, submit: Callable[[], None]
     ) -> None:
-        if isinstance(batch, BaseException):
-            self._fail(state, batch)
-            return
-        seconds["planning"] = planning_seconds
-        state.is_sending = True
+        """Keeps a request open through an outage. Meanwhile it holds no worker and no memory."""
+
+        async def retry() -> None:
+            await asyncio.sleep(min(0.05 * 2 ** min(state.failed_builds, 10), _MAX_RETRY_SECONDS))
+            state.task = None
+            submit()
+
+        if time.monotonic() > self._warned_at + _WARNING_SECONDS:
+            self._warned_at = time.monotonic()
+            log.warning("Waiting for storage, and trying again. %s", error)
+        assert state.scheduled is not None
+        self._worker_pool.release(state.scheduled)
+        state.scheduled, state.storage_error = None, escape_surrogates(str(error))
+        state.failed_builds += 1
+        state.task = asyncio.create_task(retry())
+
+    def _on_batch_done(
+        self, state: _RequestState, batch: EncodedBatch, seconds: dict[str, float]
+    ) -> None:
+        state.is_sending, state.storage_error = True, None
         try:
             is_sent = self._send_batch(state, batch, seconds)
         except Exception as error:
@@ -298,6 +336,10 @@ class RequestHandler:
     def _remove_client(self, client: bytes) -> None:
         self._cancel(client)
         self._clients.remove(client)
+
+
+def _storage_errors(states: Iterable[_RequestState]) -> Iterator[str]:
+    return iter(dict.fromkeys(state.storage_error for state in states if state.storage_error))
 
 
 def _open_reply(request: wire.Message, stream: Stream) -> wire.OpenReply:

@@ -169,7 +169,8 @@ class ProcessPool(Generic[T]):
     ) -> None:
         """Starts a process, and takes its replies until it dies. Raises if it never gets ready."""
         self._check_sources()
-        config = self._catalog.config.with_server(workers=self._workers_each)
+        queue_mb = self._catalog.config.server.queue_mb / self._count  # for reading ahead
+        config = self._catalog.config.with_server(workers=self._workers_each, queue_mb=queue_mb)
         settings = pickle.dumps((config, self._count_scans()))
         ours, theirs = socket.socketpair()
         with theirs:

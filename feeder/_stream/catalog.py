@@ -19,6 +19,7 @@ from feeder._stream import saved_lists
 from feeder._stream.clips import StreamCorpus
 from feeder._stream.filter_rules import NotPreparedError
 from feeder._stream.id_tables import PAD_SYMBOL, choose_symbol_table, load_table
+from feeder._stream.prefetch import PlanPrefetcher
 from feeder._stream.split import Split
 from feeder._stream.store_keys import KeyedStreamClipTable
 from feeder._stream.stream import Stream, Vocabulary
@@ -76,6 +77,7 @@ class StreamCatalog:
         self.latest: dict[str, Stream] = {}
         self.failures: dict[str, FeederError] = {}
         self.indexes: dict[str, CorpusIndex] = {}
+        self._prefetcher = PlanPrefetcher(config.prefetch_bytes)
         self._display = display
         self._preparing = preparing
         self._already_scanned = already_scanned
@@ -229,7 +231,7 @@ class StreamCatalog:
             DataSources(table, self.store, preparing, has_corpora=True)
         )
         unreadable_clips = self._unreadable_clips[config.name]
-        return Stream(config, table, builder, vocabulary, split, unreadable_clips)
+        return Stream(config, table, builder, vocabulary, split, unreadable_clips, self._prefetcher)
 
     def _corpus(
         self, name: str, indexes: Mapping[str, CorpusIndex], tokenizer: Tokenizer | None

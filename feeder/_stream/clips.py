@@ -19,7 +19,8 @@ from feeder._corpus.columns import name_hashes
 from feeder._corpus.index.index import CorpusIndex
 from feeder._features.base import MISSING
 from feeder._features.examples import PrecomputedArrayReader
-from feeder._io.source import open_file
+from feeder._io.failures import read_error
+from feeder._io.source import ByteSource, Prefetched, open_file
 from feeder._stream.tokenizer import TokenColumn
 
 # The id of a symbol or speaker that its table lacks.
@@ -53,6 +54,7 @@ class StreamClipTable:
         self, corpora: Sequence[StreamCorpus], symbols: Sequence[str], speakers: Sequence[str]
     ) -> None:
         self.corpora = corpora
+        self.is_remote = any(corpus.index.is_remote for corpus in corpora)
         self.symbols: Sequence[str] = symbols
         self.symbol_ids: Mapping[str, int] = {symbol: id for id, symbol in enumerate(symbols)}
         self.speaker_ids = {speaker: id for id, speaker in enumerate(speakers)}
@@ -196,7 +198,7 @@ class StreamClipTable:
                 data = file.read()
             return decode_audio(data)
         except OSError as error:
-            raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+            raise read_error(str(path), error) from None
         except DataError as error:
             raise DataError(f"Cannot read {path}: {error}") from None
 
@@ -209,6 +211,10 @@ class StreamClipTable:
                 in_corpus = numbers == number
                 locations[in_corpus] = locator.locations(clips[in_corpus] - self._starts[number])
         return locations
+
+    def open(self, clip: int) -> ByteSource:
+        corpus, row = self.locate(clip)
+        return corpus.index.open(row)
 
     def _corpus_number(self, clip: int) -> int:
         return bisect.bisect_right(self._starts, clip) - 1
@@ -271,6 +277,11 @@ class MultiCorpusArrayReader:
         array = self._arrays[number]
         assert array is not None
         return array.read(clip - self._starts[number], start, stop, watch)
+
+    def prefetch(self, clip: int) -> Prefetched | None:
+        number = bisect.bisect_right(self._starts, clip) - 1
+        array = self._arrays[number]
+        return None if array is None else array.prefetch(clip - self._starts[number])
 
 
 def _look_up(names: Sequence[str], ids: Mapping[str, int]) -> Ints:

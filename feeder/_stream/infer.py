@@ -15,6 +15,7 @@ from feeder._features.base import ValueField
 from feeder._features.examples import PrecomputedArrayReader
 from feeder._features.kinds.column import ColumnField
 from feeder._features.kinds.speaker import SpeakerField
+from feeder._io.source import ByteSource
 from feeder._stream.clips import StreamClipTable
 from feeder._stream.tokenizer import Tokenizer
 from feeder._wire.frames import Frame
@@ -27,6 +28,8 @@ class InferClipTable:
     It implements the `ClipTable` protocol, with the symbol and speaker ids of `stream_table`.
     `files` holds the bytes of the audio files that the items refer to.
     """
+
+    is_remote = False
 
     def __init__(
         self,
@@ -104,6 +107,9 @@ class InferClipTable:
 
     def locations(self, clips: Ints) -> None:
         return None
+
+    def open(self, clip: int) -> ByteSource:
+        raise AssertionError("no clip has a location")
 
     def joined_tokens(self, clips: Ints) -> Ints:
         return np.concatenate([self._tokens[clip] for clip in clips.tolist()])

@@ -19,14 +19,16 @@ from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.entry import SkippedClip
 from feeder._features.examples import BatchRng, Examples, UnreadableClipError
 from feeder._features.graph import DataSources
+from feeder._io.source import Prefetched
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.settings import SplitSettings
 from feeder._stream.clips import StreamClipTable
 from feeder._stream.filtering import filter_clips
 from feeder._stream.infer import InferClipTable
+from feeder._stream.prefetch import PlanPrefetcher
 from feeder._stream.sampler import StreamSampler
 from feeder._stream.split import Split
-from feeder._stream.substitutes import SubstitutePicker, UnreadableClips
+from feeder._stream.substitutes import SubstitutePicker, UnreadableClips, check_still_mounted
 from feeder._stream.tokenizer import Tokenizer
 from feeder._wire.address import DataSnapshot, EpochAddress, EpochLayout, Fingerprint, StreamVersion
 from feeder._wire.frames import Frame
@@ -35,6 +37,7 @@ from feeder._wire.messages import InferItem
 log = logging.getLogger("feeder")
 
 _LEFT_OUT_CLIPS_TO_LOG = 5
+_STEPS_TO_PREFETCH = 8  # at a time
 
 
 class BuiltBatch(NamedTuple):
@@ -84,7 +87,9 @@ class Stream:
         vocabulary: Vocabulary,
         split: Split,
         unreadable_clips: UnreadableClips,
+        prefetcher: PlanPrefetcher,
     ) -> None:
+        self._prefetcher = prefetcher
         self.config = config
         self.vocabulary = vocabulary
         self.unreadable_clips = unreadable_clips
@@ -143,18 +148,14 @@ class Stream:
                 f"There is no step {step} for rank {rank}: the epoch has {plan.steps} steps, and "
                 f"the world size is {plan.world_size}. Both count from 0."
             )
-        steps = np.arange(step, min(step + count, plan.steps))
-        rows, sizes = plan.rows_of_steps(steps, rank)
-        shuffle_epoch = self._sampler.shuffle_epoch(epoch)
-        rng = BatchRng(epoch.seed, shuffle_epoch, rows.draws, steps.repeat(sizes))
-        examples = Examples(self.table, self._clips[rows.clips], rng)
-        return [
-            BatchJob(
-                batch_plan.nbytes,
-                partial(self._build_with_substitutes, batch_plan, rows.filler[batch_plan.rows]),
-            )
-            for batch_plan in self.builder.plan_batches(examples, [0, *accumulate(sizes.tolist())])
-        ]
+        jobs = []
+        for number, (batch_plan, filler) in enumerate(self._plan(epoch, plan, step, rank, count)):
+            build = partial(self._build_with_substitutes, batch_plan, filler)
+            if self.table.is_remote:
+                fetch = partial(self._prefetch, epoch, plan, step + number, rank, batch_plan)
+                build = partial(_build_after, fetch, build)
+            jobs.append(BatchJob(batch_plan.nbytes, build))
+        return jobs
 
     def fetch(self, ids: Sequence[str]) -> BatchJob:
         """Return a job for the clips with these ids. Any crop begins at the start of a clip."""
@@ -175,6 +176,29 @@ class Stream:
                 )
         return _job_without_substitutes(builder, Examples(table, np.arange(len(items))))
 
+    def _plan(
+        self, epoch: EpochAddress, plan: EpochPlan, step: int, rank: int, count: int
+    ) -> list[tuple[BatchPlan, Mask]]:
+        """Return the plan of each step's batch, and which of its examples are filler."""
+        steps = np.arange(step, min(step + count, plan.steps))
+        rows, sizes = plan.rows_of_steps(steps, rank)
+        shuffle_epoch = self._sampler.shuffle_epoch(epoch)
+        rng = BatchRng(epoch.seed, shuffle_epoch, rows.draws, steps.repeat(sizes))
+        examples = Examples(self.table, self._clips[rows.clips], rng)
+        batch_plans = self.builder.plan_batches(examples, [0, *accumulate(sizes.tolist())])
+        return [(batch_plan, rows.filler[batch_plan.rows]) for batch_plan in batch_plans]
+
+    def _prefetch(
+        self, epoch: EpochAddress, plan: EpochPlan, step: int, rank: int, batch_plan: BatchPlan
+    ) -> set[Prefetched]:
+        def plans_from(first: int) -> list[BatchPlan]:
+            if first >= plan.steps:
+                return []
+            return [each for each, _ in self._plan(epoch, plan, first, rank, _STEPS_TO_PREFETCH)]
+
+        fetch = self.builder.prefetch
+        return self._prefetcher.advance((epoch, rank), step, batch_plan, plans_from, fetch)
+
     def _build_with_substitutes(
         self, batch_plan: BatchPlan, repeated: Mask, stopwatch: Stopwatch, allocate: Allocator
     ) -> BuiltBatch:
@@ -185,8 +209,9 @@ class Stream:
                 batch = _build_batch(self.builder, batch_plan, repeated, stopwatch, allocate)
                 break
             except UnreadableClipError as error:
+                clip = int(batch_plan.examples.clips[error.row])
+                check_still_mounted(self.table, clip, error)
                 if self.config.settings.unreadable == "raise":
-                    clip = int(batch_plan.examples.clips[error.row])
                     self.unreadable_clips.add(self.table, clip, error.cause)
                     raise
                 picker = picker or SubstitutePicker(
@@ -281,7 +306,24 @@ def log_summary(stream: Stream) -> None:
 def _job_without_substitutes(builder: BatchBuilder, examples: Examples) -> BatchJob:
     batch_plan = builder.plan_batch(examples)
     repeated = np.zeros(len(examples), bool)
-    return BatchJob(batch_plan.nbytes, partial(_build_batch, builder, batch_plan, repeated))
+    build = partial(_build_batch, builder, batch_plan, repeated)
+    if examples.table.is_remote:
+        build = partial(_build_after, partial(builder.prefetch, batch_plan), build)
+    return BatchJob(batch_plan.nbytes, build)
+
+
+def _build_after(
+    fetch: Callable[[], set[Prefetched]],
+    build: Callable[[Stopwatch, Allocator], BuiltBatch],
+    stopwatch: Stopwatch,
+    allocate: Allocator,
+) -> BuiltBatch:
+    fetched = fetch()
+    stopwatch.lap("disk")
+    try:
+        return build(stopwatch, allocate)
+    finally:
+        fetched.clear()  # The traceback of an error would keep them.
 
 
 def _build_batch(

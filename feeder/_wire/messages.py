@@ -169,6 +169,7 @@ class HelloReply(Message, frozen=True, tag="welcome"):
 
     replicas: list[Name] | None = None
     offer: SharedMemoryOffer | None = None
+    storage_error: str | None = None  # why one of this client's batches waits for the storage
 
 
 class OpenReply(Message, frozen=True, tag="opened"):
@@ -281,6 +282,7 @@ class DaemonStatus(Struct, frozen=True):
     trainers: list[TrainerStatus]
     bad_clips: list[UnreadableClipStatus]
     batches_lent: int = 0  # how many of those sent went through shared memory
+    storage_errors: list[str] = []  # why requests wait for the storage now
 
 
 class StatusReply(Message, frozen=True, tag="inspected"):
@@ -306,6 +308,11 @@ _MORE_WORKERS = "raise `workers` under [server], with `prefetch` at least as hig
 # For each cause of waiting: its description, and what helps.
 _ADVICE = {
     "disk": ("the disk", f"Move the corpus to a faster disk, or {_MORE_WORKERS}."),
+    "storage": (
+        "the corpus's storage",
+        "See `feeder status` for outages. Otherwise set `data_cache_mb` or raise `queue_mb` under "
+        "[server], or run the daemon nearer to the store.",
+    ),
     "decoding": ("decoding audio", f"Keep it as WAV at the stream's rate, or {_MORE_WORKERS}."),
     "features": ("computing features", f"To build more at once, {_MORE_WORKERS}."),
     "queue": ("room in the daemon's queue", "Raise `queue_mb` under [server]."),

@@ -210,7 +210,7 @@ def test_after_a_temporary_error_a_loop_can_go_on_from_the_batch_that_failed(tmp
     config = write_config(tmp_path, make_corpus(tmp_path, 40))
     expected, seen = unbroken(config), []
     served = start(config)
-    with numpy_loader(served.address) as loader:
+    with numpy_loader(served.address, timeout=4) as loader:
         seen.append(summary(next(batches := iter(loader))))
         (tmp_path / "wavs").rename(tmp_path / "away")
         with pytest.raises(DataError, match="disk still there"):

@@ -2,7 +2,6 @@
 
 import json
 import os
-import sys
 import tarfile
 import threading
 import time
@@ -70,12 +69,11 @@ def spans(corpus, tmp_path):
 
 
 def read_clip_by_clip(monkeypatch):
-    """As on a system without the native read, and with one row in each chunk."""
-    monkeypatch.setattr(batched_source, "load_kernel", lambda: None)
+    """Without the batched reader, and with one row in each chunk."""
+    monkeypatch.setattr(CorpusIndex, "locator", property(lambda _: None))
     monkeypatch.setattr(builder, "_CHUNK_BYTES", 0)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems read clip by clip")
 @pytest.mark.parametrize(
     "settings",
     [
@@ -92,13 +90,14 @@ def test_chunks_change_no_value(make, spans, monkeypatch, reads, settings, sever
     monkeypatch.setattr(builder, "_CHUNK_BYTES", 100_000)
     monkeypatch.setattr("feeder._collate.read_ahead._SLOW", np.inf)
     in_chunks = contents(epoch(stream))
+    monkeypatch.setattr(batched_source, "load_kernel", lambda: None)  # as on other systems
+    assert contents(epoch(stream)) == in_chunks
     assert not reads
     read_clip_by_clip(monkeypatch)
     assert contents(epoch(stream)) == in_chunks
     assert len(reads) == len(stream.filter_result.clips)
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems read clip by clip")
 @pytest.mark.parametrize("channels", [1, 2, 3])
 @pytest.mark.parametrize("settings", [{}, {"crop_samples": 1001}])
 def test_every_sample_format_is_read_natively(
@@ -139,7 +138,6 @@ def lhotse_cut(id, path, channel):
     return cut | {"supervisions": [], "recording": recording}
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems read clip by clip")
 @pytest.mark.parametrize("resampler", ["soxr", "ffmpeg", "torchaudio"])
 @pytest.mark.parametrize("settings", [{}, {"crop_samples": 2048, "resample_crops": True}])
 @pytest.mark.parametrize("names", [["mel"], ["mel", "spec", "wav"]])
@@ -162,7 +160,6 @@ def test_a_chunk_may_mix_formats_and_rates(
     assert contents(epoch(stream)) == in_chunks
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="other systems read clip by clip")
 def test_only_a_touched_file_is_read_by_itself(make, tmp_path, monkeypatch, reads):
     stream = make(make_corpus(tmp_path / "corpus", 8), FIELDS)
     monkeypatch.setattr("feeder._collate.read_ahead._SLOW", np.inf)
@@ -188,7 +185,7 @@ def test_a_file_that_changed_is_not_read_blindly(make, tmp_path, change):
     "settings", [{}, {"crop_samples": 2048}, {"transforms": [{"kind": "trim"}]}]
 )
 def test_a_slow_disk_gets_a_batch_s_reads_at_once(make, corpus, monkeypatch, reads, settings):
-    monkeypatch.setattr(batched_source, "load_kernel", lambda: None)  # to slow the reads in Python
+    monkeypatch.setattr(CorpusIndex, "locator", property(lambda _: None))
     stream = make(corpus, {"wav": FIELDS["wav"] | {"sample_rate": RATE}}, **settings)
     first, second, *_ = jobs(stream)
     expected, read = contents([second.build(Stopwatch())]), CorpusIndex.read

@@ -7,7 +7,6 @@ import pytest
 
 from feeder import DataError
 from feeder._core.stopwatch import Stopwatch
-from feeder._io import batched_source
 from tests.support.corpora import clip_id, make_corpus
 from tests.support.streams import epoch, fetch, ids, jobs, stream
 
@@ -65,7 +64,7 @@ def test_a_read_that_fails_once_is_tried_again(manifest, monkeypatch):
             raise failures.pop()
         return read(*arguments)
 
-    monkeypatch.setattr(batched_source, "load_kernel", lambda: None)  # no read is native
+    monkeypatch.setattr(index, "locator", None)  # no read is batched
     monkeypatch.setattr(index, "read", flaky)
     assert not jobs(built)[0].build(Stopwatch()).repeated.any()
     assert not failures
@@ -80,12 +79,13 @@ def test_a_setting_makes_it_fatal_and_fetch_never_substitutes(manifest):
 
 
 @pytest.mark.parametrize("share", ["all", "half", "one corpus"])
-def test_a_vanished_disk_is_always_fatal(manifest, corpus, share):
+def test_a_vanished_disk_gives_no_batches(manifest, corpus, share):
     built = stream({"gone": manifest, "here": corpus} if share == "one corpus" else manifest)
     if share == "half":
         for number in range(0, 40, 2):
             (manifest.parent / clip_id(number)).unlink()
     else:
         shutil.rmtree(manifest.parent / "wavs")
-    with pytest.raises(DataError, match="too many to substitute"):
+    cause = "too many to substitute" if share == "half" else "disk still there"
+    with pytest.raises(DataError, match=cause):
         epoch(built)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Mapping
-from contextlib import suppress
+from contextlib import closing, suppress
 from operator import mul
 from types import MappingProxyType
 from typing import Any
@@ -16,7 +16,15 @@ from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.columns import PathColumn
 from feeder._corpus.index.array_columns import ENCODINGS, INLINE, PACKED_ARRAY_LOCATION
-from feeder._io.source import BadDataError, file_changed_error, open_source, stat_file
+from feeder._io.failures import read_error
+from feeder._io.source import (
+    BadDataError,
+    ByteSource,
+    Prefetched,
+    file_changed_error,
+    open_source,
+    stat_file,
+)
 
 _STORED_DTYPES = list(map(stored_dtype, DTYPES))
 _MIN_GAP_BYTES = 16_384  # a smaller gap is cheaper to read than to skip
@@ -90,17 +98,27 @@ class ArrayReader:
                     if stopwatch:
                         stopwatch.lap("decoding")
         except (BadDataError, OSError) as error:
-            cause = error.strerror if isinstance(error, OSError) else error
-            raise DataError(
-                f"Cannot read `{self.name}` from {self._files.paths[file]}, at offset "
-                f"{packed_offset if encoding else offset:,}: {cause}."
-            ) from error
+            raise read_error(f"`{self.name}` from {self.describe_location(row)}", error) from error
         values: NDArray[Any] = np.ndarray(
             shape, dtype, raw, 0, (*inner_strides[: len(shape) - 1], stride)
         )
         if dtype_code == _BFLOAT16_CODE:
             return widen_bfloat16(values)
         return values if dtype.isnative else values.astype(dtype.newbyteorder("="))
+
+    def prefetch(self, row: int) -> Prefetched | None:
+        """Start to fetch all of a clip's array, if it is in an object store."""
+        if (length := self._lengths[row]) <= 0:
+            return None
+        file, dtype_code, encoding, packed_offset, packed_size, offset, stride, *inner_strides = (
+            PACKED_ARRAY_LOCATION.unpack_from(self._locations, row * PACKED_ARRAY_LOCATION.size)
+        )
+        if file == INLINE:
+            return None
+        size = sum(map(mul, self._last_indices, inner_strides)) + (length - 1) * stride
+        size += _STORED_DTYPES[dtype_code].itemsize
+        with closing(self._files.open(file)) as source:
+            return source.prefetch(*((packed_offset, packed_size) if encoding else (offset, size)))
 
     def is_replaced(self, row: int) -> bool:
         """Whether the file with a clip's array has been removed or rewritten."""
@@ -135,12 +153,15 @@ class ArrayFiles:
         except FileNotFoundError:
             return True
 
+    def open(self, file: int) -> ByteSource:
+        return open_source(self.paths[file])
+
     def read(
         self, file: int, offset: int, size: int, count: int = 1, stride: int = 0
     ) -> NDArray[np.uint8]:
         """Read `count` ranges of `size` bytes that start `stride` apart, and join them."""
         raw = np.empty(count * size, np.uint8)
-        source = open_source(self.paths[file])
+        source = self.open(file)
         try:
             for i in range(count):
                 source.read_into(raw[i * size : (i + 1) * size], offset + i * stride)

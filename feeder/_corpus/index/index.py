@@ -22,6 +22,7 @@ from feeder._corpus.index.hashes import FileRange, content_hashes, metadata_hash
 from feeder._corpus.index.locator import ClipLocator
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.compressed import BlockSource, CompressedBlock
+from feeder._io.failures import read_error
 from feeder._io.source import BadDataError, ByteSource, open_source, stat_file
 
 
@@ -115,6 +116,12 @@ class CorpusIndex:
         """Locates clips for batched reads. None if the corpus has no audio files."""
         return ClipLocator(self._arrays) if self._has_audio_files and len(self) else None
 
+    @cached_property
+    def is_remote(self) -> bool:
+        """Whether some of the files are in an object store."""
+        names = (self._arrays.get(f"{prefix}folders.data") for prefix in ("", "array_files."))
+        return any(b"://" in each.tobytes() for each in names if each is not None)
+
     def path(self, row: int) -> str:
         """The file that holds the clip's samples, or else the one that describes the clip."""
         return self._paths[row]
@@ -167,10 +174,8 @@ class CorpusIndex:
                 return audio.read_audio(source, info, first, stop - start, channel, stopwatch)
             finally:
                 source.close()
-        except BadDataError as error:
-            raise DataError(f"Cannot read {path}: {error}.") from error
-        except OSError as error:
-            raise DataError(f"Cannot read {path}: {error.strerror}.") from error
+        except (BadDataError, OSError) as error:
+            raise read_error(path, error) from error
 
     def _file_range(self, row: int) -> FileRange:
         info = self.audio_info(row)

@@ -16,6 +16,7 @@ class ClipLocator:
         self._starts = np.asarray(arrays["starts"])
         self._channels = np.asarray(arrays["channels"])
         self._paths = PathColumn(arrays)
+        self._blocks = arrays.get("blocks")
 
     def locations(self, rows: Ints) -> AudioLocations:
         locations = np.empty(len(rows), AUDIO_LOCATION)
@@ -27,6 +28,9 @@ class ClipLocator:
         locations["file"] = np.column_stack(
             [*folder, *name, info["file_size"], info["modified_ns"]]
         )
+        if self._blocks is not None:
+            # No file has this size, so the native reader leaves those clips to their byte source.
+            locations["file"][self._blocks[rows, 0] > 0, -2] = -1
         return locations
 
 

@@ -1,6 +1,6 @@
 """The `array` kind of field, and the `array` setting of other kinds."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,7 +12,13 @@ from feeder._core.arrays import Ints
 from feeder._core.errors import SettingsError
 from feeder._core.settings import SettingsTable, suggest
 from feeder._features.base import MISSING, Feature
-from feeder._features.examples import Dependency, Example, Examples, PrecomputedArrayReader
+from feeder._features.examples import (
+    CropSpans,
+    Dependency,
+    Example,
+    Examples,
+    PrecomputedArrayReader,
+)
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.settings import (
     CorpusArraySettings,
@@ -22,6 +28,7 @@ from feeder._features.settings import (
     SampleRate,
 )
 from feeder._features.spec import FieldSpec, FingerprintRule
+from feeder._io.source import Prefetched
 
 
 class TimingSettings(Struct, frozen=True, kw_only=True):
@@ -102,6 +109,11 @@ class CorpusArray(Feature):
             self.get_slice(example, *span)
         else:
             self.get(example)
+
+    def prefetch(
+        self, examples: Examples, crop: CropSpans | None = None
+    ) -> Iterable[Prefetched | None]:
+        return () if crop else map(self._array.prefetch, examples.clips.tolist())
 
 
 class ArrayWithFallback(Feature):

@@ -1,6 +1,6 @@
 """The `function` kind of field."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated, Any
 
 import numpy as np
@@ -12,7 +12,7 @@ from feeder._core.errors import FeederError
 from feeder._core.settings import digest
 from feeder._features.base import MISSING, Feature
 from feeder._features.clip import Clip
-from feeder._features.examples import Example, Examples, blaming
+from feeder._features.examples import CropSpans, Example, Examples, blaming
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.settings import (
     LengthMatchSettings,
@@ -23,6 +23,7 @@ from feeder._features.settings import (
 from feeder._features.spec import FieldSpec, FingerprintRule
 from feeder._functions.calls import Outputs, call_field_function
 from feeder._functions.function import Call, UserFunction
+from feeder._io.source import Prefetched
 
 
 class FunctionSettings(Struct, frozen=True, kw_only=True):
@@ -121,6 +122,12 @@ class FunctionFeature(Feature):
     def required_inputs(self) -> tuple[Feature, ...]:
         """The function may need only a part of its inputs."""
         return ()
+
+    def prefetch(
+        self, examples: Examples, crop: CropSpans | None = None
+    ) -> Iterable[Prefetched | None]:
+        for feature in self.inputs:
+            yield from feature.prefetch(examples)
 
     def lengths(self, examples: Examples) -> Ints:
         """An estimate, to reserve memory by: the length of its first input, or of the audio."""
