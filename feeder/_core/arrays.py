@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 
 Bytes = NDArray[np.uint8]
 Shorts = NDArray[np.int16]
+Int32s = NDArray[np.int32]
 Ints = NDArray[np.int64]
 UInt64s = NDArray[np.uint64]
 Floats = NDArray[np.float32]

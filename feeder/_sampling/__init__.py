@@ -11,4 +11,7 @@ An epoch is planned in two stages:
 `simple.py`, `even.py`, `endless.py`, `vits.py` and `utterances.py`. Each gets a `SamplerContext`
 (`context.py`), and `batching.py` holds the code that they share. `summed.py` makes the batches of
 the default sampler when the budget is a sum of lengths.
+
+An epoch may have tens of millions of draws. So a sampler keeps few arrays of that length at a time,
+and sorts with `sorting.py`. `benchmarks/scale.py` measures the memory.
 """

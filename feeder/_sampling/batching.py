@@ -14,6 +14,7 @@ from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.rng import RngPurpose
 from feeder._sampling.selection import Draws
+from feeder._sampling.sorting import longest_first
 
 # The longest draw of a length class is at most this many times as long as the shortest.
 CLASS_WIDTH = 1.03
@@ -78,9 +79,8 @@ def assign_to_ranks(
             ends = split_batches(ends, count)
         else:
             ends = rebalance(ends, max_rows, context.batch_multiple, count)
-        positions = np.arange(max(count, len(draws)))
-        parts.append(draws[positions % len(draws)] if count > len(draws) else draws)
-        filler.append(positions >= len(draws))
+        parts.append(draws[np.arange(count) % len(draws)] if count > len(draws) else draws)
+        filler.append(np.repeat([False, True], [len(draws), len(parts[-1]) - len(draws)]))
         sizes.append(np.diff(ends, prepend=0))
     rows, is_filler, batch_sizes = Draws.join(parts), np.concatenate(filler), np.concatenate(sizes)
 
@@ -170,7 +170,7 @@ def _drop_last(context: SamplerContext, bucket: BatchedDraws, multiple: int) -> 
     if context.sums_lengths and context.settings.shuffle:
         # Here each row has a limit of its own. So draws move up in the order of their lengths,
         # and each row gets a draw that is no longer than the one it had.
-        by_length = np.argsort(-bucket.draws.max_seconds, kind="stable")
+        by_length = longest_first(bucket.draws.max_seconds)
         rows = np.flatnonzero(by_length < ends[-1])
         keep[by_length[rows]] = by_length[np.maximum(keep, rows)]
     return bucket._replace(

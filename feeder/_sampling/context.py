@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from feeder._core.arrays import Ints
+from feeder._core.arrays import Int32s, Ints
 from feeder._sampling.rng import permutation, random_uint64s, top_bits
 from feeder._sampling.selection import ClipSelector, Draws, Seconds
 from feeder._sampling.settings import SamplerSettings
@@ -25,7 +25,7 @@ class SamplerContext:
     epoch: int
     layout: EpochLayout
     layout_index: int  # how many layouts this epoch had before
-    served: Ints  # the numbers of the draws that those layouts served
+    served: Int32s  # the numbers of the draws that those layouts served
     first_layout: EpochLayout  # the layout of the epoch's first step
     # Above 1, each batch is a whole step that will be split among so many ranks.
     ranks_per_batch: int = 1
@@ -49,7 +49,11 @@ class SamplerContext:
         return self.selector.draw(self.seed, self.epoch, self.layout.batch_seconds or np.inf)
 
     def without_served(self, draws: Draws) -> Draws:
-        return draws[~np.isin(draws.numbers, self.served)] if len(self.served) else draws
+        if not len(self.served):
+            return draws
+        is_left = np.ones(max(len(self.selector), int(self.served.max()) + 1), dtype=bool)
+        is_left[self.served] = False
+        return draws[is_left[draws.numbers]]
 
     def costs(self, seconds: Seconds) -> Seconds:
         """For each clip length, return how much of the budget a row of that length takes."""
@@ -60,8 +64,9 @@ class SamplerContext:
         budget, settings = self.layout.batch_seconds, self.settings
         if budget is None:
             return np.full(len(seconds), self.batch_size, dtype=np.int64)
-        rows = budget // self.costs(seconds)
-        return self.ranks_per_batch * np.array(rows.clip(1, settings.max_batch_size), np.int64)
+        rows = (budget // self.costs(seconds)).clip(1, settings.max_batch_size).astype(np.int64)
+        rows *= self.ranks_per_batch
+        return rows
 
     def random_keys(self, count: int, purpose: str) -> Ints:
         """Return random 32-bit sort keys, as int64 so that the upper half can hold another key."""

@@ -8,7 +8,7 @@ import numpy as np
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.rng import RngPurpose, permutation
-from feeder._sampling.selection import Draws
+from feeder._sampling.selection import PlannedDraws
 from feeder._wire.address import EpochLayout
 
 
@@ -24,9 +24,9 @@ def plan_endless(context: SamplerContext) -> EpochPlan:
         # Each epoch size has its own sequence. Otherwise a change of the size could move a run
         # backwards in the sequence, and it would get the same batches again.
         order = permutation(pass_size, seed, RngPurpose.ENDLESS_PASS, number % 2**32, epoch_size)
-        passes.append(context.selector.draw(seed, number, np.inf)[order])
-    draws = Draws.join(passes)[skipped : skipped + count]
-    draws = Draws(served + np.arange(count), draws.clips, draws.max_seconds)
+        passes.append(context.selector.draw(seed, number, np.inf).clips[order])
+    clips = np.concatenate(passes)[skipped : skipped + count].copy()
+    draws = PlannedDraws(np.arange(served, served + count, dtype=np.int32), clips)
     world_size, batch_size = context.layout.world_size, context.batch_size
     edges = np.arange(0, count + 1, batch_size)
     return EpochPlan(world_size, draws, count, edges, np.arange(count // (batch_size * world_size)))

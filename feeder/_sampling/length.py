@@ -7,7 +7,7 @@ change the number of steps.
 
 import numpy as np
 
-from feeder._core.arrays import Ints
+from feeder._core.arrays import Int32s, Ints
 from feeder._sampling.batching import (
     BATCHES_PER_CLASS,
     CLASS_WIDTH,
@@ -18,8 +18,9 @@ from feeder._sampling.batching import (
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.rng import RngPurpose
-from feeder._sampling.selection import Draws, Seconds, occurrences
+from feeder._sampling.selection import Draws, Seconds
 from feeder._sampling.simple import plan_random
+from feeder._sampling.sorting import longest_first, occurrences, stable_order
 from feeder._sampling.summed import batch_by_sum, batch_in_corpus_order
 
 
@@ -33,46 +34,50 @@ def plan_by_length(context: SamplerContext) -> EpochPlan:
 
 def _batch_by_length(context: SamplerContext, draws: Draws, clip_count: int) -> BatchedDraws:
     make_batches = batch_by_sum if context.sums_lengths else _batch_in_classes
-    whole_epoch = make_batches(context, draws, clip_count)
     if not len(context.served):
-        return whole_epoch
+        return make_batches(context, draws, clip_count)
     # The rest of an epoch must not take more steps than a whole one, which `len(loader)` reports.
-    rest = context.without_served(draws)
-    return make_batches(context, rest, clip_count, max_batches=len(whole_epoch.ends))
+    max_batches = len(make_batches(context, draws, clip_count).ends)
+    return make_batches(context, context.without_served(draws), clip_count, max_batches)
 
 
 def _batch_in_classes(
     context: SamplerContext, draws: Draws, clip_count: int, max_batches: float = np.inf
 ) -> BatchedDraws:
-    draws = draws[np.argsort(-draws.max_seconds, kind="stable")]
-    own_max_rows = context.max_rows(draws.max_seconds)
+    order = longest_first(draws.max_seconds).astype(np.int32)
     repeats = max(1, len(draws) // clip_count)
-    class_starts = _class_starts(draws.max_seconds, own_max_rows, repeats)
-    max_rows = own_max_rows[class_starts]
-    ends = cut_greedily(max_rows)
-    needs_filler = len(draws) < len(ends) + -len(ends) % context.batch_multiple
+    sizes, rows, ends = _classes(context, draws.max_seconds[order], repeats, max_batches)
+    order = order[stable_order(_shuffle_keys(context, draws.clips[order], sizes))]
+    return BatchedDraws(draws[order], rows.repeat(sizes), ends)
+
+
+def _classes(
+    context: SamplerContext, descending: Seconds, repeats: int, max_batches: float
+) -> tuple[Ints, Ints, Ints]:
+    """Return the number of draws and the `max_rows` of each class, and the ends of the batches."""
+    ascending, edges = -descending, [0]
+    while (start := edges[-1]) < len(descending):
+        narrow_end = int(np.searchsorted(ascending, ascending[start] / CLASS_WIDTH, side="right"))
+        max_rows = context.max_rows(descending[start : start + 1]).item()
+        end = max(narrow_end, start + BATCHES_PER_CLASS * max_rows * repeats)
+        edges.append(min(end, len(descending)))
+    sizes, rows = np.diff(edges), context.max_rows(descending[edges[:-1]])
+    ends = cut_greedily(rows.repeat(sizes))
+    needs_filler = len(descending) < len(ends) + -len(ends) % context.batch_multiple
     if needs_filler or len(ends) > max_batches:
         # Classes of draws with equal `max_rows` waste no room, so they give the fewest batches.
-        class_starts = np.searchsorted(own_max_rows, own_max_rows)
-        max_rows, ends = own_max_rows, cut_greedily(own_max_rows)
+        rows, sizes = np.unique(context.max_rows(descending), return_counts=True)
+        ends = cut_greedily(rows.repeat(sizes))
+    return sizes, rows, ends
 
-    keys = context.random_keys(len(draws), RngPurpose.LENGTH_CLASS_ORDER)
+
+def _shuffle_keys(context: SamplerContext, clips: Int32s, sizes: Ints) -> Ints:
+    """Return sort keys that shuffle the draws of `clips` inside classes of these sizes."""
+    keys = context.random_keys(len(clips), RngPurpose.LENGTH_CLASS_ORDER)
     # If a clip has n draws, the k-th goes into the k-th of n parts of its class. This keeps
     # copies of one clip out of the same batch.
-    if (copies := np.bincount(draws.clips)).max(initial=0) > 1:
-        keys = ((occurrences(draws.clips) << 32) + keys) // copies[draws.clips]
-    order = np.argsort(class_starts << 32 | keys, kind="stable")
-    return BatchedDraws(draws[order], max_rows, ends)
-
-
-def _class_starts(descending: Seconds, max_rows: Ints, repeats: int) -> Ints:
-    """For each draw, return the position of the first, and so the longest, draw of its class."""
-    ascending = -descending
-    class_starts = np.empty(len(descending), dtype=np.int64)
-    start = 0
-    while start < len(descending):
-        narrow_end = int(np.searchsorted(ascending, ascending[start] / CLASS_WIDTH, side="right"))
-        end = max(narrow_end, start + BATCHES_PER_CLASS * int(max_rows[start]) * repeats)
-        class_starts[start:end] = start
-        start = end
-    return class_starts
+    if np.bincount(clips).max(initial=0) > 1:
+        keys += occurrences(clips) << 32
+        keys //= np.bincount(clips)[clips]
+    keys |= (np.arange(len(sizes)) << 32).repeat(sizes)
+    return keys

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from feeder._core.arrays import Ints, Mask
-from feeder._sampling.selection import Draws, Seconds
+from feeder._core.arrays import Int32s, Ints, Mask
+from feeder._sampling.selection import PlannedDraws, Seconds
 
 
 class PlannedRows(NamedTuple):
@@ -26,23 +26,26 @@ class EpochPlan:
     """
 
     world_size: int
-    draws: Draws  # the real draws in row order, and then the filler
+    draws: PlannedDraws  # the real draws in row order, and then the filler
     first_filler: int  # the index in `draws` where the filler starts
     edges: Ints
     step_order: Ints
     # Each row's index in `draws`. It is None if all filler rows come last, so row i is draw i.
-    draw_indices: Ints | None = None
+    draw_indices: Int32s | None = None
 
     @classmethod
     def from_rows(
-        cls, world_size: int, rows: Draws, filler: Mask, edges: Ints, step_order: Ints
+        cls, world_size: int, rows: PlannedDraws, filler: Mask, edges: Ints, step_order: Ints
     ) -> "EpochPlan":
         """Make a plan from the rows of all batches in order, where any row may be filler."""
+        rows = PlannedDraws(rows.numbers, rows.clips)
         real = int(np.count_nonzero(~filler))
         if not filler[:real].any():
             return cls(world_size, rows, real, edges, step_order)
-        draw_indices = np.where(filler, real + np.cumsum(filler), np.cumsum(~filler)) - 1
-        draws = rows[np.argsort(filler, kind="stable")]
+        draw_indices = np.empty(len(filler), np.int32)
+        draw_indices[~filler] = np.arange(real, dtype=np.int32)
+        draw_indices[filler] = np.arange(real, len(filler), dtype=np.int32)
+        draws = PlannedDraws.join([rows[~filler], rows[filler]])
         return cls(world_size, draws, real, edges, step_order, draw_indices)
 
     @property
@@ -51,7 +54,7 @@ class EpochPlan:
 
     @property
     def nbytes(self) -> int:
-        columns = 3 if self.draw_indices is None else 4
+        columns = 2 if self.draw_indices is None else 3
         return columns * self.draws.clips.nbytes + self.edges.nbytes + self.step_order.nbytes
 
     def rows(self, step: int, rank: int) -> PlannedRows:
@@ -65,9 +68,10 @@ class EpochPlan:
         rows = np.arange(sizes.sum()) + (starts + sizes - sizes.cumsum()).repeat(sizes)
         indices = rows if self.draw_indices is None else self.draw_indices[rows]
         clips, numbers = self.draws.clips[indices], self.draws.numbers[indices]
-        return PlannedRows(clips, numbers, indices >= self.first_filler), sizes
+        is_filler = indices >= self.first_filler
+        return PlannedRows(clips.astype(np.int64), numbers.astype(np.int64), is_filler), sizes
 
-    def draws_before(self, step: int) -> Ints:
+    def draws_before(self, step: int) -> Int32s:
         """Return the numbers of the draws that the first `step` steps serve, over all ranks."""
         is_done = np.zeros(self.steps, dtype=bool)
         is_done[self.step_order[:step]] = True
@@ -107,15 +111,21 @@ class EpochPlan:
         widths = sizes.reshape(-1, world_size).max(axis=1).repeat(world_size)
         new_edges = np.concatenate([[0], widths.cumsum()])
 
-        batch = np.arange(len(widths)).repeat(widths)
-        position, step = np.arange(len(batch)) - new_edges[batch], batch // world_size
+        # The rows stay in order, and the filler is inserted after each short batch.
+        missing = widths - sizes
+        batch = np.arange(len(widths)).repeat(missing)
+        end, step = edges[batch + 1], batch // world_size
+        position = np.arange(len(batch)) - (missing.cumsum() - missing)[batch]
         start = step_edges[step]
-        rows = start + (edges[batch] + position - start) % np.diff(step_edges)[step]
+        rows = start + (end + position - start) % np.diff(step_edges)[step]
         if not wraps:
             rows = np.where(rows < edges[batch], edges[batch] - 1, rows)
-        indices = self._all_draw_indices()[rows]
-        filler = (position >= sizes[batch]) | (indices >= self.first_filler)
+        indices = self._all_draw_indices()
+        filler = np.insert(indices >= self.first_filler, end, True)
+        indices = np.insert(indices, end, indices[rows])
         return self.from_rows(world_size, self.draws[indices], filler, new_edges, self.step_order)
 
-    def _all_draw_indices(self) -> Ints:
-        return np.arange(len(self.draws)) if self.draw_indices is None else self.draw_indices
+    def _all_draw_indices(self) -> Int32s:
+        if self.draw_indices is None:
+            return np.arange(len(self.draws), dtype=np.int32)
+        return self.draw_indices

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints, UInt64s
+from feeder._sampling.sorting import stable_order
 
 # The constants of SplitMix64.
 _GAMMA, _LAST_SHIFT = np.uint64(0x9E3779B97F4A7C15), np.uint64(31)
@@ -55,10 +56,10 @@ def random_uint64s(count: int, seed: int, purpose: str, *key: int) -> UInt64s:
 
 
 def permutation(count: int, seed: int, purpose: str, *key: int) -> NDArray[np.intp]:
-    return np.argsort(random_uint64s(count, seed, purpose, *key), kind="stable")
+    return stable_order(random_uint64s(count, seed, purpose, *key))
 
 
-def keyed_uint64s(numbers: NDArray[np.int64], seed: int, epoch: int, purpose: str) -> UInt64s:
+def keyed_uint64s(numbers: NDArray[np.integer], seed: int, epoch: int, purpose: str) -> UInt64s:
     """Return a random 64-bit integer for each number, which does not depend on the others."""
     return splitmix64(numbers.astype(np.uint64) * _GAMMA + _splitmix_seed(seed, purpose, epoch))
 
@@ -73,7 +74,7 @@ def splitmix64(values: UInt64s) -> UInt64s:
 
 def top_bits(values: UInt64s, bits: int) -> Ints:
     """Return the highest `bits` bits of each value (at most 63), as int64."""
-    return (values >> np.uint64(64 - bits)).astype(np.int64)
+    return (values >> np.uint64(64 - bits)).view(np.int64)
 
 
 @functools.lru_cache(1024)

@@ -59,7 +59,7 @@ def plan_epoch(
             return planned.with_equal_rows(ranks, wraps=not context.sums_lengths)
         return planned
 
-    served = np.empty(0, dtype=np.int64)
+    served = np.empty(0, dtype=np.int32)
     for layout_index, (past, steps) in enumerate(earlier):
         served = np.concatenate([served, plan(past, layout_index).draws_before(steps)])
     return plan(layout, len(earlier))

@@ -11,43 +11,53 @@ upper bound, which keeps the number of steps the same in every epoch.
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._core.arrays import Ints, Mask
+from feeder._core.arrays import Int32s, Ints, Mask
 from feeder._sampling.rng import RngPurpose, random_uint64s, top_bits
+from feeder._sampling.sorting import longest_first, occurrences, stable_order
 
 Seconds = NDArray[np.float64]
+_D = TypeVar("_D", bound="PlannedDraws")
+
+# Draws are computed in blocks of this many, so that the temporary arrays stay small.
+_BLOCK_DRAWS = 2**16
 
 
 @dataclass(frozen=True)
-class Draws:
+class PlannedDraws:
     """A sequence of sampled clips, as parallel arrays. Each draw is one use of a clip."""
 
-    numbers: Ints  # identifies each draw within its epoch, under any layout
-    clips: Ints
-    max_seconds: Seconds  # an upper bound on the clip's length, which is the same in every epoch
+    numbers: Int32s  # identifies each draw within its epoch, under any layout
+    clips: Int32s
 
     def __len__(self) -> int:
         return len(self.numbers)
 
-    def __getitem__(self, index: NDArray[np.integer] | Mask | slice) -> "Draws":
-        return Draws(self.numbers[index], self.clips[index], self.max_seconds[index])
+    def __getitem__(self: _D, index: NDArray[np.integer] | Mask | slice) -> _D:
+        return type(self)(*(column[index] for column in vars(self).values()))
 
-    @staticmethod
-    def join(parts: Sequence["Draws"]) -> "Draws":
+    @classmethod
+    def join(cls: type[_D], parts: Sequence[_D]) -> _D:
         if len(parts) == 1:
             return parts[0]
-        return Draws(
-            np.concatenate([part.numbers for part in parts]),
-            np.concatenate([part.clips for part in parts]),
-            np.concatenate([part.max_seconds for part in parts]),
-        )
+        columns = zip(*(vars(part).values() for part in parts), strict=True)
+        return cls(*map(np.concatenate, columns))
+
+
+@dataclass(frozen=True)
+class Draws(PlannedDraws):
+    """Draws with the lengths that a sampler needs. A finished plan does not keep those."""
+
+    max_seconds: Seconds  # an upper bound on the clip's length, which is the same in every epoch
 
     def in_corpus_order(self) -> "Draws":
         """Put every clip's first draw in corpus order, then every clip's second, and so on."""
-        return self[np.lexsort((self.clips, occurrences(self.clips)))]
+        clip_count = int(self.clips.max(initial=0)) + 1
+        return self[stable_order(occurrences(self.clips) * clip_count + self.clips)]
 
 
 class ClipSelector:
@@ -68,12 +78,16 @@ class ClipSelector:
         buckets: Ints | None = None,
     ) -> None:
         self.seconds = seconds
-        self.keys = groups if keys is None else keys
-        self._buckets = buckets
+        self.keys: NDArray[np.integer] = (
+            groups.astype(np.min_scalar_type(len(draw_counts))) if keys is None else keys
+        )
+        self._buckets = None if buckets is None else buckets.astype(np.int16)
         self._draw_counts = draw_counts
         self._group_sizes = np.bincount(groups)
         self._group_starts = np.cumsum(self._group_sizes) - self._group_sizes
-        self._sorted_clips: Ints = np.lexsort((-seconds, groups))
+        by_length = longest_first(seconds).astype(np.int32)
+        has_groups = len(draw_counts) > 1
+        self._sorted_clips = by_length[stable_order(groups[by_length])] if has_groups else by_length
 
     def __len__(self) -> int:
         """Return the number of draws in an epoch."""
@@ -91,28 +105,25 @@ class ClipSelector:
         sizes, counts, starts = self._group_sizes, self._draw_counts, self._group_starts
         first_offsets = top_bits(random_uint64s(len(sizes), seed, RngPurpose.DRAW_OFFSET), 63)
         offsets = (first_offsets % sizes + epoch % sizes * (counts % sizes)) % sizes
-        is_too_long = self.seconds[self._sorted_clips] > max_seconds
+        is_too_long = (self.seconds > max_seconds)[self._sorted_clips]
         first_that_fits = np.add.reduceat(is_too_long, starts, dtype=int)
 
-        group = np.repeat(np.arange(len(sizes)), counts)
-        numbers = np.arange(len(group))
-        base = (numbers - (np.cumsum(counts) - counts)[group]) * sizes[group]  # j * n
-        keep = (base + sizes[group] - 1) // counts[group] >= first_that_fits[group]
-        group, base = group[keep], base[keep]
-
-        def clips_at(offset: Ints | int) -> Ints:
-            position: Ints = np.maximum((base + offset) // counts[group], first_that_fits[group])
-            return self._sorted_clips.take(starts[group] + position)
-
-        return Draws(numbers[keep], clips_at(offsets[group]), self.seconds[clips_at(0)])
-
-
-def occurrences(values: Ints) -> Ints:
-    """For each entry, count how often its value has come before: [7, 3, 7] gives [0, 0, 1]."""
-    order = np.argsort(values, kind="stable")
-    counts = np.empty_like(values)
-    counts[order] = np.arange(len(values)) - np.searchsorted(values[order], values[order])
-    return counts
+        total, kept, ends = len(self), 0, np.cumsum(counts)
+        draws = Draws(np.empty(total, np.int32), np.empty(total, np.int32), np.empty(total))
+        for first in range(0, total, _BLOCK_DRAWS):
+            numbers = np.arange(first, min(first + _BLOCK_DRAWS, total))
+            group = ends.searchsorted(numbers, "right")
+            size, count, lowest = sizes[group], counts[group], first_that_fits[group]
+            base = (numbers - ends[group] + count) * size  # j * n
+            keep = base + size > lowest * count
+            drawn, longest = (
+                self._sorted_clips[(starts[group] + np.maximum(position // count, lowest))[keep]]
+                for position in (base + offsets[group], base)
+            )
+            block = slice(kept, kept + len(drawn))
+            draws.numbers[block], draws.clips[block] = numbers[keep], drawn
+            draws.max_seconds[block], kept = self.seconds[longest], block.stop
+        return draws[:kept]
 
 
 def divide_draws(total: int, weights: NDArray[np.float64]) -> Ints:

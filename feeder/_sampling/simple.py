@@ -1,12 +1,11 @@
 """The samplers "random", "sorted" and "speaker": each shuffles or sorts once, and then cuts."""
 
-import numpy as np
-
 from feeder._sampling.batching import BatchedDraws, cut_greedily, plan_buckets
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.rng import RngPurpose
-from feeder._sampling.selection import Draws, occurrences
+from feeder._sampling.selection import Draws
+from feeder._sampling.sorting import occurrences, stable_order
 
 
 def plan_random(context: SamplerContext) -> EpochPlan:
@@ -28,8 +27,10 @@ def _batch_shuffled(context: SamplerContext, draws: Draws, clip_count: int) -> B
 
 def _batch_sorted(context: SamplerContext, draws: Draws, clip_count: int) -> BatchedDraws:
     draws = context.without_served(draws)
-    keys = context.selector.keys[draws.clips]
-    return _cut(context, draws[np.lexsort((draws.clips, keys, occurrences(draws.clips)))])
+    order = stable_order(draws.clips)
+    order = order[stable_order(context.selector.keys[draws.clips][order])]
+    order = order[stable_order(occurrences(draws.clips)[order])]
+    return _cut(context, draws[order])
 
 
 def _cut(context: SamplerContext, draws: Draws) -> BatchedDraws:

@@ -23,6 +23,7 @@ from feeder._sampling.batching import (
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.rng import RngPurpose
 from feeder._sampling.selection import Draws, Seconds
+from feeder._sampling.sorting import longest_first
 
 # A sum that equals the budget must fit, however it was rounded. This is less than one sample.
 _ROUNDING = 1e-6
@@ -32,20 +33,22 @@ def batch_by_sum(
     context: SamplerContext, draws: Draws, clip_count: int, max_batches: float = np.inf
 ) -> BatchedDraws:
     """Batch draws of similar length. It makes at most `max_batches`, if sorted draws allow that."""
-    draws = draws[np.argsort(-draws.max_seconds, kind="stable")]
-    sorted_rows = context.ranks_per_batch * _rows_from(context, draws.max_seconds)
-    in_order = BatchedDraws(draws, sorted_rows, cut_greedily(sorted_rows))
+    by_length = longest_first(draws.max_seconds).astype(np.int32)
+    descending = draws.max_seconds[by_length]
+    sorted_rows = context.ranks_per_batch * _rows_from(context, descending)
+    sorted_ends = cut_greedily(sorted_rows)
     if not len(draws):
-        return in_order
+        return BatchedDraws(draws, sorted_rows, sorted_ends)
 
-    sizes, max_rows = _classes(context, draws.max_seconds, max(1, len(draws) // clip_count))
-    order = _shuffle_classes(context, sizes, np.minimum(sizes, max_rows))
-    max_rows = context.ranks_per_batch * max_rows.repeat(sizes)
+    sizes, rows = _classes(context, descending, max(1, len(draws) // clip_count))
+    del descending
+    max_rows = (context.ranks_per_batch * rows).repeat(sizes)
     # A whole epoch takes no fewer batches than in sorted order, so that any rest of it fits in.
-    ends = split_batches(cut_greedily(max_rows), len(in_order.ends))
+    ends = split_batches(cut_greedily(max_rows), len(sorted_ends))
     needs_filler = len(draws) < len(ends) + -len(ends) % context.batch_multiple
-    if len(ends) > len(in_order.ends) and (needs_filler or len(ends) > max_batches):
-        return in_order
+    if len(ends) > len(sorted_ends) and (needs_filler or len(ends) > max_batches):
+        return BatchedDraws(draws[by_length], sorted_rows, sorted_ends)
+    order = by_length[_shuffle_classes(context, sizes, np.minimum(sizes, rows))]
     return BatchedDraws(draws[order], max_rows, ends)
 
 
@@ -72,9 +75,13 @@ def _rows_from(context: SamplerContext, seconds: Seconds) -> Ints:
     costs = context.costs(seconds)
     totals = costs.cumsum()
     limits = totals - costs + context.layout.batch_seconds + _ROUNDING
-    rows = totals.searchsorted(limits, "right") - np.arange(len(costs))
-    copies = (limits - totals[-1:]).clip(min=0) // costs[-1:].clip(min=_ROUNDING)
-    return np.array((rows + copies).clip(1, context.settings.max_batch_size), np.int64)
+    last_cost = costs[-1:].clip(min=_ROUNDING)
+    del costs
+    rows: Ints = totals.searchsorted(limits, "right")
+    rows -= np.arange(len(rows), dtype=np.int32)
+    at_end = limits > totals[-1:]
+    rows[at_end] += ((limits[at_end] - totals[-1:]) // last_cost).clip(max=2**31).astype(np.int64)
+    return rows.clip(1, context.settings.max_batch_size, out=rows)
 
 
 def _classes(context: SamplerContext, descending: Seconds, repeats: int) -> tuple[Ints, Ints]:

@@ -5,7 +5,8 @@ import numpy as np
 from feeder._core.arrays import Ints, UInt64s
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.rng import RngPurpose, keyed_uint64s, top_bits
-from feeder._sampling.selection import Draws, Seconds
+from feeder._sampling.selection import PlannedDraws
+from feeder._sampling.sorting import stable_order
 
 
 class UtteranceSampler:
@@ -14,12 +15,11 @@ class UtteranceSampler:
     `speakers` gives each clip's speaker, numbered from 0. Every speaker must have enough clips.
     """
 
-    def __init__(self, seconds: Seconds, speakers: Ints, count: int) -> None:
+    def __init__(self, speakers: Ints, count: int) -> None:
         self.count = count
-        self._seconds = seconds
         self._clip_counts = np.bincount(speakers)
         self._starts = np.cumsum(self._clip_counts) - self._clip_counts
-        self._clips_by_speaker = np.argsort(speakers, kind="stable")
+        self._clips_by_speaker = stable_order(speakers).astype(np.int32)
 
     def expand(self, plan: EpochPlan, seed: int, epoch: int) -> EpochPlan:
         """Turn a plan whose rows are speakers into a plan with `count` clips for each of them."""
@@ -30,7 +30,7 @@ class UtteranceSampler:
         picks = _sample_without_replacement(self._clip_counts[speakers], for_choice)
         picks = np.take_along_axis(picks, np.argsort(for_order, kind="stable"), axis=1)
         clips = self._clips_by_speaker[self._starts[speakers, None] + picks].ravel()
-        draws = Draws(numbers.ravel(), clips, self._seconds[clips])
+        draws = PlannedDraws(numbers.ravel().astype(np.int32), clips)
         first_filler, edges = plan.first_filler * count, plan.edges * count
         indices = plan.draw_indices
         if indices is not None:

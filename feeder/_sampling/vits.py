@@ -5,10 +5,10 @@ Each bucket is shuffled, and then repeats its first clips until it fills a whole
 
 import numpy as np
 
-from feeder._core.arrays import Ints
+from feeder._core.arrays import Ints, Mask
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
-from feeder._sampling.selection import Draws
+from feeder._sampling.selection import Draws, PlannedDraws
 
 
 def plan_vits(context: SamplerContext) -> EpochPlan:
@@ -19,20 +19,23 @@ def plan_vits(context: SamplerContext) -> EpochPlan:
     def permutation(count: int) -> Ints:
         return generator.randperm(count) if context.settings.shuffle else np.arange(count)
 
-    parts, filler = [], []
-    remaining = context.without_served(context.draws().in_corpus_order())
-    for draws, _ in context.selector.by_bucket(remaining):
+    def fill_steps(draws: Draws) -> tuple[PlannedDraws, Mask]:
         # Rank r takes the positions r, r + world_size, ... of the bucket.
-        positions = np.arange(len(draws) + -len(draws) % step_size)
+        positions = np.arange(len(draws) + -len(draws) % step_size, dtype=np.int32)
         positions = positions.reshape(-1, batch_size, world_size).transpose(0, 2, 1).ravel()
-        parts.append(draws[permutation(len(draws))[positions % max(len(draws), 1)]])
-        filler.append(positions >= len(draws))
-    rows = Draws.join(parts)
+        order = permutation(len(draws))[positions % max(len(draws), 1)]
+        return PlannedDraws(draws.numbers, draws.clips)[order], positions >= len(draws)
+
+    buckets = context.selector.by_bucket(context.without_served(context.draws().in_corpus_order()))
+    parts, filler = map(list, zip(*(fill_steps(draws) for draws, _ in buckets), strict=True))
+    del buckets
+    rows = PlannedDraws.join(parts)
     step_order = permutation(len(rows) // step_size)
 
     # VITS has no `step_multiple`. To reach one, the first steps are repeated as filler.
     repeated = np.resize(step_order, -len(step_order) % context.settings.step_multiple)
-    rows = Draws.join([rows, rows[(repeated[:, None] * step_size + np.arange(step_size)).ravel()]])
+    again = rows[(repeated[:, None] * step_size + np.arange(step_size)).ravel()]
+    rows = PlannedDraws.join([rows, again])
     filler.append(np.ones(len(repeated) * step_size, dtype=bool))
     step_order = np.concatenate([step_order, len(step_order) + np.arange(len(repeated))])
     edges = np.arange(0, len(rows) + 1, batch_size)

@@ -56,7 +56,7 @@ class StreamSampler:
         self._utterances = None
         if settings.utterances:
             speakers = self._speakers()
-            self._utterances = UtteranceSampler(seconds, speakers, settings.utterances)
+            self._utterances = UtteranceSampler(speakers, settings.utterances)
             # This selector draws speakers instead of clips, all in one group.
             count = int(speakers.max()) + 1
             draws = divide_draws(self._total_draws(count, repeat), np.ones(1))

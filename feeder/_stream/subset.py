@@ -20,7 +20,7 @@ from feeder._corpus.numbers import parse_numbers
 from feeder._io.cache_files import write_atomically
 from feeder._io.text import read_text
 from feeder._sampling.rng import RngPurpose, keyed_uint64s
-from feeder._sampling.selection import occurrences
+from feeder._sampling.sorting import occurrences
 from feeder._stream.clips import StreamClipTable, StreamCorpus
 from feeder._stream.filter_rules import check_column
 

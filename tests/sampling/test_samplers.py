@@ -204,7 +204,7 @@ def test_an_endless_epoch_continues_its_sequence_under_another_layout():
 def plan_utterances(sizes, count, epoch, layout, earlier=(), **settings):
     speakers = np.random.RandomState(0).permutation(np.repeat(np.arange(len(sizes)), sizes))
     everyone = ClipSelector(np.ones(len(sizes)), np.zeros(len(sizes), int), np.array([len(sizes)]))
-    utterances = UtteranceSampler(np.ones(len(speakers)), speakers, count)
+    utterances = UtteranceSampler(speakers, count)
     settings = SamplerSettings(utterances=count, **settings)
     return speakers, plan_utterance_epoch(everyone, utterances, settings, 0, epoch, layout, earlier)
 
