@@ -1,5 +1,6 @@
 """Finds the arrays in `.npy` and `.npz` files. Nothing is ever unpickled."""
 
+import io
 import math
 import os
 import re
@@ -14,7 +15,7 @@ from msgspec.structs import replace
 
 from feeder._codecs.array_refs import DTYPES, MAX_ARRAY_BYTES, ArrayRef, EncodedSpan
 from feeder._codecs.zips import member_start
-from feeder._io.source import BadDataError, open_file
+from feeder._io.source import BadDataError, ByteSource, open_file
 from feeder._io.text import MAX_LINE_CHARACTERS
 
 _MAGIC = b"\x93NUMPY"
@@ -56,6 +57,17 @@ def scan_numpy_file(path: str) -> NumpyFileContents:
                 "not a NumPy file: no signature at offset 0" if size else "empty file"
             )
     return contents
+
+
+def scan_npy_range(source: ByteSource, path: str, offset: int, size: int) -> ArrayRef | str:
+    """Refer to the array of an `.npy` file inside the archive `path`, or say what is wrong."""
+    contents = NumpyFileContents({}, {})
+    try:
+        data = source.read(offset, size if size < MAX_ARRAY_BYTES else _MAX_HEADER_BYTES)
+        _add_array(contents, "", io.BytesIO(data), size, ArrayRef(path, "", (), offset))
+    except BadDataError as error:
+        return str(error)
+    return contents.arrays.get("", "a single value")
 
 
 def _add_members(contents: NumpyFileContents, file: BinaryIO, path: str, size: int) -> None:

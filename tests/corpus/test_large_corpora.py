@@ -1,10 +1,13 @@
 """GigaSpeech, Libriheavy, Lhotse Shar and NeMo's tarred sets."""
 
 import gzip
+import io
 import json
 import shutil
+import tarfile
 import tracemalloc
 
+import numpy as np
 import pytest
 
 from feeder._core.errors import DataError, SettingsError
@@ -17,6 +20,7 @@ from tests.corpus.files import (
     assert_holds,
     assert_skips,
     clips,
+    encoded,
     json_lines,
     noise,
     write,
@@ -32,6 +36,11 @@ from tests.support.streams import ids, stream
         ("gigaspeech", "GigaSpeech.json"),
         ("libriheavy", ""),
         ("libriheavy", "libriheavy_cuts_small.jsonl.gz"),
+        ("lhotse-shar", ""),
+        ("lhotse-shar-codes", ""),
+        ("nemo-tarred", ""),
+        ("nemo-tarred", "tarred_audio_manifest.json"),
+        ("nemo-tarred", "sharded_manifests"),
     ],
 )
 def test_shared_sample(shared, tmp_path, index_of, sample, path):
@@ -159,3 +168,188 @@ def test_libriheavy_gives_the_books_text_or_the_recognisers(tmp_path, index_of):
     assert {name: cells[0] for name, cells in index.extras.items()} == {"before": '["So.", "SO"]'}
     with pytest.raises(SettingsError, match='"asr", which is no column'):
         index_of(tmp_path, columns=("text=asr",))
+
+
+def write_tar(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w") as archive:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return path
+
+
+def npy(values):
+    np.save(file := io.BytesIO(), values)
+    return file.getvalue()
+
+
+def codes(id, frames=5):
+    return noise(id, frames * 3).reshape(frames, 3)
+
+
+def write_shar(folder, number, *cuts, fields=("recording", "codes"), shift=0.02):
+    timed = {"array": {"storage_type": "shar"}, "temporal_dim": 0, "frame_shift": shift}
+    tars = {"recording": {}, "codes": {}}
+    for each in cuts:
+        id = each["id"]
+        each["custom"]["codes"] = timed
+        if "recording" not in fields:
+            del each["recording"]
+        tars["recording"] |= {f"{id}.flac": encoded(noise(id), "FLAC"), f"{id}.json": b"{}"}
+        tars["codes"] |= {f"{id}.npy": npy(codes(id, round(0.1 / shift))), f"{id}.json": b"{}"}
+    for field in fields:
+        write_tar(folder / f"{field}.{number:06}.tar", tars[field])
+    write(folder / f"cuts.{number:06}.jsonl.gz", gzip.compress(json_lines(*cuts).encode()))
+
+
+@pytest.mark.parametrize(
+    ("path", "wanted"),
+    [
+        ("", ["a", "x/b.1", "c"]),
+        ("train", ["a", "x/b.1", "c"]),
+        ("train/cuts.000000.jsonl.gz", ["a", "x/b.1"]),
+        ("train/recording.000001.tar", ["c"]),
+        ("train/codes.000001.tar", ["c"]),
+    ],
+)
+def test_shar_is_found_from_any_of_its_files(tmp_path, index_of, path, wanted):
+    write_shar(tmp_path / "train", 0, cut("a", ""), cut("x/b.1", ""))
+    write_shar(tmp_path / "train", 1, cut("c", ""))
+    index = index_of(tmp_path / path)
+    assert clips(index) == [(id, "ann", f"Say {id}.") for id in wanted]
+    assert_holds(index, *wanted)
+    array = index.arrays["codes"]
+    assert (array.sample_rate, array.hop_length, dict(index.extras)) == (RATE, 320, {})
+    for row, id in enumerate(wanted):
+        np.testing.assert_array_equal(array.read(row), codes(id).T)
+
+
+def test_shar_cuts_audio_and_arrays_to_each_supervision(tmp_path, index_of):
+    turns = [
+        {"id": "one", "duration": 0.04, "text": "One."},
+        {"id": "two", "start": 0.04, "duration": 0.06, "text": "Two."},
+    ]
+    write_shar(
+        tmp_path, 0, cut("a", "", supervisions=turns), *(cut(id, "") for id in "bcd"), shift=0.002
+    )
+    index = index_of(tmp_path)
+    assert clips(index)[:2] == [("one", "", "One."), ("two", "", "Two.")]
+    assert_holds(index, noise("a")[:640], noise("a")[640:], *"bcd")
+    np.testing.assert_array_equal(index.arrays["codes"].read(1), codes("a", 50)[20:].T)
+
+
+def test_shar_takes_columns_and_text_from_fields_added_later(tmp_path, index_of):
+    write_shar(tmp_path, 0, cut("a", "", supervisions=[{}], custom={"snr": 1, "book": "B"}))
+    write(tmp_path / "snr.000000.jsonl", json_lines({"cut_id": "a", "snr": 9.5}))
+    write(tmp_path / "text.000000.jsonl", json_lines({"cut_id": "a", "text": "Later."}))
+    index = index_of(tmp_path)
+    assert clips(index) == [("a", "", "Later.")]
+    assert {name: cells[0] for name, cells in index.extras.items()} == {"book": "B", "snr": "9.5"}
+
+
+def test_shar_without_recordings_has_the_cuts_durations(tmp_path, index_of):
+    write_shar(tmp_path, 0, cut("a", ""), fields=["codes"])
+    index = index_of(tmp_path)
+    assert (clips(index), list(index.seconds)) == ([("a", "ann", "Say a.")], [0.1])
+    assert (index.has_audio, index.has_nominal_lengths) == (False, False)
+    np.testing.assert_array_equal(index.arrays["codes"].read(0), codes("a").T)
+
+
+def test_shar_reports_missing_and_truncated_files(tmp_path, index_of):
+    for number, names in enumerate(["ab", "c", "d"]):
+        write_shar(tmp_path, number, *(cut(id, "") for id in names))
+    tar = tmp_path / "recording.000000.tar"
+    write(tar, tar.read_bytes()[: tar.read_bytes().index(b"b.flac") + 1000])
+    (tmp_path / "recording.000001.tar").unlink()
+    (tmp_path / "cuts.000002.jsonl.gz").unlink()
+    index = index_of(tmp_path)
+    assert_holds(index, "a")
+    assert_skips(
+        index,
+        (0, "truncated"),
+        (2, "has no data for the cut b"),
+        (1, "the tar of its field `recording` is missing"),
+        (0, "its file of cuts is missing"),
+    )
+
+
+def write_tarred(folder, *shards, sharded=True):
+    """Each shard is a list of lines. Their members are FLAC files, as with `force_codec`."""
+    whole = ""
+    for number, lines in enumerate(shards):
+        names = {line["audio_filepath"][0] for line in lines}
+        members = {f"{name}.flac": encoded(noise(name), "FLAC") for name in sorted(names)}
+        write_tar(folder / f"audio_{number}.tar", members)
+        text = json_lines(*(line | {"shard_id": number} for line in lines))
+        whole += text
+        if sharded:
+            write(folder / f"sharded_manifests/manifest_{number}.json", text)
+    return write(folder / "tarred_audio_manifest.json", whole)
+
+
+def line(name, **keys):
+    return {"audio_filepath": f"{name}.wav", "duration": 0.1, "text": f"Say {name}."} | keys
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize(
+    ("path", "wanted"),
+    [
+        ("", "abcdefghijkz"),
+        ("bucket1", "abcdefghijk"),
+        ("bucket1/tarred_audio_manifest.json", "abcdefghijk"),
+        ("bucket1/audio_10.tar", "k"),
+    ],
+)
+def test_a_tarred_set_is_found_from_any_of_its_files(tmp_path, index_of, path, wanted, sharded):
+    shards = [[line(name, pnc="yes")] for name in "abcdefghijk"]
+    write_tarred(tmp_path / "bucket1", *shards, sharded=sharded)
+    write_tarred(tmp_path / "bucket2", [line("z", pnc="no")], sharded=sharded)
+    index = index_of(tmp_path / path)
+    assert clips(index) == [(f"{name}.wav", "", f"Say {name}.") for name in wanted]
+    assert_holds(index, *wanted)
+    assert (list(index.extras), index.skipped) == (["pnc"], ())
+
+
+def test_a_named_manifest_is_the_one_that_is_used(tmp_path, index_of):
+    whole = write_tarred(tmp_path, [line("a"), line("b")], [line("c")])
+    assert_holds(index_of(tmp_path / "sharded_manifests/manifest_1.json"), "c")
+    write(whole, json_lines(line("c", shard_id=1), line("b", shard_id=0, text="Better.")))
+    assert list(index_of(whole).texts) == ["Better.", "Say c."]
+    write(whole, json_lines(line("c")))
+    with pytest.raises(DataError, match="line 1 has no `shard_id`"):
+        index_of(whole, verify=True)
+
+
+def test_a_member_of_a_tarred_set_serves_several_lines(tmp_path, index_of):
+    def part(name, offset):
+        return line(name, offset=offset, duration=0.025)
+
+    first = [part("a", 0), part("a-sub1", 0.025), line("b"), line("b-sub1", text="Sag b.")]
+    write_tarred(tmp_path, first, [part("a", 0.05), part("a-sub1", 0.075)])
+    index = index_of(tmp_path)
+    parts = np.split(noise("a"), 4)
+    assert_holds(index, *parts[:2], "b", "b", *parts[2:])
+    assert index.ids[::2] == ["a.wav", "b.wav", "a.wav@0.05"]
+    assert index.texts[3] == "Sag b."
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_tarred_set_reports_what_is_missing(tmp_path, index_of, sharded):
+    lines = [line("a"), line("b", _skipme="noisy"), line("c_gone")]
+    whole = write_tarred(tmp_path, lines, [line("d")], sharded=sharded)
+    (tmp_path / "audio_1.tar").rename(tmp_path / "audio_2.tar")
+    manifest = tmp_path / "sharded_manifests/manifest_0.json" if sharded else whole
+    write(manifest, "{oops\n" + manifest.read_text())
+    index = index_of(tmp_path)
+    assert_holds(index, "a")
+    assert_skips(
+        index,
+        (1, "not valid JSON"),
+        (3, "_skipme"),
+        (4, "audio_0.tar has no member c_gone.wav"),
+        (0, "audio_1.tar is missing"),
+        (0, "no manifest lists it"),
+    )

@@ -15,6 +15,8 @@ from feeder._corpus.formats import (
     libritts,
     ljspeech,
     nemo,
+    nemo_tarred,
+    shar,
     timit,
     vctk,
     webdataset,
@@ -42,13 +44,15 @@ PREPARED_FORMATS = (
     arrays.FORMAT,
 )
 # These show that a folder has recordings, even if it has no manifest and no audio file is found.
-RECORDING_FORMATS = (sovits.FORMAT, kaldi.FORMAT, webdataset.FORMAT)
+RECORDING_FORMATS = (sovits.FORMAT, kaldi.FORMAT, webdataset.FORMAT, nemo_tarred.FORMAT)
 # Detection tries the formats in this order, so specific formats come before general ones.
 FORMATS = (
     *PREPARED_FORMATS,
     sovits.FORMAT,
     sovits_semantic.FORMAT,
     kaldi.FORMAT,
+    shar.FORMAT,
+    nemo_tarred.FORMAT,
     webdataset.FORMAT,
     librispeech.FORMAT,
     libritts.FORMAT,

@@ -25,7 +25,7 @@ from feeder._corpus.parsing.schema import IGNORED, parse_time, role_of
 _KEYS = re.compile(r'"(supervisions|sources|tracks)":\s*\[|"recording_id":.*"channel":', re.DOTALL)
 
 
-class _UnusableRecordError(Exception):
+class UnusableRecordError(Exception):
     """A Lhotse cut or supervision cannot be used as a clip. The message says why."""
 
 
@@ -64,7 +64,7 @@ def _paired_manifest(
 
 def convert_records(
     corpus: CorpusFiles,
-    file: Path,
+    file: Path | str,
     records: Records,
     convert: Callable[[JsonObject], list[ClipEntry]],
 ) -> Entries:
@@ -77,7 +77,7 @@ def convert_records(
         line, values = record
         try:
             entries = convert(values)
-        except _UnusableRecordError as error:
+        except UnusableRecordError as error:
             yield SkippedClip(str(file), line, str(error))
         except KeyError as error:
             yield SkippedClip(str(file), line, f"not a Lhotse cut with audio: it has no {error}")
@@ -107,7 +107,7 @@ def _rename(entry: ClipEntry, renames: dict[str, str]) -> set[str]:
 
 def cut_entries(cut: JsonObject) -> list[ClipEntry]:
     if "tracks" in cut or cut.get("type") == "PaddingCut":
-        raise _UnusableRecordError(
+        raise UnusableRecordError(
             "a mixed or padding cut; save its audio with Lhotse's `save_audios`"
         )
     if "sources" in cut:  # a bare recording
@@ -130,7 +130,7 @@ def _supervision_entries(
 ) -> list[ClipEntry]:
     name = json_to_text(supervision["recording_id"])
     if name not in recordings:
-        raise _UnusableRecordError(f"the recording {name} is not in the manifest of recordings")
+        raise UnusableRecordError(f"the recording {name} is not in the manifest of recordings")
     return [_clip(recordings[name], supervision, 0.0)]
 
 
@@ -138,7 +138,7 @@ def _clip(
     recording: JsonObject, supervision: JsonObject, origin: float, custom: JsonObject | None = None
 ) -> ClipEntry:
     if changes := {each["name"] for each in recording.get("transforms") or ()} - {"Resample"}:
-        raise _UnusableRecordError(
+        raise UnusableRecordError(
             f"its audio is transformed ({min(changes)}); save it with `save_audios`"
         )
     audio, channel = _file_and_channel(recording, supervision.get("channel"))
@@ -149,7 +149,7 @@ def _clip(
         # Libriheavy has the book's wording, and then a recogniser's result.
         text, extras["asr_text"] = texts[0], texts[-1]
     if error := transcript_error(text):
-        raise _UnusableRecordError(error)
+        raise UnusableRecordError(error)
     return ClipEntry(
         file="",
         audio=audio,
@@ -167,7 +167,7 @@ def _clip(
 def _seconds(value: object) -> float:
     seconds = parse_time(json_to_text(value))
     if math.isnan(seconds):
-        raise _UnusableRecordError(f"{value!r} is not a time")
+        raise UnusableRecordError(f"{value!r} is not a time")
     return seconds
 
 
@@ -178,14 +178,14 @@ def _file_and_channel(recording: JsonObject, wanted: int | list[int] | None) -> 
         takes_all = not channels or sorted(channels) == sorted(file_channels)
         if takes_all or (len(channels) == 1 and channels[0] in file_channels):
             if file["type"] == "command":
-                raise _UnusableRecordError(COMMANDS_ARE_NOT_RUN)
+                raise UnusableRecordError(COMMANDS_ARE_NOT_RUN)
             if file["type"] != "file":
-                raise _UnusableRecordError(
+                raise UnusableRecordError(
                     f"its audio is of the type {file['type']}; only files are read"
                 )
             channel = -1 if takes_all else file_channels.index(channels[0])
             return json_to_text(file["source"]), channel
-    raise _UnusableRecordError(f"no one file holds just the channels {channels}")
+    raise UnusableRecordError(f"no one file holds just the channels {channels}")
 
 
 FORMAT = CorpusFormat("lhotse", recognises, read, ("columns", "audio_root"), has_manifest=True)

@@ -33,7 +33,7 @@ def read(corpus: CorpusFiles) -> Entries:
     return convert_records(corpus, manifest, read_records(corpus, manifest))
 
 
-def convert_records(corpus: CorpusFiles, manifest: Path, records: Records) -> Entries:
+def convert_records(corpus: CorpusFiles, manifest: Path | str, records: Records) -> Entries:
     """Gives one entry for each of `records`, by the names of its keys."""
     renames = parse_renames(corpus, manifest)
     unused = set(renames)

@@ -149,6 +149,7 @@ class _RowFilter:
         """
         listing, probes = self._listing, self._probes
         seconds = probes.frames / np.maximum(probes.sample_rates, 1)
+        seconds = np.where(np.isnan(listing.starts + listing.durations), seconds, listing.durations)
         for name, (rate, hop) in listing.metadata.timing.items():
             if column := listing.arrays.columns.get(name):
                 lengths, expected = lengths_of(column, len(listing)), seconds * rate / hop

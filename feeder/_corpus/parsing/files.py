@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import islice
+from itertools import islice, takewhile
 from pathlib import Path
 from typing import NamedTuple
 
@@ -87,7 +87,7 @@ class CorpusFiles:
             if path is not None and not Path(path).exists():
                 raise DataError(f"{path} does not exist. Correct the corpus's `{name}`.")
 
-    def lines(self, file: Path) -> Iterator[tuple[int, str]]:
+    def lines(self, file: Path | str) -> Iterator[tuple[int, str]]:
         """Yields the number and the text of each line of a manifest that is not blank."""
         self.watcher.add(file)
         return text.read_lines(file, self.settings.encoding)
@@ -103,6 +103,16 @@ class CorpusFiles:
         if not self.path.is_dir():
             raise DataError(f"{self.path} is a file, but its `format` is one for folders.")
         return walk(self.path, self.watcher)
+
+    def named_files(self) -> Iterator[CorpusFolder]:
+        """Yields the files that `path` names, by folder, until a folder has audio files."""
+        if not self.path.is_dir():
+            return iter([CorpusFolder(self.path.parent, (), [self.path.name])])
+        return takewhile(lambda folder: not folder.audio, self.folders())
+
+    def folder(self, path: Path) -> CorpusFolder:
+        """Lists all files of a folder, also those that `path` does not name. It is not watched."""
+        return next(walk(path, FileWatcher(self.watcher.cache)), CorpusFolder(path, (), []))
 
     def scan(
         self,

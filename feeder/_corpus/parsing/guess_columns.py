@@ -81,7 +81,7 @@ def find_flag_columns(columns: Mapping[str, Column]) -> set[str]:
     }
 
 
-def check_text_is_named(columns: Mapping[str, Column], file: Path) -> None:
+def check_text_is_named(columns: Mapping[str, Column], file: Path | str) -> None:
     """Raises if no column is named as the text, but one of unknown meaning holds sentences.
 
     Those may be the transcripts or only notes, so the user has to say which.

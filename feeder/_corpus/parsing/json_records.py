@@ -29,7 +29,7 @@ def looks_like_json(opening: str) -> bool:
     return re.search(r'\A[\[\s]*\{|\A\[\s*\]|^\s*\{\s*"', opening, re.MULTILINE) is not None
 
 
-def read_records(corpus: CorpusFiles, file: Path) -> Records:
+def read_records(corpus: CorpusFiles, file: Path | str) -> Records:
     """Yields each object with the number of the line on which it begins."""
     corpus.watcher.add(file)
     if _DOCUMENT.match(read_opening(file, corpus.settings.encoding)):
@@ -85,7 +85,7 @@ def read_long_list(
             yield line, value
 
 
-def parse_renames(corpus: CorpusFiles, file: Path) -> dict[str, str]:
+def parse_renames(corpus: CorpusFiles, file: Path | str) -> dict[str, str]:
     """Returns the new name of each key that the `columns` setting renames."""
     names, renames = parse_columns_setting(corpus.settings.columns)
     if names:
@@ -125,7 +125,7 @@ def entry_from_json(
     return schema.entry(cells, file, line)
 
 
-def _parse_objects(text: str, file: Path, line: int) -> Records:
+def _parse_objects(text: str, file: Path | str, line: int) -> Records:
     begin = end = 0
     while (gap := _BETWEEN_RECORDS.match(text, end)) and gap.end() < len(text):
         line += text.count("\n", begin, gap.end())

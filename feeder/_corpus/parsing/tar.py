@@ -13,8 +13,10 @@ from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
+from feeder._codecs.array_refs import ArrayRef
 from feeder._codecs.audio import is_audio_name, probe_source
 from feeder._codecs.audio_info import AudioHeader
+from feeder._codecs.numpy_files import scan_npy_range
 from feeder._corpus.entry import SkippedClip
 from feeder._io.source import BadDataError, ByteSource, FileSource, MemorySource, Stamp, open_source
 from feeder._io.text import MAX_LINE_CHARACTERS
@@ -41,12 +43,15 @@ class TarMember(NamedTuple):
     """The content, if it was asked for and has at most `MAX_LINE_CHARACTERS` bytes."""
     header: AudioHeader | None = None
     """For `ClipEntry.header`. It is None for bad audio too: the index then finds the cause."""
+    array: ArrayRef | str | None = None
+    """The array of an `.npy` member, with its axes as they were saved, or what is wrong with it."""
 
 
 def scan_tar(
     path: str,
     read: Callable[[str], bool] = lambda _: False,
     probe: Callable[[str], bool] = is_audio_name,
+    arrays: bool = False,
 ) -> tuple[list[TarMember], SkippedClip | None]:
     """Returns the files before any damage, without hidden ones, and a report of that damage.
 
@@ -59,13 +64,15 @@ def scan_tar(
             for name, offset, size in _walk(source):
                 if name.rpartition("/")[2].startswith("."):
                     continue
-                data = header = None
+                data = header = array = None
                 if size <= MAX_LINE_CHARACTERS and read(name):
                     data = source.read(offset, size)
+                elif arrays and name.lower().endswith(".npy"):
+                    array = scan_npy_range(source, path, offset, size)
                 elif probe(name):
                     with suppress(BadDataError):
                         header = AudioHeader(*probe_source(source, offset, size)[:5])
-                members.append(TarMember(name, offset, size, data, header))
+                members.append(TarMember(name, offset, size, data, header, array))
         except BadDataError as error:
             cause = f"truncated or damaged archive, from here on ({error})"
             return members, SkippedClip(path, 0, cause)
