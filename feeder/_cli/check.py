@@ -17,6 +17,7 @@ from feeder._cli.options import (
     EncodingOption,
     FormatOption,
     JsonOption,
+    SplitOption,
     WorldSizeOption,
 )
 from feeder._cli.terminal import (
@@ -67,6 +68,7 @@ def check(
     columns: ColumnsOption = None,
     encoding: EncodingOption = None,
     audio_root: AudioRootOption = None,
+    split: SplitOption = None,
 ) -> None:
     """Report what a config or a corpus serves, and what it leaves out and why."""
     from feeder._tools.check.deep import decode_all
@@ -79,7 +81,7 @@ def check(
     with reserving_stdout(as_json):
         if exclude_file and not exclude_file.exists():
             exclude_file.touch()  # the config may name it already
-        scan = _scan(path, format, columns, encoding, audio_root)
+        scan = _scan(path, format, columns, encoding, audio_root, split)
         deep_scans = decode_all(scan, progress_bar) if deep or exclude_file else None
         report = make_report(scan, world_size, deep_scans)
         # If nothing can be decoded, the cause is the disk, and the clips must not be excluded.
@@ -115,18 +117,19 @@ def _scan(
     columns: str | None,
     encoding: str | None,
     audio_root: Path | None,
+    split: str | None,
 ) -> "ConfigScan":
     from feeder._tools.check.scan import scan_config, scan_corpus
     from feeder._tools.corpus_options import corpus_settings
 
     if not is_config(path):
-        settings = corpus_settings(path, format, columns, encoding, audio_root)
+        settings = corpus_settings(path, format, columns, encoding, audio_root, split)
         return scan_corpus(settings, progress_bar)
     config = open_config(path)
-    if format or columns or encoding or audio_root:
+    if format or columns or encoding or audio_root or split:
         raise SettingsError(
-            "--format, --columns, --encoding and --audio-root are for a corpus without a config. "
-            f"Set them under [corpora.NAME] in {path}."
+            "--format, --columns, --encoding, --audio-root and --split are for a corpus without a "
+            f"config. Set them under [corpora.NAME] in {path}."
         )
     return scan_config(config, progress_bar)
 

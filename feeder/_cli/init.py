@@ -6,7 +6,13 @@ from typing import Annotated
 from typer import Argument, Option
 
 from feeder._cli.configs import is_config
-from feeder._cli.options import AudioRootOption, ColumnsOption, EncodingOption, FormatOption
+from feeder._cli.options import (
+    AudioRootOption,
+    ColumnsOption,
+    EncodingOption,
+    FormatOption,
+    SplitOption,
+)
 from feeder._cli.terminal import format_count, format_duration, print_line, progress_bar
 from feeder._core.errors import SettingsError
 
@@ -20,6 +26,7 @@ def init(
     columns: ColumnsOption = None,
     encoding: EncodingOption = None,
     audio_root: AudioRootOption = None,
+    split: SplitOption = None,
 ) -> None:
     """Write config.toml and the symbol and speaker tables for a corpus, in the current folder."""
     from feeder._tools.corpus_options import corpus_settings, expand_user
@@ -29,7 +36,7 @@ def init(
         raise SettingsError(
             f"{path} is a config. Give `feeder init` a corpus's folder or manifest."
         )
-    settings = corpus_settings(path, format, columns, encoding, audio_root)
+    settings = corpus_settings(path, format, columns, encoding, audio_root, split)
     relative = not expand_user(path).is_absolute()
     result = init_project(settings, Path.cwd(), segment, relative, progress_bar)
 

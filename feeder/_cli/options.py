@@ -30,4 +30,7 @@ EncodingOption = Annotated[
 AudioRootOption = Annotated[
     Path | None, Option(metavar="FOLDER", help="Where the manifest's paths start.")
 ]
+SplitOption = Annotated[
+    str | None, Option(metavar="NAME,NAME", help="The splits of a Hugging Face dataset to use.")
+]
 WorldSizeOption = Annotated[int, Option(min=1, max=MAX_WORLD_SIZE, help="The number of ranks.")]

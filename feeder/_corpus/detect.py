@@ -14,7 +14,7 @@ import msgspec
 from feeder._core.errors import DataError, FeederError, SettingsError
 from feeder._corpus.entry import ClipEntry
 from feeder._corpus.file_watcher import FileWatcher
-from feeder._corpus.formats import FORMATS, PREPARED_FORMATS, RECORDING_FORMATS, folder
+from feeder._corpus.formats import FORMATS, PREPARED_FORMATS, RECORDING_FORMATS, folder, parquet
 from feeder._corpus.formats.folder import with_sidecars
 from feeder._corpus.formats.user import user_format
 from feeder._corpus.parsing import manifests
@@ -44,7 +44,7 @@ def choose_format(corpus: CorpusFiles) -> CorpusFormat:
             f'Unknown corpus format "{name}". Use one of: {known}. '
             'A reader of your own is named as "module:name".'
         )
-    for setting in ("columns", "audio_root"):
+    for setting in ("columns", "audio_root", "split"):
         if getattr(corpus.settings, setting) and setting not in chosen.settings:
             raise SettingsError(
                 f'{corpus.path} is a "{chosen.name}" corpus, which has no use for `{setting}`. '
@@ -72,7 +72,8 @@ def _has_recordings(corpus: CorpusFiles) -> bool:
     settings = corpus.settings
     if not corpus.path.is_dir():
         is_described = bool(settings.columns or settings.audio_root)
-        return manifests.is_manifest(corpus.path, settings.encoding, is_described)
+        is_manifest = manifests.is_manifest(corpus.path, settings.encoding, is_described)
+        return is_manifest or parquet.recognises(corpus)
     return (
         any(each.recognises(corpus) for each in RECORDING_FORMATS)
         or corpus.manifest is not None

@@ -19,6 +19,8 @@ class CorpusSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """A name for each column in order, or pairs such as "text=caption" for named columns."""
     audio_root: str | None = None
     """The folder that the manifest's paths start from."""
+    split: str | tuple[str, ...] | None = None
+    """Names or patterns of a Hugging Face dataset's splits. By default, those for training."""
     encoding: str | None = None
     """The encoding of manifests and transcripts that are not UTF-8, UTF-16 or UTF-32."""
     speaker: str = ""

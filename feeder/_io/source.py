@@ -359,7 +359,7 @@ class MemorySource(ByteSource):
 
     __slots__ = ("_data",)
 
-    def __init__(self, data: bytes) -> None:
+    def __init__(self, data: bytes | memoryview) -> None:
         self._data = data
 
     @property
@@ -370,7 +370,7 @@ class MemorySource(ByteSource):
         return len(self._data), 0
 
     def read(self, offset: int, count: int) -> bytes:
-        return self._data[offset : offset + count]
+        return bytes(self._data[offset : offset + count])
 
     def read_into(self, array: NDArray[Any], offset: int) -> None:
         if offset + array.nbytes > len(self._data):

@@ -19,7 +19,7 @@ MAX_SMALL_FILE_CHARACTERS = 1 << 26
 
 _NON_TEXT_SIGNATURES = {
     (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"): "a workbook or a zip archive. Save it as CSV UTF-8",
-    (b"PAR1", b"ARROW1"): "a Parquet or Arrow file. Export its audio and a metadata.csv",
+    (b"PAR1", b"ARROW1"): 'a Parquet or Arrow file. Set format = "parquet"',
     (b"{\\rtf",): "rich text. Save it as plain text",
     (b"RIFF", b"fLaC", b"OggS"): "audio. Name the folder that holds it, or a manifest",
 }

@@ -14,7 +14,7 @@ from feeder._corpus.settings import CorpusSettings
 from feeder._io.disk_cache import default_cache
 from feeder._stream.catalog import ProgressDisplay
 
-_SETTING = re.compile(r"`(format|columns|encoding|audio_root)`|(format|columns) = ")
+_SETTING = re.compile(r"`(format|columns|encoding|audio_root|split)`|(format|columns) = ")
 
 NOMINAL_NOTE = "It states no timing, so its seconds are nominal: 100 frames count as one."
 
@@ -30,6 +30,7 @@ def corpus_settings(
     columns: str | None,
     encoding: str | None,
     audio_root: Path | None,
+    split: str | None = None,
 ) -> CorpusSettings:
     """Builds the settings that a config would give, so that the daemon reuses the same index."""
     if not expand_user(path).exists():
@@ -38,6 +39,7 @@ def corpus_settings(
         path=_absolute(path),
         format=format,
         columns=tuple(name.strip() for name in columns.split(",")) if columns else None,
+        split=tuple(name.strip() for name in split.split(",")) if split else None,
         encoding=encoding,
         audio_root=_absolute(audio_root) if audio_root else None,
     ).with_module_folder(Path.cwd())

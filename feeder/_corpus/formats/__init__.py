@@ -16,6 +16,7 @@ from feeder._corpus.formats import (
     ljspeech,
     nemo,
     nemo_tarred,
+    parquet,
     shar,
     timit,
     vctk,
@@ -44,11 +45,18 @@ PREPARED_FORMATS = (
     arrays.FORMAT,
 )
 # These show that a folder has recordings, even if it has no manifest and no audio file is found.
-RECORDING_FORMATS = (sovits.FORMAT, kaldi.FORMAT, webdataset.FORMAT, nemo_tarred.FORMAT)
+RECORDING_FORMATS = (
+    sovits.FORMAT,
+    kaldi.FORMAT,
+    parquet.FORMAT,
+    webdataset.FORMAT,
+    nemo_tarred.FORMAT,
+)
 # Detection tries the formats in this order, so specific formats come before general ones.
 FORMATS = (
     *PREPARED_FORMATS,
     sovits.FORMAT,
+    parquet.FORMAT,
     sovits_semantic.FORMAT,
     kaldi.FORMAT,
     shar.FORMAT,

@@ -132,7 +132,7 @@ class CorpusIndex:
         blocks = self._arrays.get("blocks")
         if blocks is None or not blocks[row, 0]:
             return source
-        return BlockSource(source, CompressedBlock(*blocks[row].tolist()))
+        return BlockSource(source, self._paths[row], CompressedBlock(*blocks[row].tolist()))
 
     def is_replaced(self, row: int) -> bool:
         """Whether the clip's audio file (or, without one, an array file) is gone or rewritten."""
@@ -178,7 +178,9 @@ class CorpusIndex:
             raise read_error(path, error) from error
 
     def _file_range(self, row: int) -> FileRange:
-        info = self.audio_info(row)
+        info, blocks = self.audio_info(row), self._arrays.get("blocks")
+        if blocks is not None and blocks[row, 0]:
+            return self.path(row), *blocks[row, 1:3].tolist()
         return self.path(row), *((info.offset, info.length) if self._has_audio_files else (0, 0))
 
     def _read_audio_array(

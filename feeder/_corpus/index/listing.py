@@ -67,7 +67,7 @@ class CorpusListing:
 def build_listing(entries: Entries, corpus: CorpusFiles) -> CorpusListing:
     entries = map(_validate, entries)
     sample = list(islice(entries, _SAMPLE_ENTRIES))
-    with_audio = [each for each in sample if isinstance(each, ClipEntry) and each.audio]
+    with_audio = [each for each in sample if isinstance(each, ClipEntry) and _is_listed(each)]
     resolve = choose_resolver(with_audio, corpus)
     arrays = ArrayColumnsBuilder(corpus.scanner.stamp)
     settings = corpus.settings
@@ -92,7 +92,7 @@ def build_listing(entries: Entries, corpus: CorpusFiles) -> CorpusListing:
             skipped.append((rows, _printable(SkippedClip(entry.file, entry.line, error))))
             continue
         arrays.append(rows, entry.arrays)
-        path = resolve(entry.audio) if entry.audio else entry.file
+        path = resolve(entry.audio) if _is_listed(entry) else entry.file
         corpus.watcher.add_folder_of(path)
         manifests.append(entry.file if entry.line else "")
         paths.append(path)
@@ -147,6 +147,11 @@ def build_listing(entries: Entries, corpus: CorpusFiles) -> CorpusListing:
         extras={name: extras[name].finish() for name in sorted(extras)},
         skipped=skipped,
     )
+
+
+def _is_listed(entry: ClipEntry) -> bool:
+    """Whether the audio is in another file than the one that describes the clip."""
+    return entry.audio not in ("", entry.file)
 
 
 def _validate(entry: ClipEntry | SkippedClip) -> ClipEntry | SkippedClip:

@@ -50,7 +50,7 @@ class CorpusFormat(NamedTuple):
     recognises: Callable[["CorpusFiles"], bool]
     read: Callable[["CorpusFiles"], Entries]
     settings: tuple[str, ...] = ()
-    """Which of the settings `columns` and `audio_root` the reader supports."""
+    """Which of the settings `columns`, `audio_root` and `split` the reader supports."""
     has_manifest: bool = False
     """Whether the reader reads `CorpusFiles.manifest`."""
     recipe: str | None = None

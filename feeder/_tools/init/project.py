@@ -145,6 +145,7 @@ def _corpus_table(settings: CorpusSettings, format_path: Callable[[str], str]) -
         "path": format_path(settings.path),
         "format": settings.format,
         "columns": settings.columns,
+        "split": settings.split,
         "encoding": settings.encoding,
         "audio_root": settings.audio_root and format_path(settings.audio_root),
     }
