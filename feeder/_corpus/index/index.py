@@ -180,7 +180,7 @@ class CorpusIndex:
     def _file_range(self, row: int) -> FileRange:
         info, blocks = self.audio_info(row), self._arrays.get("blocks")
         if blocks is not None and blocks[row, 0]:
-            return self.path(row), *blocks[row, 1:3].tolist()
+            return self.path(row), blocks.item(row, 1), blocks.item(row, 2)
         return self.path(row), *((info.offset, info.length) if self._has_audio_files else (0, 0))
 
     def _read_audio_array(

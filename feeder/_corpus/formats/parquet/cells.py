@@ -30,7 +30,7 @@ class Cell(NamedTuple):
 
 def probe(source: ByteSource, offset: int, size: int) -> AudioHeader | str:
     try:
-        return AudioHeader(*probe_source(source, offset, size)[: len(AudioHeader._fields)])
+        return AudioHeader._make(probe_source(source, offset, size)[: len(AudioHeader._fields)])
     except BadDataError as error:
         return str(error)
 

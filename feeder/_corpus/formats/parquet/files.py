@@ -145,7 +145,7 @@ class _ArrowMessages(io.RawIOBase):
     def readable(self) -> bool:
         return True
 
-    def read(self, size: int = -1) -> memoryview:  # type: ignore[override]
+    def read(self, size: int = -1) -> memoryview:
         if size and not self._rest and self._position < self._file.size:
             try:
                 self._rest = self._next_message()
