@@ -15,6 +15,8 @@ from feeder._features.stored import StoredFeature
 from feeder._prepare.tasks import EntryToMake, Task
 from feeder._stream.stream import Stream
 
+_ChunkCaches = tuple[dict[Hashable, Any], dict[int, dict[Hashable, Any]]]
+
 
 class EntryResult(NamedTuple):
     """A worker's report on one entry for the feature store: its size, or why it failed.
@@ -94,20 +96,21 @@ class ThreadWorkers:
             collection.refresh()
         results = []
         for clip_entries in task:
-            cache: dict[Hashable, Any] = {}  # the entries of one clip share what they compute
+            # The entries of one clip share what they compute.
+            caches: _ChunkCaches = {}, {}
             for entry in clip_entries:
                 if not self._stopping.is_set():
-                    results.append(self._make_entry(entry, cache))
+                    results.append(self._make_entry(entry, caches))
         return results
 
-    def _make_entry(self, entry: EntryToMake, cache: dict[Hashable, Any]) -> EntryResult:
+    def _make_entry(self, entry: EntryToMake, caches: _ChunkCaches) -> EntryResult:
         stream = self._streams[entry.stream]
         feature = stream.builder.stored[entry.feature_index]
         if feature.contains(entry.clip):
             return EntryResult(entry)
         stopwatch = Stopwatch()
         chunk = Chunk(Examples(stream.table, np.array([entry.clip])), slice(0, 1), stopwatch)
-        chunk.cache = cache
+        chunk.cache, chunk.example_caches = caches
         example = Example(chunk, 0)
         try:
             nbytes = feature.get(example).nbytes
