@@ -30,12 +30,12 @@ EXAMPLES = {
     "README.md": {"sh": 1, "python": 1},
     "batches.md": {"python": 1, "sh": 2},
     "checking.md": {"sh": 2},
-    "corpora.md": {"toml": 3, "json": 1, "python": 1},
+    "corpora.md": {"toml": 6, "json": 1, "python": 1},
     "fields.md": {"toml": 3, "python": 1},
     "loader.md": {"python": 3},
     "mel-presets.md": {"toml": 1},
     "multi-node.md": {"sh": 3, "python": 1},
-    "operations.md": {"sh": 4, "ini": 1},
+    "operations.md": {"sh": 4, "ini": 1, "text": 2},
     "prepared-data.md": {"python": 1},
     "recipes.md": {"toml": 10, "python": 3},
     "store.md": {"toml": 2, "sh": 2, "python": 1},
@@ -126,7 +126,7 @@ def test_the_page_on_checking(tmp_path):
 
 
 def test_the_page_on_corpora(tmp_path):
-    listed, parts = blocks("corpora.md", "toml")
+    listed, parts, *_ = blocks("corpora.md", "toml")  # tests/corpus runs the others
     make_corpus(tmp_path / "data", 4).rename("data/filelist.txt")
     assert len(first_batch(write("listed.toml", listed + TTS)).ids) == 4
 

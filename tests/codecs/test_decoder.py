@@ -76,7 +76,7 @@ def opus(seconds, rate, kilobits, channels=1, container="ogg", **options):
 def opened(data):
     """Returns a source for the file, and a function that reads a span of it."""
     source = CountingSource(data)
-    info = audio._probe(source, 0, -1)
+    info = audio.probe_source(source, 0, -1)
     source.bytes_read = 0
     return source, info, functools.partial(audio.read_audio, source, info)
 
@@ -376,7 +376,7 @@ def test_one_read_decodes_a_mix_of_codecs_and_leaves_the_damaged_files(
 
     rows, stops = np.arange(len(files)), np.asarray(index.frames, np.int64)
     starts = stops // 2 * (not is_whole)
-    reader = BatchReader(index.locator.locations(rows), starts, stops)
+    reader = BatchReader(index.locator.locations(rows), starts, stops, index.open)
     groups, left = reader.read(slice(1, len(rows)), 1, NO_SCRATCH, Stopwatch())
     groups += reader.read(slice(0, 1), 0, NO_SCRATCH, Stopwatch())[0]
     assert left == [1, 2, 3]

@@ -26,7 +26,8 @@ from tests.corpus.files import (
     write,
     write_clips,
 )
-from tests.support.streams import ids, stream
+from tests.support.docs import section
+from tests.support.streams import fetch, from_toml, ids, stream
 
 
 @pytest.mark.parametrize(
@@ -113,6 +114,14 @@ def test_where_chooses_a_subset_of_gigaspeech(tmp_path, giga):
         assert ids(stream(path, where={subset: 1})) == wanted
 
 
+def test_the_docs_example_of_gigaspeech(tmp_path, giga):
+    giga[0]["segments"][1]["subsets"].append("{M}")
+    write(tmp_path / "GigaSpeech/GigaSpeech.json", giga_json(*giga))
+    (tmp_path / "audio").rename(tmp_path / "GigaSpeech/audio")
+    example, _ = section("corpora.md", "Large corpora", "toml")
+    assert ids(from_toml(example, tmp_path).latest["train"]) == ["a1"]
+
+
 def test_damage_in_gigaspeech_is_reported(tmp_path, index_of, giga):
     path = write(tmp_path / "GigaSpeech.json", giga_json(giga[0], {"aid": "c"}, 7))
     assert_skips(index_of(path), (1, "not a recording"), (1, "not a recording"))
@@ -168,6 +177,14 @@ def test_libriheavy_gives_the_books_text_or_the_recognisers(tmp_path, index_of):
     assert {name: cells[0] for name, cells in index.extras.items()} == {"before": '["So.", "SO"]'}
     with pytest.raises(SettingsError, match='"asr", which is no column'):
         index_of(tmp_path, columns=("text=asr",))
+
+    _, example = section("corpora.md", "Large corpora", "toml")
+    name = "libriheavy/libriheavy_cuts_medium.jsonl.gz"
+    write(tmp_path / name, gzip.compress(json_lines(record).encode()))
+    example += "[streams.train]\nfields.text = { kind = 'column', column = 'text' }"
+    assert fetch(from_toml(example, tmp_path).latest["train"], "book_0") == {
+        "text": ["GO ON HE SAID"]
+    }
 
 
 def write_tar(path, members):

@@ -23,6 +23,8 @@ from tests.corpus.files import (
     write,
     write_clips,
 )
+from tests.support.docs import section
+from tests.support.streams import from_toml, ids
 
 
 def samples(number, frames=20_000):
@@ -329,6 +331,16 @@ def test_only_training_splits_are_used_unless_others_are_named(tmp_path, index_o
     assert list(index_of(tmp_path / layout.format("test")).ids) == ["clip1"]
     with pytest.raises(SettingsError, match=r'no split "dev". It has: dev.clean, test, train'):
         index_of(tmp_path, split="dev")
+
+
+def test_the_docs_example(tmp_path):
+    for n, split in enumerate(["dev.clean", "train.clean.100"]):
+        save(tmp_path / f"libritts_r/data/{split}/0000.parquet", table([n]))
+    (example,) = section("corpora.md", "Parquet and Arrow", "toml")
+    for name in ("train", "dev"):
+        example += f"[streams.{name}]\nrecipe = 'tts'\ncorpora = ['{name}']\n"
+    found = {name: ids(stream) for name, stream in from_toml(example, tmp_path).latest.items()}
+    assert found == {"train": ["clip1"], "dev": ["clip0"]}
 
 
 def test_a_dataset_without_a_training_split_asks_for_one(tmp_path, index_of):

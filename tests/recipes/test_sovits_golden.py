@@ -106,9 +106,7 @@ def test_slices_are_upstreams(golden, manifest, monkeypatch):
     whole, sliced, dev = (stream(golden, name) for name in ("v2", "slice", "slice-dev"))
     assert streams.ids(dev) == manifest["variants"]["v2"]["kept_when_validating"]
     for case in json.loads((golden / "random_slice.json").read_text()):
-        monkeypatch.setattr(
-            "feeder._features.examples.Example.generator", lambda *_, c=case: Drew(c)
-        )
+        monkeypatch.setattr(np.random, "default_rng", lambda _, c=case: Drew(c))
         clip = streams.fetch(whole, case["clip"])
         values = streams.fetch(dev if case["validation"] else sliced, case["clip"])
         for name, source, span in (

@@ -204,7 +204,9 @@ def describe_findings(root):
 
     def without_root(value):
         if isinstance(value, dict):
-            return {key: without_root(item) for key, item in value.items()}
+            # The release ignores these newer keys, and their absence means None.
+            unset = {key for key in ("block", "header") if value.get(key) is None}
+            return {key: without_root(item) for key, item in value.items() if key not in unset}
         if isinstance(value, list):
             return [without_root(item) for item in value]
         if isinstance(value, str):

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from feeder._config.config import parse_config
+from feeder._config.recipes import tomllib
 from feeder._core.stopwatch import Stopwatch
 from feeder._server.plan_cache import BatchJobLookahead
 from feeder._stream.catalog import StreamCatalog
@@ -11,6 +12,10 @@ from tests.support.corpora import settings
 
 def catalog(corpus, folder=Path(), **tables):
     return StreamCatalog(parse_config(settings(corpus, **tables), folder, "config.toml"))
+
+
+def from_toml(text, folder):
+    return StreamCatalog(parse_config(tomllib.loads(text), folder, "config.toml"))
 
 
 def stream(corpus, folder=Path(), **train):
