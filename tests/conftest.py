@@ -1,12 +1,13 @@
 import itertools
 import logging
 from contextlib import ExitStack
+from datetime import timedelta
 from pathlib import Path
 
 import pytest
 
 from feeder._client import daemon_socket
-from feeder._io import listings, remote
+from feeder._io import remote
 from tests.support import s3
 from tests.support.corpora import STREAMS, make_corpus, write_config
 from tests.support.processes import Daemon
@@ -89,16 +90,23 @@ def s3_port():
         yield port
 
 
+@pytest.fixture
+def short_backoff(monkeypatch):
+    """This process's requests to a store are retried almost without a pause."""
+    pause = timedelta(milliseconds=1)
+    backoff = {"init_backoff": pause, "max_backoff": 2 * pause, "base": 2}
+    monkeypatch.setitem(remote.RETRIES, "backoff", backoff)
+
+
 _bucket_names = (f"bucket-{number}" for number in itertools.count())
 
 
 @pytest.fixture
-def bucket(s3_port, monkeypatch):
+def bucket(s3_port, monkeypatch, short_backoff):
     """An empty bucket on a real S3 server, which this process and its children read by a proxy."""
     bucket = s3.Bucket(s3_port, next(_bucket_names))
     for name, value in bucket.environment.items():
         monkeypatch.setenv(name, value)
     remote._store.cache_clear()
-    with listings.fresh_listings():
-        yield bucket
+    yield bucket
     bucket.proxy.close()

@@ -43,8 +43,8 @@ _BAR_COLUMNS = 40
 
 def check(
     path: Annotated[
-        Path, Argument(help="A config, or a corpus's folder or manifest.")
-    ] = DEFAULT_CONFIG,
+        str, Argument(help="A config, or a corpus's folder, manifest, pattern or URL.")
+    ] = str(DEFAULT_CONFIG),
     deep: Annotated[
         bool, Option("--deep", help="Decode every clip, flag suspect ones, and measure features.")
     ] = False,
@@ -86,7 +86,7 @@ def check(
         report = make_report(scan, world_size, deep_scans)
         # If nothing can be decoded, the cause is the disk, and the clips must not be excluded.
         if exclude_file and not report.error:
-            added = write_exclude(exclude_file, path, scan, report.findings or ())
+            added = write_exclude(exclude_file, Path(path), scan, report.findings or ())
 
     if as_json:
         excluded = {"newly_excluded": added} if exclude_file else {}
@@ -112,20 +112,20 @@ def check(
 
 
 def _scan(
-    path: Path,
+    path: str,
     format: str | None,
     columns: str | None,
     encoding: str | None,
-    audio_root: Path | None,
+    audio_root: str | None,
     split: str | None,
 ) -> "ConfigScan":
     from feeder._tools.check.scan import scan_config, scan_corpus
     from feeder._tools.corpus_options import corpus_settings
 
-    if not is_config(path):
+    if not is_config(Path(path)):
         settings = corpus_settings(path, format, columns, encoding, audio_root, split)
         return scan_corpus(settings, progress_bar)
-    config = open_config(path)
+    config = open_config(Path(path))
     if format or columns or encoding or audio_root or split:
         raise SettingsError(
             "--format, --columns, --encoding, --audio-root and --split are for a corpus without a "

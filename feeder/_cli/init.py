@@ -18,7 +18,7 @@ from feeder._core.errors import SettingsError
 
 
 def init(
-    path: Annotated[Path, Argument(help="A corpus: its folder, or its manifest.")],
+    path: Annotated[str, Argument(help="A corpus: its folder, manifest, pattern or URL.")],
     segment: Annotated[
         bool, Option("--segment", help="Cut long recordings at silences, in a manifest to edit.")
     ] = False,
@@ -32,12 +32,12 @@ def init(
     from feeder._tools.corpus_options import corpus_settings, expand_user
     from feeder._tools.init.project import init_project
 
-    if is_config(path):
+    if is_config(Path(path)):
         raise SettingsError(
             f"{path} is a config. Give `feeder init` a corpus's folder or manifest."
         )
     settings = corpus_settings(path, format, columns, encoding, audio_root, split)
-    relative = not expand_user(path).is_absolute()
+    relative = not expand_user(Path(path)).is_absolute()
     result = init_project(settings, Path.cwd(), segment, relative, progress_bar)
 
     index = result.index

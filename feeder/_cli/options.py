@@ -28,7 +28,7 @@ EncodingOption = Annotated[
     str | None, Option(metavar="NAME", help="Of manifests that are not Unicode, such as gbk.")
 ]
 AudioRootOption = Annotated[
-    Path | None, Option(metavar="FOLDER", help="Where the manifest's paths start.")
+    str | None, Option(metavar="FOLDER", help="Where the manifest's paths start.")
 ]
 SplitOption = Annotated[
     str | None, Option(metavar="NAME,NAME", help="The splits of a Hugging Face dataset to use.")

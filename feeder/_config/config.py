@@ -18,8 +18,11 @@ from feeder._core.cores import usable_cores
 from feeder._core.errors import SettingsError
 from feeder._core.settings import SettingsTable, parse_settings, suggest
 from feeder._core.user_code import is_reference
+from feeder._corpus.parsing.path_patterns import split_pattern
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.disk_cache import default_cache
+from feeder._io.remote import is_url
+from feeder._io.urls import parse_url
 from feeder._sampling.settings import SamplerSettings, SplitSettings
 from feeder._wire.address import BatchSeconds, BatchSize, EpochLayout, Seed
 
@@ -209,13 +212,23 @@ def _parse_again(
 
 def _parse_corpus(values: object, place: str, folder: Path, cache: Path) -> CorpusSettings:
     settings = parse_settings(values, place, CorpusSettings)
-    path = demo_corpus(cache) if settings.path == DEMO_PATH else _absolute(folder, settings.path)
-    if not Path(path or "").exists():
+
+    def locate(path: str) -> str:
+        try:
+            return parse_url(path) or absolute(folder, path)
+        except SettingsError as error:
+            raise SettingsError(f"{place}: {error}") from None
+
+    path = str(demo_corpus(cache)) if settings.path == DEMO_PATH else locate(settings.path)
+    # A store is first asked when the corpus is indexed.
+    if not is_url(path) and not split_pattern(path)[0].exists():
         raise SettingsError(
             f"{place}: there is no corpus at {path}. Set `path` to a folder or a manifest; "
             f"a relative one starts from {folder}."
         )
-    settings = replace(settings, path=str(path), audio_root=_absolute(folder, settings.audio_root))
+    settings = replace(
+        settings, path=path, audio_root=locate(root) if (root := settings.audio_root) else None
+    )
     return settings.with_module_folder(folder)
 
 

@@ -5,23 +5,27 @@ audio.
 """
 
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from copy import copy
+from functools import partial
 from itertools import islice
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 
-from feeder._core.errors import DataError, FeederError, SettingsError
+from feeder._core.errors import DataError, FeederError, SettingsError, StorageUnavailableError
 from feeder._corpus.entry import ClipEntry
-from feeder._corpus.file_watcher import FileWatcher
 from feeder._corpus.formats import FORMATS, PREPARED_FORMATS, RECORDING_FORMATS, folder, parquet
 from feeder._corpus.formats.folder import with_sidecars
 from feeder._corpus.formats.user import user_format
 from feeder._corpus.parsing import manifests
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
-from feeder._corpus.parsing.folders import CorpusFolder, clip_key, fold_name, walk
+from feeder._corpus.parsing.folders import CorpusFolder, clip_key, fold_name
 from feeder._corpus.parsing.guess_columns import is_prose
 from feeder._corpus.parsing.schema import role_of
+
+_T = TypeVar("_T")
 
 _SAMPLE_ENTRIES = 100
 _REMEDY = 'Let the corpus\'s `path` name it, or set format = "folder" to take the audio without it.'
@@ -31,7 +35,8 @@ def choose_format(corpus: CorpusFiles) -> CorpusFormat:
     """Returns the format that the settings name, or else the first that recognises the corpus."""
     name = corpus.settings.format
     if name is None:
-        chosen = _detect_in_folder(corpus) if corpus.path.is_dir() else _detect(corpus)
+        is_folder = corpus.path.is_dir() and not corpus.manifests
+        chosen = _detect_in_folder(corpus) if is_folder else _detect(corpus)
     elif corpus.settings.has_user_reader:
         chosen = user_format(corpus.settings)
     elif named := [each for each in FORMATS if each.name == name.lower()]:
@@ -50,13 +55,38 @@ def choose_format(corpus: CorpusFiles) -> CorpusFormat:
                 f'{corpus.path} is a "{chosen.name}" corpus, which has no use for `{setting}`. '
                 "Remove that setting, or let `path` name a manifest."
             )
-    return chosen
+    return _for_pattern(corpus, chosen) if corpus.pattern and chosen.has_manifest else chosen
 
 
 def unread_text_files(corpus: CorpusFiles, limit: int) -> list[str]:
     """Lists text files that might hold the transcripts of a corpus that was read without any."""
     files = (file for each in corpus.folders() for file in manifests.text_files(each))
     return list(map(str, islice(files, limit)))
+
+
+def _for_pattern(corpus: CorpusFiles, format: CorpusFormat) -> CorpusFormat:
+    """Lets a format that reads one manifest read all that a pattern matches."""
+    manifest = corpus.require_manifest()
+    if not any(manifest.name in each.files for each in corpus.folders()):
+        raise DataError(
+            f"{corpus.settings.path} does not match {manifest}, which lists the clips. {_REMEDY}"
+        )
+    if len(folders := {each.parent for each in corpus.manifests}) > 1:
+        raise DataError(
+            f"{corpus.settings.path} matches manifests in {len(folders)} folders, whose audio "
+            "paths may start in different places. Give each folder a [corpora.NAME] table."
+        )
+
+    def for_each(function: Callable[[CorpusFiles], Iterable[_T]], _: CorpusFiles) -> Iterator[_T]:
+        for file in corpus.manifests or [manifest]:
+            part = copy(corpus)
+            part.manifest = file
+            yield from function(part)
+
+    return format._replace(
+        read=lambda each: for_each(format.read, each),
+        shards=format.shards and partial(for_each, format.shards),
+    )
 
 
 def _detect(corpus: CorpusFiles) -> CorpusFormat:
@@ -113,6 +143,8 @@ def _find_transcripts(
         )
         try:
             entries = list(islice(_entries(candidate, detect(candidate)), _SAMPLE_ENTRIES))
+        except StorageUnavailableError:
+            raise
         except FeederError:
             return False
         texts = [entry.text for entry in entries if entry.text and _clip_key_of(entry) in clips]
@@ -159,7 +191,7 @@ def _entries(corpus: CorpusFiles, format: CorpusFormat) -> Iterator[ClipEntry]:
 
 def _walk_unwatched(corpus: CorpusFiles) -> Iterator[CorpusFolder]:
     """Walks the folders without watching them, so that unrelated changes rebuild no index."""
-    return walk(corpus.path, FileWatcher(corpus.watcher.cache))
+    return corpus.folders(watch=False)
 
 
 def _any_sidecar(corpus: CorpusFiles) -> Path | None:

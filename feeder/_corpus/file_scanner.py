@@ -14,6 +14,7 @@ from feeder._core.parallel import Progress, parallel_map
 from feeder._corpus.entry import SkippedClip
 from feeder._corpus.file_watcher import MAX_WATCHED_BAD_FILES, FileWatcher
 from feeder._io.cache_files import load_arrays, save_arrays, write_pieces
+from feeder._io.remote import PARALLEL_REQUESTS, is_url
 from feeder._io.source import BadDataError, Stamp, stat_file
 
 ScanResult = TypeVar("ScanResult")
@@ -88,7 +89,8 @@ class FileScanner:
             return found
 
         bad_files = 0
-        results = parallel_map(scan_one, paths, self._workers, self._progress)
+        workers = max(self._workers, PARALLEL_REQUESTS if paths and is_url(paths[0]) else 1)
+        results = parallel_map(scan_one, paths, workers, self._progress)
         for done, (path, found) in enumerate(zip(paths, results, strict=True), 1):
             self._watcher.add_folder_of(path)
             # Fixing a file, or finishing its copy, does not change the time of its folder.

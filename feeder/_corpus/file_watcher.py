@@ -6,13 +6,18 @@ import zlib
 from contextlib import suppress
 from pathlib import Path
 
+from feeder._core.parallel import parallel_map
 from feeder._io.cache_files import checksum_of
+from feeder._io.listings import list_tree
+from feeder._io.remote import PARALLEL_REQUESTS, has_listing, is_url
 from feeder._io.source import open_file, stat_file
 
 # File times may be as coarse as this (on FAT), so a second change within it may not show.
 TICK_NS = 2_000_000_000
 
 MAX_WATCHED_BAD_FILES = 10_000
+
+_TREE = "/**"
 
 Stamps = dict[str, list[int]]
 """For each path: its size, modification time and change time, or nothing if it is missing.
@@ -43,21 +48,37 @@ class FileWatcher:
             self.stamps[path] = stamp
 
     def add_folder_of(self, path: str) -> None:
-        self.add(path.rpartition(os.sep)[0] or os.sep)
+        """Does nothing in a store, where a listing for each folder of clips would take minutes."""
+        if not is_url(path):
+            self.add(path.rpartition(os.sep)[0] or os.sep)
+
+    def add_tree(self, url: Path) -> None:
+        """Say that all folders below `url` will be added, so that one listing serves them."""
+        self.add(f"{url}{_TREE}")
 
 
 def is_unchanged(stamps: Stamps) -> bool:
     """Whether every path is still as a `FileWatcher` recorded it."""
-    return all(
-        _size_and_times(path) == stamp[:3]
-        and (len(stamp) <= 3 or _content_checksum(path) == stamp[3])
-        for path, stamp in stamps.items()
+
+    def is_same(path: str) -> bool:
+        stamp = stamps[path]
+        return _size_and_times(path) == stamp[:3] and (
+            len(stamp) <= 3 or _content_checksum(path) == stamp[3]
+        )
+
+    # In a store, a folder comes before its objects, and its listing answers for them.
+    on_web = [path for path in stamps if not has_listing(path)]
+    return all(map(is_same, filter(has_listing, stamps))) and all(
+        parallel_map(is_same, on_web, PARALLEL_REQUESTS, None)
     )
 
 
 def _size_and_times(path: str) -> list[int]:
     try:
-        status = stat_file(Path(path))
+        if is_url(path) and path.endswith(_TREE):
+            list_tree(path.removesuffix(_TREE))
+            return []
+        status = stat_file(path)
     except (OSError, ValueError):
         return []
     return [status.size, status.modified_ns, status.changed_ns]

@@ -5,7 +5,7 @@ So one listing serves the walk through a corpus, and also the size and version o
 
 import errno
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 
 from feeder._io import remote
 from feeder._io.remote import Stamp
@@ -14,29 +14,36 @@ Listing = dict[str, Stamp | None]
 """The names in one folder. An object has its version, and a folder has None."""
 
 _listings: dict[str, Listing] = {}
+_looked_up: dict[str, Stamp | OSError] = {}
+_scans: list[None] = []  # one item for each that is running, on any thread
 
 
 @contextmanager
 def fresh_listings() -> Iterator[None]:
-    """Surrounds a scan. It sees the store as it is now, and leaves no listing in memory."""
-    _listings.clear()
+    """Surrounds a scan. It sees the store as it is now, and asks each question only once."""
+    _forget()
+    _scans.append(None)
     try:
         yield
     finally:
-        _listings.clear()
+        _scans.pop()
+        if not _scans:
+            _forget()
 
 
 def list_folder(url: str) -> Listing:
     """A folder that does not exist is empty. Raises `OSError`."""
     if (listing := _listings.get(url)) is None:
-        listing = _listings[url] = _list(url, recursive=False)
+        listing = _list(url, recursive=False)
+        if _scans:
+            _listings[url] = listing
     return listing
 
 
 def list_tree(url: str) -> None:
     """List all folders below `url` together, which takes far fewer requests than one by one."""
-    children = list_folder(url)
-    if all(stamp or f"{url}/{name}" in _listings for name, stamp in children.items()):
+    children = list_folder(url).items() if _scans else ()
+    if all(stamp or f"{url}/{name}" in _listings for name, stamp in children):
         return
     tree: dict[str, Listing] = {url: {}}
     for path, stamp in _list(url, recursive=True).items():
@@ -54,38 +61,49 @@ def listed_stamp(url: str) -> Stamp | None:
 def look_up(url: str) -> Stamp | Listing:
     """The version of an object, or the listing of a folder. Raises `OSError`."""
     folder, _, name = url.rpartition("/")
-    error: OSError = FileNotFoundError(errno.ENOENT, "no such object", url)
+    found: Stamp | OSError = FileNotFoundError(errno.ENOENT, "no such object", url)
     if (siblings := _listings.get(folder)) is not None:
-        if stamp := siblings.get(name):
-            return stamp
         if name not in siblings:
-            raise error
-    elif not _listings.get(url) and not folder.endswith(":/"):
-        try:
-            return remote.head(url)
-        except remote.StoreUnavailableError:
+            raise FileNotFoundError(errno.ENOENT, "no such object", url)
+        found = siblings[name] or found
+    elif not folder.endswith(":/") and not _listings.get(url):
+        found = _looked_up.get(url) or _head(url)
+    if not isinstance(found, OSError):
+        return found
+    # The HEAD of a folder may be refused too, if a policy covers only the keys inside it.
+    try:
+        if remote.has_listing(url) and (listing := list_folder(url)):
+            return listing
+    except PermissionError:
+        # Credentials that may read need not be allowed to list.
+        if folder.endswith(":/") or not isinstance(found, FileNotFoundError):
             raise
-        except FileNotFoundError as missing:
-            # Credentials that may read need not be allowed to list.
-            with suppress(PermissionError):
-                if remote.has_listing(url) and (listing := list_folder(url)):
-                    return listing
-            raise missing from None
-        except OSError:
-            # A policy may cover only the keys inside a folder, and a HEAD's reply gives no cause.
-            if remote.has_listing(url) and (listing := list_folder(url)):
-                return listing
-            raise
-    if listing := list_folder(url):
-        return listing
-    raise error
+    raise found
+
+
+def _head(url: str) -> Stamp | OSError:
+    found: Stamp | OSError
+    try:
+        with remote.stopping_scans(url):
+            found = remote.head(url)
+    except OSError as error:
+        found = error
+    if _scans:
+        _looked_up[url] = found
+    return found
 
 
 def _list(url: str, recursive: bool) -> Listing:
     if not remote.has_listing(url):
         cause = "a web server has no listing; name a file, or a range such as {000..127}"
         raise OSError(errno.ENOTSUP, cause, url)
-    return remote.list_objects(url, recursive)
+    with remote.stopping_scans(url):
+        return remote.list_objects(url, recursive)
+
+
+def _forget() -> None:
+    _listings.clear()
+    _looked_up.clear()
 
 
 def _add_folder(tree: dict[str, Listing], url: str) -> Listing:

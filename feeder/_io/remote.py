@@ -16,7 +16,7 @@ from functools import cache
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
-from feeder._core.errors import DataError
+from feeder._core.errors import DataError, StorageUnavailableError
 
 if TYPE_CHECKING:
     from obstore import ObjectMeta
@@ -30,6 +30,9 @@ Stamp = tuple[int, int]
 An object in a store has a hash of its ETag in place of the time. That is the same in a listing and
 in a reply, and it shows two writes within one second.
 """
+
+PARALLEL_REQUESTS = 32
+"""How many threads a scan uses for requests, whose time is mostly waiting."""
 
 RETRIES: "RetryConfig" = {
     "max_retries": 8,
@@ -64,8 +67,8 @@ def is_url(path: object) -> bool:
     return str(path).startswith(SCHEMES)
 
 
-def has_listing(url: str) -> bool:
-    return not url.startswith("http")
+def has_listing(path: object) -> bool:
+    return not str(path).startswith(("https://", "http://"))
 
 
 def get_range(url: str, start: int, stop: int) -> tuple[memoryview, Stamp]:
@@ -181,6 +184,20 @@ def explain_errors(url: str) -> Iterator[None]:
         raise
     except Exception as error:
         raise _explain(url, error) from None
+
+
+@contextmanager
+def stopping_scans(url: str, *also: type[OSError]) -> Iterator[None]:
+    """Raises a `DataError` for an outage, and for the errors in `also`.
+
+    A scan leaves out a file that raises `OSError`. These say nothing about the file, so the index
+    would silently lack good clips.
+    """
+    try:
+        yield
+    except (StoreUnavailableError, *also) as error:
+        kind = StorageUnavailableError if isinstance(error, StoreUnavailableError) else DataError
+        raise kind(f"Cannot read {url}: {error.strerror}.") from error
 
 
 def _explain(url: str, error: Exception) -> OSError:

@@ -252,7 +252,11 @@ class RemoteSource(ByteSource):
             return memoryview(b"")
         if self._is_indexed:
             return self._fetch(offset, stop)
-        start, held = offset - self._buffer_offset, len(self._buffer)
+        with remote.stopping_scans(self._url, PermissionError):
+            return self._view_buffered(offset, stop)
+
+    def _view_buffered(self, offset: int, stop: int) -> memoryview:
+        start, held, count = offset - self._buffer_offset, len(self._buffer), stop - offset
         if not 0 <= start <= held:
             self._buffer = self._fetch(offset, max(stop, offset + _MIN_REQUEST_BYTES))
         elif stop > (end := self._buffer_offset + held):

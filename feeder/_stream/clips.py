@@ -4,7 +4,6 @@ import bisect
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -20,7 +19,9 @@ from feeder._corpus.index.index import CorpusIndex
 from feeder._features.base import MISSING
 from feeder._features.examples import PrecomputedArrayReader
 from feeder._io.failures import read_error
+from feeder._io.remote import is_url
 from feeder._io.source import ByteSource, Prefetched, open_file
+from feeder._io.urls import as_path, join, unusable_url
 from feeder._stream.tokenizer import TokenColumn
 
 # The id of a symbol or speaker that its table lacks.
@@ -192,7 +193,9 @@ class StreamClipTable:
     def read_named(self, clip: int, column: str) -> tuple[Audio, int]:
         """Read the audio file whose path is in `column`. Returns its samples and sample rate."""
         corpus, row = self.locate(clip)
-        path = Path(corpus.index.origin(row)[0]).parent / self.cell(clip, column)
+        path = join(as_path(corpus.index.origin(row)[0]).parent, self.cell(clip, column))
+        if is_url(path) and (cause := unusable_url(str(path))):
+            raise DataError(f"{cause}.")
         try:
             with open_file(path) as file:
                 data = file.read()
@@ -200,7 +203,7 @@ class StreamClipTable:
         except OSError as error:
             raise read_error(str(path), error) from None
         except DataError as error:
-            raise DataError(f"Cannot read {path}: {error}") from None
+            raise type(error)(f"Cannot read {path}: {error}") from None
 
     def locations(self, clips: Ints) -> AudioLocations:
         if len(self.corpora) == 1 and (locator := self.corpora[0].index.locator):

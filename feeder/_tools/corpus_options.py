@@ -10,8 +10,11 @@ from feeder._core.cores import usable_cores
 from feeder._core.errors import DataError, FeederError
 from feeder._corpus.index.cache import open_index, with_explicit_format
 from feeder._corpus.index.index import CorpusIndex
+from feeder._corpus.parsing.path_patterns import split_pattern
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.disk_cache import default_cache
+from feeder._io.remote import is_url
+from feeder._io.urls import parse_url
 from feeder._stream.catalog import ProgressDisplay
 
 _SETTING = re.compile(r"`(format|columns|encoding|audio_root|split)`|(format|columns) = ")
@@ -25,18 +28,19 @@ def expand_user(path: Path) -> Path:
 
 
 def corpus_settings(
-    path: Path,
+    path: str,
     format: str | None,
     columns: str | None,
     encoding: str | None,
-    audio_root: Path | None,
+    audio_root: str | None,
     split: str | None = None,
 ) -> CorpusSettings:
     """Builds the settings that a config would give, so that the daemon reuses the same index."""
-    if not expand_user(path).exists():
+    location = _absolute(path)
+    if not is_url(location) and not split_pattern(location)[0].exists():
         raise DataError(f"There is nothing at {path}. Give a corpus's folder or its manifest.")
     return CorpusSettings(
-        path=_absolute(path),
+        path=location,
         format=format,
         columns=tuple(name.strip() for name in columns.split(",")) if columns else None,
         split=tuple(name.strip() for name in split.split(",")) if split else None,
@@ -47,7 +51,7 @@ def corpus_settings(
 
 def corpus_name(settings: CorpusSettings) -> str:
     """Derives a name for the corpus's table in a config from the name of its folder."""
-    path = Path(settings.path)
+    path, _ = split_pattern(settings.path)
     folder = path if path.is_dir() else path.parent
     return "-".join(re.findall(r"[a-z0-9_]+", folder.name.lower())) or "main"
 
@@ -85,5 +89,5 @@ def _mention_options_in_errors() -> Iterator[None]:
         raise
 
 
-def _absolute(path: Path) -> str:
-    return os.path.normpath(expand_user(path).absolute())
+def _absolute(path: str) -> str:
+    return parse_url(str(path)) or os.path.normpath(expand_user(Path(path)).absolute())

@@ -3,24 +3,16 @@
 import io
 import sys
 import tarfile
-from datetime import timedelta
 
 import numpy as np
 import pytest
 
-from feeder._core.errors import DataError
-from feeder._io import listings, remote
+from feeder._core.errors import DataError, StorageUnavailableError
+from feeder._io import listings
 from feeder._io.source import BadDataError, open_file, open_source, stat_file
 from tests.support import s3
 
 DATA = np.random.default_rng(0).bytes(3_000_000)
-
-
-@pytest.fixture(autouse=True)
-def _short_backoff(monkeypatch):
-    pause = timedelta(milliseconds=1)
-    backoff = {"init_backoff": pause, "max_backoff": 2 * pause, "base": 2}
-    monkeypatch.setitem(remote.RETRIES, "backoff", backoff)
 
 
 def test_a_clip_costs_one_request_for_exactly_its_bytes(bucket):
@@ -82,7 +74,7 @@ def test_temporary_faults_are_retried(bucket, fault):
     assert not bucket.proxy.faults
 
     bucket.proxy.outage = fault
-    with pytest.raises(remote.StoreUnavailableError):
+    with pytest.raises(StorageUnavailableError, match=url):
         open_file(url).read()
 
 
@@ -100,7 +92,7 @@ def test_temporary_faults_are_retried(bucket, fault):
 def test_lasting_faults_give_their_cause_at_once(bucket, fault, kind, cause):
     bucket.proxy.outage = fault
     with pytest.raises(kind, match=cause) as error:
-        open_source(f"{bucket.url}/a").read(0, 1)
+        open_source(f"{bucket.url}/a", (1, 1)).read(0, 1)
     assert f"{bucket.url}/a" in str(error.value)
     assert s3.KEY not in str(error.value)
     assert len(bucket.proxy.requests) == 1
@@ -113,6 +105,7 @@ def test_a_changed_object_is_noticed(bucket, data, cause):
         open_source(bucket.put("a", data), stamp).read(1, 2)
 
 
+@listings.fresh_listings()
 def test_one_listing_serves_all_folders_and_stats(bucket):
     urls = [bucket.put(f"c/{speaker}/{take}/a.wav", b"abc") for speaker in "xy" for take in "12"]
     bucket.put("c/x/", b"")  # how a console marks a folder

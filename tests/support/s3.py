@@ -97,6 +97,8 @@ class Proxy:
         """Each request takes one of these faults, while there are any. None lets it pass."""
         self.outage = None
         """The fault that all requests get while it is set."""
+        self.fault_of = lambda request: None
+        """Gives the fault for a request's first line, when the two above give none."""
         self.requests = []
         """The first line of every request, such as "GET /bucket/key"."""
         self.bytes = 0
@@ -135,8 +137,9 @@ class Proxy:
             while True:
                 request = await reader.readuntil(b"\r\n\r\n")
                 request += await reader.readexactly(_content_length(request) or 0)
-                self.requests.append(request[: request.index(b" HTTP/")].decode())
+                self.requests.append(line := request[: request.index(b" HTTP/")].decode())
                 fault = self.outage or (self.faults.popleft() if self.faults else None)
+                fault = fault or self.fault_of(line)
                 if self.delay:
                     await asyncio.sleep(self.delay)
                 if fault == "reset":

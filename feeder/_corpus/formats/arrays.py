@@ -1,6 +1,5 @@
 """Reads a folder with one `.npy` or `.npz` file for each clip. Time is each array's first axis."""
 
-import os
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 
@@ -28,7 +27,7 @@ def recognises(corpus: CorpusFiles) -> bool:
 
 def read(corpus: CorpusFiles) -> Entries:
     ids = {
-        f"{folder.path}{os.sep}{name}": "/".join((*folder.parts, stem(name)))
+        folder.path_of(name): "/".join((*folder.parts, stem(name)))
         for folder in corpus.folders()
         for name in filter(_is_array_name, folder.files)
     }

@@ -26,6 +26,7 @@ from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
 from feeder._corpus.parsing.folders import one_line, walk
 from feeder._corpus.parsing.schema import parse_time
 from feeder._corpus.settings import CorpusSettings, UserCorpusSettings
+from feeder._io.urls import UrlPath, join
 from feeder.formats import Corpus, Entry, Skipped
 
 _MAX_INTEGER = 2**31 - 1
@@ -69,11 +70,12 @@ class _CorpusView:
     def files(self, pattern: str = "*") -> Iterator[Path]:
         if "/" in pattern:
             raise ValueError(f'the pattern "{pattern}" must match file names, as "*.wav" does')
-        for folder in walk(self._folder, self._corpus.watcher):
+        corpus = self._corpus
+        for folder in corpus.folders() if corpus.pattern else walk(self._folder, corpus.watcher):
             yield from (folder.path / name for name in folder.files if fnmatchcase(name, pattern))
 
     def watch(self, file: str | os.PathLike[str]) -> Path:
-        path = self._folder / file
+        path = join(self._folder, file)
         self._corpus.watcher.add(path)
         self.last_read = path, 0
         return path
@@ -98,7 +100,7 @@ def _read(name: str, reader: Callable[[Corpus], object], corpus: CorpusFiles) ->
                 )
             listed_in = default_file
             if value.file is not None:
-                listed_in = str(folder / _path("file", value.file))
+                listed_in = str(join(folder, _path("file", value.file)))
                 corpus.watcher.add(listed_in)
             if number := _integer("line", value.line, default=0):
                 file, line = Path(listed_in), number
@@ -163,6 +165,8 @@ def _convert(entry: Entry, file: str, line: int) -> ClipEntry | SkippedClip:
 
 
 def _path(name: str, value: object) -> str:
+    if isinstance(value, UrlPath):
+        return str(value)
     if isinstance(value, os.PathLike):
         return os.fsdecode(value).replace(os.sep, "/")
     if not isinstance(value, str):
@@ -176,7 +180,7 @@ def _text(name: str, value: object) -> str:
         return value.strip()
     if value is None:
         return ""
-    if isinstance(value, os.PathLike):
+    if isinstance(value, os.PathLike | UrlPath):
         return _path(name, value)
     if isinstance(value, bool) or not isinstance(value, Real | Decimal):
         raise _invalid(name, value, "a string or a number")

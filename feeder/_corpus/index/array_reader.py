@@ -17,6 +17,7 @@ from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.columns import PathColumn
 from feeder._corpus.index.array_columns import ENCODINGS, INLINE, PACKED_ARRAY_LOCATION
 from feeder._io.failures import read_error
+from feeder._io.remote import is_url
 from feeder._io.source import (
     BadDataError,
     ByteSource,
@@ -154,7 +155,7 @@ class ArrayFiles:
             return True
 
     def open(self, file: int) -> ByteSource:
-        return open_source(self.paths[file])
+        return open_source(self.paths[file], (self._stamps[2 * file], self._stamps[2 * file + 1]))
 
     def read(
         self, file: int, offset: int, size: int, count: int = 1, stride: int = 0
@@ -168,6 +169,8 @@ class ArrayFiles:
             # The check comes last, so that it also notices a write during the read.
             file_size, modified_ns = source.stamp()
         except BadDataError:
+            if is_url(self.paths[file]):
+                raise  # it says what has changed
             raise file_changed_error("it is shorter") from None
         finally:
             source.close()

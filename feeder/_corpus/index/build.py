@@ -18,6 +18,7 @@ from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.index.probing import ProbeResults
 from feeder._corpus.index.sample_range import apply_sample_range
 from feeder._corpus.settings import CorpusSettings
+from feeder._io.urls import as_path
 
 # Stated ends are often rounded up, or were measured by another decoder.
 MAX_OVERSHOOT_SECONDS = 0.5
@@ -47,7 +48,7 @@ def build_index_arrays(
     keep, skipped = rows.keep, rows.skipped_clips()
     if not keep.any():
         if not settings.optional:
-            raise _no_usable_clips_error(Path(settings.path).absolute(), skipped)
+            raise _no_usable_clips_error(as_path(settings.path).absolute(), skipped)
         has_audio = True  # so that no field rejects the empty corpus
 
     ids = ids.select(keep)

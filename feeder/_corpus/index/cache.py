@@ -31,6 +31,7 @@ from feeder._corpus.index.probing import clear_length_columns, probe_files
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.cache_files import load_arrays, locked, save_arrays, write_atomically
+from feeder._io.listings import fresh_listings
 
 VERSION = 1
 """Raise this when the arrays change, or when a reader gives other entries for the same files.
@@ -48,6 +49,7 @@ _MAX_UNREAD_FILES = 5
 _SAMPLE_FILES = 64
 
 
+@fresh_listings()
 def open_index(
     settings: CorpusSettings,
     cache: Path,
@@ -80,11 +82,16 @@ def open_snapshot(settings: CorpusSettings, cache: Path, digest: str) -> CorpusI
     return _open_digest(_cache_folder(settings, cache), settings, digest)
 
 
+@fresh_listings()
 def with_explicit_format(settings: CorpusSettings, cache: Path) -> CorpusSettings:
     """Fills in the detected format and manifest, so that files added later cannot change them."""
     corpus = CorpusFiles(settings, file_watcher.FileWatcher(cache))
     chosen = choose_format(corpus)
-    path = str(corpus.require_manifest()) if chosen.has_manifest else settings.path
+    path = (
+        str(corpus.require_manifest())
+        if chosen.has_manifest and not corpus.pattern
+        else settings.path
+    )
     return msgspec.structs.replace(settings, path=path, format=chosen.name)
 
 

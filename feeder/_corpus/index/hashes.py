@@ -21,6 +21,7 @@ from feeder._core.parallel import parallel_map
 from feeder._corpus.columns import PathColumn, StringColumn, name_hashes
 from feeder._corpus.index.array_columns import ARRAY_LOCATION_DTYPE, INLINE
 from feeder._io.cache_files import load_arrays, locked, save_arrays
+from feeder._io.remote import is_url
 from feeder._io.source import open_source
 from feeder._sampling.rng import splitmix64
 
@@ -38,6 +39,7 @@ _BLOCKS_PER_CLIP, _BLOCK_BYTES = 3, 512
 _READER_THREADS = 16
 _CLIPS_TO_RECHECK = 16
 _UNREAD = 0  # in place of a content hash
+_HAS_ETAG = 1  # the stamp of an object in a store covers its content already
 
 
 def metadata_hashes(
@@ -105,9 +107,11 @@ def _path_hashes(arrays: Arrays, prefix: str, root: Path, cache_folder: Path) ->
 
 
 def _relative(folder: str, root: Path, cache_folder: Path) -> str:
+    if is_url(folder):
+        return folder.removeprefix(f"{root}/")
     try:
         start = cache_folder if folder.startswith(f"{cache_folder}{os.sep}") else root
-        return os.path.relpath(folder, start).replace(os.sep, "/")
+        return folder if is_url(start) else os.path.relpath(folder, start).replace(os.sep, "/")
     except ValueError:  # on another drive
         return folder
 
@@ -149,6 +153,8 @@ def _is_another_copy(hashes: UInt64s, range_of: Callable[[int], FileRange]) -> b
 
 
 def _hash_content(path: str, offset: int, length: int) -> int:
+    if is_url(path):
+        return _HAS_ETAG
     hasher = hashlib.blake2b(digest_size=8)
     try:
         with closing(open_source(path)) as source:

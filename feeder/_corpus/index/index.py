@@ -20,6 +20,7 @@ from feeder._corpus.entry import SkippedClip
 from feeder._corpus.index.array_reader import ArrayFiles, ArrayReader
 from feeder._corpus.index.hashes import FileRange, content_hashes, metadata_hashes
 from feeder._corpus.index.locator import ClipLocator
+from feeder._corpus.parsing.path_patterns import split_pattern
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.compressed import BlockSource, CompressedBlock
 from feeder._io.failures import read_error
@@ -105,7 +106,7 @@ class CorpusIndex:
 
         They describe the files as they were at the last scan. Opening with `verify` scans again.
         """
-        root = Path(self._settings.audio_root or self._settings.path).absolute()
+        root, _ = split_pattern(self._settings.audio_root or self._settings.path)
         root = root.parent if root.is_file() else root
         cache_folder = self.folder.absolute().parent
         hashes = metadata_hashes(self._arrays, self.arrays, root, cache_folder)

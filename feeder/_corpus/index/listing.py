@@ -23,6 +23,8 @@ from feeder._corpus.index.array_columns import ArrayColumns, ArrayColumnsBuilder
 from feeder._corpus.index.paths import choose_resolver
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._io.compressed import CompressedBlock
+from feeder._io.remote import is_url
+from feeder._io.urls import unusable_url
 
 MAX_EXTRA_COLUMNS = 256
 _SAMPLE_ENTRIES = 1000
@@ -158,6 +160,8 @@ def _validate(entry: ClipEntry | SkippedClip) -> ClipEntry | SkippedClip:
     """Skips an entry with values that cannot be stored, as odd file names and JSON can give."""
     if isinstance(entry, SkippedClip):
         return _printable(entry)
+    if "://" in entry.audio and is_url(entry.audio) and (cause := unusable_url(entry.audio)):
+        return _printable(SkippedClip(entry.file, entry.line, cause))
     strings = (entry.id or entry.audio, entry.text, entry.speaker, entry.language)
     try:
         everything = "".join(chain(strings, entry.arrays, *entry.extras.items())).encode()

@@ -1,7 +1,7 @@
-"""Resolves the audio paths that a manifest lists to files on disk."""
+"""Resolves the audio paths that a manifest lists to files on disk or in a store."""
 
 # This runs for each clip, where pathlib is many times too slow.
-# ruff: noqa: PTH111, PTH112, PTH113, PTH118, PTH122, PTH208
+# ruff: noqa: PTH111, PTH118, PTH122
 
 import os
 import re
@@ -18,13 +18,15 @@ from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.parsing.folders import clip_key, fold_name
+from feeder._io.remote import SCHEMES, is_url
+from feeder._io.urls import as_path, is_dir, is_file, list_children, normalize
 
 _AUDIO_FOLDERS = ("", "wavs", "wav", "clips", "audio")
 _MAX_ANCESTORS = 4
 _MAX_SUBFOLDERS = 100
 _SAMPLE_PATHS = 20
 _MIN_TRUSTED_SHARE = 0.25
-_ABSOLUTE = re.compile(r"/|[A-Za-z]:/")
+_ABSOLUTE = re.compile("|".join(("/", "[A-Za-z]:/", *SCHEMES)))
 # Dropping "x/.." from the text of a path would be wrong where x is a link.
 _real_folder = lru_cache(maxsize=256)(os.path.realpath)
 
@@ -38,10 +40,10 @@ def choose_resolver(sample: Sequence[ClipEntry], corpus: CorpusFiles) -> Callabl
     if not sample or not (sample[0].line or path_root):
         return str  # these files were found on disk
     _real_folder.cache_clear()
-    manifest = Path(sample[0].file)
+    manifest = as_path(sample[0].file)
     search = _ResolverSearch(manifest, [entry.audio for entry in sample])
     if audio_root := corpus.settings.audio_root:
-        resolver, files = search.below(Path(audio_root))
+        resolver, files = search.below(as_path(audio_root))
     else:
         resolver, files = search.around(path_root or manifest.parent)
     suffix = os.path.splitext(next(iter(files.values()), "any.wav"))[1]
@@ -64,6 +66,8 @@ class PathResolver(NamedTuple):
             path += self.suffix
         if not _ABSOLUTE.match(path):
             path = f"{self.base}/{path}"
+        if path.startswith(SCHEMES):
+            return normalize(path)
         if "/../" in path:
             folder, name = os.path.split(path)
             return os.path.join(_real_folder(folder), name)
@@ -79,7 +83,7 @@ class _Candidate(NamedTuple):
 
     def disagrees_with(self, other: "_Candidate") -> bool:
         both = self.files.keys() & other.files.keys()
-        return not all(Path(self.files[path]).samefile(other.files[path]) for path in both)
+        return not all(_is_same_file(self.files[path], other.files[path]) for path in both)
 
 
 class _ResolverSearch:
@@ -120,7 +124,7 @@ class _ResolverSearch:
         return chosen
 
     def _in_any_subfolder(self, start: Path) -> _Candidate | None:
-        subfolders = islice(filter(os.path.isdir, start.glob("[!.]*")), _MAX_SUBFOLDERS)
+        subfolders = islice(filter(is_dir, start.glob("[!.]*")), _MAX_SUBFOLDERS)
         candidates = (self._try(folder) for folder in sorted(subfolders))
         fitting = [candidate for candidate in candidates if self._share_found(candidate) > 0.5]
         for other in fitting[1:]:
@@ -154,6 +158,10 @@ class _ResolverSearch:
         )
 
 
+def _is_same_file(one: str, other: str) -> bool:
+    return one == other if is_url(one) or is_url(other) else Path(one).samefile(other)
+
+
 def _with_slashes(listed: str) -> str:
     path = listed.replace("\\", "/")
     if path.startswith("file://"):
@@ -168,9 +176,9 @@ class FuzzyFileFinder:
         self._folders: dict[str, tuple[str, dict[str, list[str]]]] = {}
 
     def find(self, path: str) -> str | None:
-        if not os.path.isfile(path):
+        if not is_file(path):
             path = self._match(path)
-        return path if os.path.isfile(path) else None
+        return path if is_file(path) else None
 
     def _match(self, path: str) -> str:
         """Returns the only file or folder that `path` can mean, or else `path` itself."""
@@ -188,13 +196,13 @@ class FuzzyFileFinder:
             ]
             or similar
         )
-        return os.path.join(folder, matches[0]) if len(matches) == 1 else path
+        return str(as_path(folder) / matches[0]) if len(matches) == 1 else path
 
     def _list(self, listed: str) -> tuple[str, dict[str, list[str]]]:
-        folder = listed if os.path.isdir(listed) else self._match(listed)
+        folder = listed if is_dir(listed) else self._match(listed)
         children: dict[str, list[str]] = {}
         with suppress(OSError, ValueError):
-            for name in os.listdir(folder):
+            for name in list_children(folder):
                 children.setdefault(clip_key(name), []).append(name)
         self._folders[listed] = folder, children
         return folder, children

@@ -21,6 +21,7 @@ from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.index.length_columns import holds_lengths
 from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.index.paths import FuzzyFileFinder
+from feeder._io.remote import PARALLEL_REQUESTS, is_url
 from feeder._io.source import BadDataError, stat_file
 
 NOMINAL_TIMING = FrameTiming(16_000, 160)
@@ -54,6 +55,8 @@ def probe_files(
     files = _first_rows(listing.paths, listing)
     rows = np.flatnonzero((files == np.arange(len(files))) & listing.has_file)
     prober = _AudioProber(listing, watcher, earlier)
+    if len(rows) and is_url(listing.paths[rows.item(0)]):
+        workers = max(workers, PARALLEL_REQUESTS)
     for _ in parallel_map(prober.probe_row, rows.data, workers, progress):
         pass
     if not listing.has_file.all():
@@ -132,8 +135,8 @@ class _AudioProber:
             self.corrected_paths[row] = path
             self._watcher.add_folder_of(path)
         # Fixing a file, or finishing its copy, does not change the time of its folder.
-        elif path and len(self.errors) < MAX_WATCHED_BAD_FILES:
-            self._watcher.add(path)
+        elif (path or is_url(listed)) and len(self.errors) < MAX_WATCHED_BAD_FILES:
+            self._watcher.add(listed)
         return self._probe(path or listed, offset, length)
 
     def _probe(self, path: str, offset: int, length: int) -> AudioInfo | str:

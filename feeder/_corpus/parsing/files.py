@@ -13,9 +13,12 @@ from feeder._corpus.entry import CorpusMetadata, Entries, SkippedClip
 from feeder._corpus.file_scanner import FileScanner, ScanResult
 from feeder._corpus.file_watcher import FileWatcher
 from feeder._corpus.parsing.folders import CorpusFolder, walk
-from feeder._corpus.parsing.manifests import find_manifest
+from feeder._corpus.parsing.manifests import find_manifest, matched_manifests
+from feeder._corpus.parsing.path_patterns import match_folders, split_pattern
 from feeder._corpus.settings import CorpusSettings
 from feeder._io import text
+from feeder._io.remote import has_listing
+from feeder._io.source import stat_file
 
 _SAMPLE_FOLDERS = 3
 
@@ -70,6 +73,18 @@ def sharded_format(
     return CorpusFormat(name, recognises, partial(read_shards, shards), settings, shards=shards)
 
 
+def require_path(path: str, setting: str) -> None:
+    remedy = f"Correct the corpus's `{setting}`."
+    try:
+        stat_file(path)
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        if not has_listing(path):
+            remedy += " On a web server, it names a file or a range such as {000..127}."
+        raise DataError(f"{path} does not exist. {remedy}") from None
+    except OSError as error:
+        raise DataError(f"Cannot read {path}: {error.strerror}.") from None
+
+
 class CorpusFiles:
     """Gives a built-in reader the files of a corpus, and watches what it reads for changes."""
 
@@ -77,15 +92,20 @@ class CorpusFiles:
         self, settings: CorpusSettings, watcher: FileWatcher, scanner: FileScanner | None = None
     ) -> None:
         self.settings = settings
-        self.path = Path(settings.path).absolute()
+        self.path, self.pattern = split_pattern(settings.path)
+        """If the `path` setting is a pattern, `path` is the folder in which it starts."""
         self.watcher = watcher
         self.scanner = scanner or FileScanner(watcher)
         self.metadata = CorpusMetadata()
         if settings.encoding is not None:
             text.check_encoding(settings.encoding)
-        for name, path in (("path", settings.path), ("audio_root", settings.audio_root)):
-            if path is not None and not Path(path).exists():
-                raise DataError(f"{path} does not exist. Correct the corpus's `{name}`.")
+        if not self.pattern:
+            require_path(settings.path, "path")
+        if settings.audio_root is not None and has_listing(settings.audio_root):
+            require_path(settings.audio_root, "audio_root")
+        self._matched = match_folders(self.path, self.pattern, watcher) if self.pattern else []
+        self.manifests = matched_manifests(self._matched)
+        """The files that the pattern matches, if they are manifests."""
 
     def lines(self, file: Path | str) -> Iterator[tuple[int, str]]:
         """Yields the number and the text of each line of a manifest that is not blank."""
@@ -98,11 +118,16 @@ class CorpusFiles:
             key, *value = line.split(maxsplit=1)
             yield number, key, "".join(value).strip()
 
-    def folders(self) -> Iterator[CorpusFolder]:
-        """Yields the corpus's folder and all folders below it, in sorted order."""
+    def folders(self, watch: bool = True) -> Iterator[CorpusFolder]:
+        """Yields the corpus's folder and all folders below it, in sorted order.
+
+        With a pattern, they hold only what it matches.
+        """
+        if self.pattern:
+            return iter(self._matched)
         if not self.path.is_dir():
             raise DataError(f"{self.path} is a file, but its `format` is one for folders.")
-        return walk(self.path, self.watcher)
+        return walk(self.path, self.watcher if watch else FileWatcher(self.watcher.cache))
 
     def named_files(self) -> Iterator[CorpusFolder]:
         """Yields the files that `path` names, by folder, until a folder has audio files."""
@@ -126,7 +151,7 @@ class CorpusFiles:
 
     def unpack(self, path: str, pieces: Iterable[bytes]) -> str:
         """Writes `pieces`, the decompressed content of `path`, to the cache. Returns its path."""
-        return self.scanner.unpack(path, os.path.relpath(path, self.path), pieces)
+        return self.scanner.unpack(path, os.path.relpath(path, str(self.path)), pieces)
 
     def has_file(self, pattern: str) -> bool:
         """Tells whether a name in one of the first folders with audio matches `pattern`."""
@@ -135,6 +160,8 @@ class CorpusFiles:
     @cached_property
     def manifest(self) -> Path | None:
         """The file that `path` names, or the one manifest in the folder that it names."""
+        if self.manifests:
+            return self.manifests[0]
         if not self.path.is_dir():
             return self.path
         return find_manifest(self.folders(), self.settings.encoding)

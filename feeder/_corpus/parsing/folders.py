@@ -3,16 +3,18 @@
 import os
 import re
 import unicodedata
-from collections.abc import Container, Iterator
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
 from feeder._codecs.audio import is_audio_name
-from feeder._core.errors import DataError
+from feeder._core.errors import DataError, StorageUnavailableError
 from feeder._corpus.entry import ClipEntry, SkippedClip
 from feeder._corpus.file_watcher import FileWatcher
+from feeder._io.remote import is_url
 from feeder._io.text import MAX_LINE_CHARACTERS, read_document
+from feeder._io.urls import list_children
 
 _SYSTEM_FOLDERS = frozenset({"__MACOSX", "@eaDir", "lost+found", "$RECYCLE.BIN"})
 
@@ -26,10 +28,16 @@ class CorpusFolder:
     """The folder's path below the corpus's folder, as a tuple of names."""
     files: list[str]
     """The file names, sorted."""
+    unmatched: Sequence[str] = ()
+    """The files that a pattern in `path` leaves out. Only `find` sees them."""
 
     @cached_property
     def audio(self) -> list[str]:
         return [name for name in self.files if is_audio_name(name)]
+
+    def path_of(self, name: str) -> str:
+        """Like `str(self.path / name)`, which is too slow to call for each clip."""
+        return f"{self._prefix}{name}"
 
     def find(self, *names: str) -> Path | None:
         """Returns the path of the first of `names` that exists here, in any letter case."""
@@ -64,27 +72,35 @@ class CorpusFolder:
         speaker: str = "",
     ) -> ClipEntry | SkippedClip:
         """Makes the entry for the audio file `name`, with the text of the file `transcript`."""
-        path = f"{self.path}{os.sep}{name}"
+        path = self.path_of(name)
         try:
             text = read_document(transcript, encoding, MAX_LINE_CHARACTERS) if transcript else ""
+        except StorageUnavailableError:
+            raise
         except DataError as error:
             return SkippedClip(path, 0, str(error))
         id = id or "/".join((*self.parts, name))
         return ClipEntry(file=path, audio=path, id=id, text=one_line(text), speaker=speaker)
 
     @cached_property
+    def _prefix(self) -> str:
+        return f"{self.path}{'/' if is_url(self.path) else os.sep}"
+
+    @cached_property
     def _names(self) -> frozenset[str]:
-        return frozenset(self.files)
+        return frozenset((*self.unmatched, *self.files))
 
     @cached_property
     def _by_lower_case(self) -> dict[str, str]:
-        return {name.lower(): name for name in self.files if not is_audio_name(name)}
+        return {name.lower(): name for name in sorted(self._names) if not is_audio_name(name)}
 
 
 def walk(root: Path, watcher: FileWatcher) -> Iterator[CorpusFolder]:
     """Yields each folder before its subfolders. Follows links once, and skips hidden names."""
     visited = {watcher.cache}
     pending: list[tuple[str, ...]] = [()]
+    if is_url(root):
+        watcher.add_tree(root)
     while pending:
         parts = pending.pop()
         path = root.joinpath(*parts)
@@ -92,9 +108,10 @@ def walk(root: Path, watcher: FileWatcher) -> Iterator[CorpusFolder]:
             continue
         visited.add(real)
         watcher.add(path)
-        folders, files = _list_children(path)
-        yield CorpusFolder(path, parts, sorted(files))
-        pending += [(*parts, name) for name in sorted(folders, reverse=True)]
+        children = visible_children(path)
+        names = sorted(children)
+        yield CorpusFolder(path, parts, [name for name in names if not children[name]])
+        pending += [(*parts, name) for name in reversed(names) if children[name]]
 
 
 def stem(name: str) -> str:
@@ -117,21 +134,14 @@ def one_line(text: str) -> str:
     return " ".join(filter(None, map(str.strip, text.splitlines()))) if "\n" in text else text
 
 
-def _list_children(path: Path) -> tuple[list[str], list[str]]:
-    folders: list[str] = []
-    files: list[str] = []
+def visible_children(folder: Path) -> dict[str, bool]:
+    """Maps each name in `folder` that is not hidden to whether it is a folder."""
     try:
-        with os.scandir(path) as children:
-            for child in children:
-                if not child.name.startswith(".") and child.name not in _SYSTEM_FOLDERS:
-                    (folders if _is_folder(child) else files).append(child.name)
+        children = list_children(folder)
     except OSError as error:
-        raise DataError(f"Cannot list the folder {path}: {error.strerror}.") from error
-    return folders, files
-
-
-def _is_folder(child: os.DirEntry[str]) -> bool:
-    try:
-        return child.is_dir()
-    except OSError:  # for example, a link that points to itself
-        return False
+        raise DataError(f"Cannot list the folder {folder}: {error.strerror}.") from error
+    return {
+        name: is_folder
+        for name, is_folder in children.items()
+        if not name.startswith(".") and name not in _SYSTEM_FOLDERS
+    }

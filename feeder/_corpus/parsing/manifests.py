@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from feeder._codecs.audio import SUFFIXES
-from feeder._core.errors import DataError
+from feeder._core.errors import DataError, StorageUnavailableError
 from feeder._corpus.parsing.folders import CorpusFolder, stem
 from feeder._io.text import read_opening
 
@@ -68,6 +68,13 @@ def text_files(folder: CorpusFolder) -> list[Path]:
     return [folder.path / name for name in names[:_MAX_CANDIDATES]]
 
 
+def matched_manifests(folders: Sequence[CorpusFolder]) -> list[Path]:
+    """Returns the files that a pattern matched, if all of them are named like manifests."""
+    if not all(_MANIFEST_NAME.fullmatch(name) for folder in folders for name in folder.files):
+        return []
+    return [folder.path / name for folder in folders for name in folder.files]
+
+
 def _find_in_subfolders(folders: Iterator[CorpusFolder]) -> Path | None:
     """Finds a manifest such as Hugging Face's `train/metadata.csv`, if there is no other split."""
     manifest = None
@@ -96,5 +103,7 @@ def try_read_opening(path: Path, encoding: str | None) -> str:
     """Returns the beginning of a text file, or an empty string for anything else."""
     try:
         return read_opening(path, encoding) if path.is_file() else ""
+    except StorageUnavailableError:
+        raise
     except DataError:
         return ""

@@ -1,6 +1,5 @@
 """Reads delimited files: lists, CSV and TSV, with or without a header."""
 
-import os
 import re
 from collections.abc import Iterator, Sequence
 from itertools import dropwhile, islice
@@ -14,6 +13,7 @@ from feeder._corpus.parsing.cells import Line, TableRow
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.parsing.manifests import AUDIO_SUFFIX
 from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, parse_columns_setting, role_of
+from feeder._io.urls import is_dir, join
 
 _SAMPLE_LINES = 1000
 _MAX_TITLE_LINES = 30
@@ -179,11 +179,11 @@ class DelimitedFile:
         if not is_folder or not all(_PATH_AND_SAMPLES.search(text) for _, text in rest):
             return None
         self._header_line = number
-        return self._file.parent / first.strip()
+        return join(self._file.parent, first.strip())
 
     def _usable_root(self) -> Path | None:
         """Returns the list's own folder, unless it does not exist here or `audio_root` is set."""
-        is_here = self._root and os.path.isdir(self._root)  # noqa: PTH112 (it never raises)
+        is_here = self._root and is_dir(self._root)
         return self._root if is_here and not self._corpus.settings.audio_root else None
 
     def _lines(self) -> Iterator[Line]:

@@ -13,6 +13,7 @@ from feeder._config.recipes import read_toml
 from feeder._core.errors import DataError, SettingsError
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.settings import CorpusSettings
+from feeder._io.remote import is_url
 from feeder._stream.catalog import ProgressDisplay, StreamCatalog
 from feeder._stream.id_tables import table_to_json
 from feeder._stream.stream import Vocabulary
@@ -153,6 +154,8 @@ def _corpus_table(settings: CorpusSettings, format_path: Callable[[str], str]) -
 
 
 def _format_path(path: str, folder: Path, relative: bool) -> str:
+    if is_url(path):
+        return path
     result = Path(path)
     same_drive = result.anchor == folder.anchor
     if result.is_relative_to(folder) or (relative and same_drive):

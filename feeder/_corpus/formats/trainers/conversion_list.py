@@ -14,6 +14,7 @@ from feeder._corpus.entry import ClipEntry, Entries, FrameTiming, SkippedClip
 from feeder._corpus.formats.trainers.pattern_files import Pattern, load_metadata, load_pattern
 from feeder._corpus.formats.trainers.tsv import ColumnParsers, listed_file, read_rows, whole_number
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._io.urls import as_path
 
 _DEFAULT_TIMING = FrameTiming(24_000, 256)
 _FRAME_ARRAYS = ("mel", "pitch")
@@ -37,7 +38,7 @@ def read(corpus: CorpusFiles) -> Entries:
     paths = sorted({row[1]["pattern"] for row in rows if not isinstance(row, SkippedClip)})
     found = corpus.scan(paths, load_pattern, Pattern, "conversion-1")
     patterns = dict(zip(paths, found, strict=True))
-    timing = _timing(corpus, {Path(path).parent for path in paths})
+    timing = _timing(corpus, {as_path(path).parent for path in paths})
     corpus.metadata.sample_rate = timing.sample_rate
     corpus.metadata.timing |= dict.fromkeys(_FRAME_ARRAYS, timing)
     for row in rows:
