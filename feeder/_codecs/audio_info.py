@@ -11,6 +11,7 @@ MAX_RECORDING_SECONDS = 24 * 3600
 MAX_SAMPLES_PER_READ = 1 << 28  # over all channels; 1 GiB as float32
 MAX_SAMPLE_RATE = 768_000
 MAX_CHANNELS = 255
+TOO_LONG = f"longer than {MAX_RECORDING_SECONDS // 3600} hours; split the file"
 
 # Codec ids have three bytes. Snapshots store them, so their values must never change.
 # The ids of uncompressed samples are spelt like NumPy dtypes, such as b"<i2".
@@ -70,4 +71,4 @@ AUDIO_INFO_DTYPE = np.dtype(
 
 def check_length(frames: int, sample_rate: int) -> None:
     if frames > MAX_RECORDING_SECONDS * sample_rate:
-        raise BadDataError(f"longer than {MAX_RECORDING_SECONDS // 3600} hours; split the file")
+        raise BadDataError(TOO_LONG)

@@ -6,6 +6,7 @@ import hashlib
 import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple, overload
 
@@ -16,6 +17,10 @@ from feeder._core.arrays import Arrays
 
 # Lets file names that are not UTF-8 survive the round trip.
 _UNICODE_ERRORS = "surrogateescape"
+
+
+def encode(string: str) -> bytes:
+    return string.encode("utf-8", _UNICODE_ERRORS)
 
 
 class StringColumn(Sequence[str]):
@@ -46,14 +51,6 @@ class StringColumn(Sequence[str]):
 
     def to_arrays(self, name: str) -> Arrays:
         return {f"{name}.data": self.data, f"{name}.offsets": self.offsets}
-
-    def select(self, keep: NDArray[np.bool_]) -> StringColumn:
-        """The rows where `keep` is true."""
-        if keep.all():
-            return self
-        sizes = np.diff(self.offsets)
-        offsets = np.concatenate(([0], np.cumsum(sizes[keep])), dtype=np.int64)
-        return StringColumn(self.data[np.repeat(keep, sizes)], offsets)
 
     def __len__(self) -> int:
         return len(self._starts)
@@ -118,14 +115,6 @@ class CategoryColumn(NamedTuple):
     def name_of(self, row: int) -> str:
         return self.names[self.codes.item(row)]
 
-    def select(self, keep: NDArray[np.bool_]) -> CategoryColumn:
-        """The rows where `keep` is true, with only the names that those use."""
-        codes = self.codes[keep]
-        used = np.bincount(codes, minlength=len(self.names)) > 0
-        return CategoryColumn(
-            (np.cumsum(used) - 1).astype(np.int32)[codes], self.names.select(used)
-        )
-
 
 class CategoryColumnBuilder:
     """Builds a `CategoryColumn`, row by row."""
@@ -154,8 +143,12 @@ class PathColumn:
     def __getitem__(self, row: int) -> str:
         return self.folders.names[self._codes[row]] + self.names[row]
 
+    def __iter__(self) -> Iterator[str]:
+        folder_of = lru_cache(maxsize=1)(self.folders.names.__getitem__)
+        return map(str.__add__, map(folder_of, self._codes), self.names)
 
-def split_paths(paths: StringColumn, prefix: str = "") -> Arrays:
+
+def split_paths(paths: Iterable[str], prefix: str = "") -> Arrays:
     """Make the arrays of a `PathColumn`. Folders are long and few, so each is stored only once."""
     folders, names = CategoryColumnBuilder(), StringColumnBuilder()
     for path in paths:

@@ -26,7 +26,7 @@ class ClipEntry(msgspec.Struct, kw_only=True):
     block: CompressedBlock | None = None
     """The compressed block that holds the audio. `member` is then a range of its positions."""
     header: AudioHeader | None = None
-    """The audio's header, if the reader has probed it already."""
+    """For audio in a `Shard`'s own files: its header, as probed or from `audio.stated_header`."""
     id: str = ""
     text: str = ""
     speaker: str = ""

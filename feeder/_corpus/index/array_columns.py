@@ -5,9 +5,12 @@ import os
 import struct
 import zlib
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any, NamedTuple, get_args
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -20,8 +23,9 @@ from feeder._codecs.array_refs import (
     served_dtype,
 )
 from feeder._core.arrays import Arrays
-from feeder._corpus.columns import StringColumn, split_paths
+from feeder._corpus.columns import StringColumn, encode, split_paths
 from feeder._corpus.entry import CorpusMetadata
+from feeder._corpus.index.large_arrays import ArrayJoiner, RowSelection, StringJoiner
 from feeder._io.source import Stamp
 
 MAX_INNER_AXES = 3
@@ -44,6 +48,7 @@ ARRAY_LOCATION_DTYPE = np.dtype(
 )
 """The same record, for work on all rows at once."""
 
+_INLINE_ALIGNMENT = 8  # the size of the largest number
 _DTYPE_CODES = {dtype: code for code, dtype in enumerate(DTYPES)}
 
 
@@ -72,8 +77,24 @@ class ArrayColumns(NamedTuple):
     """[files, 2]: each file's size and modification time."""
 
 
+class _PackedColumn(msgspec.Struct):
+    locations: memoryview
+    integers: memoryview
+    """For each clip, as int64: its row, length, checksum and shape code."""
+    inner_shapes: list[tuple[int, ...]]
+    inline: memoryview
+
+
+class PackedArrays(msgspec.Struct):
+    """The `ArrayColumns` of one part of a corpus, as bytes."""
+
+    columns: dict[str, _PackedColumn]
+    paths: list[bytes]
+    stamps: memoryview
+
+
 class ArrayColumnsBuilder:
-    """Builds `ArrayColumns` from the array references of one clip after another."""
+    """Builds `PackedArrays` from the array references of one clip after another."""
 
     def __init__(self, stamp: Callable[[str], Stamp]) -> None:
         """`stamp` gives the size and time that a file had before it was scanned."""
@@ -98,10 +119,10 @@ class ArrayColumnsBuilder:
                 self._columns[name] = _ArrayColumnBuilder()
             self._columns[name].append(row, ref, self._files[ref.path] if ref.path else INLINE)
 
-    def finish(self) -> ArrayColumns:
-        columns = {name: self._columns[name].finish() for name in sorted(self._columns)}
-        stamps = np.frombuffer(self._stamps, np.int64).reshape(-1, 2)
-        return ArrayColumns(columns, StringColumn.of(self._files), stamps)
+    def pack(self) -> PackedArrays:
+        columns = {name: column.pack() for name, column in self._columns.items()}
+        stamps = memoryview(self._stamps.tobytes())
+        return PackedArrays(columns, list(map(encode, self._files)), stamps)
 
     def _check_bounds(self, ref: ArrayRef) -> str | None:
         """Check that the array fits in its file. A file that is new also gets its number here."""
@@ -162,10 +183,64 @@ class _ArrayColumnBuilder:
         shape_code = self._shapes.setdefault(tuple(ref.shape[:-1]), len(self._shapes))
         self._integers.extend((row, ref.shape[-1], checksum, shape_code))
 
+    def pack(self) -> _PackedColumn:
+        return _PackedColumn(
+            memoryview(self._locations),
+            memoryview(self._integers.tobytes()),
+            [tuple(map(int, shape)) for shape in self._shapes],
+            memoryview(self._inline),
+        )
+
+
+class ArrayColumnsJoiner:
+    """Joins the `PackedArrays` of a corpus's parts. A file that several use is listed for each."""
+
+    def __init__(self, folder: Path) -> None:
+        self._columns: dict[str, _ArrayColumnJoiner] = defaultdict(
+            lambda: _ArrayColumnJoiner(folder)
+        )
+        self._paths = StringJoiner(folder)
+        self._stamps = ArrayJoiner((np.int64, 2), folder)
+
+    def __len__(self) -> int:
+        return len(self._columns)
+
+    def append(self, part: PackedArrays, first_row: int) -> None:
+        for name, column in part.columns.items():
+            self._columns[name].append(column, first_row, len(self._stamps))
+        if part.paths:
+            self._paths.extend(part.paths)
+            self._stamps.append(part.stamps)
+
+    def finish(self) -> ArrayColumns:
+        columns = {name: self._columns[name].finish() for name in sorted(self._columns)}
+        return ArrayColumns(columns, self._paths.finish(), self._stamps.finish())
+
+
+class _ArrayColumnJoiner:
+    def __init__(self, folder: Path) -> None:
+        self._locations = ArrayJoiner(ARRAY_LOCATION_DTYPE, folder)
+        self._integers = ArrayJoiner((np.int64, 4), folder)
+        self._inline = ArrayJoiner(np.uint8, folder)
+        self._shapes: dict[tuple[int, ...], int] = {}
+
+    def append(self, part: _PackedColumn, first_row: int, first_file: int) -> None:
+        self._inline.append(bytes(-len(self._inline) % _INLINE_ALIGNMENT))
+        locations = np.frombuffer(part.locations, ARRAY_LOCATION_DTYPE).copy()
+        is_inline = locations["file"] == INLINE
+        locations["offset"][is_inline] += len(self._inline)
+        locations["file"][~is_inline] += first_file
+        integers = np.frombuffer(part.integers, np.int64).reshape(-1, 4).copy()
+        integers[:, 0] += first_row
+        codes = [self._shapes.setdefault(shape, len(self._shapes)) for shape in part.inner_shapes]
+        integers[:, 3] = np.take(codes, integers[:, 3])
+        self._locations.append(locations)
+        self._integers.append(integers)
+        self._inline.append(part.inline)
+
     def finish(self) -> ArrayColumn:
-        rows, lengths, checksums, codes = np.frombuffer(self._integers, np.int64).reshape(-1, 4).T
-        locations = np.frombuffer(self._locations, ARRAY_LOCATION_DTYPE)
-        inline = np.frombuffer(self._inline, np.uint8)
+        rows, lengths, checksums, codes = self._integers.finish().T
+        locations, inline = self._locations.finish(), self._inline.finish()
         return ArrayColumn(rows, locations, lengths, checksums, codes, list(self._shapes), inline)
 
 
@@ -192,7 +267,7 @@ def lengths_of(column: ArrayColumn, rows: int) -> NDArray[np.int64]:
 
 
 def to_index_columns(
-    arrays: ArrayColumns, corpus: CorpusMetadata, keep: NDArray[np.bool_]
+    arrays: ArrayColumns, corpus: CorpusMetadata, keep: NDArray[np.bool_], folder: Path
 ) -> tuple[dict[str, Any], Arrays, Arrays]:
     """Convert the rows in `keep` for the index.
 
@@ -206,7 +281,9 @@ def to_index_columns(
         kept = keep[column.rows]
         if not kept.any():
             continue
-        locations = np.zeros(len(keep), ARRAY_LOCATION_DTYPE)
+        zeros = ArrayJoiner(ARRAY_LOCATION_DTYPE, folder)
+        zeros.pad(len(keep), 0)
+        locations = zeros.finish()
         locations["file"] = INLINE
         locations[column.rows] = column.locations
         checksums = np.zeros(len(keep), np.uint32)
@@ -222,7 +299,9 @@ def to_index_columns(
         }
         hashed[f"arrays.{name}.lengths"] = lengths_of(column, len(keep))[keep]
         hashed[f"arrays.{name}.checksums"] = checksums[keep]
-        unhashed[f"arrays.{name}.places"] = locations[keep].view(np.uint8)
+        unhashed[f"arrays.{name}.places"] = (
+            RowSelection(keep, folder).numbers(locations).view(np.uint8)
+        )
         unhashed[f"arrays.{name}.inline"] = column.inline
     if metadata:
         unhashed |= split_paths(arrays.paths, "array_files.")

@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from feeder._codecs.array_refs import AUDIO
 from feeder._core.arrays import Arrays
 from feeder._core.errors import DataError
-from feeder._corpus.columns import StringColumn, name_hashes, split_paths
+from feeder._corpus.columns import StringColumn, name_hashes
 from feeder._corpus.entry import FrameTiming, SkippedClip
 from feeder._corpus.index.array_columns import lengths_of, mismatched_shapes, to_index_columns
+from feeder._corpus.index.large_arrays import RowSelection, find_repeats, row_blocks
 from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.index.probing import ProbeResults
 from feeder._corpus.index.sample_range import apply_sample_range
@@ -42,7 +43,8 @@ def build_index_arrays(
     if not listing.metadata.repeats_audio:
         rows.drop_duplicate_audio(starts, frames)
     ids = _clip_ids(listing, probes, starts, frames, rows.keep)
-    rows.drop_duplicate_ids(ids)
+    id_hashes = listing.id_hashes if ids is listing.ids else name_hashes(ids)
+    rows.drop_duplicate_ids(ids, id_hashes)
     if settings.start_sample or settings.stop_sample:
         starts, frames = starts + settings.start_sample, rows.cut_clips(settings, frames)
     keep, skipped = rows.keep, rows.skipped_clips()
@@ -51,23 +53,26 @@ def build_index_arrays(
             raise _no_usable_clips_error(as_path(settings.path).absolute(), skipped)
         has_audio = True  # so that no field rejects the empty corpus
 
-    ids = ids.select(keep)
+    kept = RowSelection(keep, listing.folder)
+    channels = np.where(probes.channels > 1, listing.channels.astype(np.int16), np.int16(-1))
     arrays: Arrays = {
-        **ids.to_arrays("ids"),
-        **listing.texts.select(keep).to_arrays("texts"),
-        **listing.speakers.select(keep).to_arrays("speakers"),
-        **listing.languages.select(keep).to_arrays("languages"),
-        "starts": starts[keep],
-        "frames": frames[keep],
-        "sample_rates": probes.sample_rates[keep].astype(np.int32),
-        "channels": np.where(probes.channels > 1, listing.channels, -1)[keep].astype(np.int16),
+        **kept.strings(ids).to_arrays("ids"),
+        **kept.strings(listing.texts).to_arrays("texts"),
+        **kept.categories(listing.speakers).to_arrays("speakers"),
+        **kept.categories(listing.languages).to_arrays("languages"),
+        "starts": kept.numbers(starts),
+        "frames": kept.numbers(frames),
+        "sample_rates": kept.numbers(probes.sample_rates),
+        "channels": kept.numbers(channels),
     }
     extras = []
     for name, column in listing.extras.items():
-        if len((column := column.select(keep)).data):
+        if len((column := kept.strings(column)).data):
             extras.append(name)
             arrays |= column.to_arrays(f"extras.{name}")
-    array_metadata, hashed, unhashed = to_index_columns(listing.arrays, listing.metadata, keep)
+    array_metadata, hashed, unhashed = to_index_columns(
+        listing.arrays, listing.metadata, keep, listing.folder
+    )
     arrays |= hashed
     metadata = {
         "arrays": array_metadata,
@@ -81,13 +86,14 @@ def build_index_arrays(
 
     # These columns do not affect batches, so they are not part of the digest.
     arrays |= {
-        "id_hashes": name_hashes(ids),
-        "layouts": probes.audio_infos[keep],
-        **({"blocks": listing.blocks[keep]} if len(listing.blocks) else {}),
+        "id_hashes": kept.numbers(id_hashes),
+        "layouts": kept.numbers(probes.audio_infos),
+        **({"blocks": kept.numbers(listing.blocks)} if len(listing.blocks) else {}),
         **unhashed,
-        **split_paths(probes.paths.select(keep)),
-        **listing.manifests.select(keep).to_arrays("manifests"),
-        "lines": listing.lines[keep].astype(np.uint32),
+        **kept.categories(probes.paths.folders).to_arrays("folders"),
+        **kept.strings(probes.paths.names).to_arrays("names"),
+        **kept.categories(listing.manifests).to_arrays("manifests"),
+        "lines": kept.numbers(listing.lines),
         **StringColumn.of(each.file for each in skipped).to_arrays("skipped.files"),
         "skipped.lines": np.array([each.line for each in skipped], np.int64),
         **StringColumn.of(each.cause for each in skipped).to_arrays("skipped.causes"),
@@ -170,34 +176,44 @@ class _RowFilter:
 
     def resolve_spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
         """Convert times to a first frame and a frame count, and drop spans outside the audio."""
-        listing, probes = self._listing, self._probes
-        rates, totals = probes.sample_rates, probes.frames
+        files, totals = self._probes.files, self._probes.frames
         # A duration alone only restates the file's length, unless other rows cut the same file.
-        is_cut = np.isin(probes.files, probes.files[~np.isnan(listing.starts)])
-        begins = np.nan_to_num(listing.starts)
-        ends = np.where(is_cut, begins + listing.durations, np.nan)
+        is_cut = np.zeros(len(files), bool)
+        is_cut[files[~np.isnan(self._listing.starts)]] = True
+        starts = np.zeros(len(files), np.int64)
+        if not is_cut.any():
+            return starts, totals
+        frames = np.empty_like(starts)
+        for block in row_blocks(len(files)):
+            starts[block], frames[block] = self._resolve_block(block, is_cut[files[block]])
+        return starts, frames
+
+    def _resolve_block(
+        self, block: slice, is_cut: NDArray[np.bool_]
+    ) -> tuple[NDArray[np.float64], NDArray[np.float64]]:
+        rates, totals = self._probes.sample_rates[block], self._probes.frames[block]
+        begins = np.nan_to_num(self._listing.starts[block])
+        ends = np.where(is_cut, begins + self._listing.durations[block], np.nan)
         starts = np.clip(np.rint(begins * rates), 0, totals)
         stops = np.fmin(np.rint(ends * rates), totals)
         seconds = totals / np.maximum(rates, 1)
         outside = (begins < 0) | (ends > seconds + MAX_OVERSHOOT_SECONDS) | (begins >= seconds)
-        for row in self._kept_rows(outside | (stops <= starts)):
-            end = seconds[row] if np.isnan(ends[row]) else ends[row]
-            cause = f"is outside the {seconds[row]:g} s of audio" if outside[row] else "is empty"
-            self._drop(row, f"the span from {begins[row]:g} to {end:g} s {cause}")
-        return starts.astype(np.int64), np.maximum(stops - starts, 0).astype(np.int64)
+        for at in np.flatnonzero((outside | (stops <= starts)) & self.keep[block]).tolist():
+            end = seconds[at] if np.isnan(ends[at]) else ends[at]
+            cause = f"is outside the {seconds[at]:g} s of audio" if outside[at] else "is empty"
+            self._drop(block.start + at, f"the span from {begins[at]:g} to {end:g} s {cause}")
+        return starts, np.maximum(stops - starts, 0)
 
     def drop_duplicate_audio(self, starts: NDArray[np.int64], frames: NDArray[np.int64]) -> None:
         files = self._probes.files
-        spans = np.column_stack((files, starts, frames, self._listing.channels))
-        first: dict[bytes, int] = {}
-        for row in self._kept_rows(np.bincount(files)[files] > 1):
-            if (earlier := first.setdefault(spans[row].tobytes(), row)) != row:
-                self._drop(row, f"duplicate audio: {self._describe(earlier)} has it already")
+        is_shared = self.keep & (np.bincount(files) > 1)[files]
+        repeats = find_repeats(is_shared, files, starts, frames, self._listing.channels)
+        for row, earlier in zip(*(each.data for each in repeats), strict=True):
+            self._drop(row, f"duplicate audio: {self._describe(earlier)} has it already")
 
-    def drop_duplicate_ids(self, ids: StringColumn) -> None:
-        _, groups, counts = np.unique(name_hashes(ids), return_inverse=True, return_counts=True)
+    def drop_duplicate_ids(self, ids: StringColumn, hashes: NDArray[np.uint64]) -> None:
         first: dict[str, int] = {}
-        for row in self._kept_rows(counts[groups] > 1):
+        for row in np.union1d(*find_repeats(self.keep, hashes)).data:
             if (earlier := first.setdefault(ids[row], row)) != row:
                 self._drop(row, f"duplicate id: {self._describe(earlier)} has {ids[row]} already")
 
@@ -221,7 +237,7 @@ class _RowFilter:
         return rows
 
     def _drop(self, row: int, cause: str) -> None:
-        in_archive = self._listing.members[row, 0] > 0
+        in_archive = self._probes.offsets[row] > 0
         self._causes[row] = f"{cause}: {self._listing.ids[row]}" if in_archive else cause
         self.keep[row] = False
 
@@ -263,7 +279,7 @@ def _digest(arrays: Arrays) -> str:
     digest = hashlib.sha256()
     for name, array in arrays.items():
         digest.update(f"{name}\0{array.nbytes}\0".encode())
-        digest.update(array.data)
+        digest.update(np.ascontiguousarray(array).data)
     return digest.hexdigest()[:32]
 
 

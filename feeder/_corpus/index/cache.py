@@ -11,6 +11,7 @@ import hashlib
 import json
 import shutil
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 import msgspec
@@ -26,8 +27,11 @@ from feeder._corpus.formats.user import user_format
 from feeder._corpus.index import build
 from feeder._corpus.index.array_reader import ArrayFiles
 from feeder._corpus.index.index import CorpusIndex
-from feeder._corpus.index.listing import build_listing
+from feeder._corpus.index.listing import join_parts
+from feeder._corpus.index.parts import pack_entries
 from feeder._corpus.index.probing import clear_length_columns, probe_files
+from feeder._corpus.index.shard_workers import run_locally
+from feeder._corpus.index.shards import ShardRunner, shard_parts
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.cache_files import load_arrays, locked, save_arrays, write_atomically
@@ -57,11 +61,13 @@ def open_index(
     workers: int,
     progress: Progress | None = None,
     verify: bool = False,
+    run_shards: ShardRunner | None = None,
 ) -> CorpusIndex:
     """Returns the corpus's current index, and builds it first if the corpus has changed.
 
     Changes are detected from manifests and folders, or with `verify` from every file. While files
-    are scanned, `progress` is called in this thread with (done, total).
+    are scanned, `progress` is called in this thread with (done, total). `run_shards` indexes
+    shards elsewhere than on this host.
     """
     cache_folder = _cache_folder(settings, cache)
     reader_version = user_format(settings).version if settings.has_user_reader else None
@@ -74,7 +80,8 @@ def open_index(
         index = _open_current(cache_folder, settings)
         if not verify and index and _is_fresh(index, reader_version):
             return index
-        return _rebuild(corpus, cache_folder, index, workers, progress)
+        run_shards = run_shards or partial(run_locally, workers)
+        return _rebuild(corpus, cache_folder, index, workers, progress, run_shards)
 
 
 def open_snapshot(settings: CorpusSettings, cache: Path, digest: str) -> CorpusIndex | None:
@@ -140,9 +147,14 @@ def _rebuild(
     earlier: CorpusIndex | None,
     workers: int,
     progress: Progress | None,
+    run_shards: ShardRunner,
 ) -> CorpusIndex:
     chosen = choose_format(corpus)
-    listing = build_listing(chosen.read(corpus), corpus)
+    if chosen.shards:
+        parts = shard_parts(list(chosen.shards(corpus)), corpus, run_shards, progress)
+    else:
+        parts = pack_entries(chosen.read(corpus), corpus)
+    listing = join_parts(parts, corpus, cache_folder)
     probes = probe_files(listing, corpus.watcher, earlier, workers, progress)
     if chosen.has_manifest and not corpus.settings.columns:
         clear_length_columns(listing, probes, corpus.settings.speaker)

@@ -6,6 +6,7 @@ In `a.wav|2000|Go on.`, the number may be speaker 2000, or two seconds. Only the
 from collections.abc import Callable
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints
 
@@ -14,7 +15,9 @@ _UNITS_PER_SECOND = (1000, 8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 _MIN_DISTINCT_VALUES = 20  # with fewer, a correlation means little
 
 
-def holds_lengths(cell_of: Callable[[int], str], frames: Ints, sample_rates: Ints) -> bool:
+def holds_lengths(
+    cell_of: Callable[[int], str], frames: Ints, sample_rates: NDArray[np.int32]
+) -> bool:
     """Whether a column's cells are whole numbers that follow the lengths of the audio."""
     rows = np.flatnonzero(frames > 0)[:_ROWS_TO_CHECK]
     cells = list(map(cell_of, rows.tolist()))

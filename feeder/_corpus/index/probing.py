@@ -4,6 +4,7 @@ Audio files are probed in parallel, each once. For an entry without one, the len
 arrays or from what the corpus states.
 """
 
+from bisect import bisect_left
 from typing import NamedTuple
 
 import numpy as np
@@ -11,35 +12,48 @@ from numpy.typing import NDArray
 
 from feeder._codecs import audio
 from feeder._codecs.array_refs import AUDIO, MEL
-from feeder._codecs.audio_info import PACKED_AUDIO_INFO, AudioInfo, check_length
+from feeder._codecs.audio_info import (
+    AUDIO_INFO_DTYPE,
+    MAX_RECORDING_SECONDS,
+    PACKED_AUDIO_INFO,
+    TOO_LONG,
+    AudioInfo,
+)
 from feeder._core.parallel import Progress, parallel_map
-from feeder._corpus.columns import CategoryColumn, StringColumn
+from feeder._corpus.columns import CategoryColumn, PathColumn, StringColumn, split_paths
 from feeder._corpus.entry import FrameTiming
 from feeder._corpus.file_watcher import MAX_WATCHED_BAD_FILES, FileWatcher
 from feeder._corpus.index.array_columns import lengths_of
 from feeder._corpus.index.index import CorpusIndex
+from feeder._corpus.index.large_arrays import find_repeats, row_blocks
 from feeder._corpus.index.length_columns import holds_lengths
 from feeder._corpus.index.listing import CorpusListing
+from feeder._corpus.index.parts import path_hashes
 from feeder._corpus.index.paths import FuzzyFileFinder
+from feeder._io.failures import is_passing, read_error
 from feeder._io.remote import PARALLEL_REQUESTS, is_url
 from feeder._io.source import BadDataError, stat_file
 
 NOMINAL_TIMING = FrameTiming(16_000, 160)
 """The timing of arrays that state none, so that batches can be planned: 100 frames a second."""
 
+# Looking up an earlier index costs about this share of a probe, for each of its rows.
+_LOOK_UP_COST = 0.02
+
 
 class ProbeResults(NamedTuple):
     """The audio info, or the error, that probing found for each row of a corpus listing."""
 
-    paths: StringColumn
+    paths: PathColumn
     """The paths as they are spelt on disk, which may differ from the manifest."""
     files: NDArray[np.int64]
     """For each row, the first row that has the same audio file."""
     audio_infos: NDArray[np.uint8]
     """[rows, bytes]: each row's `PACKED_AUDIO_INFO`."""
+    offsets: NDArray[np.int64]
     frames: NDArray[np.int64]
-    sample_rates: NDArray[np.int64]
-    channels: NDArray[np.int64]
+    sample_rates: NDArray[np.int32]
+    channels: NDArray[np.uint8]
     errors: dict[int, str]
     """The reason, for each row whose audio is unusable."""
 
@@ -51,82 +65,67 @@ def probe_files(
     workers: int,
     progress: Progress | None,
 ) -> ProbeResults:
-    """Probe every audio file, except those that are unchanged since the `earlier` index."""
-    files = _first_rows(listing.paths, listing)
-    rows = np.flatnonzero((files == np.arange(len(files))) & listing.has_file)
-    prober = _AudioProber(listing, watcher, earlier)
+    """Probe every audio file that has no header yet, unless the `earlier` index still knows it."""
+    packed = np.require(listing.audio_infos, requirements=["C", "W"])
+    infos = packed.reshape(-1).view(AUDIO_INFO_DTYPE)
+    files = _first_rows(listing, listing.path_hashes, infos["offset"])
+    is_first = files == np.arange(len(files))
+    rows = np.flatnonzero(is_first & listing.has_file & (infos["sample_rate"] == 0))
+    is_worth_it = earlier and len(rows) > _LOOK_UP_COST * len(earlier)
+    prober = _AudioProber(listing.paths, infos, watcher, earlier if is_worth_it else None)
     if len(rows) and is_url(listing.paths[rows.item(0)]):
         workers = max(workers, PARALLEL_REQUESTS)
     for _ in parallel_map(prober.probe_row, rows.data, workers, progress):
         pass
+    errors = prober.errors
     if not listing.has_file.all():
-        prober.fill_rows_without_files()
+        errors |= _fill_rows_without_files(listing, infos)
 
-    failed = np.flatnonzero(np.isin(files, list(prober.errors))).tolist()
-    errors = {row: prober.errors[files.item(row)] for row in failed}
-    audio_infos, dimensions, paths = (
-        prober.audio_infos[files],
-        prober.dimensions[files],
-        listing.paths,
-    )
+    for block in row_blocks(0 if is_first.all() else len(files)):
+        packed[block] = packed[files[block]]
+    has_failed = np.zeros(len(files), bool)
+    has_failed[list(errors)] = True
+    errors = {row: errors[files.item(row)] for row in np.flatnonzero(has_failed[files]).tolist()}
+    paths = listing.paths
     if prober.corrected_paths:
-        paths = StringColumn.of(map(prober.corrected_paths.get, files.tolist(), listing.paths))
-        files = _first_rows(paths, listing)
-    return ProbeResults(
-        paths, files, audio_infos, dimensions[:, 0], dimensions[:, 1], dimensions[:, 2], errors
-    )
+        paths = PathColumn(split_paths(map(prober.corrected_paths.get, files.data, paths)))
+        files = _first_rows(listing, path_hashes(paths), infos["offset"])
+    frames, rates = infos["frames"].copy(), infos["sample_rate"].astype(np.int32)
+    channels = infos["channels"].copy()
+    return ProbeResults(paths, files, packed, infos["offset"], frames, rates, channels, errors)
 
 
 class _AudioProber:
-    """Probes the audio of a listing's rows and collects the results.
+    """Probes the audio of a listing's rows, and writes the results into `infos`.
 
     Several threads may use it at once, each for different rows.
     """
 
     def __init__(
-        self, listing: CorpusListing, watcher: FileWatcher, earlier: CorpusIndex | None
+        self,
+        paths: PathColumn,
+        infos: NDArray[np.void],
+        watcher: FileWatcher,
+        earlier: CorpusIndex | None,
     ) -> None:
-        self.audio_infos = np.zeros((len(listing), PACKED_AUDIO_INFO.size), np.uint8)
-        self.dimensions = np.zeros((len(listing), 3), np.int64)
-        """Each row's frames, sample rate and channels."""
         self.errors: dict[int, str] = {}
         self.corrected_paths: dict[int, str] = {}
-        self._listing = listing
+        self._paths = paths
+        self._infos = infos.view(np.uint8).data
         self._watcher = watcher
         self._speller = FuzzyFileFinder()
-        self._earlier = earlier
-        self._earlier_rows = _rows_by_key(earlier) if earlier else {}
+        self._earlier = _EarlierProbes(earlier) if earlier else None
 
     def probe_row(self, row: int) -> None:
-        path = self._listing.paths[row]
-        offset, length = self._listing.members[row].tolist()
-        if header := self._listing.headers.get(row):
-            self._fill(row, AudioInfo(*header, offset, length, *stat_file(path).stamp))
-            return
-        found = self._probe(path, offset, length)
+        path, at = self._paths[row], row * PACKED_AUDIO_INFO.size
+        listed = AudioInfo._make(PACKED_AUDIO_INFO.unpack_from(self._infos, at))
+        found = self._probe(path, listed.offset, listed.length)
         if isinstance(found, str):
-            found = self._retry(row, path, offset, length)
+            found = self._retry(row, path, listed.offset, listed.length)
         if isinstance(found, str):
             self.errors[row] = found
         else:
-            self._fill(row, found)
-
-    def fill_rows_without_files(self) -> None:
-        """Fill in the rows that have no audio file."""
-        samples, rates = _estimate_lengths(self._listing)
-        for row in np.flatnonzero(~self._listing.has_file).tolist():
-            info = AudioInfo(b"", rates.item(row), 1, samples.item(row), 0, 0, 0, 0, 0)
-            try:
-                check_length(info.frames, info.sample_rate)
-                if not info.frames:
-                    raise BadDataError("no samples or frames")
-                self._fill(row, info)
-            except BadDataError as error:
-                self.errors[row] = str(error)
-
-    def _fill(self, row: int, info: AudioInfo) -> None:
-        PACKED_AUDIO_INFO.pack_into(self.audio_infos.data, row * PACKED_AUDIO_INFO.size, *info)
-        self.dimensions[row] = info.frames, info.sample_rate, info.channels
+            PACKED_AUDIO_INFO.pack_into(self._infos, at, *found)
 
     def _retry(self, row: int, listed: str, offset: int, length: int) -> AudioInfo | str:
         """Probe again after a failure, under the name that the file really has on disk."""
@@ -141,40 +140,61 @@ class _AudioProber:
 
     def _probe(self, path: str, offset: int, length: int) -> AudioInfo | str:
         try:
-            return self._earlier_info(path, offset) or audio.probe_audio(path, offset, length)
+            known = self._earlier.find(path, offset) if self._earlier else None
+            return known or audio.probe_audio(path, offset, length)
         except BadDataError as error:
             return str(error)
         except (FileNotFoundError, NotADirectoryError):
             return "audio file not found"
         except OSError as error:
+            if is_passing(error):
+                raise read_error(path, error) from error
             return f"cannot read the audio file ({error.strerror})"
 
-    def _earlier_info(self, path: str, offset: int) -> AudioInfo | None:
-        """The audio info from the earlier index, if the file has not changed since."""
-        row = self._earlier_rows.get(_audio_key(path, offset))
-        if row is None or self._earlier is None:
+
+class _EarlierProbes:
+    """Finds the audio info of a file in an earlier index, by a sorted table of hashes."""
+
+    def __init__(self, index: CorpusIndex) -> None:
+        self._index = index
+        keys = ((index.path(row), index.audio_info(row).offset) for row in range(len(index)))
+        hashes = np.fromiter(map(hash, keys), np.int64, len(index))
+        self._rows = hashes.argsort()
+        self._hashes = hashes[self._rows].data
+
+    def find(self, path: str, offset: int) -> AudioInfo | None:
+        """Returns None if the file is new, or has changed."""
+        at = bisect_left(self._hashes, hash((path, offset)))
+        row = self._rows.item(min(at, len(self._rows) - 1))
+        info = self._index.audio_info(row)
+        if (self._index.path(row), info.offset) != (path, offset):
             return None
-        info = self._earlier.audio_info(row)
         status = stat_file(path)
         is_same = status.stamp == (info.file_size, info.modified_ns)
-        return info if is_same and status.is_older_than(self._earlier.metadata["settled"]) else None
+        return info if is_same and status.is_older_than(self._index.metadata["settled"]) else None
 
 
-def _audio_key(path: str, offset: int) -> str:
-    return f"{path}\0{offset}" if offset else path
+def _first_rows(
+    listing: CorpusListing, hashes: NDArray[np.uint64], offsets: NDArray[np.int64]
+) -> NDArray[np.int64]:
+    repeats, firsts = find_repeats(listing.has_file, *hashes.T, offsets)
+    files = np.arange(len(listing))
+    files[repeats] = firsts
+    return files
 
 
-def _rows_by_key(index: CorpusIndex) -> dict[str, int]:
+def _fill_rows_without_files(listing: CorpusListing, infos: NDArray[np.void]) -> dict[int, str]:
+    """Returns the errors of the rows whose length cannot be used."""
+    samples, rates = _estimate_lengths(listing)
+    is_usable = (samples > 0) & (samples <= MAX_RECORDING_SECONDS * rates)
+    rows = ~listing.has_file & is_usable
+    infos[rows] = np.zeros((), AUDIO_INFO_DTYPE)
+    for name, values in (("frames", samples[rows]), ("sample_rate", rates[rows]), ("channels", 1)):
+        infos[name][rows] = values
     return {
-        _audio_key(index.path(row), index.audio_info(row).offset): row for row in range(len(index))
+        row: TOO_LONG if samples[row] else "no samples or frames"
+        for row in np.flatnonzero(~listing.has_file & ~is_usable).tolist()
     }
-
-
-def _first_rows(paths: StringColumn, listing: CorpusListing) -> NDArray[np.int64]:
-    first: dict[str, int] = {}
-    keys = map(_audio_key, paths, listing.members[:, 0].tolist())
-    rows = np.fromiter(map(first.setdefault, keys, range(len(paths))), np.int64, len(paths))
-    return np.where(listing.has_file, rows, np.arange(len(rows)))
 
 
 def _estimate_lengths(listing: CorpusListing) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -212,4 +232,4 @@ def clear_length_columns(
             np.zeros(rows, np.int32), StringColumn.of([default_speaker])
         )
     if holds_lengths(listing.texts.__getitem__, probes.frames, probes.sample_rates):
-        listing.texts = StringColumn.of([""] * rows)
+        listing.texts = StringColumn(np.empty(0, np.uint8), np.zeros(rows + 1, np.int64))

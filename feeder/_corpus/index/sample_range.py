@@ -16,7 +16,7 @@ def apply_sample_range(
     listing: CorpusListing,
     settings: CorpusSettings,
     frames: Ints,
-    rates: Ints,
+    rates: NDArray[np.int32],
     keep: NDArray[np.bool_],
 ) -> Ints:
     """Cut the listing's arrays that are aligned with the audio, in place.

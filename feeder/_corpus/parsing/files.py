@@ -40,10 +40,7 @@ def read_shards(
     for shard in shards(corpus):
         for file in shard.files:
             corpus.watcher.add(file)
-        try:
-            yield from shard.read(corpus, *shard.files, *shard.arguments)
-        except OSError as error:
-            yield SkippedClip(shard.files[0], 0, f"cannot read the file ({error.strerror})")
+        yield from shard.read(corpus, *shard.files, *shard.arguments)
 
 
 class CorpusFormat(NamedTuple):
