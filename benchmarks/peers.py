@@ -23,7 +23,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from benchmarks import user_function
+from benchmarks import streaming, user_function
 from benchmarks.support import RATE, serving, status
 from benchmarks.transforms import (
     TunedFields,
@@ -54,7 +54,6 @@ from benchmarks.workloads import (
 
 WORKERS, BATCH_SIZE = 2, 32
 READERS = 64  # for a slow disk
-SORTED_CLIPS = 128  # how many clips a WebDataset worker groups by length at once
 
 AUGMENTATION = f"""
     streams.train.transforms = [
@@ -72,11 +71,12 @@ AUGMENTATION = f"""
 
 def feeder_settings(workload, corpus, workers=WORKERS):
     """Returns the text of a config for the corpus's folder, and puts any module it names there."""
+    shards = f"{workload.bucket_url}/shards" if workload.bucket_url else corpus.shards
     settings = f"""
         server.workers = {workers}
         server.queue_mb = {workload.queue_mb}
         server.shared_memory = {str(workload.shared_memory).lower()}
-        corpora.main.path = '{corpus.shards if workload.in_shards else corpus.manifest}'
+        corpora.main.path = '{shards if workload.in_shards else corpus.manifest}'
         streams.train.recipe = "{workload.recipe}"
         streams.train.batch_size = {workload.batch_size}
     """
@@ -201,33 +201,6 @@ def spdl(workload, corpus, readers=0, **options):
         yield itertools.starmap(unpack, pipeline)
 
 
-@contextmanager
-def webdataset(workload, corpus):
-    """Each worker streams half of the shards, and groups the clips in its buffer by length."""
-    import webdataset as wds
-
-    def own_shards():
-        shards = [{"url": str(path)} for path in sorted(corpus.shards.iterdir())]
-        shards = list(wds.split_by_worker(shards))
-        return random.sample(shards, len(shards))
-
-    def grouped(samples):
-        while buffer := list(itertools.islice(samples, SORTED_CLIPS)):
-            buffer.sort(key=lambda sample: len(sample[suffix]) * random.uniform(0.98, 1.02))
-            starts = range(0, len(buffer), workload.batch_size)
-            for start in random.sample(starts, len(starts)):
-                yield buffer[start : start + workload.batch_size]
-
-    def build(samples):
-        clips = [decode_with_soundfile(workload, sample[suffix], None) for sample in samples]
-        return fields([sample["__key__"] for sample in samples], clips)
-
-    suffix, fields = corpus.paths[0].suffix[1:], TunedFields(workload)
-    stages = own_shards, wds.tarfile_to_samples(), grouped, functools.partial(map, build)
-    dataset = wds.DataPipeline(*stages).repeat()
-    yield itertools.starmap(unpack, tuned_workers(dataset, None, collate_fn=tuple))
-
-
 class LhotseBatches:
     """A dataset that loads audio with Lhotse, and replaces its extractors by the tuned ones."""
 
@@ -327,6 +300,10 @@ def _on_loose_files(workload):
     return not workload.in_shards
 
 
+def _streaming(name, title, requires):
+    return LoaderSpec(title, streaming.ADAPTERS[name], requires, lambda each: each.in_shards)
+
+
 def _with_decoder(adapter, title, requires, decode, encoding):
     adapter = functools.partial(adapter, decode=decode)
     return LoaderSpec(title, adapter, requires, lambda each: each.encoding == encoding, True)
@@ -345,7 +322,9 @@ SIDES = {
     "usual": LoaderSpec("DataLoader as usually written", usual_dataloader, runs=_on_loose_files),
     "tuned": LoaderSpec("DataLoader, tuned", tuned_dataloader),
     "spdl": LoaderSpec("SPDL", spdl, "spdl"),
-    "webdataset": LoaderSpec("WebDataset", webdataset, "webdataset", lambda each: each.in_shards),
+    "webdataset": _streaming("webdataset", "WebDataset", "webdataset"),
+    "datasets": _streaming("datasets", "datasets, streaming", "datasets"),
+    "shar": _streaming("shar", "Lhotse Shar", "lhotse"),
     "lhotse": LoaderSpec("Lhotse", lhotse, "lhotse", _on_loose_files),
     "dali": LoaderSpec("DALI on the CPU", dali, "nvidia.dali", _on_loose_files),
     "tuned-sphn": _with_decoder(

@@ -51,9 +51,13 @@ class BenchCorpus(NamedTuple):
     samples: np.ndarray
 
     @property
+    def folder(self):
+        return self.manifest.parent
+
+    @property
     def shards(self):
         """Returns the folder for the same clips as tar shards."""
-        return Path(f"{self.manifest.parent}-shards")
+        return Path(f"{self.folder}-shards")
 
 
 def make_corpus(folder, count, recordings=None, encoding="wav", rate=RATE):

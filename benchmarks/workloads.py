@@ -38,6 +38,8 @@ class Workload(NamedTuple):
     shared_memory: bool = True
     queue_mb: int = 128
     can_store: bool = False
+    bucket_url: str = ""  # where Feeder reads the shards, if not on disk
+    web_url: str = ""  # the same bucket, for loaders that read it as a web server
 
 
 _sharded = functools.partial(Workload, in_shards=True, clips=512)

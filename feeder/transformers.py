@@ -78,7 +78,7 @@ class Trainer(transformers.Trainer):
     def num_examples(self, dataloader: Any) -> int:
         if not isinstance(dataloader, LoaderInputs):
             return super().num_examples(dataloader)
-        return int(dataloader.loader.info["clips"])
+        return int(dataloader.loader._brief_info()["clips"])
 
     def _wrap_loader(self, loader: Loader, purpose: str) -> LoaderInputs:
         self._check_loader(loader, purpose)

@@ -45,6 +45,7 @@ def prepare(
     """Fill the store with the fields that are kept there: durations, and any with `store`."""
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
+    from feeder._cluster.index import run_on_ray
     from feeder._prepare.job import PrepareJob
     from feeder._stream.catalog import StreamCatalog
 
@@ -53,7 +54,10 @@ def prepare(
     settings = open_config(config, values)
     try:
         with reserving_stdout():
-            catalog = StreamCatalog(settings, progress_bar, lenient=True, preparing=True)
+            run_shards = partial(run_on_ray, ray) if ray else None
+            catalog = StreamCatalog(
+                settings, progress_bar, lenient=True, preparing=True, run_shards=run_shards
+            )
             job = PrepareJob(catalog, stream or (), verify)
             job.run(partial(_start_workers, ray, values), progress_bar)
     except KeyboardInterrupt:

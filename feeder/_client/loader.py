@@ -34,6 +34,7 @@ from feeder._core.errors import DaemonError, DataError, MismatchError, SettingsE
 from feeder._core.keys import client_keys
 from feeder._wire import messages as wire
 from feeder._wire.address import EpochAddress, EpochLayout, StreamVersion
+from feeder._wire.limits import SPEAKERS_PER_REPLY
 
 log = logging.getLogger("feeder")
 
@@ -177,7 +178,9 @@ class Loader:
     @property
     def info(self) -> dict[str, Any]:
         """What a model needs to size itself: `fields`, `sample_rates`, `symbols`, `speakers`."""
-        return copy.deepcopy(self._open_stream(self._position().stream_version).info)
+        info = self._whole_info(self._position().stream_version)
+        # A deep copy of millions of names would take seconds.
+        return copy.deepcopy(info | {"speakers": None}) | {"speakers": list(info["speakers"])}
 
     @property
     def sampler(self) -> _SamplerProxy:
@@ -221,12 +224,12 @@ class Loader:
         layout, rank = self._layout_and_rank()
         rank_info = RankInfo(rank, layout.world_size)
         position = self._position()
-        old_info = self._open_stream(position.stream_version).info
+        old_info = self._whole_info(position.stream_version)
         mine = self._daemon_agreement.on_refresh(position, rank_info, self._request_version)
         stream_version = self._store_agreement.on_refresh(
             position, mine, rank_info, self._open_stream
         )
-        _check_tables_only_grew(old_info, self._open_stream(stream_version).info)
+        _check_tables_only_grew(old_info, self._whole_info(stream_version))
         self._get_tracker().refresh(stream_version)
         self._is_position_pinned = True
         self._get_session().prefetcher.forget_upcoming()
@@ -384,6 +387,7 @@ class Loader:
         self._parameters = parameters
 
     def _request_version(self, request: wire.RefreshRequest) -> StreamVersion:
+        request = replace(request, max_speakers=SPEAKERS_PER_REPLY)
         reply = self._get_session().request(request, wire.OpenReply)
         return self._cache_open_reply(reply).stream_version
 
@@ -400,8 +404,25 @@ class Loader:
         """Return the daemon's description of a stream version. None asks for the latest."""
         if stream_version in self._open_replies:
             return self._open_replies[stream_version]
-        request = wire.OpenRequest(self._arguments.stream, stream_version)
+        request = wire.OpenRequest(self._arguments.stream, stream_version, SPEAKERS_PER_REPLY)
         return self._cache_open_reply(self._get_session().request(request, wire.OpenReply))
+
+    def _brief_info(self) -> dict[str, Any]:
+        """`info`, not copied, and perhaps without its speakers."""
+        return self._open_stream(self._position().stream_version).info
+
+    def _whole_info(self, stream_version: StreamVersion) -> dict[str, Any]:
+        """A long speaker table is fetched only here, since most trainers never look at it."""
+        info = self._open_stream(stream_version).info
+        if info["speakers"] is None:
+            names: list[str] = []
+            while len(names) < stream_version.snapshot.speakers:
+                request = wire.SpeakersRequest(stream_version, len(names))
+                if not (more := self._get_session().request(request, wire.SpeakersReply).names):
+                    raise DaemonError("Malformed reply: the speaker table ends early.")
+                names += more
+            info["speakers"] = names
+        return info
 
     def _cache_open_reply(self, reply: wire.OpenReply) -> wire.OpenReply:
         """Cache this reply, and drop all earlier ones but the last."""

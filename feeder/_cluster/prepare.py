@@ -8,7 +8,7 @@ from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
 
-from feeder._cluster.connection import connect, node_resources, with_server_settings
+from feeder._cluster.connection import connected, node_resources, with_server_settings
 from feeder._config.config import parse_config
 from feeder._core.errors import FeederError, SettingsError
 from feeder._prepare.job import PrepareJob
@@ -36,8 +36,7 @@ class RayWorkers:
         self._keys_digest = keys_digest(job.streams)
         self._started_actors: list[Any] = []
         with ExitStack() as stack:
-            self._ray = connect(cluster)
-            stack.callback(self._ray.shutdown)
+            self._ray = stack.enter_context(connected(cluster))
             config.store.mkdir(parents=True, exist_ok=True)
             marker = Path(
                 stack.enter_context(tempfile.TemporaryDirectory(".ray", ".", config.store))

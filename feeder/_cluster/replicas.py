@@ -8,10 +8,12 @@ import contextlib
 import logging
 import threading
 from concurrent.futures import Future
+from functools import partial
 from pathlib import Path
 from typing import Any
 
-from feeder._cluster.connection import connect, node_resources, with_server_settings
+from feeder._cluster.connection import connected, node_resources, with_server_settings
+from feeder._cluster.index import run_on_ray
 from feeder._config.config import Config, parse_config
 from feeder._config.recipes import read_toml
 from feeder._core.errors import DaemonError, FeederError, SettingsError
@@ -36,10 +38,10 @@ def run_replicas(
     keys = Path(config.server.keys) if config.server.keys else None
     with contextlib.ExitStack() as stack:
         router = stack.enter_context(contextlib.closing(Router(config.server.bind, keys, insecure)))
-        ray = connect(cluster)
-        stack.callback(ray.shutdown)
+        ray = stack.enter_context(connected(cluster))
         # Index here first, so that an error in the settings is reported early, and only once.
-        for stream in StreamCatalog(config, display).latest.values():
+        run_shards = partial(run_on_ray, cluster)
+        for stream in StreamCatalog(config, display, run_shards=run_shards).latest.values():
             log_summary(stream)
         run_loop(_ReplicaSupervisor(ray, router, file, config, count, insecure).run())
 

@@ -100,8 +100,10 @@ class BatchReader:
         memory = scratch.bytes(self._edges[rows.stop] - origin)
         is_read = batched_source.read_all(self._requests[rows], memory, origin)
         if not (is_all_read := all(is_read.tolist())):
-            for at in np.flatnonzero(~is_read).tolist():
-                is_read[at] = self._read_from_source(rows.start + at, memory, origin)
+            # In an outage, each further row would wait through all its retries too.
+            with suppress(OSError):
+                for at in np.flatnonzero(~is_read).tolist():
+                    is_read[at] = self._read_from_source(rows.start + at, memory, origin)
             is_all_read = all(is_read.tolist())
         stopwatch.lap("disk")
 
@@ -146,7 +148,7 @@ class BatchReader:
             with closing(self._open_row(row)) as source:
                 source.read_into(memory[position - origin :][:count], offset)
                 return source.stamp() == tuple(self._info[row].item()[-2:])
-        except (BadDataError, OSError):
+        except BadDataError:
             return False
 
 

@@ -20,7 +20,7 @@ from feeder._core.settings import SettingsTable, parse_settings, suggest
 from feeder._core.user_code import is_reference
 from feeder._corpus.parsing.path_patterns import split_pattern
 from feeder._corpus.settings import CorpusSettings
-from feeder._io.disk_cache import default_cache
+from feeder._io import disk_cache
 from feeder._io.remote import is_url
 from feeder._io.urls import parse_url
 from feeder._sampling.settings import SamplerSettings, SplitSettings
@@ -165,6 +165,11 @@ class Config(Struct, frozen=True):
     def store(self) -> Path:
         return Path(self.server.store) if self.server.store else self.cache / "store"
 
+    def use_disk_cache(self) -> None:
+        """Makes this process keep data in this config's cache, up to its limit."""
+        limit = self.server.data_cache_mb
+        disk_cache.use(self.cache, round(limit * 2**20) if limit else None)
+
     def with_server(self, **changes: object) -> "Config":
         return replace(self, server=replace(self.server, **changes))
 
@@ -185,7 +190,7 @@ def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config
     server = replace(
         server, keys=_absolute(folder, server.keys), store=_absolute(folder, server.store)
     )
-    cache = Path(_absolute(folder, server.cache) or default_cache())
+    cache = Path(_absolute(folder, server.cache) or disk_cache.default_cache())
     if not sections.corpora or not sections.streams:
         raise SettingsError(
             f"{source} needs a [corpora.NAME] table with a `path`, and a [streams.NAME] table with "
@@ -226,9 +231,8 @@ def _parse_corpus(values: object, place: str, folder: Path, cache: Path) -> Corp
             f"{place}: there is no corpus at {path}. Set `path` to a folder or a manifest; "
             f"a relative one starts from {folder}."
         )
-    settings = replace(
-        settings, path=path, audio_root=locate(root) if (root := settings.audio_root) else None
-    )
+    root, index = (locate(each) if each else None for each in (settings.audio_root, settings.index))
+    settings = replace(settings, path=path, audio_root=root, index=index)
     return settings.with_module_folder(folder)
 
 

@@ -21,6 +21,8 @@ class CorpusSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """The folder that the manifest's paths start from."""
     split: str | tuple[str, ...] | None = None
     """Names or patterns of a Hugging Face dataset's splits. By default, those for training."""
+    index: str | None = None
+    """A folder or URL where `feeder index` stores the index, and from which every node takes it."""
     encoding: str | None = None
     """The encoding of manifests and transcripts that are not UTF-8, UTF-16 or UTF-32."""
     speaker: str = ""

@@ -126,6 +126,13 @@ def write_pieces(path: Path, pieces: Iterable[bytes | memoryview]) -> None:
             temporary.unlink(missing_ok=True)
 
 
+def read_pieces(file: BinaryIO) -> Iterator[bytes]:
+    """Yield the rest of a file in the form that `write_pieces` takes, and then close it."""
+    with file:
+        while piece := file.read(1 << 24):
+            yield piece
+
+
 @contextmanager
 def _explain_write_errors(path: Path) -> Iterator[None]:
     try:

@@ -97,7 +97,7 @@ class BlockSource(ByteSource):
         cache, key = disk_cache.current(), self._key()
 
         def fill() -> Iterable[memoryview]:
-            if cache.evicted_bytes > cache.limit // 10:
+            if cache.is_too_small:
                 _warn_cache_is_full()
             return [self._unpack()]
 

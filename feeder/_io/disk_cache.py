@@ -15,6 +15,7 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import cached_property
 from pathlib import Path
+from typing import BinaryIO
 
 import google_crc32c
 import numpy as np
@@ -42,10 +43,14 @@ class DiskCache:
     def __init__(self, cache: Path, limit: int | None = None) -> None:
         self.limit = limit or DEFAULT_BYTES
         self.keeps_remote_reads = limit is not None
-        self.evicted_bytes = 0
-        """How much this process has removed to make room."""
-        self._folder = cache / "data-v1"
+        self.folder = cache / "data-v1"
+        self._evicted_bytes = 0
         self._has_warned = False
+
+    @property
+    def is_too_small(self) -> bool:
+        """Whether this process has had to remove much to make room."""
+        return self._evicted_bytes > self.limit // 10
 
     def get(self, key: str, fill: Callable[[], Iterable[bytes | memoryview]]) -> Path:
         """Return the file for `key`. If there is none, it is written from the pieces of `fill`.
@@ -59,6 +64,11 @@ class DiskCache:
             write_pieces(path, fill())
             self._count(path, path.stat().st_size)
         return path
+
+    def open(self, key: str) -> BinaryIO:
+        """Open the file that `get` has written, or raise `FileNotFoundError`."""
+        os.utime(path := self._path(key))
+        return path.open("rb")
 
     def has(self, key: str) -> bool:
         return self._path(key).exists()
@@ -90,16 +100,16 @@ class DiskCache:
                 log.warning(
                     "Cannot write to %s: %s. Later epochs will read from the object store again. "
                     "Lower `data_cache_mb`, or move `cache` to another disk.",
-                    *(self._folder, error.strerror),
+                    *(self.folder, error.strerror),
                 )
 
     def _path(self, key: str) -> Path:
         name = hashlib.blake2b(os.fsencode(key), digest_size=16).hexdigest()
-        return self._folder / name[:2] / name[2:]
+        return self.folder / name[:2] / name[2:]
 
     @cached_property
     def _sizes(self) -> Ints:
-        with (self._folder / "sizes").open("ab+") as file:
+        with (self.folder / "sizes").open("ab+") as file:
             file.truncate(8 * _FOLDERS)
             return np.asarray(np.memmap(file, np.int64, "r+", shape=_FOLDERS))
 
@@ -115,7 +125,7 @@ class DiskCache:
     def _evict(self, number: int, spared: Path) -> bool:
         """Remove a folder's oldest files. Return whether its count has fallen."""
         files = []
-        with suppress(FileNotFoundError), os.scandir(self._folder / f"{number:02x}") as children:
+        with suppress(FileNotFoundError), os.scandir(self.folder / f"{number:02x}") as children:
             for child in children:
                 with suppress(FileNotFoundError):
                     status = child.stat()
@@ -126,7 +136,7 @@ class DiskCache:
                 with suppress(OSError):  # Windows cannot remove an open file
                     path.unlink()
                     total -= size
-                    self.evicted_bytes += size
+                    self._evicted_bytes += size
         self._sizes[number] = total
         return total < before
 

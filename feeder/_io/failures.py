@@ -3,6 +3,7 @@
 import errno
 
 from feeder._core.errors import DataError, StorageUnavailableError
+from feeder._io.remote import is_url
 from feeder._io.source import BadDataError
 
 _PASSING = {
@@ -22,6 +23,8 @@ def is_passing(error: BaseException) -> bool:
 
 def read_error(what: str, error: BadDataError | OSError) -> DataError:
     """Return the error for a failed read of `what`. Its type says whether to wait and try again."""
-    kind = StorageUnavailableError if is_passing(error) else DataError
+    # A store's refusal is about the credentials, so other clips must not take this one's place.
+    is_refused = isinstance(error, PermissionError) and is_url(error.filename)
+    kind = StorageUnavailableError if is_refused or is_passing(error) else DataError
     cause = error.strerror or error if isinstance(error, OSError) else error
     return kind(f"Cannot read {what}: {str(cause).rstrip('.')}.")

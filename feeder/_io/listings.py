@@ -7,7 +7,7 @@ import errno
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from feeder._io import remote
+from feeder._io import hub, remote
 from feeder._io.remote import Stamp
 
 Listing = dict[str, Stamp | None]
@@ -85,7 +85,7 @@ def _head(url: str) -> Stamp | OSError:
     found: Stamp | OSError
     try:
         with remote.stopping_scans(url):
-            found = remote.head(url)
+            found = (hub.head if hub.is_hub_url(url) else remote.head)(url)
     except OSError as error:
         found = error
     if _scans:
@@ -98,7 +98,7 @@ def _list(url: str, recursive: bool) -> Listing:
         cause = "a web server has no listing; name a file, or a range such as {000..127}"
         raise OSError(errno.ENOTSUP, cause, url)
     with remote.stopping_scans(url):
-        return remote.list_objects(url, recursive)
+        return (hub.list_objects if hub.is_hub_url(url) else remote.list_objects)(url, recursive)
 
 
 def _forget() -> None:

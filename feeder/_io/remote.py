@@ -13,6 +13,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime, timedelta, timezone
 from functools import cache
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 from urllib.parse import unquote
 
@@ -69,6 +70,17 @@ def is_url(path: object) -> bool:
 
 def has_listing(path: object) -> bool:
     return not str(path).startswith(("https://", "http://"))
+
+
+def is_writable(url: str) -> bool:
+    return url.startswith(("s3://", "gs://", "az://"))
+
+
+def put(url: str, content: Path | bytes) -> None:
+    """Upload bytes or a local file. The object appears whole or not at all."""
+    with explain_errors(url):
+        store, key = locate(url)
+        store.put(key, content)
 
 
 def get_range(url: str, start: int, stop: int) -> tuple[memoryview, Stamp]:
@@ -193,9 +205,10 @@ def stopping_scans(url: str, *also: type[OSError]) -> Iterator[None]:
     A scan leaves out a file that raises `OSError`. These say nothing about the file, so the index
     would silently lack good clips.
     """
+    kinds: tuple[type[OSError], ...] = (StoreUnavailableError, *also)
     try:
         yield
-    except (StoreUnavailableError, *also) as error:
+    except kinds as error:
         kind = StorageUnavailableError if isinstance(error, StoreUnavailableError) else DataError
         raise kind(f"Cannot read {url}: {error.strerror}.") from error
 

@@ -27,7 +27,8 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._io import listings, remote
+from feeder._io import disk_cache, hub, listings, ranges, remote
+from feeder._io.ranges import ObjectRange, RangeRequest
 from feeder._io.remote import Stamp as Stamp
 
 # Without O_NONBLOCK, opening a named pipe would wait for a writer.
@@ -37,6 +38,7 @@ _HAS_MEMORY_FILES = hasattr(os, "memfd_create") and Path("/proc/self/fd").is_dir
 _SHORT_READ = "truncated while it was being read"
 # A request costs about as much time as a few megabytes, and as much CPU as these 64 KiB.
 _MIN_REQUEST_BYTES, _MAX_REQUEST_BYTES = 1 << 16, 1 << 24
+_CACHED_BLOCK_BYTES = 1 << 20
 
 
 class Prefetched(Protocol):
@@ -94,13 +96,20 @@ class ByteSource:
         """Release what `open_source` opened."""
 
 
-def open_source(path: str, indexed: Stamp | None = None) -> ByteSource:
+def open_source(
+    path: str, indexed: Stamp | None = None, extent: tuple[int, int] | None = None
+) -> ByteSource:
     """Open a data file for ranged reads. The caller must close it. Raises `OSError`.
 
     Pass the stamp that the file had when it was `indexed`, if there is one. An object in a store
     then needs no request but the reads, and each of them checks that it has not changed.
+
+    `extent` is the offset and the length of one clip's data in such an object. The disk cache keeps
+    blocks of it, so that it also has the bytes for another crop of that clip.
     """
-    return RemoteSource(path, indexed) if path.startswith(remote.SCHEMES) else FileSource(path)
+    if not path.startswith(remote.SCHEMES):
+        return FileSource(path)
+    return IndexedRemoteSource(path, indexed, extent) if indexed else RemoteSource(path)
 
 
 def open_file(path: str | Path, *, regular_only: bool = False) -> BufferedReader:
@@ -210,31 +219,14 @@ class FileSource(ByteSource):
         os.close(self._descriptor)
 
 
-class RemoteSource(ByteSource):
-    """An object in a store or on a web server. Opening it sends no request.
+class _ObjectSource(ByteSource):
+    """An object in a store or on a web server. Opening it sends no request."""
 
-    With an `indexed` stamp, it fetches exactly the bytes that are read. Without one, it serves a
-    parser, so it fetches more and keeps them: twice as many each time that the reads go straight
-    on, and few again after a seek.
-    """
-
-    __slots__ = ("_buffer", "_buffer_offset", "_is_indexed", "_stamp", "_url")
-
-    def __init__(self, url: str, indexed: Stamp | None = None) -> None:
-        self._url = url
-        self._is_indexed = indexed is not None
-        self._stamp = indexed or listings.listed_stamp(url)
-        self._buffer, self._buffer_offset = memoryview(b""), 0
+    __slots__ = ()
 
     @property
     def size(self) -> int:
         return self.stamp()[0]
-
-    def stamp(self) -> Stamp:
-        if self._stamp is None:
-            self.view(0, 1)  # a parser's next read is likely to be here
-        assert self._stamp is not None
-        return self._stamp
 
     def read(self, offset: int, count: int) -> bytes:
         return bytes(self.view(offset, count))
@@ -247,15 +239,83 @@ class RemoteSource(ByteSource):
 
     def view(self, offset: int, count: int) -> memoryview:
         """Like `read`, without a copy."""
+        raise NotImplementedError
+
+
+class IndexedRemoteSource(_ObjectSource):
+    """An object that clips are read from. It fetches only the bytes that are asked for."""
+
+    __slots__ = ("_cached", "_stamp", "_url")
+
+    def __init__(self, url: str, indexed: Stamp, extent: tuple[int, int] | None) -> None:
+        self._url = url
+        self._stamp = indexed
+        self._cached = range(0)
+        if extent and disk_cache.current().keeps_remote_reads and not hub.is_hub_url(url):
+            self._cached = range(extent[0], sum(extent))
+
+    def stamp(self) -> Stamp:
+        return self._stamp
+
+    def view(self, offset: int, count: int) -> memoryview:
+        parts = []
+        for each in self._ranges(offset, count):
+            data, stamp = ranges.read(each)
+            if stamp != self._stamp:
+                size, indexed = stamp[0], self._stamp[0]
+                sizes = f"{size:,} bytes, not {indexed:,}"
+                raise file_changed_error("it has a new ETag" if size == indexed else sizes)
+            parts.append(data[max(offset - each.start, 0) : offset + count - each.start])
+        return parts[0] if len(parts) == 1 else memoryview(b"".join(parts))
+
+    def prefetch(self, offset: int, count: int) -> Prefetched | None:
+        requests = list(filter(None, map(ranges.prefetch, self._ranges(offset, count))))
+        return _RequestGroup(requests) if len(requests) > 1 else next(iter(requests), None)
+
+    def _ranges(self, start: int, count: int) -> list[ObjectRange]:
+        stop, cached, block = min(start + count, self._stamp[0]), self._cached, _CACHED_BLOCK_BYTES
+        if stop <= start:
+            return []
+        if start not in cached or stop > cached.stop:
+            return [ObjectRange(self._url, self._stamp, start, stop, False)]
+        return [
+            ObjectRange(self._url, self._stamp, at, min(at + block, cached.stop), True)
+            for at in range(start - (start - cached.start) % block, stop, block)
+        ]
+
+
+class _RequestGroup:
+    """Several requests as one `Prefetched`."""
+
+    def __init__(self, requests: list[RangeRequest]) -> None:
+        self._requests = requests
+        self.nbytes = sum(each.nbytes for each in requests)
+
+
+class RemoteSource(_ObjectSource):
+    """An object that a parser reads while a corpus is indexed.
+
+    It fetches more bytes than are read, and keeps them: twice as many each time that the reads go
+    straight on, and few again after a seek.
+    """
+
+    __slots__ = ("_buffer", "_buffer_offset", "_stamp", "_url")
+
+    def __init__(self, url: str) -> None:
+        self._url = url
+        self._stamp = listings.listed_stamp(url)
+        self._buffer, self._buffer_offset = memoryview(b""), 0
+
+    def stamp(self) -> Stamp:
+        if self._stamp is None:
+            self.view(0, 1)  # a parser's next read is likely to be here
+        assert self._stamp is not None
+        return self._stamp
+
+    def view(self, offset: int, count: int) -> memoryview:
         stop = min(offset + count, self._stamp[0]) if self._stamp else offset + count
         if stop <= offset:
             return memoryview(b"")
-        if self._is_indexed:
-            return self._fetch(offset, stop)
-        with remote.stopping_scans(self._url, PermissionError):
-            return self._view_buffered(offset, stop)
-
-    def _view_buffered(self, offset: int, stop: int) -> memoryview:
         start, held, count = offset - self._buffer_offset, len(self._buffer), stop - offset
         if not 0 <= start <= held:
             self._buffer = self._fetch(offset, max(stop, offset + _MIN_REQUEST_BYTES))
@@ -269,15 +329,14 @@ class RemoteSource(ByteSource):
         return self._buffer[:count]
 
     def _fetch(self, start: int, stop: int) -> memoryview:
-        data, stamp = remote.get_range(self._url, start, stop)
-        if self._stamp is None:
-            self._stamp = stamp
-        elif stamp != self._stamp:
-            if not self._is_indexed:
-                raise OSError(errno.ESTALE, "it changed while it was being read", self._url)
-            size, indexed = stamp[0], self._stamp[0]
-            what = "it has a new ETag" if size == indexed else f"{size:,} bytes, not {indexed:,}"
-            raise file_changed_error(what)
+        with remote.stopping_scans(self._url, PermissionError):
+            if hub.is_hub_url(self._url):
+                data, stamp = hub.get_range(self._url, start, stop, self._stamp)
+            else:
+                data, stamp = remote.get_range(self._url, start, stop)
+        if self._stamp not in (None, stamp):
+            raise OSError(errno.ESTALE, "it changed while it was being read", self._url)
+        self._stamp = stamp
         return data
 
 

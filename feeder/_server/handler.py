@@ -27,7 +27,7 @@ from feeder._server.worker_threads import EncodedBatch
 from feeder._stream.stream import BatchJob, Stream
 from feeder._wire import messages as wire
 from feeder._wire.frames import Frame, encode, error_reply, escape_surrogates
-from feeder._wire.limits import MAX_CLIENTS, MAX_OPEN_BYTES, MAX_OPEN_REQUESTS
+from feeder._wire.limits import MAX_CLIENTS, MAX_OPEN_BYTES, MAX_OPEN_REQUESTS, SPEAKERS_PER_REPLY
 
 log = logging.getLogger("feeder")
 
@@ -188,6 +188,11 @@ class RequestHandler:
                 return _open_reply(request, await cache.get_stream(stream_version))
             case wire.RefreshRequest():
                 return _open_reply(request, await cache.refresh(request))
+            case wire.SpeakersRequest(start=start):
+                speakers = (await cache.get_stream(request.stream_version)).vocabulary.speakers
+                return wire.SpeakersReply(
+                    speakers[start : start + SPEAKERS_PER_REPLY], id=request.id
+                )
             case wire.EpochSizeRequest():
                 stream = await cache.get_stream(request.epoch.stream_version)
                 plan = await cache.get_plan(stream, request.epoch)
@@ -342,14 +347,16 @@ def _storage_errors(states: Iterable[_RequestState]) -> Iterator[str]:
     return iter(dict.fromkeys(state.storage_error for state in states if state.storage_error))
 
 
-def _open_reply(request: wire.Message, stream: Stream) -> wire.OpenReply:
-    settings = stream.config.settings
+def _open_reply(request: wire.OpenRequest | wire.RefreshRequest, stream: Stream) -> wire.OpenReply:
+    settings, info = stream.config.settings, stream.info()
+    if request.max_speakers is not None and len(info["speakers"]) > request.max_speakers:
+        info["speakers"] = None
     return wire.OpenReply(
         id=request.id,
         stream_version=stream.stream_version,
         seed=settings.seed,
         layout=settings.layout(),
-        info=stream.info(),
+        info=info,
     )
 
 

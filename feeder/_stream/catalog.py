@@ -12,8 +12,8 @@ from feeder._core.parallel import Progress
 from feeder._core.settings import digest
 from feeder._corpus.index.cache import open_index, open_snapshot
 from feeder._corpus.index.index import CorpusIndex
+from feeder._corpus.index.shards import ShardRunner
 from feeder._features.graph import DataSources
-from feeder._io import disk_cache
 from feeder._store.store import FeatureStore
 from feeder._stream import saved_lists
 from feeder._stream.clips import StreamCorpus
@@ -58,6 +58,7 @@ class StreamCatalog:
     - `preparing`: allow streams whose model outputs are not in the feature store yet.
     - `already_scanned`: another process has just checked every file, so the feature store does
       not need that again.
+    - `run_shards`: index shards elsewhere than on this host.
     """
 
     def __init__(
@@ -69,16 +70,17 @@ class StreamCatalog:
         lenient: bool = False,
         preparing: bool = False,
         already_scanned: bool = False,
+        run_shards: ShardRunner | None = None,
     ) -> None:
         self.config = config
-        limit = config.server.data_cache_mb
-        disk_cache.use(config.cache, round(limit * 2**20) if limit else None)
+        config.use_disk_cache()
         self.store = FeatureStore(config.store)
         self.latest: dict[str, Stream] = {}
         self.failures: dict[str, FeederError] = {}
         self.indexes: dict[str, CorpusIndex] = {}
         self._prefetcher = PlanPrefetcher(config.prefetch_bytes)
         self._display = display
+        self._run_shards = run_shards
         self._preparing = preparing
         self._already_scanned = already_scanned
         corpus_paths = (corpus.path for corpus in config.corpora.values())
@@ -188,6 +190,7 @@ class StreamCatalog:
                     workers=config.workers,
                     progress=progress,
                     verify=verify,
+                    run_shards=self._run_shards,
                 )
             except (DataError, OSError) as error:
                 raise DataError(f"The corpus `{name}`: {error}") from None

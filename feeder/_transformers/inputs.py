@@ -38,7 +38,7 @@ class LoaderInputs:
         self._stream = loader._arguments.stream
         self._columns = columns
         self._collator = collator
-        self._fields = loader.info["fields"]
+        self._fields = loader._brief_info()["fields"]
         self._has_checked_labels = False
 
     def __len__(self) -> int:

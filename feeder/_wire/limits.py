@@ -12,5 +12,6 @@ MAX_BATCH_SIZE = 65_536
 MAX_BATCH_BYTES = 4 * 2**30
 MAX_AXES = 8  # of an array in a batch
 MAX_LAYOUT_CHANGES = 4096  # during one epoch
-# A reply's header holds whole speaker tables.
+SPEAKERS_PER_REPLY = 100_000
+# A reply's header holds a whole speaker table, unless the client asks for it in parts.
 MAX_REPLY_HEADER_BYTES = 64 * 2**20

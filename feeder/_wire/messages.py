@@ -62,6 +62,7 @@ class OpenRequest(Message, frozen=True, tag="open"):
 
     stream: Name
     stream_version: StreamVersion | None = None
+    max_speakers: Count | None = None  # a longer table is left out, for a `SpeakersRequest`
 
 
 class RefreshRequest(Message, frozen=True, tag="refresh"):
@@ -76,6 +77,14 @@ class RefreshRequest(Message, frozen=True, tag="refresh"):
     world_size: WorldSize
     rank: Count
     trainer: Name  # a token that is new for each refresh, and stays the same for its retries
+    max_speakers: Count | None = None  # as in `OpenRequest`
+
+
+class SpeakersRequest(Message, frozen=True, tag="speakers"):
+    """Asks for a part of a stream's speaker table. The answer is a `SpeakersReply`."""
+
+    stream_version: StreamVersion
+    start: Count
 
 
 class EpochSizeRequest(Message, frozen=True, tag="measure"):
@@ -141,6 +150,7 @@ Request = (
     HelloRequest
     | OpenRequest
     | RefreshRequest
+    | SpeakersRequest
     | EpochSizeRequest
     | BatchRequest
     | FetchRequest
@@ -179,6 +189,12 @@ class OpenReply(Message, frozen=True, tag="opened"):
     seed: Seed
     layout: EpochLayout  # the batch budget in the stream's settings, with a world size of 1
     info: dict[str, Any]  # becomes `Loader.info`
+
+
+class SpeakersReply(Message, frozen=True, tag="speakers"):
+    """Answers a `SpeakersRequest` with some of the names from its `start` on."""
+
+    names: list[str]
 
 
 class EpochSizeReply(Message, frozen=True, tag="measured"):
@@ -298,7 +314,9 @@ class ErrorReply(Message, frozen=True, tag="refusal"):
     message: str
 
 
-Reply = HelloReply | OpenReply | EpochSizeReply | BatchReply | StatusReply | ErrorReply
+Reply = (
+    HelloReply | OpenReply | SpeakersReply | EpochSizeReply | BatchReply | StatusReply | ErrorReply
+)
 
 
 # The text of `TrainerStatus.verdict`. `Loader.stats()` reports the same sentence.

@@ -29,6 +29,7 @@ from tests.support.processes import PATIENCE, ROOT, Process, feeder
 EXAMPLES = {
     "README.md": {"sh": 1, "python": 1},
     "batches.md": {"python": 1, "sh": 2},
+    "buckets.md": {"toml": 1, "sh": 1, "python": 1},
     "checking.md": {"sh": 2},
     "corpora.md": {"toml": 6, "json": 1, "python": 1},
     "fields.md": {"toml": 3, "python": 1},

@@ -4,7 +4,6 @@ import gzip
 import io
 import json
 import shutil
-import tarfile
 import tracemalloc
 
 import numpy as np
@@ -26,6 +25,7 @@ from tests.corpus.files import (
     write,
     write_clips,
 )
+from tests.support.corpora import write_tar
 from tests.support.docs import section
 from tests.support.streams import fetch, from_toml, ids, stream
 
@@ -37,6 +37,7 @@ from tests.support.streams import fetch, from_toml, ids, stream
         ("gigaspeech", "GigaSpeech.json"),
         ("libriheavy", ""),
         ("libriheavy", "libriheavy_cuts_small.jsonl.gz"),
+        ("emilia", ""),
         ("lhotse-shar", ""),
         ("lhotse-shar-codes", ""),
         ("nemo-tarred", ""),
@@ -185,16 +186,6 @@ def test_libriheavy_gives_the_books_text_or_the_recognisers(tmp_path, index_of):
     assert fetch(from_toml(example, tmp_path).latest["train"], "book_0") == {
         "text": ["GO ON HE SAID"]
     }
-
-
-def write_tar(path, members):
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with tarfile.open(path, "w") as archive:
-        for name, data in members.items():
-            info = tarfile.TarInfo(name)
-            info.size = len(data)
-            archive.addfile(info, io.BytesIO(data))
-    return path
 
 
 def npy(values):

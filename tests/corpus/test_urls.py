@@ -1,5 +1,6 @@
 """A corpus in a bucket gives the same index and the same samples as its local copy."""
 
+import shutil
 import tarfile
 
 import numpy as np
@@ -50,6 +51,7 @@ def assert_same(remote, local):
     [
         (loose, "", "abcd"),
         (loose, "[ab]", "ab"),
+        (loose, "{a,c}/*.wav", "ac"),
         (loose, "**/{a,d}.wav", "ad"),
         (listed, "", "abcd"),
         (listed, "list.txt", "abcd"),
@@ -67,6 +69,30 @@ def test_a_url_gives_what_the_local_path_gives(tmp_path, bucket, index_of, make,
     local = index_of(folder / path)
     assert list(local.texts) == [f"Text {name}." for name in names]
     assert_same(index_of(url), local)
+
+
+@pytest.mark.parametrize(
+    "sample",
+    [
+        *("emilia", "hf-parquet-libritts-r", "hf-parquet-mls", "hf-save-to-disk", "f5-raw-arrow"),
+        *("cosyvoice-parquet", "lhotse-shar", "nemo-tarred", "gigaspeech", "libriheavy"),
+    ],
+)
+def test_shared_samples(shared, tmp_path, bucket, index_of, sample):
+    ignore = shutil.ignore_patterns("expected.json")
+    folder = shutil.copytree(shared / "corpora/large-scale" / sample, tmp_path / "a", ignore=ignore)
+    assert_same(index_of(bucket.upload(folder)), index_of(folder))
+
+
+@pytest.mark.parametrize("path", ["list.txt", "shard-001.tar", "shard-{000..003}.tar"])
+def test_a_web_server_needs_no_listing(tmp_path, bucket, index_of, path):
+    (listed if path == "list.txt" else in_tars)(folder := tmp_path / "corpus")
+    bucket.upload(folder)
+    url = f"{bucket.proxy.url}/{bucket.name}/corpus/{path}"
+    with pytest.raises(DataError, match="access was refused"):
+        index_of(url)
+    bucket.make_public()
+    assert_same(index_of(url), index_of(folder / path))
 
 
 def test_an_outage_stops_indexing_instead_of_leaving_clips_out(tmp_path, bucket, index_of):

@@ -1,31 +1,18 @@
 """The body of the Ray test, which runs in a network namespace: python inside_ray.py FOLDER TEMP"""
 
-import contextlib
 import re
 import shutil
 import sys
 
-import psutil
-
 from tests.support.corpora import clip_id
 from tests.support.models import Project, contents
 from tests.support.processes import Process
+from tests.support.ray_cluster import ADDRESS, head_node
 from tests.support.streams import epoch
 
 folder, temp = sys.argv[1:]
-RAY = [sys.executable, "-m", "ray.scripts.scripts", "start", "--head", "--block"]
-RAY += ["--node-ip-address", "127.0.0.1", "--port", "6379", "--num-cpus", "2", "--temp-dir", temp]
-RAY += ["--disable-usage-stats", "--include-dashboard=false", "--object-store-memory", "100000000"]
 
-
-def stop(ray):
-    for process in psutil.Process(ray.pid).children(recursive=True):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            process.kill()
-
-
-with Process(RAY, {"FEEDER_CACHE": f"{temp}/not-this-one"}) as ray, contextlib.ExitStack() as stack:
-    stack.callback(stop, ray)
+with head_node(temp) as ray:
     project = Project(folder, 24)
     project.set_text(2, "aqa")
     train = project.fastspeech()
@@ -39,7 +26,7 @@ with Process(RAY, {"FEEDER_CACHE": f"{temp}/not-this-one"}) as ray, contextlib.E
 
     ray.expect("Ray runtime started")
     (project.folder / "fatal").write_text(clip_id(11))
-    with Process(project.command("--ray", "127.0.0.1:6379")) as run:
+    with Process(project.command("--ray", ADDRESS)) as run:
         assert run.wait() == 0, run.log
     assert "A Ray worker has died" in run.log, run.log
     assert re.search(r"durations +\d+ +\d+ +1 ", run.log), run.log

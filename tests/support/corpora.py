@@ -1,6 +1,8 @@
 """Small corpora and config files."""
 
+import io
 import json
+import tarfile
 
 import numpy as np
 import soundfile
@@ -29,6 +31,39 @@ def make_corpus(folder, count, *, first=0, letters="abcdefgh", speakers=("ann", 
             text = "".join(rng.choice(list(letters), 2 + len(samples) // 2000))
             manifest.write(f"{clip_id(number)}|{speakers[number % len(speakers)]}|{text}\n")
     return folder / "list.txt"
+
+
+def write_tar(path, members):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with tarfile.open(path, "w") as archive:
+        for name, data in members.items():
+            info = tarfile.TarInfo(name)
+            info.size = len(data)
+            archive.addfile(info, io.BytesIO(data))
+    return path
+
+
+def shard_members(shard, clips=8, format="WAV"):
+    """The files of one WebDataset shard. The clips with odd numbers have a `dnsmos` above 3."""
+    members = {}
+    for number in range(shard * clips, (shard + 1) * clips):
+        rng, audio = np.random.RandomState(number), io.BytesIO()
+        samples = rng.randint(-8000, 8000, rng.randint(RATE // 5, RATE), dtype=np.int16)
+        soundfile.write(audio, samples, RATE, format=format)
+        columns = {
+            "text": f"Say {number}.",
+            "speaker": f"s{number % 3}",
+            "dnsmos": 2.5 + number % 2,
+        }
+        members[f"clip{number:03}.{format.lower()}"] = audio.getvalue()
+        members[f"clip{number:03}.json"] = json.dumps(columns).encode()
+    return members
+
+
+def make_shards(folder, count, *, first=0, **options):
+    for shard in range(first, first + count):
+        write_tar(folder / f"{shard:03}.tar", shard_members(shard, **options))
+    return folder
 
 
 def settings(corpus, *, server=None, split=None, **streams):

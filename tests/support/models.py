@@ -124,7 +124,8 @@ class Project:
 
 def contents(batches):
     """Equal for two epochs only where every byte is."""
-    return [
-        (batch.ids, {k: (v.dtype.str, v.shape, v.tobytes()) for k, v in batch.values.items()})
-        for batch in batches
-    ]
+
+    def exactly(value):
+        return value if isinstance(value, list) else (value.dtype.str, value.shape, value.tobytes())
+
+    return [(batch.ids, {k: exactly(v) for k, v in batch.values.items()}) for batch in batches]

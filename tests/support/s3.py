@@ -1,6 +1,7 @@
 """A real S3 server on loopback, and a proxy in front of it that counts, delays and fails."""
 
 import asyncio
+import json
 import os
 import re
 import socket
@@ -76,6 +77,17 @@ class Bucket:
     def delete(self, key):
         self._client.delete_object(Bucket=self.name, Key=key)
 
+    def make_public(self):
+        """Makes the bucket a web server too, at f"{proxy.url}/{name}"."""
+        statement = {
+            "Effect": "Allow",
+            "Principal": "*",
+            "Action": "s3:*",
+        }  # for moto, HEAD is no "Get"
+        statement["Resource"] = f"arn:aws:s3:::{self.name}/*"
+        policy = json.dumps({"Version": "2012-10-17", "Statement": [statement]})
+        self._client.put_bucket_policy(Bucket=self.name, Policy=policy)
+
     def upload(self, folder, prefix="corpus"):
         """Copies a local folder to `prefix`, and returns its URL."""
         for file in sorted(filter(Path.is_file, folder.rglob("*"))):
@@ -103,6 +115,7 @@ class Proxy:
         """The first line of every request, such as "GET /bucket/key"."""
         self.bytes = 0
         """The bytes of all bodies that were sent to clients."""
+        self._has_request = threading.Condition()
         self._upstream_port = upstream_port
         listener = socket.create_server(("127.0.0.1", 0), backlog=1024)
         self.url = f"http://127.0.0.1:{listener.getsockname()[1]}"
@@ -114,6 +127,11 @@ class Proxy:
 
     def reset_counts(self):
         self.requests, self.bytes = [], 0
+
+    def wait_for_requests(self, count, seconds):
+        """Waits until so many requests have got past the choice of their fault."""
+        with self._has_request:
+            assert self._has_request.wait_for(lambda: len(self.requests) >= count, seconds)
 
     def close(self):
         self._loop.call_soon_threadsafe(self._closed.set)
@@ -137,9 +155,12 @@ class Proxy:
             while True:
                 request = await reader.readuntil(b"\r\n\r\n")
                 request += await reader.readexactly(_content_length(request) or 0)
-                self.requests.append(line := request[: request.index(b" HTTP/")].decode())
+                line = request[: request.index(b" HTTP/")].decode()
                 fault = self.outage or (self.faults.popleft() if self.faults else None)
                 fault = fault or self.fault_of(line)
+                with self._has_request:
+                    self.requests.append(line)
+                    self._has_request.notify_all()
                 if self.delay:
                     await asyncio.sleep(self.delay)
                 if fault == "reset":

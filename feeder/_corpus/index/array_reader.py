@@ -81,8 +81,10 @@ class ArrayReader:
                 raw = self._inline[offset : offset + size]
             else:
                 span: tuple[int, ...] = (packed_offset, packed_size) if encoding else (offset, size)
+                extent = self._extent(row)[1] if self._files.is_remote else None
+                # In an object store, each band would cost a request.
                 if (
-                    not encoding
+                    not (encoding or extent)
                     and len(shape) == 2
                     and inner_strides[0] - band_bytes > _MIN_GAP_BYTES
                 ):
@@ -91,7 +93,7 @@ class ArrayReader:
                         (offset, band_bytes, shape[0], inner_strides[0]),
                         [band_bytes],
                     )
-                raw = self._files.read(file, *span)
+                raw = self._files.read(file, *span, extent=extent)
                 if stopwatch:
                     stopwatch.lap("disk")
                 if encoding:
@@ -109,17 +111,13 @@ class ArrayReader:
 
     def prefetch(self, row: int) -> Prefetched | None:
         """Start to fetch all of a clip's array, if it is in an object store."""
-        if (length := self._lengths[row]) <= 0:
+        if self._lengths[row] <= 0:
             return None
-        file, dtype_code, encoding, packed_offset, packed_size, offset, stride, *inner_strides = (
-            PACKED_ARRAY_LOCATION.unpack_from(self._locations, row * PACKED_ARRAY_LOCATION.size)
-        )
+        file, extent = self._extent(row)
         if file == INLINE:
             return None
-        size = sum(map(mul, self._last_indices, inner_strides)) + (length - 1) * stride
-        size += _STORED_DTYPES[dtype_code].itemsize
-        with closing(self._files.open(file)) as source:
-            return source.prefetch(*((packed_offset, packed_size) if encoding else (offset, size)))
+        with closing(self._files.open(file, extent)) as source:
+            return source.prefetch(*extent)
 
     def is_replaced(self, row: int) -> bool:
         """Whether the file with a clip's array has been removed or rewritten."""
@@ -139,6 +137,18 @@ class ArrayReader:
             return "the index"
         return f"{self._files.paths[file]}, at offset {packed_offset if encoding else offset:,}"
 
+    def _extent(self, row: int) -> tuple[int, tuple[int, int]]:
+        """The file of a clip's array, and the offset and the length of all its bytes there."""
+        file, dtype_code, encoding, packed_offset, packed_size, offset, stride, *inner_strides = (
+            PACKED_ARRAY_LOCATION.unpack_from(
+                self._locations, int(row) * PACKED_ARRAY_LOCATION.size
+            )
+        )
+        if encoding:
+            return file, (packed_offset, packed_size)
+        size = sum(map(mul, self._last_indices, inner_strides)) + (self._lengths[row] - 1) * stride
+        return file, (offset, size + _STORED_DTYPES[dtype_code].itemsize)
+
 
 class ArrayFiles:
     """The files that hold an index's arrays, with the size and time that each had at indexing."""
@@ -146,6 +156,7 @@ class ArrayFiles:
     def __init__(self, arrays: Arrays) -> None:
         self.paths = PathColumn(arrays, "array_files.")
         self._stamps = arrays["array_files.stamps"].reshape(-1).data
+        self.is_remote = b"://" in self.paths.folders.names.data.tobytes()
 
     def is_replaced(self, file: int) -> bool:
         """Whether the file has been removed or rewritten."""
@@ -154,15 +165,23 @@ class ArrayFiles:
         except FileNotFoundError:
             return True
 
-    def open(self, file: int) -> ByteSource:
-        return open_source(self.paths[file], (self._stamps[2 * file], self._stamps[2 * file + 1]))
+    def open(self, file: int, extent: tuple[int, int] | None) -> ByteSource:
+        stamp = self._stamps[2 * file], self._stamps[2 * file + 1]
+        return open_source(self.paths[file], stamp, extent)
 
     def read(
-        self, file: int, offset: int, size: int, count: int = 1, stride: int = 0
+        self,
+        file: int,
+        offset: int,
+        size: int,
+        count: int = 1,
+        stride: int = 0,
+        *,
+        extent: tuple[int, int] | None = None,
     ) -> NDArray[np.uint8]:
         """Read `count` ranges of `size` bytes that start `stride` apart, and join them."""
         raw = np.empty(count * size, np.uint8)
-        source = self.open(file)
+        source = self.open(file, extent)
         try:
             for i in range(count):
                 source.read_into(raw[i * size : (i + 1) * size], offset + i * stride)

@@ -9,8 +9,10 @@ new N, since Windows cannot replace a file that another process has mapped.
 
 import hashlib
 import json
+import logging
 import shutil
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import partial
 from pathlib import Path
 
@@ -19,23 +21,28 @@ import numpy as np
 
 from feeder._codecs import ffmpeg
 from feeder._core.arrays import Arrays
+from feeder._core.errors import DataError
 from feeder._core.parallel import Progress
 from feeder._corpus import file_watcher
 from feeder._corpus.detect import choose_format, unread_text_files
-from feeder._corpus.file_scanner import FileScanner
+from feeder._corpus.file_scanner import UNPACKED, FileScanner
 from feeder._corpus.formats.user import user_format
 from feeder._corpus.index import build
 from feeder._corpus.index.array_reader import ArrayFiles
 from feeder._corpus.index.index import CorpusIndex
+from feeder._corpus.index.large_arrays import row_blocks
 from feeder._corpus.index.listing import join_parts
-from feeder._corpus.index.parts import pack_entries
+from feeder._corpus.index.parts import pack_entries, path_hashes
 from feeder._corpus.index.probing import clear_length_columns, probe_files
 from feeder._corpus.index.shard_workers import run_locally
 from feeder._corpus.index.shards import ShardRunner, shard_parts
+from feeder._corpus.index.shared import SharedIndex
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.cache_files import load_arrays, locked, save_arrays, write_atomically
 from feeder._io.listings import fresh_listings
+
+log = logging.getLogger("feeder")
 
 VERSION = 1
 """Raise this when the arrays change, or when a reader gives other entries for the same files.
@@ -62,31 +69,57 @@ def open_index(
     progress: Progress | None = None,
     verify: bool = False,
     run_shards: ShardRunner | None = None,
+    share: bool = False,
 ) -> CorpusIndex:
     """Returns the corpus's current index, and builds it first if the corpus has changed.
 
     Changes are detected from manifests and folders, or with `verify` from every file. While files
     are scanned, `progress` is called in this thread with (done, total). `run_shards` indexes
-    shards elsewhere than on this host.
+    shards elsewhere than on this host. `share` stores the result where `settings.index` says.
     """
     cache_folder = _cache_folder(settings, cache)
+    shared = SharedIndex(settings, cache_folder.name) if settings.index else None
+    if shared and share:
+        shared.prepare_upload()
     reader_version = user_format(settings).version if settings.has_user_reader else None
-    index = None if verify else _open_current(cache_folder, settings)
-    if index and _is_fresh(index, reader_version):
-        return index
-    watcher = file_watcher.FileWatcher(cache)
-    corpus = CorpusFiles(settings, watcher, FileScanner(watcher, cache_folder, workers, progress))
-    with locked(cache_folder):
-        index = _open_current(cache_folder, settings)
-        if not verify and index and _is_fresh(index, reader_version):
-            return index
-        run_shards = run_shards or partial(run_locally, workers)
-        return _rebuild(corpus, cache_folder, index, workers, progress, run_shards)
+
+    def is_usable(index: CorpusIndex) -> bool:
+        is_exact = not verify or index.metadata.get("watches_all_files", False)
+        return is_exact and _is_fresh(index, reader_version)
+
+    index = _open_current(cache_folder, settings)
+    if index is None or not is_usable(index):
+        watcher = file_watcher.FileWatcher(cache)
+        scanner = FileScanner(watcher, cache_folder, workers, progress)
+        corpus = CorpusFiles(settings, watcher, scanner)
+        with locked(cache_folder):
+            index = _open_current(cache_folder, settings)
+            if shared and (index is None or not _is_fresh(index, reader_version)):
+                index = _download(shared, cache_folder, settings) or index
+                if index is not None and _is_fresh(index, reader_version):
+                    write_atomically(cache_folder / "current", index.digest.encode())
+                elif not share:
+                    log.warning(
+                        "%s has no index of %s as it is now, with these settings, so this host "
+                        "indexes it. `feeder index` stores an index there.",
+                        *(shared, settings.path),
+                    )
+            if index is None or not is_usable(index):
+                run_shards = run_shards or partial(run_locally, workers)
+                index = _rebuild(corpus, cache_folder, index, workers, progress, run_shards)
+    if shared and share:
+        _upload(shared, index)
+    return index
 
 
 def open_snapshot(settings: CorpusSettings, cache: Path, digest: str) -> CorpusIndex | None:
-    """Returns the snapshot of this corpus that has `digest`, if it is still in the cache."""
-    return _open_digest(_cache_folder(settings, cache), settings, digest)
+    """Returns the snapshot that has `digest`, if the cache or the shared index still has it."""
+    cache_folder = _cache_folder(settings, cache)
+    index = _open_digest(cache_folder, settings, digest)
+    if index is not None or not settings.index:
+        return index
+    with locked(cache_folder):
+        return _download(SharedIndex(settings, cache_folder.name), cache_folder, settings, digest)
 
 
 @fresh_listings()
@@ -104,6 +137,7 @@ def with_explicit_format(settings: CorpusSettings, cache: Path) -> CorpusSetting
 
 def _cache_folder(settings: CorpusSettings, cache: Path) -> Path:
     fields = {name: getattr(settings, name) for name in CorpusSettings.__struct_fields__}
+    del fields["index"]  # where a snapshot is stored does not change it
     # Unset values are left out, so that adding a setting to Feeder keeps the old snapshots.
     key = json.dumps({name: value for name, value in fields.items() if value}, sort_keys=True)
     return cache / f"corpus-v{VERSION}-{hashlib.blake2b(key.encode(), digest_size=8).hexdigest()}"
@@ -133,9 +167,49 @@ def _revisions(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"index-{'[0-9]' * 8}.arrays"))
 
 
+@contextmanager
+def _new_revision(folder: Path) -> Iterator[Path]:
+    """Gives the path of a snapshot's next revision. Once that exists, the others are removed."""
+    outdated = _revisions(folder)
+    number = int(outdated[-1].stem.removeprefix("index-")) + 1 if outdated else 0
+    yield folder / f"index-{number:08}.arrays"
+    for path in outdated:
+        with suppress(OSError):
+            path.unlink()
+
+
+def _download(
+    shared: SharedIndex, cache_folder: Path, settings: CorpusSettings, digest: str | None = None
+) -> CorpusIndex | None:
+    """Copies a snapshot, by default the newest, into the cache. The caller holds the lock."""
+    copy = cache_folder / "download"
+    if not (digest := digest or shared.current_digest()) or not shared.download(digest, copy):
+        return None
+    if load_arrays(copy) is None:
+        copy.unlink()
+        log.warning("The index in %s is damaged. `feeder index` stores it again.", shared)
+        return None
+    with _new_revision(cache_folder / digest) as path:
+        path.parent.mkdir(exist_ok=True)
+        copy.replace(path)
+    return _open_digest(cache_folder, settings, digest)
+
+
+def _upload(shared: SharedIndex, index: CorpusIndex) -> None:
+    if (index.folder.parent / UNPACKED).exists():
+        raise DataError(
+            "Its files are compressed as a whole, so the index points to unpacked copies in this "
+            "host's cache, and other hosts cannot use it. Remove the corpus's `index`."
+        )
+    shared.upload(index.digest, _revisions(index.folder)[-1])
+
+
 def _is_fresh(index: CorpusIndex, reader_version: str | None) -> bool:
+    # A snapshot of tars without this key may be a Shar or NeMo set that was read without its texts.
+    is_misread = index.format == "webdataset" and "watches_all_files" not in index.metadata
     return (
-        index.metadata.get("reader_version") == reader_version
+        not is_misread
+        and index.metadata.get("reader_version") == reader_version
         and index.metadata["codecs"] == ffmpeg.is_installed()
         and file_watcher.is_unchanged(index.metadata["stamps"])
     )
@@ -171,20 +245,18 @@ def _rebuild(
         "settled": corpus.watcher.settled_ns,
         "stamps": corpus.watcher.stamps,
     }
+    if chosen.shards:
+        watched = path_hashes(corpus.watcher.stamps)[:, 0]
+        blocks = (listing.path_hashes[rows, 0] for rows in row_blocks(len(listing)))
+        metadata["watches_all_files"] = all(np.isin(each, watched).all() for each in blocks)
     if chosen.version is not None:
         metadata["reader_version"] = chosen.version
     arrays["notes"] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
 
     folder = cache_folder / digest
-    outdated = _revisions(folder)
-    number = int(outdated[-1].stem.removeprefix("index-")) + 1 if outdated else 0
-    index = CorpusIndex(
-        save_arrays(folder / f"index-{number:08}.arrays", arrays), folder, corpus.settings
-    )
-    write_atomically(cache_folder / "current", digest.encode())
-    for path in outdated:
-        with suppress(OSError):
-            path.unlink()
+    with _new_revision(folder) as path:
+        index = CorpusIndex(save_arrays(path, arrays), folder, corpus.settings)
+        write_atomically(cache_folder / "current", digest.encode())
     if corpus.settings.optional:
         _prune_snapshots(
             [file for each in cache_folder.iterdir() for file in _revisions(each)[-1:]]

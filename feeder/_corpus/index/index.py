@@ -22,7 +22,7 @@ from feeder._corpus.index.hashes import FileRange, content_hashes, metadata_hash
 from feeder._corpus.index.locator import ClipLocator
 from feeder._corpus.parsing.path_patterns import split_pattern
 from feeder._corpus.settings import CorpusSettings
-from feeder._io.compressed import BlockSource, CompressedBlock
+from feeder._io.compressed import CACHED, BlockSource, CompressedBlock
 from feeder._io.failures import read_error
 from feeder._io.source import BadDataError, ByteSource, open_source, stat_file
 
@@ -129,11 +129,13 @@ class CorpusIndex:
 
     def open(self, row: int) -> ByteSource:
         """Open the source in which the clip's `audio_info` counts its offset. Close it later."""
-        source = open_source(self._paths[row], self.audio_info(row)[-2:])
-        blocks = self._arrays.get("blocks")
+        path, info, blocks = self._paths[row], self.audio_info(row), self._arrays.get("blocks")
         if blocks is None or not blocks[row, 0]:
-            return source
-        return BlockSource(source, self._paths[row], CompressedBlock(*blocks[row].tolist()))
+            return open_source(path, info[-2:], (info.offset, info.length))
+        block = CompressedBlock(*blocks[row].tolist())
+        # A large block is cached after its decompression, so it need not be before.
+        extent = None if block.compression & CACHED else (block.offset, block.length)
+        return BlockSource(open_source(path, info[-2:], extent), path, block)
 
     def is_replaced(self, row: int) -> bool:
         """Whether the clip's audio file (or, without one, an array file) is gone or rewritten."""

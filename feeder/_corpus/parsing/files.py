@@ -12,7 +12,7 @@ from feeder._core.errors import DataError
 from feeder._corpus.entry import CorpusMetadata, Entries, SkippedClip
 from feeder._corpus.file_scanner import FileScanner, ScanResult
 from feeder._corpus.file_watcher import FileWatcher
-from feeder._corpus.parsing.folders import CorpusFolder, walk
+from feeder._corpus.parsing.folders import CorpusFolder, visible_children, walk
 from feeder._corpus.parsing.manifests import find_manifest, matched_manifests
 from feeder._corpus.parsing.path_patterns import match_folders, split_pattern
 from feeder._corpus.settings import CorpusSettings
@@ -133,8 +133,15 @@ class CorpusFiles:
         return takewhile(lambda folder: not folder.audio, self.folders())
 
     def folder(self, path: Path) -> CorpusFolder:
-        """Lists all files of a folder, also those that `path` does not name. It is not watched."""
-        return next(walk(path, FileWatcher(self.watcher.cache)), CorpusFolder(path, (), []))
+        """Lists all files of a folder, also those that `path` does not name. It is not watched.
+
+        On a web server, only the named files are known.
+        """
+        if not has_listing(path):
+            named = (folder for folder in self.named_files() if folder.path == path)
+            return next(named, CorpusFolder(path, (), []))
+        children = sorted(visible_children(path).items())
+        return CorpusFolder(path, (), [name for name, is_folder in children if not is_folder])
 
     def scan(
         self,

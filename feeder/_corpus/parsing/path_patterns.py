@@ -9,13 +9,15 @@ from itertools import islice
 from pathlib import Path
 from typing import cast
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from feeder._core.errors import DataError
 from feeder._core.parallel import parallel_map
 from feeder._corpus.file_watcher import FileWatcher
 from feeder._corpus.parsing.folders import CorpusFolder, visible_children, walk
+from feeder._io.failures import read_error
 from feeder._io.remote import PARALLEL_REQUESTS, has_listing, is_url
+from feeder._io.source import stat_file
 from feeder._io.urls import UrlPath, as_path
 
 _WILDCARD = re.compile(r"[*?[]")
@@ -30,7 +32,7 @@ def split_pattern(path: str) -> tuple[Path, str]:
     """
     whole = as_path(path).absolute()
     for each in (*reversed(whole.parents), whole)[1:]:
-        if _SPECIAL.search(each.name) and not (has_listing(each) and each.exists()):
+        if _SPECIAL.search(each.name) and not (has_listing(each) and as_path(each).exists()):
             root = cast(Path, UrlPath(str(each.parent), True)) if is_url(path) else each.parent
             return root, whole.relative_to(root).as_posix()
     return whole, ""
@@ -45,11 +47,12 @@ def match_folders(root: Path, pattern: str, watcher: FileWatcher) -> list[Corpus
     try:
         braced = re.sub(r"_OP_(.+?)_CL_", r"{\1}", pattern)
         alternatives = list(islice(braceexpand(braced, escape=False), _MAX_ALTERNATIVES + 1))
-    except UnbalancedBracesError:
+    except ValueError:  # a brace is not closed
         raise _no_match_error(root, pattern, pattern) from None
     if len(alternatives) > _MAX_ALTERNATIVES:
         raise DataError(f"{root / pattern} names over {_MAX_ALTERNATIVES:,} paths. Correct it.")
     matcher = _Matcher(watcher)
+    matches: Iterator[list[tuple[Path, bool]]]
     if has_listing(root):
         matches = (list(matcher.match(root, each.split("/"))) for each in alternatives)
     elif _WILDCARD.search(pattern):
@@ -103,7 +106,13 @@ class _Matcher:
 
     def find_on_web(self, path: Path) -> list[tuple[Path, bool]]:
         self._watcher.add(path)
-        return [(path, False)] if path.is_file() else []
+        try:
+            stat_file(path)
+        except FileNotFoundError:
+            return []
+        except OSError as error:
+            raise read_error(str(path), error) from None
+        return [(path, False)]
 
     def other_files(self, folder: CorpusFolder) -> list[str]:
         files = {name for name, is_folder in self._children(folder.path).items() if not is_folder}

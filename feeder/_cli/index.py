@@ -1,0 +1,52 @@
+"""`feeder index` builds the indexes of a config's corpora, and stores them for other nodes."""
+
+import signal
+import time
+from functools import partial
+from typing import Annotated
+
+from typer import Exit, Option
+
+from feeder._cli.configs import open_config
+from feeder._cli.options import DEFAULT_CONFIG, ConfigArgument
+from feeder._cli.terminal import format_count, print_line, progress_bar, stderr_console
+from feeder._core.errors import DataError
+
+
+def index(
+    config: ConfigArgument = DEFAULT_CONFIG,
+    ray: Annotated[
+        str | None, Option(metavar="ADDRESS", help="Index the shards on this Ray cluster.")
+    ] = None,
+) -> None:
+    """Index the corpora, and store each index where its `index` setting says."""
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+
+    from feeder._cluster.index import run_on_ray
+    from feeder._corpus.index.cache import open_index
+
+    settings = open_config(config)
+    settings.use_disk_cache()
+    for name, corpus in settings.corpora.items():
+        began = time.monotonic()
+        try:
+            with progress_bar(f"Indexing {name}") as progress:
+                found = open_index(
+                    corpus,
+                    settings.cache,
+                    workers=settings.workers,
+                    progress=progress,
+                    verify=True,
+                    run_shards=partial(run_on_ray, ray) if ray else None,
+                    share=True,
+                )
+        except (DataError, OSError) as error:
+            raise DataError(f"The corpus `{name}`: {error}") from None
+        except KeyboardInterrupt:
+            stderr_console.print("Stopped. The next run goes on with the shards that are left.")
+            raise Exit(130) from None
+        print_line(
+            f"`{name}`: {format_count(len(found), 'clip')}, and {len(found.skipped):,} left out, "
+            f"in {time.monotonic() - began:,.1f} s. "
+            f"The index is in {corpus.index or found.folder.parent}"
+        )
