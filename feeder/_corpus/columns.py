@@ -61,7 +61,7 @@ class StringColumn(Sequence[str]):
     def __getitem__(self, row: slice) -> list[str]: ...
     def __getitem__(self, row: int | slice) -> str | list[str]:
         if isinstance(row, slice):
-            return [self[each] for each in range(len(self))[row]]
+            return self.take(np.arange(*row.indices(len(self))))
         return str(self._bytes[self._starts[row] : self._stops[row]], "utf-8", _UNICODE_ERRORS)
 
     def take(self, rows: NDArray[np.integer]) -> list[str]:

@@ -191,7 +191,7 @@ class RequestHandler:
             case wire.SpeakersRequest(start=start):
                 speakers = (await cache.get_stream(request.stream_version)).vocabulary.speakers
                 return wire.SpeakersReply(
-                    speakers[start : start + SPEAKERS_PER_REPLY], id=request.id
+                    list(speakers[start : start + SPEAKERS_PER_REPLY]), id=request.id
                 )
             case wire.EpochSizeRequest():
                 stream = await cache.get_stream(request.epoch.stream_version)

@@ -59,7 +59,10 @@ class PlanCache:
         return stream
 
     async def get_plan(self, stream: Stream, epoch: EpochAddress) -> EpochPlan:
+        is_new = self._plans.find(epoch) is None
         plan = await self._plans.get(epoch, partial(stream.plan, epoch))
+        if is_new and plan.nbytes * _MIN_PLANS > _PLAN_CACHE_BYTES:
+            self._plans.drop(lambda other: _is_long_over(other, epoch))
         self._plans.trim(min(max(_PLAN_CACHE_BYTES // plan.nbytes, _MIN_PLANS), _MAX_PLANS))
         return plan
 
@@ -93,6 +96,13 @@ class PlanCache:
             if stream and stream.stream_version == version:
                 return stream
         return self._old_streams.find(version)
+
+
+def _is_long_over(other: Hashable, epoch: EpochAddress) -> bool:
+    """Whether a run that reaches `epoch` has left `other`. Some ranks may be one epoch behind."""
+    assert isinstance(other, EpochAddress)
+    is_same_run = (other.stream_version, other.seed) == (epoch.stream_version, epoch.seed)
+    return is_same_run and other.number < epoch.number - 1
 
 
 class BatchJobLookahead:
@@ -148,6 +158,10 @@ class _AsyncLruCache(Generic[T]):
             self._results[key] = await self._compute_once(key, compute)
         self._results.move_to_end(key)
         return self._results[key]
+
+    def drop(self, is_unwanted: Callable[[Hashable], bool]) -> None:
+        for key in list(filter(is_unwanted, self._results)):
+            del self._results[key]
 
     def trim(self, max_size: int) -> None:
         while len(self._results) > max_size:

@@ -1,9 +1,8 @@
 """Makes the streams of a config, from the corpora as they are now or as an earlier run saw them."""
 
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager, nullcontext
-from itertools import chain
 from pathlib import Path
 
 from feeder._config.config import Config, StreamConfig
@@ -16,15 +15,13 @@ from feeder._corpus.index.shards import ShardRunner
 from feeder._features.graph import DataSources
 from feeder._store.store import FeatureStore
 from feeder._stream import saved_lists
-from feeder._stream.clips import StreamCorpus
+from feeder._stream.clip_tables import ClipTableBuilder
 from feeder._stream.filter_rules import NotPreparedError
-from feeder._stream.id_tables import PAD_SYMBOL, choose_symbol_table, load_table
 from feeder._stream.prefetch import PlanPrefetcher
 from feeder._stream.split import Split
-from feeder._stream.store_keys import KeyedStreamClipTable
 from feeder._stream.stream import Stream, Vocabulary
 from feeder._stream.substitutes import UnreadableClips
-from feeder._stream.tokenizer import Tokenizer
+from feeder._stream.tokenizer import TokenColumn, Tokenizer
 from feeder._wire.address import DataSnapshot, StreamVersion
 
 # Takes the name of a task, and returns a context that shows the task's progress while it is open.
@@ -119,16 +116,16 @@ class StreamCatalog:
         digests = {self.config.corpora[name].path: index.digest for name, index in indexes.items()}
         saved_lists.set_up_folder(self._lists_folder, digests)
 
-        streams = {}
+        streams, failures, tables = {}, {}, self._tables(indexes)
         # Dev streams come first, because an empty dev set takes a clip from the training set.
         for config in sorted(configs, key=lambda config: config.settings.split != "dev"):
             try:
-                streams[config.name] = self._build_stream(config, indexes)
+                streams[config.name] = self._build_stream(config, tables)
             except FeederError as error:
                 if not lenient:
                     raise
-                self.failures[config.name] = error
-        self.indexes = indexes
+                failures[config.name] = error
+        self.indexes, self.failures = indexes, failures
         self.latest = {name: streams[name] for name in self.config.streams if name in streams}
         # A clip that has left its corpus is never read again, so it would stay unreadable for ever.
         for stream in streams.values():
@@ -142,7 +139,7 @@ class StreamCatalog:
 
     def rebuild(self, name: str, *, preparing: bool) -> Stream:
         """Build a stream again, from the last scan and the feature store as it is now."""
-        return self._build_stream(self.config.stream(name), self.indexes, preparing=preparing)
+        return self._build_stream(self.config.stream(name), self._tables(self.indexes), preparing)
 
     def restore(self, version: StreamVersion) -> Stream:
         """Return the stream that a run began with, or raise a `MismatchError` that says why not."""
@@ -158,7 +155,9 @@ class StreamCatalog:
             self.rescan()  # another daemon may have seen the corpus grow
             found = self._find_snapshots(config, version.snapshot)
         try:
-            stream = self._build_stream(config, self.indexes | found, version.snapshot)
+            stream = self._build_stream(
+                config, self._tables(self.indexes | found, version.snapshot)
+            )
         except FeederError as error:
             is_older = any(index is not self.indexes[name] for name, index in found.items())
             if isinstance(error, NotPreparedError) and is_older:
@@ -208,83 +207,35 @@ class StreamCatalog:
                 found[name] = index
         return found
 
+    def _tables(
+        self, indexes: Mapping[str, CorpusIndex], snapshot: DataSnapshot | None = None
+    ) -> ClipTableBuilder:
+        latest = self.indexes if snapshot else indexes
+        return ClipTableBuilder(
+            self.config, indexes, latest, snapshot, self._tokenise, self.saved_list_path
+        )
+
+    def _tokenise(self, function: str | None, name: str, index: CorpusIndex) -> TokenColumn:
+        with self._display(f"Tokenising {name}") as progress:
+            return self._tokenizers[function].column(index, progress)
+
     def _build_stream(
-        self,
-        config: StreamConfig,
-        indexes: Mapping[str, CorpusIndex],
-        snapshot: DataSnapshot | None = None,
-        preparing: bool | None = None,
+        self, config: StreamConfig, tables: ClipTableBuilder, preparing: bool | None = None
     ) -> Stream:
         function = config.settings.text_function
         tokenizer = self._tokenizers[function] if config.batch_spec.has("tokens") else None
-        symbols = self._symbol_table(config, indexes) if tokenizer else []
-        speakers = self._speaker_table(config, indexes)
-        if snapshot:
-            symbols, speakers = symbols[: snapshot.symbols], speakers[: snapshot.speakers]
-        vocabulary = Vocabulary(tokenizer, symbols, speakers)
-        corpora = [self._corpus(name, indexes, tokenizer) for name in config.settings.corpora]
+        table = tables.build(config)
+        vocabulary = Vocabulary(tokenizer, table.symbols, table.speaker_names)
 
         held_out_file = self.saved_list_path(saved_lists.HELD_OUT, self.config.split)
-        split = Split(self.config.split, held_out_file, snapshot.held_out if snapshot else None)
-        table = KeyedStreamClipTable(
-            corpora, symbols, speakers, self.indexes if snapshot else indexes
-        )
+        held_out_count = tables.snapshot.held_out if tables.snapshot else None
+        split = Split(self.config.split, held_out_file, held_out_count)
         preparing = self._preparing if preparing is None else preparing
         builder = config.batch_spec.builder(
             DataSources(table, self.store, preparing, has_corpora=True)
         )
         unreadable_clips = self._unreadable_clips[config.name]
         return Stream(config, table, builder, vocabulary, split, unreadable_clips, self._prefetcher)
-
-    def _corpus(
-        self, name: str, indexes: Mapping[str, CorpusIndex], tokenizer: Tokenizer | None
-    ) -> StreamCorpus:
-        if tokenizer is None:
-            return StreamCorpus(name, indexes[name])
-        with self._display(f"Tokenising {name}") as progress:
-            return StreamCorpus(name, indexes[name], tokenizer.column(indexes[name], progress))
-
-    def _symbol_table(self, config: StreamConfig, indexes: Mapping[str, CorpusIndex]) -> list[str]:
-        """Return the user's table, or else a corpus's own, or else one derived from the texts.
-
-        Streams with the same text function share the table.
-        """
-        function = config.settings.text_function
-        peers = [
-            stream
-            for stream in self.config.streams.values()
-            if stream.batch_spec.has("tokens") and stream.settings.text_function == function
-        ]
-        names = dict.fromkeys(name for peer in peers for name in peer.settings.corpora)
-        table = self._configured_table("symbols", config, peers)
-        corpus_tables = {name: own for name in names if (own := indexes[name].symbols)}
-        if (table := choose_symbol_table(table, corpus_tables, config.place)) is not None:
-            return table
-        columns = (self._corpus(name, indexes, self._tokenizers[function]).tokens for name in names)
-        symbols: Iterable[str] = (
-            symbol for column in columns if column for symbol in column.vocabulary
-        )
-        symbols = chain(symbols, *(peer.batch_spec.special_symbols for peer in peers))
-        path = self.saved_list_path(saved_lists.SYMBOLS, function)
-        return saved_lists.extend_list(path, symbols, initial=[PAD_SYMBOL])
-
-    def _speaker_table(self, config: StreamConfig, indexes: Mapping[str, CorpusIndex]) -> list[str]:
-        """Return the user's table, or else one derived from all the corpora."""
-        peers = list(self.config.streams.values())
-        if (table := self._configured_table("speakers", config, peers)) is not None:
-            return table
-        corpora = (StreamCorpus(name, index) for name, index in indexes.items())
-        speakers = (speaker for corpus in corpora for speaker in corpus.speaker_names)
-        return saved_lists.extend_list(self.saved_list_path(saved_lists.SPEAKERS), speakers)
-
-    def _configured_table(
-        self, setting: str, config: StreamConfig, peers: list[StreamConfig]
-    ) -> list[str] | None:
-        """Load the table that the stream names, or else the first one that a peer names."""
-        for stream in (config, *peers):
-            if source := getattr(stream.settings, setting):
-                return load_table(source, self.config.folder, setting)
-        return None
 
 
 def _mismatch_error(ours: StreamVersion, theirs: StreamVersion) -> MismatchError:

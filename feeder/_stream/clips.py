@@ -1,9 +1,10 @@
 """Joins a stream's corpora into one table of clips."""
 
 import bisect
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import repeat
 from typing import Any
 
 import numpy as np
@@ -39,9 +40,9 @@ class StreamCorpus:
     tokens: TokenColumn | None = None
 
     @property
-    def speaker_names(self) -> list[str]:
+    def speaker_names(self) -> Iterator[str]:
         """The corpus's speakers. Clips without a speaker have the corpus's name as theirs."""
-        return [name or self.name for name in self.index.speakers.names]
+        return (name or self.name for name in self.index.speakers.names)
 
 
 class StreamClipTable:
@@ -57,8 +58,8 @@ class StreamClipTable:
         self.corpora = corpora
         self.is_remote = any(corpus.index.is_remote for corpus in corpora)
         self.symbols: Sequence[str] = symbols
-        self.symbol_ids: Mapping[str, int] = {symbol: id for id, symbol in enumerate(symbols)}
-        self.speaker_ids = {speaker: id for id, speaker in enumerate(speakers)}
+        self.symbol_ids: Mapping[str, int] = _ids_of(symbols)
+        self.speaker_names = speakers
         self._starts: list[int] = np.cumsum([0, *(len(c.index) for c in corpora)]).tolist()
         # For each corpus, the stream's id of each symbol in the corpus's own vocabulary.
         self._token_ids = [
@@ -69,8 +70,9 @@ class StreamClipTable:
         self.token_counts = _concatenate(
             np.diff(c.tokens.offsets) if c.tokens else np.zeros(len(c.index), int) for c in corpora
         )
+        speaker_ids = _ids_of(speakers)  # not kept, as it is large and only `infer` needs it again
         self.speakers = _concatenate(
-            _look_up(c.speaker_names, self.speaker_ids)[c.index.speakers.codes] for c in corpora
+            _look_up(c.speaker_names, speaker_ids)[c.index.speakers.codes] for c in corpora
         )
         self.has_audio = np.concatenate([np.full(len(c.index), c.index.has_audio) for c in corpora])
         indexes = {corpus.name: corpus.index for corpus in corpora}
@@ -81,6 +83,10 @@ class StreamClipTable:
 
     def __len__(self) -> int:
         return len(self.frames)
+
+    @cached_property
+    def speaker_ids(self) -> Mapping[str, int]:
+        return _ids_of(self.speaker_names)
 
     def seconds(self, clips: Ints | slice = slice(None)) -> NDArray[np.float64]:
         return self.frames[clips] / self.sample_rates[clips]
@@ -287,9 +293,17 @@ class MultiCorpusArrayReader:
         return None if array is None else array.prefetch(clip - self._starts[number])
 
 
-def _look_up(names: Sequence[str], ids: Mapping[str, int]) -> Ints:
-    return np.array([ids.get(name, UNKNOWN_ID) for name in names], dtype=np.int64)
+def _ids_of(names: Sequence[str]) -> dict[str, int]:
+    return dict(zip(names, range(len(names)), strict=True))
+
+
+def _look_up(names: Iterable[str], ids: Mapping[str, int]) -> Ints:
+    return np.fromiter(map(ids.get, names, repeat(UNKNOWN_ID)), np.int64)
 
 
 def _concatenate(columns: Iterable[NDArray[np.integer]]) -> Ints:
-    return np.concatenate(list(columns), dtype=np.int64)
+    """Join the columns as int64. A single one is not copied, so it stays mapped from its file."""
+    first, *others = columns
+    if others:
+        return np.concatenate([first, *others], dtype=np.int64)
+    return first.astype(np.int64, copy=False)

@@ -41,6 +41,8 @@ class Split:
 
     def _with_held_out(self, saved: list[str], hashes: UInt64s) -> DevSet:
         held_out = np.array([int(hash, 16) for hash in saved], dtype=np.uint64)
-        present = np.flatnonzero(np.isin(held_out, hashes)).tolist()
-        clips = self.settings.in_dev(hashes) | np.isin(hashes, held_out)
+        is_held_out = np.isin(hashes, held_out)
+        # Against all of `hashes`, NumPy would first find their distinct values, which is slow.
+        present = np.flatnonzero(np.isin(held_out, hashes[is_held_out])).tolist()
+        clips = self.settings.in_dev(hashes) | is_held_out
         return DevSet(clips, [saved[index] for index in present], max(present, default=-1) + 1)

@@ -68,8 +68,8 @@ class Vocabulary:
     """A stream's tokenizer, and its lists of symbols and speakers in the order of their ids."""
 
     tokenizer: Tokenizer | None
-    symbols: list[str]
-    speakers: list[str]
+    symbols: Sequence[str]
+    speakers: Sequence[str]
 
 
 class Stream:

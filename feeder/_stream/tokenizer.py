@@ -12,12 +12,14 @@ from weakref import WeakKeyDictionary
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._core.arrays import Arrays
 from feeder._core.errors import DataError, SettingsError
 from feeder._core.parallel import Progress
 from feeder._core.settings import digest
 from feeder._core.user_code import function_version, load_reference
 from feeder._corpus.columns import StringColumn
 from feeder._corpus.index.index import CorpusIndex
+from feeder._corpus.index.large_arrays import ArrayJoiner, row_blocks
 from feeder._io.cache_files import cached_arrays
 from feeder._stream.id_tables import are_valid_strings
 
@@ -56,8 +58,9 @@ class TokenColumn:
     def rows_with(self, marked: NDArray[np.bool_]) -> NDArray[np.bool_]:
         """Mark the clips that contain one of the `marked` symbols of the vocabulary."""
         found = np.zeros(len(self.offsets) - 1, dtype=bool)
-        if marked.any():
-            positions = np.flatnonzero(marked[self.codes])
+        for block in row_blocks(len(found) if marked.any() else 0):
+            start, stop = self.offsets[block.start : block.stop + 1][[0, -1]]
+            positions = start + np.flatnonzero(marked[self.codes[start:stop]])
             found[np.searchsorted(self.offsets, positions, side="right") - 1] = True
         return found
 
@@ -111,32 +114,33 @@ class Tokenizer:
 
     def _open(self, index: CorpusIndex, progress: Progress | None) -> TokenColumn:
         folder = index.folder / f"tokens-{FORMAT_VERSION}-{digest(self._version)}"
-        arrays = cached_arrays(folder, lambda: self._tokenise(index, progress))
+        arrays = cached_arrays(folder, lambda: self._tokenise(index, folder, progress))
         vocabulary = list(StringColumn(arrays["symbols"], arrays["symbol_offsets"]))
         output_digest = arrays["digest"].tobytes().hex() if self._reference else ""
         return TokenColumn(vocabulary, arrays["codes"], arrays["offsets"], output_digest)
 
-    def _tokenise(self, index: CorpusIndex, progress: Progress | None) -> dict[str, NDArray[Any]]:
+    def _tokenise(self, index: CorpusIndex, folder: Path, progress: Progress | None) -> Arrays:
         vocabulary = _SymbolCodes()
-        codes: list[NDArray[Any]] = [np.empty(0, np.uint8)]  # an optional corpus may be empty
+        codes, offsets = ArrayJoiner(np.uint8, folder), ArrayJoiner(np.int64, folder)
+        offsets.pad(1, 0)
         clips: list[Sequence[str]]
-        counts: list[int] = []
         for rows in _chunks(len(index)):
             if self._reference:
                 language = index.languages.name_of
                 clips = [self.split(index.texts[r], language(r), index.ids[r]) for r in rows]
             else:
-                clips = [index.texts[row] for row in rows]
-            counts += map(len, clips)
+                clips = list(index.texts[rows.start : rows.stop])
+            offsets.append(len(codes) + np.cumsum(list(map(len, clips))))
             chunk = _encode(clips, vocabulary)
-            codes.append(chunk.astype(np.min_scalar_type(len(vocabulary))))
+            codes = codes.astype(np.min_scalar_type(len(vocabulary)))
+            codes.append(chunk)
             if progress:
                 progress(rows.stop, len(index))
         symbols = StringColumn.of(vocabulary)
         # These names are stored in the cache, and the arrays are hashed in this order.
         arrays = {
-            "codes": np.concatenate(codes),
-            "offsets": np.cumsum([0, *counts], dtype=np.int64),
+            "codes": codes.finish(),
+            "offsets": offsets.finish(),
             "symbols": symbols.data,
             "symbol_offsets": symbols.offsets,
         }

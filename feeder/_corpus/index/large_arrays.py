@@ -58,6 +58,15 @@ class ArrayJoiner:
                 np.full((min(missing, BLOCK_ROWS), *self._dtype.shape), value, self._dtype.base)
             )
 
+    def astype(self, dtype: DTypeLike) -> "ArrayJoiner":
+        """Return a joiner that goes on from this one, with another type."""
+        if dtype == self._dtype:
+            return self
+        array, joiner = self.finish(), ArrayJoiner(dtype, self._folder)
+        for block in row_blocks(len(array)):
+            joiner.append(array[block])
+        return joiner
+
     def finish(self) -> NDArray[Any]:
         if self._file is None:
             return np.frombuffer(self._buffer, self._dtype)

@@ -1,6 +1,6 @@
 """Draws the fields of a batch's rows as HTML figures."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -140,7 +140,7 @@ def _figure(
     )
 
 
-def _token_cells(ids: NDArray[Any], symbols: list[str], width: int) -> str:
+def _token_cells(ids: NDArray[Any], symbols: Sequence[str], width: int) -> str:
     cells = (
         f"<li><bdi>{escape(symbol_of(id, symbols))}</bdi><small>{id}</small></li>"
         for id in ids.astype(np.int64).tolist()

@@ -1,5 +1,6 @@
 """Collects a row's durations, pitch and energy, to be drawn over the frames that they describe."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -95,6 +96,6 @@ def _token_symbols(preview: BatchPreview, name: str, example: Example, count: in
     return [""] * count
 
 
-def symbol_of(id: int, symbols: list[str]) -> str:
+def symbol_of(id: int, symbols: Sequence[str]) -> str:
     """Returns "" for ids outside the table, which a corpus's own ids and padding may be."""
     return symbols[id] if 0 <= id < len(symbols) else ""
