@@ -13,7 +13,9 @@ TRAINERS_LISTS := $(notdir $(wildcard trainers/requirements/*.txt))
 demo: .venv/.with-torch
 	$(BIN)/feeder demo
 
+# The tests start Python hundreds of times, and it may be set not to save bytecode.
 test: lint
+	$(BIN)/python -m compileall -q feeder
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 lint: .venv/.with-dev

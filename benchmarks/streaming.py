@@ -19,7 +19,7 @@ from benchmarks.support import SHARDS, TEXT
 from benchmarks.transforms import TunedFields, decode_with_soundfile, unpack
 
 WORKERS = 2
-SORTED_CLIPS = 128  # how many clips a worker groups by length at once
+SORTED_CLIPS = 512  # how many clips a worker groups by length at once
 
 
 def shard_paths(workload, corpus, name, suffix="shards"):

@@ -98,7 +98,7 @@ def short_backoff(monkeypatch):
     monkeypatch.setitem(remote.RETRIES, "backoff", backoff)
 
 
-_bucket_names = (f"bucket-{number}" for number in itertools.count())
+_bucket_names = (f"bucket{number}" for number in itertools.count())
 
 
 @pytest.fixture

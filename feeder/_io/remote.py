@@ -55,8 +55,11 @@ _CREDENTIALS = {
     "az": "AZURE_STORAGE_ACCOUNT_KEY or AZURE_STORAGE_SAS_TOKEN",
     "hf": "HF_TOKEN",
 }
-# S3 and Google Cloud Storage send these with the status 400.
-_BAD_CREDENTIAL_CODES = ("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidSecurity")
+# The providers send these with the status 400.
+_BAD_CREDENTIAL_CODES = (
+    *("ExpiredToken", "InvalidToken", "TokenRefreshRequired", "InvalidSecurity"),
+    "InvalidAuthenticationInfo",
+)
 _WRONG_REGION_CODES = ("AuthorizationHeaderMalformed", "IllegalLocationConstraintException")
 
 

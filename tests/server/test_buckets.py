@@ -108,6 +108,18 @@ def test_a_web_server_gives_the_same_batches(tmp_path, bucket):
     assert epoch(open_stream(url)) == epoch(open_stream(folder))
 
 
+def test_the_client_for_google_gives_the_same_batches(tmp_path, bucket, monkeypatch):
+    """Google's XML API lists and reads as S3 does, so the S3 server can stand in for it."""
+    bucket.upload(folder := make_shards(tmp_path / "corpus", 3))
+    bucket.make_public()
+    account = dict.fromkeys(["private_key", "private_key_id", "client_email"], "")
+    account |= {"gcs_base_url": bucket.proxy.url, "disable_oauth": True}
+    monkeypatch.setenv("GOOGLE_SERVICE_ACCOUNT_KEY", json.dumps(account))
+    monkeypatch.setenv("GCE_METADATA_HOST", bucket.proxy.url.removeprefix("http://"))
+    monkeypatch.setenv("GCE_METADATA_IP", bucket.proxy.url.removeprefix("http://"))
+    assert epoch(open_stream(f"gs://{bucket.name}/corpus")) == epoch(open_stream(folder))
+
+
 def test_an_epoch_asks_once_for_each_clip_and_for_no_other_bytes(tmp_path, bucket):
     stream = open_stream(bucket.upload(make_shards(tmp_path / "corpus", 3, format="MP3")))
     bucket.proxy.reset_counts()
