@@ -31,9 +31,9 @@ codecs.register_error(_UNDECODABLE, lambda error: (_BAD_BYTES, getattr(error, "e
 _MANIFEST_REMEDY = 'Save it as UTF-8, or set the corpus\'s `encoding`, such as "gbk" or "cp1252".'
 
 
-def read_text(path: str | Path, limit: int = MAX_SMALL_FILE_CHARACTERS) -> str:
+def read_text(path: str | Path) -> str:
     """Reads a small text file, without its byte order mark and with `\\n` for every line end."""
-    return read_document(path, None, limit, remedy="Save it as UTF-8.")
+    return read_document(path, None, MAX_SMALL_FILE_CHARACTERS, remedy="Save it as UTF-8.")
 
 
 def read_document(

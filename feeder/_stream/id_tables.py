@@ -8,7 +8,7 @@ from pathlib import Path
 from feeder._core.errors import DataError, SettingsError
 from feeder._core.user_code import is_reference, load_reference
 from feeder._corpus.parsing.symbol_tables import read_token_yaml
-from feeder._io.text import read_text
+from feeder._io.text import read_document, read_text
 
 PAD_SYMBOL = "<pad>"
 _MAX_TABLE_CHARACTERS = 1 << 30  # enough for millions of speakers
@@ -80,7 +80,7 @@ def _read_table_file(source: str) -> object:
             # A file without any ids is a list of lines, whatever its name.
             if any(map(_ends_with_id, read_text(path).split("\n"))):
                 raise SettingsError(str(error)) from None
-    text = read_text(path, _MAX_TABLE_CHARACTERS)
+    text = read_document(path, None, _MAX_TABLE_CHARACTERS, remedy="Save it as UTF-8.")
     if path.suffix.lower() != ".json":
         # Lines are not stripped: a space is a symbol.
         return text.rstrip("\n").split("\n")
