@@ -39,6 +39,7 @@ def test_the_limit_holds_and_is_used(tmp_path, size):
         cache.write(str(number), data := os.urandom(size))
         assert cache.read(str(number)) == data
     assert MB - 3 * size - 30_000 < used(tmp_path) <= MB
+    assert cache._evicted_bytes > MB
     assert cache.is_too_small
 
 
