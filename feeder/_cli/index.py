@@ -10,7 +10,6 @@ from typer import Exit, Option
 from feeder._cli.configs import open_config
 from feeder._cli.options import DEFAULT_CONFIG, ConfigArgument
 from feeder._cli.terminal import format_count, print_line, progress_bar, stderr_console
-from feeder._core.errors import DataError
 
 
 def index(
@@ -23,25 +22,15 @@ def index(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     from feeder._cluster.index import run_on_ray
-    from feeder._corpus.index.cache import open_index
+    from feeder._stream.catalog import index_corpus
 
     settings = open_config(config)
     settings.use_disk_cache()
+    run_shards = partial(run_on_ray, ray) if ray else None
     for name, corpus in settings.corpora.items():
         began = time.monotonic()
         try:
-            with progress_bar(f"Indexing {name}") as progress:
-                found = open_index(
-                    corpus,
-                    settings.cache,
-                    workers=settings.workers,
-                    progress=progress,
-                    verify=True,
-                    run_shards=partial(run_on_ray, ray) if ray else None,
-                    share=True,
-                )
-        except (DataError, OSError) as error:
-            raise DataError(f"The corpus `{name}`: {error}") from None
+            found = index_corpus(settings, name, progress_bar, run_shards, verify=True, share=True)
         except KeyboardInterrupt:
             stderr_console.print("Stopped. The next run goes on with the shards that are left.")
             raise Exit(130) from None

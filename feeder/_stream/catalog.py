@@ -44,6 +44,31 @@ def no_display(task: str) -> AbstractContextManager[None]:
     return nullcontext()
 
 
+def index_corpus(
+    config: Config,
+    name: str,
+    display: ProgressDisplay,
+    run_shards: ShardRunner | None,
+    *,
+    verify: bool,
+    share: bool = False,
+) -> CorpusIndex:
+    """Call `open_index` for one of a config's corpora, and name the corpus in any error."""
+    with display(f"Indexing {name}") as progress:
+        try:
+            return open_index(
+                config.corpora[name],
+                config.cache,
+                workers=config.workers,
+                progress=progress,
+                verify=verify,
+                run_shards=run_shards,
+                share=share,
+            )
+        except (DataError, OSError) as error:
+            raise DataError(f"The corpus `{name}`: {error}") from None
+
+
 class StreamCatalog:
     """Indexes the corpora of a config, and builds and holds all its streams.
 
@@ -180,19 +205,7 @@ class StreamCatalog:
         return self._lists_folder / f"{name}-{digest(*key)}.json"
 
     def _open_index(self, name: str, verify: bool) -> CorpusIndex:
-        config = self.config
-        with self._display(f"Indexing {name}") as progress:
-            try:
-                return open_index(
-                    config.corpora[name],
-                    config.cache,
-                    workers=config.workers,
-                    progress=progress,
-                    verify=verify,
-                    run_shards=self._run_shards,
-                )
-            except (DataError, OSError) as error:
-                raise DataError(f"The corpus `{name}`: {error}") from None
+        return index_corpus(self.config, name, self._display, self._run_shards, verify=verify)
 
     def _find_snapshots(
         self, config: StreamConfig, snapshot: DataSnapshot
