@@ -83,20 +83,25 @@ def open_index(
         shared.prepare_upload()
     reader_version = user_format(settings).version if settings.has_user_reader else None
 
-    def is_usable(index: CorpusIndex) -> bool:
-        is_exact = not verify or index.metadata.get("watches_all_files", False)
-        return is_exact and _is_fresh(index, reader_version)
+    def is_fresh(index: CorpusIndex) -> bool:
+        return _is_fresh(index, reader_version)
+
+    def is_exact(index: CorpusIndex) -> bool:
+        """Whether `is_fresh` looks at all the files that this call has to check."""
+        return not verify or index.metadata.get("watches_all_files", False)
 
     index = _open_current(cache_folder, settings)
-    if index is None or not is_usable(index):
+    if index is None or not (is_exact(index) and is_fresh(index)):
         watcher = file_watcher.FileWatcher(cache)
         scanner = FileScanner(watcher, cache_folder, workers, progress)
         corpus = CorpusFiles(settings, watcher, scanner)
         with locked(cache_folder):
             index = _open_current(cache_folder, settings)
-            if shared and (index is None or not _is_fresh(index, reader_version)):
+            # This looks up every watched file, so it is done once, and only if it can matter.
+            fresh = index is not None and (bool(shared) or is_exact(index)) and is_fresh(index)
+            if shared and not fresh:
                 index = _download(shared, cache_folder, settings) or index
-                if index is not None and _is_fresh(index, reader_version):
+                if index is not None and (fresh := is_fresh(index)):
                     write_atomically(cache_folder / "current", index.digest.encode())
                 elif not share:
                     log.warning(
@@ -104,7 +109,7 @@ def open_index(
                         "indexes it. `feeder index` stores an index there.",
                         *(shared, settings.path),
                     )
-            if index is None or not is_usable(index):
+            if index is None or not (fresh and is_exact(index)):
                 run_shards = run_shards or partial(run_locally, workers)
                 index = _rebuild(corpus, cache_folder, index, workers, progress, run_shards)
     if shared and share:
