@@ -6,7 +6,7 @@ import hashlib
 import os
 from array import array
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any, NamedTuple, overload
 
@@ -139,6 +139,11 @@ class PathColumn:
         self.folders = CategoryColumn.from_arrays(arrays, f"{prefix}folders")
         self.names = StringColumn.from_arrays(arrays, f"{prefix}names")
         self._codes = self.folders.codes.data
+
+    @cached_property
+    def is_remote(self) -> bool:
+        """Whether some of the paths are URLs."""
+        return b"://" in self.folders.names.data.tobytes()
 
     def __getitem__(self, row: int) -> str:
         return self.folders.names[self._codes[row]] + self.names[row]

@@ -81,7 +81,7 @@ class ArrayReader:
                 raw = self._inline[offset : offset + size]
             else:
                 span: tuple[int, ...] = (packed_offset, packed_size) if encoding else (offset, size)
-                extent = self._extent(row)[1] if self._files.is_remote else None
+                extent = self._extent(row)[1] if self._files.paths.is_remote else None
                 # In an object store, each band would cost a request.
                 if (
                     not (encoding or extent)
@@ -156,7 +156,6 @@ class ArrayFiles:
     def __init__(self, arrays: Arrays) -> None:
         self.paths = PathColumn(arrays, "array_files.")
         self._stamps = arrays["array_files.stamps"].reshape(-1).data
-        self.is_remote = b"://" in self.paths.folders.names.data.tobytes()
 
     def is_replaced(self, file: int) -> bool:
         """Whether the file has been removed or rewritten."""

@@ -120,8 +120,8 @@ class CorpusIndex:
     @cached_property
     def is_remote(self) -> bool:
         """Whether some of the files are in an object store."""
-        names = (self._arrays.get(f"{prefix}folders.data") for prefix in ("", "array_files."))
-        return any(b"://" in each.tobytes() for each in names if each is not None)
+        prefixes = (each for each in ("", "array_files.") if f"{each}folders.data" in self._arrays)
+        return any(PathColumn(self._arrays, prefix).is_remote for prefix in prefixes)
 
     def path(self, row: int) -> str:
         """The file that holds the clip's samples, or else the one that describes the clip."""
