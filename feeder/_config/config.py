@@ -71,6 +71,7 @@ class StreamSettings(Struct, frozen=True, kw_only=True):
     symbols: str | None = None
     speakers: str | None = None
     text_function: str | None = None
+    tokenizer: str | None = None
     unreadable: Literal["replace", "raise"] = "replace"
 
     def __post_init__(self) -> None:
@@ -267,7 +268,8 @@ def _parse_stream(
         named if named and is_reference(named) else _absolute(folder, named)
         for named in (settings.symbols, settings.speakers)
     )
-    settings = replace(settings, symbols=symbols, speakers=speakers)
+    tokenizer = _absolute(folder, settings.tokenizer)
+    settings = replace(settings, symbols=symbols, speakers=speakers, tokenizer=tokenizer)
     subset = table.read(SubsetSettings)
     subset = replace(subset, exclude=_absolute(folder, subset.exclude))
     return StreamConfig(name, source, place, settings, sampling, subset, batch_spec)

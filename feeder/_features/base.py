@@ -88,6 +88,21 @@ class Feature(ABC):
             )
         return values
 
+    def get_joined(self, chunk: Chunk) -> NDArray[Any]:
+        """A whole chunk's values, concatenated on their last axis. Do not change them."""
+        values = chunk.cache.get(key := (self, "joined"))
+        if values is None:
+            values = chunk.cache[key] = self.compute_joined(chunk)
+        return values
+
+    def compute_joined(self, chunk: Chunk) -> NDArray[Any]:
+        return np.concatenate(chunk.map(self.get_series), axis=-1)
+
+    @property
+    def is_vectorised(self) -> bool:
+        """Whether `compute_joined` needs no Python for each clip, so that writers prefer it."""
+        return False
+
     def get_slice(self, example: Example, start: int, stop: int) -> NDArray[Any]:
         return self.get(example)[..., start:stop]
 

@@ -30,6 +30,7 @@ class PaddingSettings(Struct, frozen=True, kw_only=True):
     width_scale: Annotated[float, Meta(gt=0, le=2**24)] = 1
     length_multiple: _Size = 1
     context: _Count = 0
+    pad_side: Literal["right", "left"] = "right"
 
     def width(self, longest: Ints) -> Ints:
         """The padded width for each longest row, not counting the context."""
