@@ -13,9 +13,12 @@ from feeder._features.kinds.column import ColumnSpec
 from feeder._features.kinds.durations import DurationsSpec
 from feeder._features.kinds.energy import EnergySpec
 from feeder._features.kinds.function import FunctionSpec
+from feeder._features.kinds.labels import AlignedSpec, LabelsSpec
+from feeder._features.kinds.mask import MaskSpec
 from feeder._features.kinds.noise import NoiseSpec
 from feeder._features.kinds.pitch import PitchSpec
 from feeder._features.kinds.position import PositionSpec
+from feeder._features.kinds.sequence import SequenceSpec
 from feeder._features.kinds.speaker import SpeakerSpec
 from feeder._features.kinds.spectrogram import MelSpec, SpectrogramSpec
 from feeder._features.kinds.tokens import TokensSpec
@@ -39,6 +42,9 @@ _SPECS: tuple[type[FieldSpec], ...] = (
     PitchSpec,
     DurationsSpec,
     PositionSpec,
+    SequenceSpec,
+    LabelsSpec,
+    MaskSpec,
 )
 KINDS = {spec.kind: spec for spec in _SPECS}
 
@@ -55,7 +61,10 @@ def parse_fields(tables: Mapping[str, object], place: str, folder: Path) -> dict
         for name, values in tables.items()
     }
     specs: dict[str, FieldSpec] = {}
-    for name in sorted(tables, key=lambda name: kinds[name].is_parsed_last):
+    # Labels and masks take settings from any other field, so they follow even those parsed last.
+    for name in sorted(
+        tables, key=lambda name: (issubclass(kinds[name], AlignedSpec), kinds[name].is_parsed_last)
+    ):
         specs[name] = kinds[name](name, tables[name], place, folder, specs)
     for name, spec in specs.items():
         if PaddingSettings in spec and spec[OutputSettings].padded and f"{name}_lengths" in specs:

@@ -8,6 +8,7 @@ from feeder._config.recipes import RECIPES, tomllib
 from feeder._corpus.settings import CorpusSettings
 from feeder._dsp.spectrogram.settings import MelSettings, SpectrumSettings
 from feeder._features import settings, transforms
+from feeder._features.kinds.sequence import PartSettings
 from feeder._features.registry import KINDS
 from feeder._sampling.settings import SamplerSettings, SplitSettings
 from tests.support.docs import PAGES, blocks
@@ -15,13 +16,15 @@ from tests.support.processes import ROOT
 
 FIELD_BLOCKS = {block for kind in KINDS.values() for block in kind.groups}
 PROSODY_BLOCKS = {*KINDS["pitch"].groups, *KINDS["durations"].groups} - {*KINDS["mel"].groups}
+SEQUENCE_BLOCKS = {*KINDS["sequence"].groups, *KINDS["labels"].groups} - {*KINDS["mel"].groups}
 BLOCKS = {
     "settings.md": [ServerSettings, StreamSettings, SamplerSettings, SplitSettings, SubsetSettings],
     "fields.md": [
         *(BatchSettings, settings.MaskSettings, transforms.CommonTransformSettings),
         *transforms.TRANSFORMS.values(),
-        *(FIELD_BLOCKS - PROSODY_BLOCKS - {MelSettings, SpectrumSettings}),
+        *(FIELD_BLOCKS - PROSODY_BLOCKS - SEQUENCE_BLOCKS - {MelSettings, SpectrumSettings}),
     ],
+    "sequences.md": [*SEQUENCE_BLOCKS, PartSettings],
     "store.md": PROSODY_BLOCKS,
     "corpora.md": [CorpusSettings],
     "mel-presets.md": [MelSettings],
