@@ -21,7 +21,8 @@ from feeder._stream.prefetch import PlanPrefetcher
 from feeder._stream.split import Split
 from feeder._stream.stream import Stream, Vocabulary
 from feeder._stream.substitutes import UnreadableClips
-from feeder._stream.tokenizer import TokenColumn, Tokenizer
+from feeder._stream.tokenizer import PretrainedTokenizer, TokenColumn, Tokenizer
+from feeder._stream.tokenizer_file import TokenizerFile
 from feeder._wire.address import DataSnapshot, StreamVersion
 
 # Takes the name of a task, and returns a context that shows the task's progress while it is open.
@@ -30,7 +31,7 @@ ProgressDisplay = Callable[[str], AbstractContextManager[Progress | None]]
 # How error messages describe each part of a fingerprint.
 _FINGERPRINT_PARTS = {
     "data": "data (the corpora's clips, lengths or texts)",
-    "tables": "tables (symbols, speakers or the text function's output)",
+    "tables": "tables (symbols, speakers, the tokenizer or the text function's output)",
     "sampling": "sampling (length limits, split, mix, shuffling, `where` or `exclude`)",
     "fields": "fields (the recipe, a field's settings, the crop or a model's prepared output)",
 }
@@ -108,11 +109,7 @@ class StreamCatalog:
         corpus_paths = (corpus.path for corpus in config.corpora.values())
         self._lists_folder = saved_lists.folder_for(config.cache, corpus_paths)
         self._unreadable_clips = {name: UnreadableClips(name) for name in config.streams}
-        self._tokenizers = {
-            stream.settings.text_function: Tokenizer(stream.settings.text_function, config.folder)
-            for stream in config.streams.values()
-            if stream.batch_spec.has("tokens")
-        }
+        self._tokenizers = _load_tokenizers(config)
         self.rescan(verify, lenient)
         if any(stream.batch_spec.uses_store for stream in config.streams.values()):
             self.store.add_user(self.user)
@@ -225,18 +222,23 @@ class StreamCatalog:
     ) -> ClipTableBuilder:
         latest = self.indexes if snapshot else indexes
         return ClipTableBuilder(
-            self.config, indexes, latest, snapshot, self._tokenise, self.saved_list_path
+            self.config,
+            indexes,
+            latest,
+            snapshot,
+            self._tokenizers,
+            self._tokenise,
+            self.saved_list_path,
         )
 
-    def _tokenise(self, function: str | None, name: str, index: CorpusIndex) -> TokenColumn:
+    def _tokenise(self, tokenizer: Tokenizer, name: str, index: CorpusIndex) -> TokenColumn:
         with self._display(f"Tokenising {name}") as progress:
-            return self._tokenizers[function].column(index, progress)
+            return tokenizer.column(index, progress)
 
     def _build_stream(
         self, config: StreamConfig, tables: ClipTableBuilder, preparing: bool | None = None
     ) -> Stream:
-        function = config.settings.text_function
-        tokenizer = self._tokenizers[function] if config.batch_spec.has("tokens") else None
+        tokenizer = self._tokenizers.get(config.name)
         table = tables.build(config)
         vocabulary = Vocabulary(tokenizer, table.symbols, table.speaker_names)
 
@@ -249,6 +251,23 @@ class StreamCatalog:
         )
         unreadable_clips = self._unreadable_clips[config.name]
         return Stream(config, table, builder, vocabulary, split, unreadable_clips, self._prefetcher)
+
+
+def _load_tokenizers(config: Config) -> dict[str, Tokenizer]:
+    """Return the tokenizer of each stream that has tokens. Equal settings share one."""
+    shared: dict[object, Tokenizer] = {}
+    tokenizers = {}
+    for name, stream in config.streams.items():
+        if not stream.batch_spec.has("tokens"):
+            continue
+        key = function, path = stream.settings.text_function, stream.settings.tokenizer
+        if key not in shared and path:
+            file = TokenizerFile(Path(path), stream.place)
+            shared[key] = PretrainedTokenizer(function, config.folder, file)
+        elif key not in shared:
+            shared[key] = Tokenizer(function, config.folder)
+        tokenizers[name] = shared[key]
+    return tokenizers
 
 
 def _mismatch_error(ours: StreamVersion, theirs: StreamVersion) -> MismatchError:

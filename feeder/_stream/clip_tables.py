@@ -6,12 +6,14 @@ from itertools import chain
 from pathlib import Path
 
 from feeder._config.config import Config, StreamConfig
+from feeder._core.errors import SettingsError
 from feeder._corpus.index.index import CorpusIndex
+from feeder._features.kinds.tokens import SpecialIds
 from feeder._stream import saved_lists
 from feeder._stream.clips import StreamCorpus
 from feeder._stream.id_tables import PAD_SYMBOL, choose_symbol_table, load_table
 from feeder._stream.store_keys import KeyedStreamClipTable
-from feeder._stream.tokenizer import TokenColumn
+from feeder._stream.tokenizer import PretrainedTokenizer, TokenColumn, Tokenizer
 from feeder._wire.address import DataSnapshot
 
 
@@ -27,16 +29,17 @@ class ClipTableBuilder:
     indexes: Mapping[str, CorpusIndex]
     latest_indexes: Mapping[str, CorpusIndex]
     snapshot: DataSnapshot | None  # of an earlier run, which had fewer symbols and speakers
-    tokenise: Callable[[str | None, str, CorpusIndex], TokenColumn]  # function, corpus, its index
+    tokenizers: Mapping[str, Tokenizer]  # of each stream that has tokens
+    tokenise: Callable[[Tokenizer, str, CorpusIndex], TokenColumn]  # with a corpus and its index
     saved_list_path: Callable[..., Path]
     _tables: dict[object, KeyedStreamClipTable] = field(default_factory=dict)
     _speakers_by_source: dict[str | None, list[str]] = field(default_factory=dict)
 
     def build(self, stream: StreamConfig) -> KeyedStreamClipTable:
-        settings, has_tokens = stream.settings, stream.batch_spec.has("tokens")
-        symbols = self._symbols(stream) if has_tokens else []
+        settings, tokenizer = stream.settings, self.tokenizers.get(stream.name)
+        symbols = self._symbols(stream) if tokenizer else []
         source = _table_source("speakers", [stream, *self.config.streams.values()])
-        key = *settings.corpora, has_tokens, settings.text_function, tuple(symbols), source
+        key = *settings.corpora, tokenizer, tuple(symbols), source
         if key not in self._tables:
             speakers = self._speakers(source)
             if self.snapshot:
@@ -44,32 +47,34 @@ class ClipTableBuilder:
                 speakers = speakers[: self.snapshot.speakers]
             corpora = [
                 StreamCorpus(
-                    name, self.indexes[name], self._tokens(stream, name) if has_tokens else None
+                    name, self.indexes[name], self._tokens(stream, name) if tokenizer else None
                 )
                 for name in settings.corpora
             ]
+            special_ids = tokenizer.special_ids if tokenizer else SpecialIds()
             self._tables[key] = KeyedStreamClipTable(
-                corpora, symbols, speakers, self.latest_indexes
+                corpora, symbols, speakers, self.latest_indexes, special_ids
             )
         return self._tables[key]
 
     def _tokens(self, stream: StreamConfig, corpus: str) -> TokenColumn:
-        return self.tokenise(stream.settings.text_function, corpus, self.indexes[corpus])
+        return self.tokenise(self.tokenizers[stream.name], corpus, self.indexes[corpus])
 
     def _symbols(self, stream: StreamConfig) -> list[str]:
         """Return the user's table, or else a corpus's own, or else one derived from the texts.
 
-        Streams with the same text function share the table.
+        Streams with the same text function share the table. A `tokenizer` has its own.
         """
-        function = stream.settings.text_function
+        tokenizer = self.tokenizers[stream.name]
         peers = [
-            peer
-            for peer in self.config.streams.values()
-            if peer.batch_spec.has("tokens") and peer.settings.text_function == function
+            self.config.streams[name] for name, own in self.tokenizers.items() if own is tokenizer
         ]
         names = dict.fromkeys(name for peer in peers for name in peer.settings.corpora)
-        source = _table_source("symbols", [stream, *peers])
-        table = load_table(source, self.config.folder, "symbols") if source else None
+        table = None
+        if isinstance(tokenizer, PretrainedTokenizer):
+            table = _pretrained_symbols(tokenizer, stream)
+        elif source := _table_source("symbols", [stream, *peers]):
+            table = load_table(source, self.config.folder, "symbols")
         corpus_tables = {name: own for name in names if (own := self.indexes[name].symbols)}
         if (table := choose_symbol_table(table, corpus_tables, stream.place)) is not None:
             return table
@@ -77,7 +82,7 @@ class ClipTableBuilder:
             *(self._tokens(stream, name).vocabulary for name in names),
             *(peer.batch_spec.special_symbols for peer in peers),
         )
-        path = self.saved_list_path(saved_lists.SYMBOLS, function)
+        path = self.saved_list_path(saved_lists.SYMBOLS, stream.settings.text_function)
         return saved_lists.extend_list(path, symbols, initial=[PAD_SYMBOL])
 
     def _speakers(self, source: str | None) -> list[str]:
@@ -92,6 +97,22 @@ class ClipTableBuilder:
                 )
             self._speakers_by_source[source] = speakers
         return self._speakers_by_source[source]
+
+
+def _pretrained_symbols(tokenizer: PretrainedTokenizer, stream: StreamConfig) -> list[str]:
+    """Return the tokenizer's vocabulary. Raise if the stream's settings do not fit it."""
+    if stream.settings.symbols:
+        raise SettingsError(
+            f"{stream.place}: `symbols` and `tokenizer` are both set, here or in the recipe. "
+            "A tokenizer has its own table of symbols, so keep only one of them."
+        )
+    for symbol in stream.batch_spec.special_symbols:
+        if symbol not in tokenizer.file.symbols:
+            raise SettingsError(
+                f"{stream.place}: a field uses the token {symbol!r}, which {tokenizer.file.path} "
+                "lacks. Name one of its tokens in `start`, `end` and `pad_value`."
+            )
+    return tokenizer.file.symbols
 
 
 def _table_source(setting: str, streams: Iterable[StreamConfig]) -> str | None:

@@ -15,6 +15,7 @@ from feeder._features.base import ValueField
 from feeder._features.examples import PrecomputedArrayReader
 from feeder._features.kinds.column import ColumnField
 from feeder._features.kinds.speaker import SpeakerField
+from feeder._features.kinds.tokens import SpecialIds
 from feeder._io.source import ByteSource
 from feeder._stream.clips import StreamClipTable
 from feeder._stream.tokenizer import Tokenizer
@@ -40,6 +41,7 @@ class InferClipTable:
         needs_speaker_ids: bool,
     ) -> None:
         self.symbols, self.symbol_ids = stream_table.symbols, stream_table.symbol_ids
+        self.special_ids = tokenizer.special_ids if tokenizer else SpecialIds()
         self.arrays: Mapping[str, PrecomputedArrayReader] = {}
         self._items = items
         self._given = {key for key in ("text", "audio", "speaker") if _all_have(items, key)}

@@ -5,8 +5,9 @@ import inspect
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -20,8 +21,10 @@ from feeder._core.user_code import function_version, load_reference
 from feeder._corpus.columns import StringColumn
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.index.large_arrays import ArrayJoiner, row_blocks
+from feeder._features.kinds.tokens import SpecialIds
 from feeder._io.cache_files import cached_arrays
 from feeder._stream.id_tables import are_valid_strings
+from feeder._stream.tokenizer_file import TokenizerFile
 
 FORMAT_VERSION = 1
 _MAX_CHUNK_CLIPS = 20_000
@@ -41,7 +44,8 @@ class TokenColumn:
     vocabulary: list[str]
     codes: NDArray[np.unsignedinteger]
     offsets: NDArray[np.int64]
-    # A hash of the text function's output. It is "" without one, as the index covers the texts.
+    # A hash of the text function's output and of the tokenizer file. It is "" with neither, as the
+    # index covers the texts.
     digest: str
 
     def of(self, row: int) -> NDArray[np.unsignedinteger]:
@@ -70,6 +74,7 @@ class Tokenizer:
 
     # Phonemizers are often not thread-safe, even between instances.
     _lock = threading.Lock()
+    special_ids = SpecialIds()
 
     def __init__(self, reference: str | None, folder: Path) -> None:
         self._reference = reference
@@ -85,6 +90,9 @@ class Tokenizer:
             self._needs_language = _needs_language(self._function)
 
     def split(self, text: str, language: str, clip_id: str) -> Sequence[str]:
+        return self._apply_function(text, language, clip_id)
+
+    def _apply_function(self, text: str, language: str, clip_id: str) -> Sequence[str]:
         if not self._reference:
             return text
         options = {"language": language} if self._needs_language else {}
@@ -123,13 +131,8 @@ class Tokenizer:
         vocabulary = _SymbolCodes()
         codes, offsets = ArrayJoiner(np.uint8, folder), ArrayJoiner(np.int64, folder)
         offsets.pad(1, 0)
-        clips: list[Sequence[str]]
         for rows in _chunks(len(index)):
-            if self._reference:
-                language = index.languages.name_of
-                clips = [self.split(index.texts[r], language(r), index.ids[r]) for r in rows]
-            else:
-                clips = list(index.texts[rows.start : rows.stop])
+            clips = self._split_rows(index, rows)
             offsets.append(len(codes) + np.cumsum(list(map(len, clips))))
             chunk = _encode(clips, vocabulary)
             codes = codes.astype(np.min_scalar_type(len(vocabulary)))
@@ -144,10 +147,78 @@ class Tokenizer:
             "symbols": symbols.data,
             "symbol_offsets": symbols.offsets,
         }
-        hasher = hashlib.blake2b(digest_size=16)
-        for array in arrays.values():
-            hasher.update(np.ascontiguousarray(array).data)
-        return {**arrays, "digest": np.frombuffer(hasher.digest(), np.uint8)}
+        return _with_digest(arrays)
+
+    def _split_rows(self, index: CorpusIndex, rows: range) -> list[Sequence[str]]:
+        """Return the texts, or what the text function makes of them."""
+        if not self._reference:
+            return list(index.texts[rows.start : rows.stop])
+        language = index.languages.name_of
+        return [self._apply_function(index.texts[r], language(r), index.ids[r]) for r in rows]
+
+
+class PretrainedTokenizer(Tokenizer):
+    """Splits transcripts with a Hugging Face tokenizer, after the text function if there is one.
+
+    The codes of its columns are the tokenizer's own ids.
+    """
+
+    def __init__(self, reference: str | None, folder: Path, file: TokenizerFile) -> None:
+        super().__init__(reference, folder)
+        self.file = file
+        self.special_ids = file.special_ids
+
+    def split(self, text: str, language: str, clip_id: str) -> Sequence[str]:
+        ids = self._encode_clip(self._apply_function(text, language, clip_id), clip_id)
+        return [self.file.symbols[id] for id in ids]
+
+    def _open(self, index: CorpusIndex, progress: Progress | None) -> TokenColumn:
+        version = digest(self._version, self.file.digest, self.file.library_version)
+        folder = index.folder / f"tokens-{FORMAT_VERSION}-{version}"
+        arrays = cached_arrays(folder, lambda: self._tokenise(index, folder, progress))
+        output_digest = digest(self.file.digest, arrays["digest"].tobytes().hex())
+        return TokenColumn(self.file.symbols, arrays["codes"], arrays["offsets"], output_digest)
+
+    def _tokenise(self, index: CorpusIndex, folder: Path, progress: Progress | None) -> Arrays:
+        dtype = np.min_scalar_type(len(self.file.symbols) - 1)
+        codes, offsets = ArrayJoiner(dtype, folder), ArrayJoiner(np.int64, folder)
+        offsets.pad(1, 0)
+        for rows in _chunks(len(index)):
+            texts = self._split_rows(index, rows)
+            try:
+                clips = self.file.encode(cast("list[str]", texts))
+            except Exception:  # The library does not say which text it failed on.
+                clips = list(map(self._encode_clip, texts, index.ids[rows.start : rows.stop]))
+            offsets.append(len(codes) + np.cumsum(list(map(len, clips))))
+            codes.append(np.fromiter(chain.from_iterable(clips), dtype))
+            if progress:
+                progress(rows.stop, len(index))
+        return _with_digest({"codes": codes.finish(), "offsets": offsets.finish()})
+
+    def _apply_function(self, text: str, language: str, clip_id: str) -> str:
+        result = super()._apply_function(text, language, clip_id)
+        if result and not isinstance(result, str):
+            raise SettingsError(
+                f"The text function {self._reference} returned {result!r} for the clip "
+                f"{clip_id!r}. With `tokenizer`, it must return one string."
+            )
+        return "".join(result)
+
+    def _encode_clip(self, text: Sequence[str], clip_id: str) -> list[int]:
+        try:
+            return self.file.encode(["".join(text)])[0]
+        except Exception as error:
+            raise DataError(
+                f"The tokenizer {self.file.path} failed on the clip {clip_id!r} ({text!r}): "
+                f"{error}. Fix the text, or give the tokenizer a token for unknown text."
+            ) from None
+
+
+def _with_digest(arrays: Arrays) -> Arrays:
+    hasher = hashlib.blake2b(digest_size=16)
+    for array in arrays.values():
+        hasher.update(np.ascontiguousarray(array).data)
+    return {**arrays, "digest": np.frombuffer(hasher.digest(), np.uint8)}
 
 
 def _needs_language(function: Callable[..., Any]) -> bool:

@@ -1,6 +1,6 @@
 """The `tokens` kind of field."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from msgspec import Struct
@@ -26,6 +26,14 @@ class TokenSettings(Struct, frozen=True, kw_only=True):
     blanks: bool = False
     start: str | None = None
     end: str | None = None
+    add_special_tokens: bool = True
+
+
+class SpecialIds(NamedTuple):
+    """The ids that a Hugging Face tokenizer's post-processor puts before and after each text."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
 
 
 class TokensSpec(FeatureSpec):
@@ -49,6 +57,15 @@ class TokensSpec(FeatureSpec):
             for mark in (settings.start, settings.end)
         )
         ids = or_corpus_array(graph, self, TextTokenIdsFeature(), {})
+        special: SpecialIds = getattr(graph.sources.table, "special_ids", SpecialIds())
+        if settings.add_special_tokens and any(special):
+            if not isinstance(ids, TextTokenIdsFeature):
+                raise SettingsError(
+                    f"{self.place}: the ids in the corpus's `{self[CorpusArraySettings].array}` "
+                    "may hold the tokenizer's special tokens already. Set `add_special_tokens = "
+                    "false`, and name any that they lack in `start` and `end`."
+                )
+            start, end = [*start, *special.before], [*special.after, *end]
         return TokensFeature(ids, start, end, settings.blanks)
 
 
@@ -92,12 +109,12 @@ class TokensFeature(Feature):
             rows[np.arange(rows.shape[1]) <= 2 * (counts + len(self._start + self._end))] = 0
             rows = rows[:, 1::2]
         if self._start:
-            rows[:, 0] = self._start
-            rows = rows[:, 1:]
+            rows[:, : len(self._start)] = self._start
+            rows = rows[:, len(self._start) :]
         columns = np.arange(rows.shape[1])
         rows[columns < counts] = table.joined_tokens(clips)
-        if self._end:
-            rows[columns == counts] = self._end
+        for position, id in enumerate(self._end):
+            rows[columns == counts + position] = id
 
     def compute(self, example: Example) -> Ints:
         ids = self.inputs[0].get(example)
