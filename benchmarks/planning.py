@@ -21,7 +21,7 @@ if __name__ == "__main__":
         selector = ClipSelector(seconds, np.zeros(clips, int), np.array([clips]))
         began = time.perf_counter()
         plan = plan_epoch(
-            selector, SamplerSettings(), 0, 0, EpochLayout(RANKS, batch_seconds=200.0)
+            selector, SamplerSettings(), 0, 0, EpochLayout(RANKS, budget=200.0)
         )
         elapsed = time.perf_counter() - began
         padded = np.multiply(*plan.shapes(seconds))

@@ -87,7 +87,12 @@ class Trainer(transformers.Trainer):
         columns = self._signature_columns if self.args.remove_unused_columns else None
         defaults = (self._feeder_default_collator, transformers.default_data_collator)
         collator = None if self.data_collator in defaults else self.data_collator
-        return LoaderInputs(loader, columns, collator)
+        return LoaderInputs(loader, columns, collator, self._base_model().forward)
+
+    def _base_model(self) -> Any:
+        """The model without DDP, torch.compile or PEFT, whose wrappers hide its arguments."""
+        model = self.accelerator.unwrap_model(self.model, keep_torch_compile=False)
+        return model.get_base_model() if hasattr(model, "get_base_model") else model
 
     def _check_loader(self, loader: Loader, purpose: str) -> None:
         name = f"The Loader of the stream `{loader._arguments.stream}`"
@@ -122,10 +127,9 @@ class Trainer(transformers.Trainer):
         # The size of evaluation batches matters little, so a default that differs is no surprise.
         if purpose == "eval" and given == transformers.TrainingArguments.per_device_eval_batch_size:
             return
-        budget = "batch_size" if layout.batch_size else "batch_seconds"
         message = (
             f"{setting}={given} has no effect: the Loader of the stream "
-            f"`{loader._arguments.stream}` has {budget}={getattr(layout, budget):g}. To use the "
+            f"`{loader._arguments.stream}` has {loader._describe_budget(layout)}. To use the "
             f"Trainer's value, give the Loader batch_size=args.{purpose}_batch_size."
         )
         if message not in self._feeder_warnings and self.is_world_process_zero():
@@ -167,7 +171,8 @@ class Trainer(transformers.Trainer):
         batches = len(dataloader)
         epochs, max_steps = run.count_total()
         layout, _ = dataloader.loader._layout_and_rank()
-        rows = layout.batch_size * layout.world_size if layout.batch_size else clips / batches
+        size = None if dataloader.is_packed else layout.batch_size
+        rows = size * layout.world_size if size else clips / batches
         total_rows = round(rows * args.gradient_accumulation_steps)
         return epochs, per_epoch, clips, samples, total_rows, batches, max_steps
 

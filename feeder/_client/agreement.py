@@ -88,7 +88,7 @@ class StoreAgreement:
             first := _agree(self._next_key(f"{self._name}/arguments"), overrides, str)
         ) != overrides:
             log.warning(
-                "Rank %d has (seed, batch_size, batch_seconds) = %s, and another rank %s. Give all "
+                "Rank %d has (seed, batch_size, budget) = %s, and another rank %s. Give all "
                 "ranks the same, or they will repeat and miss clips, and may hang.",
                 *(rank_info.rank, overrides, first),
             )

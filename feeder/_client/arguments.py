@@ -13,7 +13,16 @@ from msgspec import Meta, Struct
 from feeder._core.endpoints import Endpoint
 from feeder._core.errors import DataError, SettingsError
 from feeder._core.settings import parse_settings
-from feeder._wire.address import BatchSeconds, BatchSize, Count, Name, Seed, WorldSize
+from feeder._wire.address import (
+    BatchSeconds,
+    BatchSize,
+    BatchTokens,
+    Count,
+    Name,
+    Seed,
+    WorldSize,
+    check_one_budget,
+)
 from feeder._wire.limits import MAX_PREFETCH
 from feeder._wire.messages import InferItem
 
@@ -31,19 +40,33 @@ class LoaderArguments(Struct, frozen=True):
     seed: Seed | None
     batch_size: BatchSize | None
     batch_seconds: BatchSeconds | None
+    batch_tokens: BatchTokens | None
     output: Output
     prefetch: Annotated[int, Meta(ge=1, le=MAX_PREFETCH)]
     timeout: Annotated[float, Meta(gt=0)] | None
     on_mismatch: OnMismatch
 
     def __post_init__(self) -> None:
-        if self.batch_size and self.batch_seconds:
-            raise ValueError("`batch_size` and `batch_seconds` are both given; keep one")
+        check_one_budget(self, "given")
 
     @property
     def overrides(self) -> tuple[int | None, int | None, float | None]:
-        """The arguments that replace settings of the stream."""
-        return self.seed, self.batch_size, self.batch_seconds
+        """The seed, batch size and budget that replace those of the stream."""
+        budget = self.batch_seconds or self.batch_tokens
+        return self.seed, self.batch_size, budget and float(budget)
+
+    def check_unit(self, budget_field: str | None) -> None:
+        """Refuse a budget in seconds for a stream that counts a field's length, and the reverse."""
+        if self.batch_seconds and budget_field:
+            raise SettingsError(
+                f"The stream `{self.stream}` counts the length of `{budget_field}`, not seconds. "
+                "Give the Loader `batch_tokens` in place of `batch_seconds`."
+            )
+        if self.batch_tokens and not budget_field:
+            raise SettingsError(
+                f"`batch_tokens` counts the length of a field, and the stream `{self.stream}` "
+                'names none. Add budget_field = "NAME" to its settings.'
+            )
 
 
 def check_arguments(**given: object) -> LoaderArguments:

@@ -133,7 +133,7 @@ class Batch(OrderedDict[str, Any]):
         """Return this batch with its tensors on `device`. Strings stay as they are."""
 
         def move(value: Any) -> Any:
-            if value is None or isinstance(value, str):
+            if value is None or isinstance(value, str | int):
                 return value
             if isinstance(value, list):
                 return [move(row) if hasattr(row, "shape") else row for row in value]

@@ -57,8 +57,8 @@ class Loader:
         device: where tensors go: "cpu" (the default), "cuda", "cuda:1", "mps" or "auto".
         rank, world_size: by default from torch.distributed, or else the launcher's environment.
             Processes that are given the same rank get the same batches.
-        seed, batch_size, batch_seconds: override the stream's settings. The batch size or
-            seconds are for one rank.
+        seed, batch_size, batch_seconds, batch_tokens: override the stream's settings. The batch
+            size or budget is for one rank.
         output: `Batch`es of "torch" tensors or "numpy" arrays, or a plain "tuple" of tensors.
         prefetch: how many batches to request ahead, including those that wait on the device.
         timeout: seconds to wait for a batch or for a daemon; None waits for ever.
@@ -78,6 +78,7 @@ class Loader:
         seed: int | None = None,
         batch_size: int | None = None,
         batch_seconds: float | None = None,
+        batch_tokens: int | None = None,
         output: Output = "torch",
         prefetch: int = 4,
         timeout: float | None = 300,
@@ -91,6 +92,7 @@ class Loader:
             seed=seed,
             batch_size=batch_size,
             batch_seconds=batch_seconds,
+            batch_tokens=batch_tokens,
             output=output,
             prefetch=prefetch,
             timeout=timeout,
@@ -393,10 +395,17 @@ class Loader:
 
     def _parameters_from(self, reply: wire.OpenReply) -> RunParameters:
         """Apply the Loader's arguments on top of the stream's own seed and batch budget."""
-        seed, batch_size, batch_seconds = self._arguments.overrides
-        has_budget = batch_size or batch_seconds
-        budget = EpochLayout(1, batch_size, batch_seconds) if has_budget else reply.layout
-        return RunParameters(reply.stream_version, reply.seed if seed is None else seed, budget)
+        self._arguments.check_unit(reply.budget_field)
+        seed, batch_size, budget = self._arguments.overrides
+        layout = EpochLayout(1, batch_size, budget) if batch_size or budget else reply.layout
+        return RunParameters(reply.stream_version, reply.seed if seed is None else seed, layout)
+
+    def _describe_budget(self, layout: EpochLayout) -> str:
+        """Return the batch size or budget as an argument, such as "batch_seconds=200"."""
+        if layout.batch_size:
+            return f"batch_size={layout.batch_size}"
+        counts_tokens = self._open_stream(self._position().stream_version).budget_field
+        return f"batch_{'tokens' if counts_tokens else 'seconds'}={layout.budget:.10g}"
 
     # Cached questions to the daemon
 
@@ -436,10 +445,10 @@ class Loader:
         if key not in self._epoch_steps:
             size = self._get_session().request(wire.EpochSizeRequest(epoch), wire.EpochSizeReply)
             self._epoch_steps[key] = size.steps
-            if size.too_long and self._arguments.batch_seconds:
+            if size.too_long and (self._arguments.batch_seconds or self._arguments.batch_tokens):
                 log.warning(
-                    "%d clips of the stream `%s` are longer than batch_seconds=%g and are left out",
-                    *(size.too_long, self._arguments.stream, epoch.layout.batch_seconds),
+                    "%d clips of the stream `%s` are longer than %s and are left out",
+                    *(size.too_long, self._arguments.stream, self._describe_budget(epoch.layout)),
                 )
         return self._epoch_steps[key]
 

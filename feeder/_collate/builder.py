@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from feeder._collate.crops import Cropper
 from feeder._collate.fields import PaddedField, StackedField
+from feeder._collate.packing import Packer
 from feeder._collate.planner import BatchPlan, BatchPlanGroup, BatchPlanner
 from feeder._collate.read_ahead import ReadAhead
 from feeder._collate.writers import make_writers
@@ -45,12 +46,13 @@ _thread_local = threading.local()
 
 @dataclass(frozen=True)
 class BatchOptions:
-    """A `BatchBuilder`'s cropper, sort field, user batch function and output tuple order."""
+    """A `BatchBuilder`'s cropper, sort field, batch function, output tuple order and packer."""
 
     crop: Cropper | None
     sort_by: str | None
     function: UserFunction | None
     order: tuple[str | bool, ...] | None
+    packer: Packer | None = None
 
 
 class BatchBuilder:
@@ -77,14 +79,20 @@ class BatchBuilder:
         # Hidden fields have lengths too, by which rows can be sorted or other fields padded.
         self.padded = {name: f for name, f in fields.items() if isinstance(f, PaddedField)}
         self.crop = options.crop
+        self.packer = packer = options.packer
         self.order = options.order
         self.stored = stored
         self.losses = losses or {}
         self._options = options
         self._written = {name: f for name, f in self.padded.items() if name in self.fields}
         self._stacked = {n: f for n, f in self.fields.items() if isinstance(f, StackedField)}
-        self._planner = BatchPlanner(self.padded, self.fields, options.crop, options.sort_by)
-        self._writers = make_writers(self._written, self.crop)
+        self._planner = BatchPlanner(self.padded, self.fields, self.crop, options.sort_by, packer)
+        self._writers = make_writers(self._written, self.crop, packer.fields if packer else ())
+        self._left_padded = [
+            f
+            for f in self._written.values()
+            if f.padding.pad_side == "left" and not f.output.ragged
+        ]
         self._masked = {name: f for name, f in self._written.items() if f.output.masks}
         # The features that are asked for one example at a time.
         by_example = [f.feature for f in self._written.values() if not f.computed]
@@ -128,11 +136,15 @@ class BatchBuilder:
             transforms.load_kernels()
 
     def plan_batch(self, examples: Examples, at_least: BatchPlan | None = None) -> BatchPlan:
-        return self._planner.plan_batches(examples, [0, len(examples)], at_least)[0]
+        """`at_least` is a plan for similar examples, whose shapes and packed rows are kept."""
+        begins_row = at_least.begins_row if at_least else None
+        return self._planner.plan_batches(examples, [0, len(examples)], begins_row, at_least)[0]
 
-    def plan_batches(self, examples: Examples, edges: list[int]) -> list[BatchPlan]:
+    def plan_batches(
+        self, examples: Examples, edges: list[int], begins_row: Mask | None = None
+    ) -> list[BatchPlan]:
         """One plan for each batch. Batch b has the examples from `edges[b]` to `edges[b + 1]`."""
-        return self._planner.plan_batches(examples, edges)
+        return self._planner.plan_batches(examples, edges, begins_row)
 
     def prefetch(self, plan: BatchPlan) -> set[Prefetched]:
         """Start to fetch a batch's bytes. They stay in memory for as long as the result does."""
@@ -156,6 +168,8 @@ class BatchBuilder:
             else:
                 lengths = batch_plan.lengths(name)[order]
                 values[name], values[f"{name}_lengths"] = field.to_output(arrays[name], lengths)
+        if self.packer and batch_plan.packed:
+            values |= self.packer.position_fields(batch_plan.packed)
         if self._options.function:
             values = _call_batch_function(self._options.function, values, examples)
         stopwatch.lap("features")
@@ -178,6 +192,8 @@ class BatchBuilder:
             plan, first_values = planner.measure(plan, ready)
         elif is_slow:
             chunks = read_ahead.preloaded(chunks, partial(self._preload, plan))
+        if self.packer and plan.packed and planner.measured_fields:
+            self.packer.check_lengths(plan.packed, plan.lengths, plan.examples)
 
         arrays, rows = {}, {}
         for name, field in self._written.items():
@@ -197,6 +213,8 @@ class BatchBuilder:
             writer.finish(plan, rows)
         if self._masked and plan.examples.rng:
             self._apply_masks(plan, rows)
+        for field in self._left_padded:
+            field.move_padding_left(rows[field.name], plan.lengths(field.name)[plan.order])
         if not is_slow:
             read_ahead.record(stopwatch.seconds["disk"] - disk_seconds, len(plan.examples))
         return plan, arrays, stacked
@@ -240,6 +258,8 @@ def describe(builder: BatchBuilder) -> dict[str, dict[str, Any]]:
                 del shape[1]
             described[name] = {"dtype": dtype, "shape": shape}
             described[f"{name}_lengths"] = {"dtype": field.output.lengths_dtype, "shape": [None]}
+            if field.padding.pad_side == "left":
+                described[name] |= {"pad_side": "left"}
             if field.sample_rate:
                 described[name] |= {"sample_rate": field.sample_rate}
                 described[name] |= {"hop_length": field.hop_length}
@@ -247,7 +267,7 @@ def describe(builder: BatchBuilder) -> dict[str, dict[str, Any]]:
             described[name] = {"dtype": dtype, "shape": None}
         else:
             described[name] = {"dtype": dtype or "string", "shape": [None, *field.inner_shape]}
-    return described
+    return described | (builder.packer.describe() if builder.packer else {})
 
 
 def _mark_as_needed(feature: Feature) -> None:

@@ -111,6 +111,10 @@ class Cropper:
         most = self.samples / self.sample_rate
         return np.minimum(whole, most) if self.short_clips == "keep" else np.full_like(whole, most)
 
+    def longest(self, name: str) -> int:
+        """The size of the longest crop in a field's source."""
+        return self._steps[1] * self._fields[self._same_as[name]][0]
+
     def too_short(self, full_sizes: Mapping[str, Ints]) -> Mask:
         first, last = self._starts(full_sizes, self._steps[1])
         return last < first

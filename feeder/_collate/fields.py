@@ -82,6 +82,14 @@ class PaddedField:
             array = array.swapaxes(-1, -2)
         return array.squeeze(1 + self.spreads_rows) if self.output.channel_axis else array
 
+    def move_padding_left(self, rows: NDArray[Any], lengths: Ints) -> None:
+        """Shift each row of a `time_last` array to its right end."""
+        gaps = rows.shape[-1] - 2 * self.padding.context - lengths
+        for row, gap in zip(rows, gaps.tolist(), strict=True):
+            if gap:
+                row[..., gap:] = row[..., :-gap]
+                row[..., :gap] = self.pad
+
     def to_output(
         self, array: NDArray[Any], lengths: Ints
     ) -> tuple[NDArray[Any] | list[NDArray[Any]], NDArray[Any]]:

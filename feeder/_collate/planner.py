@@ -13,9 +13,11 @@ from numpy.typing import NDArray
 
 from feeder._collate.crops import Cropper
 from feeder._collate.fields import FieldSpans, PaddedField, StackedField
-from feeder._core.arrays import Ints
+from feeder._collate.packing import BYTES_PER_POSITION, PackedRows, Packer
+from feeder._core.arrays import Ints, Mask
 from feeder._core.errors import DataError
 from feeder._features.examples import Chunk, Example, Examples, blaming
+from feeder._sampling.packing import pack_in_order
 
 
 @dataclass(frozen=True)
@@ -29,6 +31,7 @@ class BatchPlanGroup:
     order: Ints
     positions: Ints
     is_sorted: bool  # whether those differ from the order of the examples
+    begins_row: Mask | None  # with `pack_length`: the examples that are the first of their row
     # What the builder computes for all the batches when it builds the first.
     cache: dict[Hashable, Any] = dataclass_field(default_factory=dict)
 
@@ -46,6 +49,7 @@ class BatchPlan(NamedTuple):
     widths: dict[str, int]  # not counting the context
     least_widths: Mapping[str, int]
     nbytes: int
+    packed: PackedRows | None
 
     def spans(self, name: str) -> FieldSpans:
         return FieldSpans(*(column[self.rows] for column in self.group.spans[name]))
@@ -60,6 +64,11 @@ class BatchPlan(NamedTuple):
         """The row of each example."""
         return self.group.positions[self.rows]
 
+    @property
+    def begins_row(self) -> Mask | None:
+        """The packed rows that the sampler has chosen, if it has."""
+        return None if self.group.begins_row is None else self.group.begins_row[self.rows]
+
     def lengths(self, name: str) -> Ints:
         return self.group.spans[name].lengths[self.rows]
 
@@ -73,7 +82,9 @@ class BatchPlanner:
         served: Mapping[str, object],
         crop: Cropper | None,
         sort_by: str | None,
+        packer: Packer | None,
     ) -> None:
+        self._packer = packer
         self._crop = crop
         self._sort_by = sort_by
         self._field_count = len(served)
@@ -83,6 +94,7 @@ class BatchPlanner:
             f for f in served.values() if isinstance(f, StackedField) and f.feature.has_known_length
         ]
         wanted = {sort_by, *served, *(f.padding.width_of for f in self._written.values())}
+        wanted |= {packer.budget_field} if packer else set()
         self._planned = {name: field for name, field in padded.items() if name in wanted}
         self._sources = {field.crop_source for field in self._planned.values()}
         # The fields whose values must be computed before their shape is known.
@@ -94,14 +106,18 @@ class BatchPlanner:
         }
 
     def plan_batches(
-        self, examples: Examples, edges: list[int], at_least: BatchPlan | None = None
+        self,
+        examples: Examples,
+        edges: list[int],
+        begins_row: Mask | None,
+        at_least: BatchPlan | None = None,
     ) -> list[BatchPlan]:
         """One plan for each batch. Batch b has the examples from `edges[b]` to `edges[b + 1]`."""
         lengths = {feature: feature.lengths(examples) for feature in self._sources}
         full_sizes = {name: lengths[field.crop_source] for name, field in self._planned.items()}
         # A width that was only an estimate need not be kept.
         least_widths = at_least.widths if at_least and not self.measured_fields else {}
-        return self._plan(examples, edges, full_sizes, least_widths)
+        return self._plan(examples, edges, full_sizes, least_widths, begins_row)
 
     def preload(self, example: Example) -> None:
         """Read, but do not compute, what `measure` will need."""
@@ -127,8 +143,9 @@ class BatchPlanner:
                 if not (lengths := field.lengths(full_sizes[name][chunk.rows])).all():
                     with blaming(chunk.rows.start + int(lengths.argmin())):
                         raise DataError(f"It is too short for one frame of `{name}`.")
-        edges = [0, len(batch_plan.examples)]
-        (exact,) = self._plan(batch_plan.examples, edges, full_sizes, batch_plan.least_widths)
+        examples, least_widths = batch_plan.examples, batch_plan.least_widths
+        edges = [0, len(examples)]
+        (exact,) = self._plan(examples, edges, full_sizes, least_widths, batch_plan.begins_row)
         return exact, first_values
 
     def shape_and_dtype(
@@ -140,8 +157,10 @@ class BatchPlanner:
             field.check_pad(dtype, f"The field `{field.name}`")
         assert inner is not None
         assert dtype is not None
-        width = batch_plan.widths[field.name] + 2 * field.padding.context
-        return field.shape(len(batch_plan.examples), inner, width), dtype
+        width, rows = batch_plan.widths[field.name], len(batch_plan.examples)
+        if self._packer and batch_plan.packed and field.name in self._packer.fields:
+            rows = batch_plan.packed.row_count
+        return field.shape(rows, inner, width + 2 * field.padding.context), dtype
 
     def _plan(
         self,
@@ -149,6 +168,7 @@ class BatchPlanner:
         edges: list[int],
         full_sizes: Mapping[str, Ints],
         least_widths: Mapping[str, int],
+        begins_row: Mask | None,
     ) -> list[BatchPlan]:
         first_rows, sizes = np.array(edges[:-1]), np.diff(edges)
         crops = self._crop.cut(full_sizes, examples.rng) if self._crop else {}
@@ -159,7 +179,16 @@ class BatchPlanner:
             spans[name] = FieldSpans(full_sizes[name], starts, taken, field.lengths(taken))
         longest = {name: np.maximum.reduceat(s.lengths, first_rows) for name, s in spans.items()}
         nbytes = 8 * sizes * self._field_count
+        packed: list[PackedRows | None] = [None] * len(sizes)
+        if packer := self._packer:
+            own_rows = _packed_rows(packer, spans[packer.budget_field].lengths, edges, begins_row)
+            packed, cells = [*own_rows], packer.width * np.array([e.row_count for e in own_rows])
+            nbytes += BYTES_PER_POSITION * cells
         for name, field in self._written.items():
+            if packer and name in packer.fields:
+                widths[name] = [packer.width] * len(sizes)
+                nbytes = nbytes + cells * float(_frame_bytes(field))
+                continue
             width = field.padding.width(longest[field.padding.width_of or name])
             width = np.maximum(width, least_widths.get(name, 0))
             widths[name], most = width.tolist(), width.repeat(sizes)
@@ -173,12 +202,14 @@ class BatchPlanner:
             frames = np.add.reduceat(stacked.feature.lengths(examples), first_rows)
             nbytes = nbytes + _frame_bytes(stacked) * frames
         order, positions = self._sort(spans, first_rows.repeat(sizes))
-        group = BatchPlanGroup(examples, edges, spans, order, positions, bool(self._sort_by))
+        is_sorted = bool(self._sort_by)
+        group = BatchPlanGroup(examples, edges, spans, order, positions, is_sorted, begins_row)
         batch_plans = []
         for number, (ends, size) in enumerate(zip(pairwise(edges), nbytes.tolist(), strict=True)):
             rows, own = slice(*ends), {name: width[number] for name, width in widths.items()}
+            part = examples.slice(rows)
             batch_plans.append(
-                BatchPlan(group, number, rows, examples.slice(rows), own, least_widths, int(size))
+                BatchPlan(group, number, rows, part, own, least_widths, int(size), packed[number])
             )
         return batch_plans
 
@@ -189,6 +220,15 @@ class BatchPlanner:
             order = np.lexsort((-spans[self._sort_by].lengths, first_rows))
             positions = np.argsort(order)
         return order - first_rows, positions - first_rows
+
+
+def _packed_rows(
+    packer: Packer, lengths: Ints, edges: list[int], begins_row: Mask | None
+) -> list[PackedRows]:
+    """Without `begins_row`, as in `fetch`, a row takes the next examples that fit."""
+    if begins_row is None:
+        return [PackedRows.of(pack_in_order(lengths, packer.width), lengths)]
+    return [PackedRows.of(begins_row[a:b], lengths[a:b]) for a, b in pairwise(edges)]
 
 
 def _frame_bytes(field: PaddedField | StackedField) -> int:

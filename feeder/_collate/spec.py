@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from feeder._collate.builder import BatchBuilder, BatchOptions, Field
 from feeder._collate.crops import Cropper, FieldToCrop, ShortClips
 from feeder._collate.fields import PaddedField, StackedField
+from feeder._collate.packing import Packer
 from feeder._core.errors import SettingsError
 from feeder._core.settings import Pair, is_default, suggest
 from feeder._features.audio import TransformedAudio
@@ -18,6 +19,8 @@ from feeder._features.registry import parse_fields
 from feeder._features.settings import CorpusArraySettings, OutputSettings, PaddingSettings
 from feeder._features.spec import FieldSpec, ValueSpec
 from feeder._functions.function import UserFunction
+from feeder._sampling.settings import SamplerSettings
+from feeder._wire.messages import PACKING_FIELDS
 
 _Frames = Annotated[int, Meta(ge=1, le=2**24)]
 
@@ -47,8 +50,14 @@ class BatchSpec:
     """A stream's parsed and validated field settings, from which its `BatchBuilder` is made."""
 
     def __init__(
-        self, tables: Mapping[str, object], settings: BatchSettings, folder: Path, place: str
+        self,
+        tables: Mapping[str, object],
+        settings: BatchSettings,
+        folder: Path,
+        place: str,
+        sampling: SamplerSettings,
     ) -> None:
+        self._sampling = sampling
         self.settings = settings
         self.place = place
         self.specs = parse_fields(tables, place, folder)
@@ -56,6 +65,8 @@ class BatchSpec:
         for spec in self.specs.values():
             spec.validate()
         self._check_field_names()
+        if sampling.pack_length:
+            self._check_packing()
         # It has no clips to build from. Setting it up finds the other mistakes in the settings.
         self.unbound_builder = self.builder(DataSources())
 
@@ -81,7 +92,7 @@ class BatchSpec:
         return (fields, self.settings.crop_samples, *extras)
 
     def builder(self, sources: DataSources) -> BatchBuilder:
-        """The items of `infer` are not cropped, but they may be padded to the crop's length."""
+        """The items of `infer` are not cropped or packed. They may be padded to a crop's length."""
         settings, table = self.settings, sources.table
         crops = settings.crops and (sources.has_corpora or table is None)
         resample_crops = crops and settings.resample_crops
@@ -99,8 +110,11 @@ class BatchSpec:
         only_pads = bool(settings.crops and not crops and cropped) and settings.short_clips == "pad"
         needs_cropper = only_pads or (crops and is_timing_known)
         cropper = self._make_cropper(cropped, only_pads) if needs_cropper else None
+        width, budget_field, packer = self._sampling.pack_length, self._sampling.budget_field, None
+        if width and budget_field and (sources.has_corpora or table is None):
+            packer = Packer(width, budget_field, padded, self.place)
         options = BatchOptions(
-            cropper, settings.sort_rows_by, self._batch_function(), settings.order
+            cropper, settings.sort_rows_by, self._batch_function(), settings.order, packer
         )
         return BatchBuilder(fields, options, graph.stored, graph.losses)
 
@@ -122,7 +136,8 @@ class BatchSpec:
         # A hidden field that sets a width must be as long as it would be in the batch.
         served = (each for each in self.specs.values() if not each[OutputSettings].hidden)
         is_used = any(spec.name in (each.name, each[PaddingSettings].width_of) for each in served)
-        from_audio = self._is_computed_from_crop(spec, crops)
+        is_packed = self._sampling.pack_length and not output.ragged
+        from_audio = not is_packed and self._is_computed_from_crop(spec, crops)
         joins_crop = is_used and output.crop != "none"
         return PaddedField(spec.name, feature, padding, output, pad, from_audio, joins_crop)
 
@@ -162,6 +177,18 @@ class BatchSpec:
         folder = self._user_code.folder
         return self._user_code.get(lambda: UserFunction(name, None, folder, "batch_function"), name)
 
+    def _check_packing(self) -> None:
+        for setting in ("crop_samples", "crop_frames", "sort_rows_by"):
+            if getattr(self.settings, setting):
+                raise SettingsError(
+                    f"{self.place}: `pack_length` fills rows with whole examples, in its own "
+                    f"order. Remove `{setting}`."
+                )
+        if taken := self.specs.keys() & PACKING_FIELDS:
+            raise SettingsError(
+                f"{self.place}: `{min(taken)}` comes with `pack_length`; remove the field."
+            )
+
     def _check_field_names(self) -> None:
         """Refuse a setting that names a field which it cannot use."""
         specs, settings = self.specs, self.settings
@@ -173,9 +200,11 @@ class BatchSpec:
         with_length = [name for name, spec in padded.items() if spec.has_own_length]
         served = [name for name, spec in specs.items() if not spec[OutputSettings].hidden]
         served += [f"{name}_lengths" for name in padded if name in served]
+        served += PACKING_FIELDS if self._sampling.pack_length else ()
         # A batch function may add fields of any name.
         order = () if settings.batch_function else settings.order or ()
         uses = [
+            (self.place, "budget_field", self._sampling.budget_field, with_length),
             (self.place, "sort_rows_by", settings.sort_rows_by, with_length),
             *(
                 (s.place, "width_of", s[PaddingSettings].width_of, with_length)

@@ -1,7 +1,7 @@
 """Writes features into the padded arrays of a batch. A stream chooses its writers once."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 
 from feeder._collate.crops import Cropper
 from feeder._collate.fields import PaddedField
+from feeder._collate.packing import holds_labels
 from feeder._collate.planner import BatchPlan, BatchPlanGroup
 from feeder._core.arrays import Floats, Ints
+from feeder._core.errors import SettingsError
 from feeder._dsp.arrays import PackedClips
 from feeder._dsp.waveform import copy_frames, copy_rows
 from feeder._features.base import Feature
@@ -19,6 +21,7 @@ from feeder._features.kinds.noise import NoiseFeature
 from feeder._features.kinds.spectrogram import SpectrogramFeature
 from feeder._features.kinds.tokens import TokensFeature
 from feeder._io.source import Prefetched
+from feeder._wire.messages import IGNORE_INDEX
 
 # Each padded field's array, as [rows, ..., time]. It starts uninitialised.
 Rows = Mapping[str, NDArray[Any]]
@@ -45,17 +48,23 @@ class Writer:
         """Write what is done for the whole batch at once, after its last chunk."""
 
 
-def make_writers(fields: Mapping[str, PaddedField], cropper: Cropper | None) -> list[Writer]:
+def make_writers(
+    fields: Mapping[str, PaddedField], cropper: Cropper | None, packed: Container[str]
+) -> list[Writer]:
     writers: list[Writer] = []
     by_source: dict[tuple[Feature, Cropper | None], list[PaddedField]] = {}
     for field in fields.values():
         feature, own_cropper = field.feature, cropper if field.cropped else None
-        if field.computed:
+        if field.name in packed:
+            writers.append(PackedWriter(field))
+        elif field.computed:
             by_source.setdefault((field.crop_source, own_cropper), []).append(field)
         elif isinstance(feature, NoiseFeature):
             writers.append(NoiseWriter(field.name, feature))
         elif isinstance(feature, TokensFeature) and feature.is_text and field.keeps_length:
             writers.append(TextWriter(field, feature))
+        elif feature.is_vectorised and field.keeps_length and not own_cropper:
+            writers.append(JoinedWriter(field))
         else:
             writers.append(CopyWriter(field, own_cropper))
     return [*(SignalWriter(own, *key) for key, own in by_source.items()), *writers]
@@ -194,6 +203,61 @@ class CopyWriter(Writer):
         start, context = spans.starts.item(row), self._field.padding.context
         stop = start + spans.lengths.item(row) + context
         return (start - context, stop), spans.full_sizes.item(row)
+
+
+class JoinedWriter(Writer):
+    """Copies values that a feature gives for a whole chunk at once, such as token ids."""
+
+    def __init__(self, field: PaddedField) -> None:
+        self._field = field
+
+    def preload(self, example: Example, plan: BatchPlan) -> None:
+        self._field.feature.preload(example)
+
+    def prefetch(self, plan: BatchPlan) -> Iterable[Prefetched | None]:
+        return self._field.feature.prefetch(plan.examples)
+
+    def write_chunk(self, chunk: Chunk, plan: BatchPlan, rows: Rows) -> None:
+        field = self._field
+        values, out, start = field.feature.get_joined(chunk), rows[field.name], 0
+        if not chunk.rows.start:
+            out[...] = field.pad
+        lengths = plan.lengths(field.name)[chunk.rows].tolist()
+        for row, length in zip(plan.positions[chunk.rows].tolist(), lengths, strict=True):
+            out[row, ..., :length] = values[..., start : start + length]
+            start += length
+
+
+class PackedWriter(JoinedWriter):
+    """Copies examples into packed rows, one after another."""
+
+    def __init__(self, field: PaddedField) -> None:
+        super().__init__(field)
+        self._holds_labels = holds_labels(field)
+        self._pad = field.pad or (IGNORE_INDEX if self._holds_labels else 0)
+
+    def write_chunk(self, chunk: Chunk, plan: BatchPlan, rows: Rows) -> None:
+        assert plan.packed
+        values, out, start = self._field.feature.get_joined(chunk), rows[self._field.name], 0
+        if self._holds_labels and out.dtype.kind in "bu":
+            raise SettingsError(
+                f"`{self._field.name}` is {out.dtype}, which cannot hold {IGNORE_INDEX}. Set its "
+                '`dtype` to "int64".'
+            )
+        own_rows, columns, lengths = (each[chunk.rows] for each in plan.packed)
+        # The chunk's examples in one row are neighbours in `values` too.
+        first, column = own_rows.item(0), columns.item(0)
+        for row, length in enumerate(np.bincount(own_rows - first, lengths).tolist(), first):
+            end = column + int(length)
+            out[row, ..., column:end] = values[..., start : start + end - column]
+            out[row, ..., end:] = self._pad
+            start, column = start + end - column, 0
+
+    def finish(self, plan: BatchPlan, rows: Rows) -> None:
+        assert plan.packed
+        if self._holds_labels:
+            # A causal model would predict this label from the end of another example.
+            rows[self._field.name][plan.packed.rows, ..., plan.packed.columns] = IGNORE_INDEX
 
 
 class TextWriter(Writer):

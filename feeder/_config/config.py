@@ -24,7 +24,14 @@ from feeder._io import disk_cache
 from feeder._io.remote import is_url
 from feeder._io.urls import parse_url
 from feeder._sampling.settings import SamplerSettings, SplitSettings
-from feeder._wire.address import BatchSeconds, BatchSize, EpochLayout, Seed
+from feeder._wire.address import (
+    BatchSeconds,
+    BatchSize,
+    BatchTokens,
+    EpochLayout,
+    Seed,
+    check_one_budget,
+)
 
 DEFAULT_BATCH_SIZE = 32
 
@@ -65,6 +72,7 @@ class StreamSettings(Struct, frozen=True, kw_only=True):
     seed: Seed = 0
     batch_size: BatchSize | None = None
     batch_seconds: BatchSeconds | None = None
+    batch_tokens: BatchTokens | None = None
     min_seconds: Annotated[float, Meta(ge=0)] | None = None
     max_seconds: Annotated[float, Meta(gt=0)] | None = None
     split: Literal["train", "dev"] | None = None
@@ -75,19 +83,16 @@ class StreamSettings(Struct, frozen=True, kw_only=True):
     unreadable: Literal["replace", "raise"] = "replace"
 
     def __post_init__(self) -> None:
-        if self.batch_size and self.batch_seconds:
-            raise ValueError(
-                "`batch_size` and `batch_seconds` are both set; keep one "
-                "(`max_batch_size` caps the rows under `batch_seconds`)"
-            )
+        check_one_budget(self, "set")
         if self.min_seconds and self.max_seconds and self.min_seconds > self.max_seconds:
             raise ValueError("`min_seconds` is above `max_seconds`; lower it")
         if len(set(self.corpora)) < len(self.corpora):
             raise ValueError("`corpora` names a corpus twice; use `weights` to draw it more often")
 
     def layout(self, world_size: int = 1) -> EpochLayout:
-        rows = None if self.batch_seconds else self.batch_size or DEFAULT_BATCH_SIZE
-        return EpochLayout(world_size, rows, self.batch_seconds)
+        if budget := self.batch_seconds or self.batch_tokens:
+            return EpochLayout(world_size, budget=float(budget))
+        return EpochLayout(world_size, self.batch_size or DEFAULT_BATCH_SIZE)
 
 
 class NumberRange(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
@@ -133,6 +138,11 @@ class StreamConfig(Struct, frozen=True):
     sampling: SamplerSettings
     subset: SubsetSettings
     batch_spec: BatchSpec
+
+    @property
+    def budget_setting(self) -> str:
+        """The name of the setting that gives a budget in this stream's unit."""
+        return "batch_tokens" if self.sampling.budget_field else "batch_seconds"
 
 
 class Config(Struct, frozen=True):
@@ -260,10 +270,20 @@ def _parse_stream(
         names = ", ".join(settings.corpora)
         raise SettingsError(f"{place}: give `weights` one number for each of its corpora: {names}.")
 
+    if settings.batch_tokens and not sampling.budget_field:
+        raise SettingsError(
+            f'{place}: `batch_tokens` needs the field that it counts: budget_field = "NAME".'
+        )
+    if settings.batch_seconds and sampling.budget_field:
+        raise SettingsError(
+            f"{place}: with `budget_field`, a budget counts that field's length. Give "
+            "`batch_tokens` in place of `batch_seconds`, or set `budget_field = false`."
+        )
+
     tables = {field: table for field, table in settings.fields.items() if table is not False}
     if not tables:
         raise SettingsError(f'{place} has no fields. Add `recipe = "tts"`, or a `fields` table.')
-    batch_spec = BatchSpec(tables, table.read(BatchSettings), folder, place)
+    batch_spec = BatchSpec(tables, table.read(BatchSettings), folder, place, sampling)
     symbols, speakers = (
         named if named and is_reference(named) else _absolute(folder, named)
         for named in (settings.symbols, settings.speakers)

@@ -11,6 +11,7 @@ from feeder._core.errors import FeederError, SettingsError
 from feeder._core.settings import suggest
 from feeder._core.user_code import is_reference
 from feeder._io.text import read_text
+from feeder._wire.address import BUDGET_SETTINGS
 
 if sys.version_info >= (3, 11):
     import tomllib
@@ -18,8 +19,8 @@ else:
     import tomli as tomllib
 
 RECIPES = Path(__file__).parents[1] / "recipes"
-# A stream that sets one setting of a pair does not inherit the other from its recipe.
-_ALTERNATIVES = (("batch_size", "batch_seconds"), ("crop_samples", "crop_frames"))
+# A stream that sets one setting of a group does not inherit the others from its recipe.
+_ALTERNATIVES = (BUDGET_SETTINGS, ("crop_samples", "crop_frames"))
 _CORPUS_HINT = "If it lists a corpus, `feeder init` writes a config file for it."
 
 
@@ -71,12 +72,12 @@ def with_recipe(
     if path in chain:
         raise SettingsError(f"{place}: the recipe {path} builds on itself. Remove its `recipe`.")
     base = with_recipe(read_toml(path), path.parent, str(path), (*chain, path))
-    for key in ("symbols", "speakers", "exclude"):
+    for key in ("symbols", "speakers", "exclude", "tokenizer"):
         if isinstance(table := base.get(key), str) and not is_reference(table):
             base[key] = absolute(path.parent, table)
-    for pair in _ALTERNATIVES:
-        if any(key in values for key in pair):
-            base = {key: value for key, value in base.items() if key not in pair or key in values}
+    for group in _ALTERNATIVES:
+        if any(key in values for key in group):
+            base = {key: value for key, value in base.items() if key not in group or key in values}
     return _merge(base, values)
 
 

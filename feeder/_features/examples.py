@@ -36,7 +36,13 @@ class PrecomputedArrayReader(Protocol):
     @property
     def inner_shape(self) -> tuple[int, ...]: ...
 
+    @property
+    def is_inline(self) -> bool:
+        """Whether the index itself holds all values, so that `read_inline` can be used."""
+
     def read(self, clip: int, start: int, stop: int | None, watch: Stopwatch) -> NDArray[Any]: ...
+
+    def read_inline(self, clips: Ints) -> list[NDArray[Any]]: ...
 
     def prefetch(self, clip: int) -> Prefetched | None: ...
 

@@ -10,7 +10,8 @@ An epoch is planned in two stages:
 `sampler.py` is the entry point, and chooses the sampler. The samplers are in `length.py`,
 `simple.py`, `even.py`, `endless.py`, `vits.py` and `utterances.py`. Each gets a `SamplerContext`
 (`context.py`), and `batching.py` holds the code that they share. `summed.py` makes the batches of
-the default sampler when the budget is a sum of lengths.
+the default sampler when the budget is a sum of lengths. `packing.py` puts several draws into each
+row, and then batches those rows.
 
 An epoch may have tens of millions of draws. So a sampler keeps few arrays of that length at a time,
 and sorts with `sorting.py`. `benchmarks/scale.py` measures the memory.

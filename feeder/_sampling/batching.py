@@ -170,7 +170,7 @@ def _drop_last(context: SamplerContext, bucket: BatchedDraws, multiple: int) -> 
     if context.sums_lengths and context.settings.shuffle:
         # Here each row has a limit of its own. So draws move up in the order of their lengths,
         # and each row gets a draw that is no longer than the one it had.
-        by_length = longest_first(bucket.draws.max_seconds)
+        by_length = longest_first(bucket.draws.max_lengths)
         rows = np.flatnonzero(by_length < ends[-1])
         keep[by_length[rows]] = by_length[np.maximum(keep, rows)]
     return bucket._replace(

@@ -6,7 +6,7 @@ import numpy as np
 
 from feeder._core.arrays import Int32s, Ints
 from feeder._sampling.rng import permutation, random_uint64s, top_bits
-from feeder._sampling.selection import ClipSelector, Draws, Seconds
+from feeder._sampling.selection import ClipSelector, Draws, Lengths
 from feeder._sampling.settings import SamplerSettings
 from feeder._wire.address import EpochLayout
 
@@ -42,11 +42,11 @@ class SamplerContext:
     @property
     def sums_lengths(self) -> bool:
         """Whether the budget limits the sum of a batch's lengths, and not rows x longest."""
-        return self.layout.batch_seconds is not None and not self.settings.count_padding
+        return self.layout.budget is not None and not self.settings.count_padding
 
     def draws(self) -> Draws:
         """Return the draws of the whole epoch, including those already served."""
-        return self.selector.draw(self.seed, self.epoch, self.layout.batch_seconds or np.inf)
+        return self.selector.draw(self.seed, self.epoch, self.layout.budget or np.inf)
 
     def without_served(self, draws: Draws) -> Draws:
         if not len(self.served):
@@ -55,16 +55,16 @@ class SamplerContext:
         is_left[self.served] = False
         return draws[is_left[draws.numbers]]
 
-    def costs(self, seconds: Seconds) -> Seconds:
+    def costs(self, lengths: Lengths) -> Lengths:
         """For each clip length, return how much of the budget a row of that length takes."""
-        return seconds + seconds * seconds / (self.settings.quadratic_seconds or np.inf)
+        return lengths + lengths * lengths / (self.settings.quadratic_seconds or np.inf)
 
-    def max_rows(self, seconds: Seconds) -> Ints:
+    def max_rows(self, lengths: Lengths) -> Ints:
         """For each clip length, return the size of the largest batch that may hold such a clip."""
-        budget, settings = self.layout.batch_seconds, self.settings
+        budget, settings = self.layout.budget, self.settings
         if budget is None:
-            return np.full(len(seconds), self.batch_size, dtype=np.int64)
-        rows = (budget // self.costs(seconds)).clip(1, settings.max_batch_size).astype(np.int64)
+            return np.full(len(lengths), self.batch_size, dtype=np.int64)
+        rows = (budget // self.costs(lengths)).clip(1, settings.max_batch_size).astype(np.int64)
         rows *= self.ranks_per_batch
         return rows
 

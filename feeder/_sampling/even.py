@@ -24,7 +24,7 @@ from feeder._sampling.sorting import occurrences, stable_order
 
 def plan_even(context: SamplerContext) -> EpochPlan:
     draws = context.without_served(_in_shuffled_passes(context, context.draws()))
-    max_rows = context.max_rows(draws.max_seconds)
+    max_rows = context.max_rows(draws.max_lengths)
     ends = cut_greedily(max_rows)
     if context.settings.drop_last:
         ends = full_batches(ends, max_rows, context.batch_multiple)

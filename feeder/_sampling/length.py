@@ -18,7 +18,7 @@ from feeder._sampling.batching import (
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.rng import RngPurpose
-from feeder._sampling.selection import Draws, Seconds
+from feeder._sampling.selection import Draws, Lengths
 from feeder._sampling.simple import plan_random
 from feeder._sampling.sorting import longest_first, occurrences, stable_order
 from feeder._sampling.summed import batch_by_sum, batch_in_corpus_order
@@ -44,15 +44,15 @@ def _batch_by_length(context: SamplerContext, draws: Draws, clip_count: int) -> 
 def _batch_in_classes(
     context: SamplerContext, draws: Draws, clip_count: int, max_batches: float = np.inf
 ) -> BatchedDraws:
-    order = longest_first(draws.max_seconds).astype(np.int32)
+    order = longest_first(draws.max_lengths).astype(np.int32)
     repeats = max(1, len(draws) // clip_count)
-    sizes, rows, ends = _classes(context, draws.max_seconds[order], repeats, max_batches)
+    sizes, rows, ends = _classes(context, draws.max_lengths[order], repeats, max_batches)
     order = order[stable_order(_shuffle_keys(context, draws.clips[order], sizes))]
     return BatchedDraws(draws[order], rows.repeat(sizes), ends)
 
 
 def _classes(
-    context: SamplerContext, descending: Seconds, repeats: int, max_batches: float
+    context: SamplerContext, descending: Lengths, repeats: int, max_batches: float
 ) -> tuple[Ints, Ints, Ints]:
     """Return the number of draws and the `max_rows` of each class, and the ends of the batches."""
     ascending, edges = -descending, [0]

@@ -1,12 +1,15 @@
 """The result of sampling: the batch of every step and rank in an epoch."""
 
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import numpy as np
+from numpy.typing import NDArray
 
 from feeder._core.arrays import Int32s, Ints, Mask
-from feeder._sampling.selection import PlannedDraws, Seconds
+from feeder._sampling.selection import Lengths, PlannedDraws
+
+_T = TypeVar("_T", bound=np.generic)
 
 
 class PlannedRows(NamedTuple):
@@ -62,10 +65,7 @@ class EpochPlan:
 
     def rows_of_steps(self, steps: Ints, rank: int) -> tuple[PlannedRows, Ints]:
         """Return a rank's rows for several steps, concatenated, and the size of each batch."""
-        batches = self.step_order[steps] * self.world_size + rank
-        starts = self.edges[batches]
-        sizes = self.edges[batches + 1] - starts
-        rows = np.arange(sizes.sum()) + (starts + sizes - sizes.cumsum()).repeat(sizes)
+        rows, sizes = self._positions(steps, rank)
         indices = rows if self.draw_indices is None else self.draw_indices[rows]
         clips, numbers = self.draws.clips[indices], self.draws.numbers[indices]
         is_filler = indices >= self.first_filler
@@ -76,24 +76,23 @@ class EpochPlan:
         is_done = np.zeros(self.steps, dtype=bool)
         is_done[self.step_order[:step]] = True
         is_served: Mask = np.repeat(is_done, np.diff(self.edges[:: self.world_size]))
-        indices = self._all_draw_indices()[is_served]
+        indices = self.all_draw_indices()[is_served]
         return self.draws.numbers[indices[indices < self.first_filler]]
 
-    def shapes(self, seconds: Seconds) -> tuple[Ints, Seconds]:
+    def shapes(self, lengths: Lengths) -> tuple[Ints, Lengths]:
         """Return the size and the longest clip of every batch, each as [steps, world_size]."""
-        clips = self.draws.clips[self._all_draw_indices()]
-        longest = np.maximum.reduceat(seconds[clips], self.edges[:-1])
-        batches = self.step_order[:, None] * self.world_size + np.arange(self.world_size)
-        return np.diff(self.edges)[batches], longest[batches]
+        clips = self.draws.clips[self.all_draw_indices()]
+        longest = np.maximum.reduceat(lengths[clips], self.edges[:-1])
+        return self._by_step(np.diff(self.edges)), self._by_step(longest)
 
-    def largest(self, seconds: Seconds) -> list[tuple[int, int]]:
+    def largest(self, lengths: Lengths) -> list[tuple[int, int]]:
         """Find the batches with the most padded audio, the longest clip and the most rows.
 
         Each is returned as (step, rank), and only once.
         """
         if not self.steps:
             return []
-        rows, longest = (array.ravel() for array in self.shapes(seconds))
+        rows, longest = (array.ravel() for array in self.shapes(lengths))
         padded = rows * longest
         found = (int(np.lexsort((padded, size))[-1]) for size in (padded, longest, rows))
         return [divmod(batch, self.world_size) for batch in dict.fromkeys(found)]
@@ -120,12 +119,26 @@ class EpochPlan:
         rows = start + (end + position - start) % np.diff(step_edges)[step]
         if not wraps:
             rows = np.where(rows < edges[batch], edges[batch] - 1, rows)
-        indices = self._all_draw_indices()
+        indices = self.all_draw_indices()
         filler = np.insert(indices >= self.first_filler, end, True)
         indices = np.insert(indices, end, indices[rows])
         return self.from_rows(world_size, self.draws[indices], filler, new_edges, self.step_order)
 
-    def _all_draw_indices(self) -> Int32s:
+    def row_beginnings(self, steps: Ints, rank: int) -> Mask | None:
+        """In a packed plan, mark the draws of `rows_of_steps` that are the first of their row."""
+        return None
+
+    def all_draw_indices(self) -> Int32s:
         if self.draw_indices is None:
             return np.arange(len(self.draws), dtype=np.int32)
         return self.draw_indices
+
+    def _positions(self, steps: Ints, rank: int) -> tuple[Ints, Ints]:
+        batches = self.step_order[steps] * self.world_size + rank
+        starts = self.edges[batches]
+        sizes = self.edges[batches + 1] - starts
+        return np.arange(sizes.sum()) + (starts + sizes - sizes.cumsum()).repeat(sizes), sizes
+
+    def _by_step(self, values: NDArray[_T]) -> NDArray[_T]:
+        """Arrange one value for each batch as [steps, world_size]."""
+        return values.reshape(-1, self.world_size)[self.step_order]

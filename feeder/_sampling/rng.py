@@ -38,6 +38,7 @@ class RngPurpose:
     EVEN_ROWS = "rows"
     UTTERANCE_CHOICE = "utterances"
     UTTERANCE_ORDER = "their order"
+    PACKING = "packing"
     SUBSET = "subset by {by}"
     SUBSTITUTE = "stand-in"
 

@@ -47,9 +47,9 @@ def plan_epoch(
 
     def plan(layout: EpochLayout, layout_index: int) -> EpochPlan:
         first = first_layout or layout
-        # Under `batch_seconds`, filler could take a batch of long clips past the budget. So whole
+        # Under a budget, filler could take a batch of long clips past the budget. So whole
         # steps are cut, in which every clip allows the same number of rows.
-        ranks = layout.world_size if settings.equal_rows and layout.batch_seconds else 1
+        ranks = layout.world_size if settings.equal_rows and layout.budget else 1
         joined = replace(layout, world_size=layout.world_size // ranks)
         context = SamplerContext(
             selector, settings, seed, epoch, joined, layout_index, served, first, ranks

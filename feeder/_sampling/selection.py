@@ -20,7 +20,7 @@ from feeder._core.arrays import Int32s, Ints, Mask
 from feeder._sampling.rng import RngPurpose, random_uint64s, top_bits
 from feeder._sampling.sorting import longest_first, occurrences, stable_order
 
-Seconds = NDArray[np.float64]
+Lengths = NDArray[np.float64]  # in seconds, or in positions of the stream's `budget_field`
 _D = TypeVar("_D", bound="PlannedDraws")
 
 # Draws are computed in blocks of this many, so that the temporary arrays stay small.
@@ -52,7 +52,7 @@ class PlannedDraws:
 class Draws(PlannedDraws):
     """Draws with the lengths that a sampler needs. A finished plan does not keep those."""
 
-    max_seconds: Seconds  # an upper bound on the clip's length, which is the same in every epoch
+    max_lengths: Lengths  # an upper bound on the clip's length, which is the same in every epoch
 
     def in_corpus_order(self) -> "Draws":
         """Put every clip's first draw in corpus order, then every clip's second, and so on."""
@@ -71,13 +71,13 @@ class ClipSelector:
 
     def __init__(
         self,
-        seconds: Seconds,
+        lengths: Lengths,
         groups: Ints,
         draw_counts: Ints,
         keys: Ints | None = None,
         buckets: Ints | None = None,
     ) -> None:
-        self.seconds = seconds
+        self.lengths = lengths
         self.keys: NDArray[np.integer] = (
             groups.astype(np.min_scalar_type(len(draw_counts))) if keys is None else keys
         )
@@ -85,7 +85,7 @@ class ClipSelector:
         self._draw_counts = draw_counts
         self._group_sizes = np.bincount(groups)
         self._group_starts = np.cumsum(self._group_sizes) - self._group_sizes
-        by_length = longest_first(seconds).astype(np.int32)
+        by_length = longest_first(lengths).astype(np.int32)
         has_groups = len(draw_counts) > 1
         self._sorted_clips = by_length[stable_order(groups[by_length])] if has_groups else by_length
 
@@ -96,16 +96,16 @@ class ClipSelector:
     def by_bucket(self, draws: Draws) -> list[tuple[Draws, int]]:
         """For each bucket that has clips, return its draws in order and its number of clips."""
         if self._buckets is None:
-            return [(draws, len(self.seconds))]
+            return [(draws, len(self.lengths))]
         buckets, sizes = self._buckets[draws.clips], np.bincount(self._buckets).tolist()
         return [(draws[buckets == bucket], size) for bucket, size in enumerate(sizes) if size]
 
-    def draw(self, seed: int, epoch: int, max_seconds: float) -> Draws:
-        """Return an epoch's draws, without those that can only be a clip over `max_seconds`."""
+    def draw(self, seed: int, epoch: int, longest: float) -> Draws:
+        """Return an epoch's draws, without those that can only be a clip over `longest`."""
         sizes, counts, starts = self._group_sizes, self._draw_counts, self._group_starts
         first_offsets = top_bits(random_uint64s(len(sizes), seed, RngPurpose.DRAW_OFFSET), 63)
         offsets = (first_offsets % sizes + epoch % sizes * (counts % sizes)) % sizes
-        is_too_long = (self.seconds > max_seconds)[self._sorted_clips]
+        is_too_long = (self.lengths > longest)[self._sorted_clips]
         first_that_fits = np.add.reduceat(is_too_long, starts, dtype=int)
 
         total, kept, ends = len(self), 0, np.cumsum(counts)
@@ -116,13 +116,13 @@ class ClipSelector:
             size, count, lowest = sizes[group], counts[group], first_that_fits[group]
             base = (numbers - ends[group] + count) * size  # j * n
             keep = base + size > lowest * count
-            drawn, longest = (
+            drawn, bounds = (
                 self._sorted_clips[(starts[group] + np.maximum(position // count, lowest))[keep]]
                 for position in (base + offsets[group], base)
             )
             block = slice(kept, kept + len(drawn))
             draws.numbers[block], draws.clips[block] = numbers[keep], drawn
-            draws.max_seconds[block], kept = self.seconds[longest], block.stop
+            draws.max_lengths[block], kept = self.lengths[bounds], block.stop
         return draws[:kept]
 
 

@@ -33,8 +33,14 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     buckets: Boundaries = ()
     bucket_by: str | None = None
     repeat_below: Annotated[int, Meta(ge=0, le=10**6)] = 0
+    budget_field: str | None = None
+    pack_length: Annotated[int, Meta(ge=1, le=2**24)] | None = None
 
     def __post_init__(self) -> None:
+        if self.budget_field and self.quadratic_seconds:
+            raise ValueError("`budget_field` does not count seconds; remove `quadratic_seconds`")
+        if self.pack_length:
+            self._check_packing()
         if self.weights is not None and self.balance is not None:
             raise ValueError("`weights` and `balance` both set the mix; keep one of them")
         if self.temperature is not None and self.balance is None:
@@ -59,6 +65,15 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     def batch_size(self, layout: EpochLayout) -> int:
         """Return the number of rows in a full batch, for a layout that has a `batch_size`."""
         return min(layout.batch_size or 1, self.max_batch_size)
+
+    def _check_packing(self) -> None:
+        if not self.budget_field:
+            raise ValueError('`pack_length` needs the field that it counts: budget_field = "NAME"')
+        if self.buckets or self.utterances or self.sampler not in ("length", "random"):
+            raise ValueError(
+                "`pack_length` decides which examples share a batch; remove `sampler`, `buckets` "
+                "and `utterances`"
+            )
 
     def _check_buckets(self) -> None:
         if len(self.buckets) < 2 or any(low >= high for low, high in pairwise(self.buckets)):

@@ -34,5 +34,5 @@ def _batch_sorted(context: SamplerContext, draws: Draws, clip_count: int) -> Bat
 
 
 def _cut(context: SamplerContext, draws: Draws) -> BatchedDraws:
-    max_rows = context.max_rows(draws.max_seconds)
+    max_rows = context.max_rows(draws.max_lengths)
     return BatchedDraws(draws, max_rows, cut_greedily(max_rows))

@@ -22,7 +22,7 @@ from feeder._sampling.batching import (
 )
 from feeder._sampling.context import SamplerContext
 from feeder._sampling.rng import RngPurpose
-from feeder._sampling.selection import Draws, Seconds
+from feeder._sampling.selection import Draws, Lengths
 from feeder._sampling.sorting import longest_first
 
 # A sum that equals the budget must fit, however it was rounded. This is less than one sample.
@@ -33,8 +33,8 @@ def batch_by_sum(
     context: SamplerContext, draws: Draws, clip_count: int, max_batches: float = np.inf
 ) -> BatchedDraws:
     """Batch draws of similar length. It makes at most `max_batches`, if sorted draws allow that."""
-    by_length = longest_first(draws.max_seconds).astype(np.int32)
-    descending = draws.max_seconds[by_length]
+    by_length = longest_first(draws.max_lengths).astype(np.int32)
+    descending = draws.max_lengths[by_length]
     sorted_rows = context.ranks_per_batch * _rows_from(context, descending)
     sorted_ends = cut_greedily(sorted_rows)
     if not len(draws):
@@ -55,7 +55,7 @@ def batch_by_sum(
 def batch_in_corpus_order(context: SamplerContext, draws: Draws, clip_count: int) -> BatchedDraws:
     """Batch the draws of a stream that is not shuffled."""
     draws = context.without_served(draws).in_corpus_order()
-    rows = _rows_from(context, draws.max_seconds)
+    rows = _rows_from(context, draws.max_lengths)
     if context.ranks_per_batch > 1:  # A rank's part of the step may begin at any draw.
         rows *= context.ranks_per_batch
         return BatchedDraws(draws, rows, cut_greedily(rows))
@@ -66,15 +66,15 @@ def batch_in_corpus_order(context: SamplerContext, draws: Draws, clip_count: int
     return BatchedDraws(draws, rows[starts].repeat(ends - starts), ends, has_fixed_ends=True)
 
 
-def _rows_from(context: SamplerContext, seconds: Seconds) -> Ints:
+def _rows_from(context: SamplerContext, lengths: Lengths) -> Ints:
     """For each draw, return the size of the largest batch that can begin with it.
 
     Copies of the last draw are counted after the end, so a last batch with room left is not full.
     """
-    assert context.layout.batch_seconds
-    costs = context.costs(seconds)
+    assert context.layout.budget
+    costs = context.costs(lengths)
     totals = costs.cumsum()
-    limits = totals - costs + context.layout.batch_seconds + _ROUNDING
+    limits = totals - costs + context.layout.budget + _ROUNDING
     last_cost = costs[-1:].clip(min=_ROUNDING)
     del costs
     rows: Ints = totals.searchsorted(limits, "right")
@@ -84,7 +84,7 @@ def _rows_from(context: SamplerContext, seconds: Seconds) -> Ints:
     return rows.clip(1, context.settings.max_batch_size, out=rows)
 
 
-def _classes(context: SamplerContext, descending: Seconds, repeats: int) -> tuple[Ints, Ints]:
+def _classes(context: SamplerContext, descending: Lengths, repeats: int) -> tuple[Ints, Ints]:
     """Return the number of draws in each class, and the rows of its batches when they are full."""
     sizes, max_rows = _cut_groups(context, descending, repeats)
     edges = np.concatenate([[0], sizes.cumsum()])
@@ -100,7 +100,7 @@ def _classes(context: SamplerContext, descending: Seconds, repeats: int) -> tupl
     return np.diff(edges[firsts]), max_rows[firsts[:-1]]
 
 
-def _cut_groups(context: SamplerContext, descending: Seconds, repeats: int) -> tuple[Ints, Ints]:
+def _cut_groups(context: SamplerContext, descending: Lengths, repeats: int) -> tuple[Ints, Ints]:
     """Cut the draws into groups of `repeats` full batches, and the last ones into smaller groups.
 
     Copies of a clip are neighbours, so they will go to different batches of their group. Return

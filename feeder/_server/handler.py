@@ -357,6 +357,7 @@ def _open_reply(request: wire.OpenRequest | wire.RefreshRequest, stream: Stream)
         seed=settings.seed,
         layout=settings.layout(),
         info=info,
+        budget_field=stream.config.sampling.budget_field,
     )
 
 
@@ -364,5 +365,5 @@ def _epoch_size_reply(
     request: wire.EpochSizeRequest, stream: Stream, plan: EpochPlan
 ) -> wire.EpochSizeReply:
     too_long = len(stream.too_long(request.epoch.layout))
-    largest = plan.largest(stream.seconds)
+    largest = plan.largest(stream.lengths)
     return wire.EpochSizeReply(id=request.id, steps=plan.steps, too_long=too_long, largest=largest)

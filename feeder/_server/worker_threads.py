@@ -106,7 +106,8 @@ def encode_in_block(
     batch: BuiltBatch, block: Block | None, allocator: BlockAllocator
 ) -> EncodedBatch:
     """Encodes a batch once for all its clients, with its arrays in the block where they fit."""
-    header, arrays = encode_batch(batch.ids, batch.values, batch.repeated, batch.order, allocator)
+    values = {**batch.values, **batch.numbers}
+    header, arrays = encode_batch(batch.ids, values, batch.repeated, batch.order, allocator)
     spans = list(map(allocator.place, arrays))
     outside = [as_frame(array) for array, span in zip(arrays, spans, strict=True) if not span]
     return EncodedBatch(header, block, spans, outside, not batch.has_substitutes)

@@ -287,6 +287,18 @@ class MultiCorpusArrayReader:
         assert array is not None
         return array.read(clip - self._starts[number], start, stop, watch)
 
+    @cached_property
+    def is_inline(self) -> bool:
+        return all(array.is_inline for array in self._by_corpus.values())
+
+    def read_inline(self, clips: Ints) -> list[NDArray[Any]]:
+        numbers, found = np.searchsorted(self._starts, clips, "right") - 1, {}
+        for number in set(numbers.tolist()):
+            array = self._arrays[number]
+            assert array is not None
+            found[number] = array.read_inline(clips[numbers == number] - self._starts[number])
+        return [next(found[number]) for number in numbers.tolist()]
+
     def prefetch(self, clip: int) -> Prefetched | None:
         number = bisect.bisect_right(self._starts, clip) - 1
         array = self._arrays[number]

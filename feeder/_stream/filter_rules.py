@@ -23,7 +23,7 @@ from feeder._features.kinds.speaker import SpeakerField
 from feeder._features.kinds.tokens import TextTokenIdsFeature
 from feeder._features.stored import StoredFeature
 from feeder._stream.clips import BUILT_IN_COLUMNS, UNKNOWN_ID, StreamClipTable
-from feeder._stream.sampler import sampler_lengths
+from feeder._stream.lengths import FieldLengths, has_known_length
 
 
 class FilterRule(NamedTuple):
@@ -43,20 +43,45 @@ class NotPreparedError(DataError):
 def clip_rules(
     table: StreamClipTable, builder: BatchBuilder, config: StreamConfig
 ) -> Iterator[FilterRule]:
-    """Yield the rules that judge each clip on its own: length limits, fields and buckets."""
+    """Yield the rules that judge each clip on its own: length limits and fields."""
     settings, seconds, duration = config.settings, table.seconds(), _duration_detail(table)
     if settings.min_seconds:
         yield FilterRule("shorter than min_seconds", seconds < settings.min_seconds, duration)
     if settings.max_seconds:
         yield FilterRule("longer than max_seconds", seconds > settings.max_seconds, duration)
     yield from _field_rules(table, builder, config.place)
-    if bounds := config.sampling.buckets:
-        frames = sampler_lengths(config, table, builder)
+
+
+def bucket_rules(
+    table: StreamClipTable, lengths: FieldLengths | None, bounds: tuple[int, ...]
+) -> Iterator[FilterRule]:
+    if lengths:
+        yield _measuring_rule(table, lengths)
+    if lengths and bounds:
+        frames = lengths.values
         yield FilterRule(
             "outside the buckets",
-            (frames <= bounds[0]) | (frames > bounds[-1]),
+            ((frames <= bounds[0]) | (frames > bounds[-1])) & lengths.is_known,
             lambda clip: f"{frames[clip]:,} frames, not {bounds[0] + 1:,} to {bounds[-1]:,}",
         )
+
+
+def budget_rules(
+    table: StreamClipTable, builder: BatchBuilder, lengths: FieldLengths | None
+) -> Iterator[FilterRule]:
+    """Reject the clips that have no length in `budget_field`, and those that cannot be packed."""
+    if lengths:
+        yield _measuring_rule(table, lengths)
+    if lengths and (packer := builder.packer):
+        own = lengths.values
+        yield FilterRule(
+            "longer than pack_length",
+            (own > packer.width) & lengths.is_known,
+            lambda clip: f"{own[clip]:,} in `{lengths.name}`",
+        )
+        for field in packer.fields.values():
+            if field.name != lengths.name and field.feature.has_known_length:
+                yield _equal_length_rule(table, builder, field, lengths)
 
 
 def utterance_rules(
@@ -143,13 +168,13 @@ def _field_rules(table: StreamClipTable, builder: BatchBuilder, place: str) -> I
             inputs = _describe_inputs(builder.features[name], name)
             yield FilterRule(f"without {inputs}", lengths == MISSING, table.id)
         if isinstance(field, PaddedField):
-            yield from _length_rules(table, field, lengths, _has_known_length(table, field.feature))
+            yield from _length_rules(table, field, lengths, has_known_length(table, field.feature))
         elif isinstance(field, ColumnField):
             yield _column_rule(table, field, place)
     if builder.crop and builder.crop.short_clips == "skip":
         everything, padded = Examples(table, np.arange(len(table))), builder.padded
         full_lengths = {name: f.crop_source.lengths(everything) for name, f in padded.items()}
-        is_known = _has_known_length(table, *(f.feature for f in padded.values() if f.cropped))
+        is_known = has_known_length(table, *(f.feature for f in padded.values() if f.cropped))
         too_short = builder.crop.too_short(full_lengths) & is_known
         yield FilterRule("shorter than the crop", too_short, _duration_detail(table))
 
@@ -170,6 +195,24 @@ def _length_rules(
     if output.max_length:
         too_long = (lengths > output.max_length) & is_known
         yield FilterRule(f"over the max_length of `{name}`", too_long, length)
+
+
+def _measuring_rule(table: StreamClipTable, lengths: FieldLengths) -> FilterRule:
+    is_empty = (lengths.values <= 0) & lengths.is_known & lengths.is_measured
+    return FilterRule(f"for which `{lengths.name}` failed or is empty", is_empty, table.id)
+
+
+def _equal_length_rule(
+    table: StreamClipTable, builder: BatchBuilder, field: PaddedField, wanted: FieldLengths
+) -> FilterRule:
+    own = builder.full_lengths(field.name, table)
+    return FilterRule(
+        f"whose `{field.name}` is not as long as `{wanted.name}`",
+        (own != wanted.values) & wanted.is_known & has_known_length(table, field.feature),
+        lambda clip: (
+            f"{own[clip]:,} and {wanted.values[clip]:,}; `ragged = true` leaves a field unpacked"
+        ),
+    )
 
 
 def _column_rule(table: StreamClipTable, field: ColumnField, place: str) -> FilterRule:
@@ -202,22 +245,6 @@ def _outlier_rule(
         ~np.isfinite(losses) | (losses > threshold),
         lambda clip: f"{losses[clip]:.3g}, above {threshold:.3g}; does the transcript match?",
     )
-
-
-def _has_known_length(table: StreamClipTable, *features: Feature) -> Mask:
-    """Mark the clips whose length in these features is certain.
-
-    Until a model's output is prepared, its length is a guess, which must not leave a clip out.
-    """
-    is_known = np.ones(len(table), dtype=bool)
-    for feature in (source for top in features for source in top.walk()):
-        if (
-            isinstance(feature, StoredFeature)
-            and feature.is_model
-            and not feature.feature.has_known_length
-        ):
-            is_known &= feature.lookup.present
-    return is_known
 
 
 def _describe_inputs(feature: Feature, name: str) -> str:

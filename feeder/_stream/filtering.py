@@ -1,5 +1,6 @@
 """Decides which clips a stream serves, and records why it leaves out the others."""
 
+import hashlib
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -12,7 +13,15 @@ from feeder._core.arrays import Ints, Mask
 from feeder._core.errors import DataError
 from feeder._corpus.entry import SkippedClip
 from feeder._stream.clips import StreamClipTable
-from feeder._stream.filter_rules import FilterRule, clip_rules, model_rules, utterance_rules
+from feeder._stream.filter_rules import (
+    FilterRule,
+    bucket_rules,
+    budget_rules,
+    clip_rules,
+    model_rules,
+    utterance_rules,
+)
+from feeder._stream.lengths import FieldLengths, bucket_lengths, budget_lengths
 from feeder._stream.split import DevSet, Split
 from feeder._stream.subset import Subset
 
@@ -47,6 +56,8 @@ class FilterResult:
     # The clips that those settings remove, by cause. They are not among `left_out`.
     not_chosen: dict[str, Ints] = field(default_factory=dict)
     warnings: list[str] = field(default_factory=list)
+    bucket_lengths: FieldLengths | None = None
+    budget_lengths: FieldLengths | None = None
 
     def why_not_served(self, clip: int) -> str:
         causes = {group.cause: group.clips for group in self.left_out} | self.not_chosen
@@ -90,6 +101,10 @@ def filter_clips(
 
     remaining = subset.chosen.copy()
     apply(clip_rules(table, builder, config), remaining)
+    by_bucket = bucket_lengths(config, table, builder, remaining)
+    apply(bucket_rules(table, by_bucket, config.sampling.buckets), remaining)
+    by_budget = budget_lengths(config, table, builder, remaining)
+    apply(budget_rules(table, builder, by_budget), remaining)
 
     in_split = np.ones(len(table), dtype=bool)
     dev = None
@@ -118,8 +133,11 @@ def filter_clips(
         if (clips & in_split).any()
     }
     clips = np.flatnonzero(remaining)
+    parts = subset.fingerprint_parts
+    if by_budget and by_budget.is_measured:  # no other part says what the function returns
+        parts += (hashlib.blake2b(by_budget.values[clips].astype("<i8").tobytes()).digest(),)
     result = FilterResult(
-        clips, left_out, dev, subset.fingerprint_parts, not_chosen, subset.warnings
+        clips, left_out, dev, parts, not_chosen, subset.warnings, by_bucket, by_budget
     )
     if not len(clips):
         raise _no_clips_error(table, config, result, in_split)

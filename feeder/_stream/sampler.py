@@ -8,26 +8,25 @@ from feeder._collate.builder import BatchBuilder
 from feeder._config.config import StreamConfig
 from feeder._core.arrays import Ints
 from feeder._core.errors import SettingsError
-from feeder._core.settings import suggest
+from feeder._sampling.packing import plan_packed_epoch
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.sampler import plan_epoch, plan_utterance_epoch
-from feeder._sampling.selection import ClipSelector, Seconds, divide_draws
+from feeder._sampling.selection import ClipSelector, Lengths, divide_draws
 from feeder._sampling.utterances import UtteranceSampler
 from feeder._stream.clips import StreamClipTable
+from feeder._stream.filtering import FilterResult
 from feeder._wire.address import EpochAddress, EpochLayout
 
 MAX_DRAWS = 2**30
 # Some samplers repeat clips until a step is full. This limits the rows that a layout can ask for.
 MAX_WRAPPED_ROWS = 2**16
 
-_WAV_HEADER_BYTES, _WAV_SAMPLE_BYTES = 44, 2
-
 
 class StreamSampler:
     """Plans the epochs of one stream, with the sampler and the mix that its settings choose.
 
-    `clips` are the table's clips that the stream serves, and a plan refers to them by their
-    position in that array. `seconds` is how much each of them adds to a batch, after any crop.
+    A plan refers to clips by their position in `served.clips`. `lengths` is how much each of them
+    adds to a batch, after any crop, in the unit of the stream's budget.
     """
 
     def __init__(
@@ -35,13 +34,13 @@ class StreamSampler:
         config: StreamConfig,
         table: StreamClipTable,
         builder: BatchBuilder,
-        clips: Ints,
-        seconds: Seconds,
+        served: FilterResult,
+        lengths: Lengths,
     ) -> None:
         self._config = config
         self._table = table
-        self._clips = clips
-        self._seconds = seconds
+        self._clips = clips = served.clips
+        self._lengths = lengths
         self._settings = settings = config.sampling
         self._reshuffles = settings.shuffle and config.settings.split != "dev"
         if settings.sampler == "endless" and not self._reshuffles:
@@ -62,21 +61,25 @@ class StreamSampler:
             draws = divide_draws(self._total_draws(count, repeat), np.ones(1))
             self._selector = ClipSelector(np.ones(count), np.zeros(count, dtype=np.int64), draws)
         else:
-            self._selector = self._clip_selector(builder, self._total_draws(len(clips), repeat))
+            self._selector = self._clip_selector(served, self._total_draws(len(clips), repeat))
 
     def too_long(self, layout: EpochLayout) -> Ints:
         """Return the clips that exceed the batch budget even alone."""
-        return self._clips[self._seconds > (layout.batch_seconds or np.inf)]
+        return self._clips[self._lengths > (self._in_rows(layout).budget or np.inf)]
 
     def plan(self, epoch: EpochAddress) -> EpochPlan:
         for layout in (epoch.layout, *(past for past, _ in epoch.earlier)):
             self._check_layout(layout)
         if len(self.too_long(epoch.layout)) == len(self._clips):
             raise SettingsError(
-                f"{self._config.place}: every clip is longer than `batch_seconds = "
-                f"{epoch.layout.batch_seconds:g}`. Raise it to at least {self._seconds.max():.1f}."
+                f"{self._config.place}: every clip is longer than `{self._config.budget_setting} "
+                f"= {epoch.layout.budget:.10g}`. Raise it to at least "
+                f"{np.ceil(10 * self._lengths.max()) / 10:.10g}."
             )
-        address = epoch.seed, self.shuffle_epoch(epoch), epoch.layout, epoch.earlier
+        earlier = [(self._in_rows(layout), steps) for layout, steps in epoch.earlier]
+        address = epoch.seed, self.shuffle_epoch(epoch), self._in_rows(epoch.layout), earlier
+        if pack_length := self._settings.pack_length:
+            return plan_packed_epoch(self._selector, pack_length, self._settings, *address)
         if self._utterances:
             return plan_utterance_epoch(self._selector, self._utterances, self._settings, *address)
         return plan_epoch(self._selector, self._settings, *address)
@@ -85,14 +88,26 @@ class StreamSampler:
         """Return the epoch number that seeds the shuffle. Dev and unshuffled streams stay on 0."""
         return epoch.number if self._reshuffles else 0
 
+    def _in_rows(self, layout: EpochLayout) -> EpochLayout:
+        """Packed rows are all equally wide, so for them a budget is a number of rows."""
+        if not (layout.budget and (pack_length := self._settings.pack_length)):
+            return layout
+        return EpochLayout(layout.world_size, int(layout.budget) // pack_length)
+
     def _check_layout(self, layout: EpochLayout) -> None:
         settings, place = self._config.sampling, self._config.place
-        if layout.batch_seconds and (settings.utterances or settings.sampler != "length"):
+        if layout.budget and layout.budget < (settings.pack_length or 0):
+            raise SettingsError(
+                f"{place}: `batch_tokens = {layout.budget:.10g}` is less than one packed row. "
+                f"Raise it to a multiple of `pack_length`, {settings.pack_length}."
+            )
+        layout = self._in_rows(layout)
+        if layout.budget and (settings.utterances or settings.sampler != "length"):
             cause = "utterances" if settings.utterances else f'sampler = "{settings.sampler}"'
             remedy = "" if settings.utterances else ', or set `sampler = "length"`'
             raise SettingsError(
                 f"{place}: `{cause}` makes batches of a fixed number of rows. Give `batch_size` "
-                f"in place of `batch_seconds`{remedy}."
+                f"in place of `{self._config.budget_setting}`{remedy}."
             )
         rows = settings.batch_size(layout)
         if settings.utterances and rows % settings.utterances:
@@ -117,7 +132,7 @@ class StreamSampler:
             )
         return total
 
-    def _clip_selector(self, builder: BatchBuilder, total_draws: int) -> ClipSelector:
+    def _clip_selector(self, served: FilterResult, total_draws: int) -> ClipSelector:
         settings = self._settings
         groups, weights = self._groups_and_weights()
         keys = buckets = None
@@ -126,15 +141,22 @@ class StreamSampler:
         elif settings.sampler == "speaker":
             keys = self._speakers()
         elif settings.sampler == "sorted" or settings.buckets:
-            keys = sampler_lengths(self._config, self._table, builder)[self._clips]
+            keys = self._sort_keys(served)
             if bounds := settings.buckets:
                 # Each group is split by bucket, and its weight is divided by the parts' sizes.
-                buckets = np.searchsorted(bounds, keys) - 1
+                # Only a guess at a length that is not prepared yet can lie outside the bounds.
+                buckets = np.searchsorted(bounds[1:-1], keys)
                 weight_per_clip = weights / np.bincount(groups)
                 parts, groups = np.unique(groups * len(bounds) + buckets, return_inverse=True)
                 weights = weight_per_clip[parts // len(bounds)] * np.bincount(groups)
         draw_counts = divide_draws(total_draws, weights)
-        return ClipSelector(self._seconds, groups, draw_counts, keys, buckets)
+        return ClipSelector(self._lengths, groups, draw_counts, keys, buckets)
+
+    def _sort_keys(self, served: FilterResult) -> Ints:
+        """Return each clip's length in `bucket_by` or `budget_field`, or its rank by duration."""
+        if lengths := served.bucket_lengths or served.budget_lengths:
+            return lengths.values[self._clips]
+        return np.unique(self._table.seconds(self._clips), return_inverse=True)[1]
 
     def _groups_and_weights(self) -> tuple[Ints, NDArray[np.float64]]:
         """Return each clip's group in the mix, and each group's weight."""
@@ -155,31 +177,3 @@ class StreamSampler:
         hashes = self._table.hashes("speaker")[self._clips]
         _, first, speakers = np.unique(hashes, return_index=True, return_inverse=True)
         return np.argsort(np.argsort(first))[speakers]
-
-
-def sampler_lengths(config: StreamConfig, table: StreamClipTable, builder: BatchBuilder) -> Ints:
-    """Return the length by which each clip is bucketed or sorted.
-
-    That is its number of frames in the field `bucket_by`, before any crop. Without `bucket_by`, it
-    is the clip's rank by duration.
-    """
-    name = config.sampling.bucket_by
-    if name is None:
-        return np.unique(table.seconds(), return_inverse=True)[1]
-    if name not in builder.padded:
-        raise SettingsError(
-            f"{config.place}: `bucket_by` must name a field that has lengths, and `{name}` is "
-            f"none. {suggest(name, builder.padded)}"
-        )
-    if config.sampling.sampler != "vits":
-        return builder.full_lengths(name, table)
-    field = builder.padded[name]
-    if not field.sample_rate:
-        raise SettingsError(
-            f'{config.place}: `sampler = "vits"` measures audio, and `{name}` has no sample rate. '
-            "Set `bucket_by` to a spectrogram."
-        )
-    # VITS estimates the frames from the size of a 16-bit WAV file, including its header.
-    samples: Ints = -(-table.frames * field.sample_rate // table.sample_rates)
-    file_sizes = _WAV_HEADER_BYTES + _WAV_SAMPLE_BYTES * samples
-    return file_sizes // (_WAV_SAMPLE_BYTES * field.hop_length)

@@ -1,7 +1,7 @@
 """A stream: it plans epochs, and turns the address of a batch into a job that builds the batch."""
 
 import logging
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from itertools import accumulate, islice
@@ -50,6 +50,7 @@ class BuiltBatch(NamedTuple):
     order: tuple[str | bool, ...] | None = None  # how the trainer unpacks the batch as a tuple
     batch_plan: BatchPlan | None = None
     rows: Ints | None = None  # for each row, the position of its example in `batch_plan`
+    numbers: Mapping[str, int] = {}  # further fields, each of which is one number
 
 
 @dataclass
@@ -100,9 +101,11 @@ class Stream:
 
         seconds = table.seconds(self._clips)
         self.total_seconds = float(seconds.sum())
-        # How much each served clip adds to a batch.
+        # How much each served clip adds to a batch: in seconds, and in the unit of the budget.
         self.seconds = builder.crop.seconds(seconds) if builder.crop else seconds
-        self._sampler = StreamSampler(config, table, builder, self._clips, self.seconds)
+        budget = self.filter_result.budget_lengths
+        self.lengths = budget.values[self._clips].astype(np.float64) if budget else self.seconds
+        self._sampler = StreamSampler(config, table, builder, self.filter_result, self.lengths)
         self.stream_version = self._compute_version(split.settings)
 
     def info(self) -> dict[str, Any]:
@@ -185,7 +188,8 @@ class Stream:
         shuffle_epoch = self._sampler.shuffle_epoch(epoch)
         rng = BatchRng(epoch.seed, shuffle_epoch, rows.draws, steps.repeat(sizes))
         examples = Examples(self.table, self._clips[rows.clips], rng)
-        batch_plans = self.builder.plan_batches(examples, [0, *accumulate(sizes.tolist())])
+        edges = [0, *accumulate(sizes.tolist())]
+        batch_plans = self.builder.plan_batches(examples, edges, plan.row_beginnings(steps, rank))
         return [(batch_plan, rows.filler[batch_plan.rows]) for batch_plan in batch_plans]
 
     def _prefetch(
@@ -216,7 +220,7 @@ class Stream:
                     raise
                 picker = picker or SubstitutePicker(
                     self.table,
-                    self._clips,
+                    self.filter_result,
                     self.builder,
                     self.unreadable_clips,
                     batch_plan,
@@ -295,10 +299,11 @@ def log_summary(stream: Stream) -> None:
     layout = stream.config.settings.layout()
     if len(too_long := stream.too_long(layout)):
         log.warning(
-            "Stream `%s`: %s clips are longer than batch_seconds = %g and are left out, such as %r",
+            "Stream `%s`: %s clips are longer than %s = %.10g and are left out, such as %r",
             name,
             f"{len(too_long):,}",
-            layout.batch_seconds,
+            stream.config.budget_setting,
+            layout.budget,
             table.id(too_long[0]),
         )
 
@@ -335,4 +340,5 @@ def _build_batch(
 ) -> BuiltBatch:
     values, rows = builder.build(batch_plan, stopwatch, allocate)
     ids = batch_plan.examples.table.ids(batch_plan.examples.clips[rows])
-    return BuiltBatch(ids, values, repeated[rows], False, builder.order, batch_plan, rows)
+    numbers = builder.packer.numbers(values) if builder.packer else {}
+    return BuiltBatch(ids, values, repeated[rows], False, builder.order, batch_plan, rows, numbers)

@@ -13,6 +13,7 @@ from feeder._core.errors import DataError, StorageUnavailableError
 from feeder._features.examples import Examples, UnreadableClipError
 from feeder._sampling.rng import RngPurpose
 from feeder._stream.clips import StreamClipTable
+from feeder._stream.filtering import FilterResult
 
 log = logging.getLogger("feeder")
 
@@ -79,21 +80,22 @@ def check_still_mounted(table: StreamClipTable, clip: int, error: UnreadableClip
 class SubstitutePicker:
     """Replaces the unreadable clips of one batch with similar clips from the same corpus.
 
-    `clips` are those that the stream serves. With `same_speaker`, a substitute must have the
+    `served` has the clips to choose from. With `same_speaker`, a substitute must have the
     speaker of the clip that it replaces. `tries` counts the substitutes of each row.
     """
 
     def __init__(
         self,
         table: StreamClipTable,
-        clips: Ints,
+        served: FilterResult,
         builder: BatchBuilder,
         unreadable: UnreadableClips,
         original_plan: BatchPlan,
         same_speaker: bool,
     ) -> None:
         self._table = table
-        self._clips = clips
+        self._clips = served.clips
+        self._budget_lengths = served.budget_lengths
         self._builder = builder
         self._unreadable = unreadable
         self._original_plan = original_plan
@@ -117,7 +119,10 @@ class SubstitutePicker:
             )
         choice = choices[examples.seeds(RngPurpose.SUBSTITUTE).item(row) % len(choices)]
         examples = examples.replacing(row, int(choice))
-        return self._builder.plan_batch(examples, at_least=self._original_plan)
+        plan, packer = self._builder.plan_batch(examples, self._original_plan), self._builder.packer
+        if packer and plan.packed and plan.packed.outside(packer.width).any():
+            return self._builder.plan_batch(examples)  # there was no clip as short
+        return plan
 
     def _similar_clips(self, clip: int) -> Ints:
         """Return the clips of the same corpus that are most like `clip`, preferably not longer."""
@@ -131,7 +136,8 @@ class SubstitutePicker:
             clips = clips[speakers[clips] == speakers[clip]]
             unused = clips[~np.isin(clips, self._original_plan.examples.clips)]
             clips = unused if len(unused) else clips
-        excess = table.seconds(clips) - table.seconds(np.array([clip]))
+        lengths_of = self._budget_lengths.values.take if self._budget_lengths else table.seconds
+        excess = lengths_of(clips) - lengths_of(np.array([clip]))
         if not (excess <= 0).any():
             return clips[np.argsort(excess, kind="stable")[:1]]
         clips = clips[np.argsort(-excess, kind="stable")[np.count_nonzero(excess > 0) :]]

@@ -17,7 +17,8 @@ from transformers.trainer_pt_utils import nested_numpify
 from transformers.trainer_utils import EvalLoopOutput, denumpify_detensorize
 
 from feeder._client.batch import Batch
-from feeder._transformers.inputs import IGNORE_INDEX, LoaderInputs, select_rows
+from feeder._transformers.inputs import LoaderInputs, select_rows, without_repeated_labels
+from feeder._wire.messages import IGNORE_INDEX
 
 
 class _Results(NamedTuple):
@@ -108,7 +109,8 @@ def _predict(
     """Return the ids and results of a batch's rows that are not repeats, or None if all are."""
     rows = [row for row, repeated in enumerate(batch.repeated.tolist()) if not repeated]
     if 0 < len(rows) < len(batch.ids):
-        batch = select_rows(batch, rows)  # before the model runs, so that the loss has no repeats
+        # This comes before the model runs, so that the loss has no repeats.
+        batch = without_repeated_labels(batch) if source.is_packed else select_rows(batch, rows)
     inputs = source.convert(batch)
     main_input = None
     if "inputs" in trainer.args.include_for_metrics:

@@ -1,7 +1,9 @@
 """Turns a Loader's batches into the arguments of a model's `forward`."""
 
+import inspect
 import logging
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from itertools import compress
 from typing import Any
 
 import torch
@@ -11,10 +13,9 @@ from feeder._client.batch import Batch
 from feeder._client.loader import Loader
 from feeder._client.session import BatchAddress
 from feeder._core.errors import SettingsError
+from feeder._wire.messages import IGNORE_INDEX, PACKING_FIELDS
 
 log = logging.getLogger("feeder")
-
-IGNORE_INDEX = -100  # the label that the losses of transformers leave out
 
 
 class LoaderInputs:
@@ -26,6 +27,7 @@ class LoaderInputs:
     Args:
         columns: the fields to keep, or None for all.
         collator: the user's `data_collator`, if there is one.
+        forward: the method of the model that gets the inputs.
     """
 
     def __init__(
@@ -33,6 +35,7 @@ class LoaderInputs:
         loader: Loader,
         columns: Collection[str] | None,
         collator: Callable[[list[dict[str, Any]]], Any] | None,
+        forward: Callable[..., Any],
     ) -> None:
         self.loader = loader
         self._stream = loader._arguments.stream
@@ -40,6 +43,10 @@ class LoaderInputs:
         self._collator = collator
         self._fields = loader._brief_info()["fields"]
         self._has_checked_labels = False
+        self.is_packed = self._fields.keys() >= set(PACKING_FIELDS)
+        self._constants: dict[str, Any] = {}
+        if self.is_packed:
+            self._set_up_packing(inspect.signature(forward).parameters)
 
     def __len__(self) -> int:
         return len(self.loader)
@@ -69,10 +76,29 @@ class LoaderInputs:
             inputs = batch.copy()
             for name in batch.keys() - names:
                 del inputs[name]
+            inputs.update(self._constants)
             return inputs
         columns = [self._unpadded_rows(batch, name) for name in names]
         rows = zip(*columns, strict=True)
         return self._collator([dict(zip(names, row, strict=True)) for row in rows])
+
+    def _set_up_packing(self, parameters: Mapping[str, inspect.Parameter]) -> None:
+        """Make sure that the model learns where examples begin, or they would see each other."""
+        if self._collator:
+            raise SettingsError(
+                f"The stream `{self._stream}` is packed, so its rows are not single examples. "
+                "Remove the `data_collator`, or the stream's `pack_length`."
+            )
+        takes_any = any(each.kind is each.VAR_KEYWORD for each in parameters.values())
+        if self._columns is not None and takes_any:
+            self._columns = {*self._columns, *PACKING_FIELDS}
+        if self._columns is not None and not set(PACKING_FIELDS).intersection(self._columns):
+            raise SettingsError(
+                f"The stream `{self._stream}` is packed, but the model's `forward` takes no "
+                "`position_ids`, so it cannot tell the examples apart. Remove `pack_length`."
+            )
+        if "use_cache" in parameters:  # With a cache, transformers ignores the packing.
+            self._constants["use_cache"] = False
 
     def _unpadded_rows(self, batch: Batch, name: str) -> list[Any]:
         """Split a field into one value for each clip."""
@@ -84,9 +110,11 @@ class LoaderInputs:
         if lengths is None:
             return list(value)
         lengths = lengths.tolist()
-        axis = _time_axis(self._fields.get(name, {}).get("shape"), value.shape, max(lengths))
+        described = self._fields.get(name, {})
+        axis = _time_axis(described.get("shape"), value.shape, max(lengths))
+        width, is_left = value.shape[axis], described.get("pad_side") == "left"
         return [
-            row.narrow(axis, 0, min(length, row.shape[axis]))
+            row.narrow(axis, max(width - length, 0) * is_left, min(length, width))
             for row, length in zip(value, lengths, strict=True)
         ]
 
@@ -95,9 +123,10 @@ class LoaderInputs:
         labels, lengths = batch.get("labels"), batch.get("labels_lengths")
         if self._has_checked_labels or lengths is None or not isinstance(labels, torch.Tensor):
             return
-        if labels.ndim != 2 or labels.is_floating_point():
+        if labels.ndim != 2 or labels.is_floating_point() or self.is_packed:
             return
-        padding = labels[lengths < labels.shape[1], -1]
+        is_left = self._fields.get("labels", {}).get("pad_side") == "left"
+        padding = labels[lengths < labels.shape[1], 0 if is_left else -1]
         self._has_checked_labels = len(padding) > 0
         if self._has_checked_labels and padding[0] != IGNORE_INDEX:
             log.warning(
@@ -122,6 +151,16 @@ def select_rows(batch: Batch, rows: Sequence[int]) -> Batch:
     selected.update({name: select(value) for name, value in batch.items()})
     selected.ids, selected.repeated = select(batch.ids), select(batch.repeated)
     return selected
+
+
+def without_repeated_labels(batch: Batch) -> Batch:
+    """Return a packed batch whose repeated examples are not in its `ids`, and have no labels."""
+    kept = batch.copy()
+    if "labels" in batch:
+        # Padding has the `seq_idx` -1, and no labels either way.
+        kept["labels"] = batch["labels"].masked_fill(batch.repeated[batch["seq_idx"]], IGNORE_INDEX)
+    kept.ids = list(compress(batch.ids, (~batch.repeated).tolist()))
+    return kept
 
 
 def _time_axis(declared: list[int | None] | None, shape: Sequence[int], longest: int) -> int:

@@ -16,20 +16,33 @@ Seed = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 WorldSize = Annotated[int, Meta(ge=1, le=MAX_WORLD_SIZE)]
 BatchSize = Annotated[int, Meta(ge=1, le=MAX_BATCH_SIZE)]
 BatchSeconds = Annotated[float, Meta(gt=0, le=1e6)]
+BatchTokens = Annotated[int, Meta(ge=1, le=2**32)]
 
 # Attributes that have another key in messages and saved states. The keys must never change.
 STORED_KEYS = {"stream_version": "edition", "next_stream_version": "next_edition"}
 
+BUDGET_SETTINGS = ("batch_size", "batch_seconds", "batch_tokens")
 
-class EpochLayout(Struct, frozen=True):
+
+def check_one_budget(settings: object, verb: str) -> None:
+    names = [name for name in BUDGET_SETTINGS if getattr(settings, name)]
+    if len(names) > 1:
+        raise ValueError(
+            f"`{names[0]}` and `{names[1]}` are both {verb}; keep one "
+            "(the stream's `max_batch_size` caps the rows under a budget)"
+        )
+
+
+class EpochLayout(Struct, frozen=True, rename={"budget": "batch_seconds"}):
     """How an epoch is divided into batches: the number of ranks, and each rank's batch budget."""
 
     world_size: WorldSize
     batch_size: BatchSize | None = None
-    batch_seconds: BatchSeconds | None = None
+    # In the stream's unit: seconds, or positions of its `budget_field`.
+    budget: Annotated[float, Meta(gt=0, le=2**32)] | None = None
 
     def __post_init__(self) -> None:
-        if (self.batch_size is None) == (self.batch_seconds is None):
+        if (self.batch_size is None) == (self.budget is None):
             raise ValueError("give either `batch_size` or `batch_seconds`")
 
 

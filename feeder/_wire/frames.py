@@ -34,7 +34,7 @@ from feeder._wire.messages import (
 
 T = TypeVar("T")
 Frame = bytes | memoryview
-_FieldValues = Mapping[str, NDArray[Any] | list[NDArray[Any]] | list[str]]
+_FieldValues = Mapping[str, NDArray[Any] | list[NDArray[Any]] | list[str] | int]
 
 DTYPE_NAMES: tuple[DtypeName, ...] = get_args(DtypeName)
 _BYTE = np.dtype(np.uint8)
@@ -142,8 +142,12 @@ def encode_batch(
     fields: list[tuple[str, ArrayHeader | None]] = []
     strings: dict[str, list[str]] = {}
     ragged: dict[str, RaggedHeader] = {}
+    numbers: dict[str, int] = {}
     arrays = []
     for name, value in values.items():
+        if isinstance(value, int):
+            numbers[name] = value
+            continue
         array_header = None
         if not isinstance(value, list):
             array_header = ArrayHeader(
@@ -159,7 +163,13 @@ def encode_batch(
             arrays.append(np.concatenate([as_frame(row) for row in rows], out=frame))
         fields.append((name, array_header))
     reply = BatchReply(
-        ids=ids, fields=fields, strings=strings, seconds={}, ragged=ragged, order=order
+        ids=ids,
+        fields=fields,
+        strings=strings,
+        seconds={},
+        ragged=ragged,
+        order=order,
+        numbers=numbers,
     )
     return reply, [*arrays, repeated]
 
@@ -197,7 +207,7 @@ def assemble_fields(reply: BatchReply, arrays: Sequence[Any]) -> tuple[dict[str,
             fields[name] = _split_rows(next(rest), ragged.shapes)
         else:
             fields[name] = reply.strings[name]
-    return fields, next(rest)
+    return fields | reply.numbers, next(rest)
 
 
 @lru_cache(1024)  # NumPy computes a dtype's name in Python each time

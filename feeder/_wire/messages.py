@@ -34,6 +34,12 @@ DtypeName = Literal[
 # The items that `Batch.as_tuple` returns, as field names and constants.
 TupleOrder = tuple[str | bool, ...]
 
+IGNORE_INDEX = -100  # the label that the losses of PyTorch and transformers leave out
+# The fields that `pack_length` adds to a batch. They have the names that transformers gives them.
+PACKING_ARRAYS = ("position_ids", "seq_idx", "cu_seq_lens_q", "cu_seq_lens_k")
+PACKING_NUMBERS = ("max_length_q", "max_length_k")
+PACKING_FIELDS = PACKING_ARRAYS + PACKING_NUMBERS
+
 
 class Message(Struct, frozen=True, kw_only=True, tag_field="type", rename=STORED_KEYS):
     """The base class of all requests and replies. A reply carries the `id` of its request."""
@@ -189,6 +195,7 @@ class OpenReply(Message, frozen=True, tag="opened"):
     seed: Seed
     layout: EpochLayout  # the batch budget in the stream's settings, with a world size of 1
     info: dict[str, Any]  # becomes `Loader.info`
+    budget_field: str | None = None  # the field that a budget counts, if it is not in seconds
 
 
 class SpeakersReply(Message, frozen=True, tag="speakers"):
@@ -242,6 +249,7 @@ class BatchReply(Message, frozen=True, tag="built", rename={"lease": "loan"}):
     ragged: dict[str, RaggedHeader] = {}
     order: TupleOrder | None = None
     lease: Lease | None = None
+    numbers: dict[str, int] = {}  # further fields, each of which is one number for the whole batch
 
 
 class StreamStatus(Struct, frozen=True):

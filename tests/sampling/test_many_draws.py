@@ -12,7 +12,7 @@ from feeder._sampling.settings import SamplerSettings
 from feeder._sampling.sorting import longest_first, stable_order
 from feeder._wire.address import EpochLayout
 
-ROWS, SECONDS = EpochLayout(8, batch_size=32), EpochLayout(8, batch_seconds=200.0)
+ROWS, SECONDS = EpochLayout(8, batch_size=32), EpochLayout(8, budget=200.0)
 
 
 @pytest.mark.parametrize("dtype", [np.uint8, np.int32, np.int64, np.uint64])
@@ -34,10 +34,10 @@ def test_lengths_are_sorted_exactly():
 def test_the_size_of_blocks_changes_no_draw(monkeypatch):
     rng = np.random.RandomState(0)
     selector = ClipSelector(rng.uniform(1, 9, 300), np.arange(300) % 3, np.array([40, 100, 333]))
-    whole = selector.draw(0, 1, max_seconds=7)
+    whole = selector.draw(0, 1, longest=7)
     monkeypatch.setattr(selection, "_BLOCK_DRAWS", 7)
     assert 0 < len(whole) < len(selector)
-    np.testing.assert_equal(vars(selector.draw(0, 1, max_seconds=7)), vars(whole))
+    np.testing.assert_equal(vars(selector.draw(0, 1, longest=7)), vars(whole))
 
 
 @pytest.mark.parametrize(

@@ -33,7 +33,7 @@ def random_layout(rng, longest):
     world_size = int(2 ** rng.uniform(0, rng.choice([3, 10])) + 0.5)
     if rng.rand() < 0.5:
         return EpochLayout(world_size, batch_size=int(2 ** rng.uniform(0, 6)))
-    return EpochLayout(world_size, batch_seconds=float(longest * 2 ** rng.uniform(0, 5)))
+    return EpochLayout(world_size, budget=float(longest * 2 ** rng.uniform(0, 5)))
 
 
 def random_case(seed):
@@ -58,14 +58,14 @@ def max_rows(longest, settings, layout):
     if layout.batch_size:
         return min(layout.batch_size, settings.max_batch_size)
     cost = longest + longest**2 / (settings.quadratic_seconds or np.inf)
-    return max(min(int(layout.batch_seconds // cost), settings.max_batch_size), 1)
+    return max(min(int(layout.budget // cost), settings.max_batch_size), 1)
 
 
 def assert_within_budget(rows, seconds, settings, layout):
     for row in rows:
         longest = seconds[row.clips].max()
         assert 1 <= len(row.clips) <= max_rows(longest, settings, layout)
-        assert len(row.clips) * longest <= (layout.batch_seconds or np.inf)
+        assert len(row.clips) * longest <= (layout.budget or np.inf)
 
 
 def fewest_batches(seconds, settings, layout):

@@ -54,7 +54,7 @@ def real_draws(plan, count=None):
 def random_layout(rng, unit=1, seconds=False):
     world_size = int(rng.choice([1, 1, 2, 3, 8]))
     if seconds and rng.rand() < 0.5:
-        return EpochLayout(world_size, batch_seconds=rng.uniform(4, 30))
+        return EpochLayout(world_size, budget=rng.uniform(4, 30))
     return EpochLayout(world_size, batch_size=unit * int(rng.randint(1, 10)))
 
 
@@ -82,17 +82,17 @@ def check_guarantees(kind, seed):
         plan = plan_epoch(selector, settings, seed, 3, layout, earlier)
         assert plan.steps <= whole.steps == other.steps > 0
         assert plan.steps % settings.step_multiple == 0
-        sizes, longest = plan.shapes(selector.seconds) if plan.steps else ([], [])
+        sizes, longest = plan.shapes(selector.lengths) if plan.steps else ([], [])
         for number, step in enumerate(steps(plan)):
             assert [len(rows.clips) for rows in step] == list(sizes[number])
-            assert [selector.seconds[rows.clips].max() for rows in step] == list(longest[number])
+            assert [selector.lengths[rows.clips].max() for rows in step] == list(longest[number])
             lengths = frames[np.concatenate([rows.clips for rows in step])]
             assert len(set(np.searchsorted(settings.buckets, lengths))) == 1
             for rows in step if kind == "even" else ():
                 counts = np.bincount(selector.keys[rows.clips], minlength=selector.keys.max() + 1)
                 assert np.ptp(counts) <= 1
         assert np.all(np.asarray(sizes) <= (layout.batch_size or np.inf))
-        assert np.all(np.multiply(sizes, longest) <= (layout.batch_seconds or np.inf))
+        assert np.all(np.multiply(sizes, longest) <= (layout.budget or np.inf))
         taken = plan.steps if last else rng.randint(plan.steps // 2 + 1)
         served += real_draws(plan, taken)
         earlier.append((layout, taken))

@@ -29,7 +29,7 @@ def summed_case(seed, **changes):
 
 def random_layout(rng, seconds):
     world_size = int(2 ** rng.uniform(0, rng.choice([2, 6])) + 0.5)
-    return EpochLayout(world_size, batch_seconds=float(seconds.max() * 2 ** rng.uniform(0, 5)))
+    return EpochLayout(world_size, budget=float(seconds.max() * 2 ** rng.uniform(0, 5)))
 
 
 def assert_within_budget(rows, seconds, settings, layout):
@@ -38,7 +38,7 @@ def assert_within_budget(rows, seconds, settings, layout):
     assert ((sizes >= 1) & (sizes <= settings.max_batch_size)).all()
     assert (sizes == sizes[:, :1]).all() or not settings.equal_rows
     for row in rows:
-        assert len(row.clips) == 1 or costs[row.clips].sum() <= layout.batch_seconds + 1e-6
+        assert len(row.clips) == 1 or costs[row.clips].sum() <= layout.budget + 1e-6
 
 
 def greedy_batches(lengths, budget, max_rows=np.inf):

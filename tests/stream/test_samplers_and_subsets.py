@@ -267,4 +267,4 @@ def test_impossible_settings_are_rejected(labelled, settings, message):
 @pytest.mark.parametrize("settings", [{"sampler": "random"}, {"utterances": 2}])
 def test_samplers_of_fixed_size_refuse_a_budget_in_seconds(corpus, settings):
     with pytest.raises(SettingsError, match="Give `batch_size` in place of `batch_seconds`"):
-        batches(stream(corpus, **settings), layout=EpochLayout(1, batch_seconds=9))
+        batches(stream(corpus, **settings), layout=EpochLayout(1, budget=9))

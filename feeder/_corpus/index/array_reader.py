@@ -1,8 +1,9 @@
 """Reads any range of frames of a clip's array from its file. This is the daemon's hot path."""
 
 import zlib
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import closing, suppress
+from functools import cached_property
 from operator import mul
 from types import MappingProxyType
 from typing import Any
@@ -11,11 +12,16 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._codecs.array_refs import BFLOAT16, DTYPES, stored_dtype, widen_bfloat16
-from feeder._core.arrays import Arrays
+from feeder._core.arrays import Arrays, Ints
 from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.columns import PathColumn
-from feeder._corpus.index.array_columns import ENCODINGS, INLINE, PACKED_ARRAY_LOCATION
+from feeder._corpus.index.array_columns import (
+    ARRAY_LOCATION_DTYPE,
+    ENCODINGS,
+    INLINE,
+    PACKED_ARRAY_LOCATION,
+)
 from feeder._io.failures import read_error
 from feeder._io.remote import is_url
 from feeder._io.source import (
@@ -51,6 +57,7 @@ class ArrayReader:
         self._files = files
         self._lengths = self.lengths.data
         self._locations = arrays[f"arrays.{name}.places"].data
+        self._records = np.frombuffer(self._locations, ARRAY_LOCATION_DTYPE)
         self._inline = arrays[f"arrays.{name}.inline"]
         self._last_indices = [count - 1 for count in self.inner_shape]
 
@@ -108,6 +115,20 @@ class ArrayReader:
         if dtype_code == _BFLOAT16_CODE:
             return widen_bfloat16(values)
         return values if dtype.isnative else values.astype(dtype.newbyteorder("="))
+
+    @cached_property
+    def is_inline(self) -> bool:
+        """Whether the index itself holds the values of every clip, as it does for token lists."""
+        files, codes = self._records["file"], self._records["dtype"]
+        return bool(len(self._inline) and ((files == INLINE) & (codes != _BFLOAT16_CODE)).all())
+
+    def read_inline(self, rows: Ints) -> Iterator[NDArray[Any]]:
+        """Yield read-only views of many clips' arrays, much faster than `read` would."""
+        records, inner, inline = self._records[rows], self.inner_shape, self._inline
+        strides = np.column_stack([records["inner_strides"][:, : len(inner)], records["stride"]])
+        columns = self.lengths[rows], records["dtype"], records["offset"], strides
+        for length, code, offset, own in zip(*(each.tolist() for each in columns), strict=True):
+            yield np.ndarray((*inner, length), _STORED_DTYPES[code], inline, offset, own)
 
     def prefetch(self, row: int) -> Prefetched | None:
         """Start to fetch all of a clip's array, if it is in an object store."""

@@ -13,6 +13,7 @@ from feeder._core.errors import SettingsError
 from feeder._core.settings import SettingsTable, suggest
 from feeder._features.base import MISSING, Feature
 from feeder._features.examples import (
+    Chunk,
     CropSpans,
     Dependency,
     Example,
@@ -95,6 +96,15 @@ class CorpusArray(Feature):
     def compute(self, example: Example) -> NDArray[Any]:
         example.stopwatch.lap("features")
         return self._array.read(example.clip, 0, None, example.stopwatch)
+
+    @property
+    def is_vectorised(self) -> bool:
+        return self._array.is_inline
+
+    def compute_joined(self, chunk: Chunk) -> NDArray[Any]:
+        if not self._array.is_inline:
+            return super().compute_joined(chunk)
+        return np.concatenate(self._array.read_inline(chunk.examples.clips[chunk.rows]), axis=-1)
 
     def get_slice(self, example: Example, start: int, stop: int) -> NDArray[Any]:
         values = example.cache.get(key := (self, start, stop))
