@@ -38,6 +38,12 @@ def prepare(
     worst: Annotated[
         int, Option(min=0, metavar="N", help="List this many served clips that align worst.")
     ] = 3,
+    device: Annotated[
+        list[str] | None,
+        Option(
+            metavar="NAME", help="Run batched functions here, not on all GPUs; may be repeated."
+        ),
+    ] = None,
     ray: Annotated[
         str | None, Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")
     ] = None,
@@ -46,6 +52,7 @@ def prepare(
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     from feeder._cluster.index import run_on_ray
+    from feeder._core.errors import SettingsError
     from feeder._prepare.job import PrepareJob
     from feeder._stream.catalog import StreamCatalog
 
@@ -59,7 +66,12 @@ def prepare(
                 settings, progress_bar, lenient=True, preparing=True, run_shards=run_shards
             )
             job = PrepareJob(catalog, stream or (), verify)
-            job.run(partial(_start_workers, ray, values), progress_bar)
+            if device and not job.has_batched_functions:
+                raise SettingsError(
+                    "--device is for stored functions with `batch_seconds` or `batch_size`, and "
+                    "these streams have none. Other models choose their own device: remove it."
+                )
+            job.run(partial(_start_workers, ray, values, device or []), progress_bar)
     except KeyboardInterrupt:
         stderr_console.print("Stopped. What was made is kept, and the next run goes on from there.")
         raise Exit(130) from None
@@ -72,15 +84,15 @@ def prepare(
 
 
 def _start_workers(
-    cluster: str | None, values: dict[str, object], job: "PrepareJob"
+    cluster: str | None, values: dict[str, object], devices: list[str], job: "PrepareJob"
 ) -> "PrepareWorkers":
     if cluster:
         from feeder._cluster.prepare import RayWorkers
 
-        return RayWorkers(cluster, values, job)
+        return RayWorkers(cluster, values, job, devices)
     from feeder._prepare.workers import ThreadWorkers
 
-    return ThreadWorkers(job.streams, job.catalog.config.workers)
+    return ThreadWorkers(job.streams, job.catalog.config.workers, devices)
 
 
 def _print_totals(totals: "PrepareProgress") -> None:

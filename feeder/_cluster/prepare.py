@@ -3,7 +3,7 @@
 import logging
 import tempfile
 from collections import deque
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import Any
@@ -29,8 +29,13 @@ class RayWorkers:
 
     max_task_clips = 64
 
-    def __init__(self, cluster: str, values: dict[str, Any], job: PrepareJob) -> None:
-        """`values` are the settings that the job's catalog was made from."""
+    def __init__(
+        self, cluster: str, values: dict[str, Any], job: PrepareJob, devices: Sequence[str] = ()
+    ) -> None:
+        """`values` are the settings that the job's catalog was made from.
+
+        Each actor runs batched functions on `devices`. The default is the GPU that Ray gave it.
+        """
         config = job.catalog.config
         values = with_server_settings(values, cache=str(config.cache), store=str(config.store))
         self._keys_digest = keys_digest(job.streams)
@@ -50,7 +55,14 @@ class RayWorkers:
                 actor = self._ray.remote(
                     num_cpus=threads, num_gpus=gpus, max_concurrency=threads + 1
                 )(PrepareActor).remote()
-                started = actor.start.remote(values, config.folder, names, marker, threads)
+                started = actor.start.remote(
+                    values,
+                    config.folder,
+                    names,
+                    marker,
+                    threads,
+                    devices or ["cuda:0" if gpus else "cpu"],
+                )
                 self._starting[started] = (actor, threads)
             self.workers = sum(threads for threads, _ in resources)
             self._stack = stack.pop_all()
@@ -120,7 +132,13 @@ class PrepareActor:
     """
 
     def start(
-        self, values: dict[str, Any], folder: Path, names: list[str], marker: Path, threads: int
+        self,
+        values: dict[str, Any],
+        folder: Path,
+        names: list[str],
+        marker: Path,
+        threads: int,
+        devices: Sequence[str],
     ) -> str:
         """Opens the named streams, and returns a digest of their store keys for comparison.
 
@@ -131,7 +149,7 @@ class PrepareActor:
         config = parse_config(values, folder, "The config on a Ray node")
         catalog = StreamCatalog(config, lenient=True, preparing=True, already_scanned=True)
         streams = [catalog.stream(name) for name in names]
-        self._threads = ThreadWorkers(streams, threads)
+        self._threads = ThreadWorkers(streams, threads, devices)
         return keys_digest(streams)
 
     def run_task(self, task: Task) -> list[EntryResult]:

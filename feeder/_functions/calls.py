@@ -85,12 +85,23 @@ def as_array(result: object, reference: str) -> NDArray[Any]:
     return values.astype(np.float32) if values.dtype == np.float64 else values
 
 
+def select_output(result: object, output: str | None, reference: str) -> object:
+    if output is None:
+        return result
+    if not isinstance(result, Mapping) or output not in result:
+        raise SettingsError(f"{reference} must return a dict that has {output!r}.")
+    return result[output]
+
+
 def _pick_output(result: object, output: str | None, reference: str) -> NDArray[Any] | FeederError:
+    try:
+        return checked_array(select_output(result, output, reference), reference)
+    except SettingsError as error:
+        return error.with_traceback(None)
+
+
+def checked_array(result: object, reference: str) -> NDArray[Any] | FeederError:
     """An error is returned, and not raised, because it matters only if this output is used."""
-    if output is not None:
-        if not isinstance(result, Mapping) or output not in result:
-            return SettingsError(f"{reference} must return a dict that has {output!r}.")
-        result = result[output]
     try:
         values = as_array(result, reference)
     except SettingsError as error:

@@ -1,5 +1,6 @@
 """Calls a user's function in a function process, or on the calling thread where it must."""
 
+import copy
 import itertools
 import logging
 import pickle
@@ -9,7 +10,8 @@ from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager, closing, nullcontext
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from types import SimpleNamespace
+from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakValueDictionary
 
 import numpy as np
@@ -61,7 +63,8 @@ class UserFunction(UserCode):
         self._runs_on_threads = reference.startswith("feeder.")
         self._sources: Sources = {}
         self._first_call_lock = threading.Lock()
-        self._was_tried = self._has_lost_process = False
+        self._was_tried = threading.Event()
+        self._has_lost_process = self._owns_device = False
         # The seconds of the longest call, by whether it was the first in its process.
         self._longest: dict[bool, float] = {}
         self._usual_queries: dict[Hashable, Sequence[Query]] = {}
@@ -75,6 +78,19 @@ class UserFunction(UserCode):
             modules = self.reference.partition(":")[0], str(getattr(target, "__module__", ""))
             self._sources = read_sources({module.partition(".")[0] for module in modules})
         return target
+
+    def on_device(self, device: str, processes: ProcessPool) -> "UserFunction":
+        """A copy that gets this `device` argument, and that stays in its process even with a GPU.
+
+        One thread at a time may use it. It runs the same source, whatever was edited since.
+        """
+        self.target  # noqa: B018
+        other = copy.copy(self)
+        other._arguments = {**self._arguments, "device": device}
+        other._pool, other._owns_device, other._longest = processes, True, {}
+        # If it has to run on threads, they share one instance.
+        other._of_thread = cast(threading.local, SimpleNamespace())
+        return other
 
     def run(
         self,
@@ -114,13 +130,13 @@ class UserFunction(UserCode):
         """The reply is empty if the function has turned out to need the daemon's threads."""
         # Other threads wait for the very first call, so that a model is downloaded only once, and
         # only one process takes a GPU. A thread that holds a process must not: it could deadlock.
-        if not self._was_tried and not self._pool.held:
+        if not self._was_tried.is_set() and not self._pool.held:
             with self._first_call_lock:
-                if not self._was_tried:
+                if not self._was_tried.is_set():
                     try:
                         return self._send_or_retry(request, exchange)
                     finally:
-                        self._was_tried = True
+                        self._was_tried.set()
         return self._send_or_retry(request, exchange)
 
     def _send_or_retry(self, request: RunRequest, exchange: "_Exchange") -> Reply:
@@ -141,9 +157,9 @@ class UserFunction(UserCode):
             with self._pool.lend() as process:
                 is_first = self._number not in process.loaded
                 reply = self._load(process) if is_first else Reply()
-                if not reply.uses_gpu:
+                if self._owns_device or not reply.uses_gpu:
                     reply = self._run_in(process, request, exchange, is_first)
-                if reply.uses_gpu:
+                if reply.uses_gpu and not self._owns_device:
                     log.info("%s uses a GPU, so it runs on threads, which share it", self.reference)
                     self._runs_on_threads, process.is_reusable = True, False
                 return reply

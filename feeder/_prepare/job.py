@@ -8,7 +8,7 @@ from pathlib import Path
 
 from feeder._core.errors import DataError, FeederError
 from feeder._prepare.progress import PrepareProgress
-from feeder._prepare.tasks import cut_into_tasks, find_required_entries
+from feeder._prepare.tasks import batched_call, cut_into_tasks, find_required_entries
 from feeder._prepare.workers import PrepareWorkers
 from feeder._stream.catalog import ProgressDisplay, StreamCatalog
 from feeder._stream.stream import Stream
@@ -39,6 +39,7 @@ class PrepareJob:
         self.runs_models = any(
             entries.feature.is_model and len(entries.to_make) for entries in self._required
         )
+        self.has_batched_functions = any(batched_call(each.feature) for each in self._required)
 
     def run(
         self, start_workers: Callable[["PrepareJob"], PrepareWorkers], display: ProgressDisplay

@@ -11,8 +11,10 @@ from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints, Mask
 from feeder._features.base import MISSING, Feature
+from feeder._features.batched_call import BatchedCall
 from feeder._features.examples import Examples
 from feeder._features.kinds.array import ArrayWithFallback
+from feeder._features.kinds.function import FunctionFeature
 from feeder._features.stored import StoredFeature
 from feeder._stream.stream import Stream
 
@@ -42,8 +44,8 @@ class EntryToMake(NamedTuple):
     clip: int
 
 
-# A task covers a few neighbouring clips, and has a list of entries for each. The entries of one
-# clip share what they read and compute.
+# A task covers a few neighbouring clips, or one batch of a batched function, and has a list of
+# entries for each clip. The entries of one clip share what they read and compute.
 Task = list[list[EntryToMake]]
 
 
@@ -72,24 +74,59 @@ def cut_into_tasks(
     """Yield the tasks in a new random order each time.
 
     That way concurrent runs seldom take the same task, and the first tasks are a fair sample of
-    sizes and failures.
+    sizes and failures. Only the batch of the longest clips always comes first, so that a lack of
+    memory shows at once.
     """
     corpus_starts: dict[str, int] = {}
     numbers = [_global_clip_numbers(entries, corpus_starts) for entries in required]
-    all_numbers = np.unique(np.concatenate(numbers))
-    task_size = min(max_clips, len(all_numbers) // (8 * workers) + 1)
+    groups, rest = _batches(required, numbers)
+    first = 1 if groups else 0
+    task_size = min(max_clips, len(rest) // (8 * workers) + 1)
     orders = [np.argsort(own, kind="stable") for own in numbers]
     numbers = [own[order] for own, order in zip(numbers, orders, strict=True)]
-    task_starts = np.arange(0, len(all_numbers), task_size)
-    for start in np.random.default_rng().permutation(task_starts).tolist():
-        low, high = all_numbers[start : start + task_size][[0, -1]]
-        by_clip = defaultdict(list)
+    positions = np.arange(len(groups) - (-len(rest) // task_size))
+    np.random.default_rng().shuffle(positions[first:])
+    for position in positions.tolist():
+        start = (position - len(groups)) * task_size
+        group = groups[position] if start < 0 else rest[start : start + task_size]
+        task: Task = [[] for _ in group]
         for entries, own, order in zip(required, numbers, orders, strict=True):
-            inside = slice(*own.searchsorted([low, high + 1]))
-            stream_name, clips = entries.stream.config.name, entries.to_make[order[inside]].tolist()
-            for number, clip in zip(own[inside].tolist(), clips, strict=True):
-                by_clip[number].append(EntryToMake(stream_name, entries.feature_index, clip))
-        yield [by_clip[number] for number in sorted(by_clip)]
+            places = own.searchsorted(group)
+            for row in np.flatnonzero(own.searchsorted(group, "right") > places).tolist():
+                clip = int(entries.to_make[order[places[row]]])
+                task[row].append(
+                    EntryToMake(entries.stream.config.name, entries.feature_index, clip)
+                )
+        yield task
+
+
+def batched_call(stored: StoredFeature) -> BatchedCall | None:
+    """Return the call of the function that makes this feature, if that takes batches."""
+    call = stored.feature.call if isinstance(stored.feature, FunctionFeature) else None
+    return call if isinstance(call, BatchedCall) else None
+
+
+def _batches(
+    required: Sequence[RequiredEntries], numbers: Sequence[Ints]
+) -> tuple[list[Ints], Ints]:
+    """Return the clip numbers of each batch, and those of the clips that are in none.
+
+    A clip is read only once, so it is in one batch even if several functions need it. The function
+    with the largest batches goes first, and the workers divide those for the others.
+    """
+    batched = []
+    for entries, own in zip(required, numbers, strict=True):
+        if len(own) and (call := batched_call(entries.feature)):
+            count = sum(1 for _ in call.cut_into_batches(entries.stream.table, entries.to_make))
+            batched.append((len(own) / count, call, entries, own))
+    batches: list[Ints] = []
+    rest = np.unique(np.concatenate(numbers))
+    for _, call, entries, own in sorted(batched, key=lambda each: -each[0]):
+        is_free = np.isin(own, rest)
+        free, clips = own[is_free], entries.to_make[is_free]
+        batches += [free[rows] for rows in call.cut_into_batches(entries.stream.table, clips)]
+        rest = np.setdiff1d(rest, free, assume_unique=True)
+    return batches, rest
 
 
 def keys_digest(streams: Sequence[Stream]) -> str:

@@ -16,7 +16,7 @@ with head_node(temp) as ray:
     project = Project(folder, 24)
     project.set_text(2, "aqa")
     train = project.fastspeech()
-    train["fields"] |= {"codes": project.function(), "mel": {"store": True}}
+    train["fields"] |= {"codes": project.function(), "mel": {"store": True}} | project.batched()
     project.configure(workers=1, train=train)
     project.prepare()
     local = project.stream()
@@ -30,7 +30,11 @@ with head_node(temp) as ray:
         assert run.wait() == 0, run.log
     assert "A Ray worker has died" in run.log, run.log
     assert re.search(r"durations +\d+ +\d+ +1 ", run.log), run.log
-    loaders = [call.split()[1] for call in project.calls() if call.startswith("loaded")]
+    calls = project.calls()
+    batched = [call for call in calls if call.startswith("batched on cpu")]
+    assert len(batched) == len(set(batched)) in (1, 2), calls
+    assert {len(call.split()) - 1 for call in calls if call.startswith("batch ")} == {4}, calls
+    loaders = [call.split()[1] for call in calls if call.startswith("loaded")]
     assert len(loaders) == len(set(loaders)) == 2, loaders
     assert str(run.pid) not in loaders
     assert project.stream().stream_version == local.stream_version

@@ -7,6 +7,7 @@ import subprocess
 import sys
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 
 from feeder import DataError, SettingsError
@@ -15,6 +16,7 @@ from feeder._store.store import FeatureStore
 from tests.support.corpora import clip_id
 from tests.support.models import Project
 from tests.support.processes import Process, error_of, feeder
+from tests.support.streams import epoch
 
 posix = pytest.mark.skipif(os.name == "nt", reason="needs signals and resource limits")
 
@@ -64,6 +66,24 @@ def test_a_killed_run_loses_only_the_work_in_flight(project):
         assert abs(run.wait()) == 9
     done = sum("wav" in call for call in project.calls())
     assert project.prepare(verify=True) == {"codes": (12 - done, done, 0)}
+
+
+def test_a_killed_run_of_batches_goes_on_with_another_batch_size_and_device(project):
+    project.configure(workers=1, train=project.batched() | {"codes": project.function()})
+    (project.folder / "kill_at").write_text("3")
+    script = "import feeder._store.collection as c, feeder._cli as f; c.FLUSH_BYTES = 1; f.main()"
+    with Process([sys.executable, "-c", script, "prepare", project.config, "--device=meta"]) as run:
+        assert abs(run.wait()) == 9
+    assert project.calls()[0].startswith("batched on meta")
+    project.configure(train=project.batched(batch_size=3) | {"codes": project.function()})
+    assert project.prepare(verify=True) == {"batched": (4, 8, 0), "codes": (4, 8, 0)}
+    for batch in epoch(project.stream()):
+        np.testing.assert_array_equal(batch.values["batched"], batch.values["codes"])
+
+
+def test_a_device_that_nothing_would_use_is_refused(project):
+    config = project.configure(train={"codes": project.function()})
+    assert "--device is for stored functions" in error_of(feeder("prepare", config, "--device=cpu"))
 
 
 def test_a_run_skips_what_another_makes_meanwhile(project):

@@ -2,6 +2,7 @@
 
 import secrets
 import sys
+import textwrap
 from pathlib import Path
 
 from feeder._config.config import load_config
@@ -54,6 +55,28 @@ class Codec:
         bias = int((HERE / "bias").read_text()) if (HERE / "bias").exists() else 0
         return (clip.audio(22050)[::8] * 1000).astype(np.int32)[None] + bias
 
+class BatchedCodec:
+    """Gives what `Codec` does. A file named after an error holds the length that raises it."""
+
+    def __init__(self, device):
+        note(f"batched on {device} in {os.getpid()}")
+        self.calls = 0
+
+    def __call__(self, batch):
+        audio, lengths = batch["wave"], batch["wave_lengths"]
+        self.calls += 1
+        if (HERE / "kill_at").exists() and self.calls == int((HERE / "kill_at").read_text()):
+            (HERE / "kill_at").unlink()
+            os.kill(os.getppid(), 9)
+            os._exit(1)
+        for error in (ValueError, RuntimeError):
+            if (file := HERE / error.__name__).exists() and int(file.read_text()) in lengths:
+                raise error("not this one")
+        assert audio.shape == (len(lengths), lengths.max())
+        assert not any(row[length:].any() for row, length in zip(audio, lengths))
+        note(f"batch {' '.join(map(str, lengths))}")
+        return (audio[:, None, ::8] * 1000).astype(np.int32), -(-lengths // 8)
+
 def mistyped(clip, generator):
     note(clip.id)
     return clip.audoi(16000)
@@ -83,6 +106,16 @@ class Project:
     def function(self, name="Codec", **settings):
         return {"kind": "function", "function": f"{self.module}:{name}", "store": True} | settings
 
+    def batched(self, name="BatchedCodec", field="batched", **settings):
+        """The fields of a batched function and of its input."""
+        wave = {"kind": "waveform", "sample_rate": 22050, "hidden": True, "pad_value": 1}
+        limit = {} if "batch_seconds" in settings else {"batch_size": 4}
+        return {"wave": wave, field: self.function(name, **{"inputs": ["wave"]} | limit | settings)}
+
+    def define(self, source):
+        with (self.folder / f"{self.module}.py").open("a") as module:
+            module.write(textwrap.dedent(source) + "\n")
+
     def fastspeech(self, **durations):
         durations = {"aligner": f"{self.module}:aligner"} | durations
         return {"recipe": "fastspeech", "batch_size": 4, "fields": {"durations": durations}}
@@ -97,10 +130,11 @@ class Project:
         self.config = write_config(self.folder, self.corpus, name, server=server, **streams)
         return self.config
 
-    def prepare(self, *streams, verify=False):
+    def prepare(self, *streams, verify=False, devices=("cpu",)):
         """In this process. Returns (made, stored, failed) by field."""
         job = PrepareJob(StreamCatalog(load_config(self.config), preparing=True), streams, verify)
-        job.run(lambda job: ThreadWorkers(job.streams, job.catalog.config.workers), no_display)
+        workers = job.catalog.config.workers
+        job.run(lambda job: ThreadWorkers(job.streams, workers, devices), no_display)
         return {a.name: (a.made, a.stored, len(a.failures)) for a in job.totals.features}
 
     def stream(self, name="train"):

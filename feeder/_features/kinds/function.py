@@ -8,9 +8,10 @@ from msgspec import Meta, Struct
 from numpy.typing import NDArray
 
 from feeder._core.arrays import Ints
-from feeder._core.errors import FeederError
+from feeder._core.errors import FeederError, SettingsError
 from feeder._core.settings import digest
 from feeder._features.base import MISSING, Feature
+from feeder._features.batched_call import BatchedCall, BatchedCallSettings
 from feeder._features.clip import Clip
 from feeder._features.examples import CropSpans, Example, Examples, blaming
 from feeder._features.graph import FeatureGraph, FeatureSpec
@@ -42,7 +43,14 @@ class FunctionSpec(FeatureSpec):
     """A field of kind `function`: what a user's function or model returns for a clip."""
 
     kind = "function"
-    groups = (PaddingSettings, FunctionSettings, OutputSettings, LengthMatchSettings, StoreSettings)
+    groups = (
+        PaddingSettings,
+        FunctionSettings,
+        BatchedCallSettings,
+        OutputSettings,
+        LengthMatchSettings,
+        StoreSettings,
+    )
     fingerprint = FingerprintRule(
         "Function", (PaddingSettings, FunctionSettings), (OutputSettings, LengthMatchSettings)
     )
@@ -54,16 +62,65 @@ class FunctionSpec(FeatureSpec):
     def has_estimated_length(self, specs: Mapping[str, FieldSpec]) -> bool:
         return not (self.is_stored or self[LengthMatchSettings].length_of)
 
+    def validate(self) -> None:
+        super().validate()
+        settings, names = self[FunctionSettings], self[BatchedCallSettings].names
+        if names and not settings.inputs:
+            raise SettingsError(
+                f"{self.place}: with {names}, the function gets a batch of its `inputs`, and it "
+                'has none. Add a `waveform` field, and name it as in `inputs = ["audio"]`.'
+            )
+        if names and "device" in (settings.arguments or {}):
+            raise SettingsError(
+                f"{self.place}: with {names}, Feeder gives the function its `device`. Remove it "
+                "from `arguments`, and choose it with `feeder prepare --device`."
+            )
+
     def make_feature(self, graph: FeatureGraph) -> Feature:
         settings = self[FunctionSettings]
-        key = (settings.function, settings.arguments)
-        code = graph.user_code.get(lambda: UserFunction(*key, self.folder, "function"), *key)
-        inputs = {name: graph.input(self, "inputs", name) for name in settings.inputs}
-        per_draw = settings.random and not self.is_stored
-        # It seeds the function's generator, so its parts must never change.
-        name = digest(*key, settings.inputs)
-        call = graph.shared((name, per_draw), lambda: FunctionCall(name, code, inputs, per_draw))
+        is_batched = bool(self[BatchedCallSettings].names)
+        call = self._batched_call(graph) if is_batched else self._clip_call(graph)
         return graph.with_store(self, FunctionFeature(call, settings), is_model=True)
+
+    @property
+    def _call_name(self) -> str:
+        """It seeds the function's generator, so its parts must never change."""
+        settings = self[FunctionSettings]
+        return digest(settings.function, settings.arguments, settings.inputs)
+
+    def _clip_call(self, graph: FeatureGraph) -> "FunctionCall":
+        settings, name = self[FunctionSettings], self._call_name
+        code, inputs = self._code(graph, settings.arguments), self._inputs(graph)
+        per_draw = settings.random and not self.is_stored
+        call = graph.shared((name, per_draw), lambda: FunctionCall(name, code, inputs, per_draw))
+        call.outputs.append(settings.output)
+        return call
+
+    def _batched_call(self, graph: FeatureGraph) -> BatchedCall:
+        settings, limits, name = self[FunctionSettings], self[BatchedCallSettings], self._call_name
+        for other in graph.specs.values():
+            is_shared = isinstance(other, FunctionSpec) and other._call_name == name
+            if is_shared and other[BatchedCallSettings] != limits:
+                raise SettingsError(
+                    f"{self.place} shares its function's call with `{other.name}`. Give both the "
+                    "same `batch_seconds` and `batch_size`."
+                )
+        # Only `feeder prepare` uses other devices, since a daemon's GPUs are the trainers'.
+        code = self._code(graph, {**(settings.arguments or {}), "device": "cpu"})
+        model_key, inputs = digest(settings.function, settings.arguments), self._inputs(graph)
+        call = graph.shared(
+            (name, BatchedCall), lambda: BatchedCall(model_key, code, inputs, limits)
+        )
+        is_padded = self[OutputSettings].padded
+        call.outputs[settings.output] = is_padded or call.outputs.get(settings.output, False)
+        return call
+
+    def _code(self, graph: FeatureGraph, arguments: Mapping[str, Any] | None) -> UserFunction:
+        key = (self[FunctionSettings].function, arguments)
+        return graph.user_code.get(lambda: UserFunction(*key, self.folder, "function"), *key)
+
+    def _inputs(self, graph: FeatureGraph) -> dict[str, Feature]:
+        return {name: graph.input(self, "inputs", name) for name in self.input_fields}
 
 
 class FunctionCall:
@@ -105,14 +162,14 @@ class FunctionFeature(Feature):
     inner_shape = None
     settings: FunctionSettings
 
-    def __init__(self, call: FunctionCall, settings: FunctionSettings) -> None:
+    def __init__(self, call: FunctionCall | BatchedCall, settings: FunctionSettings) -> None:
         self.inputs = tuple(call.inputs.values())
-        self.own_dependencies = ("columns",) if self.inputs else ("columns", "audio")
+        if isinstance(call, FunctionCall):  # a batched function sees only its inputs
+            self.own_dependencies = ("columns",) if self.inputs else ("columns", "audio")
         self.settings = settings
         self.is_random = call.per_draw
         self.sample_rate, self.hop_length = settings.sample_rate, settings.hop_length
-        self._call = call
-        call.outputs.append(settings.output)
+        self.call = call
 
     @property
     def has_known_length(self) -> bool:
@@ -137,11 +194,11 @@ class FunctionFeature(Feature):
         return np.where((given == MISSING).any(axis=0), MISSING, np.maximum(given[0], 1))
 
     def compute(self, example: Example) -> NDArray[Any]:
-        values = self._call.result(example, self.is_always_needed)[self.settings.output]
+        values = self.call.result(example, self.is_always_needed)[self.settings.output]
         if isinstance(values, FeederError):
             # A copy, because the cached error would form a cycle that keeps the batch's memory.
             raise type(values)(*values.args)
         return values
 
     def version(self) -> str:
-        return self._call.code.source_version
+        return self.call.code.source_version
