@@ -68,7 +68,10 @@ class BatchBuilder:
         options: BatchOptions,
         stored: Sequence[StoredFeature] = (),
         losses: Mapping[str, StoredFeature] | None = None,
+        related: Mapping[str, "BatchBuilder"] | None = None,
     ) -> None:
+        # For each entry of `related` that is used, the fields that its clips must be able to give.
+        self.related = related or {}
         self.all_fields = fields
         self.fields = {
             name: field
@@ -120,7 +123,9 @@ class BatchBuilder:
 
     def full_lengths(self, name: str, table: ClipTable) -> Ints:
         """The length of a padded field for each of a table's clips, before any crop."""
-        return self.features[name].lengths(Examples(table, np.arange(len(table.frames))))
+        examples = Examples(table, np.arange(len(table.frames)))
+        examples.stands_for_all_epochs = True
+        return self.features[name].lengths(examples)
 
     def missing_inputs(self, table: ClipTable) -> Mask:
         """The clips without the audio or the array that some field needs."""
@@ -132,6 +137,8 @@ class BatchBuilder:
     def warm_up(self) -> None:
         for feature in self.features.values():
             _warm_up(feature)
+        for builder in self.related.values():
+            builder.warm_up()
         if self._masked:
             transforms.load_kernels()
 
@@ -192,7 +199,7 @@ class BatchBuilder:
             plan, first_values = planner.measure(plan, ready)
         elif is_slow:
             chunks = read_ahead.preloaded(chunks, partial(self._preload, plan))
-        if self.packer and plan.packed and planner.measured_fields:
+        if self.packer and plan.packed:
             self.packer.check_lengths(plan.packed, plan.lengths, plan.examples)
 
         arrays, rows = {}, {}

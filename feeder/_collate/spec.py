@@ -16,6 +16,7 @@ from feeder._core.settings import Pair, is_default, suggest
 from feeder._features.audio import TransformedAudio
 from feeder._features.graph import DataSources, FeatureGraph, FeatureSpec, UserCodeCache
 from feeder._features.registry import parse_fields
+from feeder._features.related import RelatedSettings, RelatedValueField
 from feeder._features.settings import CorpusArraySettings, OutputSettings, PaddingSettings
 from feeder._features.spec import FieldSpec, ValueSpec
 from feeder._functions.function import UserFunction
@@ -36,6 +37,7 @@ class BatchSettings(Struct, frozen=True, kw_only=True):
     sort_rows_by: str | None = None
     batch_function: str | None = None
     order: tuple[str | bool, ...] | None = None
+    related: dict[str, RelatedSettings] | None = None
 
     def __post_init__(self) -> None:
         if self.crop_samples and self.crop_frames:
@@ -60,6 +62,7 @@ class BatchSpec:
         self._sampling = sampling
         self.settings = settings
         self.place = place
+        self.related = settings.related or {}
         self.specs = parse_fields(tables, place, folder)
         self._user_code = UserCodeCache(folder)
         for spec in self.specs.values():
@@ -97,7 +100,7 @@ class BatchSpec:
         crops = settings.crops and (sources.has_corpora or table is None)
         resample_crops = crops and settings.resample_crops
         graph = FeatureGraph(
-            self.specs, settings.transforms, resample_crops, self._user_code, sources
+            self.specs, settings.transforms, resample_crops, self.related, self._user_code, sources
         )
         fields = {name: self._make_field(spec, graph, crops) for name, spec in self.specs.items()}
         padded = {name: field for name, field in fields.items() if isinstance(field, PaddedField)}
@@ -116,12 +119,36 @@ class BatchSpec:
         options = BatchOptions(
             cropper, settings.sort_rows_by, self._batch_function(), settings.order, packer
         )
-        return BatchBuilder(fields, options, graph.stored, graph.losses)
+        return BatchBuilder(
+            fields, options, graph.stored, graph.losses, self._related_builders(graph)
+        )
+
+    def _related_builders(self, graph: FeatureGraph) -> dict[str, BatchBuilder]:
+        """These build no batch. Their fields decide which clips can be drawn as related ones."""
+        fields: dict[str, dict[str, Field]] = {
+            name: {name: StackedField(name, audio, OutputSettings())}
+            for name, audio in graph.related_audio.items()
+        }
+        for name, spec in self.specs.items():
+            if spec.related:
+                own = graph.related_graph(spec.related, spec.place)
+                field = (
+                    spec.make_field()
+                    if isinstance(spec, ValueSpec)
+                    else self._make_field(spec, own, crops=False)
+                )
+                fields.setdefault(spec.related, {})[name] = field
+        options = BatchOptions(None, None, None, None)
+        return {
+            name: BatchBuilder(fields[name], options) for name in self.related if name in fields
+        }
 
     def _make_field(self, spec: FieldSpec, graph: FeatureGraph, crops: bool) -> Field:
         if isinstance(spec, ValueSpec):
-            return spec.make_field()
+            field, name = spec.make_field(), spec.related
+            return RelatedValueField(field, graph.sources.relations.get(name)) if name else field
         assert isinstance(spec, FeatureSpec)
+        is_related = spec.is_of_related_clip(self.specs)
         feature, padding = graph.feature(spec.name), spec[PaddingSettings]
         output = spec[OutputSettings]
         if (output.min_length or output.max_length) and spec.has_estimated_length(self.specs):
@@ -137,8 +164,8 @@ class BatchSpec:
         served = (each for each in self.specs.values() if not each[OutputSettings].hidden)
         is_used = any(spec.name in (each.name, each[PaddingSettings].width_of) for each in served)
         is_packed = self._sampling.pack_length and not output.ragged
-        from_audio = not is_packed and self._is_computed_from_crop(spec, crops)
-        joins_crop = is_used and output.crop != "none"
+        from_audio = not is_packed and self._is_computed_from_crop(spec, crops and not is_related)
+        joins_crop = is_used and not is_related and output.crop != "none"
         return PaddedField(spec.name, feature, padding, output, pad, from_audio, joins_crop)
 
     def _is_computed_from_crop(self, spec: FeatureSpec, crops: bool) -> bool:

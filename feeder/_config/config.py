@@ -140,6 +140,11 @@ class StreamConfig(Struct, frozen=True):
     batch_spec: BatchSpec
 
     @property
+    def all_corpora(self) -> tuple[str, ...]:
+        """The stream's own corpora, and then those that it draws related clips from."""
+        return (*self.settings.corpora, *_related_corpora(self.batch_spec.settings))
+
+    @property
     def budget_setting(self) -> str:
         """The name of the setting that gives a budget in this stream's unit."""
         return "batch_tokens" if self.sampling.budget_field else "batch_seconds"
@@ -211,9 +216,16 @@ def parse_config(values: Mapping[str, Any], folder: Path, source: str) -> Config
         name: _parse_corpus(table, f"{source}, [corpora.{name}]", folder, cache)
         for name, table in sections.corpora.items()
     }
+    tables = {
+        name: _stream_table(values, _stream_place(source, name), folder)
+        for name, values in sections.streams.items()
+    }
+    # A corpus of noise must not become training data in a stream that names no corpora.
+    related = {name for t in tables.values() for name in _related_corpora(t.read(BatchSettings))}
+    default = [name for name in corpora if name not in related] or list(corpora)
     streams = {
-        name: _parse_stream(name, table, source, folder, list(corpora))
-        for name, table in sections.streams.items()
+        name: _parse_stream(name, table, source, folder, list(corpora), default)
+        for name, table in tables.items()
     }
     split = parse_settings(sections.split, f"{source}, [split]", SplitSettings)
     return Config(folder, cache, server, split, corpora, streams, sections)
@@ -247,25 +259,43 @@ def _parse_corpus(values: object, place: str, folder: Path, cache: Path) -> Corp
     return settings.with_module_folder(folder)
 
 
-def _parse_stream(
-    name: str, values: object, source: str, folder: Path, known: list[str]
-) -> StreamConfig:
-    place = f"{source}, [streams.{name}]"
+def _stream_place(source: str, name: str) -> str:
+    return f"{source}, [streams.{name}]"
+
+
+def _stream_table(values: object, place: str, folder: Path) -> SettingsTable:
     if isinstance(values, Mapping):
         values = with_recipe(values, folder, place)
-    table = SettingsTable(
+    return SettingsTable(
         values, place, StreamSettings, SamplerSettings, SubsetSettings, BatchSettings
     )
-    settings = table.read(StreamSettings, {"corpora": known})
+
+
+def _related_corpora(settings: BatchSettings) -> list[str]:
+    related = (settings.related or {}).values()
+    return list(dict.fromkeys(name for each in related for name in each.corpora or ()))
+
+
+def _parse_stream(
+    name: str, table: SettingsTable, source: str, folder: Path, known: list[str], default: list[str]
+) -> StreamConfig:
+    place, batch_settings = _stream_place(source, name), table.read(BatchSettings)
+    settings = table.read(StreamSettings, {"corpora": default})
     sampling = table.read(SamplerSettings)
-    if missing := [key for key in settings.requires if not _is_set(values, key)]:
+    if missing := [key for key in settings.requires if not _is_set(table.values, key)]:
         raise SettingsError(
             f"{place}: the recipe needs `{missing[0]}`. Add it; `feeder recipes "
             f"{settings.recipe}` says what it is for."
         )
-    for corpus in settings.corpora:
+    related = _related_corpora(batch_settings)
+    for corpus in (*settings.corpora, *related):
         if corpus not in known:
             raise SettingsError(f"{place}: unknown corpus `{corpus}`. {suggest(corpus, known)}")
+        if corpus in related and corpus in settings.corpora:
+            raise SettingsError(
+                f"{place}: `related` names `{corpus}`, which is the stream's own corpus. Remove "
+                "`corpora` there, and it draws from the stream's own clips, within their split."
+            )
     if sampling.weights is not None and set(sampling.weights) != set(settings.corpora):
         names = ", ".join(settings.corpora)
         raise SettingsError(f"{place}: give `weights` one number for each of its corpora: {names}.")
@@ -283,7 +313,7 @@ def _parse_stream(
     tables = {field: table for field, table in settings.fields.items() if table is not False}
     if not tables:
         raise SettingsError(f'{place} has no fields. Add `recipe = "tts"`, or a `fields` table.')
-    batch_spec = BatchSpec(tables, table.read(BatchSettings), folder, place, sampling)
+    batch_spec = BatchSpec(tables, batch_settings, folder, place, sampling)
     symbols, speakers = (
         named if named and is_reference(named) else _absolute(folder, named)
         for named in (settings.symbols, settings.speakers)

@@ -28,17 +28,19 @@ class SettingsTable:
     def __init__(self, values: object, place: str, *struct_types: type[msgspec.Struct]) -> None:
         if not isinstance(values, Mapping):
             raise SettingsError(f"{place} must be a table of settings, not {values!r}.")
-        self._values: Mapping[str, Any] = values
+        self.values: Mapping[str, Any] = values
         self._place = place
-        known = [key for struct_type in struct_types for key in struct_type.__struct_fields__]
+        known = [
+            key for struct_type in struct_types for key in struct_type.__struct_encode_fields__
+        ]
         for key in values:
             if key not in known:
                 raise SettingsError(f"{place}: unknown setting `{key}`. {suggest(key, known)}")
 
     def read(self, struct_type: type[S], defaults: Mapping[str, Any] | None = None) -> S:
         """Converts the keys that belong to this struct, and ignores the others."""
-        values = {**(defaults or {}), **self._values}
-        own = {key: value for key, value in values.items() if key in struct_type.__struct_fields__}
+        values = {**(defaults or {}), **self.values}
+        own = {key: values[key] for key in values if key in struct_type.__struct_encode_fields__}
         try:
             return msgspec.convert(own, struct_type)
         except msgspec.ValidationError as error:

@@ -11,8 +11,8 @@ import numpy as np
 from feeder._core.arrays import Bytes, Doubles, Floats, Ints, Ints2D
 from feeder._dsp.dft_kernel import POINT_FLOATS, ComplexVector
 from feeder._dsp.mixing_tables import ConvolutionPlan
-from feeder._dsp.resampling.overlap_save_kernel import _fft
-from feeder._dsp.transforms_kernel import _add_scaled, _energy, _multiply, _peak
+from feeder._dsp.resampling.overlap_save_kernel import run_fft
+from feeder._dsp.transforms_kernel import add_scaled, energy_of, multiply, peak_of
 from feeder._dsp.waveform_kernel import fill_segment
 from feeder._jit.compiler import native
 from feeder._jit.vectors import LANES, FloatVector, Int, Pointer, loop, vector_code
@@ -34,16 +34,16 @@ def mix(
             continue
         head = noise[starts[i] % len(noise) :][: len(clip)]
         repeats, rest = divmod(len(clip) - len(head), len(noise))
-        energy = _energy(head) + _energy(noise[:rest])
+        energy = energy_of(head) + energy_of(noise[:rest])
         if repeats:
-            energy += repeats * _energy(noise)
+            energy += repeats * energy_of(noise)
         if not np.isfinite(energy):
             return False
         if energy > 0:
-            gain = ratios[i] * np.sqrt(_energy(clip) / energy)
-            _add_scaled(clip, head, len(head), gain)
+            gain = ratios[i] * np.sqrt(energy_of(clip) / energy)
+            add_scaled(clip, head, len(head), gain)
             for start in range(len(head), len(clip), len(noise)):
-                _add_scaled(clip[start:], noise, min(len(noise), len(clip) - start), gain)
+                add_scaled(clip[start:], noise, min(len(noise), len(clip) - start), gain)
     return True
 
 
@@ -69,9 +69,9 @@ def reverberate(
         first, last = response_spans[i, 0], response_spans[i, 1]
         clip, response = samples[start:stop], responses[first:last]
         result = out[out_spans[i, 0] : out_spans[i, 1]]
-        if not np.isfinite(_energy(response)):
+        if not np.isfinite(energy_of(response)):
             return False
-        peak = _peak(response, len(response))
+        peak = peak_of(response, len(response))
         if peak == 0:
             fill_segment(sample_bytes[4 * start : 4 * stop], False, 0, result)
             continue
@@ -81,9 +81,9 @@ def reverberate(
         clip_bytes = sample_bytes[4 * start : 4 * stop]
         taps = response_bytes[4 * first : 4 * last]
         _convolve(clip_bytes, taps, peak, delay, plan, buffer, result)
-        energy = _energy(result)
+        energy = energy_of(result)
         if energy > 0:
-            _multiply(result, len(result), np.sqrt(_energy(clip) / energy))
+            multiply(result, len(result), np.sqrt(energy_of(clip) / energy))
     return True
 
 
@@ -108,14 +108,14 @@ def _convolve(
         fill_segment(response, False, part * len(segment), segment)
         # At a peak of 1, the result's energy is in the range of float32 for any response.
         _read_block(segment, peak, gains[part * LANES :], count)
-    _fft(gains, count, plan.passes)
+    run_fft(gains, count, plan.passes)
     for start in range(0, len(out), 2 * hop):
         for part in range(2):
             fill_segment(clip, False, start + part * hop + delay - wrapped * LANES, segment)
             _read_block(segment, 1.0, spectrum[part * LANES :], count)
-        _fft(spectrum, count, plan.passes)
+        run_fft(spectrum, count, plan.passes)
         _apply_response(spectrum, gains, plan.sources, plan.delays, points, count)
-        _fft(points, count, plan.passes)
+        run_fft(points, count, plan.passes)
         for part in range(2):
             block = out[start + part * hop :][:hop]
             _write_block(points[part * LANES :], plan.positions[wrapped:], block, len(block))

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from feeder._core.arrays import Floats, Ints
-from feeder._dsp.resampling.overlap_save import FftPasses, _plan_fft, _to_float_pairs
+from feeder._dsp.resampling.overlap_save import FftPasses, plan_fft, to_float_pairs
 
 
 class ConvolutionPlan(NamedTuple):
@@ -20,7 +20,7 @@ class ConvolutionPlan(NamedTuple):
 
 @cache
 def plan_convolution(points: int) -> ConvolutionPlan:
-    passes, positions = _plan_fft(points)
+    passes, positions = plan_fft(points)
     steps = np.arange(points)
-    delays = _to_float_pairs(np.exp(2j * np.pi * steps / points))
+    delays = to_float_pairs(np.exp(2j * np.pi * steps / points))
     return ConvolutionPlan(passes, positions, positions[-steps], delays)

@@ -36,10 +36,10 @@ def write_normal(seeds: UInt64s, pool: UInt64s, out: Floats2D) -> None:
 def scale(samples: Floats, spans: Ints2D, gains: Floats, normalises_peak: bool) -> None:
     for i in range(len(spans)):
         clip = samples[spans[i, 0] : spans[i, 1]]
-        peak = _peak(clip, len(clip)) if normalises_peak else 0
+        peak = peak_of(clip, len(clip)) if normalises_peak else 0
         if peak != 0:
             _divide(clip, len(clip), peak)
-        _multiply(clip, len(clip), gains[i])
+        multiply(clip, len(clip), gains[i])
 
 
 def preemphasise(samples: Floats, spans: Ints2D, coefficient: float) -> None:
@@ -63,7 +63,7 @@ def add_noise(
             state, _ = random(state)
         noise = buffer[: len(clip)]
         fill_normal(state, noise)
-        _add_scaled(clip, noise, len(clip), ratios[i] * np.sqrt(_energy(clip) / _energy(noise)))
+        add_scaled(clip, noise, len(clip), ratios[i] * np.sqrt(energy_of(clip) / energy_of(noise)))
 
 
 def trim(
@@ -139,7 +139,7 @@ def _write_powers(clip: Floats, size: int, hop: int, powers: Doubles) -> bool:
 
 
 @native
-def _energy(samples: Floats) -> float:
+def energy_of(samples: Floats) -> float:
     total = 0.0
     for start in range(0, len(samples), _SUM_BLOCK):
         total += _sum_squares(samples[start:], min(_SUM_BLOCK, len(samples) - start))
@@ -156,7 +156,7 @@ def _sum_squares(samples: Pointer, count: Int) -> FloatVector:
 
 
 @vector_code
-def _peak(samples: Pointer, count: Int) -> FloatVector:
+def peak_of(samples: Pointer, count: Int) -> FloatVector:
     peak = VectorVariable(samples)
     for i in loop(0, count, LANES):
         values = (samples + i).load_first(count - i)
@@ -171,13 +171,13 @@ def _divide(samples: Pointer, count: Int, divisor: FloatVector) -> None:
 
 
 @vector_code
-def _multiply(samples: Pointer, count: Int, factor: FloatVector) -> None:
+def multiply(samples: Pointer, count: Int, factor: FloatVector) -> None:
     for i in loop(0, count, LANES):
         (samples + i).store_first(count - i, (samples + i).load_first(count - i) * factor)
 
 
 @vector_code
-def _add_scaled(samples: Pointer, other: Pointer, count: Int, factor: FloatVector) -> None:
+def add_scaled(samples: Pointer, other: Pointer, count: Int, factor: FloatVector) -> None:
     for i in loop(0, count, LANES):
         added = (other + i).load_first(count - i) * factor
         (samples + i).store_first(count - i, (samples + i).load_first(count - i) + added)

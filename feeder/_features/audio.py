@@ -4,18 +4,19 @@ Each computes a whole chunk of rows at once.
 """
 
 from abc import abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple, Protocol, runtime_checkable
 
 import numpy as np
 
 from feeder._codecs.batch import BatchReader, DecodedClips
 from feeder._core.arrays import Audio, Ints
-from feeder._dsp import transforms, waveform
+from feeder._dsp import mixing, transforms, waveform
 from feeder._dsp.arrays import PackedClips, pack_clip, to_float
 from feeder._dsp.resampling import Resampler, resample_all, resampled_length
 from feeder._features.base import MISSING, Feature
 from feeder._features.examples import Chunk, CropSpans, Example, Examples, blaming
+from feeder._features.related import RelatedAudio
 from feeder._features.transforms import AudioTransform
 from feeder._io import batched_source
 from feeder._io.source import Prefetched
@@ -279,7 +280,14 @@ class TransformedAudio(AudioFeature):
 
     store_tag = "Transformed"
 
-    def __init__(self, audio: ClipAudio, transforms: Sequence[AudioTransform]) -> None:
+    def __init__(
+        self,
+        audio: ClipAudio,
+        transforms: Sequence[AudioTransform],
+        related: Mapping[int, RelatedAudio],
+    ) -> None:
+        """`related` has the audio for each transform that needs some, by its position."""
+        self._related = related
         self.inputs = (audio,)
         self.sample_rate = audio.sample_rate
         self.settings = tuple(transform.identity for transform in transforms)
@@ -301,11 +309,30 @@ class TransformedAudio(AudioFeature):
         ]
         for position, transform in enumerate(self._transforms):
             purpose = RngPurpose.TRANSFORM.format(position=position)
-            parts = transform.apply(parts, self.sample_rate, chunk, purpose)
+            related = self._related.get(position)
+            parts = transform.apply(parts, self.sample_rate, chunk, purpose, related)
         return parts
+
+    def scratch_bytes(self, examples: Examples, crop: CropSpans | None = None) -> Ints:
+        related = self._related.values() if examples.rng else ()
+        return super().scratch_bytes(examples) + sum(e.scratch_bytes(examples) for e in related)
+
+    def preload(self, example: Example, span: tuple[int, int] | None = None) -> None:
+        super().preload(example)
+        for related in self._related.values() if example.in_epoch else ():
+            related.read(example.alone())
+
+    def prefetch(
+        self, examples: Examples, crop: CropSpans | None = None
+    ) -> Iterable[Prefetched | None]:
+        yield from super().prefetch(examples)
+        for related in self._related.values() if examples.rng else ():
+            yield from related.prefetch(examples)
 
     def warm_up(self) -> None:
         transforms.load_kernels()
+        if self._related:
+            mixing.load_kernels()
 
 
 def give_audio(example: Example, samples: Audio) -> None:

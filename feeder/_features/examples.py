@@ -19,10 +19,10 @@ from feeder._sampling.rng import keyed_uint64s
 
 T = TypeVar("T")
 
-_BLAMED_ROW = "feeder_row"
+_BLAMED_ROW, _BLAMED_RELATION = "feeder_row", "feeder_relation"
 
 # What a clip's values can depend on.
-Dependency = Literal["audio", "arrays", "tokens", "columns"]
+Dependency = Literal["audio", "arrays", "tokens", "columns", "related"]
 
 
 class PrecomputedArrayReader(Protocol):
@@ -47,6 +47,13 @@ class PrecomputedArrayReader(Protocol):
     def prefetch(self, clip: int) -> Prefetched | None: ...
 
 
+class SpecialIds(NamedTuple):
+    """The ids that a Hugging Face tokenizer's post-processor puts before and after each text."""
+
+    before: tuple[int, ...] = ()
+    after: tuple[int, ...] = ()
+
+
 class ClipTable(Protocol):
     """The clips that batches are built from: those of a stream, or those sent to `infer`."""
 
@@ -58,6 +65,7 @@ class ClipTable(Protocol):
     is_remote: bool
     symbols: Sequence[str]
     symbol_ids: Mapping[str, int]
+    special_ids: SpecialIds
     arrays: Mapping[str, PrecomputedArrayReader]
 
     def id(self, clip: int) -> str: ...
@@ -79,6 +87,21 @@ class ClipTable(Protocol):
         """Open the source of a clip that has a location."""
 
     def joined_tokens(self, clips: Ints) -> Ints: ...
+
+
+class Relation(Hashable, Protocol):
+    """Draws another clip for each example, as one entry of a stream's `related` says."""
+
+    name: str
+    is_ready: bool  # False until the clips to draw from are known
+
+    @property
+    def table(self) -> ClipTable: ...
+
+    def draw(self, examples: "Examples") -> Ints: ...
+
+    def longest(self, clips: Ints, lengths_of: Callable[["Examples"], Ints]) -> Ints:
+        """For each clip, the greatest length among those that may be drawn for it."""
 
 
 class BatchRng(NamedTuple):
@@ -106,6 +129,11 @@ class Examples:
     Without `rng` they are not augmented, and are cropped at their start.
     """
 
+    # Whether a length that depends on a related clip should be the longest that it can be.
+    stands_for_all_epochs = False
+    # How often each row's related clips have been replaced, because one was unreadable.
+    redraws: Ints | int = 0
+
     def __init__(self, table: ClipTable, clips: Ints, rng: BatchRng | None = None) -> None:
         self.table = table
         self.clips = clips
@@ -125,12 +153,27 @@ class Examples:
     def slice(self, rows: slice) -> "Examples":
         part = Examples(self.table, self.clips[rows], self.rng and self.rng.slice(rows))
         part._group, part.offset = self.group, self.offset + rows.start
+        if not isinstance(self.redraws, int):
+            part.redraws = self.redraws[rows]
         return part
 
     def replacing(self, row: int, clip: int) -> "Examples":
         clips = self.clips.copy()
         clips[row] = clip
-        return Examples(self.table, clips, self.rng)
+        return self._changed(clips, self.redraws)
+
+    def redrawing(self, row: int) -> "Examples":
+        """The same examples, with other related clips for one row."""
+        return self._changed(self.clips, self.redraws + (np.arange(len(self)) == row))
+
+    def related(self, relation: Relation) -> "Examples":
+        """The related clip of each row, with the same random numbers as the row."""
+        if (group := self._group) is None:
+            return self.cached(
+                relation, lambda: Examples(relation.table, relation.draw(self), self.rng)
+            )
+        rows = slice(self.offset, self.offset + len(self))
+        return self.cached(relation, lambda: group.related(relation).slice(rows))
 
     def iterate(self, stopwatch: Stopwatch) -> Iterator["Example"]:
         """Yield examples that share nothing with each other."""
@@ -148,6 +191,11 @@ class Examples:
             seeds = self.group.cached((BatchRng, purpose), lambda: rng.per_row(purpose))
             return seeds[self.offset : self.offset + len(self)]
         return self.cached((ClipTable, purpose), lambda: self._seeds_from_ids(purpose))
+
+    def _changed(self, clips: Ints, redraws: Ints | int) -> "Examples":
+        examples = Examples(self.table, clips, self.rng)
+        examples.redraws = redraws
+        return examples
 
     def _seeds_from_ids(self, purpose: str) -> UInt64s:
         # Not `table.ids`: a prefix depends on the stream's other corpora, and store keys do not.
@@ -182,6 +230,14 @@ class Chunk:
     def clear(self) -> None:
         self.cache.clear()
         self.example_caches.clear()
+
+    def related(self, relation: Relation) -> "Chunk":
+        """The same rows, with their related clips."""
+        if relation not in self.cache:
+            self.cache[relation] = Chunk(self.examples.related(relation), self.rows, self.stopwatch)
+        chunk: Chunk = self.cache[relation]
+        chunk.stopwatch, chunk.scratch = self.stopwatch, self.scratch
+        return chunk
 
     def rows_after(self, offset: int) -> slice:
         """These rows in an array that begins at this position of the examples' group."""
@@ -256,11 +312,12 @@ class CropSpans:
 
 
 class UnreadableClipError(DataError):
-    """The clip in one row of a batch cannot be read, so it may be replaced by another."""
+    """A row's clip, or its related clip, cannot be read, so it may be replaced by another."""
 
-    def __init__(self, row: int, id: str, error: DataError) -> None:
+    def __init__(self, row: int, id: str, error: DataError, relation: Relation | None) -> None:
         super().__init__(f"Cannot read the clip {id!r}: {error}")
         self.row = row
+        self.relation = relation
         self.cause = str(error)
         origin = error.__cause__
         self.missing_file = origin.filename if isinstance(origin, FileNotFoundError) else None
@@ -277,6 +334,16 @@ def blaming(row: int) -> Iterator[None]:
 
 
 @contextmanager
+def blaming_related(relation: Relation) -> Iterator[None]:
+    """Note on an error from the block that a row's related clip caused it, and not its own."""
+    try:
+        yield
+    except Exception as error:
+        vars(error).setdefault(_BLAMED_RELATION, relation)
+        raise
+
+
+@contextmanager
 def naming_clip_in_errors(examples: Examples) -> Iterator[None]:
     """Add the clip's id to any error from the block for which a row was blamed."""
     try:
@@ -285,9 +352,11 @@ def naming_clip_in_errors(examples: Examples) -> Iterator[None]:
         row = vars(error).get(_BLAMED_ROW)
         if row is None or isinstance(error, StorageUnavailableError):
             raise
+        if relation := vars(error).get(_BLAMED_RELATION):
+            examples = examples.related(relation)
         id = examples.table.id(examples.clips.item(row))
         if isinstance(error, DataError):
-            raise UnreadableClipError(row, id, error) from None
+            raise UnreadableClipError(row, id, error, relation) from None
         if isinstance(error, FeederError):
             raise type(error)(f"Building the clip {id!r} failed: {error}") from error
         raise FeederError(f"Building the clip {id!r} failed: {error!r}") from error

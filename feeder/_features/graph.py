@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -11,7 +11,8 @@ from feeder._core.settings import digest, suggest
 from feeder._core.user_code import UserCode
 from feeder._features.audio import ClipAudio, ResampledAudio, TransformedAudio
 from feeder._features.base import Feature, LengthMatchedFeature
-from feeder._features.examples import ClipTable
+from feeder._features.examples import ClipTable, Relation
+from feeder._features.related import RelatedAudio, RelatedSettings, from_related
 from feeder._features.settings import AudioSettings, LengthMatchSettings, SourceFieldSettings
 from feeder._features.spec import FieldSpec
 from feeder._features.stored import StoredFeature
@@ -52,6 +53,7 @@ class DataSources:
     preparing: bool = False
     # A stream's corpora must hold the arrays that its fields name. The items of `infer` need not.
     has_corpora: bool = False
+    relations: Mapping[str, Relation] = field(default_factory=dict)
 
 
 class UserCodeCache:
@@ -81,9 +83,17 @@ class FeatureGraph:
         specs: Mapping[str, FieldSpec],
         transforms: tuple[Any, ...],
         resample_crops: bool,
+        related: Mapping[str, RelatedSettings],
         user_code: UserCodeCache,
         sources: DataSources,
+        relation: str | None = None,
     ) -> None:
+        """With `relation`, it is the graph of the fields that come `from` that related clip."""
+        self.related_graphs: dict[str, FeatureGraph] = {}
+        # For each entry of `related` that a transform uses, the audio that it reads.
+        self.related_audio: dict[str, Feature] = {}
+        self._related = related
+        self._relation = relation
         self.specs = {name: spec for name, spec in specs.items() if isinstance(spec, FeatureSpec)}
         self.user_code = user_code
         self.sources = sources
@@ -107,6 +117,26 @@ class FeatureGraph:
         feature = self.shared(name, lambda: self._make_feature(spec))
         path.pop()
         return feature
+
+    def related_graph(self, name: str, place: str) -> "FeatureGraph":
+        """The graph that computes fields for the related clips of this name."""
+        settings = self._related_settings(name, place)
+        if self._relation:
+            raise SettingsError(
+                f"{place} comes from `{name}`, and a field that comes from `{self._relation}` is "
+                "made from it. Give both the same `from`."
+            )
+        if name not in self.related_graphs:
+            sources, transforms, related = self.sources, self._transforms, self._related
+            if settings.corpora:  # Nothing of another corpus is stored, or changed by default.
+                relation, transforms, related = sources.relations.get(name), (), {}
+                sources = replace(sources, table=relation.table if relation else None, store=None)
+            graph = FeatureGraph(
+                self.specs, transforms, False, related, self.user_code, sources, name
+            )
+            graph.stored, graph.related_audio = self.stored, self.related_audio
+            self.related_graphs[name] = graph
+        return self.related_graphs[name]
 
     def shared(self, key: Hashable, make: Callable[[], T]) -> T:
         """What `make` returned the first time that this key was asked for."""
@@ -164,8 +194,8 @@ class FeatureGraph:
         if any(source.is_random for source in feature.walk()):
             raise SettingsError(
                 f"{spec.place} cannot be stored, since it is made from something random: an "
-                "augmentation or a function. Store that function too or give it `random = false`, "
-                "give the field `transforms` of its own, or remove `store`."
+                "augmentation, a related clip or a function. Store that function too or give it "
+                "`random = false`, give the field `transforms` of its own, or remove `store`."
             )
         if isinstance(feature, ClipAudio) and feature.resamples_slices:
             raise SettingsError(
@@ -179,7 +209,22 @@ class FeatureGraph:
         self.stored.append(stored)
         return stored
 
+    def _related_settings(self, name: str, place: str) -> RelatedSettings:
+        if name not in self._related:
+            hint = (
+                suggest(name, self._related)
+                if self._related
+                else (f'Add one to the stream, such as related.{name} = {{ same = "speaker" }}.')
+            )
+            raise SettingsError(
+                f"{place}: `from` names `{name}`, which is not in `related`. {hint}"
+            )
+        return self._related[name]
+
     def _make_feature(self, spec: FeatureSpec) -> Feature:
+        if spec.related and spec.related != self._relation:
+            feature = self.related_graph(spec.related, spec.place).feature(spec.name)
+            return from_related(feature, self.sources.relations.get(spec.related))
         feature, name = spec.make_feature(self), spec[LengthMatchSettings].length_of
         return (
             LengthMatchedFeature(feature, self.input(spec, "length_of", name)) if name else feature
@@ -206,18 +251,41 @@ class FeatureGraph:
             return ClipAudio(rate, resampler, column, self._resample_crops, self._is_exact)
         # Transforms run once, at the highest rate, so that fields of all rates get the same sound.
         transforms = [self._transform(spec, number, table) for number, table in enumerate(tables)]
+        audio = ClipAudio(self._highest_rate, resampler, column)
         transformed = self.shared(
             ("transformed", digest(column, tables)),
-            lambda: TransformedAudio(ClipAudio(self._highest_rate, resampler, column), transforms),
+            lambda: TransformedAudio(audio, transforms, self._audio_for(transforms, audio, spec)),
         )
         if rate == self._highest_rate:
             return transformed
         return ResampledAudio(transformed, rate, resampler)
 
+    def _audio_for(
+        self, transforms: list[AudioTransform], own: ClipAudio, spec: FieldSpec
+    ) -> dict[int, RelatedAudio]:
+        """The related audio of each transform that needs some, by its position."""
+        found = {}
+        for position, transform in enumerate(transforms):
+            if settings := transform.related:
+                self._related_settings(settings.related, _transform_place(spec, position))
+                audio = ClipAudio(
+                    own.sample_rate, "soxr", None, resamples_slices=True, is_exact=False
+                )
+                self.related_audio[settings.related] = audio
+                if relation := self.sources.relations.get(settings.related):
+                    found[position] = RelatedAudio(
+                        audio, relation, own if settings.reads_span else None
+                    )
+        return found
+
     def _transform(self, spec: FieldSpec, number: int, table: object) -> AudioTransform:
-        owner = spec.place if spec[AudioSettings].transforms else spec.stream_place
-        place, folder = f"{owner}, transform {number + 1}", self.user_code.folder
+        place, folder = _transform_place(spec, number), self.user_code.folder
         return self.user_code.get(lambda: AudioTransform(table, folder, place), "transform", table)
+
+
+def _transform_place(spec: FieldSpec, position: int) -> str:
+    owner = spec.place if spec[AudioSettings].transforms else spec.stream_place
+    return f"{owner}, transform {position + 1}"
 
 
 def _audio_key(spec: FieldSpec) -> str:

@@ -28,10 +28,11 @@ class FingerprintRule(NamedTuple):
     when_set: SettingsGroups = ()  # left out while all their settings have the default value
 
 
-class _KindSetting(Struct):
-    """The `kind` setting, which every field has."""
+class CommonFieldSettings(Struct, rename={"related": "from"}):
+    """The settings that every field has: its kind, and the related clip that it may come from."""
 
     kind: str
+    related: str | None = None
 
 
 class FieldSpec:
@@ -55,7 +56,8 @@ class FieldSpec:
         self.stream_place = place
         self.place = field_place(place, name)
         self.folder = folder
-        table = SettingsTable(values, self.place, _KindSetting, *self.groups)
+        table = SettingsTable(values, self.place, CommonFieldSettings, *self.groups)
+        self.related = table.read(CommonFieldSettings).related
         defaults = self._defaults(table, others)
         self._settings = {group: table.read(group, defaults) for group in self.groups}
 
@@ -92,12 +94,18 @@ class FieldSpec:
         tag, always, when_set = self.fingerprint
         settings = self._fingerprinted_settings()
         changed = (group for group in when_set if not is_default(settings[group]))
-        return (tag, *(settings[group] for group in (*always, *changed)))
+        related = [("from", self.related)] if self.related else []
+        return (tag, *(settings[group] for group in (*always, *changed)), *related)
 
     def has_estimated_length(self, specs: Mapping[str, "FieldSpec"]) -> bool:
         """Whether its lengths are unknown until a batch is built."""
         source = specs.get(self[SourceFieldSettings].of or "")
         return source is not None and source.has_estimated_length(specs)
+
+    def is_of_related_clip(self, specs: Mapping[str, "FieldSpec"]) -> bool:
+        """Whether it runs along a related clip, so that it has no part in the row's crop."""
+        source = specs.get(self[SourceFieldSettings].of or "")
+        return bool(self.related) or (source is not None and source.is_of_related_clip(specs))
 
     def validate(self) -> None:
         """Refuse settings that are each valid, but that do not work together."""

@@ -3,16 +3,19 @@
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Literal, NamedTuple
 
+import numpy as np
 from msgspec import Meta, Struct
 
 from feeder._core.arrays import Doubles, Mask, UInt64s
 from feeder._core.settings import Pair, SettingsTable, only_key
-from feeder._dsp import transforms
+from feeder._dsp import mixing, transforms
 from feeder._dsp.arrays import PackedClips, Scratch, pack_clip
 from feeder._dsp.resampling import change_speed
 from feeder._features.examples import Chunk, blaming
+from feeder._features.related import RelatedAudio
 from feeder._functions.calls import call_transform
 from feeder._functions.function import Call, UserFunction
+from feeder._sampling.rng import top_bits
 
 _Size = Annotated[int, Meta(ge=1, le=2**20)]
 _Decibels = Annotated[float, Meta(ge=-200, le=200)]
@@ -104,6 +107,42 @@ class AddNoise(_TransformSettings, frozen=True, kw_only=True):
         return [clips]
 
 
+class _RelatedTransform(_TransformSettings, frozen=True, kw_only=True, rename={"related": "from"}):
+    """The base of the transforms that use the audio of a related clip."""
+
+    reads_span: ClassVar[bool] = False  # whether it needs only as much of that as the clip lasts
+    related: str
+
+    @property
+    def is_random(self) -> bool:
+        return True
+
+
+class MixNoise(_RelatedTransform, frozen=True, kw_only=True):
+    """The transform that adds a related clip as noise, at a signal-to-noise ratio."""
+
+    reads_span = True
+    snr_db: _Decibels | Pair[_Decibels]
+
+    def combine(
+        self, clips: PackedClips, noise: PackedClips, draws: _Draws, scratch: Scratch
+    ) -> PackedClips:
+        # Noise that is too short is repeated, from a random start.
+        starts = top_bits(draws.seeds, 63) % np.maximum(noise.lengths, 1)
+        starts[noise.lengths >= clips.lengths] = 0
+        mixing.mix(clips, noise, 10 ** (-draws.sample(self.snr_db) / 20), starts)
+        return clips
+
+
+class Reverberate(_RelatedTransform, frozen=True, kw_only=True):
+    """The transform that convolves the audio with a related clip, which is a room response."""
+
+    def combine(
+        self, clips: PackedClips, responses: PackedClips, draws: _Draws, scratch: Scratch
+    ) -> PackedClips:
+        return mixing.reverberate(clips, responses, scratch)
+
+
 class UserTransform(_TransformSettings, frozen=True, kw_only=True):
     """The settings of the transform that calls a user's function on the audio."""
 
@@ -112,12 +151,15 @@ class UserTransform(_TransformSettings, frozen=True, kw_only=True):
     arguments: dict[str, Any] | None = None
 
 
-TRANSFORMS: dict[str, type[Trim | Gain | Preemphasis | ChangeSpeed | AddNoise | UserTransform]] = {
+_OwnAudioTransform = Trim | Gain | Preemphasis | ChangeSpeed | AddNoise
+TRANSFORMS: dict[str, type[_OwnAudioTransform | MixNoise | Reverberate | UserTransform]] = {
     "trim": Trim,
     "gain": Gain,
     "preemphasis": Preemphasis,
     "speed": ChangeSpeed,
     "noise": AddNoise,
+    "mix": MixNoise,
+    "reverb": Reverberate,
     "function": UserTransform,
 }
 
@@ -125,7 +167,7 @@ TRANSFORMS: dict[str, type[Trim | Gain | Preemphasis | ChangeSpeed | AddNoise | 
 class CommonTransformSettings(Struct, frozen=True, kw_only=True):
     """The settings that every transform has: its kind, and how often it is applied."""
 
-    kind: Literal["trim", "gain", "preemphasis", "speed", "noise", "function"]
+    kind: Literal["trim", "gain", "preemphasis", "speed", "noise", "mix", "reverb", "function"]
     probability: Annotated[float, Meta(ge=0, le=1)] = 1
 
 
@@ -147,6 +189,7 @@ class AudioTransform:
         self.identity = (self._common, self._operation)
         self.keeps_length = kind.keeps_length
         self.changes_speed = kind is ChangeSpeed
+        self.related = self._operation if isinstance(self._operation, _RelatedTransform) else None
         self.code = None
         if isinstance(operation := self._operation, UserTransform):
             self.code = UserFunction(operation.function, operation.arguments, folder, "function")
@@ -154,7 +197,12 @@ class AudioTransform:
         self.is_random = self._augments or self.code is not None
 
     def apply(
-        self, parts: list[PackedClips], sample_rate: int, chunk: Chunk, purpose: str
+        self,
+        parts: list[PackedClips],
+        sample_rate: int,
+        chunk: Chunk,
+        purpose: str,
+        related: RelatedAudio | None,
     ) -> list[PackedClips]:
         """Transform float32 clips. They may be changed in place."""
         examples, probability = chunk.examples, self._common.probability
@@ -168,9 +216,15 @@ class AudioTransform:
             results, parts = _select(parts, ~is_chosen), _select(parts, is_chosen)
         if isinstance(self._operation, UserTransform):
             return results + self._call_function(parts, sample_rate, seeds)
+        others = related.read(chunk) if related and parts else None
         for clips in parts:
             draws = _Draws(seeds[clips.rows], numbers[clips.rows, 1])
-            results += self._operation.apply(clips, draws, chunk.scratch)
+            if isinstance(self._operation, _RelatedTransform):
+                assert others
+                own = PackedClips(others.samples, others.spans[clips.rows - chunk.rows.start])
+                results.append(self._operation.combine(clips, own, draws, chunk.scratch))
+            else:
+                results += self._operation.apply(clips, draws, chunk.scratch)
         return results
 
     def _call_function(

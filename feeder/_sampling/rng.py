@@ -48,6 +48,8 @@ class RngPurpose:
     TRANSFORM = "transform {position}"
     MASKS = "masks of {field}"
     BATCH_FUNCTION = "batch function"
+    RELATED = "related {name}"
+    RELATED_START = "start in related {name}"
 
 
 def random_uint64s(count: int, seed: int, purpose: str, *key: int) -> UInt64s:

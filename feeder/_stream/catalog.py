@@ -18,6 +18,7 @@ from feeder._stream import saved_lists
 from feeder._stream.clip_tables import ClipTableBuilder
 from feeder._stream.filter_rules import NotPreparedError
 from feeder._stream.prefetch import PlanPrefetcher
+from feeder._stream.related import RelatedClips
 from feeder._stream.split import Split
 from feeder._stream.stream import Stream, Vocabulary
 from feeder._stream.substitutes import UnreadableClips
@@ -125,7 +126,7 @@ class StreamCatalog:
         """Update `latest` from the corpora and the table files as they are now."""
         self.scanned_at = time.time()
         configs = self.config.streams.values()
-        used = dict.fromkeys(name for config in configs for name in config.settings.corpora)
+        used = dict.fromkeys(name for config in configs for name in config.all_corpora)
         # The store must never answer for a file that was rewritten, so every file is checked in
         # the corpora that have stored features.
         to_verify = {
@@ -209,7 +210,7 @@ class StreamCatalog:
     ) -> dict[str, CorpusIndex]:
         """Return those of the snapshot's corpus indexes that the cache still has."""
         found = {}
-        for name, wanted in zip(config.settings.corpora, snapshot.corpora, strict=False):
+        for name, wanted in zip(config.all_corpora, snapshot.corpora, strict=False):
             index: CorpusIndex | None = self.indexes[name]
             if self.indexes[name].digest != wanted:
                 index = open_snapshot(self.config.corpora[name], self.config.cache, wanted)
@@ -239,7 +240,13 @@ class StreamCatalog:
         self, config: StreamConfig, tables: ClipTableBuilder, preparing: bool | None = None
     ) -> Stream:
         tokenizer = self._tokenizers.get(config.name)
-        table = tables.build(config)
+        table = tables.build(config, config.settings.corpora)
+        relations = {
+            name: RelatedClips(
+                name, config, tables.build(config, each.corpora) if each.corpora else table
+            )
+            for name, each in config.batch_spec.related.items()
+        }
         vocabulary = Vocabulary(tokenizer, table.symbols, table.speaker_names)
 
         held_out_file = self.saved_list_path(saved_lists.HELD_OUT, self.config.split)
@@ -247,10 +254,12 @@ class StreamCatalog:
         split = Split(self.config.split, held_out_file, held_out_count)
         preparing = self._preparing if preparing is None else preparing
         builder = config.batch_spec.builder(
-            DataSources(table, self.store, preparing, has_corpora=True)
+            DataSources(table, self.store, preparing, has_corpora=True, relations=relations)
         )
         unreadable_clips = self._unreadable_clips[config.name]
-        return Stream(config, table, builder, vocabulary, split, unreadable_clips, self._prefetcher)
+        return Stream(
+            config, table, relations, builder, vocabulary, split, unreadable_clips, self._prefetcher
+        )
 
 
 def _load_tokenizers(config: Config) -> dict[str, Tokenizer]:

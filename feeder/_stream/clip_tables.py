@@ -1,6 +1,6 @@
 """Chooses each stream's symbols and speakers, and builds its table of clips with them."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from pathlib import Path
@@ -8,7 +8,7 @@ from pathlib import Path
 from feeder._config.config import Config, StreamConfig
 from feeder._core.errors import SettingsError
 from feeder._corpus.index.index import CorpusIndex
-from feeder._features.kinds.tokens import SpecialIds
+from feeder._features.examples import SpecialIds
 from feeder._stream import saved_lists
 from feeder._stream.clips import StreamCorpus
 from feeder._stream.id_tables import PAD_SYMBOL, choose_symbol_table, load_table
@@ -35,11 +35,12 @@ class ClipTableBuilder:
     _tables: dict[object, KeyedStreamClipTable] = field(default_factory=dict)
     _speakers_by_source: dict[str | None, list[str]] = field(default_factory=dict)
 
-    def build(self, stream: StreamConfig) -> KeyedStreamClipTable:
-        settings, tokenizer = stream.settings, self.tokenizers.get(stream.name)
+    def build(self, stream: StreamConfig, names: Sequence[str]) -> KeyedStreamClipTable:
+        """Return the table of the corpora with these names, with the stream's symbols."""
+        tokenizer = self.tokenizers.get(stream.name)
         symbols = self._symbols(stream) if tokenizer else []
         source = _table_source("speakers", [stream, *self.config.streams.values()])
-        key = *settings.corpora, tokenizer, tuple(symbols), source
+        key = *names, tokenizer, tuple(symbols), source
         if key not in self._tables:
             speakers = self._speakers(source)
             if self.snapshot:
@@ -49,7 +50,7 @@ class ClipTableBuilder:
                 StreamCorpus(
                     name, self.indexes[name], self._tokens(stream, name) if tokenizer else None
                 )
-                for name in settings.corpora
+                for name in names
             ]
             special_ids = tokenizer.special_ids if tokenizer else SpecialIds()
             self._tables[key] = KeyedStreamClipTable(

@@ -18,7 +18,7 @@ from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.columns import name_hashes
 from feeder._corpus.index.index import CorpusIndex
 from feeder._features.base import MISSING
-from feeder._features.examples import PrecomputedArrayReader
+from feeder._features.examples import PrecomputedArrayReader, SpecialIds
 from feeder._io.failures import read_error
 from feeder._io.remote import is_url
 from feeder._io.source import ByteSource, Prefetched, open_file
@@ -53,8 +53,13 @@ class StreamClipTable:
     """
 
     def __init__(
-        self, corpora: Sequence[StreamCorpus], symbols: Sequence[str], speakers: Sequence[str]
+        self,
+        corpora: Sequence[StreamCorpus],
+        symbols: Sequence[str],
+        speakers: Sequence[str],
+        special_ids: SpecialIds | None = None,
     ) -> None:
+        self.special_ids = special_ids or SpecialIds()
         self.corpora = corpora
         self.is_remote = any(corpus.index.is_remote for corpus in corpora)
         self.symbols: Sequence[str] = symbols

@@ -24,6 +24,7 @@ from feeder._features.kinds.tokens import TextTokenIdsFeature
 from feeder._features.stored import StoredFeature
 from feeder._stream.clips import BUILT_IN_COLUMNS, UNKNOWN_ID, StreamClipTable
 from feeder._stream.lengths import FieldLengths, has_known_length
+from feeder._stream.related import RelatedClips
 
 
 class FilterRule(NamedTuple):
@@ -96,6 +97,39 @@ def utterance_rules(
             counts < utterances,
             lambda clip: f"{table.cell(clip, 'speaker')!r} has {counts[clip]}",
         )
+
+
+def related_rules(
+    table: StreamClipTable,
+    relation: RelatedClips,
+    builder: BatchBuilder,
+    served: Mask,
+    place: str,
+) -> Iterator[FilterRule]:
+    """Choose the clips that `relation` draws from, and reject those that have none to draw.
+
+    `builder` has the fields that come from the related clips.
+    """
+    name, same, pool_table = relation.name, relation.settings.same, relation.table
+    if same:
+        check_column(table, same, f"{place}, `related.{name}`")
+    allowed = np.ones(len(pool_table), bool) if relation.settings.corpora else served.copy()
+    causes = []
+    for cause, rejected, _ in _field_rules(pool_table, builder, place):
+        if count := np.count_nonzero(rejected & allowed):
+            causes.append(f"{count:,} {cause}")
+            allowed &= ~rejected
+    if served.any() and not allowed.any():
+        raise DataError(
+            f"{place}: no clip can be drawn for `related.{name}`: "
+            f"{'; '.join(causes) or 'its corpora are empty'}. Change the fields that use it, "
+            "or add clips."
+        )
+    yield FilterRule(
+        f"with no other clip {f'of the same {same} ' if same else ''}to draw as `{name}`",
+        relation.set_pool(allowed, table),
+        lambda clip: repr(table.cell(clip, same or "id")),
+    )
 
 
 def model_rules(

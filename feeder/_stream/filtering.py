@@ -2,7 +2,7 @@
 
 import hashlib
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -19,9 +19,11 @@ from feeder._stream.filter_rules import (
     budget_rules,
     clip_rules,
     model_rules,
+    related_rules,
     utterance_rules,
 )
 from feeder._stream.lengths import FieldLengths, bucket_lengths, budget_lengths
+from feeder._stream.related import RelatedClips
 from feeder._stream.split import DevSet, Split
 from feeder._stream.subset import Subset
 
@@ -66,7 +68,9 @@ class FilterResult:
 
     def counts(self, table: StreamClipTable) -> Counter[str]:
         """Count the left-out clips by cause, including those that indexing skipped."""
-        counts = Counter({group.cause: len(group.clips) for group in self.left_out})
+        counts = Counter[str]()
+        for group in self.left_out:
+            counts[group.cause] += len(group.clips)
         counts["unusable in the corpus"] = sum(len(c.index.skipped) for c in table.corpora)
         return +counts
 
@@ -84,7 +88,11 @@ class NoClipsError(DataError):
 
 
 def filter_clips(
-    table: StreamClipTable, builder: BatchBuilder, config: StreamConfig, split: Split
+    table: StreamClipTable,
+    builder: BatchBuilder,
+    config: StreamConfig,
+    split: Split,
+    relations: Mapping[str, RelatedClips],
 ) -> FilterResult:
     """Apply a stream's subset settings, rules and split. A clip is reported for its first cause."""
     if not len(table):
@@ -99,12 +107,16 @@ def filter_clips(
             applied.append(FilterRule(cause, rejected & remaining, detail))
             remaining &= ~rejected
 
+    def judge_each_clip(remaining: Mask) -> tuple[FieldLengths | None, FieldLengths | None]:
+        apply(clip_rules(table, builder, config), remaining)
+        by_bucket = bucket_lengths(config, table, builder, remaining)
+        apply(bucket_rules(table, by_bucket, config.sampling.buckets), remaining)
+        by_budget = budget_lengths(config, table, builder, remaining)
+        apply(budget_rules(table, builder, by_budget), remaining)
+        return by_bucket, by_budget
+
     remaining = subset.chosen.copy()
-    apply(clip_rules(table, builder, config), remaining)
-    by_bucket = bucket_lengths(config, table, builder, remaining)
-    apply(bucket_rules(table, by_bucket, config.sampling.buckets), remaining)
-    by_budget = budget_lengths(config, table, builder, remaining)
-    apply(budget_rules(table, builder, by_budget), remaining)
+    by_bucket, by_budget = judge_each_clip(remaining)
 
     in_split = np.ones(len(table), dtype=bool)
     dev = None
@@ -119,7 +131,18 @@ def filter_clips(
     remaining = subset.apply_limits(remaining)
     # Model rules come last, because only the clips that pass all other rules are prepared.
     apply(model_rules(builder, config, remaining.copy()), remaining)
-    if builder.stored:  # a speaker may have lost clips to those rules
+    served = remaining.copy()
+    related = [
+        rule
+        for name, own in builder.related.items()
+        for rule in related_rules(table, relations[name], own, served, config.place)
+    ]
+    # While a model's output is prepared, all those clips stay, since any of them may be drawn.
+    if related and all(each.is_read_only for each in builder.stored if each.is_model):
+        apply(related, remaining)
+        if any("related" in feature.dependencies for feature in builder.features.values()):
+            by_bucket, by_budget = judge_each_clip(remaining)  # their lengths are known only now
+    if builder.stored or related:  # a speaker may have lost clips to those rules
         apply(utterance_rules(table, remaining, utterances), remaining)
 
     left_out = [
@@ -136,9 +159,11 @@ def filter_clips(
     parts = subset.fingerprint_parts
     if by_budget and by_budget.is_measured:  # no other part says what the function returns
         parts += (hashlib.blake2b(by_budget.values[clips].astype("<i8").tobytes()).digest(),)
-    result = FilterResult(
-        clips, left_out, dev, parts, not_chosen, subset.warnings, by_bucket, by_budget
-    )
+    warnings = [
+        *subset.warnings,
+        *(w for name in builder.related for w in relations[name].warnings),
+    ]
+    result = FilterResult(clips, left_out, dev, parts, not_chosen, warnings, by_bucket, by_budget)
     if not len(clips):
         raise _no_clips_error(table, config, result, in_split)
     return result

@@ -12,10 +12,10 @@ from feeder._core.settings import suggest
 from feeder._core.stopwatch import Stopwatch
 from feeder._features.audio import ClipAudio
 from feeder._features.base import ValueField
-from feeder._features.examples import PrecomputedArrayReader
+from feeder._features.examples import PrecomputedArrayReader, SpecialIds
 from feeder._features.kinds.column import ColumnField
 from feeder._features.kinds.speaker import SpeakerField
-from feeder._features.kinds.tokens import SpecialIds
+from feeder._features.related import RelatedValueField
 from feeder._io.source import ByteSource
 from feeder._stream.clips import StreamClipTable
 from feeder._stream.tokenizer import Tokenizer
@@ -79,6 +79,8 @@ class InferClipTable:
         """Return whether the items give everything that the field is made from."""
         if isinstance(field, ColumnField):
             return field.column in self._given - {"audio"} | {"id"}
+        if isinstance(field, RelatedValueField):
+            return False
         if isinstance(field, ValueField):
             return not isinstance(field, SpeakerField) or len(self.speakers) > 0
         given = {"columns", *self._given, *(["tokens"] if "text" in self._given else [])}

@@ -17,6 +17,7 @@ from feeder._core.settings import digest, suggest
 from feeder._core.stopwatch import Stopwatch
 from feeder._features.base import MISSING, Feature
 from feeder._features.examples import Chunk, Examples, UnreadableClipError, naming_clip_in_errors
+from feeder._features.related import RelatedFeature
 from feeder._features.stored import KeyedClipTable, StoredFeature, _computation_key
 from feeder._io.cache_files import cached_arrays
 from feeder._stream.clips import StreamClipTable
@@ -84,7 +85,8 @@ def budget_lengths(
 def has_known_length(table: StreamClipTable, *features: Feature) -> Mask:
     """Mark the clips whose length in these features is certain.
 
-    Until a model's output is prepared, its length is a guess, which must not leave a clip out.
+    Until a model's output is prepared, its length is a guess, which must not leave a clip out. So
+    is that of a related clip, until the clips to draw from are known.
     """
     is_known = np.ones(len(table), dtype=bool)
     for feature in (source for top in features for source in top.walk()):
@@ -94,6 +96,8 @@ def has_known_length(table: StreamClipTable, *features: Feature) -> Mask:
             and not feature.feature.has_known_length
         ):
             is_known &= feature.lookup.present
+        elif isinstance(feature, RelatedFeature):
+            is_known &= feature.is_ready
     return is_known
 
 
@@ -105,6 +109,11 @@ def _field_lengths(
     values, is_known = builder.full_lengths(name, table), has_known_length(table, feature)
     if not specs[name].has_estimated_length(specs):
         return FieldLengths(name, values, is_known, is_measured=False)
+    if "related" in feature.dependencies:
+        raise SettingsError(
+            f"{config.place}: the length of `{name}` depends on a function and a related clip, so "
+            "it cannot be known before an epoch. Store that function, or count another field."
+        )
     assert isinstance(table, KeyedClipTable)
     is_known &= among
     clips = np.flatnonzero(is_known)

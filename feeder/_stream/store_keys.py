@@ -9,8 +9,7 @@ import numpy as np
 from feeder._core.arrays import Ints, UInt64s
 from feeder._corpus.columns import name_hashes
 from feeder._corpus.index.index import CorpusIndex
-from feeder._features.examples import Dependency
-from feeder._features.kinds.tokens import SpecialIds
+from feeder._features.examples import Dependency, SpecialIds
 from feeder._stream.clips import BUILT_IN_COLUMNS, StreamClipTable, StreamCorpus
 
 
@@ -31,9 +30,8 @@ class KeyedStreamClipTable(StreamClipTable):
         latest: Mapping[str, CorpusIndex],
         special_ids: SpecialIds,
     ) -> None:
-        super().__init__(corpora, symbols, speakers)
+        super().__init__(corpora, symbols, speakers, special_ids)
         self._latest = latest
-        self.special_ids = special_ids
 
     def keys(self, uses: Collection[Dependency]) -> UInt64s:
         """Return 128 bits for each clip, as [clips, 2], that change when any of `uses` does."""

@@ -26,9 +26,15 @@ from feeder._stream.clips import StreamClipTable
 from feeder._stream.filtering import filter_clips
 from feeder._stream.infer import InferClipTable
 from feeder._stream.prefetch import PlanPrefetcher
+from feeder._stream.related import RelatedClips
 from feeder._stream.sampler import StreamSampler
 from feeder._stream.split import Split
-from feeder._stream.substitutes import SubstitutePicker, UnreadableClips, check_still_mounted
+from feeder._stream.substitutes import (
+    SubstitutePicker,
+    UnreadableClips,
+    check_still_mounted,
+    unreadable_clip,
+)
 from feeder._stream.tokenizer import Tokenizer
 from feeder._wire.address import DataSnapshot, EpochAddress, EpochLayout, Fingerprint, StreamVersion
 from feeder._wire.frames import Frame
@@ -84,6 +90,7 @@ class Stream:
         self,
         config: StreamConfig,
         table: StreamClipTable,
+        relations: Mapping[str, RelatedClips],
         builder: BatchBuilder,
         vocabulary: Vocabulary,
         split: Split,
@@ -96,7 +103,11 @@ class Stream:
         self.unreadable_clips = unreadable_clips
         self.table = table
         self.builder = builder
-        self.filter_result = filter_clips(table, builder, config, split)
+        self.filter_result = filter_clips(table, builder, config, split, relations)
+        tables = [table, *(relation.table for relation in relations.values())]
+        # In the order of `config.all_corpora`.
+        self._corpora = list({c.name: c for each in tables for c in each.corpora}.values())
+        self._is_remote = any(each.is_remote for each in tables)
         self._clips = self.filter_result.clips
 
         seconds = table.seconds(self._clips)
@@ -154,7 +165,7 @@ class Stream:
         jobs = []
         for number, (batch_plan, filler) in enumerate(self._plan(epoch, plan, step, rank, count)):
             build = partial(self._build_with_substitutes, batch_plan, filler)
-            if self.table.is_remote:
+            if self._is_remote:
                 fetch = partial(self._prefetch, epoch, plan, step + number, rank, batch_plan)
                 build = partial(_build_after, fetch, build)
             jobs.append(BatchJob(batch_plan.nbytes, build))
@@ -213,10 +224,10 @@ class Stream:
                 batch = _build_batch(self.builder, batch_plan, repeated, stopwatch, allocate)
                 break
             except UnreadableClipError as error:
-                clip = int(batch_plan.examples.clips[error.row])
-                check_still_mounted(self.table, clip, error)
+                table, clip = unreadable_clip(batch_plan, error)
+                check_still_mounted(table, clip, error)
                 if self.config.settings.unreadable == "raise":
-                    self.unreadable_clips.add(self.table, clip, error.cause)
+                    self.unreadable_clips.add(table, clip, error.cause)
                     raise
                 picker = picker or SubstitutePicker(
                     self.table,
@@ -246,7 +257,7 @@ class Stream:
         return bool(position < len(self._clips) and self._clips[position] == clip)
 
     def _compute_version(self, split: SplitSettings) -> StreamVersion:
-        settings, corpora = self.config.settings, self.table.corpora
+        settings, corpora = self.config.settings, self._corpora
         symbols, speakers = self.vocabulary.symbols, self.vocabulary.speakers
         index_digests = tuple(corpus.index.digest for corpus in corpora)
         token_digests = [corpus.tokens and corpus.tokens.digest for corpus in corpora]

@@ -62,6 +62,13 @@ class UnreadableClips:
                     self._causes.pop(id, None)
 
 
+def unreadable_clip(plan: BatchPlan, error: UnreadableClipError) -> tuple[StreamClipTable, int]:
+    """Return the clip that has failed, which may be a row's related clip, and its table."""
+    examples = plan.examples.related(error.relation) if error.relation else plan.examples
+    assert isinstance(examples.table, StreamClipTable)
+    return examples.table, examples.clips.item(error.row)
+
+
 def check_still_mounted(table: StreamClipTable, clip: int, error: UnreadableClipError) -> None:
     """Raise if a clip's file is missing only because its whole disk is, or was a moment ago."""
     corpus = table.locate(clip)[0]
@@ -102,15 +109,20 @@ class SubstitutePicker:
         self._same_speaker = same_speaker
         self._failed: list[int] = []
         self.tries = np.zeros(len(original_plan.examples), dtype=np.int64)
+        self._redraws = self.tries.copy()
 
     def replace(self, batch_plan: BatchPlan, error: UnreadableClipError) -> BatchPlan:
-        """Return the plan with a substitute in the row that failed."""
+        """Return the plan with a substitute for the clip that failed."""
         examples, row = batch_plan.examples, error.row
         clip = int(examples.clips[row])
+        count = self._unreadable.add(*unreadable_clip(batch_plan, error), error.cause)
+        limit = np.clip(len(self._clips) * _UNREADABLE_SHARE, _LOWEST_LIMIT, _HIGHEST_LIMIT)
+        # A row keeps its own clip, unless none of the related clips that are tried can be read.
+        self._redraws[row] += error.relation is not None
+        if error.relation and count <= limit and self._redraws[row] % _MAX_TRIES_PER_ROW:
+            return self._builder.plan_batch(examples.redrawing(row), self._original_plan)
         self._failed.append(clip)
         self.tries[row] += 1
-        count = self._unreadable.add(self._table, clip, error.cause)
-        limit = np.clip(len(self._clips) * _UNREADABLE_SHARE, _LOWEST_LIMIT, _HIGHEST_LIMIT)
         choices = self._similar_clips(int(self._original_plan.examples.clips[row]))
         if count > limit or self.tries[row] > _MAX_TRIES_PER_ROW or not len(choices):
             raise DataError(

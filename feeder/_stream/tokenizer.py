@@ -21,7 +21,7 @@ from feeder._core.user_code import function_version, load_reference
 from feeder._corpus.columns import StringColumn
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.index.large_arrays import ArrayJoiner, row_blocks
-from feeder._features.kinds.tokens import SpecialIds
+from feeder._features.examples import SpecialIds
 from feeder._io.cache_files import cached_arrays
 from feeder._stream.id_tables import are_valid_strings
 from feeder._stream.tokenizer_file import TokenizerFile

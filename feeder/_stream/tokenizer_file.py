@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from pathlib import Path
 
 from feeder._core.errors import SettingsError
-from feeder._features.kinds.tokens import SpecialIds
+from feeder._features.examples import SpecialIds
 
 _FILE_NAME = "tokenizer.json"
 _MAX_IDS = 1 << 24  # The table has an entry for every id, so one wrong id could exhaust memory.

@@ -32,7 +32,7 @@ EXAMPLES = {
     "buckets.md": {"toml": 1, "sh": 1, "python": 1},
     "checking.md": {"sh": 2},
     "corpora.md": {"toml": 6, "json": 1, "python": 1},
-    "fields.md": {"toml": 3, "python": 1},
+    "fields.md": {"toml": 4, "python": 1},
     "loader.md": {"python": 3},
     "mel-presets.md": {"toml": 1},
     "multi-node.md": {"sh": 3, "python": 1},
@@ -40,6 +40,7 @@ EXAMPLES = {
     "prepared-data.md": {"python": 1},
     "recipes.md": {"toml": 10, "python": 3},
     "store.md": {"toml": 2, "sh": 2, "python": 1},
+    "tokens.md": {"toml": 2, "python": 1, "text": 1},  # in tests/frameworks/test_packing.py
     "transformers.md": {"toml": 2, "python": 3},
     # The pages in docs/trainers. `make trainers` runs them in the trainers' own code too.
     "checks.md": {"sh": 1},

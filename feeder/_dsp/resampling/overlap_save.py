@@ -86,8 +86,8 @@ def make_filter(
     `response` is the DFT of a block's outputs for an impulse at the time of the first output.
     `onset` [samples, outputs] corrects the first outputs of a clip.
     """
-    forward, bin_places = _plan_fft(shape.inputs)
-    inverse, positions = _plan_fft(shape.outputs)
+    forward, bin_places = plan_fft(shape.inputs)
+    inverse, positions = plan_fft(shape.outputs)
     gains = response * np.exp(2j * np.pi * frequencies(shape) * shape.before / shape.inputs)
     # A forward transform of the bins in reverse is the inverse transform.
     reverse = -np.arange(shape.outputs)
@@ -95,7 +95,7 @@ def make_filter(
         shape,
         forward,
         bin_places[frequencies(shape)[reverse] % shape.inputs],
-        _to_float_pairs(gains[reverse] / shape.outputs),
+        to_float_pairs(gains[reverse] / shape.outputs),
         inverse,
         positions,
         onset.shape[1],
@@ -128,17 +128,17 @@ def _fft_cost(size: int) -> int:
     return size * sum(max(radix, 8) for radix in [*_radices(size), 8, 8])
 
 
-def _plan_fft(size: int) -> tuple[FftPasses, Ints]:
+def plan_fft(size: int) -> tuple[FftPasses, Ints]:
     """Return the passes of an FFT, and the position at which they leave each result."""
     radices, twiddles, positions = _radices(size), [], np.zeros(1, np.int64)
     for radix in radices:
         span = size // radix
         turns = np.outer(np.arange(span), np.arange(1, radix)) / size
-        twiddles.append(_to_float_pairs(np.exp(-2j * np.pi * turns)))
+        twiddles.append(to_float_pairs(np.exp(-2j * np.pi * turns)))
         positions = np.add.outer(span * np.arange(radix), positions).ravel()
         size = span
     return FftPasses(np.array(radices, np.int64), np.concatenate(twiddles)), positions
 
 
-def _to_float_pairs(values: NDArray[np.complex128]) -> Floats:
+def to_float_pairs(values: NDArray[np.complex128]) -> Floats:
     return values.astype(np.complex64).ravel().view(np.float32)

@@ -46,9 +46,9 @@ def _filter_clip(
             # The last tile overlaps the one before.
             first = min(row, inputs - LANES)
             _read_tiles(segment[first:], input_hop, spectrum[first * POINT_FLOATS :])
-        _fft(spectrum, inputs, table.forward)
+        run_fft(spectrum, inputs, table.forward)
         _apply_gains(spectrum, table.sources, table.gains, points, outputs)
-        _fft(points, outputs, table.inverse)
+        run_fft(points, outputs, table.inverse)
         for row in range(0, output_hop, LANES):
             first = min(row, output_hop - LANES)
             target = out[block * output_hop + first :]
@@ -61,7 +61,7 @@ def _filter_clip(
 
 
 @native
-def _fft(points: Floats, size: int, passes: FftPasses) -> None:
+def run_fft(points: Floats, size: int, passes: FftPasses) -> None:
     span, twiddles = size, passes.twiddles
     for radix in passes.radices:
         span //= radix

@@ -1,6 +1,6 @@
 """The `tokens` kind of field."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from msgspec import Struct
@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from feeder._core.arrays import Ints
 from feeder._core.errors import SettingsError
 from feeder._features.base import Feature
-from feeder._features.examples import ClipTable, Example, Examples
+from feeder._features.examples import ClipTable, Example, Examples, SpecialIds
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.kinds.array import or_corpus_array
 from feeder._features.settings import (
@@ -27,13 +27,6 @@ class TokenSettings(Struct, frozen=True, kw_only=True):
     start: str | None = None
     end: str | None = None
     add_special_tokens: bool = True
-
-
-class SpecialIds(NamedTuple):
-    """The ids that a Hugging Face tokenizer's post-processor puts before and after each text."""
-
-    before: tuple[int, ...] = ()
-    after: tuple[int, ...] = ()
 
 
 class TokensSpec(FeatureSpec):
@@ -57,7 +50,8 @@ class TokensSpec(FeatureSpec):
             for mark in (settings.start, settings.end)
         )
         ids = or_corpus_array(graph, self, TextTokenIdsFeature(), {})
-        special: SpecialIds = getattr(graph.sources.table, "special_ids", SpecialIds())
+        table = graph.sources.table
+        special = SpecialIds() if table is None else table.special_ids
         if settings.add_special_tokens and any(special):
             if not isinstance(ids, TextTokenIdsFeature):
                 raise SettingsError(
