@@ -66,17 +66,12 @@ def probe_audio(path: str, offset: int = 0, length: int = -1) -> AudioInfo:
         return probe_source(source, offset, length)
 
 
-def stated_header(name: str, sample_rate: int, channels: int, frames: int) -> AudioHeader | None:
-    """The header of a file whose exact length a manifest states, or None if it must be probed.
-
-    Only FLAC needs no probing: it has one decoder, which compares the header at every read.
-    """
-    header = AudioHeader(SOUNDFILE, sample_rate, channels, frames)
-    try:
-        _check_limits(header)
-    except BadDataError:
-        return None
-    return header if name.lower().endswith(".flac") and min(channels, frames) > 0 else None
+def can_check_length(source: ByteSource) -> bool:
+    """Whether a read would notice a wrong length. FLAC that was written to a pipe states none."""
+    name, start = containers.identify(source)
+    if name != "flac":
+        return name == "wav"
+    return int.from_bytes(source.read(start + 21, 5), "big") % (1 << 36) > 0
 
 
 def read_audio(
@@ -98,6 +93,15 @@ def read_audio(
             f"too long to read at once: {frames * channels:,} samples, where the limit is "
             f"{MAX_SAMPLES_PER_READ:,}; cut it into shorter clips"
         )
+    if codec_id == decoder.STATED:
+        try:
+            return read_audio(
+                source, info._replace(codec=SOUNDFILE), start, frames, channel, stopwatch
+            )
+        except BadDataError:
+            return read_audio(
+                source, _probe_stated(source, info), start, frames, channel, stopwatch
+            )
     size, modified_ns = source.stamp()
     if size != indexed_size:
         raise file_changed_error(f"{size:,} bytes, not {indexed_size:,}")
@@ -151,6 +155,21 @@ def probe_source(source: ByteSource, offset: int, length: int) -> AudioInfo:
     if info.codec in pcm.FLOAT_IDS:
         pcm.check_all_finite(member, info)
     return info
+
+
+def _probe_stated(source: ByteSource, stated: AudioInfo) -> AudioInfo:
+    """Probe a file that could not be read with its manifest's header, and say how they differ."""
+
+    def describe(info: AudioInfo) -> str:
+        return f"{info.frames:,} samples at {info.sample_rate:,} Hz in {info.channels} channel(s)"
+
+    real = probe_source(source, stated.offset, stated.length)
+    if describe(real) != describe(stated):
+        raise BadDataError(
+            f"it has {describe(real)}, but was indexed from its manifest with {describe(stated)}; "
+            "`feeder check` reads every header and corrects the index"
+        )
+    return real
 
 
 def _check_limits(header: AudioHeader) -> None:

@@ -26,7 +26,10 @@ class ClipEntry(msgspec.Struct, kw_only=True):
     block: CompressedBlock | None = None
     """The compressed block that holds the audio. `member` is then a range of its positions."""
     header: AudioHeader | None = None
-    """For audio in a `Shard`'s own files: its header, as probed or from `audio.stated_header`."""
+    """For audio in a `Shard`'s own files: its header, as probed.
+
+    For a loose file: the header that its manifest states, with the codec id `STATED`.
+    """
     id: str = ""
     text: str = ""
     speaker: str = ""

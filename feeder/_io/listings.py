@@ -13,6 +13,8 @@ from feeder._io.remote import Stamp
 Listing = dict[str, Stamp | None]
 """The names in one folder. An object has its version, and a folder has None."""
 
+_PAGE_KEYS = 1000  # the most that S3 sends in one reply
+
 _listings: dict[str, Listing] = {}
 _looked_up: dict[str, Stamp | OSError] = {}
 _scans: list[None] = []  # one item for each that is running, on any thread
@@ -50,6 +52,21 @@ def list_tree(url: str) -> None:
         folder, _, name = f"{url}/{path}".rpartition("/")
         _add_folder(tree, folder).setdefault(name, stamp)
     _listings.update(tree)
+
+
+def object_pages(url: str) -> Iterator[dict[str, Stamp]]:
+    """Yields the objects in a folder by URL, and perhaps those below it. Raises `OSError`.
+
+    Each page is requested when it is needed and is not kept, so the folder may be of any size.
+    """
+    if url in _listings or hub.is_hub_url(url):
+        yield {f"{url}/{name}": stamp for name, stamp in list_folder(url).items() if stamp}
+        return
+    with remote.explain_errors(url):
+        store, prefix = remote.locate(url)
+        bucket = url.removesuffix(prefix).rstrip("/")
+        for page in store.list(prefix, chunk_size=_PAGE_KEYS):
+            yield {f"{bucket}/{meta['path']}": remote.stamp_of(meta) for meta in page}
 
 
 def listed_stamp(url: str) -> Stamp | None:

@@ -6,6 +6,13 @@ from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 
+from feeder._codecs.audio_info import (
+    MAX_CHANNELS,
+    MAX_RECORDING_SECONDS,
+    MAX_SAMPLE_RATE,
+    AudioHeader,
+)
+from feeder._codecs.decoder import STATED
 from feeder._core.errors import SettingsError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.formats.kaldi import COMMANDS_ARE_NOT_RUN
@@ -141,7 +148,7 @@ def _clip(
         raise UnusableRecordError(
             f"its audio is transformed ({min(changes)}); save it with `save_audios`"
         )
-    audio, channel = _file_and_channel(recording, supervision.get("channel"))
+    audio, channel, channel_count = _file_and_channel(recording, supervision.get("channel"))
     extras = {"gender": supervision.get("gender")} | (custom or {})
     extras |= supervision.get("custom") or {}
     text = extras.pop("normalized_text", None) or supervision.get("text")
@@ -150,7 +157,7 @@ def _clip(
         text, extras["asr_text"] = texts[0], texts[-1]
     if error := transcript_error(text):
         raise UnusableRecordError(error)
-    return ClipEntry(
+    entry = ClipEntry(
         file="",
         audio=audio,
         id=json_to_text(supervision["id"]),
@@ -162,6 +169,19 @@ def _clip(
         channel=channel,
         extras={name: json_to_text(value) for name, value in extras.items()},
     )
+    samples, rate = recording.get("num_samples"), recording.get("sampling_rate")
+    # After a `Resample`, these numbers are no longer those of the file.
+    if (
+        audio
+        and not recording.get("transforms")
+        and isinstance(samples, int)
+        and isinstance(rate, int)
+        and 0 < rate <= MAX_SAMPLE_RATE
+        and 0 < samples <= MAX_RECORDING_SECONDS * rate
+        and 0 < channel_count <= MAX_CHANNELS
+    ):
+        entry.header = AudioHeader(STATED, rate, channel_count, samples)
+    return entry
 
 
 def _seconds(value: object) -> float:
@@ -171,7 +191,10 @@ def _seconds(value: object) -> float:
     return seconds
 
 
-def _file_and_channel(recording: JsonObject, wanted: int | list[int] | None) -> tuple[str, int]:
+def _file_and_channel(
+    recording: JsonObject, wanted: int | list[int] | None
+) -> tuple[str, int, int]:
+    """Returns the file, the channel to use in it, and its number of channels."""
     channels = [wanted] if isinstance(wanted, int) else wanted or []
     for file in recording["sources"]:
         file_channels = file["channels"]
@@ -184,7 +207,7 @@ def _file_and_channel(recording: JsonObject, wanted: int | list[int] | None) -> 
                     f"its audio is of the type {file['type']}; only files are read"
                 )
             channel = -1 if takes_all else file_channels.index(channels[0])
-            return json_to_text(file["source"]), channel
+            return json_to_text(file["source"]), channel, len(file_channels)
     raise UnusableRecordError(f"no one file holds just the channels {channels}")
 
 

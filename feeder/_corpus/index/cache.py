@@ -76,6 +76,9 @@ def open_index(
     Changes are detected from manifests and folders, or with `verify` from every file. While files
     are scanned, `progress` is called in this thread with (done, total). `run_shards` indexes
     shards elsewhere than on this host. `share` stores the result where `settings.index` says.
+
+    Files in a store may take their lengths from the manifest. `verify` probes them too, but not
+    with `share`: that is `feeder index`, whose purpose is to index a large corpus quickly.
     """
     cache_folder = _cache_folder(settings, cache)
     shared = SharedIndex(settings, cache_folder.name) if settings.index else None
@@ -111,7 +114,10 @@ def open_index(
                     )
             if index is None or not (fresh and is_exact(index)):
                 run_shards = run_shards or partial(run_locally, workers)
-                index = _rebuild(corpus, cache_folder, index, workers, progress, run_shards)
+                trusts_manifest = share or not verify
+                index = _rebuild(
+                    corpus, cache_folder, index, workers, progress, run_shards, trusts_manifest
+                )
     if shared and share:
         _upload(shared, index)
     return index
@@ -227,6 +233,7 @@ def _rebuild(
     workers: int,
     progress: Progress | None,
     run_shards: ShardRunner,
+    trusts_manifest: bool,
 ) -> CorpusIndex:
     chosen = choose_format(corpus)
     if chosen.shards:
@@ -234,7 +241,7 @@ def _rebuild(
     else:
         parts = pack_entries(chosen.read(corpus), corpus)
     listing = join_parts(parts, corpus, cache_folder)
-    probes = probe_files(listing, corpus.watcher, earlier, workers, progress)
+    probes = probe_files(listing, corpus.watcher, earlier, workers, progress, trusts_manifest)
     if chosen.has_manifest and not corpus.settings.columns:
         clear_length_columns(listing, probes, corpus.settings.speaker)
     arrays, metadata = build.build_index_arrays(listing, probes, corpus.settings)

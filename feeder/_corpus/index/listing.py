@@ -47,6 +47,8 @@ class CorpusListing:
     samples: NDArray[np.int64]
     sample_rates: NDArray[np.int64]
     """This and `samples` are -1 where the corpus does not state them."""
+    channel_counts: NDArray[np.uint8]
+    """The channels of each row's audio file, or 0 where the corpus does not state them."""
     metadata: CorpusMetadata
     skipped: list[tuple[int, SkippedClip]]
     """The clips that the reader left out, each with the number of the row that follows it."""

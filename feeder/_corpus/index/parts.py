@@ -18,6 +18,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._codecs.audio_info import MAX_SAMPLE_RATE, PACKED_AUDIO_INFO, AudioHeader
+from feeder._codecs.decoder import STATED
 from feeder._core.errors import DataError
 from feeder._corpus.columns import StringColumn, StringColumnBuilder, encode, name_hashes
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
@@ -50,6 +51,7 @@ NUMBER_COLUMNS = {
     "has_file": NumberColumn(np.dtype(bool), True),
     "samples": NumberColumn(np.dtype("<i8"), -1),
     "sample_rates": NumberColumn(np.dtype("<i8"), -1),
+    "channel_counts": NumberColumn(np.dtype("u1"), 0),
     "starts": NumberColumn(np.dtype("<f8"), math.nan),
     "durations": NumberColumn(np.dtype("<f8"), math.nan),
     "blocks": NumberColumn(np.dtype(("<i8", len(_NO_BLOCK))), 0),
@@ -151,7 +153,11 @@ def _pack(
             folder + separator,
         ]
         integers.extend((entry.line, entry.channel, bool(entry.id), bool(entry.audio)))
-        integers.extend((-1 if entry.samples is None else entry.samples, entry.sample_rate or -1))
+        if (stated := entry.header) and stated.codec == STATED and is_url(path):
+            integers.extend((stated.frames, stated.sample_rate, stated.channels))
+        else:
+            samples = -1 if entry.samples is None else entry.samples
+            integers.extend((samples, entry.sample_rate or -1, 0))
         seconds.append(math.nan if entry.start is None else entry.start)
         seconds.append(math.nan if entry.duration is None else entry.duration)
         blocks.extend(entry.block or _NO_BLOCK)
@@ -169,7 +175,7 @@ def _pack(
         column.pad(rows)
         strings[EXTRA + name] = column.finish()
     numbers = (  # in the order of `NUMBER_COLUMNS`
-        *np.frombuffer(integers, np.int64).reshape(rows, 6).T,
+        *np.frombuffer(integers, np.int64).reshape(rows, 7).T,
         *np.frombuffer(seconds).reshape(rows, 2).T,
         np.frombuffer(blocks, np.int64),
         np.frombuffer(infos, np.uint8),

@@ -1,7 +1,7 @@
 """Finds the length, sample rate and channels of every entry in a corpus listing.
 
 Audio files are probed in parallel, each once. For an entry without one, the length comes from its
-arrays or from what the corpus states.
+arrays or from what the corpus states. stated_lengths.py saves most probes of files in a store.
 """
 
 from bisect import bisect_left
@@ -19,6 +19,7 @@ from feeder._codecs.audio_info import (
     TOO_LONG,
     AudioInfo,
 )
+from feeder._codecs.decoder import STATED
 from feeder._core.parallel import Progress, parallel_map
 from feeder._corpus.columns import CategoryColumn, PathColumn, StringColumn, split_paths
 from feeder._corpus.entry import FrameTiming
@@ -30,9 +31,10 @@ from feeder._corpus.index.length_columns import holds_lengths
 from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.index.parts import path_hashes
 from feeder._corpus.index.paths import FuzzyFileFinder
+from feeder._corpus.index.stated_lengths import take_stated_headers
 from feeder._io.failures import is_passing, read_error
 from feeder._io.remote import PARALLEL_REQUESTS, is_url
-from feeder._io.source import BadDataError, stat_file
+from feeder._io.source import BadDataError, Stamp, stat_file
 
 NOMINAL_TIMING = FrameTiming(16_000, 160)
 """The timing of arrays that state none, so that batches can be planned: 100 frames a second."""
@@ -64,8 +66,12 @@ def probe_files(
     earlier: CorpusIndex | None,
     workers: int,
     progress: Progress | None,
+    trusts_manifest: bool,
 ) -> ProbeResults:
-    """Probe every audio file that has no header yet, unless the `earlier` index still knows it."""
+    """Probe every audio file that has no header yet, unless the `earlier` index still knows it.
+
+    With `trusts_manifest`, a file in a store may get the header that its manifest states.
+    """
     packed = np.require(listing.audio_infos, requirements=["C", "W"])
     infos = packed.reshape(-1).view(AUDIO_INFO_DTYPE)
     files = _first_rows(listing, listing.path_hashes, infos["offset"])
@@ -73,6 +79,10 @@ def probe_files(
     rows = np.flatnonzero(is_first & listing.has_file & (infos["sample_rate"] == 0))
     is_worth_it = earlier and len(rows) > _LOOK_UP_COST * len(earlier)
     prober = _AudioProber(listing.paths, infos, watcher, earlier if is_worth_it else None)
+    if trusts_manifest and len(rows) and listing.paths.is_remote:
+        take_stated_headers(listing, infos, files, earlier)
+        codecs = infos["codec"][rows]
+        rows = rows[(codecs == b"") | ((codecs == STATED) & bool(is_worth_it))]
     if len(rows) and is_url(listing.paths[rows.item(0)]):
         workers = max(workers, PARALLEL_REQUESTS)
     for _ in parallel_map(prober.probe_row, rows.data, workers, progress):
@@ -119,7 +129,11 @@ class _AudioProber:
     def probe_row(self, row: int) -> None:
         path, at = self._paths[row], row * PACKED_AUDIO_INFO.size
         listed = AudioInfo._make(PACKED_AUDIO_INFO.unpack_from(self._infos, at))
-        found = self._probe(path, listed.offset, listed.length)
+        found: AudioInfo | str
+        if self._earlier and listed.codec == STATED:  # a probe may have corrected the manifest
+            found = self._earlier.find(path, listed.offset, listed[-2:]) or listed
+        else:
+            found = self._probe(path, listed.offset, listed.length)
         if isinstance(found, str):
             found = self._retry(row, path, listed.offset, listed.length)
         if isinstance(found, str):
@@ -162,13 +176,18 @@ class _EarlierProbes:
         self._rows = hashes.argsort()
         self._hashes = hashes[self._rows].data
 
-    def find(self, path: str, offset: int) -> AudioInfo | None:
-        """Returns None if the file is new, or has changed."""
+    def find(self, path: str, offset: int, listed: Stamp | None = None) -> AudioInfo | None:
+        """Returns None if the file is new, has changed, or was not probed.
+
+        `listed` is an object's present version, if a listing has shown it.
+        """
         at = bisect_left(self._hashes, hash((path, offset)))
         row = self._rows.item(min(at, len(self._rows) - 1))
         info = self._index.audio_info(row)
-        if (self._index.path(row), info.offset) != (path, offset):
+        if (self._index.path(row), info.offset) != (path, offset) or info.codec == STATED:
             return None
+        if listed:
+            return info if listed == (info.file_size, info.modified_ns) else None
         status = stat_file(path)
         is_same = status.stamp == (info.file_size, info.modified_ns)
         return info if is_same and status.is_older_than(self._index.metadata["settled"]) else None
