@@ -6,6 +6,7 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
+import pyarrow.parquet
 import pytest
 
 import feeder
@@ -258,3 +259,22 @@ def test_toucan_from_recordings():
     prepared = command("prepare")
     assert prepared.returncode == 0, prepared.stderr
     assert sizes(serve("IMS-Toucan", 1)) == {"train": 10}
+
+
+@pytest.mark.parametrize("heading", ["A packed language model", "Orpheus"])
+def test_token_ids_in_parquet(heading):
+    Path("tokens").mkdir()
+    table = pyarrow.table({"input_ids": [[1, 2, 3], [4, 5]]})
+    pyarrow.parquet.write_table(table, "tokens/train.parquet")
+    labels = serve(heading)["train"]["labels"]
+    assert {2, 3, 5} <= set(labels.ravel().tolist())
+
+
+def test_zipvoice():
+    write_tone(Path("a.wav"), 24_000, 200, 2)
+    write("custom_train.tsv", "one\ta b\ta.wav\n")
+    write("symbols.txt", "_\n \na\nb\n")
+    names = run(
+        "ZipVoice", batch=serve("ZipVoice")["train"], params=SimpleNamespace(feat_scale=0.1)
+    )
+    assert (names["tokens"], names["features"].shape) == ([[2, 1, 3]], (1, 188, 100))

@@ -7,6 +7,7 @@ from feeder import DataError, FeederError, SettingsError
 from feeder._core.stopwatch import Stopwatch
 from feeder._features.examples import Chunk, Examples
 from tests.support.corpora import make_corpus
+from tests.support.models import Project
 from tests.support.streams import epoch, fetch, ids
 
 FRAMES = (3, 1, 6, 4)
@@ -86,6 +87,22 @@ def test_parts_labels_and_mask_line_up(make, corpus):
         assert [feature.get(example).tolist() for example in chunk] == expected[1:]
 
 
+def test_labels_and_mask_are_padded_on_the_side_of_their_field(make, corpus):
+    fields = {"codes": HIDDEN} | sequence(1, CODES | {"labels": True}, pad_side="left") | ALIGNED
+    batch = fetch(make(corpus, fields), "c0", "c1")
+    assert batch["input_ids"][1].tolist() == [0] * 6 + [1, *interleaved(1)]
+    assert batch["labels"][1].tolist() == [-100] * 7 + interleaved(1)
+    assert batch["attention_mask"][1].tolist() == [0] * 6 + [1] * 4
+
+
+def test_sequences_are_packed(make, corpus):
+    fields = {"codes": HIDDEN} | sequence(1, 2, CODES | {"labels": True})
+    settings = {"pack_length": 50, "budget_field": "input_ids"}
+    (batch,) = epoch(make(corpus, fields | {"labels": {"kind": "labels"}}, **settings))
+    rows = [[-100, -100, *interleaved(IDS.index(id))] for id in batch.ids]
+    assert batch.values["labels"].tolist() == [[id for row in rows for id in row]]
+
+
 @pytest.mark.parametrize(
     ("marks", "expected"),
     [
@@ -158,6 +175,23 @@ def test_a_part_may_come_from_a_function(make, corpus):
     rows = [[1, *interleaved(clip)] for clip in range(4)]
     assert batch["labels"].tolist() == padded(rows, -100)
     assert batch["attention_mask"].sum(axis=1).tolist() == list(map(len, rows))
+
+
+def test_a_stored_function_gives_exact_lengths_for_a_budget(tmp_path):
+    project = Project(tmp_path, 6)
+    project.define("def codec(clip, generator): return np.ones((3, len(clip.text)), np.int16)")
+    fields = {"codes": project.function("codec", hidden=True), "text": {"kind": "column"}}
+    fields |= sequence(1, CODES, max_length=1000) | ALIGNED
+    settings = {"recipe": "tts", "batch_tokens": 1000, "budget_field": "input_ids"}
+    project.configure(train=settings | {"fields": fields})
+    with pytest.raises(FeederError, match="feeder prepare"):
+        epoch(project.stream())
+    assert project.prepare() == {"codes": (6, 0, 0)}
+    stream = project.stream()
+    assert stream.builder.features["labels"].has_known_length
+    (batch,) = epoch(stream)
+    rows = [[1, *[1001, 1201, 1401] * len(text)] for text in batch.values["text"]]
+    assert batch.values["labels"].tolist() == padded(rows, -100)
 
 
 @pytest.mark.parametrize(

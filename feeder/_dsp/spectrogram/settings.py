@@ -40,7 +40,7 @@ class SpectrumSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
     hop_length: _Size = 256
     win_length: Annotated[int, Meta(ge=2)] | None = None  # None means n_fft.
     window: Literal["hann", "hann-symmetric"] = "hann"
-    framing: Literal["same", "center", "start"] = "same"
+    framing: Literal["same", "center", "center-rounded", "start"] = "same"
     pad_mode: Literal["reflect", "constant"] = "reflect"
     silence_samples: Annotated[int, Meta(ge=0, le=10_000_000)] = 0
     drop_last_frame: bool = False
@@ -49,6 +49,8 @@ class SpectrumSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
     power_floor: _NonNegative = 0.0
     preemphasis: _Fraction = 0.0
     spectral_subtraction: _Fraction = 0.0
+    # It changes the audio's length, so `StftFeature` applies it before it calls a `Spectrogram`.
+    sample_multiple: _Size = 1
 
     def __post_init__(self) -> None:
         for name in ("hop_length", "win_length"):
@@ -61,11 +63,13 @@ class SpectrumSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown
         """The number of samples of padding before the clip."""
         if self.framing == "start":
             return 0
-        return (self.n_fft if self.framing == "center" else self.n_fft - self.hop_length) // 2
+        return (self.n_fft - self.hop_length if self.framing == "same" else self.n_fft) // 2
 
     @property
     def end_samples(self) -> int:
         """The number of samples of padding after the clip."""
+        if self.framing == "center-rounded":  # The last frame then needs half a hop of the clip.
+            return self.n_fft - self.edge_samples - (self.hop_length + 1) // 2
         return self.n_fft - 1 if self.framing == "start" else self.edge_samples
 
 

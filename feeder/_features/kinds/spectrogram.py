@@ -13,6 +13,7 @@ from feeder._dsp.arrays import PackedClips, Scratch
 from feeder._dsp.spectrogram import Energy, Spectrogram
 from feeder._dsp.spectrogram.filters import faintest_noise
 from feeder._dsp.spectrogram.settings import PRESETS, MelSettings, SpectrumSettings
+from feeder._dsp.waveform import crop_clips
 from feeder._features.base import Feature, Output, SignalFeature
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.kinds.array import or_corpus_array
@@ -104,13 +105,25 @@ class StftFeature(SignalFeature):
         self._transform = transform
 
     def frames(self, samples: Ints) -> Ints:
-        return self._transform.frames(samples)
+        return self._transform.frames(self._rounded_up(samples))
 
     def fill_rows(self, clips: PackedClips, output: Output, scratch: Scratch) -> None:
+        clips = self._lengthened(clips, scratch)
         self._transform.write_rows(clips, output[0], pad=output[1], scratch=scratch)
 
     def warm_up(self) -> None:
         self._transform.warm_up()
+
+    def _rounded_up(self, samples: Ints) -> Ints:
+        multiple = self.spectrum.sample_multiple
+        return samples if multiple == 1 else samples + -samples % multiple
+
+    def _lengthened(self, clips: PackedClips, scratch: Scratch) -> PackedClips:
+        """The clips, followed by zeros up to `sample_multiple`."""
+        if self.spectrum.sample_multiple == 1:
+            return clips
+        stops = self._rounded_up(clips.lengths)
+        return crop_clips(clips, 0 * stops, stops, False, scratch)
 
 
 class SpectrogramFeature(StftFeature):
@@ -134,7 +147,9 @@ class SpectrogramFeature(StftFeature):
         pair = self._spectrogram.paired_with(other._spectrogram)
         if pair is None:
             return None
-        return lambda clips, own, others, _: pair.write_rows(clips, own, others)
+        return lambda clips, own, others, scratch: pair.write_rows(
+            self._lengthened(clips, scratch), own, others
+        )
 
 
 def stft_input(graph: FeatureGraph, spec: FieldSpec) -> tuple[Feature, SpectrumSettings]:
