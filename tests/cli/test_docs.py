@@ -8,13 +8,14 @@ from feeder._config.recipes import RECIPES, tomllib
 from feeder._corpus.settings import CorpusSettings
 from feeder._dsp.spectrogram.settings import MelSettings, SpectrumSettings
 from feeder._features import settings, transforms
+from feeder._features.batched_call import BatchedCallSettings
 from feeder._features.kinds.sequence import PartSettings
 from feeder._features.registry import KINDS
 from feeder._sampling.settings import SamplerSettings, SplitSettings
 from tests.support.docs import PAGES, blocks
 from tests.support.processes import ROOT
 
-FIELD_BLOCKS = {block for kind in KINDS.values() for block in kind.groups}
+FIELD_BLOCKS = {block for kind in KINDS.values() for block in kind.groups} - {BatchedCallSettings}
 PROSODY_BLOCKS = {*KINDS["pitch"].groups, *KINDS["durations"].groups} - {*KINDS["mel"].groups}
 SEQUENCE_BLOCKS = {*KINDS["sequence"].groups, *KINDS["labels"].groups} - {*KINDS["mel"].groups}
 BLOCKS = {
@@ -25,6 +26,7 @@ BLOCKS = {
         *(FIELD_BLOCKS - PROSODY_BLOCKS - SEQUENCE_BLOCKS - {MelSettings, SpectrumSettings}),
     ],
     "sequences.md": [*SEQUENCE_BLOCKS, PartSettings],
+    "making-tokens.md": [BatchedCallSettings],
     "store.md": PROSODY_BLOCKS,
     "corpora.md": [CorpusSettings],
     "mel-presets.md": [MelSettings],

@@ -95,6 +95,24 @@ def test_labels_and_mask_are_padded_on_the_side_of_their_field(make, corpus):
     assert batch["attention_mask"][1].tolist() == [0] * 6 + [1] * 4
 
 
+def test_parts_and_whole_sequences_may_come_from_a_prompt(make, corpus):
+    prompt = {"from": "prompt"}
+    fields = {"codes": HIDDEN, "voice": HIDDEN | prompt | {"array": "codes"}} | ALIGNED
+    fields |= sequence(CODES | {"field": "voice"}, 1, CODES | {"labels": True})
+    fields |= {"other": sequence(1, CODES | {"labels": True}, **prompt)["input_ids"]}
+    fields |= {"other_labels": {"kind": "labels", "of": "other"}}
+    fields |= {"other_id": {"kind": "column", "column": "id"} | prompt}
+    (built,) = epoch(make(corpus, fields, related={"prompt": {"same": "speaker"}}))
+    batch = built.values
+    own, others = ([interleaved(IDS.index(i)) for i in x] for x in (built.ids, batch["other_id"]))
+    rows = [[*other, 1, *codes] for other, codes in zip(others, own, strict=True)]
+    labels = [[-100] * (len(other) + 1) + codes for other, codes in zip(others, own, strict=True)]
+    assert batch["input_ids"].tolist() == padded(rows, 0)
+    assert batch["labels"].tolist() == padded(labels, -100)
+    assert batch["attention_mask"].sum(axis=1).tolist() == list(map(len, rows))
+    assert batch["other_labels"].tolist() == padded([[-100, *other] for other in others], -100)
+
+
 def test_sequences_are_packed(make, corpus):
     fields = {"codes": HIDDEN} | sequence(1, 2, CODES | {"labels": True})
     settings = {"pack_length": 50, "budget_field": "input_ids"}
@@ -264,6 +282,7 @@ WAV = {"kind": "waveform", "sample_rate": 24_000}
         (MEL | {"crop": "frames"}, {"crop_frames": 70}),
         (MEL | {"array": "absent"}, {"crop_frames": 8}),
         (MEL, {"crop_frames": 500, "short_clips": "reflect"}),
+        (MEL | {"from": "prompt"}, {"related": {"prompt": {"same": "speaker"}}}),
         ({"kind": "tokens", "blanks": True, "pad_extra": 2}, {}),
     ],
 )

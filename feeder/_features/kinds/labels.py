@@ -58,6 +58,7 @@ class AlignedSpec(FeatureSpec):
                 f"{suggest(of, allowed)}"
             )
         self.source = others[of]
+        self.related: str | None = self.related or self.source.related
         # No setting of its own can change these, so the fields always line up.
         self._settings[PaddingSettings] = replace(self.source[PaddingSettings], pad_value=0)
         self._settings[OutputSettings] = replace(
