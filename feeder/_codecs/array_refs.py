@@ -54,6 +54,14 @@ class ArrayRef(msgspec.Struct, frozen=True, array_like=True):
     checksum: int = 0
     """Any 32 bits that depend on the values. They are part of the index's digest."""
     data: bytes = b""
+    is_attached: bool = False
+    """Whether the array only accompanies audio that is a clip without it.
+
+    Such arrays decide nothing about the clips, and are in neither the index's digest nor the
+    store's keys. So a run that does not use them is the same with them and without them.
+    """
+    problem: str = ""
+    """What is wrong with an attached array, as in "holds a null". The clip then lacks it."""
 
     @classmethod
     def inline(cls, values: NDArray[Any]) -> "ArrayRef":
@@ -63,6 +71,10 @@ class ArrayRef(msgspec.Struct, frozen=True, array_like=True):
     @property
     def itemsize(self) -> int:
         return 2 if self.dtype == BFLOAT16 else int(self.dtype[2:])
+
+    @property
+    def is_integer(self) -> bool:
+        return self.dtype[1] in "iu"
 
     @property
     def byte_strides(self) -> tuple[int, ...]:

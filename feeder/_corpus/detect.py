@@ -16,8 +16,15 @@ import msgspec
 
 from feeder._core.errors import DataError, FeederError, SettingsError, StorageUnavailableError
 from feeder._corpus.entry import ClipEntry
-from feeder._corpus.formats import FORMATS, PREPARED_FORMATS, RECORDING_FORMATS, folder, parquet
-from feeder._corpus.formats.folder import with_sidecars
+from feeder._corpus.formats import (
+    FORMATS,
+    PREPARED_FORMATS,
+    RECORDING_FORMATS,
+    arrays,
+    folder,
+    parquet,
+)
+from feeder._corpus.formats.folder import holds_codes, with_sidecars
 from feeder._corpus.formats.user import user_format
 from feeder._corpus.parsing import manifests
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
@@ -95,7 +102,8 @@ def _detect(corpus: CorpusFiles) -> CorpusFormat:
     A corpus of recordings keeps its format when prepared features are saved into its folder.
     """
     ruled_out = PREPARED_FORMATS if _has_recordings(corpus) else ()
-    return next(each for each in FORMATS if each not in ruled_out and each.recognises(corpus))
+    chosen = next(each for each in FORMATS if each not in ruled_out and each.recognises(corpus))
+    return folder.FORMAT if chosen is arrays.FORMAT and holds_codes(corpus) else chosen
 
 
 def _has_recordings(corpus: CorpusFiles) -> bool:
@@ -136,22 +144,50 @@ def _find_transcripts(
     if not files or _any_sidecar(corpus):
         return None
     clips = _clip_keys(corpus)
+    if not clips:
+        return _find_table_without_audio(corpus, files, detect)
 
     def holds_texts(file: Path) -> bool:
-        candidate = CorpusFiles(
-            msgspec.structs.replace(corpus.settings, path=str(file)), corpus.watcher
-        )
-        try:
-            entries = list(islice(_entries(candidate, detect(candidate)), _SAMPLE_ENTRIES))
-        except StorageUnavailableError:
-            raise
-        except FeederError:
+        candidate = _candidate(corpus, file)
+        if not (entries := _first_entries(candidate, detect)):
             return False
         texts = [entry.text for entry in entries if entry.text and _clip_key_of(entry) in clips]
         is_named = "text" in map(role_of, re.findall(r"\w+", candidate.opening[:200]))
         return 2 * len(texts) > len(entries) and (is_named or is_prose(texts))
 
     return manifests.only_manifest(list(filter(holds_texts, files)), top)
+
+
+def _find_table_without_audio(
+    corpus: CorpusFiles, files: list[Path], detect: Callable[[CorpusFiles], CorpusFormat]
+) -> Path | None:
+    """Finds the file of tokens or texts in a folder that has no other clips."""
+    if corpus.settings.optional or any(each.npy_by_clip for each in _walk_unwatched(corpus)):
+        return None
+
+    def holds_clips(file: Path) -> bool:
+        entries = _first_entries(_candidate(corpus, file), detect)
+        # A tokenizer's or a model's settings may have lists too, but they are a single object.
+        is_table = len(entries) > 1 or not file.name.lower().endswith(".json")
+        return is_table and any(entry.arrays or not entry.audio for entry in entries)
+
+    return manifests.only_manifest(list(filter(holds_clips, files)), next(corpus.folders()))
+
+
+def _candidate(corpus: CorpusFiles, file: Path) -> CorpusFiles:
+    return CorpusFiles(msgspec.structs.replace(corpus.settings, path=str(file)), corpus.watcher)
+
+
+def _first_entries(
+    corpus: CorpusFiles, detect: Callable[[CorpusFiles], CorpusFormat]
+) -> list[ClipEntry]:
+    """Returns none if the corpus cannot be read."""
+    try:
+        return list(islice(_entries(corpus, detect(corpus)), _SAMPLE_ENTRIES))
+    except StorageUnavailableError:
+        raise
+    except FeederError:
+        return []
 
 
 def _check_no_deeper_manifest(corpus: CorpusFiles) -> None:

@@ -25,6 +25,7 @@ from feeder._corpus.formats import (
 from feeder._corpus.formats.trainers import (
     conversion_list,
     glow_list,
+    llasa,
     patterns,
     scores,
     sovits,
@@ -42,6 +43,7 @@ PREPARED_FORMATS = (
     waveglow.FORMAT,
     scores.FORMAT,
     conversion_list.FORMAT,
+    llasa.FORMAT,
     arrays.FORMAT,
 )
 # These show that a folder has recordings, even if it has no manifest and no audio file is found.

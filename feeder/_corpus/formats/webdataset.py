@@ -9,8 +9,15 @@ from pathlib import Path
 from feeder._codecs.audio import is_audio_name
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
+from feeder._corpus.parsing.clip_arrays import (
+    FoundArray,
+    name_npy_arrays,
+    with_arrays,
+    with_time_last,
+)
 from feeder._corpus.parsing.files import CorpusFiles, Shard, sharded_format
 from feeder._corpus.parsing.guess_columns import find_flag_columns
+from feeder._corpus.parsing.json_lists import JsonLists
 from feeder._corpus.parsing.json_records import JsonObject, entry_from_json, json_to_text
 from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, parse_columns_setting, role_of
 from feeder._corpus.parsing.tar import TarMember, scan_tar
@@ -21,6 +28,9 @@ log = logging.getLogger("feeder")
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 # In a clip's metadata, these often describe the original file that the clip was cut from.
 _IGNORED_ROLES = frozenset({"audio", "id", "start", "end", "duration"})
+_REVISION = 2
+"""Part of each shard's key in the cache. The first revision read no arrays."""
+_SAMPLE_CLIPS = 200
 
 _Renames = tuple[tuple[str, str], ...]
 
@@ -48,14 +58,30 @@ def shards(corpus: CorpusFiles) -> Iterator[Shard]:
     for file in _archives(corpus):
         if file.name.lower().endswith(_COMPRESSED):
             raise DataError(f"{file} is compressed, so it cannot be read by offset. Unpack it.")
-        yield Shard((str(file),), read_shard)
+        yield Shard((str(file),), read_shard, (_REVISION,))
 
 
-def read_shard(corpus: CorpusFiles, shard: str) -> Entries:
+def read_shard(corpus: CorpusFiles, shard: str, _revision: int) -> Entries:
     _, renames = parse_columns_setting(corpus.settings.columns)
-    members, damage = scan_tar(shard, read=_holds_columns)
-    for group in _group_by_key(members):
-        yield _clip(corpus, shard, group, tuple(renames.items()))
+    members, damage = scan_tar(shard, read=_holds_columns, arrays=True)
+    groups = _group_by_key(members)
+    # In a shard without arrays, a member of an unknown kind may be audio that cannot be read.
+    has_audio = any(is_audio_name(each.name) for each in members) or not (
+        any(each.array for each in members) or all(_holds_columns(each.name) for each in members)
+    )
+    clips = [_clip(corpus, shard, each, tuple(renames.items()), has_audio) for each in groups]
+    lists = JsonLists(values for _, values in clips[:_SAMPLE_CLIPS])
+    for group, (entry, values), arrays in zip(
+        groups, clips, _npy_arrays(groups, renames), strict=True
+    ):
+        if isinstance(entry, ClipEntry):
+            arrays = lists.arrays(values) | arrays
+            if not has_audio:
+                entry.extras = {name: x for name, x in entry.extras.items() if name not in arrays}
+            entry = with_arrays(entry, arrays)
+            if isinstance(entry, SkippedClip):
+                entry = entry._replace(cause=f"{entry.cause}: {_key(group[0])}")
+        yield entry
     if damage:
         yield damage
 
@@ -94,30 +120,63 @@ def _key(member: TarMember) -> str:
     return folder + slash + name.partition(".")[0]
 
 
+def _kind(member: TarMember) -> str:
+    """What lies between the key and the suffix, such as "codes" in `a.codes.npy`."""
+    return member.name.rpartition("/")[2].partition(".")[2].rpartition(".")[0]
+
+
+def _npy_arrays(
+    groups: list[list[TarMember]], renames: dict[str, str]
+) -> list[dict[str, FoundArray]]:
+    """Returns each clip's `.npy` members. If others have one that it lacks, that is None."""
+    clips: list[dict[str, FoundArray]] = [
+        {
+            "" if is_audio_name(f".{_kind(each)}") else _kind(each): (
+                f"is unusable ({each.array})" if isinstance(each.array, str) else each.array
+            )
+            for each in group
+            if each.array
+        }
+        for group in groups
+    ]
+    name_npy_arrays(clips)
+    with_time_last(clips)
+    names = {old: renames.get(old.lower(), old) for clip in clips for old in clip}
+    return [{new: clip.get(old) for old, new in names.items() if new != IGNORED} for clip in clips]
+
+
 def _clip(
-    corpus: CorpusFiles, shard: str, members: list[TarMember], renames: _Renames
-) -> ClipEntry | SkippedClip:
+    corpus: CorpusFiles, shard: str, members: list[TarMember], renames: _Renames, has_audio: bool
+) -> tuple[ClipEntry | SkippedClip, JsonObject]:
+    """Returns the clip without its arrays, and the JSON lists among its extra columns."""
     key = _key(members[0])
     audio = [member for member in members if is_audio_name(member.name)]
-    if len(audio) != 1:
-        return SkippedClip(shard, 0, f"{len(audio)} audio files, not one, have the key {key}")
+    if has_audio and len(audio) != 1:
+        return SkippedClip(shard, 0, f"{len(audio)} audio files, not one, have the key {key}"), {}
     values: JsonObject = {}
     try:
         for member in members:
             values |= _read_columns(member, corpus.settings.encoding or "utf-8-sig")
     except (ValueError, RecursionError) as error:
-        return SkippedClip(shard, 0, f"unreadable text or JSON ({error}): {key}")
+        return SkippedClip(shard, 0, f"unreadable text or JSON ({error}): {key}"), {}
     flags = frozenset(
         find_flag_columns({name: [json_to_text(value)] for name, value in values.items()})
         if "normalized_text" in map(role_of, values)
         else ()
     )
-    schema = _schema(tuple(values), renames, flags)
-    entry = entry_from_json(schema, [shard, key, *values.values()], shard, 0)
+    schema, cells = _schema(tuple(values), renames, flags), [shard, key, *values.values()]
+    entry = entry_from_json(schema, cells, shard, 0)
     if isinstance(entry, SkippedClip):
-        return entry._replace(cause=f"{entry.cause}: {key}")
-    entry.member, entry.header = (audio[0].offset, audio[0].size), audio[0].header
-    return entry
+        return entry._replace(cause=f"{entry.cause}: {key}"), {}
+    if has_audio:
+        entry.member, entry.header = (audio[0].offset, audio[0].size), audio[0].header
+    else:
+        entry.audio = ""
+        if "duration" in values:  # it gives no sample rate, but `where` can use it
+            entry.extras["duration"] = json_to_text(values["duration"])
+    return entry, {
+        name: cells[at] for name, at in schema.extras.items() if isinstance(cells[at], list)
+    }
 
 
 @lru_cache(maxsize=64)
@@ -133,8 +192,7 @@ def _read_columns(member: TarMember, encoding: str) -> JsonObject:
         raise ValueError(f"over {MAX_LINE_CHARACTERS:,} bytes")
     text = member.data.decode(encoding)
     if member.name.lower().endswith("txt"):
-        kind = member.name.rpartition("/")[2].partition(".")[2][: -len(".txt")]
-        return {kind or "text": text}
+        return {_kind(member) or "text": text}
     record = json.loads(text)
     if not isinstance(record, dict):
         raise ValueError("not an object")

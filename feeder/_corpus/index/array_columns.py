@@ -66,6 +66,10 @@ class ArrayColumn(NamedTuple):
     """The distinct shapes, without the time axis."""
     inline: NDArray[np.uint8]
     """The values of the arrays that are stored in the index."""
+    is_attached: bool
+    """See `ArrayRef.is_attached`."""
+    problems: list[tuple[int, str]]
+    """The rows whose attached array is unusable, each with the cause."""
 
 
 class ArrayColumns(NamedTuple):
@@ -83,6 +87,8 @@ class _PackedColumn(msgspec.Struct):
     """For each clip, as int64: its row, length, checksum and shape code."""
     inner_shapes: list[tuple[int, ...]]
     inline: memoryview
+    is_attached: bool = False
+    problems: list[tuple[int, str]] = []
 
 
 class PackedArrays(msgspec.Struct):
@@ -107,9 +113,9 @@ class ArrayColumnsBuilder:
         return len(self._columns)
 
     def errors(self, refs: dict[str, ArrayRef]) -> Iterator[str]:
-        """Yield the reason for each of `refs` that could not be served."""
+        """Yield the reason for each of `refs` that could not be served, unless it is attached."""
         for name, ref in refs.items():
-            if cause := _check_reference(ref) or self._check_bounds(ref):
+            if not ref.is_attached and (cause := self._check(ref)):
                 yield f"its array `{name}` {cause}"
 
     def append(self, row: int, refs: dict[str, ArrayRef]) -> None:
@@ -117,12 +123,21 @@ class ArrayColumnsBuilder:
         for name, ref in refs.items():
             if name not in self._columns:
                 self._columns[name] = _ArrayColumnBuilder()
-            self._columns[name].append(row, ref, self._files[ref.path] if ref.path else INLINE)
+            column = self._columns[name]
+            column.is_attached |= ref.is_attached
+            if ref.is_attached and (cause := self._check(ref)):
+                cause = cause.encode(errors="backslashreplace").decode()
+                column.problems.append((row, f"its array `{name}` {cause}"))
+            else:
+                column.append(row, ref, self._files[ref.path] if ref.path else INLINE)
 
     def pack(self) -> PackedArrays:
         columns = {name: column.pack() for name, column in self._columns.items()}
         stamps = memoryview(self._stamps.tobytes())
         return PackedArrays(columns, list(map(encode, self._files)), stamps)
+
+    def _check(self, ref: ArrayRef) -> str | None:
+        return ref.problem or _check_reference(ref) or self._check_bounds(ref)
 
     def _check_bounds(self, ref: ArrayRef) -> str | None:
         """Check that the array fits in its file. A file that is new also gets its number here."""
@@ -161,6 +176,8 @@ class _ArrayColumnBuilder:
     """Collects the file location and shape of one named array, such as "mel", clip by clip."""
 
     def __init__(self) -> None:
+        self.is_attached = False
+        self.problems: list[tuple[int, str]] = []
         self._locations = bytearray()
         self._inline = bytearray()
         self._integers = array("q")
@@ -189,6 +206,8 @@ class _ArrayColumnBuilder:
             memoryview(self._integers.tobytes()),
             [tuple(map(int, shape)) for shape in self._shapes],
             memoryview(self._inline),
+            self.is_attached,
+            self.problems,
         )
 
 
@@ -222,6 +241,8 @@ class _ArrayColumnJoiner:
         self._locations = ArrayJoiner(ARRAY_LOCATION_DTYPE, folder)
         self._integers = ArrayJoiner((np.int64, 4), folder)
         self._inline = ArrayJoiner(np.uint8, folder)
+        self._is_attached = False
+        self._problems: list[tuple[int, str]] = []
         self._shapes: dict[tuple[int, ...], int] = {}
 
     def append(self, part: _PackedColumn, first_row: int, first_file: int) -> None:
@@ -237,11 +258,14 @@ class _ArrayColumnJoiner:
         self._locations.append(locations)
         self._integers.append(integers)
         self._inline.append(part.inline)
+        self._is_attached |= part.is_attached
+        self._problems += [(first_row + row, cause) for row, cause in part.problems]
 
     def finish(self) -> ArrayColumn:
         rows, lengths, checksums, codes = self._integers.finish().T
         locations, inline = self._locations.finish(), self._inline.finish()
-        return ArrayColumn(rows, locations, lengths, checksums, codes, list(self._shapes), inline)
+        shapes, attached = list(self._shapes), (self._is_attached, self._problems)
+        return ArrayColumn(rows, locations, lengths, checksums, codes, shapes, inline, *attached)
 
 
 def mismatched_shapes(arrays: ArrayColumns, keep: NDArray[np.bool_]) -> Iterator[tuple[int, str]]:
@@ -257,6 +281,25 @@ def mismatched_shapes(arrays: ArrayColumns, keep: NDArray[np.bool_]) -> Iterator
                 )
                 cause = f"its array `{name}` is [{own}], but most are [{others}]"
                 yield column.rows.item(at), cause
+
+
+def split_attached(arrays: ArrayColumns) -> tuple[ArrayColumns, ArrayColumns]:
+    """Return the arrays that make up the clips, and those that are only attached to them."""
+    own = {name: column for name, column in arrays.columns.items() if not column.is_attached}
+    attached = {name: column for name, column in arrays.columns.items() if column.is_attached}
+    return arrays._replace(columns=own), arrays._replace(columns=attached)
+
+
+def without_mismatched(arrays: ArrayColumns, keep: NDArray[np.bool_]) -> ArrayColumns:
+    """Move the arrays that differ in shape from most others to their column's `problems`."""
+    columns = {}
+    for name, column in arrays.columns.items():
+        if odd := list(mismatched_shapes(arrays._replace(columns={name: column}), keep)):
+            fits = ~np.isin(column.rows, [row for row, _ in odd])
+            per_row = {field: getattr(column, field)[fits] for field in ArrayColumn._fields[:5]}
+            column = column._replace(**per_row, problems=sorted(column.problems + odd))
+        columns[name] = column
+    return arrays._replace(columns=columns)
 
 
 def lengths_of(column: ArrayColumn, rows: int) -> NDArray[np.int64]:

@@ -13,7 +13,14 @@ from feeder._core.arrays import Arrays
 from feeder._core.errors import DataError
 from feeder._corpus.columns import StringColumn, name_hashes
 from feeder._corpus.entry import FrameTiming, SkippedClip
-from feeder._corpus.index.array_columns import lengths_of, mismatched_shapes, to_index_columns
+from feeder._corpus.index.array_columns import (
+    ArrayColumns,
+    lengths_of,
+    mismatched_shapes,
+    split_attached,
+    to_index_columns,
+    without_mismatched,
+)
 from feeder._corpus.index.large_arrays import RowSelection, find_repeats, row_blocks
 from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.index.probing import ProbeResults
@@ -27,11 +34,21 @@ MAX_OVERSHOOT_SECONDS = 0.5
 # of context. Such differences are well below this.
 MAX_MISALIGNED_FRAMES = 16
 
+_MAX_ARRAY_PROBLEMS = 1000
+# Raise the revision when the readers of these formats find more in the same files.
+_REVISION, _REVISED_FORMATS = 2, ("nemo", "folder", "webdataset", "arrays")
+
+
+def is_outdated(metadata: dict[str, Any]) -> bool:
+    """Whether an index is from a reader that passed over arrays, which it would keep hidden."""
+    return metadata["format"] in _REVISED_FORMATS and metadata.get("revision", 1) < _REVISION
+
 
 def build_index_arrays(
     listing: CorpusListing, probes: ProbeResults, settings: CorpusSettings
 ) -> tuple[Arrays, dict[str, Any]]:
     """Build the arrays of an index, and the metadata that goes with them."""
+    listing.arrays, attached = split_attached(listing.arrays)
     rows = _RowFilter(listing, probes)
     rows.drop_unreadable_audio()
     rows.drop_mismatched_shapes()
@@ -47,10 +64,12 @@ def build_index_arrays(
     rows.drop_duplicate_ids(ids, id_hashes)
     if settings.start_sample or settings.stop_sample:
         starts, frames = starts + settings.start_sample, rows.cut_clips(settings, frames)
+        attached = attached._replace(columns={})  # they state no timing, so they cannot be cut
     keep, skipped = rows.keep, rows.skipped_clips()
     if not keep.any():
         if not settings.optional:
-            raise _no_usable_clips_error(as_path(settings.path).absolute(), skipped)
+            path = as_path(settings.path).absolute()
+            raise _no_usable_clips_error(path, skipped, bool(attached.columns))
         has_audio = True  # so that no field rejects the empty corpus
 
     kept = RowSelection(keep, listing.folder)
@@ -84,12 +103,20 @@ def build_index_arrays(
     encoded = np.frombuffer(json.dumps(metadata, sort_keys=True).encode(), np.uint8)
     digest = _digest(arrays if is_default else arrays | {"facts": encoded})
 
+    attached_metadata, attached_columns, problems = _attach(attached, listing, rows)
+    metadata |= {
+        "arrays": array_metadata | attached_metadata,
+        "array_problems": problems,
+        "revision": _REVISION,
+    }
+
     # These columns do not affect batches, so they are not part of the digest.
     arrays |= {
         "id_hashes": kept.numbers(id_hashes),
         "layouts": kept.numbers(probes.audio_infos),
         **({"blocks": kept.numbers(listing.blocks)} if len(listing.blocks) else {}),
         **unhashed,
+        **attached_columns,
         **kept.categories(probes.paths.folders).to_arrays("folders"),
         **kept.strings(probes.paths.names).to_arrays("names"),
         **kept.categories(listing.manifests).to_arrays("manifests"),
@@ -99,6 +126,26 @@ def build_index_arrays(
         **StringColumn.of(each.cause for each in skipped).to_arrays("skipped.causes"),
     }
     return arrays, {"digest": digest, "extras": extras, **metadata}
+
+
+def _attach(
+    attached: ArrayColumns, listing: CorpusListing, rows: "_RowFilter"
+) -> tuple[dict[str, Any], Arrays, list[SkippedClip]]:
+    """Return the attached arrays' metadata and columns, and the first of their problems.
+
+    Each gets a digest of its own, for the fingerprints of the streams that use it.
+    """
+    attached = without_mismatched(attached, rows.keep)
+    metadata, hashed, unhashed = to_index_columns(
+        attached, listing.metadata, rows.keep, listing.folder
+    )
+    for name, own in metadata.items():
+        facts = np.frombuffer(json.dumps(own, sort_keys=True).encode(), np.uint8)
+        columns = {part: hashed[f"arrays.{name}.{part}"] for part in ("lengths", "checksums")}
+        own["digest"] = _digest(columns | {"facts": facts})
+    problems = sorted(each for column in attached.columns.values() for each in column.problems)
+    kept = [(row, cause) for row, cause in problems if rows.keep[row]][:_MAX_ARRAY_PROBLEMS]
+    return metadata, hashed | unhashed, [rows.report(row, cause) for row, cause in kept]
 
 
 class _RowFilter:
@@ -170,8 +217,10 @@ class _RowFilter:
                     self._drop(row, f"its array `{name}` does not last as its audio does: {counts}")
 
     def drop_empty_texts(self) -> None:
-        if len(self._listing.texts.data):
-            for row in self._kept_rows(np.diff(self._listing.texts.offsets) == 0):
+        is_empty, has_file = np.diff(self._listing.texts.offsets) == 0, self._listing.has_file
+        # Beside clips with audio, the rows without any are not clips, and their texts do not count.
+        if not (is_empty[has_file] if has_file.any() else is_empty).all():
+            for row in self._kept_rows(is_empty):
                 self._drop(row, "empty text" if self._line(row) else "empty text or no transcript")
 
     def resolve_spans(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -232,14 +281,22 @@ class _RowFilter:
         ]
         return [each for _, each in sorted(self._listing.skipped + dropped, key=lambda x: x[0])]
 
+    def report(self, row: int, cause: str) -> SkippedClip:
+        """Says where the row is listed, for a `cause` that does not drop it."""
+        return SkippedClip(self._file(row), self._line(row), self._with_id(row, cause))
+
     def _kept_rows(self, condition: NDArray[np.bool_]) -> list[int]:
         rows: list[int] = np.flatnonzero(condition & self.keep).tolist()
         return rows
 
     def _drop(self, row: int, cause: str) -> None:
-        in_archive = self._probes.offsets[row] > 0
-        self._causes[row] = f"{cause}: {self._listing.ids[row]}" if in_archive else cause
+        self._causes[row] = self._with_id(row, cause)
         self.keep[row] = False
+
+    def _with_id(self, row: int, cause: str) -> str:
+        is_in_tar = not self._line(row) and self._file(row).lower().endswith(".tar")
+        in_archive = is_in_tar or self._probes.offsets[row] > 0
+        return f"{cause}: {self._listing.ids[row]}" if in_archive else cause
 
     def _file(self, row: int) -> str:
         return self._listing.manifests.name_of(row) or self._probes.paths[row]
@@ -283,7 +340,7 @@ def _digest(arrays: Arrays) -> str:
     return digest.hexdigest()[:32]
 
 
-def _no_usable_clips_error(corpus: Path, skipped: list[SkippedClip]) -> DataError:
+def _no_usable_clips_error(corpus: Path, skipped: list[SkippedClip], has_arrays: bool) -> DataError:
     if not skipped:
         return DataError(f"{corpus} holds no clips. Check the corpus's `path` and `format`.")
     lines = [f"{corpus} has no usable clip. {len(skipped):,} left out, such as:"]
@@ -293,4 +350,6 @@ def _no_usable_clips_error(corpus: Path, skipped: list[SkippedClip]) -> DataErro
     ]
     if any("not found" in each.cause for each in skipped):
         lines.append("If the audio is elsewhere, set the corpus's `audio_root` to its folder.")
+        if has_arrays:
+            lines.append('To serve only the arrays, ignore the audio: columns = ["-=audio"].')
     return DataError("\n".join(lines))

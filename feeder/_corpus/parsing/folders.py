@@ -35,6 +35,27 @@ class CorpusFolder:
     def audio(self) -> list[str]:
         return [name for name in self.files if is_audio_name(name)]
 
+    @cached_property
+    def npy_by_clip(self) -> dict[str, dict[str, str]]:
+        """The `.npy` files by the stem of their clip, and then by the name of their array.
+
+        That name is "codes" for `a.codes.npy` beside `a.wav` or `a.lab`, and "" for `a.npy` and
+        `a.wav.npy`.
+        """
+        files = [name for name in sorted(self._names) if name.lower().endswith(".npy")]
+        named = (x for x in self._names if is_audio_name(x) or x.lower().endswith((".txt", ".lab")))
+        stems = set(map(stem, named)) if files else set()
+        matched = set(self.files) if self.unmatched and not self.audio else self._names
+        found: dict[str, dict[str, str]] = {}
+        for file in filter(matched.__contains__, files):
+            clip, array = stem(file), ""
+            if clip not in stems and is_audio_name(clip):
+                clip = stem(clip)
+            elif clip not in stems and stem(clip) in stems:
+                clip, _, array = clip.rpartition(".")
+            found.setdefault(clip, {}).setdefault(array, file)
+        return found
+
     def path_of(self, name: str) -> str:
         """Like `str(self.path / name)`, which is too slow to call for each clip."""
         return f"{self._prefix}{name}"

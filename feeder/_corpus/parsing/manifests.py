@@ -63,7 +63,8 @@ def text_files(folder: CorpusFolder) -> list[Path]:
     """Returns the folder's text files that are neither documentation nor named after a clip."""
     names = [name for name in folder.files if _MANIFEST_NAME.fullmatch(name)]
     if names:
-        clips = {stem(name).partition(".")[0].lower() for name in folder.audio}
+        stems = map(stem, folder.audio) if folder.audio else folder.npy_by_clip
+        clips = {each.partition(".")[0].lower() for each in stems}
         names = [name for name in names if name.partition(".")[0].lower() not in clips]
     return [folder.path / name for name in names[:_MAX_CANDIDATES]]
 

@@ -4,6 +4,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Container, Sequence
+from copy import copy
 from functools import lru_cache
 
 from feeder._core.errors import SettingsError
@@ -34,6 +35,7 @@ _MEANINGS = {
 }
 _TIME_WITH_UNIT = re.compile(r"(.+?)(?:in)?(ms|milliseconds|s|secs?|seconds)")
 _TIMES = ("start", "end", "duration")
+_AUDIO_ROLES = ("audio", *_TIMES)
 _LONGEST_TIME = 1e12  # keeps out infinity, and whatever would overflow as a sample number
 
 
@@ -49,6 +51,8 @@ class ColumnSchema:
         renames: dict[str, str] | None = None,
         flags: Container[str] = (),
     ) -> None:
+        self.has_audio = True
+        self._names = names
         self.roles: dict[str, int] = {}
         self.extras: dict[str, int] = {}
         self._units: dict[str, float] = {}
@@ -67,12 +71,22 @@ class ColumnSchema:
             else:
                 self.extras.setdefault(name, position)
 
+    def without_audio(self) -> "ColumnSchema":
+        """Returns a schema for rows that have no audio. Paths and times are then extra columns."""
+        schema = copy(self)
+        schema.has_audio = False
+        schema.roles = {role: at for role, at in self.roles.items() if role not in _AUDIO_ROLES}
+        moved = (at for role, at in self.roles.items() if role in _AUDIO_ROLES)
+        schema.extras = {self._names[at]: at for at in moved} | self.extras
+        return schema
+
     def entry(self, cells: Sequence[str], file: str, line: int) -> ClipEntry | SkippedClip:
         values = {role: cells[position].strip() for role, position in self.roles.items()}
         get = values.get
-        audio = get("audio", get("id"))
-        if not audio:
-            return SkippedClip(file, line, "no audio path")
+        audio = get("audio", get("id", "")) if self.has_audio else ""
+        if self.has_audio and not audio:
+            cause = "no audio path" if values else "no audio path, text or list of numbers"
+            return SkippedClip(file, line, cause)
         entry = ClipEntry(
             file=file,
             line=line,

@@ -10,7 +10,9 @@ from feeder._core.errors import DataError, SettingsError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.parsing import cells, guess_columns
 from feeder._corpus.parsing.cells import Line, TableRow
+from feeder._corpus.parsing.clip_arrays import with_arrays
 from feeder._corpus.parsing.files import CorpusFiles
+from feeder._corpus.parsing.listed_audio import names_audio, row_id
 from feeder._corpus.parsing.manifests import AUDIO_SUFFIX
 from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, parse_columns_setting, role_of
 from feeder._io.urls import is_dir, join
@@ -19,6 +21,7 @@ _SAMPLE_LINES = 1000
 _MAX_TITLE_LINES = 30
 _NAMES_AUDIO = re.compile(AUDIO_SUFFIX)
 _PATH_AND_SAMPLES = re.compile(rf"{AUDIO_SUFFIX}\t\d{{3,}}$")
+_TEXT_ROLES = frozenset({"text", "normalized_text"})
 _EXAMPLE = 'such as columns = ["audio", "speaker", "text"]'
 
 
@@ -37,6 +40,8 @@ class DelimitedFile:
         self.header: list[str] = []
         self.delimiter = cells.guess_delimiter(text for _, text in opening)
         self._find_header(opening)
+        if not (self.header or self._names):
+            self._find_text_header(opening)
         self._root = self._find_root(opening)
         self._quotes = cells.uses_quotes(self._lines(), self.delimiter)
         self.sample = [row.cells for row in islice(self._rows(), _SAMPLE_LINES)]
@@ -64,6 +69,8 @@ class DelimitedFile:
         schema = ColumnSchema(
             names, self._renames, () if self._names else guess_columns.find_flag_columns(named)
         )
+        if self.header and not self._names and not self._has_audio(schema):
+            schema = schema.without_audio()
         roles = schema.roles
         needed = 1 + max(
             position for role, position in roles.items() if not _is_optional(role, roles)
@@ -71,7 +78,7 @@ class DelimitedFile:
         ends_with_text = roles.get("text") == width - 1
         file = str(self._file)
         root = self._usable_root()
-        for line, row, quoted, unclosed in self._rows():
+        for number, (line, row, quoted, unclosed) in enumerate(self._rows()):
             overflows = roles.get("text") not in quoted and self._text_overflows(row, width, roles)
             while len(row) > width and not row[-1].strip():
                 row.pop()
@@ -90,7 +97,18 @@ class DelimitedFile:
                 entry = schema.entry(row + [""] * (width - len(row)), file, line)
                 if root and isinstance(entry, ClipEntry):
                     entry.id, entry.audio = entry.audio, str(root / entry.audio)
+                if not schema.has_audio and isinstance(entry, ClipEntry):
+                    entry.id = entry.id or row_id(file, number)
+                    entry = with_arrays(entry, {})
                 yield entry
+
+    def _has_audio(self, schema: ColumnSchema) -> bool:
+        """A table with texts has none, unless it lists audio or its ids are those of files."""
+        roles = schema.roles
+        if "audio" in roles or not roles.keys() & _TEXT_ROLES:
+            return True
+        columns = self._columns(len(self.header))
+        return "id" in roles and names_audio(self._corpus, self._file, columns[roles["id"]])
 
     def _text_overflows(self, row: Sequence[str], width: int, roles: dict[str, int]) -> bool:
         """Tells whether an unquoted delimiter split the text, so the next cell continues it."""
@@ -141,7 +159,7 @@ class DelimitedFile:
             and (position := guess_columns.find_audio_column(columns)) is not None
         ):
             names[position] = "audio"
-        elif not {"audio", "id"} & roles.keys():
+        elif not {"audio", "id", *_TEXT_ROLES} & roles.keys():
             raise DataError(f"No column of {self._file} names audio. Name them, {_EXAMPLE}.")
         if not self._renames:
             guess_columns.check_text_is_named(dict(zip(names, columns, strict=True)), self._file)
@@ -169,6 +187,23 @@ class DelimitedFile:
                     header = number, names, delimiter
         if most:
             self._header_line, self.header, self.delimiter = header
+
+    def _find_text_header(self, opening: Sequence[Line]) -> None:
+        """Finds the header of a table that has texts, but neither audio nor ids."""
+        if 2 * sum(bool(_NAMES_AUDIO.search(text)) for _, text in opening) >= len(opening):
+            return
+        for number, text in opening[:_MAX_TITLE_LINES]:
+            delimiter = max(cells.DELIMITERS, key=text.count)
+            delimiter = delimiter if delimiter in text else cells.NO_DELIMITER
+            (row,) = cells.split_rows([(number, text)], delimiter, quotes=True)
+            names = [cell.strip().lstrip("# ") for cell in row.cells]
+            if ColumnSchema(names, self._renames).roles.keys() & _TEXT_ROLES:
+                # In a list without a header, a clip's text may be a word such as "sentence".
+                first_cells = [line.partition(delimiter)[0].strip('" ') for _, line in opening]
+                is_first = number == opening[0][0] or role_of(names[0])
+                if is_first and not names_audio(self._corpus, self._file, first_cells):
+                    self._header_line, self.header, self.delimiter = number, names, delimiter
+                return
 
     def _find_root(self, opening: Sequence[Line]) -> Path | None:
         """Finds the folder on the first line of a fairseq list, above paths and sample counts."""

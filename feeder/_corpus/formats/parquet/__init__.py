@@ -10,21 +10,18 @@ This module finds the files and their splits. The others need pyarrow, and only 
 """
 
 import json
-import logging
 import re
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from importlib.util import find_spec
 from pathlib import Path
 
-from feeder._core.errors import DataError, SettingsError
+from feeder._core.errors import DataError
 from feeder._corpus.entry import Entries
 from feeder._corpus.parsing.files import CorpusFiles, Shard, sharded_format
 from feeder._corpus.parsing.folders import CorpusFolder, stem
 from feeder._corpus.parsing.manifests import USUAL_NAMES, try_read_opening
+from feeder._corpus.parsing.splits import HELD_OUT, TRAINING, choose_splits
 from feeder._io.compressed import INSTALL_HINT
-
-log = logging.getLogger("feeder")
 
 # CosyVoice's Parquet files are named like tar files. `datasets` keeps its own results in cache-*.
 _TABLE = re.compile(r"(?i)(?!cache-).*\.(parquet|arrow|feather)|parquet_\d+\.tar")
@@ -32,10 +29,6 @@ _USUAL_TABLE = re.compile(r"raw\.arrow|metadata\.parquet|parquet_\d+\.tar|.*-\d+
 _OTHER_DATA = (".npy", ".npz", ".pt", ".pickle", ".pkl", ".tfrecord", ".tfrecords")
 _OTHER_MANIFESTS = (*USUAL_NAMES, "wav.scp")
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+.*|[-_]\d{4,}$")
-_TRAINING = re.compile(r"(?i)(?<![a-z])train(ing)?(?![a-z])")
-_HELD_OUT = re.compile(
-    r"(?i)(?<![a-z])(dev(el(opment)?)?|val(id(ation)?)?|test(ing)?|eval(uation)?)(set)?(?![a-z])"
-)
 _MAX_ANCESTORS = 4
 
 
@@ -67,7 +60,7 @@ def shards(corpus: CorpusFiles) -> list[Shard]:
     if not find_spec("pyarrow"):
         raise DataError(f"{corpus.path} is Parquet or Arrow, which {INSTALL_HINT}")
     found = [(path, parts, _split_of(parts)) for path, parts in _tables(corpus)]
-    chosen = _choose_splits(corpus, sorted({split for *_, split in found}))
+    chosen = choose_splits(corpus, sorted({split for *_, split in found}))
     return [
         Shard((str(path),), read_shard, (stem("/".join(parts)), split))
         for path, parts, split in found
@@ -138,42 +131,13 @@ def _split_of(parts: Sequence[str]) -> str:
     *folders, file = parts
     own = _SHARD_NUMBER.sub("", stem(file))
     # Uploads often have one folder for each real split, and call the files in all of them "train".
-    for pattern in (_HELD_OUT, _TRAINING):
+    for pattern in (HELD_OUT, TRAINING):
         for name in (own, *reversed(folders)):
             if pattern.search(name):
                 return name
     if own == "data" and file.endswith(".arrow"):
         return folders[-1] if folders else ""
     return own if "-of-" in file else ""
-
-
-def _choose_splits(corpus: CorpusFiles, found: list[str]) -> list[str]:
-    wanted = corpus.settings.split
-    names = ", ".join(filter(None, found)) or "none"
-    if wanted:
-        patterns = [wanted] if isinstance(wanted, str) else wanted
-        for pattern in patterns:
-            if not any(fnmatchcase(name, pattern) for name in found):
-                raise SettingsError(
-                    f'{corpus.path} has no split "{pattern}". It has: {names}. '
-                    "Correct the corpus's `split`."
-                )
-        return [name for name in found if any(fnmatchcase(name, each) for each in patterns)]
-    if len(found) <= 1:
-        return found
-    chosen = [name for name in found if not _HELD_OUT.search(name)]
-    chosen = list(filter(_TRAINING.search, chosen)) or chosen
-    if not chosen:
-        raise DataError(
-            f"{corpus.path} has no split for training, only {names}. Choose with the corpus's "
-            f'`split`, as in split = "{found[0]}".'
-        )
-    if others := [name or "files without a split" for name in found if name not in chosen]:
-        log.warning(
-            "Using %s of %s, and not %s. The corpus's `split` (or --split) chooses others.",
-            *(", ".join(filter(None, chosen)) or "the other files", corpus.path, ", ".join(others)),
-        )
-    return chosen
 
 
 FORMAT = sharded_format("parquet", recognises, shards, ("columns", "audio_root", "split"))

@@ -8,6 +8,7 @@ import pyarrow as pa
 from numpy.typing import NDArray
 
 from feeder._codecs.array_refs import ArrayRef
+from feeder._corpus.parsing.clip_arrays import is_time_first
 
 
 def is_array(kind: Any) -> bool:
@@ -26,10 +27,9 @@ class ListReader:
         self._empty_shape: tuple[int, ...] = (0,)
         if _is_list(sample.type.value_type):
             counts, lists = _unnest(sample)
-            outer, inner = (np.unique(each[each > 0]) for each in (counts, _unnest(lists)[0]))
-            # If neither varies, the longer one is time.
-            self._is_time_first = (len(outer), outer.sum()) >= (len(inner), inner.sum())
-            sizes = inner if self._is_time_first else outer
+            widths, _ = _unnest(lists)
+            self._is_time_first = is_time_first(counts, widths)
+            sizes = widths if self._is_time_first else counts
             self._empty_shape = (int(sizes.max(initial=0)), 0)
 
     def refs(self, column: Any) -> list[ArrayRef | str | None]:

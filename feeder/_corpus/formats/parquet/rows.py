@@ -17,6 +17,7 @@ from feeder._corpus.formats.parquet import lists
 from feeder._corpus.formats.parquet.cells import Cell
 from feeder._corpus.formats.parquet.files import Batch, flatten, open_table
 from feeder._corpus.parsing import guess_columns
+from feeder._corpus.parsing.clip_arrays import NOMINAL_HOP
 from feeder._corpus.parsing.folders import stem
 from feeder._corpus.parsing.json_records import entry_from_json, json_to_text
 from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, parse_columns_setting, role_of
@@ -29,7 +30,6 @@ _ID_NAMES = ("utt", "__key__")
 # Beside a cell of audio, these describe the recording that it was cut from.
 _SOURCE_ROLES = ("audio", "start", "end", "duration")
 _SAMPLE_ROWS = 200
-_NOMINAL_HOP = 160
 
 
 def read_rows(settings: CorpusSettings, path: str, name: str, split: str) -> Entries:
@@ -255,7 +255,7 @@ class _RowReader:
         if not self._has_audio:
             entry.audio = ""
             if not self._layout.arrays:  # A text's characters count like an array's frames.
-                entry.samples = _NOMINAL_HOP * len(entry.text)
+                entry.samples = NOMINAL_HOP * len(entry.text)
         if cell is None:
             return entry
         if isinstance(cell.header, str):
