@@ -88,9 +88,16 @@ def print_result(result: "BenchResult") -> None:
     def row(name: str, cell: Callable[["TrialResult"], str]) -> list[str]:
         return [name, *map(cell, trials)]
 
+    sizes, speeds = [], []
+    if result.audio_seconds:
+        sizes.append(format_duration(result.audio_seconds))
+        speeds.append(row("Audio s/s", lambda x: _format_number(x.audio_seconds_per_second)))
+    if unit := result.token_unit:
+        sizes.append(f"{result.tokens:,} {unit}")
+        speeds.append(row(f"{unit.capitalize()}/s", lambda x: f"{x.tokens_per_second:,.0f}"))
     print_line(
         f"Stream `{result.stream}`: {format_count(result.clips, 'clip')}, "
-        f"{format_duration(result.audio_seconds)}, "
+        f"{', '.join(sizes)}, "
         f"{_format_number(result.mb_per_batch)} MB a batch, "
         f"on {format_count(result.cores, 'core')}"
     )
@@ -99,7 +106,7 @@ def print_result(result: "BenchResult") -> None:
         row("", lambda trial: format_count(trial.workers, "worker")),
         row("", _transport_name),
         row("Batches/s", lambda trial: _format_number(trial.batches_per_second)),
-        row("Audio s/s", lambda trial: _format_number(trial.audio_seconds_per_second)),
+        *speeds,
         row("MB/s", lambda trial: _format_number(trial.mb_per_second)),
         row("Workers busy", lambda trial: f"{trial.worker_load:.0%}"),
         row("Clips on their first read", lambda trial: f"{trial.first_reads:.0%}"),

@@ -35,7 +35,7 @@ from feeder._core.errors import DataError, SettingsError
 if TYPE_CHECKING:
     from feeder._corpus.entry import SkippedClip
     from feeder._tools.check.findings import Finding
-    from feeder._tools.check.report import ArrayReport, CheckReport, StreamReport
+    from feeder._tools.check.report import ArrayReport, CheckReport, StreamReport, TokenReport
     from feeder._tools.check.scan import ConfigScan
 
 _BAR_COLUMNS = 40
@@ -152,7 +152,9 @@ def _print_report(scan: "ConfigScan", report: "CheckReport", with_items: bool) -
     from feeder._tools.check.report import clip_reports
 
     for clip in clip_reports(scan) if with_items else ():
-        print_line(f"{clip.id}  {clip.seconds:.2f} s  {clip.speaker or '-'}  {clip.text}".rstrip())
+        unit = report.tokens.unit if report.tokens else ""
+        length = f"{clip.seconds:.2f} s" if clip.seconds else f"{clip.tokens:,} {unit}"
+        print_line(f"{clip.id}  {length}  {clip.speaker or '-'}  {clip.text}".rstrip())
     for line in _report_lines(report, scan.skipped, None if with_items else MAX_EXAMPLES):
         print_line(line)
 
@@ -163,7 +165,7 @@ def _report_lines(
     """`limit` is the most examples that each list shows."""
     from feeder._tools.check.report import FailedStreamReport, general_cause
 
-    yield from _overview_lines(report)
+    yield from _overview_lines(report, limit)
     if report.similar_speakers:
         yield from ("", "Speakers that are spelt almost alike, and get an id each")
         groups = [", ".join(map(ascii, names)) for names in report.similar_speakers]
@@ -196,21 +198,23 @@ def _report_lines(
     yield from (f"Warning: {warning}" for warning in report.warnings)
 
 
-def _overview_lines(report: "CheckReport") -> Iterator[str]:
-    from feeder._tools.corpus_options import NOMINAL_NOTE, unread_files_note
+def _overview_lines(report: "CheckReport", limit: int | None) -> Iterator[str]:
+    from feeder._tools.corpus_options import unread_files_note
 
     for name, corpus in report.corpora.items():
-        size = f"{format_count(corpus.clips, 'clip')}, {format_duration(corpus.hours * 3600)}"
+        size = _format_size(corpus.clips, corpus.hours, corpus.tokens)
         path = corpus.manifest or corpus.path
         yield f'Corpus `{name}`: {path}, read as "{corpus.format}": {size}'
         if corpus.passed_over:
             yield f"  {unread_files_note(corpus.passed_over)}"
         for key, array in corpus.arrays.items():
             yield f"  Array `{key}`: {_format_array(array, corpus.clips)}"
+        problems = [f"{_format_place(x.file, x.line)}: {x.cause}" for x in corpus.array_problems]
+        yield from _shortened(problems, limit, "    ")
         if not corpus.has_audio:
-            yield f"  {NOMINAL_NOTE if corpus.nominal_lengths else 'It has no audio.'}"
+            yield f"  It has no audio{', and states no timing' * corpus.nominal_lengths}."
     yield ""
-    yield f"Usable:    {format_count(report.clips, 'clip')}, {format_duration(report.hours * 3600)}"
+    yield f"Usable:    {_format_size(report.clips, report.hours, report.tokens)}"
     if not report.clips:
         return
     speakers = f"{len(report.speakers):,}: {_format_clip_counts(report.speakers)}"
@@ -220,11 +224,22 @@ def _overview_lines(report: "CheckReport") -> Iterator[str]:
     )
     yield f"Rates:     {rates or 'none stated'}"
     yield "Lengths:"
-    tallest = max(bar.clips for bar in report.lengths)
-    for bar in report.lengths:
-        hashes = "#" * -(-bar.clips * _BAR_COLUMNS // tallest)
-        lengths = f"{bar.from_seconds:g} to {bar.to_seconds:g} s"
-        yield f"  {lengths:>16} {bar.clips:>9,}  {hashes}".rstrip()
+    unit = report.tokens.unit if report.tokens else ""
+    bars = {f"{x.from_seconds:g} to {x.to_seconds:g} s": x.clips for x in report.lengths}
+    bars |= {f"{x.from_tokens:,} to {x.to_tokens:,} {unit}": x.clips for x in report.token_lengths}
+    tallest, width = max(bars.values()), max(16, *map(len, bars))
+    for lengths, clips in bars.items():
+        hashes = "#" * -(-clips * _BAR_COLUMNS // tallest)
+        yield f"  {lengths:>{width}} {clips:>9,}  {hashes}".rstrip()
+
+
+def _format_size(clips: int, hours: float, tokens: "TokenReport | None") -> str:
+    sizes = [format_count(clips, "clip")]
+    if hours or not tokens:
+        sizes.append(format_duration(hours * 3600))
+    if tokens:
+        sizes.append(f"{tokens.count:,} {tokens.unit} in `{tokens.counted_in}`")
+    return ", ".join(sizes)
 
 
 def _format_array(array: "ArrayReport", clips: int) -> str:
@@ -238,18 +253,23 @@ def _format_array(array: "ArrayReport", clips: int) -> str:
 
 def _stream_lines(name: str, stream: "StreamReport", world_size: int) -> Iterator[str]:
     batch = stream.largest_batch
-    duration = format_duration(stream.hours * 3600)
-    yield f"Stream `{name}`: {format_count(stream.clips, 'clip')}, {duration}"
+    yield f"Stream `{name}`: {_format_size(stream.clips, stream.hours, stream.tokens)}"
+    padding = f"with {stream.padding:.1%} padding"
+    if stream.fill is not None:
+        padding = f"in packed rows that are {stream.fill:.1%} full"
     yield (
         f"  {format_count(stream.steps, 'step')} an epoch on {format_count(world_size, 'rank')}, "
-        f"with {stream.padding:.1%} padding"
+        f"{padding}"
     )
     if stream.filler_rows:
-        filler = format_count(stream.filler_rows, "row")
+        filler = format_count(stream.filler_rows, "row" if stream.fill is None else "example")
         yield f"  {filler} of filler, so that every rank has a batch"
+    size = f"{batch.padded_seconds:,.1f} s"
+    if stream.tokens:
+        size = f"{batch.padded_tokens:,} {stream.tokens.unit}"
     yield (
         f"  Largest batch: {format_count(batch.rows, 'row')}, "
-        f"{batch.padded_seconds:,.1f} s padded, "
+        f"{size} padded, "
         f"{batch.bytes / 2**20:,.1f} MB (step {batch.step}, rank {batch.rank})"
     )
     for field, feature in (stream.features or {}).items():

@@ -31,6 +31,7 @@ def init(
     """Write config.toml and the symbol and speaker tables for a corpus, in the current folder."""
     from feeder._tools.corpus_options import corpus_settings, expand_user
     from feeder._tools.init.project import init_project
+    from feeder._tools.lengths import corpus_tokens
 
     if is_config(Path(path)):
         raise SettingsError(
@@ -41,12 +42,14 @@ def init(
     result = init_project(settings, Path.cwd(), segment, relative, progress_bar)
 
     index = result.index
-    seconds = float(index.seconds.sum())
+    size = format_duration(float(index.seconds.sum()))
+    if index.has_nominal_lengths and (tokens := corpus_tokens(index)):
+        size = f"{tokens.values.sum():,} {tokens.unit}"
     named = sum(map(bool, index.speakers.names))
     speakers = format_count(named, "speaker") if named else "no speaker names"
     print_line(
         f'Read {index.manifest or path} as "{index.format}": {format_count(len(index), "clip")}, '
-        f"{format_duration(seconds)}, {speakers}."
+        f"{size}, {speakers}."
     )
     if index.skipped:
         clips = format_count(len(index.skipped), "more clip")
@@ -59,7 +62,8 @@ def init(
     print_line("")
     print_line("Next:")
     print_line("  feeder check                      # what is served, and what is left out")
-    print_line("  feeder show                       # a batch to look at and listen to")
+    listen = " and listen to" * index.has_audio
+    print_line(f"  feeder show                       # a batch to look at{listen}")
     print_line(
         '  Loader("config.toml", "train")    # in your trainer, after `from feeder import Loader`'
     )

@@ -50,7 +50,7 @@ def show(
     output.write_bytes(page.encode())
 
     rows = preview.batch.ids
-    print_line(f"Stream `{opened.config.name}`, {preview.title}: {format_count(len(rows), 'row')}")
+    print_line(f"Stream `{opened.config.name}`, {preview.title}: {preview.describe_rows()}")
     cells = (
         (id, preview.cell(row, "speaker"), preview.cell(row, "text")) for row, id in enumerate(rows)
     )

@@ -19,8 +19,6 @@ from feeder._stream.catalog import ProgressDisplay
 
 _SETTING = re.compile(r"`(format|columns|encoding|audio_root|split)`|(format|columns) = ")
 
-NOMINAL_NOTE = "It states no timing, so its seconds are nominal: 100 frames count as one."
-
 
 def expand_user(path: Path) -> Path:
     """Expands `~`. Unlike `Path.expanduser`, it leaves `~data` alone if there is no such user."""

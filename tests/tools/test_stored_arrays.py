@@ -37,14 +37,14 @@ def test_deep_reads_every_array(feeder, mels):
 def test_check_lists_the_arrays_and_makes_up_no_rate(feeder, mels):
     text, report = feeder("check", mels).out, feeder("check", mels, "--json").json
     assert "Array `mel`: float32 [3, 20 to 31]\n" in text
-    assert ("nominal" in text, "Hz" in text, report["sample_rates"]) == (True, False, {})
+    assert ("no timing" in text, "Hz" in text, report["sample_rates"]) == (True, False, {})
 
     members = dict(np.load(mels / "03.npz")) | {"codes": np.arange(4, dtype=np.int16)}
     np.savez(mels / "03", **members, sample_rate=8000, hop_length=80)
     text, report = feeder("check", mels).out, feeder("check", mels, "--json").json
     assert "Array `mel`: float32 [3, 20 to 31], hop 80 at 8000 Hz\n" in text
     assert "Array `codes`: int16 [4], in only 1 clip\n" in text
-    assert ("nominal" in text, report["sample_rates"]) == (False, {"8000": 12})
+    assert ("no timing" in text, report["sample_rates"]) == (False, {"8000": 12})
     assert report["corpora"]["mels"]["arrays"]["mel"]["inner_shape"] == [3]
 
 
@@ -67,7 +67,7 @@ def test_init_takes_the_recipe_of_the_format_if_it_can(feeder, here, mels, monke
     result = feeder("init", mels)
     assert (result.code, "needs more" in result.out) == (0, not fits), result.err
     config = (here / "config.toml").read_text()
-    assert ('recipe = "own.toml"' in config, "batch_seconds" in config) == (fits, not fits)
+    assert ('recipe = "own.toml"' in config, "batch_tokens" in config) == (fits, not fits)
 
 
 @pytest.mark.parametrize("held_out", [2, 0])

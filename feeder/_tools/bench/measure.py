@@ -3,6 +3,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 from msgspec import Struct
 
 from feeder._config.config import Config
@@ -10,6 +11,7 @@ from feeder._core.cores import usable_cores
 from feeder._stream.catalog import ProgressDisplay
 from feeder._tools.bench.daemon import start_trial_daemon
 from feeder._tools.bench.trial import MEGABYTE, BatchSequence, TrialResult, run_trial
+from feeder._tools.lengths import known_seconds
 from feeder._tools.stream_option import open_stream
 
 
@@ -29,6 +31,8 @@ class BenchResult(Struct, frozen=True, kw_only=True):
     epochs_read: float
     stored: dict[str, float]  # stored field -> share of the clips that the store had at the start
     trials: list[TrialResult]
+    tokens: int | None = None
+    token_unit: str | None = None  # "tokens", "frames" or "characters"
 
 
 def measure_stream(
@@ -65,11 +69,12 @@ def measure_stream(
     if trials[-1].transport == "memory":
         trials.append(run(config.workers, shared_memory=False))
 
+    seconds_of_clips = np.concatenate([known_seconds(c.index) for c in stream.table.corpora])
     megabytes = sum(trial.mb_per_second * trial.seconds for trial in trials)
     return BenchResult(
         stream=stream.config.name,
         clips=len(clips),
-        audio_seconds=stream.total_seconds,
+        audio_seconds=float(seconds_of_clips[clips].sum()),
         cores=usable_cores(),
         host_load=load,
         mb_per_batch=megabytes / sum(trial.batches for trial in trials),
@@ -77,4 +82,6 @@ def measure_stream(
         epochs_read=batches.taken / batches.steps,
         stored=stored,
         trials=trials,
+        tokens=int(batches.tokens.values.sum()) if batches.tokens else None,
+        token_unit=batches.tokens.unit if batches.tokens else None,
     )

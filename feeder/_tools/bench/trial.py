@@ -16,6 +16,7 @@ from feeder._client.devices import Copier, make_copier, reuse_large_blocks
 from feeder._core.errors import SettingsError
 from feeder._stream.stream import Stream
 from feeder._tools.bench.daemon import BenchmarkDaemon
+from feeder._tools.lengths import stream_seconds, stream_tokens
 from feeder._wire.frames import Frame, decode_arrays
 from feeder._wire.messages import (
     BatchReply,
@@ -54,6 +55,7 @@ class TrialResult(Struct, frozen=True, kw_only=True):
     first_reads: float  # the share of the trial's clips that this command had not read before
     disk_mb: float | None  # read from outside the page cache; None if the system does not tell
     unreadable_clips: int
+    tokens_per_second: float | None = None  # without padding
 
 
 class ReadCounts(NamedTuple):
@@ -83,9 +85,11 @@ class BatchSequence:
             )
         self.largest_bytes = max(
             stream.job(epoch, plan, step, rank).nbytes
-            for step, rank in plan.largest(stream.seconds)
+            for step, rank in plan.largest(stream.lengths)
         )
-        self.taken = 0
+        self.taken = self.tokens_read = 0
+        self.tokens = stream_tokens(stream)
+        self._seconds = stream_seconds(stream)
         self._was_read = np.zeros(len(stream.seconds), dtype=bool)
 
     def take(self) -> int:
@@ -104,7 +108,8 @@ class BatchSequence:
             if request.epoch != self._epoch:
                 self._epoch, self._plan = request.epoch, self._stream.plan(request.epoch)
             clips = self._plan.rows(request.step, request.rank).clips
-            seconds += float(self._stream.seconds[clips].sum())
+            seconds += float(self._seconds[clips].sum())
+            self.tokens_read += int(self.tokens.values[clips].sum()) if self.tokens else 0
             rows += len(clips)
             new_clips += len(np.unique(clips[~self._was_read[clips]]))
             self._was_read[clips] = True
@@ -142,7 +147,9 @@ def run_trial(
         again = _take_for(seconds * _LATENCY_TIME_SHARE, timed[-_LATENCY_BATCHES:], at_least=1)
         latencies = [response.seconds for response in client.receive(again, prefetch=1)]
 
+    tokens_before = batches.tokens_read
     counts = batches.mark_read(timed)
+    tokens = batches.tokens_read - tokens_before
     work = {name: spent - before.stage_seconds[name] for name, spent in after.stage_seconds.items()}
     batch_planning = statistics.median(each["planning"] for each in latencies)
     stages = {
@@ -167,6 +174,7 @@ def run_trial(
         first_reads=counts.new_clips / counts.clips,
         disk_mb=disk_mb,
         unreadable_clips=len(after.bad_clips),
+        tokens_per_second=tokens / elapsed if batches.tokens else None,
     )
 
 

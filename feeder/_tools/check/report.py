@@ -6,21 +6,49 @@ The field names of these structs are the keys of `feeder check --json`, and must
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, TypeVar
 
 import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
+from feeder._core.arrays import Ints
 from feeder._core.errors import FeederError
 from feeder._corpus.index.array_reader import ArrayReader
 from feeder._tools.check.deep import DeepScan, mean_and_std, measured_features
 from feeder._tools.check.findings import Finding, find_problems
 from feeder._tools.check.scan import CheckedCorpus, CheckedStream, ConfigScan
+from feeder._tools.lengths import (
+    TokenCounts,
+    common_unit,
+    known_seconds,
+    stream_seconds,
+    stream_tokens,
+)
 from feeder._wire.limits import MAX_BATCH_BYTES
+
+_Number = TypeVar("_Number", int, float)
 
 _HISTOGRAM_BINS = 12
 _BIN_WIDTHS_SECONDS = (0.1, 0.2, 0.5, 1, 2, 5, 10, 30, 60, 300, 600, 1800, 3600, 7200, 14400)
+_BIN_WIDTHS_TOKENS = [each * 10**power for power in range(10) for each in (1, 2, 5)]
+
+
+class TokenReport(Struct):
+    """A number of tokens, frames or characters, and the array or field that it is counted in."""
+
+    count: int
+    unit: str
+    counted_in: str
+
+
+class ArrayProblem(Struct):
+    """A clip with audio that lacks an array, because its values are unusable."""
+
+    file: str
+    line: int
+    cause: str
 
 
 class ArrayReport(Struct):
@@ -47,6 +75,8 @@ class CorpusReport(Struct):
     has_audio: bool
     nominal_lengths: bool
     arrays: dict[str, ArrayReport]
+    tokens: TokenReport | None
+    array_problems: list[ArrayProblem]
 
 
 class HistogramBin(Struct):
@@ -54,6 +84,14 @@ class HistogramBin(Struct):
 
     from_seconds: float
     to_seconds: float
+    clips: int
+
+
+class TokenBin(Struct):
+    """One bin of the histogram of the lengths of clips that have no timing."""
+
+    from_tokens: int
+    to_tokens: int
     clips: int
 
 
@@ -74,6 +112,7 @@ class LargestBatch(Struct):
     rows: int
     padded_seconds: float
     bytes: int
+    padded_tokens: int | None
 
 
 class FeatureStats(Struct):
@@ -93,6 +132,8 @@ class StreamReport(Struct):
     filler_rows: int
     largest_batch: LargestBatch
     features: dict[str, FeatureStats] | None
+    tokens: TokenReport | None
+    fill: float | None  # of packed rows
 
 
 class FailedStreamReport(Struct):
@@ -101,14 +142,15 @@ class FailedStreamReport(Struct):
     error: str
 
 
-class ClipReport(Struct):
+class ClipReport(Struct, omit_defaults=True):
     """One served clip, as `feeder check --items` lists it."""
 
     id: str
     path: str
     text: str
     speaker: str | None
-    seconds: float
+    seconds: float | None
+    tokens: int | None = None
 
 
 class CheckReport(Struct):
@@ -129,6 +171,8 @@ class CheckReport(Struct):
     findings: list[Finding] | None
     not_chosen: dict[str, dict[str, int]]
     warnings: list[str]
+    tokens: TokenReport | None
+    token_lengths: list[TokenBin]
 
 
 def make_report(
@@ -136,6 +180,13 @@ def make_report(
 ) -> CheckReport:
     corpora = list(scan.corpora.values())
     seconds = np.concatenate([corpus.seconds[corpus.served] for corpus in corpora])
+    untimed = [
+        each.tokens._replace(values=each.tokens.values[each.served])
+        for each in corpora
+        if each.tokens and each.index.has_nominal_lengths
+    ]
+    tokens = np.concatenate([np.zeros(0, np.int64), *(each.values for each in untimed)])
+    names = ", ".join(dict.fromkeys(each.name for each in untimed))
     rates = np.concatenate(
         [
             each.index.sample_rates[each.served & (not each.index.has_nominal_lengths)]
@@ -161,7 +212,9 @@ def make_report(
         speakers=dict(speakers.most_common()),
         similar_speakers=_similar_names(speakers),
         sample_rates={str(rate): count for rate, count in Counter(rates.tolist()).most_common()},
-        lengths=_length_histogram(seconds),
+        lengths=[HistogramBin(*x) for x in _histogram(seconds[seconds > 0], _BIN_WIDTHS_SECONDS)],
+        tokens=TokenReport(int(tokens.sum()), common_unit(untimed), names) if untimed else None,
+        token_lengths=[TokenBin(*each) for each in _histogram(tokens, _BIN_WIDTHS_TOKENS)],
         unknown_symbols=_unknown_symbols(corpora),
         left_out=dict(causes.most_common()),
         world_size=world_size,
@@ -180,8 +233,11 @@ def clip_reports(scan: ConfigScan) -> Iterator[ClipReport]:
     for corpus, row in scan.served_clips():
         index = corpus.index
         speaker = index.speakers.name_of(row) or None
-        seconds = corpus.seconds.item(row)
-        yield ClipReport(index.ids[row], index.path(row), index.texts[row], speaker, seconds)
+        seconds = corpus.seconds.item(row) or None
+        tokens = corpus.tokens.values.item(row) if corpus.tokens else None
+        yield ClipReport(
+            index.ids[row], index.path(row), index.texts[row], speaker, seconds, tokens
+        )
 
 
 def general_cause(cause: str) -> str:
@@ -202,7 +258,15 @@ def _corpus_report(corpus: CheckedCorpus) -> CorpusReport:
         has_audio=index.has_audio,
         nominal_lengths=index.has_nominal_lengths,
         arrays={name: _array_report(array) for name, array in index.arrays.items()},
+        tokens=_token_report(corpus.tokens),
+        array_problems=[ArrayProblem(*each) for each in index.metadata.get("array_problems", ())],
     )
+
+
+def _token_report(
+    tokens: TokenCounts | None, rows: Ints | slice = slice(None)
+) -> TokenReport | None:
+    return tokens and TokenReport(int(tokens.values[rows].sum()), tokens.unit, tokens.name)
 
 
 def _array_report(array: ArrayReader) -> ArrayReport:
@@ -227,11 +291,25 @@ def _stream_report(
         plan = stream.plan(epoch)
     except FeederError as error:
         return FailedStreamReport(str(error))
-    rows, longest = plan.shapes(stream.seconds)
+    tokens, is_packed = stream_tokens(stream), stream.builder.packer is not None
+    # `taken` includes what a field's own settings pad, as `pad_multiple` does.
+    real = taken = stream.seconds
+    if tokens:
+        real = tokens.values.astype(np.float64)
+        taken = stream.lengths if stream.filter_result.budget_lengths else real
+    rows, longest = plan.shapes(taken)
     padded = rows * longest
+    padded_seconds = 0.0 * rows if is_packed else rows * plan.shapes(stream_seconds(stream))[1]
+    padding = max(0.0, 1 - float(real[plan.draws.clips].sum() / padded.sum()))
     batches = [
-        LargestBatch(*at, rows.item(at), padded.item(at), stream.job(epoch, plan, *at).nbytes)
-        for at in plan.largest(stream.seconds)
+        LargestBatch(
+            *at,
+            rows.item(at),
+            padded_seconds.item(at),
+            stream.job(epoch, plan, *at).nbytes,
+            round(padded.item(at)) if tokens else None,
+        )
+        for at in plan.largest(taken)
     ]
     largest = max(batches, key=lambda batch: batch.bytes)
     if largest.bytes > MAX_BATCH_BYTES:
@@ -239,20 +317,23 @@ def _stream_report(
             f"{stream.config.place}: its largest batch takes {largest.bytes / 2**30:.1f} GiB, and "
             f"the limit is {MAX_BATCH_BYTES // 2**30}. Lower its batch budget or `max_seconds`."
         )
+    fits = ~np.isin(stream.filter_result.clips, stream.too_long(epoch.layout))
     return StreamReport(
         clips=sum(map(len, checked.rows.values())),
         hours=_hours(_served_seconds(checked)),
         steps=plan.steps,
-        padding=max(0.0, 1 - float(stream.seconds[plan.draws.clips].sum() / padded.sum())),
+        padding=padding,
         filler_rows=len(plan.draws) - plan.first_filler,
         largest_batch=largest,
         features=_feature_stats(checked, deep_scans) if deep_scans else None,
+        tokens=_token_report(tokens, np.flatnonzero(fits)),
+        fill=1 - padding if is_packed else None,
     )
 
 
 def _served_seconds(checked: CheckedStream) -> float:
     corpora = checked.stream.table.corpora
-    return sum(float(each.index.seconds[checked.rows[each.name]].sum()) for each in corpora)
+    return sum(float(known_seconds(each.index)[checked.rows[each.name]].sum()) for each in corpora)
 
 
 def _feature_stats(
@@ -295,17 +376,19 @@ def _similar_names(names: Iterable[str]) -> list[list[str]]:
     return [group for group in groups.values() if len(group) > 1]
 
 
-def _length_histogram(seconds: NDArray[np.float64]) -> list[HistogramBin]:
+def _histogram(
+    lengths: NDArray[Any], widths: Sequence[_Number]
+) -> list[tuple[_Number, _Number, int]]:
     """Bins have a round width. Outliers share the last bin, so that the others stay narrow."""
-    if not len(seconds):
+    if not len(lengths):
         return []
-    percentile_99 = np.percentile(seconds, 99, method="nearest")
-    width = next(each for each in _BIN_WIDTHS_SECONDS if percentile_99 < each * _HISTOGRAM_BINS)
-    bins = np.floor(seconds / width + 1e-9).astype(np.int64)
-    counts = np.bincount(np.minimum(bins, _HISTOGRAM_BINS)).tolist()
+    percentile_99 = np.percentile(lengths, 99, method="nearest")
+    width = next(each for each in widths if percentile_99 < each * _HISTOGRAM_BINS)
+    bins = np.floor(lengths / width + 1e-9).astype(np.int64)
+    counts: list[int] = np.bincount(np.minimum(bins, _HISTOGRAM_BINS)).tolist()
     edges = [round(width * number, 1) for number in [*range(len(counts)), int(bins.max()) + 1]]
     used = range(bins.min(), len(counts))
-    return [HistogramBin(edges[number], edges[number + 1], counts[number]) for number in used]
+    return [(edges[number], edges[number + 1], counts[number]) for number in used]
 
 
 def _unknown_symbols(corpora: list[CheckedCorpus]) -> list[UnknownSymbol]:

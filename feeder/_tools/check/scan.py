@@ -19,6 +19,7 @@ from feeder._stream.filter_rules import NotPreparedError
 from feeder._stream.filtering import LeftOutClips, NoClipsError
 from feeder._stream.stream import Stream
 from feeder._tools.corpus_options import corpus_name, open_corpus
+from feeder._tools.lengths import TokenCounts, corpus_tokens, known_seconds
 
 
 @dataclass(eq=False)
@@ -37,7 +38,11 @@ class CheckedCorpus:
 
     @cached_property
     def seconds(self) -> NDArray[np.float64]:
-        return self.index.seconds
+        return known_seconds(self.index)
+
+    @cached_property
+    def tokens(self) -> TokenCounts | None:
+        return corpus_tokens(self.index)
 
     def served_rows(self) -> list[int]:
         rows: list[int] = np.flatnonzero(self.served).tolist()
@@ -115,10 +120,16 @@ def scan_config(config: Config, display: ProgressDisplay) -> ConfigScan:
 def _record_stream(corpora: dict[str, CheckedCorpus], stream: Stream) -> CheckedStream:
     """Marks in `corpora` the clips that the stream serves, and those that it leaves out."""
     table = stream.table
+
+    def length(clip: int) -> str:
+        if budget := stream.filter_result.budget_lengths:
+            return f"{budget.values[clip]:,} in `{budget.name}`"
+        return f"{table.frames[clip] / table.sample_rates[clip]:.3g} s"
+
     too_long = LeftOutClips(
-        "longer than batch_seconds",
+        f"longer than {stream.config.budget_setting}",
         stream.too_long(stream.config.settings.layout()),
-        lambda clip: f"{table.frames[clip] / table.sample_rates[clip]:.3g} s",
+        length,
     )
     left_out = [*stream.filter_result.left_out, too_long]
     not_chosen = stream.filter_result.not_chosen.values()

@@ -5,14 +5,17 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._codecs.array_refs import AUDIO
 from feeder._config.recipes import with_recipe
 from feeder._corpus.index.index import CorpusIndex
 from feeder._tools.init.silences import MAX_SPAN_SECONDS
+from feeder._tools.lengths import TokenCounts, corpus_tokens
 
 MAX_SECONDS = 30
 SYMBOLS_FILE, SPEAKERS_FILE = "symbols.json", "speakers.json"
@@ -20,6 +23,7 @@ SYMBOLS_FILE, SPEAKERS_FILE = "symbols.json", "speakers.json"
 _RECIPE_RATE = 22_050
 _CROP_SAMPLES = 8192  # HiFi-GAN's segment
 _BATCH_ROWS, _MAX_BATCH_SECONDS = 32, 200  # about what fits on a 24 GB GPU with a TTS model
+_MAX_BATCH_TOKENS = 16_384
 _MIN_STEPS = 8
 _DEV_FRACTION, _MAX_DEV_CLIPS = 0.05, 500
 _COMMENT_COLUMN = 22
@@ -27,6 +31,11 @@ _COMMENT_COLUMN = 22
 
 def too_long(index: CorpusIndex) -> NDArray[np.bool_]:
     return index.seconds > MAX_SECONDS
+
+
+def has_own_arrays(index: CorpusIndex) -> bool:
+    """Whether the corpus has arrays other than those that only lie beside its audio."""
+    return any("digest" not in each for each in index.metadata.get("arrays", {}).values())
 
 
 def keeps_transcripts(index: CorpusIndex) -> bool:
@@ -55,12 +64,29 @@ class ConfigTemplate:
 
     @property
     def has_text(self) -> bool:
-        return keeps_transcripts(self.index) and not self.is_prepared
+        return self.is_text_only or (keeps_transcripts(self.index) and not self.is_prepared)
+
+    @property
+    def is_text_only(self) -> bool:
+        return not (self.index.has_audio or self.index.arrays or self.recipe)
+
+    @property
+    def has_speakers(self) -> bool:
+        return not self.tokens or any(self.index.speakers.names)
+
+    @cached_property
+    def tokens(self) -> TokenCounts | None:
+        """What the batch budget counts, if that is not seconds."""
+        return None if self.recipe or self.is_segmented else corpus_tokens(self.index)
 
     @property
     def is_prepared(self) -> bool:
         """Whether the streams serve what the corpus has stored, and compute nothing."""
-        return bool(self.recipe or self.index.arrays) or not self.index.has_audio
+        return (
+            bool(self.recipe or self.tokens)
+            or has_own_arrays(self.index)
+            or not self.index.has_audio
+        )
 
     @property
     def uses_crops(self) -> bool:
@@ -68,8 +94,10 @@ class ConfigTemplate:
 
     def render(self, with_id_tables: bool) -> str:
         parts = [_HEADER_COMMENT, self._corpus_table()]
-        if with_id_tables:
-            parts.insert(1, _ID_TABLES_COMMENT if self.has_text else _SPEAKER_TABLE_COMMENT)
+        if with_id_tables and self.has_text and self.has_speakers:
+            parts.insert(1, _ID_TABLES_COMMENT)
+        elif with_id_tables and (self.has_text or self.has_speakers):
+            parts.insert(1, _SYMBOL_TABLE_COMMENT if self.has_text else _SPEAKER_TABLE_COMMENT)
         if self.uses_split:
             parts.append(self._split_table())
         parts.append(self._stream_table("train", with_id_tables))
@@ -85,6 +113,8 @@ class ConfigTemplate:
             )
         elif self.recipe:
             yield f'The streams use the recipe "{self.recipe}", which suits this format.'
+        elif self.is_text_only:
+            yield "The corpus has only texts, so the streams serve their characters as tokens."
         elif self.is_prepared:
             names = ", ".join(self._common_arrays()) or "none"
             yield f"The streams serve the stored arrays: {names}."
@@ -99,6 +129,9 @@ class ConfigTemplate:
             )
         elif self.uses_crops and not self.index.unread_text_files:
             yield "The corpus has no transcripts, so the streams serve crops of audio."
+        if self.index.arrays and not self.is_prepared:
+            names = ", ".join(self.index.arrays)
+            yield f'The corpus also has arrays, which fields of kind "array" can serve: {names}.'
         if not self.has_dev:
             yield "The corpus has too few clips for a dev split, so there is only a train stream."
 
@@ -125,10 +158,14 @@ class ConfigTemplate:
             settings += self._text_settings() if self.has_text else self._audio_settings()
         if with_id_tables and self.has_text:
             settings.append(("symbols", SYMBOLS_FILE, ""))
-        if with_id_tables:
+        if with_id_tables and self.has_speakers:
             settings.append(("speakers", SPEAKERS_FILE, ""))
         comment = "rows x longest clip, for each rank; raise it to fill the GPU"
-        if not recipe or not _sets_batch_size(recipe):
+        if self.tokens:
+            field = "tokens" if self.is_text_only else self.tokens.name
+            settings.append(("budget_field", field, "the field whose length is counted"))
+            settings.append(("batch_tokens", _batch_tokens(self.tokens), comment))
+        elif not recipe or not _sets_batch_size(recipe):
             settings.append(("batch_seconds", self._batch_seconds(), comment))
         if name == "train":
             lines = [_setting_line(*each) for each in (*settings, ("seed", 1, ""))]
@@ -157,19 +194,32 @@ class ConfigTemplate:
             yield "crop_samples", _CROP_SAMPLES, "a random window of each clip, new in each epoch"
 
     def _array_settings(self) -> Iterator[tuple[str, object, str]]:
-        for name in self._common_arrays():
+        names = self._common_arrays()
+        for name in names:
             array = self.index.arrays[name]
             shape = ", ".join(map(str, ("B", *array.inner_shape, "T")))
             key = name if re.fullmatch(r"[\w-]+", name, re.ASCII) else _toml_value(name)
-            yield f"fields.{key}", {"kind": "array"}, f"[{shape}]"
+            field: dict[str, object] = {"kind": "array"}
+            if self.tokens and array.dtype.kind in "iu" and name != AUDIO:
+                field |= {"dtype": "int64"}  # for embeddings and losses
+                field |= {"pad_value": -100} if name == "labels" else {}
+            yield f"fields.{key}", field, f"[{shape}]"
+        if "input_ids" in names and not self.index.arrays["input_ids"].inner_shape:
+            if "attention_mask" not in names:
+                yield "fields.attention_mask", {"kind": "mask"}, ""
+            if "labels" not in names:
+                yield "fields.labels", {"kind": "labels"}, "the ids, with -100 on padding"
+        if self.is_text_only:
+            yield "fields.tokens", {"kind": "tokens"}, "an id for each character"
         if len(self.index.texts.data) and "text" not in self.index.arrays:
             yield "fields.text", {"kind": "column"}, ""
-        if "speaker" not in self.index.arrays:
+        if self.has_speakers and "speaker" not in self.index.arrays:
             yield "fields.speaker", {"kind": "speaker"}, ""
 
     def _common_arrays(self) -> list[str]:
-        """Lists the arrays that every clip has. A field for any other would leave clips out."""
-        return [name for name, array in self.index.arrays.items() if array.lengths.min() >= 0]
+        """Lists the arrays that every served clip has. A field for another would leave some out."""
+        served = self.tokens.values > 0 if self.tokens else slice(None)
+        return [name for name, each in self.index.arrays.items() if each.lengths[served].min() > 0]
 
     def _batch_seconds(self) -> int:
         """Chooses a budget that fits the longest clip, and gives a small corpus several steps."""
@@ -193,9 +243,16 @@ class ConfigTemplate:
         return min(max(self._most_common_rate(), 8000), 48_000)
 
 
+def _batch_tokens(tokens: TokenCounts) -> int:
+    """Chooses a power of two that fits the longest clip, and gives a small corpus several steps."""
+    lengths = tokens.values[tokens.values > 0]
+    usual = min(_BATCH_ROWS * np.median(lengths), _MAX_BATCH_TOKENS, lengths.sum() / _MIN_STEPS)
+    return 1 << max(int(math.log2(max(usual, 1))), int(lengths.max() - 1).bit_length())
+
+
 def _sets_batch_size(recipe: str) -> bool:
     settings = with_recipe({"recipe": recipe}, Path(), "The new config")
-    return "batch_size" in settings or "batch_seconds" in settings
+    return any(name in settings for name in ("batch_size", "batch_seconds", "batch_tokens"))
 
 
 def _setting_line(key: str, value: object, comment: str) -> str:
@@ -222,6 +279,12 @@ _ID_TABLES_COMMENT = f"""\
 checkpoints.
 # The tables are closed. A clip with a symbol or a speaker that they lack is left out and reported,
 # until you append the entry. Never reorder or remove entries once a model has trained on them.
+"""
+
+_SYMBOL_TABLE_COMMENT = f"""\
+# A symbol's id is its position in {SYMBOLS_FILE}: keep that file with your checkpoints.
+# The table is closed. A text with a symbol that it lacks is left out and reported, until you append
+# the symbol. Never reorder or remove entries once a model has trained on them.
 """
 
 _SPEAKER_TABLE_COMMENT = f"""\

@@ -18,7 +18,6 @@ from feeder._stream.catalog import ProgressDisplay, StreamCatalog
 from feeder._stream.id_tables import table_to_json
 from feeder._stream.stream import Vocabulary
 from feeder._tools.corpus_options import (
-    NOMINAL_NOTE,
     corpus_name,
     open_corpus,
     pin_corpus,
@@ -29,6 +28,7 @@ from feeder._tools.init.config_template import (
     SPEAKERS_FILE,
     SYMBOLS_FILE,
     ConfigTemplate,
+    has_own_arrays,
     too_long,
 )
 from feeder._tools.init.segments import MANIFEST_FILE, cut_at_silences
@@ -67,9 +67,7 @@ def init_project(
     index = original_index = open_corpus(settings, display)
     if index.unread_text_files:
         notes.append(unread_files_note(index.unread_text_files))
-    if index.has_nominal_lengths:
-        notes.append(NOMINAL_NOTE)
-    if segment and (index.arrays or not index.has_audio):
+    if segment and (has_own_arrays(index) or not index.has_audio):
         raise DataError(
             f"--segment cuts audio files, but {settings.path} holds stored arrays. Leave it out."
         )
@@ -96,7 +94,8 @@ def init_project(
             template, vocabulary = _choose_dev_stream(template, folder, display)
         if template.has_text:
             files.create(folder / SYMBOLS_FILE, [table_to_json(vocabulary.symbols)])
-        files.create(folder / SPEAKERS_FILE, [table_to_json(vocabulary.speakers)])
+        if template.has_speakers:
+            files.create(folder / SPEAKERS_FILE, [table_to_json(vocabulary.speakers)])
         files.create(folder / CONFIG_FILE, [template.render(with_id_tables=True)])
     return InitResult(original_index, files.paths[::-1], [*notes, *template.notes()])
 

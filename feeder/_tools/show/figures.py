@@ -13,7 +13,7 @@ from feeder._tools.show.overlays import FrameOverlay, find_overlays, symbol_of
 from feeder._tools.show.preview import BatchPreview
 
 _LINEAR_RANGE_DB = 90
-_MAX_CELLS = 2000
+_MAX_CELLS = 4096
 _COARSE_CELLS = 150
 
 
@@ -64,16 +64,18 @@ class FigureRenderer:
         preview, values = self._preview, self._rows[name][row]
         field, kind = preview.builder.padded.get(name), preview.specs[name].kind
         length = values.shape[-1]
-        width = preview.width(name) if field else length
+        is_packed = preview.is_packed(name)
+        width = preview.width(name) if field and not is_packed else length
         caption = f"<b>{escape(name)}</b> {length:,}"
-        is_padded = field is not None and not field.output.ragged
+        is_padded = field is not None and not (field.output.ragged or is_packed)
+        pads_left = field is not None and field.padding.pad_side == "left"
         caption += f" of {width:,}" if is_padded else ""
         is_short_integer_list = (
             values.ndim == 1 and values.dtype.kind in "iu" and width <= _MAX_CELLS
         )
         if kind == "tokens" or (is_short_integer_list and field and not field.sample_rate):
             symbols = preview.stream.vocabulary.symbols if kind == "tokens" else []
-            cells = _token_cells(values, symbols, width if is_padded else 0)
+            cells = _token_cells(values, symbols, width if is_padded else 0, pads_left)
             return f"<details><summary>{caption}</summary>{cells}</details>\n"
         if field is None:
             caption = f"<b>{escape(name)}</b> {list(values.shape)}"
@@ -88,7 +90,7 @@ class FigureRenderer:
         if not np.isfinite(values.astype(np.float32)).all():
             caption += " <mark>NaN or infinity</mark>"
         picture = self._picture(name, values, self._ranges[name])
-        return _figure(caption, picture, length / width, overlay, is_padded)
+        return _figure(caption, picture, length / width, overlay, is_padded, pads_left)
 
     def _picture(self, name: str, array: NDArray[Any], scale: tuple[float, float]) -> str:
         spec, values = self._preview.specs[name], array.astype(np.float32)
@@ -118,7 +120,12 @@ class FigureRenderer:
 
 
 def _figure(
-    caption: str, picture: str, share: float, overlay: FrameOverlay | None, is_padded: bool
+    caption: str,
+    picture: str,
+    share: float,
+    overlay: FrameOverlay | None,
+    is_padded: bool,
+    pads_left: bool = False,
 ) -> str:
     """`share` is the part of the figure's width that is not padding."""
     if overlay:
@@ -134,19 +141,20 @@ def _figure(
             caption += f"from {low:.4g} to {high:.4g}"
             picture += curve_svg(each.values, each.durations, min(low, 0), high, each.role)
         picture = f'<div class="layers{" labelled" * bool(overlay.tokens)}">{picture}</div>'
+    style = f"width:{share:.2%}{';margin-left:auto' * pads_left}"
     return (
         f'<figure><figcaption>{caption}</figcaption><div class="{"padding" * is_padded}">'
-        f'<div style="width:{share:.2%}">{picture}</div></div></figure>\n'
+        f'<div style="{style}">{picture}</div></div></figure>\n'
     )
 
 
-def _token_cells(ids: NDArray[Any], symbols: Sequence[str], width: int) -> str:
+def _token_cells(ids: NDArray[Any], symbols: Sequence[str], width: int, pads_left: bool) -> str:
     cells = (
         f"<li><bdi>{escape(symbol_of(id, symbols))}</bdi><small>{id}</small></li>"
         for id in ids.astype(np.int64).tolist()
     )
     padding = '<li class="padding"></li>' * (width - len(ids))
-    return f"<ol>{''.join(cells)}{padding}</ol>"
+    return f"<ol>{padding * pads_left}{''.join(cells)}{padding * (not pads_left)}</ol>"
 
 
 def _value_range(rows: list[NDArray[Any]]) -> tuple[float, float]:

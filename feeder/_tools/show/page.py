@@ -37,7 +37,7 @@ def audio_of_shown_rows(preview: BatchPreview) -> list[AudioOrError]:
 
 
 def render_page(preview: BatchPreview, audio_rows: list[AudioOrError]) -> str:
-    name, rows = escape(preview.stream.config.name), preview.batch.ids
+    name = escape(preview.stream.config.name)
     style = files("feeder._tools.show").joinpath("page.css").read_text(encoding="utf-8")
     drawn = [name for name in preview.builder.fields if not _is_shown_as_text(preview, name)]
     figures = FigureRenderer(preview, drawn, len(audio_rows))
@@ -56,7 +56,7 @@ def render_page(preview: BatchPreview, audio_rows: list[AudioOrError]) -> str:
 <header>
 <div>
 <h1>{name} <span>{preview.title}</span></h1>
-<p>{len(rows):,} {"rows" if len(rows) > 1 else "row"}{_summary_text(preview, audio_rows)}
+<p>{preview.describe_rows()}{_summary_text(preview, audio_rows)}
 <span class="padding key"></span> is padding.</p>
 </div>
 <table>
@@ -89,6 +89,8 @@ def _field_table_rows(preview: BatchPreview) -> Iterator[str]:
         padding = ""
         if name in padded and isinstance(before := preview.values.get(name), np.ndarray):
             real = preview.lengths(name).mean() + 2 * padded[name].padding.context
+            if preview.is_packed(name):
+                real = preview.lengths(name).sum() / len(before)
             has_same_shape = isinstance(value, np.ndarray) and value.shape == before.shape
             padding = f"{1 - real / preview.width(name):.1%}" if has_same_shape else ""
         cells = (name, *_type_and_shape(value), padding)
@@ -118,6 +120,8 @@ def _render_row(
     if isinstance(audio, RowAudio):
         details.append(f"{audio.seconds:.2f} s")
         player = f'<audio controls src="{wav_url(*audio)}"></audio>'
+    if packed := preview.packed:
+        details.append(f"packed row {packed.rows[row]}, from position {packed.columns[row]:,}")
     details += [
         f"{escape(name)} = <bdi>{escape(preview.values[name][row])}</bdi>"
         for name in preview.builder.fields

@@ -12,6 +12,7 @@ from feeder._core.errors import SettingsError
 from feeder._core.stopwatch import Stopwatch
 from feeder._features.examples import Chunk, Example
 from feeder._stream.stream import BatchJob, BuiltBatch, Stream
+from feeder._tools.lengths import length_unit
 from feeder._wire.limits import MAX_BATCH_BYTES
 
 
@@ -27,10 +28,14 @@ class BatchPreview:
         self.specs = stream.config.batch_spec.specs
         self.examples = batch.batch_plan.examples
         self._example_rows = batch.rows.tolist()
+        self.packed = batch.batch_plan.packed
+        """Where the examples lie, with `pack_length`. A "row" here is then one example."""
         self.values = batch.values
         """The fields before any `batch_function`, whose result could hold anything."""
         if (settings := stream.config.batch_spec.settings).batch_function:
-            options = BatchOptions(self.builder.crop, settings.sort_rows_by, None, None)
+            options = BatchOptions(
+                self.builder.crop, settings.sort_rows_by, None, None, self.builder.packer
+            )
             builder = BatchBuilder(self.builder.all_fields, options)
             self.values, _ = builder.build(batch.batch_plan, Stopwatch(), np.empty)
 
@@ -45,10 +50,37 @@ class BatchPreview:
         field, values = self.builder.fields[name], self.values[name]
         if not isinstance(field, PaddedField):
             return np.asarray(values[row])
+        length = self.lengths(name)[row] + 2 * field.padding.context
+        if self.packed and self.is_packed(name):
+            packed_row = field.time_last(np.asarray(values[self.packed.rows.item(row)])[None])[0]
+            return np.asarray(packed_row[..., self.packed.columns[row] :][..., :length])
         if isinstance(values, np.ndarray) and field.spreads_rows:
             values = values.reshape(len(self._example_rows), -1, *values.shape[1:])
         padded = field.time_last(np.asarray(values[row])[None])[0]
-        return np.asarray(padded[..., : self.lengths(name)[row] + 2 * field.padding.context])
+        start = padded.shape[-1] - length if field.padding.pad_side == "left" else 0
+        return np.asarray(padded[..., start : start + length])
+
+    def is_packed(self, name: str) -> bool:
+        return self.builder.packer is not None and name in self.builder.packer.fields
+
+    def describe_rows(self) -> str:
+        """Says how many rows the batch has and, with a `budget_field`, how many tokens."""
+        count, plan = len(self.batch.ids), self.batch.batch_plan
+        text = f"{count:,} row{'s' * (count > 1)}"
+        if not (plan and (budget := self.stream.filter_result.budget_lengths)):
+            return text
+        name, unit = budget.name, length_unit(self.builder.features[budget.name].dtype)
+        tokens = int(
+            (self.lengths(name) if name in self.builder.fields else plan.lengths(name)).sum()
+        )
+        if self.packed and self.builder.packer:
+            rows = self.packed.row_count
+            fill = tokens / (rows * self.builder.packer.width)
+            text = (
+                f"{count:,} example{'s' * (count > 1)} in {rows:,} packed row{'s' * (rows > 1)}, "
+                f"{fill:.1%} full"
+            )
+        return f"{text}, with {tokens:,} {unit}"
 
     def lengths(self, name: str) -> NDArray[np.int64]:
         return np.asarray(self.values[f"{name}_lengths"], np.int64)
