@@ -20,9 +20,7 @@ if __name__ == "__main__":
         seconds = np.random.RandomState(0).lognormal(np.log(5), 0.6, clips).clip(0.6, 30)
         selector = ClipSelector(seconds, np.zeros(clips, int), np.array([clips]))
         began = time.perf_counter()
-        plan = plan_epoch(
-            selector, SamplerSettings(), 0, 0, EpochLayout(RANKS, budget=200.0)
-        )
+        plan = plan_epoch(selector, SamplerSettings(), 0, 0, EpochLayout(RANKS, budget=200.0))
         elapsed = time.perf_counter() - began
         padded = np.multiply(*plan.shapes(seconds))
         padding = 1 - seconds.sum() / padded.sum()

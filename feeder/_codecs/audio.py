@@ -17,6 +17,7 @@ from feeder._codecs.audio_info import (
     MAX_SAMPLES_PER_READ,
     SAMPLE_BYTES,
     SOUNDFILE,
+    STATED,
     AudioHeader,
     AudioInfo,
     check_length,
@@ -93,7 +94,7 @@ def read_audio(
             f"too long to read at once: {frames * channels:,} samples, where the limit is "
             f"{MAX_SAMPLES_PER_READ:,}; cut it into shorter clips"
         )
-    if codec_id == decoder.STATED:
+    if codec_id == STATED:
         try:
             return read_audio(
                 source, info._replace(codec=SOUNDFILE), start, frames, channel, stopwatch

@@ -18,6 +18,7 @@ TOO_LONG = f"longer than {MAX_RECORDING_SECONDS // 3600} hours; split the file"
 SOUNDFILE = b"snd"
 BARE_MP3 = b"mp3"  # an MP3 file without a correct length header
 FFMPEG = b"ffm"
+STATED = b"shd"  # a header that a manifest states, which every read compares with the file's own
 
 SAMPLE_BYTES = {
     order + kind: int(kind[1:])

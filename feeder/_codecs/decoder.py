@@ -14,13 +14,6 @@ from feeder._core.arrays import Audio, Bytes, Ints2D
 from feeder._core.stopwatch import Stopwatch
 from feeder._io.source import BadDataError, ByteSource, file_changed_error
 
-STATED = b"shd"
-"""The codec id of a header that a manifest states. Snapshots store it, so it must never change.
-
-It sorts just before `SOUNDFILE`, so `jobs.codec_numbers` gives it those decoders. They read the
-file's own header at every read, and compare it.
-"""
-
 # Each takes the jobs that those before it have left.
 _DECODERS = (pcm.decode_all, flac.decode_all, sndfile.decode_all)
 

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._codecs.audio_info import BARE_MP3, FFMPEG, SAMPLE_BYTES, SOUNDFILE
+from feeder._codecs.audio_info import BARE_MP3, FFMPEG, SAMPLE_BYTES, SOUNDFILE, STATED
 from feeder._core.arrays import Ints
 
 
@@ -68,4 +68,4 @@ _SORTED_IDS = np.array(CODEC_IDS)
 
 def codec_numbers(codec_ids: NDArray[np.bytes_]) -> Ints:
     """Return the position of each id in `CODEC_IDS`. An empty id gives 0."""
-    return _SORTED_IDS.searchsorted(codec_ids)
+    return _SORTED_IDS.searchsorted(np.where(codec_ids == STATED, SOUNDFILE, codec_ids))

@@ -77,6 +77,6 @@ def test_a_budget_in_the_wrong_unit_is_refused(address):
         ("budget", "batch_seconds", "Give the Loader `batch_tokens`"),
         ("plain", "batch_tokens", "Add budget_field"),
     ):
-        with numpy_loader(address, stream, **{budget: 99}) as loader:
-            with pytest.raises(SettingsError, match=remedy):
-                len(loader)
+        loader = numpy_loader(address, stream, **{budget: 99})
+        with loader, pytest.raises(SettingsError, match=remedy):
+            len(loader)

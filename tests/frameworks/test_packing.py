@@ -96,8 +96,8 @@ def test_filler_rows_have_no_part_in_the_evaluation_loss(served):
     from feeder._transformers.inputs import without_repeated_labels
 
     (address, rows), model, with_filler = served, make_model(), []
-    for rank in range(5):
-        with Loader(address, "equal", rank=rank, world_size=5) as loader:
+    for rank in range(4):
+        with Loader(address, "equal", rank=rank, world_size=4) as loader:
             with_filler += [batch for batch in loader if batch.repeated.any()]
     batch = without_repeated_labels(with_filler[0])
     assert len(batch.ids) < len(with_filler[0].ids)

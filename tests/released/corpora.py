@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 
 import numpy as np
+import pyarrow.parquet
 
 from tests.released import files
 from tests.released.files import floats, integers, voice, write, write_rows
@@ -62,6 +63,27 @@ def arrays(folder):
             speaker=SPEAKERS[number % 2],
         )
         write(folder.with_name("mels") / f"{name}.npy", files.npy(floats(name, frames, 80)))
+
+
+def token_table(folder):
+    """CosyVoice's columns, and `input_ids` with the id at which Llasa's speech begins."""
+    rows = []
+    for number in range(12):
+        name = f"t{number}"
+        files.write_wav(folder / f"{name}.wav", voice(name, between(name, 25_000, 30_000)), 24_000)
+        ids = integers(name, between(name, 9, 40), 1000).tolist()
+        row = {
+            "utt": name,
+            "audio": f"{name}.wav",
+            "text": text(name, 2),
+            "spk": SPEAKERS[number % 3],
+        }
+        row |= {"input_ids": [*ids[:4], 128_260, *ids[4:]], "speech_token": ids}
+        rows.append(row | {f"{of}_embedding": floats(name + of, 4) for of in ("utt", "spk")})
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), folder / "train.parquet")
+    model = {"type": "WordLevel", "vocab": {w: n for n, w in enumerate(WORDS)}, "unk_token": "THE"}
+    tokenizer = {"model": model, "pre_tokenizer": {"type": "Whitespace"}}
+    write(folder.with_name("tokenizer.json"), json.dumps(tokenizer).encode())
 
 
 def sovits(folder):
@@ -236,5 +258,6 @@ def write_all(root):
     shards(root / "shards")
     pattern_folders(root)
     inference_lists(root)
+    token_table(root / "tokens")
     (root / "empty").mkdir()
     fix_times(root)

@@ -20,6 +20,23 @@ RECIPES = {
     **recipes("vits-single vits-multi", "vits-list", symbols="symbols.json"),
     **recipes("sovits-s1", "sovits-s1", symbols="symbols.json"),
     **recipes("vocoder-fine-tuning vocoder-fine-tuning-whole", "long"),
+    **recipes("packed-lm", "tokens", pack_length=64),
+    **recipes("orpheus llasa", "tokens"),
+    **recipes("cosyvoice2", "tokens", tokenizer="tokenizer.json", batch_seconds=5),
+    **recipes("zipvoice", "tokens", symbols="symbols.json", batch_seconds=5),
+    "related": {
+        "recipe": "zipvoice",
+        "corpora": ["tokens"],
+        "symbols": "symbols.json",
+        "batch_tokens": 400,
+        "budget_field": "features",
+        "related": {"prompt": {"same": "speaker"}, "other": {}},
+        "transforms": [
+            {"kind": "reverb", "from": "other", "probability": 0.5},
+            {"kind": "mix", "from": "other", "snr_db": [0, 9]},
+        ],
+        "fields": {"prompt": {"kind": "tokens", "from": "prompt", "pad_side": "left"}},
+    },
 }
 
 

@@ -104,6 +104,7 @@ def describe_batches(batches):
                 layout.append([name, "string", len(value)])
                 exact.append(value)
                 continue
+            value = np.array(value) if isinstance(value, int) else value
             for array in value if isinstance(value, list) else [value]:
                 layout.append([name, array.dtype.name, array.shape])
                 if array.dtype.kind in "biu":

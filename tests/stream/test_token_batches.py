@@ -156,6 +156,15 @@ def test_frames_are_packed_and_other_fields_stay_with_their_examples(make, speec
             assert batch.values["speaker"][number] == alone["speaker"][0]
 
 
+@pytest.mark.parametrize("marks", [{}, {"start": "^", "end": "$"}, {"end": "$", "blanks": True}])
+def test_text_is_packed_with_its_marks(make, speech, marks):
+    fields = {"text": {"kind": "tokens"} | marks}
+    plain = make(speech, fields)
+    for batch in epoch(make(speech, fields, pack_length=40, budget_field="text")):
+        expected = np.concatenate([fetch(plain, id)["text"][0] for id in batch.ids])
+        np.testing.assert_array_equal(batch.values["text"][batch.values["seq_idx"] >= 0], expected)
+
+
 @pytest.mark.parametrize("shortest", [False, True])
 def test_an_unreadable_clip_in_a_packed_row_is_replaced(make, tmp_path, shortest):
     speech = make_corpus(tmp_path / "own", 12)

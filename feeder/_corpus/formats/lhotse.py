@@ -10,9 +10,9 @@ from feeder._codecs.audio_info import (
     MAX_CHANNELS,
     MAX_RECORDING_SECONDS,
     MAX_SAMPLE_RATE,
+    STATED,
     AudioHeader,
 )
-from feeder._codecs.decoder import STATED
 from feeder._core.errors import SettingsError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.formats.kaldi import COMMANDS_ARE_NOT_RUN

@@ -17,8 +17,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._codecs.audio_info import MAX_SAMPLE_RATE, PACKED_AUDIO_INFO, AudioHeader
-from feeder._codecs.decoder import STATED
+from feeder._codecs.audio_info import MAX_SAMPLE_RATE, PACKED_AUDIO_INFO, STATED, AudioHeader
 from feeder._core.errors import DataError
 from feeder._corpus.columns import StringColumn, StringColumnBuilder, encode, name_hashes
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip

@@ -16,10 +16,10 @@ from feeder._codecs.audio_info import (
     AUDIO_INFO_DTYPE,
     MAX_RECORDING_SECONDS,
     PACKED_AUDIO_INFO,
+    STATED,
     TOO_LONG,
     AudioInfo,
 )
-from feeder._codecs.decoder import STATED
 from feeder._core.parallel import Progress, parallel_map
 from feeder._corpus.columns import CategoryColumn, PathColumn, StringColumn, split_paths
 from feeder._corpus.entry import FrameTiming

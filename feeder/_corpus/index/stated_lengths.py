@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._codecs import audio, decoder
-from feeder._codecs.audio_info import MAX_RECORDING_SECONDS, SAMPLE_BYTES
+from feeder._codecs.audio_info import MAX_RECORDING_SECONDS, SAMPLE_BYTES, STATED
 from feeder._core.arrays import Ints
 from feeder._core.parallel import parallel_map
 from feeder._corpus.index.index import CorpusIndex
@@ -107,7 +107,7 @@ def _stated_infos(listing: CorpusListing, rows: Ints, usual: np.void) -> _Infos:
     """The headers that the manifest states. The `usual` one gives what it leaves out."""
     stated, has_header = np.zeros(len(rows), usual.dtype), listing.samples[rows] > 0
     seconds = np.nan_to_num(listing.durations[rows]).clip(0, MAX_RECORDING_SECONDS + 1)
-    stated["codec"] = decoder.STATED
+    stated["codec"] = STATED
     for name, column, default in (
         ("sample_rate", listing.sample_rates, usual["sample_rate"]),
         ("channels", listing.channel_counts, usual["channels"]),

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from feeder._core.arrays import Ints
 from feeder._core.errors import SettingsError
 from feeder._features.base import Feature
-from feeder._features.examples import ClipTable, Example, Examples, SpecialIds
+from feeder._features.examples import Chunk, ClipTable, Example, Examples, SpecialIds
 from feeder._features.graph import FeatureGraph, FeatureSpec
 from feeder._features.kinds.array import or_corpus_array
 from feeder._features.settings import (
@@ -119,6 +119,21 @@ class TokensFeature(Feature):
         spread = np.zeros(2 * len(ids) + 1, np.int64)
         spread[1::2] = ids
         return spread
+
+    @property
+    def is_vectorised(self) -> bool:
+        return self.is_text and not self._blanks
+
+    def compute_joined(self, chunk: Chunk) -> Ints:
+        if not self.is_vectorised:
+            return super().compute_joined(chunk)
+        table, clips = chunk.examples.table, chunk.examples.clips[chunk.rows]
+        ids, counts = table.joined_tokens(clips), table.token_counts[clips]
+        if not (marks := [*self._start, *self._end]):
+            return ids
+        ends = counts.cumsum()
+        places = np.column_stack([ends - counts] * len(self._start) + [ends] * len(self._end))
+        return np.insert(ids, places.ravel(), np.tile(marks, len(clips)))
 
     def check_integer_dtype(
         self, dtype: np.dtype[Any], table: ClipTable | None, place: str
