@@ -89,11 +89,5 @@ class BatchedCall:
             rows, longest = max_rows, seconds[order[start]]
             if budget and longest > 0:
                 rows = min(rows, max(1, int(budget / longest)))
-            elif not self.settings.batch_size:
-                raise SettingsError(
-                    f"The clip {table.id(clips[order[start]])!r} has no duration, so "
-                    f"`batch_seconds` cannot limit the batches of {self.code.reference}. Give its "
-                    "field a `batch_size`."
-                )
             yield order[start : start + rows]
             start += rows

@@ -1,6 +1,7 @@
 """Functions that `feeder prepare` calls on padded batches."""
 
 import ctypes
+import json
 import shutil
 import threading
 from concurrent.futures import CancelledError
@@ -19,7 +20,7 @@ from feeder._prepare.job import PrepareJob
 from feeder._prepare.workers import ThreadWorkers
 from feeder._stream.catalog import StreamCatalog, no_display
 from tests.support.batches import numpy_loader
-from tests.support.corpora import RATE, clip_id
+from tests.support.corpora import RATE, clip_id, write_config
 from tests.support.models import Project, contents
 from tests.support.streams import epoch, fetch, ids
 
@@ -271,3 +272,21 @@ def test_without_a_store_and_in_infer_it_gets_one_clip_at_a_time_on_the_cpu(proj
     calls = project.calls()
     assert list(map(len, batches(calls))) == [1] * 13
     assert {call.split()[2] for call in calls if call.startswith("batched on")} == {"cpu"}
+
+
+def test_examples_without_audio_are_batched_by_rows(project):
+    project.corpus = project.folder / "tokens.jsonl"
+    rows = [{"id": f"row{n}", "tokens_in": [n] * (1 + 7 * n % 12)} for n in range(12)]
+    project.corpus.write_text("".join(f"{json.dumps(row)}\n" for row in rows))
+    project.define("""
+        def double(batch, device):
+            note(f"batch {' '.join(map(str, batch['tokens_in_lengths']))}")
+            return 2 * batch["tokens_in"], batch["tokens_in_lengths"]
+    """)
+    double = project.function("double", inputs=["tokens_in"], batch_size=4)
+    train = {"fields": {"tokens_in": {"kind": "array"}, "double": double}}
+    server = {"store": str(project.store)}
+    project.config = write_config(project.folder, project.corpus, server=server, train=train)
+    assert project.prepare() == {"double": (12, 0, 0)}
+    assert sorted(batches(project.calls())) == [[4, 3, 2, 1], [8, 7, 6, 5], [12, 11, 10, 9]]
+    assert fetch(project.stream(), "row5")["double"].tolist() == [[10] * 12]
