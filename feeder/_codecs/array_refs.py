@@ -54,14 +54,6 @@ class ArrayRef(msgspec.Struct, frozen=True, array_like=True):
     checksum: int = 0
     """Any 32 bits that depend on the values. They are part of the index's digest."""
     data: bytes = b""
-    is_attached: bool = False
-    """Whether the array only accompanies audio that is a clip without it.
-
-    Such arrays decide nothing about the clips, and are in neither the index's digest nor the
-    store's keys. So a run that does not use them is the same with them and without them.
-    """
-    problem: str = ""
-    """What is wrong with an attached array, as in "holds a null". The clip then lacks it."""
 
     @classmethod
     def inline(cls, values: NDArray[Any]) -> "ArrayRef":
@@ -97,6 +89,17 @@ class ArrayRef(msgspec.Struct, frozen=True, array_like=True):
     def transposed(self) -> "ArrayRef":
         """The same values with the axes reversed, such as [D, T] of a stored [T, D]."""
         return replace(self, shape=self.shape[::-1], strides=self.byte_strides[::-1])
+
+
+class AttachedArrayRef(ArrayRef, frozen=True):
+    """Refers to an array that only accompanies audio, which is a clip without it too.
+
+    Such arrays decide nothing about the clips, and are in neither the index's digest nor the
+    store's keys. So a run that does not use them is the same with them and without them.
+    """
+
+    problem: str = ""
+    """What is wrong with the array, as in "holds a null". The clip then lacks it."""
 
 
 def stored_dtype(dtype: str) -> "np.dtype[Any]":

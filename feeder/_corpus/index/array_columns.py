@@ -19,6 +19,7 @@ from feeder._codecs.array_refs import (
     DTYPES,
     MAX_ARRAY_BYTES,
     ArrayRef,
+    AttachedArrayRef,
     Encoding,
     served_dtype,
 )
@@ -67,7 +68,7 @@ class ArrayColumn(NamedTuple):
     inline: NDArray[np.uint8]
     """The values of the arrays that are stored in the index."""
     is_attached: bool
-    """See `ArrayRef.is_attached`."""
+    """See `AttachedArrayRef`."""
     problems: list[tuple[int, str]]
     """The rows whose attached array is unusable, each with the cause."""
 
@@ -115,7 +116,7 @@ class ArrayColumnsBuilder:
     def errors(self, refs: dict[str, ArrayRef]) -> Iterator[str]:
         """Yield the reason for each of `refs` that could not be served, unless it is attached."""
         for name, ref in refs.items():
-            if not ref.is_attached and (cause := self._check(ref)):
+            if not isinstance(ref, AttachedArrayRef) and (cause := self._check(ref)):
                 yield f"its array `{name}` {cause}"
 
     def append(self, row: int, refs: dict[str, ArrayRef]) -> None:
@@ -124,8 +125,10 @@ class ArrayColumnsBuilder:
             if name not in self._columns:
                 self._columns[name] = _ArrayColumnBuilder()
             column = self._columns[name]
-            column.is_attached |= ref.is_attached
-            if ref.is_attached and (cause := self._check(ref)):
+            cause = None
+            if isinstance(ref, AttachedArrayRef):
+                column.is_attached, cause = True, ref.problem or self._check(ref)
+            if cause:
                 cause = cause.encode(errors="backslashreplace").decode()
                 column.problems.append((row, f"its array `{name}` {cause}"))
             else:
@@ -137,7 +140,7 @@ class ArrayColumnsBuilder:
         return PackedArrays(columns, list(map(encode, self._files)), stamps)
 
     def _check(self, ref: ArrayRef) -> str | None:
-        return ref.problem or _check_reference(ref) or self._check_bounds(ref)
+        return _check_reference(ref) or self._check_bounds(ref)
 
     def _check_bounds(self, ref: ArrayRef) -> str | None:
         """Check that the array fits in its file. A file that is new also gets its number here."""

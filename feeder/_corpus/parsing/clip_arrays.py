@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Mapping, Sequence
 
 import numpy as np
-from msgspec.structs import replace
+from msgspec.structs import astuple
 from numpy.typing import ArrayLike
 
-from feeder._codecs.array_refs import ArrayRef
+from feeder._codecs.array_refs import ArrayRef, AttachedArrayRef
 from feeder._corpus.entry import ClipEntry, SkippedClip
 
 FoundArray = ArrayRef | str | None
@@ -57,9 +57,9 @@ def with_arrays(entry: ClipEntry, arrays: Mapping[str, FoundArray]) -> ClipEntry
         if isinstance(ref, str):
             if not entry.audio:
                 return SkippedClip(entry.file, entry.line, f"its array `{name}` {ref}")
-            ref = ArrayRef("", "", (), problem=ref)
-        if ref is not None:
-            entry.arrays[name] = replace(ref, is_attached=True) if entry.audio else ref
+            entry.arrays[name] = AttachedArrayRef("", "", (), problem=ref)
+        elif ref is not None:
+            entry.arrays[name] = AttachedArrayRef(*astuple(ref)) if entry.audio else ref
     if not entry.audio and not arrays:
         if not entry.text:
             return SkippedClip(entry.file, entry.line, "no audio, text or array")
