@@ -66,7 +66,7 @@ class StoredFeature(Feature):
         self._copy_shape_from(feature)
         self.is_model = is_model
         self.key = digest(
-            _VALUES_VERSION, _computation_key(feature), *_symbol_table_key(feature, table)
+            _VALUES_VERSION, computation_key(feature), *_symbol_table_key(feature, table)
         )
         self.collection = store.collection(self.key, name)
         self.collection.refresh()
@@ -207,12 +207,12 @@ class StoreWriteError(FeederError):
     """The feature store cannot be written, so the clip is not to blame."""
 
 
-def _computation_key(feature: Feature) -> tuple[object, ...]:
+def computation_key(feature: Feature) -> tuple[object, ...]:
     """Everything that decides a feature's values. It is the same whether its inputs are stored."""
     if isinstance(feature, StoredFeature):
-        return _computation_key(feature.feature)
+        return computation_key(feature.feature)
     own = (feature.store_tag, feature.settings, feature.sample_rate, feature.version())
-    return (*own, *map(_computation_key, feature.inputs))
+    return (*own, *map(computation_key, feature.inputs))
 
 
 def _symbol_table_key(feature: Feature, table: ClipTable) -> Sequence[str]:

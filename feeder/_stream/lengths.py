@@ -18,7 +18,7 @@ from feeder._core.stopwatch import Stopwatch
 from feeder._features.base import MISSING, Feature
 from feeder._features.examples import Chunk, Examples, UnreadableClipError, naming_clip_in_errors
 from feeder._features.related import RelatedFeature
-from feeder._features.stored import KeyedClipTable, StoredFeature, _computation_key
+from feeder._features.stored import KeyedClipTable, StoredFeature, computation_key
 from feeder._io.cache_files import cached_arrays
 from feeder._stream.clips import StreamClipTable
 
@@ -118,7 +118,7 @@ def _field_lengths(
     is_known &= among
     clips = np.flatnonzero(is_known)
     clip_keys = hashlib.blake2b(table.keys(feature.dependencies)[clips].tobytes()).digest()
-    key = digest(_computation_key(feature), table.symbols, clip_keys)
+    key = digest(computation_key(feature), table.symbols, clip_keys)
     folder = table.corpora[0].index.folder / f"lengths-{_CACHE_VERSION}-{key}"
     values = values.copy()
     values[clips] = cached_arrays(folder, partial(_measure, name, feature, table, clips))["lengths"]

@@ -34,6 +34,7 @@ EXAMPLES = {
     "corpora.md": {"toml": 6, "json": 1, "python": 1},
     "fields.md": {"toml": 4, "python": 1},
     "loader.md": {"python": 3},
+    "making-tokens.md": {"toml": 1, "python": 1, "sh": 1},
     "mel-presets.md": {"toml": 1},
     "multi-node.md": {"sh": 3, "python": 1},
     "operations.md": {"sh": 4, "ini": 1, "text": 2},
