@@ -358,6 +358,7 @@ def _open_reply(request: wire.OpenRequest | wire.RefreshRequest, stream: Stream)
         layout=settings.layout(),
         info=info,
         budget_field=stream.config.sampling.budget_field,
+        content=stream.content_digest,
     )
 
 

@@ -117,6 +117,7 @@ class Stream:
         budget = self.filter_result.budget_lengths
         self.lengths = budget.values[self._clips].astype(np.float64) if budget else self.seconds
         self._sampler = StreamSampler(config, table, builder, self.filter_result, self.lengths)
+        self.content_digest: str | None = None
         self.stream_version = self._compute_version(split.settings)
 
     def info(self) -> dict[str, Any]:

@@ -196,6 +196,7 @@ class OpenReply(Message, frozen=True, tag="opened"):
     layout: EpochLayout  # the batch budget in the stream's settings, with a world size of 1
     info: dict[str, Any]  # becomes `Loader.info`
     budget_field: str | None = None  # the field that a budget counts, if it is not in seconds
+    content: Name | None = None  # a digest of some of the data's bytes, by which replicas compare
 
 
 class SpeakersReply(Message, frozen=True, tag="speakers"):
