@@ -30,6 +30,7 @@ class PrecomputedArrayReader(Protocol):
 
     dtype: np.dtype[Any]
     lengths: Ints  # -1 where a clip lacks it
+    is_attached: bool  # whether it only lies beside audio, so that no field takes it unasked
     # For each corpus that has it, the settings that its metadata says it was made with.
     made_with: Mapping[str, Mapping[str, float]]
 

@@ -261,6 +261,7 @@ class MultiCorpusArrayReader:
             corpus: index.arrays[name] for corpus, index in indexes.items() if name in index.arrays
         }
         self._starts: list[int] = np.cumsum([0, *map(len, indexes.values())]).tolist()
+        self.is_attached = all(array.digest for array in self._by_corpus.values())
         self.dtype = np.result_type(*(array.dtype for array in self._by_corpus.values()))
         self.lengths = _concatenate(
             np.full(len(index), MISSING) if array is None else array.lengths

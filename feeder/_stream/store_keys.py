@@ -42,6 +42,8 @@ class KeyedStreamClipTable(StreamClipTable):
                 matched = np.flatnonzero(rows >= 0)
                 keys[first_clip + matched] = self._latest[corpus.name].source_hashes[rows[matched]]
             first_clip += len(corpus.index)
+        if "arrays" in uses:
+            keys ^= np.concatenate([corpus.index.attached_hashes for corpus in self.corpora])
         if "tokens" in uses:
             keys[:, 0] ^= self._token_hashes
         if "columns" in uses:
@@ -88,14 +90,14 @@ class KeyedStreamClipTable(StreamClipTable):
 
 def _matching_rows(old: CorpusIndex, new: CorpusIndex) -> Ints:
     """For each row of `old`, find the row of `new` with the same part of the same file, or -1."""
-    if not len(new) or old.arrays.keys() != new.arrays.keys():
+    if not len(new) or old.own_arrays != new.own_arrays:
         return np.full(len(old), -1)
     order = np.argsort(new.id_hashes)
     rows = order[new.id_hashes[order].searchsorted(old.id_hashes).clip(max=len(new) - 1)]
     same = new.id_hashes[rows] == old.id_hashes
     same &= (new.frames[rows] == old.frames) & (new.sample_rates[rows] == old.sample_rates)
-    for name, array in old.arrays.items():
-        same &= new.arrays[name].lengths[rows] == array.lengths
+    for name in old.own_arrays:
+        same &= new.arrays[name].lengths[rows] == old.arrays[name].lengths
     is_rewritten = (new.source_hashes[rows] != old.source_hashes).any(axis=1)
     for row in np.flatnonzero(same & is_rewritten).tolist():
         same[row] = _location(old, row) == _location(new, rows.item(row))

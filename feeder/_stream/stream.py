@@ -19,6 +19,7 @@ from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.entry import SkippedClip
 from feeder._features.examples import BatchRng, Examples, UnreadableClipError
 from feeder._features.graph import DataSources
+from feeder._features.settings import CorpusArraySettings
 from feeder._io.source import Prefetched
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.settings import SplitSettings
@@ -263,11 +264,17 @@ class Stream:
         index_digests = tuple(corpus.index.digest for corpus in corpora)
         token_digests = [corpus.tokens and corpus.tokens.digest for corpus in corpora]
         model_digests = [f.values_digest(self._clips) for f in self.builder.stored if f.is_model]
+        specs = self.config.batch_spec.specs.values()
+        used = sorted(
+            {each[CorpusArraySettings].array or "" for each in specs if each.kind == "array"}
+        )
+        arrays = (corpus.index.arrays.get(name) for corpus in corpora for name in used)
+        attached_digests = [array.digest for array in arrays if array and array.digest]
         dev = self.filter_result.dev
         # Saved states hold these digests. A change to the values, their order or their nesting
         # would stop every saved run from resuming.
         fingerprint = Fingerprint(
-            data=digest(index_digests),
+            data=digest(index_digests, *attached_digests),
             tables=digest(symbols, speakers, token_digests),
             sampling=digest(
                 self.config.sampling,

@@ -54,6 +54,8 @@ class ArrayReader:
         """This and `sample_rate` are known if the corpus says how the frames align with audio."""
         self.made_with: Mapping[str, float] = MappingProxyType(metadata["made_with"])
         """The mel settings that the corpus states."""
+        self.digest: str | None = metadata.get("digest")
+        """Only an array that is attached to audio has one. The index's digest covers the others."""
         self._files = files
         self._lengths = self.lengths.data
         self._locations = arrays[f"arrays.{name}.places"].data

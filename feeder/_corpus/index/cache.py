@@ -220,6 +220,7 @@ def _is_fresh(index: CorpusIndex, reader_version: str | None) -> bool:
     is_misread = index.format == "webdataset" and "watches_all_files" not in index.metadata
     return (
         not is_misread
+        and not build.is_outdated(index.metadata)
         and index.metadata.get("reader_version") == reader_version
         and index.metadata["codecs"] == ffmpeg.is_installed()
         and file_watcher.is_unchanged(index.metadata["stamps"])

@@ -63,6 +63,8 @@ class CorpusIndex:
         self.arrays: Mapping[str, ArrayReader] = MappingProxyType(
             {name: ArrayReader(name, stored[name], arrays, files) for name in stored if files}
         )
+        self.own_arrays = [name for name, array in self.arrays.items() if not array.digest]
+        """The arrays that are not only attached to audio. See `AttachedArrayRef`."""
         self.has_audio: bool = self.metadata.get("has_audio", True)
         """Even without audio, `frames` and `sample_rates` still give each clip's duration."""
         self.symbols: list[str] | None = self.metadata.get("symbols")
@@ -106,11 +108,13 @@ class CorpusIndex:
 
         They describe the files as they were at the last scan. Opening with `verify` scans again.
         """
-        root, _ = split_pattern(self._settings.audio_root or self._settings.path)
-        root = root.parent if root.is_file() else root
-        cache_folder = self.folder.absolute().parent
-        hashes = metadata_hashes(self._arrays, self.arrays, root, cache_folder)
+        hashes, cache_folder = self._metadata_hashes(self.own_arrays), self.folder.absolute().parent
         return hashes ^ content_hashes(cache_folder, hashes[:, 0], self._file_range)[:, None]
+
+    @cached_property
+    def attached_hashes(self) -> NDArray[np.uint64]:
+        """What `source_hashes` lacks: the bits for a clip's attached arrays, or 0 without any."""
+        return self._metadata_hashes(list(self.arrays)) ^ self._metadata_hashes(self.own_arrays)
 
     @cached_property
     def locator(self) -> ClipLocator | None:
@@ -179,6 +183,11 @@ class CorpusIndex:
                 source.close()
         except (BadDataError, OSError) as error:
             raise read_error(path, error) from error
+
+    def _metadata_hashes(self, array_names: list[str]) -> NDArray[np.uint64]:
+        root, _ = split_pattern(self._settings.audio_root or self._settings.path)
+        root = root.parent if root.is_file() else root
+        return metadata_hashes(self._arrays, array_names, root, self.folder.absolute().parent)
 
     def _file_range(self, row: int) -> FileRange:
         info, blocks = self.audio_info(row), self._arrays.get("blocks")

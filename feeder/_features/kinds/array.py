@@ -178,7 +178,7 @@ def or_corpus_array(
     The corpus must have made its array with the same `settings`.
     """
     name, table = spec[CorpusArraySettings].array, graph.sources.table
-    if name is None or table is None or name not in table.arrays:
+    if name is None or table is None or name not in table.arrays or table.arrays[name].is_attached:
         return computed
     array = table.arrays[name]
     _check_made_with(name, array, settings, spec.place)

@@ -33,11 +33,6 @@ def too_long(index: CorpusIndex) -> NDArray[np.bool_]:
     return index.seconds > MAX_SECONDS
 
 
-def has_own_arrays(index: CorpusIndex) -> bool:
-    """Whether the corpus has arrays other than those that only lie beside its audio."""
-    return any("digest" not in each for each in index.metadata.get("arrays", {}).values())
-
-
 def keeps_transcripts(index: CorpusIndex) -> bool:
     """Transcripts are dropped if most of the recordings are too long to train on."""
     return bool(len(index.texts.data) and too_long(index).mean() <= 0.5)
@@ -84,7 +79,7 @@ class ConfigTemplate:
         """Whether the streams serve what the corpus has stored, and compute nothing."""
         return (
             bool(self.recipe or self.tokens)
-            or has_own_arrays(self.index)
+            or bool(self.index.own_arrays)
             or not self.index.has_audio
         )
 

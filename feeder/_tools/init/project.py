@@ -28,7 +28,6 @@ from feeder._tools.init.config_template import (
     SPEAKERS_FILE,
     SYMBOLS_FILE,
     ConfigTemplate,
-    has_own_arrays,
     too_long,
 )
 from feeder._tools.init.segments import MANIFEST_FILE, cut_at_silences
@@ -67,7 +66,7 @@ def init_project(
     index = original_index = open_corpus(settings, display)
     if index.unread_text_files:
         notes.append(unread_files_note(index.unread_text_files))
-    if segment and (has_own_arrays(index) or not index.has_audio):
+    if segment and (index.own_arrays or not index.has_audio):
         raise DataError(
             f"--segment cuts audio files, but {settings.path} holds stored arrays. Leave it out."
         )
