@@ -2,17 +2,22 @@
 
 import json
 import os
+import secrets
 import shutil
 import subprocess
 import sys
+import tempfile
 import weakref
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import msgspec
+import zmq
 
 from feeder._client.distributed import find_host_ranks
+from feeder._core.child_process import warning_signals_blocked
 from feeder._core.cores import cores_per_rank
 from feeder._core.endpoints import Endpoint
 from feeder._core.errors import DaemonError
@@ -22,6 +27,7 @@ from feeder._wire.messages import ErrorReply
 _START_SCRIPT = (
     "import sys; sys.path[:] = sys.argv[1:]; from feeder._server.private import main; main()"
 )
+_HAS_SOCKETS_WITHOUT_FILES = sys.platform == "linux"
 
 _running: "weakref.WeakSet[subprocess.Popen[bytes]]" = weakref.WeakSet()
 
@@ -35,26 +41,29 @@ class PrivateDaemon:
 
     def __init__(self, settings: str | Mapping[str, Any], folder: Path) -> None:
         """`settings` is a config file, or its values, whose paths are relative to `folder`."""
-        self.address = ""
         self._host_ranks = find_host_ranks()
-        self.has_failed = False  # set once `check` has reported the failure
+        self._has_exited = False  # set once `check` has reported it
+        address = _choose_address()
+        self._socket_file = Endpoint.parse(address).file
         setup = {
+            "address": address,
             "settings": settings,
             "folder": str(folder),
             "ranks_on_host": self._host_ranks.total,
             "cores": cores_per_rank(*self._host_ranks),
         }
         environment = os.environ | {"OPENBLAS_NUM_THREADS": "1", "OMP_NUM_THREADS": "1"}
-        self._process = process = subprocess.Popen(
-            [sys.executable, "-c", _START_SCRIPT, *map(str, sys.path)],
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            bufsize=0,
-            env=environment,
-            # Ctrl-C must reach only the trainer, which may want one more batch or a checkpoint.
-            start_new_session=True,
-            creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
-        )
+        with warning_signals_blocked():
+            self._process = process = subprocess.Popen(
+                [sys.executable, "-c", _START_SCRIPT, *map(str, sys.path)],
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                bufsize=0,
+                env=environment,
+                # Ctrl-C must reach only the trainer, which may want one more batch or a checkpoint.
+                start_new_session=True,
+                creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
+            )
         _running.add(process)
         assert process.stdin
         assert process.stdout
@@ -70,7 +79,12 @@ class PrivateDaemon:
         except BaseException:
             self.close()
             raise
-        self.address = reply
+        self.address: str = reply
+
+    @property
+    def has_failed(self) -> bool:
+        """Whether it must be replaced: it has exited, or a new connection could not reach it."""
+        return self._has_exited or bool(self._socket_file and not self._socket_file.exists())
 
     @property
     def has_wrong_host_share(self) -> bool:
@@ -83,7 +97,7 @@ class PrivateDaemon:
     def check(self) -> None:
         """Raise `DaemonError` if the daemon has exited."""
         if (status := self._process.poll()) is not None:
-            self.has_failed = True
+            self._has_exited = True
             raise self._exit_error(status)
 
     def close(self) -> None:
@@ -94,14 +108,27 @@ class PrivateDaemon:
             self._process.kill()
             self._process.wait()
         # A daemon that was killed has left its socket's folder behind.
-        if self.address and (path := Endpoint.parse(self.address).path):
-            shutil.rmtree(Path(path).parent, ignore_errors=True)
+        if self._socket_file:
+            shutil.rmtree(self._socket_file.parent, ignore_errors=True)
 
     def _exit_error(self, status: int) -> DaemonError:
         return DaemonError(
             f"The Loader's private daemon ended with status {status}. Its messages are above; "
             "if the system killed it (-9), lower `queue_mb` under [server]."
         )
+
+
+def _choose_address() -> str:
+    """Return an address for the daemon. Where possible, only this user can connect to it."""
+    if zmq.has("ipc") and sys.platform != "win32":
+        if _HAS_SOCKETS_WITHOUT_FILES:  # so a full or cleaned temporary folder does not matter
+            return f"ipc://@feeder-private-{secrets.token_hex(16)}"
+        with suppress(OSError):
+            path = Path(tempfile.mkdtemp(prefix="feeder-"), "socket")  # only its owner can enter
+            if len(bytes(path)) < zmq.IPC_PATH_MAX_LEN:
+                return f"ipc://{path}"
+            path.parent.rmdir()
+    return "tcp://127.0.0.1:*"
 
 
 def _close_pipe(process: "subprocess.Popen[bytes]") -> None:

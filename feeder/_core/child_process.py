@@ -12,12 +12,15 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Sequence
-from contextlib import closing, suppress
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from multiprocessing import connection
 from typing import Any
 
 log = logging.getLogger("feeder")
+
+# Schedulers send these to every process of a job, to tell the trainer that its time is nearly up.
+_WARNING_SIGNALS = () if sys.platform == "win32" else (signal.SIGUSR1, signal.SIGUSR2)
 
 _PROLOGUE = """\
 import sys
@@ -50,7 +53,7 @@ class ChildProcess:
         stdout = None if sys.stdout is sys.__stdout__ else sys.__stderr__
         prologue = _PROLOGUE.format(lifeline=lifeline, log_level=log.getEffectiveLevel())
         command = [sys.executable, "-c", prologue + script, *map(str, sys.path)]
-        with closing(their_lifeline):
+        with closing(their_lifeline), warning_signals_blocked():
             self.popen = subprocess.Popen(command, stdout=stdout, **options)
 
     def stop(self, grace_seconds: float = 0) -> None:
@@ -66,6 +69,13 @@ class ChildProcess:
         self.popen.wait()
         self._lifeline.close()
 
+    def kill_with_stack(self) -> None:
+        """Kills the process. Where the system allows it, it first prints its Python stack."""
+        if sys.platform == "win32":
+            self.popen.kill()
+        else:
+            self.popen.send_signal(signal.SIGVTALRM)
+
     def describe_exit(self) -> str:
         """Returns words such as "crashed its process with SIGSEGV"."""
         if (status := self.popen.returncode) < 0:
@@ -76,7 +86,49 @@ class ChildProcess:
         return f"ended its process with status {status}"
 
 
+@contextmanager
+def warning_signals_blocked() -> Iterator[None]:
+    """A process that starts in this block is safe until it calls `ignore_warning_signals`.
+
+    It inherits the mask of this thread. The handlers of this process stay as they are.
+    """
+    if sys.platform == "win32":
+        yield
+        return
+    before = signal.pthread_sigmask(signal.SIG_BLOCK, ())
+    try:
+        signal.pthread_sigmask(signal.SIG_BLOCK, _WARNING_SIGNALS)
+        yield
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, before)
+
+
+def ignore_warning_signals() -> None:
+    """Makes this process, and all that it starts, ignore them unless it has its own handler."""
+    if sys.platform != "win32" and threading.current_thread() is threading.main_thread():
+        for number in _WARNING_SIGNALS:
+            if signal.getsignal(number) == signal.SIG_DFL:
+                signal.signal(number, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_UNBLOCK, _WARNING_SIGNALS)
+
+
+def kill_group_when_closed(pipe: int) -> None:
+    """On Linux, has the kernel kill this process's group when the pipe is closed or written to.
+
+    So this works while a C function holds the GIL. PR_SET_PDEATHSIG would not do: it fires when
+    the thread that started us ends. The caller must still notice a pipe that has closed already.
+    """
+    if sys.platform == "linux" and os.getpgrp() == os.getpid():
+        import fcntl
+
+        with suppress(OSError):
+            fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpgrp())
+            fcntl.fcntl(pipe, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+
+
 def set_up_child(lifeline: int, log_level: int) -> None:
+    ignore_warning_signals()
     _end_when_closed(open_pipe(lifeline))
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(line_buffering=True)  # or a crash would lose the last prints
@@ -86,7 +138,8 @@ def set_up_child(lifeline: int, log_level: int) -> None:
         # These print the stack when the process crashes, and when it is stopped for hanging.
         faulthandler.enable()
         if sys.platform != "win32":
-            faulthandler.register(signal.SIGUSR2, chain=True)
+            # Hardly anything else uses this signal, and it ends a process without a core dump.
+            faulthandler.register(signal.SIGVTALRM, chain=True)
 
 
 def open_pipe(handle: int) -> Any:
@@ -108,13 +161,5 @@ def _end_when_closed(lifeline: Any) -> None:
             os.killpg(0, signal.SIGKILL)
         os._exit(1)
 
-    if sys.platform == "linux":
-        import fcntl
-
-        # The kernel sends the signal, so this works while a C function holds the GIL.
-        # PR_SET_PDEATHSIG would not do: it fires when the thread that started us ends.
-        with suppress(OSError):
-            fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
-            fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
-            fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+    kill_group_when_closed(lifeline.fileno())
     threading.Thread(target=wait_and_exit, daemon=True).start()

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 
 import zmq
 
@@ -28,6 +29,11 @@ class Endpoint:
             f"{address!r} is not an address that works here. Write it like tcp://127.0.0.1:5555"
             + (" or ipc:///tmp/feeder.sock." if zmq.has("ipc") else ".")
         )
+
+    @property
+    def file(self) -> Path | None:
+        """The socket's file. On Linux, a path that starts with @ is only a name, and has none."""
+        return Path(self.path) if self.path and not self.path.startswith("@") else None
 
     @property
     def is_ipv6(self) -> bool:

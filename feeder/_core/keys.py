@@ -58,7 +58,8 @@ def client_keys(path: Path) -> KeyFile:
 
 
 def public_key(path: Path) -> str:
-    return _read(path, "public").public
+    """Raises `OSError` if the file cannot be read, and `SettingsError` if it is no key file."""
+    return _decode(path, path.read_bytes()).public
 
 
 def _new_pair(daemon: str | None) -> KeyFile:
@@ -77,15 +78,25 @@ def _write(path: Path, keys: KeyFile) -> Path:
 
 def _read(path: Path, required_key: str) -> KeyFile:
     try:
-        keys = msgspec.json.decode(path.read_bytes(), type=KeyFile)
-    except (OSError, ValueError, msgspec.MsgspecError) as error:
-        cause = error.strerror if isinstance(error, OSError) else error
-        raise SettingsError(
-            f"Cannot read the key file {path}: {cause}. `feeder keygen FOLDER` makes keys."
-        ) from None
+        keys = _decode(path, path.read_bytes())
+    except OSError as error:
+        raise _read_error(path, error.strerror) from None
     if getattr(keys, required_key) is None:
         raise SettingsError(
             f"{path} is the wrong kind of key file. A trainer needs its own NAME.secret, and a "
             f"daemon the folder that holds {DAEMON}.secret."
         )
     return keys
+
+
+def _decode(path: Path, content: bytes) -> KeyFile:
+    try:
+        return msgspec.json.decode(content, type=KeyFile)
+    except (ValueError, msgspec.MsgspecError) as error:
+        raise _read_error(path, error) from None
+
+
+def _read_error(path: Path, cause: object) -> SettingsError:
+    return SettingsError(
+        f"Cannot read the key file {path}: {cause}. `feeder keygen FOLDER` makes keys."
+    )

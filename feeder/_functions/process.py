@@ -3,7 +3,6 @@
 import logging
 import math
 import os
-import signal
 import sys
 import threading
 import time
@@ -101,8 +100,8 @@ class FunctionProcess:
         self._child.stop(_EXIT_SECONDS)
 
     def _kill(self, print_stack: bool = False) -> None:
-        if print_stack and sys.platform != "win32":
-            self._popen.send_signal(signal.SIGUSR2)
+        if print_stack:
+            self._child.kill_with_stack()
         else:
             self._popen.kill()
         self.close()

@@ -8,6 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from feeder._config.config import Config
+from feeder._core.child_process import ignore_warning_signals
 from feeder._core.cores import yield_to_running_threads
 from feeder._server.handler import RequestHandler
 from feeder._server.metrics import serve_metrics
@@ -29,6 +30,7 @@ def run_daemon(
     insecure: bool = False,
     cache_sent: bool = True,
     may_start_processes: bool = True,
+    own_user_only: bool = False,
     display: ProgressDisplay = no_display,
     on_ready: Callable[[str], object] = lambda _: None,
 ) -> None:
@@ -36,7 +38,8 @@ def run_daemon(
 
     `on_ready` receives the address with its real port, once requests are being answered. With
     `cache_sent` off, no sent batch is cached for other trainers. With `may_start_processes` off,
-    all workers are threads of this process, however many they are.
+    all workers are threads of this process, however many they are. `Router` explains
+    `insecure` and `own_user_only`.
     """
 
     async def serve() -> None:
@@ -69,12 +72,13 @@ def run_daemon(
             on_ready(router.address)
             await asyncio.Future()
 
+    ignore_warning_signals()
     yield_to_running_threads()
     processes = count_processes(config.workers) if may_start_processes else 0
     keys = Path(config.server.keys) if config.server.keys else None
     with contextlib.ExitStack() as stack:
         # Bind first, so that an address that is in use is reported before the slow indexing.
-        router = Router(config.server.bind, keys, insecure, io_threads=processes or 1)
+        router = Router(config.server.bind, keys, insecure, processes or 1, own_user_only)
         stack.callback(router.close)
         catalog = StreamCatalog(config, display)
         for stream in catalog.latest.values():

@@ -1,28 +1,27 @@
-"""The daemon's ZeroMQ socket: binding it, authenticating clients, receiving and sending."""
+"""The daemon's ZeroMQ socket: binding it, receiving and sending."""
 
 import asyncio
 import contextlib
 import ipaddress
-import logging
+import os
 import socket as sockets
+import sys
 import weakref
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
 import zmq
 from numpy.typing import NDArray
-from zmq.auth.thread import ThreadAuthenticator
 
 from feeder._core.endpoints import Endpoint
 from feeder._core.errors import DaemonError, SettingsError
-from feeder._core.keys import daemon_keys, public_key
+from feeder._server.admission import Admission
+from feeder._server.authentication import require_keys
+from feeder._server.descriptors import raise_open_file_limit
 from feeder._wire import limits
 from feeder._wire.frames import Frame, decode_request, encode, error_reply, request_id
 from feeder._wire.messages import Message, Request
-
-log = logging.getLogger("feeder")
 
 # Receives the client's routing id, the decoded request, and all of the request's frames.
 RequestCallback = Callable[[bytes, Request, list[Frame]], None]
@@ -40,11 +39,18 @@ class Router:
 
     `keys` is a key folder, and turns on encryption. `insecure` allows a public address without it.
     The connections are divided among `io_threads` threads, which copy and encrypt the frames.
+    With `own_user_only`, an ipc:// socket on Linux closes the connections of other users.
     """
 
     def __init__(
-        self, address: str, keys: Path | None, insecure: bool, io_threads: int = 1
+        self,
+        address: str,
+        keys: Path | None,
+        insecure: bool,
+        io_threads: int = 1,
+        own_user_only: bool = False,
     ) -> None:
+        raise_open_file_limit()
         self._is_closed = False
         self._will_receive = False  # whether a call of `_receive` is running or scheduled
         self._context = zmq.Context(io_threads)
@@ -61,13 +67,18 @@ class Router:
         socket.tcp_keepalive_idle = _DEAD_PEER_SECONDS
         socket.tcp_maxrt = _DEAD_PEER_SECONDS * 1000
         try:
+            if own_user_only and sys.platform == "linux":
+                socket.ipc_filter_uid = os.geteuid()
             if keys:
-                self._cleanup.enter_context(_authenticate_clients(socket, keys))
+                require_keys(socket, keys)
+            self._admission = Admission(socket)
+            self._cleanup.callback(self._admission.close)
             self.address = _bind(socket, address, may_be_public=bool(keys) or insecure)
+            self._cleanup.callback(_remove_socket_file, self.address)
+            self._admission.start()
         except BaseException:
             self.close()
             raise
-        self._cleanup.callback(_remove_socket_file, self.address)
 
     def listen(self, handler: RequestCallback) -> None:
         """Passes each well-formed request to `handler`, and answers the others with an error."""
@@ -135,7 +146,10 @@ class Router:
         self._receive_soon()
 
     def _receive_one(self) -> None:
-        client, frames = self._read_message()
+        client, frames, last_frame = self._read_message()
+        if refusal := self._admission.refusal(last_frame):
+            self.reply(client, error_reply(0, refusal))  # with no id, it is about the connection
+            return
         try:
             request = decode_request(frames)
         except DaemonError as error:
@@ -143,8 +157,8 @@ class Router:
         else:
             self._handler(client, request, frames)
 
-    def _read_message(self) -> tuple[bytes, list[Frame]]:
-        """Returns a client and its frames, or raises `Again`. It drops the frames past a limit."""
+    def _read_message(self) -> tuple[bytes, list[Frame], zmq.Frame]:
+        """Returns a client, its frames up to a limit, and its last frame. Or raises `Again`."""
         client = self._socket.recv(_DONTWAIT)
         frames: list[Frame] = []
         size, has_more = 0, True
@@ -154,14 +168,14 @@ class Router:
             if len(frames) <= limits.MAX_FRAMES and size <= limits.MAX_REQUEST_BYTES:
                 frames.append(frame.buffer)
                 size += len(frame)
-        return client, frames
+        return client, frames, frame
 
 
 def _bind(socket: zmq.Socket[bytes], address: str, may_be_public: bool) -> str:
     """Binds the socket if that is safe. Returns the address, with the real port for 0 or *."""
     endpoint = Endpoint.parse(address)
-    if endpoint.path:
-        _check_path_is_free(Path(endpoint.path))
+    if endpoint.file:
+        _check_path_is_free(endpoint.file)
     elif not may_be_public and not is_local(address):
         raise SettingsError(
             f"{address} is open to other hosts, and anyone who reaches it could read the corpus. "
@@ -182,8 +196,8 @@ def _bind(socket: zmq.Socket[bytes], address: str, may_be_public: bool) -> str:
 
 
 def _remove_socket_file(address: str) -> None:
-    if path := Endpoint.parse(address).path:
-        Path(path).unlink(missing_ok=True)
+    if file := Endpoint.parse(address).file:
+        file.unlink(missing_ok=True)
 
 
 def is_local(address: str) -> bool:
@@ -213,40 +227,3 @@ def _address_in_use_error(address: str) -> SettingsError:
         f"{address} is already in use. Stop what listens there, or choose another address with "
         "--bind or `bind` under [server]."
     )
-
-
-@contextmanager
-def _authenticate_clients(socket: zmq.Socket[bytes], folder: Path) -> Iterator[None]:
-    """Encrypts the socket with CURVE, and admits only clients whose public keys are in `folder`."""
-    keys = daemon_keys(folder)
-    # Without an authenticator, CURVE admits anyone who knows the daemon's public key.
-    authenticator = ThreadAuthenticator(socket.context)
-    authenticator.start()
-    try:
-        authenticator.configure_curve_callback(credentials_provider=_ClientKeyChecker(folder))
-        socket.curve_server = True
-        socket.curve_secretkey = str(keys.secret).encode()
-        yield
-    finally:
-        socket.close(linger=0)
-        authenticator.stop()
-
-
-class _ClientKeyChecker:
-    """Tells ZeroMQ's authenticator whether a client's public key is in the key folder.
-
-    It reads the folder for each connection, so adding or removing a client needs no restart.
-    """
-
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
-
-    def callback(self, domain: str, key: bytes) -> bool:
-        for path in self._folder.glob("*.public"):
-            try:
-                if public_key(path).encode() == key:
-                    return True
-            except SettingsError as error:
-                log.warning("%s", error)
-        log.warning("Refused a client whose key is not in %s: %s", self._folder, key.decode())
-        return False

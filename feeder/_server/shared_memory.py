@@ -21,6 +21,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from feeder._server.descriptors import has_room
 from feeder._wire.limits import MAX_CLIENTS
 from feeder._wire.messages import SharedMemoryOffer
 from feeder._wire.shared_memory import (
@@ -35,6 +36,7 @@ log = logging.getLogger("feeder")
 
 _SEAL_FUTURE_WRITE = 0x10  # since Linux 5.1; `fcntl` has no name for it
 _COMMIT_STEP_BYTES = 2**21  # pages are committed in steps of this size
+_ACCEPT_RETRY_SECONDS = 0.1
 
 
 class MemoryFile:
@@ -125,23 +127,44 @@ class SharedMemoryServer:
         # The connection of each client that has mapped the memory.
         self.connections: dict[bytes, LeaseConnection] = {}
         self._socket_name = secrets.token_hex(16)
-        self._server: asyncio.AbstractServer | None = None
+        self._accepting: asyncio.Task[None] | None = None
         self._client_of_token: OrderedDict[bytes, bytes] = OrderedDict()
 
     async def listen(self, memory: SharedMemory) -> None:
         """Starts to accept connections. Until this has succeeded, `offer` returns None."""
+        if sys.platform != "linux":
+            return
         try:
-            self._server = await asyncio.get_running_loop().create_unix_server(
-                lambda: LeaseConnection(self, memory),
-                socket_address(self._socket_name),
-                backlog=MAX_CLIENTS,
+            listener = socket.create_server(
+                socket_address(self._socket_name), family=socket.AF_UNIX, backlog=MAX_CLIENTS
             )
         except OSError as error:
             log.info("Every batch will go by the socket, as memory cannot be leased: %s", error)
+            return
+        listener.setblocking(False)
+        self._accepting = asyncio.create_task(self._accept(listener, memory))
+        self._accepting.add_done_callback(lambda _: listener.close())
+
+    async def _accept(self, listener: socket.socket, memory: SharedMemory) -> None:
+        """Accepts one connection at a time. asyncio's server would take every descriptor."""
+        loop = asyncio.get_running_loop()
+        while True:
+            try:
+                connection, _ = await loop.sock_accept(listener)
+            except OSError:
+                await asyncio.sleep(_ACCEPT_RETRY_SECONDS)
+                continue
+            if has_room():
+                await loop.connect_accepted_socket(
+                    lambda: LeaseConnection(self, memory), connection
+                )
+            else:
+                connection.close()  # that trainer's batches go by the socket
+                await asyncio.sleep(0)
 
     def offer(self, client: bytes) -> SharedMemoryOffer | None:
         """Creates a one-time token with which the client can connect."""
-        if self._server is None:
+        if self._accepting is None:
             return None
         token = secrets.token_bytes(TOKEN_BYTES)
         self._client_of_token[token] = client
@@ -154,8 +177,8 @@ class SharedMemoryServer:
         return self._client_of_token.pop(token, None)
 
     def close(self) -> None:
-        if self._server:
-            self._server.close()
+        if self._accepting:
+            self._accepting.cancel()
         for connection in list(self.connections.values()):
             connection.close()
 

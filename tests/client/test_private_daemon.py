@@ -1,19 +1,25 @@
 """The daemon that a Loader starts for itself when it is given settings."""
 
+import os
+import shutil
+import socket
 import sys
+import tempfile
 import time
-from pathlib import Path
 
 import psutil
 import pytest
 
 from feeder import DaemonError, SettingsError
+from feeder._client import private_daemon
 from feeder._client.distributed import find_host_ranks
 from feeder._core.cores import usable_cores
 from tests.support.batches import numpy_loader, run, unbroken
 from tests.support.corpora import STREAMS, settings
 from tests.support.processes import PATIENCE, Process
 from tests.support.wire import status
+
+linux_only = pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 
 
 def private_daemons(parent=None):
@@ -23,6 +29,15 @@ def private_daemons(parent=None):
 
 def address_of(loader):
     return loader._get_session()._daemon.address
+
+
+def assert_ends(process):
+    deadline = time.monotonic() + PATIENCE
+    while process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
+        if time.monotonic() > deadline:
+            process.kill()
+            pytest.fail("The private daemon has outlived its trainer")
+        psutil.wait_procs([process], timeout=0.1)
 
 
 def test_a_file_or_a_dict_starts_a_daemon_that_ends_with_the_loader(config, corpus, daemon):
@@ -43,14 +58,59 @@ if not hasattr(os, "fork") or os.fork():
 sys.stdin.read()
 """
     with Process([sys.executable, "-c", script], stdin=-1) as trainer, trainer.popen.stdin:
-        (address,) = trainer.expect(r"address (\S+)")
+        trainer.expect("address")
         (private,) = private_daemons(trainer.pid)
         trainer.kill()
-        deadline = time.monotonic() + PATIENCE
-        while private.is_running() and private.status() != psutil.STATUS_ZOMBIE:
-            assert time.monotonic() < deadline
-            psutil.wait_procs([private], timeout=0.1)
-    assert not address.startswith("ipc") or not Path(address.removeprefix("ipc://")).parent.exists()
+        assert_ends(private)
+
+
+@linux_only
+def test_it_ends_with_the_trainer_while_its_own_thread_holds_the_gil(tmp_path, corpus):
+    (tmp_path / "stuck.py").write_text(
+        "import ctypes, os\n"
+        "def hold(text):\n"
+        "    ctypes.PyDLL(None).system(b'echo holding in %d; sleep 999' % os.getpid())\n"
+    )
+    source = settings(corpus, train={"recipe": "tts", "text_function": "stuck:hold"})
+    script = f"import feeder; len(feeder.Loader({source!r}, output='numpy'))"
+    with Process([sys.executable, "-c", script], cwd=tmp_path) as trainer:
+        (holder,) = trainer.expect(r"holding in (\d+)")
+        (private,) = private_daemons(trainer.pid)
+        assert int(holder) == private.pid
+        trainer.kill()
+        assert_ends(private)
+
+
+@linux_only
+def test_it_and_its_children_ignore_a_scheduler_s_warnings_from_their_start(tmp_path, corpus):
+    """Python runs `sitecustomize` before any of Feeder's code."""
+    (tmp_path / "sitecustomize.py").write_text(
+        "import os, signal, sys\n"
+        "def warn():\n"
+        "    os.kill(os.getpid(), signal.SIGUSR1), os.kill(os.getpid(), signal.SIGUSR2)\n"
+        "if len(sys.orig_argv) > 3:  # not the trainer\n"
+        "    warn()\n"
+    )
+    (tmp_path / "warned.py").write_text(
+        "import numpy, os, signal, sitecustomize\n"
+        "def parent(clip, rng):\n"
+        "    sitecustomize.warn()\n"
+        "    os.kill(os.getppid(), signal.SIGUSR1), os.kill(os.getppid(), signal.SIGUSR2)\n"
+        "    return numpy.array([os.getppid()])\n"
+    )
+    fields = {"parent": {"kind": "function", "function": "warned:parent"}}
+    source = settings(corpus, train={"fields": fields, "batch_size": 8})
+    script = f"""
+import feeder, signal
+with feeder.Loader({source!r}, output="numpy") as loader:
+    parents = {{int(pid) for batch in loader for pid in batch["parent"].flat}}
+    assert parents == {{loader._get_session()._daemon._process.pid}}
+assert not signal.pthread_sigmask(signal.SIG_BLOCK, [])
+assert signal.getsignal(signal.SIGUSR1) == signal.SIG_DFL
+"""
+    with Process([sys.executable, "-c", script], env={"PYTHONPATH": str(tmp_path)}) as trainer:
+        assert trainer.wait() == 0, trainer.log
+    assert trainer.log == ""
 
 
 def test_it_has_the_trainer_s_path_and_a_function_may_print(tmp_path, corpus, monkeypatch):
@@ -107,13 +167,51 @@ def test_a_module_in_the_current_folder_shadows_nothing(tmp_path, config, monkey
     assert len(unbroken(config)) == 15
 
 
-def test_it_falls_back_to_tcp_where_no_socket_file_fits(tmp_path, config, daemon, monkeypatch):
+@pytest.mark.skipif(os.name != "posix", reason="needs ipc://")
+@pytest.mark.parametrize("name", ["x" * 120, "missing"])
+def test_it_falls_back_to_tcp_where_no_socket_file_can_be_made(tmp_path, name, monkeypatch):
     (deep := tmp_path / ("x" * 120)).mkdir()
-    monkeypatch.setenv("TMPDIR", str(deep))
-    with numpy_loader(config) as loader:
-        assert run(loader) == unbroken(daemon.address)
-        assert address_of(loader).startswith("tcp://127.0.0.1:")
+    monkeypatch.setattr(private_daemon, "_HAS_SOCKETS_WITHOUT_FILES", False)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / name))
+    assert private_daemon._choose_address() == "tcp://127.0.0.1:*"
     assert list(deep.iterdir()) == []
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs ipc://")
+@pytest.mark.parametrize("without_files", [pytest.param(True, marks=linux_only), False])
+def test_it_survives_a_cleaner_of_the_temporary_folder(config, daemon, monkeypatch, without_files):
+    expected, folder = unbroken(daemon.address), tempfile.mkdtemp()
+    monkeypatch.setattr(private_daemon, "_HAS_SOCKETS_WITHOUT_FILES", without_files)
+    monkeypatch.setattr(tempfile, "tempdir", folder)
+    monkeypatch.setenv("TMPDIR", folder)
+    with numpy_loader(config) as loader:
+        assert loader.info
+        before = private_daemons()
+        shutil.rmtree(folder)
+        assert status(address_of(loader))["batches_sent"] == 0  # over a new connection
+        loader.refresh()
+        assert run(loader) == expected
+        assert (private_daemons() == before) == without_files
+
+
+@linux_only
+def test_another_user_cannot_connect_to_it(config):
+    if os.geteuid():
+        pytest.skip("needs root, to act as another user")
+
+    def first_byte(address, user):
+        with socket.socket(socket.AF_UNIX) as peer:
+            peer.settimeout(PATIENCE)
+            os.seteuid(user)
+            try:
+                peer.connect(address.replace("ipc://@", "\0"))
+            finally:
+                os.seteuid(0)
+            return peer.recv(1)
+
+    with numpy_loader(config) as loader:
+        assert first_byte(address_of(loader), user=65_534) == b""
+        assert first_byte(address_of(loader), user=0) == b"\xff"  # ZeroMQ's greeting
 
 
 def test_its_errors_and_its_death_reach_the_trainer(config, corpus):
