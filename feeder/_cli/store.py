@@ -28,12 +28,30 @@ def store(
     force: Annotated[
         bool, Option("--force", help="Prune even if other configs have used this store.")
     ] = False,
+    prune_cache: Annotated[
+        int | None,
+        Option(
+            "--prune-cache",
+            metavar="DAYS",
+            min=1,
+            help="Only remove the cache's snapshots and tokens that were not used for this long. "
+            "Checkpoints that name one may no longer resume.",
+        ),
+    ] = None,
 ) -> None:
     """Show the store's size by field, and how much of it these configs use."""
     from feeder._prepare.job import format_bytes
 
     if force and not prune:
         raise SettingsError("--force is for --prune. Add that, or leave it out.")
+    if prune_cache is not None:
+        if prune:
+            raise SettingsError("--prune is for the store. Run it apart from --prune-cache.")
+        from feeder._corpus.index import pruning
+
+        for cache in dict.fromkeys(open_config(file).cache for file in configs or [DEFAULT_CONFIG]):
+            print_line(f"Freed {format_bytes(pruning.prune(cache, prune_cache))} in {cache}")
+        return
     catalogs = _open_catalogs(configs or [DEFAULT_CONFIG])
     feature_store, used_keys = catalogs[0].store, _find_used_keys(catalogs)
     # The store knows settings without a file by their folder. They count as part of that project.

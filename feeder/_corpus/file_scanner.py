@@ -13,7 +13,8 @@ import numpy as np
 from feeder._core.parallel import Progress, parallel_map
 from feeder._corpus.entry import SkippedClip
 from feeder._corpus.file_watcher import MAX_WATCHED_BAD_FILES, FileWatcher
-from feeder._io.cache_files import load_arrays, save_arrays, write_pieces
+from feeder._io.cache_files import UnwritableError, load_arrays, save_arrays, write_pieces
+from feeder._io.failures import check_readable, is_passing, read_error
 from feeder._io.remote import PARALLEL_REQUESTS, is_url
 from feeder._io.source import BadDataError, Stamp, stat_file
 
@@ -56,16 +57,19 @@ class FileScanner:
     ) -> Iterator[ScanResult | SkippedClip]:
         """Yield `scan_file(path)` for each path, in order.
 
-        If it raises `BadDataError` or `OSError`, a `SkippedClip` is yielded instead. Results are
-        cached under `name`, so `scan_file` may depend only on the file and the corpus's settings,
-        and must return a `result_type` that msgspec can encode.
+        If it raises `BadDataError` or `OSError`, a `SkippedClip` is yielded instead, but a
+        passing error stops the scan. Results are cached under `name`, so `scan_file` may depend
+        only on the file and the corpus's settings, and must return a `result_type` that msgspec
+        can encode.
         """
         file = self._cache_folder / f"examined-{name}.arrays" if self._cache_folder else None
         settled, earlier = _load_results(file)
         decoder = msgspec.msgpack.Decoder(result_type)
         to_save: _SavedResults = {}
+        has_scanned = False
 
         def scan_one(path: str) -> ScanResult | SkippedClip:
+            nonlocal has_scanned
             try:
                 status = stat_file(path)
                 if not status.is_regular:
@@ -77,13 +81,22 @@ class FileScanner:
                     with suppress(msgspec.DecodeError):
                         to_save[key] = known
                         return decoder.decode(known[2])
-                found = scan_file(path)
+                try:
+                    found = scan_file(path)
+                except BadDataError:
+                    check_readable(path)
+                    found = scan_file(path)
             except BadDataError as error:
                 return SkippedClip(path, 0, str(error))
             except (FileNotFoundError, NotADirectoryError):
                 return SkippedClip(path, 0, "file not found")
             except OSError as error:
+                if is_passing(error):
+                    raise read_error(path, error) from error
+                if isinstance(error, PermissionError):
+                    self._watcher.add_refused(path)
                 return SkippedClip(path, 0, f"cannot read the file ({error.strerror})")
+            has_scanned = True
             with suppress(UnicodeEncodeError, OverflowError):
                 to_save[key] = (*stamp, msgspec.msgpack.encode(found))
             return found
@@ -100,9 +113,10 @@ class FileScanner:
             ):
                 self._watcher.add(path)
             # Save before the last result is yielded, because the reader may not ask for more.
-            if file and done == len(paths):
+            if file and done == len(paths) and (has_scanned or len(to_save) != len(earlier)):
                 encoded = msgspec.msgpack.encode((self._watcher.settled_ns, to_save))
-                save_arrays(file, {_RESULTS_ARRAY: np.frombuffer(encoded, np.uint8)})
+                with suppress(UnwritableError):
+                    save_arrays(file, {_RESULTS_ARRAY: np.frombuffer(encoded, np.uint8)})
             yield found
 
     def stamp(self, path: str) -> Stamp:

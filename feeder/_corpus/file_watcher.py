@@ -10,7 +10,7 @@ from feeder._core.parallel import parallel_map
 from feeder._io.cache_files import checksum_of
 from feeder._io.listings import list_tree
 from feeder._io.remote import PARALLEL_REQUESTS, has_listing, is_url
-from feeder._io.source import open_file, stat_file
+from feeder._io.source import open_file, open_source, stat_file
 
 # File times may be as coarse as this (on FAT), so a second change within it may not show.
 TICK_NS = 2_000_000_000
@@ -18,6 +18,7 @@ TICK_NS = 2_000_000_000
 MAX_WATCHED_BAD_FILES = 10_000
 
 _TREE = "/**"
+_REFUSED = "/?refused"
 
 Stamps = dict[str, list[int]]
 """For each path: its size, modification time and change time, or nothing if it is missing.
@@ -52,9 +53,18 @@ class FileWatcher:
         if not is_url(path):
             self.add(path.rpartition(os.sep)[0] or os.sep)
 
+    def add_refused(self, path: str) -> None:
+        """Say that a file may not be opened. That can change while its times stay the same."""
+        if not is_url(path):
+            self.stamps[f"{path}{_REFUSED}"] = []
+
     def add_tree(self, url: Path) -> None:
         """Say that all folders below `url` will be added, so that one listing serves them."""
         self.add(f"{url}{_TREE}")
+
+
+def count_refused(stamps: Stamps) -> int:
+    return sum(path.endswith(_REFUSED) for path in stamps)
 
 
 def is_unchanged(stamps: Stamps) -> bool:
@@ -78,6 +88,8 @@ def _size_and_times(path: str) -> list[int]:
         if is_url(path) and path.endswith(_TREE):
             list_tree(path.removesuffix(_TREE))
             return []
+        if path.endswith(_REFUSED):
+            open_source(path := path.removesuffix(_REFUSED)).close()
         status = stat_file(path)
     except (OSError, ValueError):
         return []

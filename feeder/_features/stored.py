@@ -14,6 +14,7 @@ from feeder._core.settings import digest
 from feeder._features.audio import ClipAudio
 from feeder._features.base import Feature
 from feeder._features.examples import ClipTable, CropSpans, Dependency, Example, Examples
+from feeder._io.os_errors import is_out_of_space, is_passing
 from feeder._io.source import Prefetched
 from feeder._store.snapshot import DamagedEntryError
 from feeder._store.store import FeatureStore
@@ -196,6 +197,9 @@ class StoredFeature(Feature):
         except DataError as error:
             if self._preparing:
                 raise StoreWriteError(f"`{self.name}`: {error}") from None
+            cause = error.__cause__
+            if cause and is_passing(cause) and not is_out_of_space(cause):
+                return  # what is missing is stored when it is next computed
             could_write, self._can_write = self._can_write, False
             if could_write:
                 log.warning(

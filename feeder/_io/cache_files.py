@@ -5,8 +5,8 @@ An `.arrays` file holds a preamble, a line of JSON that lists the contents, and 
 
 import errno
 import json
-import mmap
 import os
+import re
 import secrets
 import struct
 import zlib
@@ -16,15 +16,25 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 import numpy as np
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from feeder._core.arrays import Arrays
-from feeder._core.errors import DataError
+from feeder._core.errors import StorageUnavailableError
+from feeder._io import locks
+from feeder._io.mapping import map_once
+from feeder._io.os_errors import describe, is_out_of_space, is_passing
 
 _MAGIC = b"feeder\x00\x02"
 _PREAMBLE = struct.Struct("<8sI")  # the magic, and a checksum of all that follows
 _ALIGNMENT = 64
+_LINE = re.compile(b".*\n")
+
+DISPOSABLE = "disposable"
+"""An empty file that allows its folder to be pruned. Any other folder may still be needed."""
+
+
+class UnwritableError(StorageUnavailableError):
+    """The disk of a cache or store is full or read-only, so no clip is to blame."""
 
 
 def write_atomically(path: Path, data: bytes) -> None:
@@ -32,31 +42,46 @@ def write_atomically(path: Path, data: bytes) -> None:
     write_pieces(path, [data])
 
 
-def cached_arrays(folder: Path, build: Callable[[], Mapping[str, NDArray[Any]]]) -> Arrays:
-    """Map the read-only arrays in `folder`. If they are absent or damaged, one process builds."""
+def cached_arrays(
+    folder: Path, build: Callable[[], Mapping[str, NDArray[Any]]], *, disposable: bool = False
+) -> Arrays:
+    """Map the read-only arrays in `folder`. If they are absent or damaged, one process builds.
+
+    `disposable` says that they may be pruned, because `build` would give the same arrays again.
+    """
     path = folder / "columns.arrays"
     if (arrays := load_arrays(path)) is not None:
         return arrays
-    with locked(folder):
+    with locked(folder, f"compute the {folder.name.partition('-')[0]} of a corpus"):
         if (arrays := load_arrays(path)) is not None:
             return arrays
-        return save_arrays(path, build())
+        arrays = save_arrays(path, build())
+        if disposable:
+            mark(folder / DISPOSABLE)
+        return arrays
 
 
 @contextmanager
-def locked(folder: Path) -> Iterator[None]:
-    """Create `folder` and hold its write lock. The lock is released if the process dies."""
-    lock = FileLock(folder / "lock")
+def locked(folder: Path, purpose: str = "write to the cache", name: str = "lock") -> Iterator[None]:
+    """Create `folder` and hold its write lock. A long wait is logged as one "to `purpose`"."""
     with _explain_write_errors(folder):
-        folder.mkdir(parents=True, exist_ok=True)
-        try:
-            lock.acquire()
-        except NotImplementedError:
-            raise OSError(errno.ENOLCK, "its file system has no locks") from None
+        lock = locks.acquire(folder / name, purpose)
     try:
         yield
     finally:
-        lock.release()
+        locks.release(lock)
+
+
+def mark(path: Path) -> None:
+    """Create an empty file, or renew its time, if the disk allows it."""
+    with suppress(OSError):
+        path.touch()
+
+
+def record_use(path: Path) -> None:
+    """Set the time of a file or folder, from which pruning knows that it is in use."""
+    with suppress(OSError):
+        os.utime(path)
 
 
 def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
@@ -78,20 +103,40 @@ def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
         with suppress(OSError):
             abandoned.unlink()
     write_pieces(path, [_PREAMBLE.pack(_MAGIC, checksum), table, *pieces])
-    with path.open("rb") as file:
-        return _map_arrays(file)
+    with reading_cache(path), path.open("rb") as file:
+        return _map_arrays(path, file)
 
 
 def load_arrays(path: Path) -> Arrays | None:
     """Map the arrays at `path`, or return None if the file is absent or damaged."""
+    with suppress(OSError, ValueError, struct.error), reading_cache(path):
+        try:
+            return _load_arrays(path)
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+        return _load_arrays(path)  # another host has replaced or removed it
+    return None
+
+
+def _load_arrays(path: Path) -> Arrays | None:
+    with path.open("rb") as file:
+        magic, checksum = _PREAMBLE.unpack(file.read(_PREAMBLE.size))
+        if magic != _MAGIC or checksum != checksum_of(file):
+            return None
+        record_use(path.parent)
+        return _map_arrays(path, file)
+
+
+@contextmanager
+def reading_cache(path: Path) -> Iterator[None]:
+    """Raise a `StorageUnavailableError` for a passing error, so that it is not taken for damage."""
     try:
-        with path.open("rb") as file:
-            magic, checksum = _PREAMBLE.unpack(file.read(_PREAMBLE.size))
-            if magic != _MAGIC or checksum != checksum_of(file):
-                return None
-            return _map_arrays(file)
-    except (OSError, ValueError, struct.error):
-        return None
+        yield
+    except OSError as error:
+        if is_passing(error):
+            raise StorageUnavailableError(f"Cannot read {path}: {describe(error)}.") from error
+        raise
 
 
 def checksum_of(file: BinaryIO) -> int:
@@ -102,12 +147,13 @@ def checksum_of(file: BinaryIO) -> int:
     return checksum
 
 
-def _map_arrays(file: BinaryIO) -> Arrays:
-    memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-    body = memory.find(b"\n", _PREAMBLE.size) + 1
+def _map_arrays(path: Path, file: BinaryIO) -> Arrays:
+    memory = map_once(path, file)
+    table = _LINE.match(memory, _PREAMBLE.size)
+    assert table is not None
     return {
-        name: np.ndarray(shape, dtype, memory, body + offset)
-        for name, (dtype, shape, offset) in json.loads(memory[_PREAMBLE.size : body]).items()
+        name: np.ndarray(shape, dtype, memory, table.end() + offset)
+        for name, (dtype, shape, offset) in json.loads(bytes(table[0])).items()
     }
 
 
@@ -138,6 +184,8 @@ def _explain_write_errors(path: Path) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DataError(
+        if is_passing(error) and not is_out_of_space(error):
+            raise StorageUnavailableError(f"Cannot write {path}: {describe(error)}.") from error
+        raise UnwritableError(
             f"Cannot write {path}: {error.strerror}. Choose a writable folder with free space."
         ) from error

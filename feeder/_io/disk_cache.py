@@ -22,7 +22,8 @@ import numpy as np
 import platformdirs
 
 from feeder._core.arrays import Ints
-from feeder._io.cache_files import write_pieces
+from feeder._io.cache_files import record_use, write_pieces
+from feeder._io.mapping import map_file
 
 log = logging.getLogger("feeder")
 
@@ -58,16 +59,16 @@ class DiskCache:
         Open it at once, because any process may evict it later.
         """
         path = self._path(key)
-        try:
-            os.utime(path)
-        except FileNotFoundError:
+        record_use(path)
+        if not path.exists():
             write_pieces(path, fill())
-            self._count(path, path.stat().st_size)
+            with suppress(OSError):  # the cache may have been deleted, or be full by now
+                self._count(path, path.stat().st_size)
         return path
 
     def open(self, key: str) -> BinaryIO:
         """Open the file that `get` has written, or raise `FileNotFoundError`."""
-        os.utime(path := self._path(key))
+        record_use(path := self._path(key))
         return path.open("rb")
 
     def has(self, key: str) -> bool:
@@ -110,8 +111,10 @@ class DiskCache:
     @cached_property
     def _sizes(self) -> Ints:
         with (self.folder / "sizes").open("ab+") as file:
-            file.truncate(8 * _FOLDERS)
-            return np.asarray(np.memmap(file, np.int64, "r+", shape=_FOLDERS))
+            # Real zeros, since writing to a mapped hole on a full disk would end the process.
+            file.write(bytes(max(8 * _FOLDERS - file.tell(), 0)))
+            file.flush()
+            return np.frombuffer(map_file(file, writable=True), np.int64, _FOLDERS)
 
     def _count(self, new: Path, size: int) -> None:
         sizes = self._sizes

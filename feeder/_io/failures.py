@@ -1,30 +1,46 @@
 """Tells a passing failure of the storage from a lasting fault of one file."""
 
-import errno
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 
 from feeder._core.errors import DataError, StorageUnavailableError
+from feeder._io.os_errors import describe, is_about_the_file
+from feeder._io.os_errors import is_passing as is_passing
 from feeder._io.remote import is_url
-from feeder._io.source import BadDataError
+from feeder._io.source import BadDataError, open_source
 
-_PASSING = {
-    getattr(errno, name)
-    for name in (
-        *("EIO", "ESTALE", "ENOTCONN", "EHOSTDOWN", "EHOSTUNREACH", "ENETDOWN", "ENETUNREACH"),
-        *("ESHUTDOWN", "ETIMEDOUT", "EAGAIN", "EBUSY", "EMFILE", "ENFILE", "ENOMEM", "ENOBUFS"),
-    )
-}
-
-
-def is_passing(error: BaseException) -> bool:
-    """Whether the same read may succeed later, although nobody repairs the file."""
-    is_network = isinstance(error, ConnectionError | TimeoutError)
-    return is_network or (isinstance(error, OSError) and error.errno in _PASSING)
+_CHECKED_BYTES = 4 << 20  # at each end of a file, where its headers are
 
 
 def read_error(what: str, error: BadDataError | OSError) -> DataError:
-    """Return the error for a failed read of `what`. Its type says whether to wait and try again."""
-    # A store's refusal is about the credentials, so other clips must not take this one's place.
-    is_refused = isinstance(error, PermissionError) and is_url(error.filename)
-    kind = StorageUnavailableError if is_refused or is_passing(error) else DataError
-    cause = error.strerror or error if isinstance(error, OSError) else error
-    return kind(f"Cannot read {what}: {str(cause).rstrip('.')}.")
+    """Return the error for a failed read of `what`. Its type says whether to wait and try again.
+
+    Only wrong bytes and a missing file give a plain `DataError`, which can cause a substitute.
+    """
+    if not isinstance(error, OSError):
+        return DataError(f"Cannot read {what}: {str(error).rstrip('.')}.")
+    kind = DataError if is_about_the_file(error) else StorageUnavailableError
+    return kind(f"Cannot read {what}: {describe(error)}.")
+
+
+@contextmanager
+def raising_if_passing(what: object) -> Iterator[None]:
+    """Turn a passing `OSError` into a `StorageUnavailableError`, which no scan takes for damage."""
+    try:
+        yield
+    except OSError as error:
+        if is_passing(error):
+            raise read_error(str(what), error) from error
+        raise
+
+
+def check_readable(path: str, offset: int = 0, length: int = -1) -> None:
+    """Raise `OSError` if reading fails. Libraries such as libsndfile report that as damage."""
+    if is_url(path):  # libraries get a copy of its bytes
+        return
+    # It is opened twice, because a library opens the file again while Feeder has it open.
+    with closing(open_source(path)), closing(open_source(path)) as source:
+        if source.is_regular:
+            length = source.size if length < 0 else length
+            for start in {0, max(length - _CHECKED_BYTES, 0)}:
+                source.read(offset + start, min(length, _CHECKED_BYTES))

@@ -1,26 +1,22 @@
 """Compiles kernels with Numba, and caches the machine code on disk where it can."""
 
 import hashlib
-import logging
-import pickle
 from collections.abc import Callable
 from typing import Any, TypeVar, cast, get_type_hints
 
 import llvmlite
 import numba
 from numba import types
-from numba.core.caching import FunctionCache
 from numba.core.codegen import get_host_cpu_features
 from numba.extending import register_jitable
 
 from feeder._core import arrays
 from feeder._core.errors import SettingsError
+from feeder._jit.kernel_cache import KernelCache
 from feeder._jit.sources import imported_sources
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _Result = TypeVar("_Result")
-
-_log = logging.getLogger(__name__)
 
 # Native code allocates nothing and raises nothing, so it needs no reference counts or zero checks.
 _OPTIONS = {"_nrt": False, "error_model": "numpy", "no_cfunc_wrapper": True}
@@ -74,22 +70,11 @@ def compile_callback(function: Callable[..., int]) -> int:
 def _compile_with_cache(function: Callable[..., Any], options: dict[str, Any]) -> Any:
     if numba.config.DISABLE_JIT:
         raise SettingsError("NUMBA_DISABLE_JIT is set, but Feeder needs compiled code. Unset it.")
-    # Numba names cache files after the function, and watches no source file but the function's
-    # own. With the digest in the name, edits anywhere take effect, and processes that race to
-    # write one file all write the same code, even if hosts of several kinds share the folder.
+    # Cache files are named after the function. With the digest in the name, edits anywhere take
+    # effect, and processes that race to write one file all write the same code.
     function.__qualname__ = f"{function.__name__}_{_digest(function.__module__)}"
-    try:
-        return _compile(function, options, cache=True)
-    except (RuntimeError, OSError, EOFError, pickle.UnpicklingError) as error:
-        # No folder is writable, the disk is full, or a cache file is damaged.
-        _log.info("Compiling without a cache; NUMBA_CACHE_DIR can name a folder for it: %s", error)
-        return _compile(function, options, cache=False)
-
-
-def _compile(function: Callable[..., Any], options: dict[str, Any], *, cache: bool) -> Any:
     dispatcher = numba.njit(nogil=True, **options)(function)
-    if cache:
-        dispatcher._cache = _LowMemoryCache(function)
+    dispatcher._cache = KernelCache(function)
     _dispatchers.append(dispatcher)
     dispatcher.compile(_annotated_types(function))
     (result,) = dispatcher.overloads.values()
@@ -110,14 +95,3 @@ def _digest(module: str) -> str:
     target = numba.__version__, llvmlite.__version__, numba.config.CPU_NAME, CPU_FEATURES
     sources = sorted(imported_sources(module, __name__).items())
     return hashlib.sha256(repr((target, sources)).encode()).hexdigest()[:16]
-
-
-class _LowMemoryCache(FunctionCache):  # type: ignore[misc]
-    """Numba's disk cache, changed to load machine code without setting up the compiler.
-
-    That setup takes 50 MB, and code that is already compiled does not need it.
-    """
-
-    def load_overload(self, sig: Any, target_context: Any) -> Any:
-        load: Any = getattr(self, "_load_overload", super().load_overload)
-        return load(sig, target_context)

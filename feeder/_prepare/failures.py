@@ -1,6 +1,6 @@
 """Decides whether an error of `feeder prepare` is one clip's failure, or stops the run."""
 
-from feeder._core.errors import DataError, FeederError
+from feeder._core.errors import DataError, FeederError, StorageUnavailableError
 from feeder._features.examples import Example
 from feeder._features.stored import StoredFeature
 from feeder._functions.batched import is_out_of_memory
@@ -14,7 +14,7 @@ def is_clip_error(error: Exception) -> bool:
     """
     if type(error) is FeederError and isinstance(error.__cause__, ValueError):
         return not is_out_of_memory(error.__cause__)
-    return isinstance(error, DataError)
+    return isinstance(error, DataError) and not isinstance(error, StorageUnavailableError)
 
 
 def fatal_error(error: Exception, feature: StoredFeature, example: Example) -> FeederError:

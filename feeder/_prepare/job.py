@@ -2,11 +2,12 @@
 
 import logging
 import shutil
-from collections.abc import Callable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 
 from feeder._core.errors import DataError, FeederError
+from feeder._io import locks
 from feeder._prepare.progress import PrepareProgress
 from feeder._prepare.tasks import batched_call, cut_into_tasks, find_required_entries
 from feeder._prepare.workers import PrepareWorkers
@@ -49,7 +50,7 @@ class PrepareJob:
         if not totals.total:
             return
         is_space_checked = False
-        with closing(start_workers(self)) as pool, display("Preparing") as progress:
+        with _closing(start_workers(self)) as pool, display("Preparing") as progress:
             max_clips = _MAX_TASK_CLIPS_WITH_MODELS if self.runs_models else pool.max_task_clips
             for results in pool.run(cut_into_tasks(self._required, pool.workers, max_clips)):
                 totals.add(results)
@@ -94,6 +95,24 @@ class PrepareJob:
                 f"{lost:,} entries were made, but are not in {self.catalog.store.folder}, which "
                 "must have been pruned meanwhile. Run the command again to make those."
             )
+
+
+@contextmanager
+def _closing(workers: PrepareWorkers) -> Iterator[PrepareWorkers]:
+    """Close the workers at the end. After Ctrl-C, they do not wait long for the store's lock."""
+    try:
+        yield workers
+    except KeyboardInterrupt:
+        with locks.giving_up():
+            try:
+                workers.close()
+            except DataError as error:
+                log.warning("%s The last entries are not stored.", error)
+        raise
+    except BaseException:
+        workers.close()
+        raise
+    workers.close()
 
 
 def format_bytes(nbytes: float) -> str:

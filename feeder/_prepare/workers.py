@@ -82,6 +82,7 @@ class ThreadWorkers:
         }:
             done, running = wait(running, return_when=FIRST_COMPLETED)
             yield from (future.result() for future in done)
+        self.flush()  # not only in `close`, where Ctrl-C would not end a wait for the lock
 
     def submit(self, task: Task) -> Future[list[EntryResult]]:
         return self._pool.submit(self._run_task, task)

@@ -121,7 +121,10 @@ class FeatureCollection:
 
     def _write(self, entries: list[PendingEntry]) -> None:
         remedy = "Free some space, or move the store. What it held before is kept."
-        with locked(self.folder), files.explain_os_errors("write to", self.folder, remedy):
+        with (
+            locked(self.folder, f"store `{self.description}`"),
+            files.explain_os_errors("write to", self.folder, remedy),
+        ):
             self.refresh()
             snapshot = self._snapshot
             rows = np.frombuffer(b"".join(entry.row for entry in entries), ROW)

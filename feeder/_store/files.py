@@ -22,7 +22,8 @@ import numpy as np
 from filelock import BaseFileLock, FileLock, Timeout
 from numpy.typing import NDArray
 
-from feeder._core.errors import DataError
+from feeder._core.errors import DataError, StorageUnavailableError
+from feeder._io.os_errors import describe, is_about_the_file
 from feeder._store.rows import INLINE_BYTES, ROW, Rows, row_checksums, value_sizes
 
 VERSION = 1
@@ -54,7 +55,7 @@ def write_values(folder: Path, rows: Rows, values: Iterable[bytes], min_segment:
     """
     sizes = {number: path.stat().st_size for number, path in numbered_files(folder, "data").items()}
     number = max([min_segment, *sizes])
-    # Segments grow with the collection, because each one costs its readers a file descriptor.
+    # Segments grow with the collection, because each one costs its readers a mapping.
     if sizes.get(number, 0) >= max(SEGMENT_BYTES, sum(sizes.values()) // 8):
         number += 1
     in_segment = value_sizes(rows) > INLINE_BYTES
@@ -100,7 +101,8 @@ def explain_os_errors(action: str, folder: Path, remedy: str) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        raise DataError(f"Cannot {action} {folder}: {error.strerror}. {remedy}") from error
+        kind = DataError if is_about_the_file(error) else StorageUnavailableError
+        raise kind(f"Cannot {action} {folder}: {describe(error)}. {remedy}") from error
 
 
 def take_reader_lock(folder: Path) -> BaseFileLock | None:

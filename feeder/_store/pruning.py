@@ -38,7 +38,7 @@ def prunable_bytes(folder: Path, keep: Keys) -> int:
 def prune(folder: Path, keep: Keys) -> int:
     """Remove every entry but those of `keep`, and return the bytes freed."""
     remedy = "Pruning needs room to copy what stays of one file. Free some space and run it again."
-    with locked(folder), files.explain_os_errors("prune", folder, remedy):
+    with locked(folder, "prune the store"), files.explain_os_errors("prune", folder, remedy):
         before = folder_size(folder)
         rows, is_table_compact, to_compact = _scan(folder, keep)
         _delete(folder, folder.glob(".*.tmp"))

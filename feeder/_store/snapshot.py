@@ -1,6 +1,5 @@
 """Reads a collection's entries through memory maps."""
 
-import mmap
 import os
 import zlib
 from contextlib import suppress
@@ -13,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._core.errors import DataError
+from feeder._io.mapping import map_file
 from feeder._store.files import explain_os_errors, numbered_files
 from feeder._store.rows import (
     FAILURE,
@@ -42,7 +42,7 @@ class MappedFile(NamedTuple):
 
     path: Path
     inode: int
-    memory: mmap.mmap | bytes
+    memory: memoryview | bytes
 
 
 @dataclass(frozen=True)
@@ -167,7 +167,7 @@ def _map_file(path: Path, known: MappedFile | None) -> MappedFile | None:
         status = os.fstat(file.fileno())
         if known and (*known[:2], len(known.memory)) == (path, status.st_ino, status.st_size):
             return known
-        memory = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if status.st_size else b""
+        memory = map_file(file) if status.st_size else b""
         return MappedFile(path, status.st_ino, memory)
     return None
 

@@ -1,18 +1,20 @@
 """Makes the streams of a config, from the corpora as they are now or as an earlier run saw them."""
 
 import time
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from pathlib import Path
 
 from feeder._config.config import Config, StreamConfig
-from feeder._core.errors import DataError, FeederError, MismatchError
+from feeder._core.errors import DataError, FeederError, MismatchError, StorageUnavailableError
 from feeder._core.parallel import Progress
 from feeder._core.settings import digest
-from feeder._corpus.index.cache import open_index, open_snapshot
+from feeder._corpus.index import pruning
+from feeder._corpus.index.cache import open_index, open_snapshot, save_again_if_deleted
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.index.shards import ShardRunner
 from feeder._features.graph import DataSources
+from feeder._io.os_errors import describe, is_passing
 from feeder._store.store import FeatureStore
 from feeder._stream import saved_lists
 from feeder._stream.clip_tables import ClipTableBuilder
@@ -68,7 +70,24 @@ def index_corpus(
                 share=share,
             )
         except (DataError, OSError) as error:
-            raise DataError(f"The corpus `{name}`: {error}") from None
+            may_pass = isinstance(error, StorageUnavailableError) or is_passing(error)
+            kind = StorageUnavailableError if may_pass else DataError
+            cause = _explain(error) if isinstance(error, OSError) and may_pass else error
+            raise kind(f"The corpus `{name}`: {cause}") from None
+
+
+def _explain(error: OSError) -> str:
+    return f"Cannot open {error.filename or 'a file'}: {describe(error)}."
+
+
+@contextmanager
+def _explaining_passing_errors() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if is_passing(error):
+            raise StorageUnavailableError(_explain(error)) from error
+        raise
 
 
 class StreamCatalog:
@@ -107,6 +126,8 @@ class StreamCatalog:
         self._run_shards = run_shards
         self._preparing = preparing
         self._already_scanned = already_scanned
+        self._may_serve = not (lenient or preparing)  # those are for commands
+        self._saved_lists: dict[Path, list[str]] = {}
         corpus_paths = (corpus.path for corpus in config.corpora.values())
         self._lists_folder = saved_lists.folder_for(config.cache, corpus_paths)
         self._unreadable_clips = {name: UnreadableClips(name) for name in config.streams}
@@ -122,9 +143,15 @@ class StreamCatalog:
         file = self.config.folder / Path(source).name
         return file if file.is_file() else self.config.folder
 
+    @_explaining_passing_errors()
     def rescan(self, verify: bool = False, lenient: bool = False) -> None:
         """Update `latest` from the corpora and the table files as they are now."""
-        self.scanned_at = time.time()
+        began = time.time()
+        if renumbered := self._save_again_if_deleted():
+            raise DataError(
+                f"{renumbered[0]} was deleted and made again in another order, so a new scan would "
+                "change the ids that running jobs use. Restore the file, or restart the daemon."
+            )
         configs = self.config.streams.values()
         used = dict.fromkeys(name for config in configs for name in config.all_corpora)
         # The store must never answer for a file that was rewritten, so every file is checked in
@@ -148,7 +175,11 @@ class StreamCatalog:
                 if not lenient:
                     raise
                 failures[config.name] = error
-        self.indexes, self.failures = indexes, failures
+        self._saved_lists = saved_lists.read_all(self._lists_folder)
+        self._keep(indexes)
+        if self._may_serve and not self._already_scanned:
+            pruning.prune_daily(self.config.cache)
+        self.indexes, self.failures, self.scanned_at = indexes, failures, began
         self.latest = {name: streams[name] for name in self.config.streams if name in streams}
         # A clip that has left its corpus is never read again, so it would stay unreadable for ever.
         for stream in streams.values():
@@ -164,6 +195,7 @@ class StreamCatalog:
         """Build a stream again, from the last scan and the feature store as it is now."""
         return self._build_stream(self.config.stream(name), self._tables(self.indexes), preparing)
 
+    @_explaining_passing_errors()
     def restore(self, version: StreamVersion) -> Stream:
         """Return the stream that a run began with, or raise a `MismatchError` that says why not."""
         if version.stream not in self.latest:
@@ -173,6 +205,7 @@ class StreamCatalog:
         if self.latest[version.stream].stream_version == version:
             return self.latest[version.stream]
         config = self.config.stream(version.stream)
+        self._save_again_if_deleted()
         found = self._find_snapshots(config, version.snapshot)
         if len(found) < len(version.snapshot.corpora):
             self.rescan()  # another daemon may have seen the corpus grow
@@ -181,6 +214,8 @@ class StreamCatalog:
             stream = self._build_stream(
                 config, self._tables(self.indexes | found, version.snapshot)
             )
+        except StorageUnavailableError:
+            raise
         except FeederError as error:
             is_older = any(index is not self.indexes[name] for name, index in found.items())
             if isinstance(error, NotPreparedError) and is_older:
@@ -192,6 +227,7 @@ class StreamCatalog:
             # These settings do not work with the run's tables or data, so report what differs.
             stream = self.latest[version.stream]
         if stream.stream_version == version:
+            self._keep(found)
             return stream
         raise _mismatch_error(stream.stream_version, version)
 
@@ -201,6 +237,16 @@ class StreamCatalog:
         `name` and `key` make up the file's name. If a caller changes them, the old file is lost.
         """
         return self._lists_folder / f"{name}-{digest(*key)}.json"
+
+    def _keep(self, indexes: Mapping[str, CorpusIndex]) -> None:
+        for index in indexes.values() if self._may_serve else ():
+            pruning.keep_snapshot(index.folder)
+
+    def _save_again_if_deleted(self) -> list[Path]:
+        """Put back what running jobs need from the cache. Returns the lists that differ now."""
+        for index in self.indexes.values():
+            save_again_if_deleted(index)
+        return saved_lists.save_again_if_deleted(self._saved_lists)
 
     def _open_index(self, name: str, verify: bool) -> CorpusIndex:
         return index_corpus(self.config, name, self._display, self._run_shards, verify=verify)

@@ -21,6 +21,7 @@ from feeder._features.related import RelatedFeature
 from feeder._features.stored import KeyedClipTable, StoredFeature, computation_key
 from feeder._io.cache_files import cached_arrays
 from feeder._stream.clips import StreamClipTable
+from feeder._stream.mounts import check_still_mounted
 
 log = logging.getLogger("feeder")
 
@@ -121,7 +122,8 @@ def _field_lengths(
     key = digest(computation_key(feature), table.symbols, clip_keys)
     folder = table.corpora[0].index.folder / f"lengths-{_CACHE_VERSION}-{key}"
     values = values.copy()
-    values[clips] = cached_arrays(folder, partial(_measure, name, feature, table, clips))["lengths"]
+    measure = partial(_measure, name, feature, table, clips)
+    values[clips] = cached_arrays(folder, measure, disposable=True)["lengths"]
     return FieldLengths(name, values, is_known, is_measured=True)
 
 
@@ -132,6 +134,7 @@ def _measure(name: str, feature: Feature, table: StreamClipTable, clips: Ints) -
             with naming_clip_in_errors(examples):
                 return Chunk(examples, slice(0, 1), Stopwatch()).map(feature.exact_length)[0]
         except UnreadableClipError as error:
+            check_still_mounted(table, clip, error)
             log.warning("The length of `%s` is not known. %s", name, error)
             return MISSING
 

@@ -1,19 +1,21 @@
 """Gives all ranks one snapshot of a growing corpus, at their start and at `loader.refresh()`."""
 
+import logging
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 
 import msgspec
-from filelock import FileLock
 
 from feeder._core.errors import MismatchError
-from feeder._io.cache_files import write_atomically
+from feeder._io.cache_files import UnwritableError, locked, reading_cache, write_atomically
 from feeder._stream.catalog import StreamCatalog
 from feeder._stream.stream import Stream
 from feeder._wire.address import STORED_KEYS, StreamVersion
 from feeder._wire.messages import RefreshRequest
 from feeder._wire.refresh_rounds import START_EPOCH, time_in_token
+
+log = logging.getLogger("feeder")
 
 # A round expires, so that a round that some rank never joined does not affect a later run.
 _ROUND_SECONDS = 3600
@@ -95,9 +97,12 @@ def _saved_rounds(
 ) -> Iterator[dict[int, _RefreshRound]]:
     """Lock a run's file, give its recent rounds by epoch, and save the changes to them."""
     file = catalog.saved_list_path(kind, name, request.seed, request.world_size)
-    with FileLock(f"{file}.lock"):
+    with ExitStack() as stack:
+        with suppress(UnwritableError):  # the rounds of other daemons can still be read
+            stack.enter_context(locked(file.parent, "agree on a snapshot", f"{file.name}.lock"))
         try:
-            rounds = msgspec.json.decode(file.read_bytes(), type=dict[int, _RefreshRound])
+            with reading_cache(file):
+                rounds = msgspec.json.decode(file.read_bytes(), type=dict[int, _RefreshRound])
         except (OSError, msgspec.MsgspecError):
             rounds = {}
         rounds = {
@@ -106,4 +111,7 @@ def _saved_rounds(
             if time.time() - round_.began < _ROUND_SECONDS
         }
         yield rounds
-        write_atomically(file, msgspec.json.encode(rounds))
+        try:
+            write_atomically(file, msgspec.json.encode(rounds))
+        except UnwritableError as error:
+            log.warning("%s Until then, each rank takes the newest snapshot by itself.", error)

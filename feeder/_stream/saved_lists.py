@@ -10,11 +10,15 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from filelock import FileLock
-
 from feeder._core.errors import DataError
 from feeder._core.settings import digest
-from feeder._io.cache_files import write_atomically
+from feeder._io.cache_files import (
+    UnwritableError,
+    locked,
+    reading_cache,
+    record_use,
+    write_atomically,
+)
 
 FORMAT_VERSION = 1
 
@@ -39,14 +43,49 @@ def set_up_folder(folder: Path, corpora: Mapping[str, str]) -> None:
     """
     pairs = [[digest(os.fsencode(path)), index_digest] for path, index_digest in corpora.items()]
     our_digests = [value for pair in pairs for value in pair]
-    folder.mkdir(parents=True, exist_ok=True)
-    with FileLock(folder / f"{_CORPORA_FILE}.lock"):
-        is_new = not (folder / _CORPORA_FILE).exists()
-        if is_new and (earlier := _find_predecessor(folder.parent, our_digests)):
-            for file in earlier.glob("*.json"):
-                if not (folder / file.name).exists():
-                    write_atomically(folder / file.name, file.read_bytes())
-        write_atomically(folder / _CORPORA_FILE, json.dumps(pairs).encode())
+    record, content = folder / _CORPORA_FILE, json.dumps(pairs).encode()
+    if (saved := _read_bytes(record)) == content:
+        record_use(record)
+        return
+    try:
+        with _locked(record):
+            if not record.exists() and (earlier := _find_predecessor(folder.parent, our_digests)):
+                for file in earlier.glob("*.json"):
+                    if not (folder / file.name).exists():
+                        write_atomically(folder / file.name, file.read_bytes())
+            write_atomically(record, content)
+    except UnwritableError:
+        if saved is None:
+            raise
+
+
+def read_all(folder: Path) -> dict[Path, list[str]]:
+    """Return the lists in `folder`, except those that are damaged."""
+    lists = {}
+    for name in (SYMBOLS, SPEAKERS, HELD_OUT):
+        for path in folder.glob(f"{name}-*.json"):
+            with contextlib.suppress(_DamagedListError):
+                if saved := _read(path):
+                    lists[path] = saved
+    return lists
+
+
+def save_again_if_deleted(lists: Mapping[Path, list[str]]) -> list[Path]:
+    """Put back what `read_all` has returned, so that a deleted cache changes no id.
+
+    Returns the lists that another process has made anew meanwhile, in another order.
+    """
+    renumbered = []
+    for path, entries in lists.items():
+        with contextlib.suppress(_DamagedListError):  # it is reported where it is used
+            if (_read(path) or [])[: len(entries)] != entries:
+                with _locked(path):
+                    saved = _read(path) or []
+                    if saved == entries[: len(saved)]:
+                        _write(path, entries)
+                    elif saved[: len(entries)] != entries:
+                        renumbered.append(path)
+    return renumbered
 
 
 def extend_list(path: Path, entries: Iterable[str] = (), initial: Sequence[str] = ()) -> list[str]:
@@ -54,13 +93,28 @@ def extend_list(path: Path, entries: Iterable[str] = (), initial: Sequence[str] 
 
     A list that does not exist yet starts as `initial`.
     """
-    path.parent.mkdir(parents=True, exist_ok=True)
-    with FileLock(f"{path}.lock"):
-        saved = _read(path) if path.exists() else list(initial)
-        if new := sorted(set(entries).difference(saved), key=_natural_order):
+    wanted = set(entries)
+    # A list is replaced as a whole, so reading needs no lock, and works on a read-only disk.
+    if wanted.issubset(saved := _read(path) or list(initial)):
+        return saved
+    with _locked(path):
+        saved = _read(path) or list(initial)
+        if new := sorted(wanted.difference(saved), key=_natural_order):
             saved += new
-            write_atomically(path, json.dumps({"version": FORMAT_VERSION, "list": saved}).encode())
+            _write(path, saved)
     return saved
+
+
+class _DamagedListError(DataError):
+    pass
+
+
+def _locked(path: Path) -> contextlib.AbstractContextManager[None]:
+    return locked(path.parent, f"update {path.name}", f"{path.name}.lock")
+
+
+def _write(path: Path, entries: list[str]) -> None:
+    write_atomically(path, json.dumps({"version": FORMAT_VERSION, "list": entries}).encode())
 
 
 def _natural_order(name: str) -> tuple[list[str | int], str]:
@@ -69,14 +123,22 @@ def _natural_order(name: str) -> tuple[list[str | int], str]:
     return [int(part) if index % 2 else part for index, part in enumerate(parts)], name
 
 
-def _read(path: Path) -> list[str]:
+def _read_bytes(path: Path) -> bytes | None:
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), reading_cache(path):
+        return path.read_bytes()
+    return None
+
+
+def _read(path: Path) -> list[str] | None:
+    if (content := _read_bytes(path)) is None:
+        return None
     try:
-        saved = json.loads(path.read_bytes())
+        saved = json.loads(content)
         if saved["version"] == FORMAT_VERSION:
             return list(saved["list"])
     except (ValueError, KeyError, TypeError):
         pass
-    raise DataError(
+    raise _DamagedListError(
         f"{path} is damaged, or from a newer Feeder. It keeps ids stable as a corpus grows: "
         "restore it, or delete it to number the entries afresh."
     )
@@ -90,7 +152,7 @@ def _find_predecessor(root: Path, our_digests: list[str]) -> Path | None:
     ranked = []
     for file in root.glob(f"*/{_CORPORA_FILE}"):
         # For a corpus that we do not have, `min` gets no values and raises ValueError.
-        with contextlib.suppress(OSError, ValueError):
+        with contextlib.suppress(OSError, ValueError), reading_cache(file):
             positions = [
                 min(our_digests.index(value) for value in pair if value in our_digests)
                 for pair in json.loads(file.read_bytes())

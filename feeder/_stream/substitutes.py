@@ -2,18 +2,18 @@
 
 import logging
 import threading
-from pathlib import Path
 
 import numpy as np
 
 from feeder._collate.builder import BatchBuilder
 from feeder._collate.planner import BatchPlan
 from feeder._core.arrays import Ints
-from feeder._core.errors import DataError, StorageUnavailableError
+from feeder._core.errors import DataError
 from feeder._features.examples import Examples, UnreadableClipError
 from feeder._sampling.rng import RngPurpose
 from feeder._stream.clips import StreamClipTable
 from feeder._stream.filtering import FilterResult
+from feeder._stream.mounts import check_still_mounted as check_still_mounted
 
 log = logging.getLogger("feeder")
 
@@ -23,7 +23,6 @@ _MAX_TRIES_PER_ROW = 8
 _UNREADABLE_SHARE, _LOWEST_LIMIT, _HIGHEST_LIMIT = 0.01, 16, 1000
 # Only this many clips, the nearest in duration, are compared by shape and speaker.
 _MAX_CANDIDATES = 256
-_FILES_TO_LOOK_FOR = 16
 
 
 class UnreadableClips:
@@ -67,21 +66,6 @@ def unreadable_clip(plan: BatchPlan, error: UnreadableClipError) -> tuple[Stream
     examples = plan.examples.related(error.relation) if error.relation else plan.examples
     assert isinstance(examples.table, StreamClipTable)
     return examples.table, examples.clips.item(error.row)
-
-
-def check_still_mounted(table: StreamClipTable, clip: int, error: UnreadableClipError) -> None:
-    """Raise if a clip's file is missing only because its whole disk is, or was a moment ago."""
-    corpus = table.locate(clip)[0]
-    index, missing = corpus.index, error.missing_file
-    # A trainer may empty an optional corpus, and an object store's "not found" is certain.
-    if not missing or index.is_optional or index.is_remote:
-        return
-    rows = np.linspace(0, len(index) - 1, _FILES_TO_LOOK_FOR, dtype=np.int64).tolist()
-    if Path(missing).exists() or not any(Path(index.path(row)).exists() for row in rows):
-        raise StorageUnavailableError(
-            f"{error.cause} The other files of the corpus `{corpus.name}` are missing too. Is its "
-            "disk still there?"
-        )
 
 
 class SubstitutePicker:

@@ -121,11 +121,17 @@ class Tokenizer:
         return self._columns[index]
 
     def _open(self, index: CorpusIndex, progress: Progress | None) -> TokenColumn:
-        folder = index.folder / f"tokens-{FORMAT_VERSION}-{digest(self._version)}"
-        arrays = cached_arrays(folder, lambda: self._tokenise(index, folder, progress))
+        arrays = self._cached_tokens(index, digest(self._version), progress)
         vocabulary = list(StringColumn(arrays["symbols"], arrays["symbol_offsets"]))
         output_digest = arrays["digest"].tobytes().hex() if self._reference else ""
         return TokenColumn(vocabulary, arrays["codes"], arrays["offsets"], output_digest)
+
+    def _cached_tokens(self, index: CorpusIndex, version: str, progress: Progress | None) -> Arrays:
+        folder = index.folder / f"tokens-{FORMAT_VERSION}-{version}"
+        # A phonemizer may give other tokens after an upgrade, and a saved state needs the old ones.
+        return cached_arrays(
+            folder, lambda: self._tokenise(index, folder, progress), disposable=not self._reference
+        )
 
     def _tokenise(self, index: CorpusIndex, folder: Path, progress: Progress | None) -> Arrays:
         vocabulary = _SymbolCodes()
@@ -174,8 +180,7 @@ class PretrainedTokenizer(Tokenizer):
 
     def _open(self, index: CorpusIndex, progress: Progress | None) -> TokenColumn:
         version = digest(self._version, self.file.digest, self.file.library_version)
-        folder = index.folder / f"tokens-{FORMAT_VERSION}-{version}"
-        arrays = cached_arrays(folder, lambda: self._tokenise(index, folder, progress))
+        arrays = self._cached_tokens(index, version, progress)
         output_digest = digest(self.file.digest, arrays["digest"].tobytes().hex())
         return TokenColumn(self.file.symbols, arrays["codes"], arrays["offsets"], output_digest)
 

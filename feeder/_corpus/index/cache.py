@@ -2,6 +2,7 @@
 
     <cache>/<key of the settings>/current                  the newest snapshot's digest
     <cache>/<key of the settings>/<digest>/index-N.arrays
+    <cache>/<key of the settings>/scan                     an id of the last scan of all files
 
 One digest can be indexed again with other file times or line numbers. Each such revision has a
 new N, since Windows cannot replace a file that another process has mapped.
@@ -10,36 +11,50 @@ new N, since Windows cannot replace a file that another process has mapped.
 import hashlib
 import json
 import logging
+import secrets
 import shutil
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import numpy as np
+from numpy.typing import NDArray
 
 from feeder._codecs import ffmpeg
 from feeder._core.arrays import Arrays
-from feeder._core.errors import DataError
+from feeder._core.errors import DataError, StorageUnavailableError
 from feeder._core.parallel import Progress
 from feeder._corpus import file_watcher
 from feeder._corpus.detect import choose_format, unread_text_files
 from feeder._corpus.file_scanner import UNPACKED, FileScanner
 from feeder._corpus.formats.user import user_format
-from feeder._corpus.index import build
+from feeder._corpus.index import build, failed_reads
 from feeder._corpus.index.array_reader import ArrayFiles
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.index.large_arrays import row_blocks
 from feeder._corpus.index.listing import join_parts
 from feeder._corpus.index.parts import pack_entries, path_hashes
 from feeder._corpus.index.probing import clear_length_columns, probe_files
+from feeder._corpus.index.pruning import DIGEST, SHARD_LIST
 from feeder._corpus.index.shard_workers import run_locally
-from feeder._corpus.index.shards import ShardRunner, shard_parts
+from feeder._corpus.index.shards import ShardRunner, result_names, shard_parts
 from feeder._corpus.index.shared import SharedIndex
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.settings import CorpusSettings
-from feeder._io.cache_files import load_arrays, locked, save_arrays, write_atomically
+from feeder._io.cache_files import (
+    DISPOSABLE,
+    UnwritableError,
+    load_arrays,
+    locked,
+    mark,
+    reading_cache,
+    record_use,
+    save_arrays,
+    write_atomically,
+)
 from feeder._io.listings import fresh_listings
 
 log = logging.getLogger("feeder")
@@ -58,6 +73,10 @@ Ranks may lag, and a run may resume from a recent checkpoint only to call `refre
 
 _MAX_UNREAD_FILES = 5
 _SAMPLE_FILES = 64
+_REVISION = f"index-{'[0-9]' * 8}.arrays"
+# Beyond this, it is worth writing an unchanged index again, so that later scans skip those files.
+_MAX_RECHECKED_FILES = 1000
+_SCAN_FILE, _SCAN_IS_DONE = "scan", " done"
 
 
 @fresh_listings()
@@ -91,14 +110,24 @@ def open_index(
 
     def is_exact(index: CorpusIndex) -> bool:
         """Whether `is_fresh` looks at all the files that this call has to check."""
-        return not verify or index.metadata.get("watches_all_files", False)
+        if not verify or index.metadata.get("watches_all_files", False):
+            return True
+        # Ranks start together. A scan that began after this call did has checked the files for it.
+        scan = _read(cache_folder / _SCAN_FILE)
+        return scan.endswith(_SCAN_IS_DONE) and scan.removesuffix(_SCAN_IS_DONE) != earlier_scan
 
+    earlier_scan = _read(cache_folder / _SCAN_FILE).removesuffix(_SCAN_IS_DONE)
     index = _open_current(cache_folder, settings)
     if index is None or not (is_exact(index) and is_fresh(index)):
         watcher = file_watcher.FileWatcher(cache)
         scanner = FileScanner(watcher, cache_folder, workers, progress)
         corpus = CorpusFiles(settings, watcher, scanner)
-        with locked(cache_folder):
+        with ExitStack() as stack:
+            try:
+                stack.enter_context(locked(cache_folder, f"index {settings.path}"))
+            except UnwritableError:
+                if index is None:  # otherwise the scan may find that nothing has to be written
+                    raise
             index = _open_current(cache_folder, settings)
             # This looks up every watched file, so it is done once, and only if it can matter.
             fresh = index is not None and (bool(shared) or is_exact(index)) and is_fresh(index)
@@ -115,11 +144,14 @@ def open_index(
             if index is None or not (fresh and is_exact(index)):
                 run_shards = run_shards or partial(run_locally, workers)
                 trusts_manifest = share or not verify
+                if not trusts_manifest:
+                    stack.enter_context(_recording_scan(cache_folder))
                 index = _rebuild(
                     corpus, cache_folder, index, workers, progress, run_shards, trusts_manifest
                 )
     if shared and share:
         _upload(shared, index)
+    record_use(cache_folder)
     return index
 
 
@@ -129,8 +161,17 @@ def open_snapshot(settings: CorpusSettings, cache: Path, digest: str) -> CorpusI
     index = _open_digest(cache_folder, settings, digest)
     if index is not None or not settings.index:
         return index
-    with locked(cache_folder):
+    with locked(cache_folder, f"download an index of {settings.path}"):
         return _download(SharedIndex(settings, cache_folder.name), cache_folder, settings, digest)
+
+
+def save_again_if_deleted(index: CorpusIndex) -> None:
+    """Puts a snapshot that is being served back into the cache, since runs may still name it."""
+    if not _revisions(index.folder):
+        with suppress(UnwritableError), locked(index.folder.parent, "save an index again"):
+            if not _revisions(index.folder):
+                with _new_revision(index.folder) as path:
+                    save_arrays(path, index.columns)
 
 
 @fresh_listings()
@@ -154,17 +195,31 @@ def _cache_folder(settings: CorpusSettings, cache: Path) -> Path:
     return cache / f"corpus-v{VERSION}-{hashlib.blake2b(key.encode(), digest_size=8).hexdigest()}"
 
 
+def _read(path: Path) -> str:
+    with suppress(OSError), reading_cache(path):
+        return path.read_text("latin-1")
+    return ""
+
+
+@contextmanager
+def _recording_scan(cache_folder: Path) -> Iterator[None]:
+    def record(text: str) -> None:
+        with suppress(OSError):
+            (cache_folder / _SCAN_FILE).write_text(text, "latin-1")
+
+    record(scan := secrets.token_hex(8))
+    yield
+    record(scan + _SCAN_IS_DONE)
+
+
 def _open_current(cache_folder: Path, settings: CorpusSettings) -> CorpusIndex | None:
-    try:
-        return _open_digest(cache_folder, settings, (cache_folder / "current").read_text("latin-1"))
-    except OSError:
-        return None
+    return _open_digest(cache_folder, settings, _read(cache_folder / "current"))
 
 
 def _open_digest(cache_folder: Path, settings: CorpusSettings, digest: str) -> CorpusIndex | None:
-    folder = next((child for child in cache_folder.glob("*") if child.name == digest), None)
-    if folder is None:
+    if not DIGEST.fullmatch(digest):
         return None
+    folder = cache_folder / digest
     tried = None
     # Another process may replace the newest revision between listing and opening it.
     while (revisions := _revisions(folder)) and revisions[-1] != tried:
@@ -175,7 +230,9 @@ def _open_digest(cache_folder: Path, settings: CorpusSettings, digest: str) -> C
 
 
 def _revisions(folder: Path) -> list[Path]:
-    return sorted(folder.glob(f"index-{'[0-9]' * 8}.arrays"))
+    with suppress(OSError), reading_cache(folder):  # `glob` would hide a passing error
+        return sorted(each for each in folder.iterdir() if each.match(_REVISION))
+    return []
 
 
 @contextmanager
@@ -223,8 +280,22 @@ def _is_fresh(index: CorpusIndex, reader_version: str | None) -> bool:
         and not build.is_outdated(index.metadata)
         and index.metadata.get("reader_version") == reader_version
         and index.metadata["codecs"] == ffmpeg.is_installed()
+        and not _may_lack_healthy_clips(index)
         and file_watcher.is_unchanged(index.metadata["stamps"])
     )
+
+
+def _may_lack_healthy_clips(index: CorpusIndex) -> bool:
+    """Whether a read has failed for a cause that the watched files would not show to be over."""
+    problems = _array_problems(index.metadata)
+    if failed_reads.first_passing_failure(index.columns, problems):
+        return True
+    refusals = failed_reads.count_refusals(index.columns, problems)
+    return refusals > 0 and refusals > file_watcher.count_refused(index.metadata["stamps"])
+
+
+def _array_problems(metadata: dict[str, Any]) -> list[str]:
+    return [f"{file}: {cause}" for file, _, cause in metadata.get("array_problems", ())]
 
 
 def _rebuild(
@@ -237,8 +308,9 @@ def _rebuild(
     trusts_manifest: bool,
 ) -> CorpusIndex:
     chosen = choose_format(corpus)
+    shards = list(chosen.shards(corpus)) if chosen.shards else []
     if chosen.shards:
-        parts = shard_parts(list(chosen.shards(corpus)), corpus, run_shards, progress)
+        parts = shard_parts(shards, corpus, run_shards, progress)
     else:
         parts = pack_entries(chosen.read(corpus), corpus)
     listing = join_parts(parts, corpus, cache_folder)
@@ -246,6 +318,8 @@ def _rebuild(
     if chosen.has_manifest and not corpus.settings.columns:
         clear_length_columns(listing, probes, corpus.settings.speaker)
     arrays, metadata = build.build_index_arrays(listing, probes, corpus.settings)
+    if failure := failed_reads.first_passing_failure(arrays, _array_problems(metadata)):
+        raise StorageUnavailableError(f"A read has failed, so no index was saved. {failure}")
     digest = metadata["digest"]
     has_only_audio = not (chosen.has_manifest or len(listing.texts.data) or metadata["arrays"])
     may_lack_text = has_only_audio and corpus.path.is_dir() and not corpus.settings.has_user_reader
@@ -266,10 +340,24 @@ def _rebuild(
         metadata["reader_version"] = chosen.version
     arrays["notes"] = np.frombuffer(json.dumps(metadata).encode(), np.uint8)
 
+    same = earlier if earlier and _has_same_content(earlier, arrays) else None
+    if same and probes.rechecked <= _MAX_RECHECKED_FILES and _is_watched(same, corpus):
+        return same  # other processes have its file mapped
+
     folder = cache_folder / digest
-    with _new_revision(folder) as path:
-        index = CorpusIndex(save_arrays(path, arrays), folder, corpus.settings)
-        write_atomically(cache_folder / "current", digest.encode())
+    try:
+        with suppress(OSError):
+            folder.mkdir()
+            mark(folder / DISPOSABLE)  # a snapshot that is new, until a daemon serves it
+        with _new_revision(folder) as path:
+            index = CorpusIndex(save_arrays(path, arrays), folder, corpus.settings)
+            write_atomically(cache_folder / "current", digest.encode())
+        write_atomically(cache_folder / SHARD_LIST, " ".join(result_names(shards, corpus)).encode())
+    except UnwritableError as error:
+        if same is None:
+            raise
+        log.warning("%s Until then, each start scans %s again.", error, corpus.settings.path)
+        return same
     if corpus.settings.optional:
         _prune_snapshots(
             [file for each in cache_folder.iterdir() for file in _revisions(each)[-1:]]
@@ -277,12 +365,36 @@ def _rebuild(
     return index
 
 
+def _has_same_content(index: CorpusIndex, arrays: Arrays) -> bool:
+    """Whether a new scan has found what `index` holds. Only the watched paths may differ."""
+
+    def timeless(metadata: dict[str, Any]) -> dict[str, Any]:
+        return metadata | {"settled": 0, "stamps": None}
+
+    return (
+        timeless(index.metadata) == timeless(json.loads(arrays["notes"].tobytes()))
+        and index.columns.keys() == arrays.keys()
+        and all(_are_equal(index.columns[n], arrays[n]) for n in arrays if n != "notes")
+    )
+
+
+def _is_watched(index: CorpusIndex, corpus: CorpusFiles) -> bool:
+    """Whether `index` watches the paths that the scan of `corpus` has read, as they are now."""
+    stamps = index.metadata["stamps"]
+    return stamps.keys() == corpus.watcher.stamps.keys() and file_watcher.is_unchanged(stamps)
+
+
+def _are_equal(one: NDArray[Any], other: NDArray[Any]) -> bool:
+    blocks = row_blocks(len(one))
+    return one.shape == other.shape and all(np.array_equal(one[b], other[b]) for b in blocks)
+
+
 def _prune_snapshots(revisions: list[Path]) -> None:
     """Removes old snapshots of a corpus whose files the trainer replaces in every epoch.
 
     `revisions` holds each snapshot's file. A snapshot that can still be served is never removed.
     """
-    with suppress(OSError):
+    with suppress(OSError, StorageUnavailableError):
         newest_first = sorted(revisions, key=lambda file: -file.stat().st_mtime_ns)
         # Still older ones were checked by earlier calls, and a growing corpus has many of them.
         for file in newest_first[MIN_SNAPSHOTS : 2 * MIN_SNAPSHOTS]:

@@ -8,7 +8,7 @@ covers a few bytes of each clip. It reads them once for each version of a file.
 import hashlib
 import os
 from collections.abc import Callable, Iterable
-from contextlib import closing
+from contextlib import closing, suppress
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -20,7 +20,8 @@ from feeder._core.arrays import Arrays, UInt64s
 from feeder._core.parallel import parallel_map
 from feeder._corpus.columns import PathColumn, StringColumn, name_hashes
 from feeder._corpus.index.array_columns import ARRAY_LOCATION_DTYPE, INLINE
-from feeder._io.cache_files import load_arrays, locked, save_arrays
+from feeder._io.cache_files import UnwritableError, load_arrays, locked, save_arrays
+from feeder._io.failures import raising_if_passing
 from feeder._io.remote import is_url
 from feeder._io.source import open_source
 from feeder._sampling.rng import splitmix64
@@ -88,8 +89,11 @@ def content_hashes(
     if rows:
         found = parallel_map(lambda row: _hash_content(*range_of(row)), rows, _READER_THREADS, None)
         new = np.fromiter(found, np.uint64, len(rows))
-        hashes[rows] = np.where(new == _UNREAD, hashes[rows], new)
-        with locked(cache_folder):
+        new = np.where(new == _UNREAD, hashes[rows], new)
+        if np.array_equal(new, hashes[rows]):
+            return hashes
+        hashes[rows] = new
+        with suppress(UnwritableError), locked(cache_folder, "save the hashes of a corpus"):
             # Earlier versions stay, since a run may be on a snapshot whose files are gone.
             old = load_arrays(cache_file) or {"versions": versions[:0], "marks": hashes[:0]}
             known, first = np.unique(np.append(versions, old["versions"]), return_index=True)
@@ -157,7 +161,7 @@ def _hash_content(path: str, offset: int, length: int) -> int:
         return _HAS_ETAG
     hasher = hashlib.blake2b(digest_size=8)
     try:
-        with closing(open_source(path)) as source:
+        with raising_if_passing(path), closing(open_source(path)) as source:
             length = length or source.size
             for block in range(1, _BLOCKS_PER_CLIP + 1):
                 start = length * block // (_BLOCKS_PER_CLIP + 1)

@@ -24,6 +24,7 @@ from feeder._corpus.parsing.path_patterns import split_pattern
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.compressed import CACHED, BlockSource, CompressedBlock
 from feeder._io.failures import read_error
+from feeder._io.os_errors import is_about_the_file
 from feeder._io.source import BadDataError, ByteSource, open_source, stat_file
 
 
@@ -84,6 +85,11 @@ class CorpusIndex:
 
     def __len__(self) -> int:
         return len(self._frames)
+
+    @property
+    def columns(self) -> Arrays:
+        """All the arrays of the snapshot's file."""
+        return self._arrays
 
     @property
     def seconds(self) -> NDArray[np.float64]:
@@ -147,8 +153,10 @@ class CorpusIndex:
             return any(array.is_replaced(row) for array in self.arrays.values())
         try:
             return stat_file(self.path(row)).stamp != (info.file_size, info.modified_ns)
-        except OSError:
-            return True
+        except OSError as error:
+            if is_about_the_file(error):
+                return True
+            raise read_error(self.path(row), error) from error
 
     def origin(self, row: int) -> tuple[str, int]:
         """The file and line that list the clip; without a manifest, its own path and 0."""

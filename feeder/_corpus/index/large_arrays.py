@@ -1,9 +1,9 @@
 """Joins, filters and searches columns that may be larger than memory.
 
-A large result is mapped from a temporary file that has no name, so it goes with its process.
+A large result is mapped from a temporary file that has no name, so it goes with its process. If
+the disk is full or read-only, it stays in memory.
 """
 
-import mmap
 import tempfile
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -14,6 +14,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from feeder._core.arrays import Ints, Mask
 from feeder._corpus.columns import CategoryColumn, StringColumn
+from feeder._io.mapping import map_file
 from feeder._sampling.rng import splitmix64
 
 BLOCK_ROWS = 1 << 15
@@ -33,6 +34,7 @@ class ArrayJoiner:
         self._folder = folder
         self._buffer = bytearray()
         self._file: IO[bytes] | None = None
+        self._can_write = True
 
     def __len__(self) -> int:
         return self.nbytes // self._dtype.itemsize
@@ -42,14 +44,22 @@ class ArrayJoiner:
         if isinstance(piece, np.ndarray):
             piece = np.ascontiguousarray(piece, self._dtype.base).reshape(-1).view(np.uint8).data
         self.nbytes += len(piece)
-        if self._file is None and self.nbytes > MAX_BYTES_IN_MEMORY:
-            self._file = tempfile.TemporaryFile(dir=self._folder)  # noqa: SIM115
-            self._file.write(self._buffer)
-            self._buffer = bytearray()
-        if self._file is None:
-            self._buffer += piece
-        else:
-            self._file.write(piece)
+        self._buffer += piece
+        if len(self._buffer) > MAX_BYTES_IN_MEMORY and self._can_write:
+            self._write()
+
+    def _write(self) -> None:
+        """Move the buffer to the file. If that fails, move the file back into the buffer."""
+        try:
+            self._file = self._file or tempfile.TemporaryFile(buffering=0, dir=self._folder)  # noqa: SIM115
+            while self._buffer:
+                del self._buffer[: self._file.write(self._buffer)]
+        except OSError:
+            file, self._file, self._can_write = self._file, None, False
+            if file:
+                with file:
+                    file.seek(0)
+                    self._buffer[:0] = file.read()
 
     def pad(self, rows: int, value: float) -> None:
         """Repeat `value` until there are `rows`."""
@@ -68,11 +78,12 @@ class ArrayJoiner:
         return joiner
 
     def finish(self) -> NDArray[Any]:
+        if self._file:
+            self._write()
         if self._file is None:
             return np.frombuffer(self._buffer, self._dtype)
         with self._file as file:
-            file.flush()
-            return np.frombuffer(mmap.mmap(file.fileno(), 0), self._dtype)
+            return np.frombuffer(map_file(file, writable=True), self._dtype)
 
     def __del__(self) -> None:
         if self._file:

@@ -18,8 +18,10 @@ from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.parsing.folders import clip_key, fold_name
+from feeder._io.failures import raising_if_passing
 from feeder._io.remote import SCHEMES, is_url
-from feeder._io.urls import as_path, is_dir, is_file, list_children, normalize
+from feeder._io.source import stat_file
+from feeder._io.urls import as_path, is_dir, list_children, normalize
 
 _AUDIO_FOLDERS = ("", "wavs", "wav", "clips", "audio")
 _MAX_ANCESTORS = 4
@@ -158,6 +160,13 @@ class _ResolverSearch:
         )
 
 
+def _is_file(path: str) -> bool:
+    """Unlike `os.path.isfile`, this raises for a passing error, or another file could be chosen."""
+    with suppress(OSError, ValueError), raising_if_passing(path):
+        return stat_file(path).is_regular
+    return False
+
+
 def _is_same_file(one: str, other: str) -> bool:
     return one == other if is_url(one) or is_url(other) else Path(one).samefile(other)
 
@@ -176,9 +185,9 @@ class FuzzyFileFinder:
         self._folders: dict[str, tuple[str, dict[str, list[str]]]] = {}
 
     def find(self, path: str) -> str | None:
-        if not is_file(path):
+        if not _is_file(path):
             path = self._match(path)
-        return path if is_file(path) else None
+        return path if _is_file(path) else None
 
     def _match(self, path: str) -> str:
         """Returns the only file or folder that `path` can mean, or else `path` itself."""
@@ -201,7 +210,7 @@ class FuzzyFileFinder:
     def _list(self, listed: str) -> tuple[str, dict[str, list[str]]]:
         folder = listed if is_dir(listed) else self._match(listed)
         children: dict[str, list[str]] = {}
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError), raising_if_passing(folder):
             for name in list_children(folder):
                 children.setdefault(clip_key(name), []).append(name)
         self._folders[listed] = folder, children

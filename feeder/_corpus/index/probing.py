@@ -20,6 +20,7 @@ from feeder._codecs.audio_info import (
     TOO_LONG,
     AudioInfo,
 )
+from feeder._core.errors import StorageUnavailableError
 from feeder._core.parallel import Progress, parallel_map
 from feeder._corpus.columns import CategoryColumn, PathColumn, StringColumn, split_paths
 from feeder._corpus.entry import FrameTiming
@@ -32,7 +33,7 @@ from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.index.parts import path_hashes
 from feeder._corpus.index.paths import FuzzyFileFinder
 from feeder._corpus.index.stated_lengths import take_stated_headers
-from feeder._io.failures import is_passing, read_error
+from feeder._io.failures import check_readable, is_passing, read_error
 from feeder._io.remote import PARALLEL_REQUESTS, is_url
 from feeder._io.source import BadDataError, Stamp, stat_file
 
@@ -41,6 +42,7 @@ NOMINAL_TIMING = FrameTiming(16_000, 160)
 
 # Looking up an earlier index costs about this share of a probe, for each of its rows.
 _LOOK_UP_COST = 0.02
+_LIBSNDFILE_SYSTEM_ERROR = 2  # it could not open or read the file
 
 
 class ProbeResults(NamedTuple):
@@ -58,6 +60,8 @@ class ProbeResults(NamedTuple):
     channels: NDArray[np.uint8]
     errors: dict[int, str]
     """The reason, for each row whose audio is unusable."""
+    rechecked: int = 0
+    """How many files were probed only because their times were too recent for the earlier index."""
 
 
 def probe_files(
@@ -102,7 +106,8 @@ def probe_files(
         files = _first_rows(listing, path_hashes(paths), infos["offset"])
     frames, rates = infos["frames"].copy(), infos["sample_rate"].astype(np.int32)
     channels = infos["channels"].copy()
-    return ProbeResults(paths, files, packed, infos["offset"], frames, rates, channels, errors)
+    offsets, rechecked = infos["offset"], prober.earlier.rechecked if prober.earlier else 0
+    return ProbeResults(paths, files, packed, offsets, frames, rates, channels, errors, rechecked)
 
 
 class _AudioProber:
@@ -124,14 +129,14 @@ class _AudioProber:
         self._infos = infos.view(np.uint8).data
         self._watcher = watcher
         self._speller = FuzzyFileFinder()
-        self._earlier = _EarlierProbes(earlier) if earlier else None
+        self.earlier = _EarlierProbes(earlier) if earlier else None
 
     def probe_row(self, row: int) -> None:
         path, at = self._paths[row], row * PACKED_AUDIO_INFO.size
         listed = AudioInfo._make(PACKED_AUDIO_INFO.unpack_from(self._infos, at))
         found: AudioInfo | str
-        if self._earlier and listed.codec == STATED:  # a probe may have corrected the manifest
-            found = self._earlier.find(path, listed.offset, listed[-2:]) or listed
+        if self.earlier and listed.codec == STATED:  # a probe may have corrected the manifest
+            found = self.earlier.find(path, listed.offset, listed[-2:]) or listed
         else:
             found = self._probe(path, listed.offset, listed.length)
         if isinstance(found, str):
@@ -150,19 +155,27 @@ class _AudioProber:
         # Fixing a file, or finishing its copy, does not change the time of its folder.
         elif (path or is_url(listed)) and len(self.errors) < MAX_WATCHED_BAD_FILES:
             self._watcher.add(listed)
-        return self._probe(path or listed, offset, length)
+        return self._probe(path or listed, offset, length, is_last_try=True)
 
-    def _probe(self, path: str, offset: int, length: int) -> AudioInfo | str:
+    def _probe(
+        self, path: str, offset: int, length: int, is_last_try: bool = False
+    ) -> AudioInfo | str:
         try:
-            known = self._earlier.find(path, offset) if self._earlier else None
+            if is_last_try:
+                check_readable(path, offset, length)
+            known = self.earlier.find(path, offset) if self.earlier else None
             return known or audio.probe_audio(path, offset, length)
         except BadDataError as error:
+            if is_last_try and getattr(error.__cause__, "code", None) == _LIBSNDFILE_SYSTEM_ERROR:
+                raise StorageUnavailableError(f"Cannot read {path}: {error.__cause__}") from error
             return str(error)
         except (FileNotFoundError, NotADirectoryError):
             return "audio file not found"
         except OSError as error:
             if is_passing(error):
                 raise read_error(path, error) from error
+            if is_last_try and isinstance(error, PermissionError):
+                self._watcher.add_refused(path)
             return f"cannot read the audio file ({error.strerror})"
 
 
@@ -170,6 +183,7 @@ class _EarlierProbes:
     """Finds the audio info of a file in an earlier index, by a sorted table of hashes."""
 
     def __init__(self, index: CorpusIndex) -> None:
+        self.rechecked = 0
         self._index = index
         keys = ((index.path(row), index.audio_info(row).offset) for row in range(len(index)))
         hashes = np.fromiter(map(hash, keys), np.int64, len(index))
@@ -190,7 +204,10 @@ class _EarlierProbes:
             return info if listed == (info.file_size, info.modified_ns) else None
         status = stat_file(path)
         is_same = status.stamp == (info.file_size, info.modified_ns)
-        return info if is_same and status.is_older_than(self._index.metadata["settled"]) else None
+        if is_same and status.is_older_than(self._index.metadata["settled"]):
+            return info
+        self.rechecked += is_same
+        return None
 
 
 def _first_rows(

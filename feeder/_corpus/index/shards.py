@@ -19,16 +19,17 @@ from typing import NamedTuple
 import msgspec
 
 from feeder._codecs import ffmpeg
-from feeder._core.errors import DataError
+from feeder._core.errors import StorageUnavailableError
 from feeder._core.parallel import Progress
 from feeder._corpus import file_watcher
 from feeder._corpus.entry import CorpusMetadata, SkippedClip
 from feeder._corpus.file_scanner import FileScanner
 from feeder._corpus.file_watcher import Stamps
+from feeder._corpus.index.failed_reads import is_failed_read
 from feeder._corpus.index.parts import Part, pack_entries
 from feeder._corpus.parsing.files import CorpusFiles, Shard
 from feeder._io.cache_files import write_pieces
-from feeder._io.failures import is_passing
+from feeder._io.os_errors import describe, is_passing
 from feeder._io.remote import is_url
 from feeder._io.source import stat_file
 
@@ -78,20 +79,29 @@ def shard_parts(
 
     pristine = worker_copy(corpus)
     for task in tasks:
-        if (data := cache.load(task)) is None:
+        data = cache.load(task)
+        if data is None or _has_failed_reads(index := _decode(data)):
             try:
-                cache.save(task.shard, data := _index_shard(pristine, task))
+                index = _decode(data := _index_shard(pristine, task))
+                if not _has_failed_reads(index):
+                    cache.save(task.shard, data)
             except OSError as error:
+                if isinstance(error, PermissionError):
+                    watcher.add_refused(error.filename or task.shard.files[0])
                 cause = f"cannot read the file ({error.strerror})"
                 skipped = SkippedClip(error.filename or task.shard.files[0], 0, cause)
                 yield from pack_entries(iter([skipped]), corpus)
                 continue
-        end = data.index(b"\n")
-        for path, stamp in json.loads(data[:end]).items():
+        for path, stamp in json.loads(data[: data.index(b"\n")]).items():
             watcher.stamps.setdefault(path, stamp)
-        index = _DECODER.decode(memoryview(data)[end + 1 + _CHECKSUM_BYTES :])
         _update_metadata(corpus.metadata, index.metadata)
         yield from index.parts
+
+
+def result_names(shards: Sequence[Shard], corpus: CorpusFiles) -> list[str]:
+    """The names of the shards' cache files."""
+    cache = _ShardCache(corpus)
+    return [cache.path(shard).name for shard in shards]
 
 
 def try_shard(corpus: CorpusFiles, task: ShardTask) -> bytes | None:
@@ -126,8 +136,8 @@ def _index_shard(corpus: CorpusFiles, task: ShardTask) -> bytes:
     except OSError as error:
         if not is_passing(error) and not is_url(shard.files[0]):
             raise
-        raise DataError(
-            f"Cannot read {error.filename or shard.files[0]}: {error.strerror or error}. The "
+        raise StorageUnavailableError(
+            f"Cannot read {error.filename or shard.files[0]}: {describe(error)}. The "
             "shards that are indexed are kept, and the next run goes on from there."
         ) from error
     for part in parts:
@@ -138,6 +148,14 @@ def _index_shard(corpus: CorpusFiles, task: ShardTask) -> bytes:
     line = json.dumps(own.watcher.stamps).encode() + b"\n"
     body = msgspec.msgpack.encode(_ShardIndex(parts, msgspec.json.encode(changes)))
     return b"".join((line, _checksum(line, body), body))
+
+
+def _decode(data: bytes) -> _ShardIndex:
+    return _DECODER.decode(memoryview(data)[data.index(b"\n") + 1 + _CHECKSUM_BYTES :])
+
+
+def _has_failed_reads(index: _ShardIndex) -> bool:
+    return any(is_failed_read(clip.cause) for part in index.parts for _, clip in part.skipped)
 
 
 def _update_metadata(metadata: CorpusMetadata, encoded: bytes) -> None:
@@ -168,14 +186,14 @@ class _ShardCache:
         self._fresh: dict[int, Path] = {}  # by the `id` of the shard
 
     def is_fresh(self, shard: Shard) -> bool:
-        path = self._path(shard)
+        path = self.path(shard)
         with suppress(OSError, ValueError), path.open("rb") as file:
             if file_watcher.is_unchanged(json.loads(file.readline())):
                 self._fresh[id(shard)] = path
         return id(shard) in self._fresh
 
     def save(self, shard: Shard, data: bytes) -> None:
-        path = self._fresh[id(shard)] = self._path(shard)
+        path = self._fresh[id(shard)] = self.path(shard)
         write_pieces(path, [data])
 
     def load(self, task: ShardTask) -> bytes | None:
@@ -190,7 +208,7 @@ class _ShardCache:
                     return data
         return None
 
-    def _path(self, shard: Shard) -> Path:
+    def path(self, shard: Shard) -> Path:
         reader = f"{shard.read.__module__}.{shard.read.__qualname__}"
         key = json.dumps([self._key, reader, shard.files, shard.arguments])
         return self._folder / hashlib.blake2b(key.encode(), digest_size=16).hexdigest()
