@@ -119,6 +119,9 @@ class PaddedField:
                     f"{place}: `pad_value` must be a whole number that fits {dtype}."
                 )
 
+    def check_range(self, values: NDArray[Any]) -> None:
+        _check_range(self.name, values, self.dtype)
+
     def check_same_shape(self, values: NDArray[Any], first: NDArray[Any]) -> None:
         if not values.ndim or values.dtype.kind == "U":
             raise SettingsError(
@@ -156,4 +159,19 @@ class StackedField:
         stacked = np.stack(rows)[:, None] if self.output.channel_axis else np.stack(rows)
         if self.output.time_first and stacked.ndim > 2:
             stacked = stacked.swapaxes(-1, -2)
+        _check_range(self.name, stacked, self.dtype)
         return np.ascontiguousarray(stacked, self.dtype)
+
+
+def _check_range(name: str, values: NDArray[Any], dtype: np.dtype[Any] | None) -> None:
+    """Refuse integers that a cast to a narrower type would silently turn into other ones."""
+    if dtype is None or dtype.kind not in "iu" or values.dtype.kind not in "iu":
+        return
+    if values.size and not np.can_cast(values.dtype, dtype):
+        limits = np.iinfo(dtype)
+        for value in (int(values.max()), int(values.min())):
+            if not limits.min <= value <= limits.max:
+                raise SettingsError(
+                    f"`{name}` has the value {value}, which {dtype} cannot hold. Use a wider "
+                    "`dtype`."
+                )

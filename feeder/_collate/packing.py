@@ -9,6 +9,7 @@ from numpy.typing import NDArray
 from feeder._collate.fields import PaddedField
 from feeder._core.arrays import Ints, Mask
 from feeder._core.errors import SettingsError
+from feeder._features.audio import TransformedAudio
 from feeder._features.examples import Examples
 from feeder._features.settings import PaddingSettings
 from feeder._wire.messages import IGNORE_INDEX, PACKING_ARRAYS, PACKING_FIELDS, PACKING_NUMBERS
@@ -78,7 +79,7 @@ class Packer:
         """A batch's longest sequence, as plain numbers: reading a tensor would stall a GPU."""
         if (edges := values.get("cu_seq_lens_q")) is None:  # a batch function has removed it
             return {}
-        return dict.fromkeys(PACKING_NUMBERS, int(np.diff(edges).max()))
+        return dict.fromkeys(PACKING_NUMBERS, int(np.diff(edges).max(initial=0)))
 
     def describe(self) -> dict[str, dict[str, Any]]:
         """The types and shapes of the fields that packing adds, for `loader.info`."""
@@ -111,8 +112,18 @@ class Packer:
                 )
 
 
-def holds_labels(field: PaddedField) -> bool:
-    return field.name == "labels" or field.pad == IGNORE_INDEX
+def ignore_index(field: PaddedField, dtype: np.dtype[Any]) -> float | None:
+    """The value that does not count in the loss, or None if the field holds no labels."""
+    if field.feature.is_labels:
+        return field.pad
+    if field.name != "labels":
+        # For floats, -100 may as well be silence in decibels.
+        return IGNORE_INDEX if field.pad == IGNORE_INDEX and dtype.kind == "i" else None
+    if dtype.kind in "bu":
+        raise SettingsError(
+            f'`labels` is {dtype}, which cannot hold {IGNORE_INDEX}. Set its `dtype` to "int64".'
+        )
+    return field.pad if field.pad < 0 else IGNORE_INDEX
 
 
 def _check_field(field: PaddedField, place: str) -> None:
@@ -129,6 +140,12 @@ def _check_field(field: PaddedField, place: str) -> None:
     if field.is_noise or field.spreads_rows:
         raise SettingsError(
             f"{place}: `{name}` is of a kind that cannot be packed. Remove it, or `pack_length`."
+        )
+    audio = (each for each in field.feature.walk() if isinstance(each, TransformedAudio))
+    if not field.feature.has_known_length and any(each.can_slow_down for each in audio):
+        raise SettingsError(
+            f"{place}: a `speed` transform makes `{name}` longer than planned, so it cannot be "
+            "packed. Remove that transform, or `pack_length`."
         )
     if name == "attention_mask":
         raise SettingsError(

@@ -148,9 +148,9 @@ class BatchSpec:
             field, name = spec.make_field(), spec.related
             return RelatedValueField(field, graph.sources.relations.get(name)) if name else field
         assert isinstance(spec, FeatureSpec)
+        feature = graph.feature(spec.name)  # first, since it refuses circles
         is_related = spec.is_of_related_clip(self.specs)
-        feature, padding = graph.feature(spec.name), spec[PaddingSettings]
-        output = spec[OutputSettings]
+        padding, output = spec[PaddingSettings], spec[OutputSettings]
         if (output.min_length or output.max_length) and spec.has_estimated_length(self.specs):
             raise SettingsError(
                 f"{spec.place}: the lengths that a function gives are not known beforehand, so "

@@ -9,10 +9,9 @@ from numpy.typing import NDArray
 
 from feeder._collate.crops import Cropper
 from feeder._collate.fields import PaddedField
-from feeder._collate.packing import holds_labels
+from feeder._collate.packing import ignore_index
 from feeder._collate.planner import BatchPlan, BatchPlanGroup
 from feeder._core.arrays import Floats, Ints
-from feeder._core.errors import SettingsError
 from feeder._dsp.arrays import PackedClips
 from feeder._dsp.waveform import copy_frames, copy_rows
 from feeder._features.base import Feature
@@ -21,7 +20,6 @@ from feeder._features.kinds.noise import NoiseFeature
 from feeder._features.kinds.spectrogram import SpectrogramFeature
 from feeder._features.kinds.tokens import TokensFeature
 from feeder._io.source import Prefetched
-from feeder._wire.messages import IGNORE_INDEX
 
 # Each padded field's array, as [rows, ..., time]. It starts uninitialised.
 Rows = Mapping[str, NDArray[Any]]
@@ -179,17 +177,18 @@ class CopyWriter(Writer):
     def write_chunk(self, chunk: Chunk, plan: BatchPlan, rows: Rows) -> None:
         field, out = self._field, rows[self._field.name]
         positions, lengths = plan.positions.tolist(), plan.lengths(field.name).tolist()
+        # Integers are narrowed only after their range is checked.
+        dtype = np.dtype(np.int64) if field.output.dtype and out.dtype.kind in "iu" else out.dtype
 
         def write(example: Example) -> None:
             if self._is_cropped:
                 span, full_size = self._span(example, plan)
-                values = field.feature.get_padded_slice(
-                    example, span, full_size, self._fill, out.dtype
-                )
+                values = field.feature.get_padded_slice(example, span, full_size, self._fill, dtype)
                 first = 0
             else:
                 values = field.feature.get(example)[..., : lengths[example.row]]
                 first = field.padding.context
+            field.check_range(values)
             row = out[positions[example.row]]
             row[..., :first] = field.pad
             copy_frames(values, row, first)
@@ -220,6 +219,7 @@ class JoinedWriter(Writer):
     def write_chunk(self, chunk: Chunk, plan: BatchPlan, rows: Rows) -> None:
         field = self._field
         values, out, start = field.feature.get_joined(chunk), rows[field.name], 0
+        field.check_range(values)
         if not chunk.rows.start:
             out[...] = field.pad
         lengths = plan.lengths(field.name)[chunk.rows].tolist()
@@ -231,33 +231,27 @@ class JoinedWriter(Writer):
 class PackedWriter(JoinedWriter):
     """Copies examples into packed rows, one after another."""
 
-    def __init__(self, field: PaddedField) -> None:
-        super().__init__(field)
-        self._holds_labels = holds_labels(field)
-        self._pad = field.pad or (IGNORE_INDEX if self._holds_labels else 0)
-
     def write_chunk(self, chunk: Chunk, plan: BatchPlan, rows: Rows) -> None:
         assert plan.packed
-        values, out, start = self._field.feature.get_joined(chunk), rows[self._field.name], 0
-        if self._holds_labels and out.dtype.kind in "bu":
-            raise SettingsError(
-                f"`{self._field.name}` is {out.dtype}, which cannot hold {IGNORE_INDEX}. Set its "
-                '`dtype` to "int64".'
-            )
+        field = self._field
+        values, out, start = field.feature.get_joined(chunk), rows[field.name], 0
+        field.check_range(values)
+        pad = field.pad or ignore_index(field, out.dtype) or 0
         own_rows, columns, lengths = (each[chunk.rows] for each in plan.packed)
         # The chunk's examples in one row are neighbours in `values` too.
         first, column = own_rows.item(0), columns.item(0)
         for row, length in enumerate(np.bincount(own_rows - first, lengths).tolist(), first):
             end = column + int(length)
             out[row, ..., column:end] = values[..., start : start + end - column]
-            out[row, ..., end:] = self._pad
+            out[row, ..., end:] = pad
             start, column = start + end - column, 0
 
     def finish(self, plan: BatchPlan, rows: Rows) -> None:
         assert plan.packed
-        if self._holds_labels:
+        out = rows[self._field.name]
+        if (ignored := ignore_index(self._field, out.dtype)) is not None:
             # A causal model would predict this label from the end of another example.
-            rows[self._field.name][plan.packed.rows, ..., plan.packed.columns] = IGNORE_INDEX
+            out[plan.packed.rows, ..., plan.packed.columns] = ignored
 
 
 class TextWriter(Writer):

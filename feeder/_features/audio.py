@@ -294,6 +294,7 @@ class TransformedAudio(AudioFeature):
         self.is_random = any(transform.is_random for transform in transforms)
         # With their positions, because a transform's random numbers depend on its position.
         self.speeds = [(n, t.identity) for n, t in enumerate(transforms) if t.changes_speed]
+        self.can_slow_down = any(transform.can_slow_down for transform in transforms)
         self._transforms = transforms
 
     @property

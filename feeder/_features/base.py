@@ -47,6 +47,8 @@ class Feature(ABC):
     spreads_rows = False
     # Whether its values are symbol ids that the corpus holds, and not those of a clip's text.
     has_ids_from_array = False
+    # Whether it holds labels, in which the field's `pad_value` marks what does not count.
+    is_labels = False
     # Whether every row of a batch needs its values, so that a whole chunk can be computed at once.
     is_always_needed = False
 

@@ -132,13 +132,15 @@ class Examples:
 
     # Whether a length that depends on a related clip should be the longest that it can be.
     stands_for_all_epochs = False
-    # How often each row's related clips have been replaced, because one was unreadable.
-    redraws: Ints | int = 0
 
-    def __init__(self, table: ClipTable, clips: Ints, rng: BatchRng | None = None) -> None:
+    def __init__(
+        self, table: ClipTable, clips: Ints, rng: BatchRng | None = None, redraws: Ints | int = 0
+    ) -> None:
         self.table = table
         self.clips = clips
         self.rng = rng
+        # How often each row's related clips have been replaced, because one was unreadable.
+        self.redraws = redraws
         self.offset = 0  # the position of the first row in `group`
         self._group: Examples | None = None
         self._cache: dict[Hashable, Any] = {}
@@ -161,17 +163,20 @@ class Examples:
     def replacing(self, row: int, clip: int) -> "Examples":
         clips = self.clips.copy()
         clips[row] = clip
-        return self._changed(clips, self.redraws)
+        return Examples(self.table, clips, self.rng, self.redraws)
 
     def redrawing(self, row: int) -> "Examples":
         """The same examples, with other related clips for one row."""
-        return self._changed(self.clips, self.redraws + (np.arange(len(self)) == row))
+        redraws = self.redraws + (np.arange(len(self)) == row)
+        return Examples(self.table, self.clips, self.rng, redraws)
 
     def related(self, relation: Relation) -> "Examples":
         """The related clip of each row, with the same random numbers as the row."""
         if (group := self._group) is None:
+            # They keep `redraws`, since a prompt may have noise that must be replaced.
             return self.cached(
-                relation, lambda: Examples(relation.table, relation.draw(self), self.rng)
+                relation,
+                lambda: Examples(relation.table, relation.draw(self), self.rng, self.redraws),
             )
         rows = slice(self.offset, self.offset + len(self))
         return self.cached(relation, lambda: group.related(relation).slice(rows))
@@ -192,11 +197,6 @@ class Examples:
             seeds = self.group.cached((BatchRng, purpose), lambda: rng.per_row(purpose))
             return seeds[self.offset : self.offset + len(self)]
         return self.cached((ClipTable, purpose), lambda: self._seeds_from_ids(purpose))
-
-    def _changed(self, clips: Ints, redraws: Ints | int) -> "Examples":
-        examples = Examples(self.table, clips, self.rng)
-        examples.redraws = redraws
-        return examples
 
     def _seeds_from_ids(self, purpose: str) -> UInt64s:
         # Not `table.ids`: a prefix depends on the stream's other corpora, and store keys do not.

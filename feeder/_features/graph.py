@@ -127,12 +127,12 @@ class FeatureGraph:
                 "made from it. Give both the same `from`."
             )
         if name not in self.related_graphs:
-            sources, transforms, related = self.sources, self._transforms, self._related
+            sources, transforms = self.sources, self._transforms
             if settings.corpora:  # Nothing of another corpus is stored, or changed by default.
-                relation, transforms, related = sources.relations.get(name), (), {}
+                relation, transforms = sources.relations.get(name), ()
                 sources = replace(sources, table=relation.table if relation else None, store=None)
             graph = FeatureGraph(
-                self.specs, transforms, False, related, self.user_code, sources, name
+                self.specs, transforms, False, self._related, self.user_code, sources, name
             )
             graph.stored, graph.related_audio = self.stored, self.related_audio
             self.related_graphs[name] = graph
@@ -157,7 +157,7 @@ class FeatureGraph:
             what = f"a field of kind {' or '.join(kinds)}" if kinds else "a padded field"
             raise SettingsError(
                 f"{spec.place}: `{setting}` must name {what}, and `{name}` is none. "
-                f"{suggest(name, allowed)}"
+                f"{suggest(name, [other for other in allowed if other != spec.name])}"
             )
         return self.feature(name)
 
@@ -211,11 +211,9 @@ class FeatureGraph:
 
     def _related_settings(self, name: str, place: str) -> RelatedSettings:
         if name not in self._related:
-            hint = (
-                suggest(name, self._related)
-                if self._related
-                else (f'Add one to the stream, such as related.{name} = {{ same = "speaker" }}.')
-            )
+            hint = f'Add one to the stream, such as related.{name} = {{ same = "speaker" }}.'
+            if self._related:
+                hint = suggest(name, self._related)
             raise SettingsError(
                 f"{place}: `from` names `{name}`, which is not in `related`. {hint}"
             )
@@ -267,7 +265,13 @@ class FeatureGraph:
         found = {}
         for position, transform in enumerate(transforms):
             if settings := transform.related:
-                self._related_settings(settings.related, _transform_place(spec, position))
+                place = _transform_place(spec, position)
+                self._related_settings(settings.related, place)
+                if self._relation and self._related[self._relation].corpora:
+                    raise SettingsError(
+                        f"{place}: `{self._relation}` is a clip of other corpora, which has no "
+                        "related clips of its own. Remove that transform."
+                    )
                 audio = ClipAudio(
                     own.sample_rate, "soxr", None, resamples_slices=True, is_exact=False
                 )

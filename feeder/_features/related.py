@@ -66,7 +66,7 @@ class RelatedFeature(Feature):
         self._feature = feature
         self._relation = relation
         self._copy_shape_from(feature)
-        self.spreads_rows = feature.spreads_rows
+        self.spreads_rows, self.is_labels = feature.spreads_rows, feature.is_labels
         if relation is None:
             self.dtype = None  # only a corpus can tell
 

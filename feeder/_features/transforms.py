@@ -189,6 +189,9 @@ class AudioTransform:
         self.identity = (self._common, self._operation)
         self.keeps_length = kind.keeps_length
         self.changes_speed = kind is ChangeSpeed
+        self.can_slow_down = (
+            isinstance(self._operation, ChangeSpeed) and np.min(self._operation.factor) < 1
+        )
         self.related = self._operation if isinstance(self._operation, _RelatedTransform) else None
         self.code = None
         if isinstance(operation := self._operation, UserTransform):

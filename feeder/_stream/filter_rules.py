@@ -26,6 +26,8 @@ from feeder._stream.clips import BUILT_IN_COLUMNS, UNKNOWN_ID, StreamClipTable
 from feeder._stream.lengths import FieldLengths, has_known_length
 from feeder._stream.related import RelatedClips
 
+_NOMINAL_SECOND = "100 frames, tokens or characters count as a second"
+
 
 class FilterRule(NamedTuple):
     """One reason to leave clips out of a stream, with a mask of the clips that it rejects."""
@@ -51,6 +53,18 @@ def clip_rules(
     if settings.max_seconds:
         yield FilterRule("longer than max_seconds", seconds > settings.max_seconds, duration)
     yield from _field_rules(table, builder, config.place)
+
+
+def timing_warnings(table: StreamClipTable, config: StreamConfig) -> Iterator[str]:
+    """Warn of settings in seconds for corpora that do not say how long their clips last."""
+    keys = ("min_seconds", "max_seconds", "batch_seconds")
+    used = " and ".join(f"`{k}`" for k in keys if 0 < (getattr(config.settings, k) or 0) < np.inf)
+    for corpus in table.corpora:
+        if used and len(corpus.index) and corpus.index.has_nominal_lengths:
+            yield (
+                f"The corpus `{corpus.name}` states no timing, so for {used}, {_NOMINAL_SECOND}. "
+                "`batch_tokens` and a field's `min_length` and `max_length` count real lengths"
+            )
 
 
 def bucket_rules(
@@ -217,12 +231,17 @@ def _length_rules(
     table: StreamClipTable, field: PaddedField, lengths: Ints, is_known: Mask
 ) -> Iterator[FilterRule]:
     name, output = field.name, field.output
-    is_empty = (lengths < field.padding.length_multiple) & is_known
-    yield FilterRule(f"too short for one frame of `{name}`", is_empty, _duration_detail(table))
 
     def length(clip: int) -> str:
         return f"{lengths[clip]:,}"
 
+    def size(clip: int) -> str:
+        if _is_untimed(table, clip):
+            return f"a length of {length(clip)}"
+        return _duration_detail(table)(clip)
+
+    is_empty = (lengths < field.padding.length_multiple) & is_known
+    yield FilterRule(f"too short for one frame of `{name}`", is_empty, size)
     if output.min_length:
         too_short = (lengths < output.min_length) & is_known
         yield FilterRule(f"under the min_length of `{name}`", too_short, length)
@@ -288,7 +307,15 @@ def _describe_inputs(feature: Feature, name: str) -> str:
 
 
 def _duration_detail(table: StreamClipTable) -> Callable[[int], str]:
-    return lambda clip: f"{table.frames[clip] / table.sample_rates[clip]:.3g} s"
+    def duration(clip: int) -> str:
+        seconds = f"{table.frames[clip] / table.sample_rates[clip]:.3g} s"
+        return f"{seconds}, if {_NOMINAL_SECOND}" if _is_untimed(table, clip) else seconds
+
+    return duration
+
+
+def _is_untimed(table: StreamClipTable, clip: int) -> bool:
+    return table.locate(clip)[0].index.has_nominal_lengths
 
 
 def _prepare_hint(config: StreamConfig) -> str:

@@ -20,6 +20,7 @@ from feeder._stream.filter_rules import (
     clip_rules,
     model_rules,
     related_rules,
+    timing_warnings,
     utterance_rules,
 )
 from feeder._stream.lengths import FieldLengths, bucket_lengths, budget_lengths
@@ -161,6 +162,7 @@ def filter_clips(
         parts += (hashlib.blake2b(by_budget.values[clips].astype("<i8").tobytes()).digest(),)
     warnings = [
         *subset.warnings,
+        *timing_warnings(table, config),
         *(w for name in builder.related for w in relations[name].warnings),
     ]
     result = FilterResult(clips, left_out, dev, parts, not_chosen, warnings, by_bucket, by_budget)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from feeder._core.arrays import Ints
 from feeder._corpus.index.array_reader import ArrayReader
 from feeder._corpus.index.index import CorpusIndex
+from feeder._features.examples import BatchRng, Examples
 from feeder._stream.stream import Stream
 
 # Beside audio, other lists of integers are usually phonemes or durations.
@@ -57,11 +58,12 @@ def stream_tokens(stream: Stream) -> TokenCounts | None:
     clips, table = stream.filter_result.clips, stream.table
     if budget := stream.filter_result.budget_lengths:
         values = budget.values[clips]
+        feature = stream.builder.features[budget.name]
         if not budget.is_measured:
-            values = np.minimum(values, stream.builder.full_lengths(budget.name, table)[clips])
-        return TokenCounts(
-            budget.name, length_unit(stream.builder.features[budget.name].dtype), values
-        )
+            # The budget counts the longest related clip. Here each has one, as in the first epoch.
+            rng = BatchRng(stream.config.settings.seed, 0, np.arange(len(clips)), 0 * clips)
+            values = np.minimum(values, feature.lengths(Examples(table, clips, rng)))
+        return TokenCounts(budget.name, length_unit(feature.dtype), values)
     if not all(each.index.has_nominal_lengths for each in table.corpora):
         return None
     counts = list(filter(None, (corpus_tokens(each.index) for each in table.corpora)))

@@ -157,6 +157,26 @@ def test_an_unreadable_prompt_is_drawn_again_and_its_row_stays(make, tmp_path):
         epoch(strict)
 
 
+def test_unreadable_noise_is_drawn_again_for_a_prompt_too(speech, tmp_path):
+    noise = write_folder(tmp_path / "noise", good=np.ones(99) / 2, lost=np.ones(99) / 2)
+    train = {
+        "fields": {"prompt": AUDIO | {"from": "prompt"}},
+        "related": PROMPT["related"] | NOISE["related"],
+        "transforms": [{"kind": "mix", "from": "noise", "snr_db": 10}],
+    }
+    corpora, server = {"main": speech, "noise": noise}, {"cache": str(tmp_path / ".cache")}
+    stream = catalog(corpora, server=server, train=train).latest["train"]
+    (noise / "lost.wav").write_bytes(b"damaged")
+    assert not any(batch.repeated.any() for batch in epoch(stream))
+    assert list(stream.unreadable_clips.causes()) == ["lost.wav"]
+
+
+def test_a_clip_of_other_corpora_has_no_related_clips(speech):
+    noisy = AUDIO | {"from": "noise", "transforms": [{"kind": "reverb", "from": "noise"}]}
+    with pytest.raises(SettingsError, match="no related clips of its own"):
+        catalog({"main": speech, "noise": speech}, train={"fields": {"a": noisy}} | NOISE)
+
+
 def test_infer_leaves_out_the_fields_of_related_clips(make, speech):
     tokens = {"kind": "tokens"}
     stream = make(speech, {"own": tokens, "p": tokens | {"from": "prompt"}} | PROMPT_ID, **PROMPT)
@@ -241,6 +261,7 @@ def test_a_corpus_without_speakers_gets_a_warning(make, tmp_path):
         (PROMPT_ID, {}, "not in `related`. Add one"),
         ({"a": AUDIO | {"from": "promt"}}, PROMPT, "Did you mean `prompt`"),
         ({"a": AUDIO}, {"transforms": [{"kind": "reverb", "from": "x"}]}, "transform 1: `from`"),
+        ({"a": {"kind": "mel", "of": "a"}}, {}, "`of` must name a field of kind"),
         ({"a": AUDIO}, {"transforms": [{"kind": "reverb"}]}, "`from` is missing"),
         (PROMPT_ID, {"related": {"prompt": {"same": "speakr"}}}, "Did you mean `speaker`"),
         (PROMPT_ID, {"related": {"prompt": {"corpora": ["x"]}}}, "unknown corpus `x`"),

@@ -116,6 +116,72 @@ def test_packed_batches_hold_each_example_once(make, corpus, rows):
     assert max(batch.values["input_ids"].shape for batch in batches) == (4, 64)
 
 
+@pytest.mark.parametrize(
+    ("name", "field", "ignored"),
+    [
+        ("targets", {"kind": "labels", "pad_value": -1}, -1),
+        ("labels", {"kind": "labels", "pad_value": 0}, 0),
+        ("labels", {"kind": "array", "array": "input_ids", "pad_value": -1}, -1),
+        ("targets", {"kind": "array", "array": "input_ids", "pad_value": -100}, -100),
+    ],
+)
+def test_packed_labels_begin_with_their_own_ignored_value(make, corpus, name, field, ignored):
+    for batch in epoch(make(corpus, IDS | {name: field}, **PACKED)):
+        expected = np.where(batch.values["position_ids"], batch.values["input_ids"], ignored)
+        np.testing.assert_array_equal(batch.values[name], expected)
+
+
+def test_floats_that_are_padded_with_minus_100_are_no_labels(make, speech):
+    fields = {"mel": {"kind": "mel", "time_first": True, "pad_value": -100}}
+    for batch in epoch(make(speech, fields, pack_length=200, budget_field="mel")):
+        is_padding = (batch.values["mel"] == -100).all(-1)
+        np.testing.assert_array_equal(is_padding, batch.values["seq_idx"] < 0)
+
+
+def test_audio_that_is_slowed_down_is_refused_before_it_overflows_a_row(make, speech):
+    fields, packed = {"mel": {"kind": "mel"}}, {"pack_length": 200, "budget_field": "mel"}
+    with pytest.raises(SettingsError, match="`speed` transform makes `mel` longer"):
+        make(speech, fields, transforms=[{"kind": "speed"}], **packed)
+    faster = make(speech, fields, transforms=[{"kind": "speed", "factor": [1.1, 1.2]}], **packed)
+    assert sum(len(batch.ids) for batch in epoch(faster)) == 16
+
+
+@pytest.mark.parametrize(
+    ("field", "settings"),
+    [
+        ({"kind": "array"}, {}),
+        ({"kind": "array"}, PACKED),
+        ({"kind": "array", "padded": False}, {}),
+        ({"kind": "array", "length_multiple": 2}, {}),
+        ({"kind": "array", "sample_rate": 8000}, {"crop_frames": 4, "short_clips": "pad"}),
+        ({"kind": "sequence", "parts": [{"field": "input_ids", "offset": 1}]}, {}),
+    ],
+)
+def test_ids_never_wrap_around_in_a_narrow_dtype(make, tmp_path, field, settings):
+    make_tokens(tmp_path / "wide", [2], input_ids=[[7, 32_767]], out=[[7, 32_768]])
+
+    def build(dtype):
+        fields = IDS | {"out": field | {"dtype": dtype}}
+        return epoch(make(tmp_path / "wide", fields, **settings))[0].values["out"]
+
+    assert build("int32")[0, 1] == 32_768
+    with pytest.raises(SettingsError, match="`out` has the value 32768, which int16 cannot hold"):
+        build("int16")
+
+
+def test_seconds_of_a_corpus_without_timing_are_explained(make, tmp_path, speech):
+    make_tokens(tmp_path / "few", [5, 30, 30], other=[[1], [], [1]])
+    fields = IDS | {"other": {"kind": "array"}}
+    assert not make(tmp_path / "few", fields).filter_result.warnings
+    assert not make(speech, {"mel": {"kind": "mel"}}, min_seconds=0.1).filter_result.warnings
+    stream = make(tmp_path / "few", fields, min_seconds=0.1)
+    (warning,) = stream.filter_result.warnings
+    assert "states no timing, so for `min_seconds`, 100 frames" in warning
+    short, empty = (clip.cause for clip in stream.left_out())
+    assert short.startswith("shorter than min_seconds: 0.05 s, if 100 frames")
+    assert empty == "too short for one frame of `other`: a length of 0"
+
+
 def test_a_token_budget_gives_whole_packed_rows(make, corpus):
     stream = make(corpus, IDS, batch_size=None, batch_tokens=200, **PACKED)
     assert max(batch.values["input_ids"].shape for batch in epoch(stream)) == (3, 64)

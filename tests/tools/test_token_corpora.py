@@ -117,3 +117,19 @@ def test_other_lists_beside_audio_change_neither_init_nor_strict(feeder, here, t
     assert 'recipe = "tts"' in (here / "config.toml").read_text()
     result = feeder("check", "--strict")
     assert (result.code, "train.jsonl:3: its array `times` holds a null" in result.out) == (0, True)
+
+
+@pytest.mark.parametrize("settings", ["batch_tokens = 40", "batch_size = 2\npack_length = 40"])
+def test_check_counts_the_prompts_that_are_drawn(feeder, here, config, settings):
+    config(f"""{settings}
+related.prompt = {{ same = "speaker" }}
+fields.prompt = {{ kind = "array", array = "input_ids", from = "prompt", hidden = true }}
+fields.joined = {{ kind = "sequence", parts = [{{ field = "prompt" }}, {{ field = "input_ids" }}] }}
+""", ", hidden = true")  # fmt: skip
+    path = here / "config.toml"
+    path.write_text(path.read_text().replace('field = "input_ids"\n', 'field = "joined"\n'))
+    batches = [batch["joined"] for batch in train_batches(here)]
+    count = sum(int((batch != 0).sum()) for batch in batches)
+    stream = feeder("check", "--json").json["streams"]["train"]
+    assert stream["tokens"]["count"] == count
+    assert stream["padding"] == pytest.approx(1 - count / sum(batch.size for batch in batches))

@@ -127,6 +127,7 @@ class LabelsFeature(AlignedFeature):
     """Replaces the ids that do not count in the loss. The model shifts the labels itself."""
 
     store_tag = "Labels"
+    is_labels = True
 
     def __init__(self, spec: AlignedSpec, ids: Feature, ignored: tuple[int, ...], pad: int) -> None:
         super().__init__(spec, ids, ignored)

@@ -13,9 +13,11 @@ import numpy as np
 from msgspec import Struct
 from numpy.typing import NDArray
 
-from feeder._core.arrays import Ints
+from feeder._core.arrays import Doubles, Ints
 from feeder._core.errors import FeederError
 from feeder._corpus.index.array_reader import ArrayReader
+from feeder._sampling.plan import EpochPlan
+from feeder._stream.stream import Stream
 from feeder._tools.check.deep import DeepScan, mean_and_std, measured_features
 from feeder._tools.check.findings import Finding, find_problems
 from feeder._tools.check.scan import CheckedCorpus, CheckedStream, ConfigScan
@@ -300,7 +302,8 @@ def _stream_report(
     rows, longest = plan.shapes(taken)
     padded = rows * longest
     padded_seconds = 0.0 * rows if is_packed else rows * plan.shapes(stream_seconds(stream))[1]
-    padding = max(0.0, 1 - float(real[plan.draws.clips].sum() / padded.sum()))
+    widths = longest if is_packed else _served_widths(stream, plan, real, longest)
+    padding = max(0.0, 1 - float(real[plan.draws.clips].sum() / (rows * widths).sum()))
     batches = [
         LargestBatch(
             *at,
@@ -329,6 +332,14 @@ def _stream_report(
         tokens=_token_report(tokens, np.flatnonzero(fits)),
         fill=1 - padding if is_packed else None,
     )
+
+
+def _served_widths(stream: Stream, plan: EpochPlan, real: Doubles, planned: Doubles) -> Doubles:
+    """A batch is planned for the longest related clips, but is padded to those that it draws."""
+    field = stream.builder.padded.get(stream.config.sampling.budget_field or "")
+    if field is None or "related" not in field.feature.dependencies:
+        return planned
+    return plan.shapes(field.padding.width(real.astype(np.int64)).astype(np.float64))[1]
 
 
 def _served_seconds(checked: CheckedStream) -> float:
