@@ -129,6 +129,7 @@ def _render_daemon(address: str, status: DaemonStatus | str) -> list[RenderableT
         parts.append(_table("Trainer|Stream|Rank|Epoch|Step|Batches/s|Waits|Heard|By", trainers))
         parts.append(Text(escape_controls(f"{longest_waiting.name}: {longest_waiting.verdict}")))
     parts += [Text(escape_controls(f"Waiting for storage. {e}")) for e in status.storage_errors]
+    parts += [Text(escape_controls(each)) for each in status.waiting_for]
     if unreadable := [(clip.stream, clip.id, clip.cause) for clip in status.bad_clips]:
         parts.append(_table("Stream|Unreadable clip|Cause", unreadable))
     return parts

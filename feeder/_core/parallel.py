@@ -22,6 +22,7 @@ def parallel_map(
     chunk_size = min(_MAX_FILES_PER_TASK, len(items) // (8 * workers) + 1)
     tasks = (items[start : start + chunk_size] for start in range(0, len(items), chunk_size))
     pool = ThreadPoolExecutor(workers, thread_name_prefix="feeder-index")
+    should_wait = True
     try:
         done = 0
         for results in pool.map(lambda task: list(map(work, task)), tasks):
@@ -29,5 +30,8 @@ def parallel_map(
             if progress:
                 progress(done, len(items))
             yield from results
+    except KeyboardInterrupt:
+        should_wait = False  # a thread may hang on a dead disk
+        raise
     finally:
-        pool.shutdown(cancel_futures=True)
+        pool.shutdown(should_wait, cancel_futures=True)

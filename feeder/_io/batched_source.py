@@ -6,6 +6,7 @@ file through source.py, which reports the cause of a failure.
 """
 
 import ctypes
+import os
 import sys
 from collections.abc import Callable
 
@@ -13,6 +14,7 @@ import numpy as np
 
 from feeder._core.arrays import Bytes, Ints, Ints2D, Mask
 from feeder._core.once import once
+from feeder._core.waits import FileWait
 
 _MAX_PATH_BYTES = 4096
 _STATX_INTEGERS = 32  # the size of Linux's struct statx, in 64-bit integers
@@ -35,7 +37,10 @@ def read_all(requests: Ints2D, out: Bytes, origin: int) -> Mask:
     is_read = np.zeros(len(requests), bool)
     if kernel := load_kernel():
         path, status = np.empty(_MAX_PATH_BYTES, np.uint8), np.empty(_STATX_INTEGERS, np.int64)
-        kernel(requests, path, status, out, origin, is_read)
+        path[0] = 0
+        # The kernel keeps the name of the file that it is reading in `path`.
+        with FileWait(lambda: os.fsdecode(path.tobytes().partition(b"\0")[0])):
+            kernel(requests, path, status, out, origin, is_read)
     return is_read
 
 

@@ -7,7 +7,8 @@ There are three ways in. Each takes a local path or a URL:
 - `stat_file(path)` gives a file's size and times, without opening it.
 
 Two kinds of failure are kept apart. `BadDataError` means that the bytes are wrong, so another try
-would fail too. `OSError` means that the read failed, which may be temporary.
+would fail too. `OSError` means that the read failed, which may be temporary. A call that may
+hang runs inside a `FileWait`, so that the file can be named.
 
 batched_source.py is the batched form of `ByteSource.read_into`. Feeder's own cache and store files
 are not corpus data, and do not go through this module.
@@ -19,14 +20,15 @@ import stat
 import sys
 import tempfile
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
-from io import BufferedReader, RawIOBase
+from contextlib import AbstractContextManager, contextmanager
+from io import BufferedReader, FileIO, RawIOBase
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._core.waits import FileWait
 from feeder._io import disk_cache, hub, listings, ranges, remote
 from feeder._io.ranges import ObjectRange, RangeRequest
 from feeder._io.remote import Stamp as Stamp
@@ -119,10 +121,8 @@ def open_file(path: str | Path, *, regular_only: bool = False) -> BufferedReader
     """
     if remote.is_url(path):
         return BufferedReader(_RemoteFile(RemoteSource(str(path))))
-    if not regular_only:
-        return Path(path).open("rb")
-    file = open(path, "rb", opener=lambda name, _: os.open(name, _READ_ONLY))  # noqa: SIM115
-    if not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
+    file: BufferedReader = BufferedReader(_LocalFile(str(path), waits_for_pipe=not regular_only))
+    if regular_only and not stat.S_ISREG(os.fstat(file.fileno()).st_mode):
         file.close()
         raise BadDataError("not a file but a pipe or a device")
     return file
@@ -156,7 +156,8 @@ def stat_file(path: str | Path) -> FileStatus:
         # A hidden name, such as that of a stored index, is never part of a corpus.
         children = sorted(each for each in found.items() if not each[0].startswith("."))
         return FileStatus(len(children), remote.hash_version(ascii(children)), 0, False)
-    status = os.stat(path)  # noqa: PTH116
+    with FileWait(str(path)):
+        status = os.stat(path)  # noqa: PTH116
     is_regular = stat.S_ISREG(status.st_mode)
     return FileStatus(status.st_size, status.st_mtime_ns, status.st_ctime_ns, is_regular)
 
@@ -178,45 +179,73 @@ class FileSource(ByteSource):
     One is opened for every clip that is read, so it makes no system call before it is asked to.
     """
 
-    __slots__ = ("_descriptor", "_path", "_status")
+    __slots__ = ("_descriptor", "_path", "_status", "_wait")
 
     def __init__(self, path: str) -> None:
         self._path = path
-        self._descriptor = os.open(path, _READ_ONLY)
+        self._wait = FileWait(path)
+        with self._wait:
+            self._descriptor = os.open(path, _READ_ONLY)
         self._status: os.stat_result | None = None
 
     @property
     def size(self) -> int:
         """The size at the last call of `stamp`, if there was one."""
-        return (self._status or os.fstat(self._descriptor)).st_size
+        return (self._status or self._stat()).st_size
 
     @property
     def is_regular(self) -> bool:
-        return stat.S_ISREG((self._status or os.fstat(self._descriptor)).st_mode)
+        return stat.S_ISREG((self._status or self._stat()).st_mode)
 
     def stamp(self) -> Stamp:
-        status = self._status = os.fstat(self._descriptor)
+        status = self._status = self._stat()
         return status.st_size, status.st_mtime_ns
 
     def read(self, offset: int, count: int) -> bytes:
-        os.lseek(self._descriptor, offset, os.SEEK_SET)
-        return os.read(self._descriptor, count)
+        with self._wait:
+            os.lseek(self._descriptor, offset, os.SEEK_SET)
+            return os.read(self._descriptor, count)
 
     def read_into(self, array: NDArray[Any], offset: int) -> None:
-        done = os.preadv(self._descriptor, [array.data], offset) if _HAS_PREADV else 0
+        with self._wait:
+            done = os.preadv(self._descriptor, [array.data], offset) if _HAS_PREADV else 0
         if done == array.nbytes:
             return
         # A buffered file repeats short reads, and exists on every platform.
-        with open(self._descriptor, "rb", closefd=False) as file:
+        with self._wait, open(self._descriptor, "rb", closefd=False) as file:
             file.seek(offset)
             if file.readinto(array.data) < array.nbytes:
                 raise BadDataError(_SHORT_READ)
 
-    def local_path(self) -> AbstractContextManager[str]:
-        return nullcontext(self._path)
+    @contextmanager
+    def local_path(self) -> Iterator[str]:
+        with FileWait(self._path):  # a library now reads it
+            yield self._path
 
     def close(self) -> None:
         os.close(self._descriptor)
+
+    def _stat(self) -> os.stat_result:
+        with self._wait:
+            return os.fstat(self._descriptor)
+
+
+class _LocalFile(FileIO):
+    """A raw file whose calls are recorded while they wait."""
+
+    def __init__(self, path: str, waits_for_pipe: bool) -> None:
+        self._wait = FileWait(path)
+        opener = None if waits_for_pipe else lambda name, _: os.open(name, _READ_ONLY)
+        with self._wait:
+            super().__init__(path, opener=opener)
+
+    def readinto(self, buffer: Any) -> int:
+        with self._wait:
+            return super().readinto(buffer)
+
+    def readall(self) -> bytes:
+        with self._wait:
+            return super().readall()
 
 
 class _ObjectSource(ByteSource):
@@ -260,7 +289,8 @@ class IndexedRemoteSource(_ObjectSource):
     def view(self, offset: int, count: int) -> memoryview:
         parts = []
         for each in self._ranges(offset, count):
-            data, stamp = ranges.read(each)
+            with FileWait(self._url):
+                data, stamp = ranges.read(each)
             if stamp != self._stamp:
                 size, indexed = stamp[0], self._stamp[0]
                 sizes = f"{size:,} bytes, not {indexed:,}"
@@ -329,7 +359,7 @@ class RemoteSource(_ObjectSource):
         return self._buffer[:count]
 
     def _fetch(self, start: int, stop: int) -> memoryview:
-        with remote.stopping_scans(self._url, PermissionError):
+        with remote.stopping_scans(self._url, PermissionError), FileWait(self._url):
             if hub.is_hub_url(self._url):
                 data, stamp = hub.get_range(self._url, start, stop, self._stamp)
             else:

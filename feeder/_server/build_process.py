@@ -11,11 +11,15 @@ import logging
 import os
 import pickle
 import socket
+import time
+from collections.abc import Coroutine
+from typing import Any
 
 from msgspec import Struct, msgpack
 
 from feeder._config.config import Config
 from feeder._core.errors import FeederError, StorageUnavailableError
+from feeder._core.waits import LongWait, logging_waits
 from feeder._sampling.plan import EpochPlan
 from feeder._server.arena import Block
 from feeder._server.plan_cache import PlanCache
@@ -24,7 +28,7 @@ from feeder._server.worker_threads import BuildResult, EncodedBatch, WorkerThrea
 from feeder._stream.catalog import StreamCatalog
 from feeder._stream.stream import Stream
 from feeder._wire.address import EpochAddress, StreamVersion
-from feeder._wire.frames import error_reply
+from feeder._wire.frames import error_reply, escape_surrogates
 from feeder._wire.messages import BatchReply, ErrorReply, MemorySpan
 
 log = logging.getLogger("feeder")
@@ -32,6 +36,8 @@ log = logging.getLogger("feeder")
 _LENGTH_BYTES = 8
 # A process whose event loop has not run for this long exits, so that another takes its place.
 _FROZEN_SECONDS = 120
+# A scan may hang on a file. Once it has taken this long, the daemon builds the batches meanwhile.
+_LOAD_SECONDS = 5
 
 
 class BuildRequest(Struct, array_like=True):
@@ -46,13 +52,17 @@ class BuildRequest(Struct, array_like=True):
 
 
 class BuildReply(Struct, array_like=True):
-    """A build's result. Without a `header`, the daemon must build the batch itself."""
+    """A build's result. Without a `header`, the daemon must build the batch itself.
+
+    With `hang` it is no result: the build goes on, and is waiting for a file.
+    """
 
     id: int
     header: BatchReply | ErrorReply | None = None
     stage_seconds: dict[str, float] = {}
     spans: list[MemorySpan | None] = []
     outside: list[memoryview] = []  # the frames that did not fit in the block
+    hang: LongWait | None = None
 
 
 _decode_request = msgpack.Decoder(BuildRequest).decode
@@ -81,14 +91,15 @@ async def _serve(connection: socket.socket, memory: MemoryFile) -> None:
     reader, writer = await asyncio.open_connection(sock=connection)
     try:
         config, scans = pickle.loads(await read_message(reader))
-        builder = _Builder(config, memory, writer)
+        with logging_waits():
+            builder = _Builder(config, memory, writer)
         _exit_if_frozen()
         writer.write(with_length(b""))
         while True:
             request = _decode_request(await read_message(reader))
             if request.scans > scans:
                 scans = request.scans
-                await builder.rescan()
+                builder.rescan()
             builder.start(request)
     except (asyncio.IncompleteReadError, ConnectionError):
         pass  # the daemon has ended
@@ -105,6 +116,18 @@ def _exit_if_frozen() -> None:
     asyncio.get_running_loop().call_later(_FROZEN_SECONDS / 10, _exit_if_frozen)
 
 
+class _Load:
+    """A task that loads streams, and that builds wait for only during its first seconds."""
+
+    def __init__(self, work: Coroutine[Any, Any, Any]) -> None:
+        self.task = asyncio.create_task(work)
+        self._deadline = time.monotonic() + _LOAD_SECONDS
+
+    async def ends_soon(self) -> bool:
+        await asyncio.wait([self.task], timeout=max(self._deadline - time.monotonic(), 0))
+        return self.task.done()
+
+
 class _Builder:
     """Builds the batches that the daemon asks for, from this process's own copy of the streams."""
 
@@ -114,20 +137,30 @@ class _Builder:
             stream.builder.warm_up()
         gc.freeze()
         self._plan_cache = PlanCache(catalog)
-        self._threads = WorkerThreads(config.workers, self._reply)
+        self._threads = WorkerThreads(config.workers, self._reply, self._report_hang)
         self._memory = memory
         self._writer = writer
         self._planning: set[asyncio.Task[None]] = set()
         self._missing: set[StreamVersion] = set()  # the versions that it has failed to load
+        self._scan: _Load | None = None  # the last one, until it ends
+        self._restores: dict[StreamVersion, _Load] = {}  # until a build has their result
 
-    async def rescan(self) -> None:
-        await self._plan_cache.rescan()
+    def rescan(self) -> None:
+        if self._scan:
+            self._scan.task.cancel()
+        self._scan = _Load(self._rescan())
+
+    async def _rescan(self) -> None:
+        try:
+            await self._plan_cache.rescan()
+        except Exception as error:
+            log.error("A build process cannot load the streams: %s", error)
+            os._exit(1)
         self._missing.clear()
+        self._scan = None
 
     def start(self, request: BuildRequest) -> None:
-        if request.epoch.stream_version in self._missing:
-            self._send(BuildReply(request.id))
-        elif stream_and_plan := self._plan_cache.get_if_ready(request.epoch):
+        if not self._scan and (stream_and_plan := self._plan_cache.get_if_ready(request.epoch)):
             self._submit(request, *stream_and_plan)
         else:
             task = asyncio.create_task(self._plan_and_submit(request))
@@ -137,8 +170,10 @@ class _Builder:
     async def _plan_and_submit(self, request: BuildRequest) -> None:
         version = request.epoch.stream_version
         try:
-            stream = await self._plan_cache.get_stream(version)
-            self._submit(request, stream, await self._plan_cache.get_plan(stream, request.epoch))
+            if stream := await self._get_stream(version):
+                plan = await self._plan_cache.get_plan(stream, request.epoch)
+                self._submit(request, stream, plan)
+                return
         except Exception as error:
             if version not in self._missing:
                 self._missing.add(version)
@@ -147,7 +182,22 @@ class _Builder:
                     "daemon builds those batches itself, which may be slower. %s",
                     *(version.stream, error),
                 )
-            self._send(BuildReply(request.id))
+        self._send(BuildReply(request.id))
+
+    async def _get_stream(self, version: StreamVersion) -> Stream | None:
+        """Returns None if the version cannot be loaded, or not soon."""
+        while self._scan:
+            if not await self._scan.ends_soon():
+                return None
+        if version in self._missing:
+            return None
+        if not (load := self._restores.get(version)):
+            load = self._restores[version] = _Load(self._plan_cache.get_stream(version))
+        if not await load.ends_soon():
+            return None
+        self._restores.pop(version, None)
+        stream: Stream = load.task.result()
+        return stream
 
     def _submit(self, request: BuildRequest, stream: Stream, plan: EpochPlan) -> None:
         lookahead = self._plan_cache.lookahead
@@ -157,6 +207,9 @@ class _Builder:
 
     def _reply(self, builds: list[tuple[tuple[int, Stream], BuildResult]]) -> None:
         self._send(*(_reply_for(id, stream, result) for (id, stream), result in builds))
+
+    def _report_hang(self, key: tuple[int, Stream], wait: LongWait) -> None:
+        self._send(BuildReply(key[0], hang=wait._replace(path=escape_surrogates(wait.path))))
 
     def _send(self, *replies: BuildReply) -> None:
         self._writer.write(b"".join(with_length(_encode(reply)) for reply in replies))

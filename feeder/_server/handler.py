@@ -7,13 +7,13 @@ import asyncio
 import logging
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import chain, islice
 
 from msgspec.structs import replace
 
+from feeder._core import waits
 from feeder._core.errors import DaemonError, FeederError, StorageUnavailableError
 from feeder._sampling.plan import EpochPlan
 from feeder._server.clients import ClientRegistry
@@ -22,6 +22,7 @@ from feeder._server.process_pool import StepAddress
 from feeder._server.router import Router
 from feeder._server.scheduler import ScheduledRequest
 from feeder._server.shared_memory import SharedMemoryServer
+from feeder._server.wait_report import WaitReport
 from feeder._server.worker_pool import WorkerPool
 from feeder._server.worker_threads import EncodedBatch
 from feeder._stream.stream import BatchJob, Stream
@@ -36,7 +37,7 @@ log = logging.getLogger("feeder")
 _SMALL_REQUEST_BYTES = 4096
 # A trainer's own timeout ends its wait for the storage. This limit is for trainers that have died.
 _MAX_OUTAGE_SECONDS = 24 * 3600
-_MAX_RETRY_SECONDS, _WARNING_SECONDS, _ERRORS_IN_STATUS = 1, 30, 3
+_MAX_RETRY_SECONDS, _WARNING_SECONDS = 1, 30
 
 
 @dataclass(eq=False, slots=True)
@@ -45,6 +46,7 @@ class _RequestState:
 
     client: bytes
     id: int
+    request: wire.Request
     nbytes: int  # the size of the request's own frames
     received_at: float = field(default_factory=time.monotonic)
     # Set while the request waits for a stream version, a plan, its batch's size or another try.
@@ -77,6 +79,8 @@ class RequestHandler:
         self._open_requests: dict[bytes, set[_RequestState]] = {}  # by client
         self._open_bytes = 0
         self._started_at, self._warned_at = time.monotonic(), -math.inf
+        self._wait_timer: asyncio.TimerHandle | None = None
+        self._waits_logged_at = -math.inf
         self._batches_sent = self._batches_leased = 0
 
     def handle(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
@@ -86,8 +90,13 @@ class RequestHandler:
                 self._accept(client, request, frames)
             case wire.HelloRequest():
                 offer = self._memory_server.offer(client) if request.wants_shared_memory else None
-                error = next(_storage_errors(self._open_requests.get(client, ())), None)
-                reply = wire.HelloReply(id=request.id, offer=offer, storage_error=error)
+                report = self._wait_report()
+                reply = wire.HelloReply(
+                    id=request.id,
+                    offer=offer,
+                    storage_error=report.storage_error(client),
+                    waiting_for=next(iter(report.other_waits([client], waits.LONG_SECONDS)), None),
+                )
                 self._router.reply(client, reply)
             case wire.StatusRequest():
                 self._router.reply(client, wire.StatusReply(id=request.id, status=self.status()))
@@ -101,7 +110,7 @@ class RequestHandler:
     def status(self) -> wire.DaemonStatus:
         pool, scheduler = self._worker_pool, self._worker_pool.scheduler
         streams = self._plan_cache.catalog.latest
-        uptime = time.monotonic() - self._started_at
+        uptime, report = time.monotonic() - self._started_at, self._wait_report()
         return wire.DaemonStatus(
             uptime_seconds=uptime,
             workers=pool.workers,
@@ -124,9 +133,8 @@ class RequestHandler:
                 for name, stream in streams.items()
             ],
             trainers=self._clients.statuses(using_shared_memory=self._memory_server.connections),
-            storage_errors=list(
-                islice(_storage_errors(chain(*self._open_requests.values())), _ERRORS_IN_STATUS)
-            ),
+            storage_errors=report.storage_errors(),
+            waiting_for=report.other_waits(self._open_requests, waits.LONG_SECONDS),
             bad_clips=[
                 wire.UnreadableClipStatus(name, id, escape_surrogates(cause))
                 for name, stream in streams.items()
@@ -134,23 +142,67 @@ class RequestHandler:
             ],
         )
 
+    def _wait_report(self) -> WaitReport:
+        return WaitReport(self._open_requests, self._plan_cache, self._worker_pool)
+
+    def _watch_waits(self) -> None:
+        loop = asyncio.get_running_loop()
+        self._wait_timer = loop.call_later(waits.CHECK_SECONDS, self._log_waits)
+
+    def _log_waits(self) -> None:
+        """Runs only while there is work, so that an idle daemon never wakes."""
+        self._wait_timer, report = None, self._wait_report()
+        if self._open_requests or self._plan_cache.running() or self._worker_pool.is_building:
+            self._watch_waits()
+        waits.log_waits(report.hangs())
+        if time.monotonic() > self._waits_logged_at + _WARNING_SECONDS:
+            for message in report.other_waits(self._open_requests, _WARNING_SECONDS):
+                self._waits_logged_at = time.monotonic()
+                log.warning("%s", message)
+
     def _accept(self, client: bytes, request: wire.Request, frames: list[Frame]) -> None:
         """Starts on a request, unless that would exceed one of the daemon's limits."""
         open_requests = self._open_requests.get(client, set())
         nbytes = sum(map(len, frames))
         if len(open_requests) >= MAX_OPEN_REQUESTS:
             reason = f"A client may have {MAX_OPEN_REQUESTS} requests open. Lower `prefetch`."
-        elif not open_requests and len(self._open_requests) >= MAX_CLIENTS:
+        elif not open_requests and not self._make_room(client, self._has_room_for_client):
             reason = f"The daemon serves {MAX_CLIENTS:,} clients at once. Add a replica."
-        elif nbytes > _SMALL_REQUEST_BYTES and self._open_bytes + nbytes > MAX_OPEN_BYTES:
+        elif nbytes > _SMALL_REQUEST_BYTES and not self._make_room(
+            client, lambda: self._open_bytes + nbytes <= MAX_OPEN_BYTES
+        ):
             reason = f"The daemon holds {MAX_OPEN_BYTES >> 20} MB of requests already. Ask later."
         else:
-            state = _RequestState(client, request.id, nbytes)
+            state = _RequestState(client, request.id, request, nbytes)
             self._open_requests.setdefault(client, open_requests).add(state)
             self._open_bytes += nbytes
+            if not self._wait_timer:
+                self._watch_waits()
             self._start(state, request, frames[1:])
             return
         self._router.reply(client, error_reply(request.id, DaemonError(reason)))
+
+    def _has_room_for_client(self) -> bool:
+        return len(self._open_requests) < MAX_CLIENTS
+
+    def _make_room(self, client: bytes, has_room: Callable[[], bool]) -> bool:
+        """Fails other clients' requests that wait for the storage, oldest first, to make room.
+
+        Their trainers may be dead, which the daemon notices only when it has a batch to send.
+        """
+        if has_room():
+            return True
+        report = self._wait_report()
+        for other in list(self._open_requests):
+            if other != client and (cause := report.storage_error(other)):
+                error = StorageUnavailableError(f"{cause} Too many requests wait for the storage.")
+                for state in self._open_requests[other]:
+                    if not state.is_sending:
+                        self._router.reply(other, error_reply(state.id, error))
+                self._cancel(other)
+                if has_room():
+                    return True
+        return False
 
     def _start(self, state: _RequestState, request: wire.Request, files: list[Frame]) -> None:
         if isinstance(request, wire.BatchRequest):
@@ -196,18 +248,19 @@ class RequestHandler:
             case wire.EpochSizeRequest():
                 stream = await cache.get_stream(request.epoch.stream_version)
                 plan = await cache.get_plan(stream, request.epoch)
-                return await cache.run_on_planner(partial(_epoch_size_reply, request, stream, plan))
+                measure = partial(_epoch_size_reply, request, stream, plan)
+                return await cache.run_on_planner(request.epoch, measure)
             case wire.BatchRequest():
                 stream = await cache.get_stream(request.epoch.stream_version)
                 plan = await cache.get_plan(stream, request.epoch)
                 self._submit_step(state, request, stream, plan)
             case wire.FetchRequest():
                 stream = await cache.get_stream(request.stream_version)
-                job = await cache.run_ad_hoc(partial(stream.fetch, request.ids))
+                job = await cache.run_ad_hoc(stream, partial(stream.fetch, request.ids))
                 self._submit(state, stream, job)
             case wire.InferRequest():
                 stream = await cache.get_stream(request.stream_version)
-                job = await cache.run_ad_hoc(partial(stream.infer, request.items, files))
+                job = await cache.run_ad_hoc(stream, partial(stream.infer, request.items, files))
                 self._submit(state, stream, job)
         return None
 
@@ -341,10 +394,6 @@ class RequestHandler:
     def _remove_client(self, client: bytes) -> None:
         self._cancel(client)
         self._clients.remove(client)
-
-
-def _storage_errors(states: Iterable[_RequestState]) -> Iterator[str]:
-    return iter(dict.fromkeys(state.storage_error for state in states if state.storage_error))
 
 
 def _open_reply(request: wire.OpenRequest | wire.RefreshRequest, stream: Stream) -> wire.OpenReply:

@@ -115,6 +115,7 @@ def _metric_table(status: DaemonStatus) -> list[tuple[str, str, float | _Samples
         ("stream_left_out", "Clips left out", by_stream("left_out")),
         ("stream_hours", "Hours of audio in use", by_stream("hours")),
         ("bad_clips", "Clips that have turned unreadable", len(status.bad_clips)),
+        ("waiting_for_storage", "1 while a file hangs or fails", int(bool(status.storage_errors))),
         ("trainer_epoch", "The epoch last asked for", by_trainer("epoch")),
         ("trainer_step", "The step last asked for", by_trainer("step")),
         ("trainer_batches_per_second", "Recent rate", by_trainer("batches_per_second")),

@@ -18,6 +18,7 @@ from msgspec import DecodeError, msgpack
 from feeder._core.child_process import ChildProcess
 from feeder._core.cores import usable_cores
 from feeder._core.errors import DaemonError
+from feeder._core.waits import LongWait
 from feeder._functions.sources import read_sources
 from feeder._server.arena import Block
 from feeder._server.build_process import BuildReply, BuildRequest, read_message, with_length
@@ -37,6 +38,7 @@ StepAddress = tuple[EpochAddress, int, int]  # the last two are the step and the
 _MAX_WORKERS_IN_DAEMON = 16
 _WORKERS_PER_PROCESS = 8
 _EXIT_SECONDS = 1
+_START_SECONDS = 60  # after this time, nothing waits for a process that is still starting
 _FIRST_RETRY_SECONDS, _MAX_RETRY_SECONDS = 2, 300
 _START_SCRIPT = "from feeder._server.build_process import main; main({}, {})"
 
@@ -67,13 +69,14 @@ class _Connection(Generic[T]):
     reader: asyncio.StreamReader
     writer: asyncio.StreamWriter
     builds: dict[int, _Build[T]] = field(default_factory=dict)  # by request id
+    hanging: set[int] = field(default_factory=set)  # those of them that hold no worker
 
 
 class ProcessPool(Generic[T]):
     """Keeps `count` build processes running, and gives each build to one of them.
 
-    It runs on the event loop, and reports to `on_done` as `WorkerThreads` does. What the processes
-    cannot build goes to `threads`.
+    It runs on the event loop, and reports to `on_done` and `on_hang` as `WorkerThreads` does. What
+    the processes cannot build goes to `threads`.
 
     When a process dies, its replacement first retries the lost builds, one at a time. So a batch
     that kills its process gets an error, and the batches that were built beside it do not.
@@ -86,6 +89,7 @@ class ProcessPool(Generic[T]):
         memory: SharedMemory,
         threads: WorkerThreads[T],
         on_done: Callable[[list[tuple[T, BuildResult]]], None],
+        on_hang: Callable[[T, LongWait], None],
     ) -> None:
         self._count = count
         self._workers_each = math.ceil(catalog.config.workers / count)
@@ -93,6 +97,7 @@ class ProcessPool(Generic[T]):
         self._memory = memory
         self._threads = threads
         self._on_done = on_done
+        self._on_hang = on_hang
         self._sources = read_sources()
         self._tasks: list[asyncio.Task[None]] = []
         self._ready: list[_Connection[T]] = []
@@ -125,7 +130,8 @@ class ProcessPool(Generic[T]):
     def _choose(self, rank: int) -> _Connection[T]:
         def preference(process: _Connection[T]) -> tuple[int, int]:
             # A rank stays with one process while that has a free worker, as it has planned ahead.
-            return len(process.builds) // self._workers_each, (process.number - rank) % self._count
+            busy = len(process.builds) - len(process.hanging)
+            return busy // self._workers_each, (process.number - rank) % self._count
 
         return min(self._ready, key=preference)
 
@@ -156,13 +162,20 @@ class ProcessPool(Generic[T]):
             except Exception as error:
                 cause = "it has ended" if isinstance(error, EOFError) else error
                 log.warning("A build process cannot start: %s. Trying again in %d s", cause, delay)
-                self._last_start_failed = True
-                has_tried.set()
-                self._waiting += lost
-                lost.clear()
-                self._dispatch()
+                self._go_on_without(lost, has_tried)
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, _MAX_RETRY_SECONDS)
+
+    def _go_on_without(self, lost: deque[_Build[T]], has_tried: asyncio.Event) -> None:
+        self._last_start_failed = True
+        has_tried.set()
+        self._waiting += lost
+        lost.clear()
+        self._dispatch()
+
+    def _on_slow_start(self, lost: deque[_Build[T]], has_tried: asyncio.Event) -> None:
+        log.warning("A build process is not ready after %d s. Going on without it", _START_SECONDS)
+        self._go_on_without(lost, has_tried)
 
     async def _run_process(
         self, number: int, lost: deque[_Build[T]], has_tried: asyncio.Event
@@ -178,21 +191,26 @@ class ProcessPool(Generic[T]):
             child = ChildProcess(_START_SCRIPT.format(*descriptors), descriptors)
         process: _Connection[T] = _Connection(number, *await asyncio.open_connection(sock=ours))
         is_retrying = True
+        loop = asyncio.get_running_loop()
+        start_timer = loop.call_later(_START_SECONDS, self._on_slow_start, lost, has_tried)
         try:
             process.writer.write(with_length(settings))
             await read_message(process.reader)
+            start_timer.cancel()
             has_tried.set()
             self._last_start_failed = False
             with contextlib.suppress(OSError, EOFError, DecodeError):
                 while lost:
                     self._send(process, lost.popleft())
-                    await self._receive(process)
+                    while len(process.builds) > len(process.hanging):
+                        await self._receive(process)
                 is_retrying = False
                 self._ready.append(process)
                 self._dispatch()
                 while True:
                     await self._receive(process)
         finally:
+            start_timer.cancel()
             if not is_retrying:
                 self._ready.remove(process)
             process.writer.close()
@@ -214,6 +232,11 @@ class ProcessPool(Generic[T]):
 
     async def _receive(self, process: _Connection[T]) -> None:
         reply = _decode_reply(await read_message(process.reader))
+        if reply.hang:
+            process.hanging.add(reply.id)
+            self._on_hang(process.builds[reply.id].key, reply.hang)
+            return
+        process.hanging.discard(reply.id)
         build, header = process.builds.pop(reply.id), reply.header
         if header is None:
             self._build_in_daemon(build)

@@ -11,6 +11,8 @@ is needed. The rules are:
   several times as many builds are queued for each worker, and may be on their way to each trainer.
 - When all workers are stuck, as in a function that hangs, a spare builds for other streams.
   So a build is never queued behind so many of other streams that those could block every worker.
+- A build that hangs on a file is set aside: it stops counting toward the workers and the queue.
+  Its stream may then have twice as many builds as there are workers, and one queue's bytes in them.
 - A batch waits until enough memory is free in one piece.
 - A batch larger than the whole queue is built when nothing else is reserved.
 - A trainer that does not take what was sent gets no more. When memory is short, the batches that
@@ -19,13 +21,14 @@ is needed. The rules are:
 
 import bisect
 from collections import Counter, OrderedDict
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Collection, Hashable
 from dataclasses import dataclass, field
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 STALL_SECONDS = 2.0  # a trainer is stalled if it has not taken a sent batch within this time
 STUCK_SECONDS = 2.0  # busy workers are stuck if none has been given a build within this time
+MAX_BUILDS_WITH_HANG = 2  # for each worker, in a stream of which a build hangs
 MAX_SENDING = 2  # batches on their way to one trainer
 FAST_DEPTH = 4  # while builds are fast, this multiplies MAX_SENDING and the builds for each worker
 MAX_CACHED = 4096  # each cached batch costs a little memory beyond its bytes
@@ -117,6 +120,8 @@ class Scheduler:
         self._building_by_stream: Counter[str] = Counter()
         self._last_start = 0.0
         self._on_spare: QueueEntry | None = None
+        self._unfinished: set[QueueEntry] = set()
+        self._set_aside: set[QueueEntry] = set()  # these are unfinished too
 
     @property
     def idle_workers(self) -> int:
@@ -142,11 +147,13 @@ class Scheduler:
 
         A result that is not shareable goes to the first request only. Others wait for new builds.
         """
-        if entry is self._on_spare:
-            self._on_spare = None
+        self._unfinished.remove(entry)
+        if entry in self._set_aside:
+            self._set_aside.remove(entry)
+            self.reserved_bytes += entry.nbytes
+            self._trim_cache()
         else:
-            self.building -= 1
-            self._building_by_stream[entry.stream] -= 1
+            self._free_worker(entry)
         entry.result = result
         if not shareable:
             del self._entries[entry.key]
@@ -156,6 +163,26 @@ class Scheduler:
                 self._enqueue(request)
         self._ready_to_send += entry.requests
         self._unreserve_if_unused(entry)
+
+    def set_aside(self, entry: QueueEntry) -> None:
+        """Records that a build hangs on a file, and that another thread has taken its place."""
+        if entry not in self._set_aside:
+            self._set_aside.add(entry)
+            self._free_worker(entry)
+            self.reserved_bytes -= entry.nbytes
+
+    def builds_by_stream(self) -> Counter[str]:
+        """Counts the builds that hold a worker or are queued for one."""
+        return +self._building_by_stream
+
+    def bytes_by_client(self) -> Counter[Hashable]:
+        """Sums the bytes that are reserved for each client's requests."""
+        held: Counter[Hashable] = Counter()
+        for client, queue in self._queues.items():
+            for request in queue.in_flight:
+                if request.entry and request.entry not in self._set_aside:
+                    held[client] += request.nbytes
+        return held
 
     def release(self, request: ScheduledRequest) -> None:
         """Removes a request whose batch has left the process, or is no longer wanted."""
@@ -205,6 +232,34 @@ class Scheduler:
         del self._entries[key]
         return True
 
+    def _free_worker(self, entry: QueueEntry) -> None:
+        if entry is self._on_spare:
+            self._on_spare = None
+        else:
+            self.building -= 1
+            self._building_by_stream[entry.stream] -= 1
+
+    def _queues_to_serve(self) -> Collection[_ClientQueue]:
+        """Leaves out the clients that can only wait for a file that hangs."""
+        if not self._set_aside:
+            return self._queues.values()
+        room = dict.fromkeys((entry.stream for entry in self._set_aside), self.capacity)
+        builds = Counter(entry.stream for entry in self._unfinished)
+        for entry in self._unfinished:
+            if entry.stream in room:
+                room[entry.stream] -= entry.nbytes
+
+        def can_go_on(queue: _ClientQueue) -> bool:
+            if not queue.waiting:
+                return any(request.entry not in self._set_aside for request in queue.in_flight)
+            request = queue.waiting[0]
+            return request.stream not in room or (
+                request.nbytes <= room[request.stream]
+                and builds[request.stream] < MAX_BUILDS_WITH_HANG * self.workers
+            )
+
+        return list(filter(can_go_on, self._queues.values()))
+
     def _enqueue(self, request: ScheduledRequest) -> None:
         if (queue := self._queues.get(request.client)) is None:
             queue = self._queues[request.client] = _ClientQueue()
@@ -222,7 +277,7 @@ class Scheduler:
     def _next_for_spare(self, now: float) -> ScheduledRequest | None:
         if self._on_spare or self.idle_workers:
             return None
-        for queue in self._queues.values():
+        for queue in self._queues_to_serve():
             if not queue.waiting or queue.sending >= MAX_SENDING:
                 continue
             if not self._building_by_stream[(request := queue.waiting[0]).stream]:
@@ -235,7 +290,8 @@ class Scheduler:
     def _next_to_build(self, now: float) -> ScheduledRequest | None:
         if self.building >= self.workers * FAST_DEPTH:
             return None
-        candidates = [queue for queue in self._queues.values() if queue.waiting]
+        queues = self._queues_to_serve()
+        candidates = [queue for queue in queues if queue.waiting]
         depth = FAST_DEPTH if all(self._may_queue(queue.waiting[0]) for queue in candidates) else 1
         if not candidates or self.building >= self.workers * depth:
             return None
@@ -247,7 +303,7 @@ class Scheduler:
                 for other in candidates:
                     self._mark_blocked(other.waiting[0], "queue")
                 return None
-        fair_share = self.capacity / len(self._queues)
+        fair_share = self.capacity / len(queues)
         for queue in candidates:
             request = queue.waiting[0]
             held_bytes = sum(other.nbytes for other in queue.in_flight)
@@ -281,13 +337,13 @@ class Scheduler:
     def _evict_for_block(self, nbytes: int) -> bool:
         """Evicts batches until a block is free. Returns False if the build should wait for one.
 
-        A stalled trainer may never free its blocks. So while there is one, the build does not wait,
-        and uses memory outside the arena.
+        A stalled trainer or a build that hangs may never free its blocks. So while there is one,
+        the build does not wait, and uses memory outside the arena.
         """
         while not self._has_free_block(nbytes):
             if not self.evict_oldest():
                 in_flight = (each for queue in self._queues.values() for each in queue.in_flight)
-                return any(request.entry is None for request in in_flight)
+                return bool(self._set_aside) or any(each.entry is None for each in in_flight)
         return True
 
     def _unreserve_stalled(self, now: float) -> None:
@@ -313,6 +369,7 @@ class Scheduler:
         if entry is None:
             entry = QueueEntry(request.key, request.nbytes, request.stream)
             self._entries[request.key] = entry
+            self._unfinished.add(entry)
         was_cached = self._cached.pop(request.key, None) is not None
         self.cached_bytes -= entry.nbytes * was_cached
         self.reserved_bytes += entry.nbytes * (is_new or was_cached)

@@ -10,6 +10,7 @@ from dataclasses import dataclass
 
 from feeder._core.errors import SettingsError
 from feeder._core.stopwatch import Stopwatch
+from feeder._core.waits import CHECK_SECONDS, LongWait
 from feeder._server.arena import ALIGNMENT, Arena
 from feeder._server.process_pool import ProcessPool, StepAddress
 from feeder._server.scheduler import BuildAction, QueueEntry, ScheduledRequest, Scheduler
@@ -24,6 +25,7 @@ log = logging.getLogger("feeder")
 _MEGABYTE = 2**20
 _PADDING_BYTES = 16 * ALIGNMENT  # added to a batch's size, so that its arrays can be aligned
 _FAST_BUILD_SECONDS = 0.004
+_HANG_REPORT_SECONDS = 8 * CHECK_SECONDS  # a hang that is not reported again has ended
 
 
 # Receives the batch or the error of its build, and the seconds that the request took, by cause.
@@ -58,10 +60,11 @@ class WorkerPool:
         self.stage_seconds = Stopwatch().seconds
         self.batches_built: Counter[str] = Counter()  # by stream
         self._loop = asyncio.get_running_loop()
-        self._threads = WorkerThreads(workers, self._finish_builds)
-        self._spare = WorkerThreads(1, self._finish_builds)
+        self._threads = WorkerThreads(workers, self._finish_builds, self._on_hang)
+        self._spare = WorkerThreads(1, self._finish_builds, self._on_hang)
         self._processes: ProcessPool[_BuildKey] | None = None
         self._submitted: dict[ScheduledRequest, _SubmittedJob] = {}
+        self._hangs: dict[QueueEntry, tuple[LongWait, float]] = {}  # with the time of the report
         self._timer: asyncio.TimerHandle | None = None
         self._last_build_seconds: dict[str, float] = {}  # by stream
         self._warned_streams: set[str] = set()
@@ -71,7 +74,9 @@ class WorkerPool:
         self, count: int, catalog: StreamCatalog, memory: SharedMemory
     ) -> None:
         """From now on, the steps of epochs are built in `count` other processes."""
-        self._processes = ProcessPool(count, catalog, memory, self._threads, self._finish_builds)
+        self._processes = ProcessPool(
+            count, catalog, memory, self._threads, self._finish_builds, self._on_hang
+        )
         await self._processes.start()
 
     def submit(
@@ -121,6 +126,15 @@ class WorkerPool:
         if (deadline := self.scheduler.deadline) is not None:
             self._timer = self._loop.call_later(deadline - time.monotonic(), self.dispatch)
 
+    @property
+    def is_building(self) -> bool:
+        return bool(self.scheduler.building or self._hangs)
+
+    def hangs(self) -> dict[QueueEntry, LongWait]:
+        """Returns the builds that hang on a file now, in any process."""
+        oldest = time.monotonic() - _HANG_REPORT_SECONDS
+        return {entry: wait for entry, (wait, at) in self._hangs.items() if at > oldest}
+
     def close(self) -> None:
         self._is_closed = True
         self._threads.close()
@@ -151,6 +165,11 @@ class WorkerPool:
         else:
             self._threads.submit(key, submitted.job, block)
 
+    def _on_hang(self, key: _BuildKey, wait: LongWait) -> None:
+        self._hangs[key[0]] = wait, time.monotonic()
+        self.scheduler.set_aside(key[0])
+        self.dispatch()
+
     def _finish_builds(self, builds: list[tuple[_BuildKey, BuildResult]]) -> None:
         for (entry, stream_name), result in builds:
             for stage, seconds in result.stage_seconds.items():
@@ -158,6 +177,7 @@ class WorkerPool:
             self.batches_built[stream_name] += 1
             shareable = isinstance(result.batch, EncodedBatch) and result.batch.is_shareable
             self._last_build_seconds[stream_name] = sum(result.stage_seconds.values())
+            self._hangs.pop(entry, None)
             self.scheduler.finish(entry, result, shareable)
         # If nobody waits for a batch, this frees its block for the next build.
         del entry, result, builds[:]

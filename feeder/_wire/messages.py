@@ -186,6 +186,7 @@ class HelloReply(Message, frozen=True, tag="welcome"):
     replicas: list[Name] | None = None
     offer: SharedMemoryOffer | None = None
     storage_error: str | None = None  # why one of this client's batches waits for the storage
+    waiting_for: str | None = None  # what else its oldest request waits for, if that takes long
 
 
 class OpenReply(Message, frozen=True, tag="opened"):
@@ -308,6 +309,7 @@ class DaemonStatus(Struct, frozen=True):
     bad_clips: list[UnreadableClipStatus]
     batches_lent: int = 0  # how many of those sent went through shared memory
     storage_errors: list[str] = []  # why requests wait for the storage now
+    waiting_for: list[str] = []  # what else the oldest requests wait for, if that takes long
 
 
 class StatusReply(Message, frozen=True, tag="inspected"):

@@ -76,6 +76,33 @@ def test_a_spare_builds_for_other_streams_while_all_workers_are_stuck():
     assert started(scheduler, later) == []
 
 
+def test_builds_that_hang_hold_no_worker_or_room_and_their_stream_gets_only_a_few():
+    scheduler = Scheduler(capacity=30, workers=1)
+    stuck = [scheduler.submit(rank, 0, f"a{rank}", 10, stream="a") for rank in range(50)]
+    for request in stuck[:2]:
+        assert started(scheduler) == [request.key]
+        scheduler.set_aside(request.entry)
+    assert (started(scheduler), scheduler.idle_workers, scheduler.reserved_bytes) == ([], 1, 0)
+    other = [scheduler.submit("b", n, f"b{n}", 15, stream="b") for n in range(2)]
+    for request in other:  # the clients that wait do not shrink its share of the queue
+        assert started(scheduler) == [request.key]
+        finish(scheduler, request)
+    drain(scheduler)
+    for request in other:
+        scheduler.release(request)
+    finish(scheduler, stuck[0])
+    assert (started(scheduler), scheduler.reserved_bytes) == (["a2"], 20)
+
+
+def test_the_builds_of_a_stream_that_hangs_take_at_most_one_queue_of_memory():
+    scheduler = Scheduler(capacity=30, workers=9)
+    first, _ = (scheduler.submit(rank, 0, f"a{rank}", 20, stream="a") for rank in range(2))
+    scheduler.submit("b", 0, "b0", 20, stream="b")
+    assert started(scheduler) == ["a0"]
+    scheduler.set_aside(first.entry)
+    assert started(scheduler) == ["b0"]
+
+
 def test_nothing_is_queued_for_workers_while_a_slow_build_waits():
     scheduler = Scheduler(capacity=1000, workers=2)
     submit(scheduler, "slow", "s0", "s1", "s2")
