@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from feeder._codecs import containers, flac, jobs, pcm, sndfile
+from feeder._codecs import containers, flac, flac_checks, jobs, pcm, sndfile
 from feeder._codecs.audio_info import SAMPLE_BYTES, AudioInfo
 from feeder._codecs.jobs import CODEC_IDS, SLACK_BYTES, DecodeJob
 from feeder._codecs.libraries import function_address
@@ -60,7 +60,10 @@ def decode(
         return memory[: status * frames].view(np.int16 if status == jobs.INT16 else np.float32)
     if reader.error:
         raise reader.error
-    containers.identify(source)  # gives a clear error if the file is no longer audio
+    container = containers.identify(source)  # gives a clear error if the file is no longer audio
+    if status == jobs.FORMAT_CHANGES:
+        stream_format = flac_checks.read_format(source, container.start)
+        raise flac_checks.format_change_error(stream_format, detail)
     if status == jobs.OTHER_FORMAT:
         raise file_changed_error("another sample rate or channel count")
     if status == jobs.OTHER_LENGTH:

@@ -7,6 +7,8 @@ libsndfile sees a *view* of the file: some bytes that a kernel has made, followe
 some offset on. That hides tags, adds a missing header, or makes an MP3 begin in its middle.
 """
 
+from feeder._codecs import flac_frames
+from feeder._codecs.flac_frames import MAX_HEADER_BYTES, is_frame, read_header
 from feeder._codecs.jobs import DecodeJob
 from feeder._core.arrays import Bytes, Ints
 from feeder._jit.compiler import native
@@ -15,11 +17,17 @@ from feeder._jit.foreign import address_of, bytes_at, call, ints_at, move
 File = Ints
 """The state of an open file, by the indexes below. C passes its address to the callbacks."""
 SIZE, HAS_FAILED, _READER, _BUFFER, _BUFFER_OFFSET, _BUFFERED = range(6)
-_PREFIX, _PREFIX_BYTES, _BODY_OFFSET, _POSITION, FILE_INTEGERS = range(6, 11)
+_PREFIX, _PREFIX_BYTES, _BODY_OFFSET, _POSITION = range(6, 10)
+# For FLAC: the stream's format, any other that a frame has had, and how many were false alarms.
+FLAC_FORMAT, OTHER_FLAC_FORMAT, _FALSE_HEADERS, FILE_INTEGERS = range(10, 14)
 
 BUFFER_BYTES = 1 << 17
 _FIRST_BLOCK_BYTES = 1 << 15  # Blocks grow from this size for as long as reads are sequential.
 _MAX_TAGS, _MAX_TAG_PADDING = 16, 4096  # as in containers.py
+_MAX_FALSE_HEADERS = 64  # Each takes a millisecond to rule out, and a damaged file may be all such.
+
+for _function in (read_header, is_frame, flac_frames.add_to_crc, flac_frames.byte_at):
+    native(_function)
 
 
 @native
@@ -27,6 +35,7 @@ def open_file(file: File, job: DecodeJob, memory: Bytes, buffer: Bytes) -> None:
     file[SIZE], file[HAS_FAILED], file[_READER] = job.size, 0, job.reader
     file[_BUFFER] = address_of(buffer) if job.reader else address_of(memory) + job.data_at
     file[_BUFFER_OFFSET], file[_BUFFERED] = 0, 0 if job.reader else job.size
+    file[FLAC_FORMAT] = file[OTHER_FLAC_FORMAT] = file[_FALSE_HEADERS] = 0
 
 
 @native
@@ -93,6 +102,31 @@ def _view_size(file: File) -> int:
     return size
 
 
+@native
+def _check_flac_frames(file: File, data: Bytes, offset: int) -> None:
+    """Note any frame of another format that begins in `data`, a copy of the bytes at `offset`."""
+    stream_format = file[FLAC_FORMAT]
+    for i in range(len(data)):
+        if data[i] != 0xFF or (i + 1 < len(data) and data[i + 1] & 0xFE != 0xF8):
+            continue
+        address, count = _fetch_up_to(file, offset + i, MAX_HEADER_BYTES)
+        found = read_header(bytes_at(address, count), 0, stream_format)[0]
+        if found and found != stream_format and file[_FALSE_HEADERS] < _MAX_FALSE_HEADERS:
+            address, count = _fetch_up_to(file, offset + i, BUFFER_BYTES)
+            ends_file = offset + i + count == file[SIZE]
+            if is_frame(bytes_at(address, count), 0, stream_format, ends_file):
+                file[OTHER_FLAC_FORMAT], file[FLAC_FORMAT] = found, 0
+                return
+            file[_FALSE_HEADERS] += 1
+
+
+@native
+def _fetch_up_to(file: File, offset: int, limit: int) -> tuple[int, int]:
+    count = min(limit, file[SIZE] - offset)
+    address = fetch(file, offset, count)
+    return address, count if address else 0
+
+
 # These are the callbacks of libsndfile's SF_VIRTUAL_IO.
 
 
@@ -124,6 +158,8 @@ def view_read(out: int, count: int, address: int) -> int:
             if not source:
                 break
         move(out + done, source, part)
+        if file[FLAC_FORMAT]:
+            _check_flac_frames(file, bytes_at(out + done, part), file[_BODY_OFFSET] + at)
         file[_POSITION] += part
         done += part
     return done

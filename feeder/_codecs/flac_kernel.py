@@ -13,6 +13,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._codecs.flac_frames import RATES
 from feeder._codecs.jobs import INT16, PENDING, SLACK_BYTES, SOUNDFILE_CODEC, STATUS, DecodeJob
 from feeder._core.arrays import Bytes, Floats, Ints, Ints2D, Shorts
 from feeder._dsp.arrays import aligned_zeros
@@ -115,7 +116,7 @@ def _decode_stream(data: Bytes, crc_table: Ints, buffers: FlacBuffers, out: Shor
     end = 8 * (len(data) - SLACK_BYTES)
     stride = _row_stride(min(_peek(data, _LARGEST_FRAME_AT, 16), _LARGEST_FRAME))
     rows, frames = buffers.rows[: LANES * stride].view(np.int32), buffers.frames.view(np.int32)
-    at, is_last = 32, 0
+    at, is_last, rate = 32, 0, _peek(data, _RATE_AT, 20)
     while not is_last and at < end:  # Skip the metadata.
         is_last = _peek(data, at, 1)
         at += 32 + 8 * _peek(data, at + 8, 24)
@@ -125,7 +126,7 @@ def _decode_stream(data: Bytes, crc_table: Ints, buffers: FlacBuffers, out: Shor
             first = at
             if at >= end:
                 return False
-            at, size = _read_frame_header(data, at)
+            at, size = _read_frame_header(data, at, rate)
             if at >= end or size > min(left, stride):
                 return False
             at = _read_subframe(data, at, end, rows[count * stride :][:size], frames[count::LANES])
@@ -144,7 +145,7 @@ def _decode_stream(data: Bytes, crc_table: Ints, buffers: FlacBuffers, out: Shor
 
 
 @native
-def _read_frame_header(data: Bytes, at: int) -> tuple[int, int]:
+def _read_frame_header(data: Bytes, at: int, stream_rate: int) -> tuple[int, int]:
     """Return the position after the header, and the number of samples in the frame."""
     size, rate = _peek(data, at + 16, 4), _peek(data, at + 20, 4)
     sample_format = _peek(data, at + 24, 8)  # 0 and 8 mean mono, with 16 bits or the default.
@@ -163,7 +164,12 @@ def _read_frame_header(data: Bytes, at: int) -> tuple[int, int]:
         size, at = _peek(data, at, width) + 1, at + width
     else:
         size = 192 if size == 1 else 144 << size if size < 6 else 1 << size
-    return at + (8 if rate == 12 else 16 if rate > 12 else 0) + 8, size
+    if rate < 12:
+        rate = RATES[rate] if rate else stream_rate
+    else:
+        width, unit = (8, 1000) if rate == 12 else (16, 1 if rate == 13 else 10)
+        rate, at = _peek(data, at, width) * unit, at + width
+    return at + 8 if rate == stream_rate else _INVALID, size
 
 
 @native

@@ -49,6 +49,7 @@ PENDING, INT16, FLOAT32 = 0, 2, 4
 READ_FAILED, OTHER_FORMAT, NOT_FINITE = -1, -2, -3
 # The `detail` of these is libsndfile's error code, the file's frames, and the frames decoded.
 LIBRARY_ERROR, OTHER_LENGTH, TOO_SHORT = -4, -5, -6
+FORMAT_CHANGES = -7  # The `detail` is a FLAC frame's format, as flac_frames.py describes it.
 
 CODEC_IDS = (*SAMPLE_BYTES, FFMPEG, BARE_MP3, SOUNDFILE)
 """These are in sorted order."""

@@ -3,6 +3,7 @@
 It probes files through soundfile. To decode them, sndfile_kernel.py calls the C library itself.
 """
 
+import hashlib
 import os
 import sys
 import threading
@@ -10,9 +11,10 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any
 
+import numpy as np
 import soundfile
 
-from feeder._codecs import libraries
+from feeder._codecs import containers, flac_checks, libraries
 from feeder._codecs.audio_info import BARE_MP3, SOUNDFILE, AudioHeader, check_length
 from feeder._codecs.containers import Container
 from feeder._core.arrays import Bytes, Ints2D
@@ -26,6 +28,8 @@ _thread_local = threading.local()
 
 
 def probe(source: ByteSource, container: Container) -> AudioHeader:
+    if container.name == "flac":
+        flac_checks.check_last_frames(source, container.start)
     # Through callbacks, libsndfile cannot skip the tags before any other container than MP3.
     if (
         isinstance(source, SliceSource)
@@ -35,6 +39,28 @@ def probe(source: ByteSource, container: Container) -> AudioHeader:
         with _SourceFile(source) as file:
             return _read_header(file, SOUNDFILE)
     return read_header(source, SOUNDFILE)
+
+
+def verify_flac(source: ByteSource) -> None:
+    """If this is a FLAC file, decode all of it and compare the samples with the MD5 in its header.
+
+    Raises `BadDataError` or `OSError`.
+    """
+    name, start = containers.identify(source)
+    if name != "flac":
+        return
+    flac_checks.check_last_frames(source, start)  # an earlier release may have indexed the file
+    if not (stated := flac_checks.read_md5(source, start)):
+        return
+    depth = flac_checks.bit_depth(flac_checks.read_format(source, start))
+    md5 = hashlib.md5(usedforsecurity=False)
+    with _SourceFile(source.slice(start, source.size - start)) as file, _open(file) as sound:
+        while len(block := sound.read(_BLOCK_FRAMES, "int32")):
+            # The MD5 is of interleaved little-endian samples, each in as few bytes as hold it.
+            samples = (block.reshape(-1, 1) >> 32 - depth).astype("<i4", copy=False)
+            md5.update(samples.view(np.uint8)[:, : -(-depth // 8)].tobytes())
+    if md5.digest() != stated:
+        raise BadDataError("damaged: its samples do not match the MD5 in its header")
 
 
 def decode_all(memory: Bytes, jobs: Ints2D) -> None:

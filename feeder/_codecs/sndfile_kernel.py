@@ -7,16 +7,20 @@ import numpy as np
 from feeder._codecs.file_kernel import (
     BUFFER_BYTES,
     FILE_INTEGERS,
+    FLAC_FORMAT,
     HAS_FAILED,
+    OTHER_FLAC_FORMAT,
     big_endian,
     open_file,
     set_view,
     skip_tags,
 )
+from feeder._codecs.flac_frames import FORMAT_AT
 from feeder._codecs.jobs import (
     BARE_MP3_CODEC,
     DETAIL,
     FLOAT32,
+    FORMAT_CHANGES,
     INT16,
     LIBRARY_ERROR,
     MIN_SEEK_SECONDS,
@@ -81,6 +85,8 @@ def decode_all(
             open_file(buffers.file, job, memory, buffers.file_block)
             out = memory[job.out_at :][: 4 * job.frames].view(np.float32)
             status, jobs[i, DETAIL] = _decode(job, sndfile, opus, buffers, out)
+            if buffers.file[OTHER_FLAC_FORMAT]:
+                status, jobs[i, DETAIL] = FORMAT_CHANGES, buffers.file[OTHER_FLAC_FORMAT]
             jobs[i, STATUS] = READ_FAILED if buffers.file[HAS_FAILED] else status
 
 
@@ -90,6 +96,8 @@ def _decode(
 ) -> tuple[int, int]:
     file, info = buffers.file, buffers.info.view(np.int32)
     offset = skip_tags(file)
+    if big_endian(file, offset, 4) == _FLAC:
+        file[FLAC_FORMAT] = big_endian(file, offset + FORMAT_AT, 4) >> 4
     omitted = set_mp3_view(file, offset, job, buffers.packet)
     sound, can_seek = _open(sndfile, buffers), True
     if sound and job.start and info[_FORMAT] & _SUBTYPE_BITS == _VORBIS:

@@ -11,7 +11,7 @@ from feeder._corpus.index.index import CorpusIndex
 from feeder._tools.chunks import map_in_threads
 from tests.support import processes
 from tests.support.batches import numpy_loader
-from tests.support.corpora import write_config
+from tests.support.corpora import shard_members, write_config, write_tar
 from tests.support.models import Project
 from tests.tools.audio_files import RATE, damage, make_list, noise, quiet, save
 
@@ -181,3 +181,28 @@ def test_threads_take_tasks_only_a_little_ahead():
     assert list(itertools.islice(results, 100)) == list(map(str, range(100)))
     results.close()
     assert next(tasks) < 200
+
+
+def with_wrong_md5(flac):
+    return flac[:26] + b"\1" * 16 + flac[42:]
+
+
+def test_the_md5_of_flac_is_verified_in_archives(feeder, tmp_path):
+    members = shard_members(0, format="FLAC")
+    members["clip003.flac"] = with_wrong_md5(members["clip003.flac"])
+    result = feeder("check", write_tar(tmp_path / "0.tar", members), "--deep", "--json")
+    (finding,) = (each for each in result.json["findings"] if each["kind"] == "unreadable")
+    assert "clip003" in finding["id"]
+    assert "do not match the MD5" in finding["cause"]
+
+
+def test_a_wrong_md5_marks_every_clip_of_its_recording(feeder, tmp_path):
+    lines = []
+    for name in ("good.flac", "bad.flac"):
+        save(tmp_path / name, noise(3))
+        clip = {"audio_filepath": name, "duration": 1, "text": "twelve chars"}
+        lines += [json.dumps(clip | {"offset": offset}) for offset in range(3)]
+    (tmp_path / name).write_bytes(with_wrong_md5((tmp_path / name).read_bytes()))
+    (tmp_path / "list.json").write_text("\n".join(lines))
+    found = flagged(feeder("check", tmp_path / "list.json", "--deep", "--json"))
+    assert [line for kind, line in found if kind == "unreadable"] == [4, 5, 6]

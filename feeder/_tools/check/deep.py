@@ -1,14 +1,19 @@
 """Decodes every served clip and reads its arrays once, and keeps a few statistics of each."""
 
 import hashlib
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from contextlib import closing
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from feeder._codecs.audio_info import SOUNDFILE, STATED
+from feeder._codecs.sndfile import verify_flac
 from feeder._core.arrays import Mask
 from feeder._core.errors import DataError
+from feeder._core.once import once
 from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.index.index import CorpusIndex
 from feeder._features.audio import AudioFeature, ClipAudio, give_audio
@@ -17,6 +22,8 @@ from feeder._features.examples import Example, Examples
 from feeder._features.kinds.spectrogram import SpectrogramFeature
 from feeder._features.kinds.waveform import WaveformFeature
 from feeder._features.stored import StoredFeature
+from feeder._io.failures import read_error
+from feeder._io.source import BadDataError
 from feeder._stream.catalog import ProgressDisplay
 from feeder._stream.clips import StreamClipTable, StreamCorpus
 from feeder._stream.stream import Stream
@@ -67,6 +74,8 @@ class DeepScan:
                 _, rows = self._features.setdefault(_key(feature), (feature, np.zeros(count, bool)))
                 rows[checked.rows[corpus.name]] = True
         self._moments = {key: np.zeros((count, 3)) for key in self._features}
+        # For each recording that has been cut into clips, a check that runs only once.
+        self._file_checks: dict[tuple[str, int], Callable[[], str]] = {}
 
     def decode(self, row: int) -> None:
         """Several threads may call this at once, each for different rows."""
@@ -76,6 +85,9 @@ class DeepScan:
         except DataError as error:
             self.errors[row] = str(error)
             return
+        if problem := self._check_file(row):
+            self.errors[row] = problem
+            return
         self.decoded[row] = True
         for feature, feature_moments in zip(features, moments, strict=True):
             self._moments[_key(feature)][row] = feature_moments
@@ -84,6 +96,16 @@ class DeepScan:
         """Sums a feature's moments over the clips that the stream serves from this corpus."""
         total: Moments = self._moments[_key(feature)][stream.rows[self.corpus.name]].sum(axis=0)
         return total
+
+    def _check_file(self, row: int) -> str:
+        """Returns what is wrong with the clip's whole file, if that is FLAC, or else ""."""
+        index = self.corpus.index
+        if (info := index.audio_info(row)).codec not in (SOUNDFILE, STATED):
+            return ""
+        check = partial(_flac_problem, index, row)
+        if index.frames[row] == info.frames:
+            return check()
+        return self._file_checks.setdefault((index.path(row), info.offset), once(check))()
 
 
 def decode_all(scan: ConfigScan, display: ProgressDisplay) -> dict[str, DeepScan]:
@@ -143,6 +165,16 @@ def _measure_clip(
     peak = float(levels.max())
     quiet = float(np.mean(levels < max(SILENCE_DB, peak - QUIET_BELOW_PEAK_DB)))
     return ClipStats(int.from_bytes(hasher.digest(), "little"), peak, quiet, full_scale), moments
+
+
+def _flac_problem(index: CorpusIndex, row: int) -> str:
+    info = index.audio_info(row)
+    try:
+        with closing(index.open(row)) as source:
+            verify_flac(source.slice(info.offset, info.length))
+    except (BadDataError, OSError) as error:
+        return str(read_error(index.path(row), error))
+    return ""
 
 
 def _feature_moments(features: list[MeasuredFeature], example: Example) -> Moments:
