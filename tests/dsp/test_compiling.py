@@ -128,11 +128,17 @@ def test_the_cache_key_covers_direct_and_indirect_imports(kernel, dependencies):
     assert "feeder._dsp.pitch.fast_kernel" not in found
 
 
-def test_a_damaged_cache_is_ignored(tmp_path):
+def test_a_damaged_kernel_is_compiled_again_and_unused_ones_are_removed(tmp_path):
     read_output(start_python(PRINT_A_SAMPLE, NUMBA_CACHE_DIR=tmp_path))
     (code,) = tmp_path.rglob("*.nbc")
-    code.write_bytes(code.read_bytes()[:100])
+    content = code.read_bytes()
+    code.write_bytes(damaged := content[:1024] + bytes(1024) + content[2048:])
+    old, recent = code.with_name("old.nbc"), code.with_name("recent.nbc")
+    old.touch(), recent.touch()
+    os.utime(old, (0, 0))
     assert read_output(start_python(PRINT_A_SAMPLE, NUMBA_CACHE_DIR=tmp_path)) == "0.5"
+    assert code.read_bytes() != damaged
+    assert set(cache_files(tmp_path)) == {code, recent}
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="the user's cache folder cannot be redirected")

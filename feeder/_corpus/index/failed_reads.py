@@ -27,7 +27,7 @@ def is_failed_read(cause: str) -> bool:
 def first_passing_failure(arrays: Arrays, problems: Iterable[str]) -> str | None:
     """Describe a clip of an index, or an attached array, that a passing error has left out."""
     if found := _PASSING.search(arrays["skipped.causes.data"].data):
-        row = arrays["skipped.causes.offsets"].searchsorted(found.start(), "right") - 1
+        row = int(arrays["skipped.causes.offsets"].searchsorted(found.start(), "right")) - 1
         file, cause = (
             StringColumn.from_arrays(arrays, f"skipped.{name}")[row] for name in ("files", "causes")
         )
