@@ -1,6 +1,7 @@
 """Calls a user's function in a function process, or on the calling thread where it must."""
 
 import copy
+import errno
 import itertools
 import logging
 import pickle
@@ -16,7 +17,7 @@ from weakref import WeakValueDictionary
 
 import numpy as np
 
-from feeder._core.errors import FeederError
+from feeder._core.errors import FeederError, StorageUnavailableError
 from feeder._core.user_code import UserCode
 from feeder._functions.messages import ClipRequest, Failure, LoadRequest, Query, Reply, RunRequest
 from feeder._functions.process import FunctionProcess, ProcessLostError, ProcessPool, TimeLimit
@@ -34,6 +35,7 @@ _FIRST_LIMIT = TimeLimit(quiet=240)
 # Later, a call may be quiet for this many times the longest call so far, and at least this long.
 _QUIET_FACTOR, _MIN_QUIET_SECONDS = 10, 30.0
 _TOTAL_PER_QUIET = 8
+_OUT_OF_RESOURCES = errno.EMFILE, errno.ENFILE, errno.ENOMEM, errno.EAGAIN
 
 _numbers = itertools.count()
 _pools: WeakValueDictionary[Path, ProcessPool] = WeakValueDictionary()  # by the config's folder
@@ -165,6 +167,11 @@ class UserFunction(UserCode):
                 return reply
         except (_CannotSendError, OSError) as error:
             problem = f"{self.reference} cannot run in a process of its own: {error}"
+            # It has run in a process before, so it can again. The daemon tries such a batch later.
+            if self._longest and getattr(error, "errno", None) in _OUT_OF_RESOURCES:
+                raise StorageUnavailableError(
+                    f"{problem}. Lower `workers`, or raise the limits that `ulimit -a` shows."
+                ) from None
             if self._has_lost_process:  # so it could crash the daemon
                 raise FeederError(problem) from None
             log.warning("%s\nIt runs on the daemon's threads, which may be slower.", problem)

@@ -21,6 +21,7 @@ from feeder._server import authentication
 from feeder._server.router import Router
 from tests.support.batches import numpy_loader, run, unbroken
 from tests.support.corpora import STREAMS, write_config
+from tests.support.logs import when_logged
 from tests.support.processes import PATIENCE, Daemon
 from tests.support.wire import RawClient
 
@@ -67,6 +68,10 @@ def test_extra_clients_are_refused_while_the_others_are_served(tmp_path, corpus,
         first, late = (
             stack.enter_context(numpy_loader(served.address, keys=keys)) for _ in range(2)
         )
+        if keys:  # a trainer waits for a key folder that is away
+            away = keys.rename(tmp_path / "away")
+            with when_logged("cannot check keys", lambda: away.rename(keys)):
+                assert first.info
         assert first.info
         with ExitStack() as crowd:
             refusal = rf"may open only {LIMIT} files.*ulimit -n"  # so the soft limit was raised

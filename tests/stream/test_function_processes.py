@@ -1,5 +1,6 @@
 """Users' functions run in processes of their own, and behave there as they would on a thread."""
 
+import errno
 import gc
 import os
 import sys
@@ -12,6 +13,7 @@ import psutil
 import pytest
 
 from feeder import DataError, FeederError
+from feeder._core.errors import StorageUnavailableError
 from feeder._core.stopwatch import Stopwatch
 from feeder._features.clip import Clip
 from feeder._functions import function as functions
@@ -310,6 +312,19 @@ def test_a_module_that_only_the_daemon_can_import_runs_on_threads(make, arrays, 
     code = f"{PID}if os.getpid() != {os.getpid()}: {refusal}"
     assert pid_of(make(arrays, {"made": function()}, code)) == os.getpid()
     assert "mine:f cannot run in a process of its own" in caplog.text
+
+
+def test_running_out_of_descriptors_does_not_move_a_function_to_threads(make, arrays, monkeypatch):
+    def refuse():
+        raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+
+    stream = make(arrays, {"made": function()}, PID)
+    psutil.Process(first := pid_of(stream)).kill()
+    with monkeypatch.context() as patch:
+        patch.setattr(process, "SharedMemory", refuse)
+        with pytest.raises(StorageUnavailableError, match=r"Too many open files.*ulimit"):
+            pid_of(stream)
+    assert pid_of(stream) not in (first, os.getpid())
 
 
 def test_a_lambda_in_a_module_made_at_run_time_runs_on_threads(make, arrays, monkeypatch):
