@@ -25,6 +25,7 @@ from feeder._cli import (
     store,
 )
 from feeder._cli.terminal import escape_controls, log_to_terminal, print_line, stderr_console
+from feeder._core.child_process import ignore_warning_signals
 from feeder._core.errors import FeederError
 
 app = typer.Typer(
@@ -69,6 +70,8 @@ def _before_command(
     ] = False,
 ) -> None:
     """Keeps GPUs fed while speech models train. Start with `feeder demo` or `feeder init`."""
+    if context.invoked_subcommand in ("serve", "prepare", "index"):
+        ignore_warning_signals()
     if context.invoked_subcommand in ("serve", "prepare", "bench"):
         # The workers already use all cores, and BLAS would add a thread per core to each of them.
         os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
