@@ -152,11 +152,13 @@ class _Builder:
 
     async def _rescan(self) -> None:
         try:
-            await self._plan_cache.rescan()
+            with logging_waits():
+                await self._plan_cache.rescan()
         except Exception as error:
             log.error("A build process cannot load the streams: %s", error)
             os._exit(1)
         self._missing.clear()
+        self._restores.clear()
         self._scan = None
 
     def start(self, request: BuildRequest) -> None:

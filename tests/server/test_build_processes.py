@@ -203,8 +203,8 @@ def test_the_daemon_builds_while_no_process_can_start_and_sigterm_ends_all(many,
 
     # No process may run other code than the daemon has imported.
     (folder / "user_functions.py").write_text(FUNCTIONS + "# edited")
-    shutil.move(folder / "gone.txt", folder / "list.txt")
     many.expect(r"A build process cannot start: \S+user_functions.py has changed")
+    shutil.move(folder / "gone.txt", folder / "list.txt")
     children = psutil.Process(many.pid).children(recursive=True)
     many.popen.send_signal(signal.SIGTERM)
     assert many.wait() == 0

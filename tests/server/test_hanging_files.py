@@ -45,6 +45,8 @@ waits.CHECK_SECONDS = 0.1
 from feeder._server import handler, signals
 signals._GRACE_SECONDS, signals._MAX_GRACE_SECONDS = 0.3, 1000
 handler.MAX_CLIENTS = 12
+from feeder._server import build_process
+build_process._LOAD_SECONDS = 0.3
 from feeder._collate import read_ahead
 read_ahead._SLOW = float("inf")
 import os
@@ -138,7 +140,16 @@ def test_so_it_is_on_a_read_ahead_thread(tmp_path, env):
 def test_so_it_is_in_a_build_process(tmp_path, env):
     with Daemon(configure(tmp_path, workers=17), env=env) as daemon:
         check_hang_and_recovery(daemon, tmp_path)
-        check_end_during_hang(daemon, tmp_path)
+        with numpy_loader(daemon.address, "local") as loader:
+            make_corpus(tmp_path / "nfs", 1, first=8)
+            # A time in the future makes every scan open the list.
+            os.utime(tmp_path / "nfs/list.txt", (time.time() + 3600,) * 2)
+            loader.refresh()
+            with hanging(tmp_path, "nfs/list.txt"):  # the processes scan at their next build
+                assert unbroken(daemon.address, "local", seed=7)
+                daemon.expect("list.txt has not answered")
+                daemon.popen.terminate()
+                assert daemon.wait() == 0
 
 
 def test_the_trainers_error_and_the_status_command_name_the_file(daemon, folder):
