@@ -5,10 +5,13 @@ share a data rank, so a job can have more processes than the Loader's `world_siz
 """
 
 import logging
+import math
 import os
 import time
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from contextlib import contextmanager
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 import msgspec
@@ -16,6 +19,7 @@ import msgspec
 from feeder._client.arguments import LoaderArguments
 from feeder._client.distributed import RankInfo, find_process, process_group, process_start_time
 from feeder._client.position import LoaderPosition
+from feeder._client.waiting import call_with_deadline
 from feeder._core.errors import MismatchError
 from feeder._wire.address import EpochLayout, StreamVersion
 from feeder._wire.messages import RefreshRequest
@@ -84,16 +88,15 @@ class StoreAgreement:
         if self._has_parameters or not _is_whole_group(rank_info):
             return mine
         overrides = str(self._arguments.overrides)
-        if (
-            first := _agree(self._next_key(f"{self._name}/arguments"), overrides, str)
-        ) != overrides:
+        if (first := self._agree(f"{self._name}/arguments/1", overrides, str)) != overrides:
             log.warning(
                 "Rank %d has (seed, batch_size, budget) = %s, and another rank %s. Give all "
                 "ranks the same, or they will repeat and miss clips, and may hang.",
                 *(rank_info.rank, overrides, first),
             )
+        parameters = self._agree(f"{self._name}/{overrides}/1", mine, RunParameters)
         self._has_parameters = True
-        return _agree(self._next_key(f"{self._name}/{overrides}"), mine, RunParameters)
+        return parameters
 
     def on_refresh(
         self,
@@ -104,18 +107,19 @@ class StoreAgreement:
     ) -> StreamVersion:
         """Return the stream version that the first process got from this refresh."""
         if _is_whole_group(rank_info):
-            return _agree(self._next_key(f"{self._name}/refresh"), mine, StreamVersion)
+            with self._next_round(f"{self._name}/refresh") as key:
+                return self._agree(key, mine, StreamVersion)
         if not _has_other_processes():
             return mine
         topic = f"refresh/{position.seed}/{position.epoch}/{position.stream_version.fingerprint}"
-        key = self._next_key(f"{self._name_by_arguments}/{topic}")
-        return self._agree_on_version(key, mine, check)
+        with self._next_round(f"{self._name_by_arguments}/{topic}") as key:
+            return self._agree_on_version(key, mine, check)
 
     def _agree_on_version(
         self, key: str, mine: StreamVersion, check: VersionCheck | None
     ) -> StreamVersion:
         try:
-            first = _agree(key, mine, StreamVersion)
+            first = self._agree(key, mine, StreamVersion)
         except RuntimeError:
             return mine  # the store has ended with rank 0, which this Loader does not depend on
         if first == mine or check is None:
@@ -132,9 +136,24 @@ class StoreAgreement:
             return mine
         return first
 
-    def _next_key(self, topic: str) -> str:
+    @contextmanager
+    def _next_round(self, topic: str) -> Iterator[str]:
+        """Give a round's key. After a timeout or Ctrl-C, the next try joins the same round."""
+        yield f"{topic}/{self._rounds[topic] + 1}"
         self._rounds[topic] += 1
-        return f"{topic}/{self._rounds[topic]}"
+
+    def _agree(self, key: str, value: object, type: type[T]) -> T:
+        """Propose `value`, and return the first value that any process proposed under `key`."""
+        restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        store = process_group().distributed_c10d._get_default_store()
+        encoded = msgspec.json.encode(value).decode()
+        winner = call_with_deadline(
+            partial(store.compare_set, f"feeder/{restart}/{key}", "", encoded),
+            self._arguments.timeout or math.inf,
+            "the store of torch.distributed, through which the ranks agree on their data. Rank 0 "
+            "or the launcher runs it: check that their host is up and not frozen.",
+        )
+        return msgspec.json.decode(winner, type=type)
 
 
 class DaemonAgreement:
@@ -192,14 +211,6 @@ class DaemonAgreement:
     def _since(self, kind: Hashable) -> float:
         """Return a time such that all rounds of this kind that began later belong to this run."""
         return min(self._made_or_refreshed_at, _last_rounds.get(kind, process_start_time()))
-
-
-def _agree(key: str, value: object, type: type[T]) -> T:
-    """Propose `value`, and return the first value that any process proposed under `key`."""
-    restart = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
-    store = process_group().distributed_c10d._get_default_store()
-    winner = store.compare_set(f"feeder/{restart}/{key}", "", msgspec.json.encode(value).decode())
-    return msgspec.json.decode(winner, type=type)
 
 
 def _has_other_processes() -> bool:

@@ -14,7 +14,7 @@ import queue
 import socket
 import threading
 import time
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
@@ -22,24 +22,39 @@ from typing import Any
 import zmq
 from msgspec.structs import replace
 
+from feeder._client.content_check import ContentCheck, RunContent
 from feeder._client.daemon_socket import READABLE, DaemonSocket, PollItem
+from feeder._client.descriptors import check_descriptors, explain_exhaustion
+from feeder._client.waiting import STEP_SECONDS, WaitLog
 from feeder._core.cores import yield_to_running_threads
 from feeder._core.errors import DaemonError, DataError, FeederError, MismatchError
 from feeder._core.keys import KeyFile
 from feeder._wire import messages as wire
 from feeder._wire.address import StreamVersion
+from feeder._wire.content import UNREADABLE
 from feeder._wire.frames import Frame, check_request_size, decode_reply, encode, error_from_reply
 
 log = logging.getLogger("feeder")
 
 _OUTAGE_SECONDS = 1.0  # a request that has had no daemon for this long counts as an outage
 _GOODBYE_MS = 200
+_CLOSE_SECONDS = 5.0
+_DESCRIPTORS = 16  # for ZeroMQ's threads, and the connection to one daemon
 # A replica that answers pings but delivers nothing for this long is probably stuck on its disk.
 _OVERDUE_SECONDS = 5.0
 _AVOID_SECONDS = 60.0  # for how long other replicas are then preferred
 # The receiving thread unpacks waiting replies for this long before it passes them on and sends
 # new requests. Switching threads for each small batch would cost as much as unpacking it.
 _UNPACK_TURN_SECONDS = 0.002
+
+_REQUEST_NAMES = {
+    wire.OpenRequest: "the stream's description",
+    wire.RefreshRequest: "the scan of `refresh()`",
+    wire.SpeakersRequest: "the speaker table",
+    wire.EpochSizeRequest: "the epoch's plan",
+    wire.FetchRequest: "the batch of `fetch()`",
+    wire.InferRequest: "the batch of `infer()`",
+}
 
 # Turns a reply and its frames into the response's value, on the receiving thread. The value must
 # not refer to a read-only frame, because that is shared memory which the daemon will reuse.
@@ -59,16 +74,19 @@ class PendingRequest:
     """A submitted request whose response can be waited for, like a future."""
 
     id: int
+    request: wire.Request
     frames: list[Frame]
     stream_version: StreamVersion | None
     reply_type: type[wire.Message]
     unpack: Unpack
     batch_key: bytes = b""  # names the batch of a `BatchRequest`, the same way in every job
-    overdue_seconds: float = _OVERDUE_SECONDS
+    compared_version: StreamVersion | None = None  # set if the answer depends on the clips' bytes
+    overdue_seconds: float = field(default_factory=lambda: _OVERDUE_SECONDS)
     # This queue receives exactly one value.
     result: queue.SimpleQueue[Response | Exception] = field(default_factory=queue.SimpleQueue)
     submitted_at: float = field(default_factory=time.monotonic)
     daemon: DaemonSocket | None = None  # the one that is working on it
+    slow_daemons: set[DaemonSocket] = field(default_factory=set)  # overdue, but still at work
     sent_at: float = 0.0
     unpack_seconds_at_send: float = 0.0  # the dispatcher's running total when this was sent
     errors: dict[DaemonSocket, FeederError] = field(default_factory=dict)
@@ -83,6 +101,7 @@ class Connection:
         keys: the client's keys, if the daemons require them.
         timeout: the seconds after which `wait` gives up.
         check: is called during a long wait, and raises an error if no reply can come any more.
+        compares_data: False for a daemon that has no replicas and is never restarted.
     """
 
     def __init__(
@@ -91,18 +110,22 @@ class Connection:
         keys: KeyFile | None,
         timeout: float,
         check: Callable[[], None] = lambda: None,
+        compares_data: bool = True,
     ) -> None:
         # The receiving thread calls this whenever it wakes. It returns the latest time at which
         # it must be called again.
         self.on_wake: Callable[[], float] = lambda: math.inf
         self._timeout = timeout
         self._check = check
-        self._dispatcher = _Dispatcher(addresses, keys)
+        self._compares_data = compares_data
+        check_descriptors(_DESCRIPTORS)
         self._ids = itertools.count(1)
+        self._dispatcher = _Dispatcher(addresses, keys, self._ids)
         self._inbox: queue.SimpleQueue[PendingRequest | int | None] = queue.SimpleQueue()
         self._wake_reader, self._wake_writer = socket.socketpair()
         self._wake_writer.setblocking(False)
         self._failure: FeederError | None = None  # why the receiving thread has ended
+        self.has_failed = False  # set once `wait` has raised that error
         self._thread = threading.Thread(target=self._run, name="feeder-receiver", daemon=True)
         self._thread.start()
 
@@ -117,7 +140,10 @@ class Connection:
         request = replace(request, id=next(self._ids))
         frames = [encode(request), *files]
         check_request_size(frames)
-        pending = PendingRequest(request.id, frames, _version_of(request), reply_type, unpack)
+        version = _version_of(request)
+        pending = PendingRequest(request.id, request, frames, version, reply_type, unpack)
+        if self._compares_data and reply_type is wire.BatchReply:
+            pending.compared_version = version
         if isinstance(request, wire.BatchRequest):
             pending.batch_key = f"{request.epoch.number} {request.step} {request.rank}".encode()
         self._post(pending)
@@ -158,7 +184,9 @@ class Connection:
         """Stop the receiving thread. Any thread may call this, including that one."""
         self._post(None)
         if threading.current_thread() is not self._thread:
-            self._thread.join()
+            self._thread.join(_CLOSE_SECONDS)
+            if self._thread.is_alive():  # it may hang in a name look-up, or in a copy to the GPU
+                log.warning("The Loader's receiving thread does not stop, so it is left running")
 
     def _post(self, message: PendingRequest | int | None) -> None:
         """Give the receiving thread a request to send, the id of one to cancel, or None to stop."""
@@ -167,21 +195,22 @@ class Connection:
             self.wake()
 
     def _wait_for_result(self, pending: PendingRequest, while_alive: bool) -> Response | Exception:
-        deadline = time.monotonic() + self._timeout
+        deadline, wait_log = time.monotonic() + self._timeout, WaitLog()
         while not pending.is_answered:
             if self._failure:
+                self.has_failed = True
                 raise self._failure
             self._check()
             if while_alive and self._dispatcher.has_ready_daemon:
                 deadline = time.monotonic() + self._timeout
             if (left := deadline - time.monotonic()) <= 0:
-                raise self._timeout_error()
-            # Each wait is short, because Windows delivers Ctrl-C only between waits.
+                raise self._timeout_error(pending)
+            wait_log.update(lambda: self._dispatcher.describe_wait(pending))
             with contextlib.suppress(queue.Empty):
-                return pending.result.get(timeout=min(left, 0.5))
+                return pending.result.get(timeout=min(left, STEP_SECONDS))
         return pending.result.get()
 
-    def _timeout_error(self) -> FeederError:
+    def _timeout_error(self, pending: PendingRequest) -> FeederError:
         tried = self._dispatcher.describe()
         for daemon in self._dispatcher.serving_daemons():
             if daemon.is_ready and daemon.storage_error:
@@ -192,8 +221,9 @@ class Connection:
         if self._dispatcher.has_ready_daemon:
             return DaemonError(
                 f"No batch came within {self._timeout:g} s from {tried}. A worker may be stuck on "
-                "its disk: see `feeder status`, or raise `timeout`."
+                f"its disk: see `feeder status`, or raise `timeout`.{_known_causes(pending)}"
             )
+        check_descriptors(1)
         remedy = "Start one with `feeder serve CONFIG`, or check the address."
         if self._dispatcher.has_starting_daemon:
             remedy = "See its log, and allow it more time."
@@ -214,8 +244,12 @@ class Connection:
                     self._dispatcher.receive(readable)
                     on_wake_due = self.on_wake()
                 self._failure = DaemonError("The Loader is closed. Make a new one.")
+            except FeederError as error:
+                self._failure = error
             except Exception as error:
-                failure = DaemonError(f"The Loader's receiving thread failed: {error!r}")
+                failure = explain_exhaustion(error) or DaemonError(
+                    f"The Loader's receiving thread failed: {error!r}"
+                )
                 failure.__cause__ = error
                 self._failure = failure
 
@@ -244,11 +278,13 @@ class Connection:
 class _Dispatcher:
     """Sends each request to one of the daemons, and to another if that one fails or is stuck.
 
-    It belongs to the receiving thread, like its sockets. Other threads may only call the four
+    It belongs to the receiving thread, like its sockets. Other threads may only call the
     read-only methods at the top, which copy the list of daemons before they go through it.
     """
 
-    def __init__(self, addresses: Sequence[str], keys: KeyFile | None) -> None:
+    def __init__(self, addresses: Sequence[str], keys: KeyFile | None, ids: Iterator[int]) -> None:
+        self._ids = ids
+        self._contents: dict[StreamVersion, RunContent] = {}
         self._pending: dict[int, PendingRequest] = {}
         self._results: list[tuple[PendingRequest, Response | Exception]] = []  # not yet delivered
         self._addresses = addresses
@@ -274,6 +310,12 @@ class _Dispatcher:
     def describe(self) -> str:
         return "; ".join(daemon.describe() for daemon in list(self._daemons.values()))
 
+    def describe_wait(self, pending: PendingRequest) -> str:
+        """Say what a request is for, who has it, and what is known about the delay."""
+        asked = "; ".join(daemon.address for daemon in _daemons_of(pending))
+        source = asked or f"a daemon. Tried {self.describe()}"
+        return f"{_describe(pending.request)} from {source}.{_known_causes(pending)}"
+
     def add(self, pending: PendingRequest) -> None:
         # The trainer has been told why all daemons rejected it, and may have fixed that since.
         if not self._pending and all(daemon.rejection for daemon in self.serving_daemons()):
@@ -283,12 +325,13 @@ class _Dispatcher:
 
     def cancel(self, id: int) -> None:
         if pending := self._pending.pop(id, None):
-            self._cancel_at_daemon(pending)
+            self._cancel_at_daemons(pending)
 
     def close(self) -> None:
         for daemon in self._daemons.values():
-            daemon.close(_GOODBYE_MS)
-        self._context.term()
+            with contextlib.suppress(zmq.ZMQError):
+                daemon.close(_GOODBYE_MS)
+        self._context.destroy(linger=0)  # also closes a socket that was left half made
 
     # Sending
 
@@ -296,27 +339,31 @@ class _Dispatcher:
         """Send the requests that have no daemon yet. Return what to poll, and until when."""
         if self._must_update_daemons:
             self._update_daemons()
-        self._cancel_overdue()
-        self._assign_requests()
-        poll_items, soonest = [], self._log_outage()
+        self._fail_over()
+        hold_until = self._assign_requests()
+        poll_items, soonest = [], min(hold_until, self._ask_for_contents(), self._log_outage())
         for daemon in self._daemons.values():
             poll_items += daemon.poll_items()
             if (due := daemon.deadline(bool(self._pending))) is not None:
                 soonest = min(soonest, due)
         return poll_items, soonest
 
-    def _assign_requests(self) -> None:
-        daemons = self.serving_daemons()
+    def _assign_requests(self) -> float:
+        """Return the time at which to try again for the requests that are held back."""
+        daemons, hold_until = self.serving_daemons(), math.inf
         for pending in [each for each in self._pending.values() if each.daemon is None]:
-            errors = [
-                daemon.rejection
-                or daemon.mismatches.get(pending.stream_version)
-                or pending.errors.get(daemon)
-                for daemon in daemons
-            ]
+            errors = [self._error_of(daemon, pending) for daemon in daemons]
             usable = [daemon for daemon, error in zip(daemons, errors, strict=True) if not error]
-            if ready := [daemon for daemon in usable if daemon.is_ready]:
-                self._send_to(_choose_daemon(pending, ready), pending)
+            if conflict := self._find_conflict(pending):
+                self._set_result(pending, conflict)
+                self._deliver_results()
+            elif ready := [each for each in usable if self._can_take(each, pending)]:
+                if until := self._hold_for_comparison(pending, usable):
+                    hold_until = min(hold_until, until)
+                else:
+                    self._send_to(_choose_daemon(pending, ready), pending)
+            elif any(daemon.is_ready for daemon in usable):
+                continue  # they have the request already, or are being compared
             elif pending.errors or (daemons and not usable):
                 # An error about the request itself is final. The request waits for a daemon that
                 # is down only if the others reject this client or have other data.
@@ -325,6 +372,27 @@ class _Dispatcher:
                 self._deliver_results()
                 for daemon in daemons:
                     daemon.mismatches.pop(pending.stream_version, None)
+        return hold_until
+
+    def _error_of(self, daemon: DaemonSocket, pending: PendingRequest) -> FeederError | None:
+        """Return the reason why a daemon cannot answer a request, if one is known."""
+        error = daemon.rejection or daemon.mismatches.get(pending.stream_version)
+        if (version := pending.compared_version) and not error:
+            check = daemon.content_checks.get(version)
+            error = _changed_data_error(daemon, check) if check and check.difference else None
+        return error or pending.errors.get(daemon)
+
+    def _can_take(self, daemon: DaemonSocket, pending: PendingRequest) -> bool:
+        """Whether a daemon may be sent a request now. This starts its comparison, if one is due."""
+        if not daemon.is_ready or daemon in pending.slow_daemons:
+            return False
+        if not (version := pending.compared_version):
+            return True
+        if not (check := daemon.content_checks.get(version)):
+            run = self._contents.setdefault(version, RunContent())
+            is_alone = not run.numbers and len(self.serving_daemons()) == 1
+            check = daemon.content_checks[version] = ContentCheck(time.monotonic(), is_alone)
+        return check.is_passed
 
     def _send_to(self, daemon: DaemonSocket, pending: PendingRequest) -> None:
         now = time.monotonic()
@@ -365,20 +433,27 @@ class _Dispatcher:
             daemon.handle_hello(reply)
             self._must_update_daemons = True
         elif isinstance(reply, wire.ErrorReply) and not reply.id:
-            daemon.rejection = DaemonError(f"{daemon.address}: {reply.message}")
-            daemon.is_ready = False
+            daemon.handle_refusal(reply.message)
             self._unassign_all(daemon)
-        elif (pending := self._pending.get(reply.id)) and pending.daemon is daemon:
-            self._unassign(pending)
+        elif reply.id in daemon.request_ids:
+            self._unassign(pending := self._pending[reply.id], daemon)
             if isinstance(reply, wire.ErrorReply):
-                self._record_error(pending, daemon, error_from_reply(reply))
+                failure = error_from_reply(reply)
+                if isinstance(failure, MismatchError):
+                    self._record_mismatch(daemon, pending.stream_version, failure)
+                else:
+                    pending.errors[daemon] = failure
             elif isinstance(reply, pending.reply_type):
                 daemon.delivered_at = time.monotonic()
+                if isinstance(pending.request, wire.RefreshRequest):
+                    self._forget_contents()
                 self._complete(pending, daemon, reply, frames[1:])
                 return
             else:
                 message = f"{daemon.address} gave the wrong kind of reply."
                 pending.errors[daemon] = DaemonError(message)
+        else:
+            self._handle_content(daemon, reply)
         if lease := _lease_of(reply):  # the batch is no longer wanted
             daemon.shared_memory.release(lease.number)
 
@@ -411,6 +486,7 @@ class _Dispatcher:
 
     def _set_result(self, pending: PendingRequest, result: Response | Exception) -> None:
         del self._pending[pending.id]
+        self._cancel_at_daemons(pending)
         self._results.append((pending, result))
 
     def _deliver_results(self) -> None:
@@ -419,47 +495,138 @@ class _Dispatcher:
             pending.is_answered = True
             pending.result.put(result)
 
+    # Comparing the daemons' data
+
+    def _ask_for_contents(self) -> float:
+        """Send the questions that are due. Return the time of the next one."""
+        now, soonest = time.monotonic(), math.inf
+        for daemon in self._daemons.values():
+            for version, check in daemon.content_checks.items() if daemon.is_ready else ():
+                if check.ask_at <= now:
+                    request = wire.OpenRequest(version.stream, version, 0, id=next(self._ids))
+                    if daemon.send([encode(request)], now):
+                        check.request_id, check.ask_at = request.id, math.inf
+                    else:
+                        check.ask_at = now + _OUTAGE_SECONDS
+                soonest = min(soonest, check.ask_at)
+        return soonest
+
+    def _handle_content(self, daemon: DaemonSocket, reply: wire.Reply) -> None:
+        checks, now = daemon.content_checks, time.monotonic()
+        version = next((v for v, check in checks.items() if check.request_id == reply.id), None)
+        if version is None or not reply.id:
+            return
+        check, run = checks[version], self._contents[version]
+        if isinstance(reply, wire.OpenReply):
+            check.update(run, daemon.address, reply.content, now)
+        elif isinstance(reply, wire.ErrorReply) and reply.kind == "mismatch":
+            del checks[version]
+            self._record_mismatch(daemon, version, error_from_reply(reply))
+        else:  # if the cause lasts, a request for a batch will report it
+            check.update(run, daemon.address, UNREADABLE, now)
+        if check.difference:
+            if daemon.address in run.agreeing:
+                error = _changed_data_error(daemon, check)
+                log.warning("Not using the daemon at %s: %s", daemon.address, error)
+            for pending in map(self._pending.__getitem__, list(daemon.request_ids)):
+                if pending.compared_version == version:
+                    self._cancel_at_daemons(pending)
+
+    def _find_conflict(self, pending: PendingRequest) -> MismatchError | None:
+        """Return an error if a daemon has other data, and nothing says that it is the wrong one.
+
+        One that had the run's data before is the wrong one, so the run can go on without it.
+        """
+        if version := pending.compared_version:
+            for daemon in self._daemons.values():
+                check = daemon.content_checks.get(version)
+                if check and check.difference:
+                    agreeing = self._contents[version].agreeing
+                    if daemon.address not in agreeing:
+                        return MismatchError(
+                            f"The daemons at {agreeing[0]} and {daemon.address} have the same "
+                            f"clip names and lengths in the stream `{version.stream}`, but other "
+                            f"audio or arrays: {check.difference}. Give them the same files, or "
+                            "give a new Loader only the addresses that have the right ones."
+                        )
+        return None
+
+    def _hold_for_comparison(self, pending: PendingRequest, usable: list[DaemonSocket]) -> float:
+        """Return until when a run's first batches wait for more daemons to be compared, or 0."""
+        if not (version := pending.compared_version) or len(usable) == 1:
+            return 0
+        start_by = self._contents[version].start_by
+        is_early = time.monotonic() < start_by < math.inf
+        if is_early and any(d.is_starting and not self._can_take(d, pending) for d in usable):
+            return start_by
+        self._contents[version].start_by = 0
+        return 0
+
+    def _forget_contents(self) -> None:
+        """A refresh accepts the files as they are now, even if they have been rewritten."""
+        self._contents.clear()
+        for daemon in self._daemons.values():
+            daemon.content_checks.clear()
+
     # Failover
 
-    def _record_error(
-        self, pending: PendingRequest, daemon: DaemonSocket, error: FeederError
+    def _record_mismatch(
+        self, daemon: DaemonSocket, version: StreamVersion | None, error: FeederError
     ) -> None:
-        """Remember an error reply. A mismatch applies to all requests for that stream version."""
-        if not isinstance(error, MismatchError):
-            pending.errors[daemon] = error
-            return
-        is_new = daemon.mismatches.setdefault(pending.stream_version, error) is error
+        """A mismatch applies to all requests for that stream version."""
+        is_new = daemon.mismatches.setdefault(version, error) is error
         if is_new and len(self._daemons) > 1:
             log.warning("Not using the daemon at %s: %s", daemon.address, error)
 
-    def _cancel_overdue(self) -> None:
-        """Take batch requests away from a daemon that seems stuck, if another one is ready."""
-        if len(self._daemons) < 2 or sum(each.is_ready for each in self.serving_daemons()) < 2:
+    def _fail_over(self) -> None:
+        """Give the requests of a daemon that seems stuck to another one, if one can take them.
+
+        A batch of an epoch is moved. Any other request also stays where it is, and the first answer
+        counts: it may rightly take minutes, and must not start again and again. A refresh keeps its
+        token, so daemons that share a cache give both copies the same version.
+        """
+        if len(self._daemons) < 2:
             return
         now = time.monotonic()
         for pending in self._pending.values():
             daemon = pending.daemon
-            if not (daemon and pending.batch_key):
+            if not daemon:
                 continue
-            if now - max(pending.sent_at, daemon.delivered_at) > pending.overdue_seconds:
-                daemon.avoid_until = now + _AVOID_SECONDS
-                pending.overdue_seconds *= 2  # in case all daemons are just slow
-                self._cancel_at_daemon(pending)
+            if now - max(pending.sent_at, daemon.delivered_at) <= pending.overdue_seconds:
+                continue
+            others = (each for each in self.serving_daemons() if each is not daemon)
+            if not any(
+                not self._error_of(d, pending) and self._can_take(d, pending) for d in others
+            ):
+                continue
+            if daemon.avoid_until < now:
+                log.warning(
+                    "Asking another replica, after %.3g s of waiting for %s",
+                    *(pending.overdue_seconds, self.describe_wait(pending)),
+                )
+            daemon.avoid_until = now + _AVOID_SECONDS
+            pending.overdue_seconds *= 2  # in case all daemons are just slow
+            if pending.batch_key:
+                self._cancel_at_daemons(pending)
+            else:
+                pending.slow_daemons.add(daemon)
+                pending.daemon = None
 
-    def _cancel_at_daemon(self, pending: PendingRequest) -> None:
-        if pending.daemon:
-            pending.daemon.send([encode(wire.CancelRequest(id=pending.id))], time.monotonic())
-            self._unassign(pending)
+    def _cancel_at_daemons(self, pending: PendingRequest) -> None:
+        for daemon in _daemons_of(pending):
+            daemon.send([encode(wire.CancelRequest(id=pending.id))], time.monotonic())
+            self._unassign(pending, daemon)
 
-    def _unassign(self, pending: PendingRequest) -> None:
-        """Detach a request from its daemon. If it stays pending, `send` will assign it again."""
-        if pending.daemon:
-            pending.daemon.request_ids.discard(pending.id)
+    def _unassign(self, pending: PendingRequest, daemon: DaemonSocket) -> None:
+        """Detach a request from a daemon. If it stays pending, `send` will assign it again."""
+        daemon.request_ids.discard(pending.id)
+        pending.slow_daemons.discard(daemon)
+        if pending.daemon is daemon:
             pending.daemon = None
 
     def _unassign_all(self, daemon: DaemonSocket) -> None:
         for id in list(daemon.request_ids):
-            self._unassign(self._pending[id])
+            self._unassign(self._pending[id], daemon)
 
     def _update_daemons(self) -> None:
         """Keep a socket to each address that was given, and to each replica that those list."""
@@ -476,7 +643,7 @@ class _Dispatcher:
 
     def _log_outage(self) -> float:
         """Log the start and the end of an outage. Return the time at which to check again."""
-        unassigned = (each.submitted_at for each in self._pending.values() if not each.daemon)
+        unassigned = (each.submitted_at for each in self._pending.values() if not _daemons_of(each))
         since = min(unassigned, default=None)
         if since is None:
             if self._outage_is_logged and self.has_ready_daemon:
@@ -486,6 +653,8 @@ class _Dispatcher:
             if time.monotonic() < since + _OUTAGE_SECONDS:
                 return since + _OUTAGE_SECONDS
             log.warning("Waiting for a daemon: %s", self.describe())
+            if not self.has_ready_daemon and not self.has_starting_daemon:
+                check_descriptors(1)  # without one, ZeroMQ never connects and does not say why
             self._outage_is_logged = True
         return math.inf
 
@@ -501,18 +670,50 @@ def _version_of(request: wire.Request) -> StreamVersion | None:
     return None
 
 
+def _changed_data_error(daemon: DaemonSocket, check: ContentCheck) -> MismatchError:
+    return MismatchError(
+        f"The daemon at {daemon.address} now has other audio or arrays than this run has had, "
+        f"under the same names and lengths: {check.difference}. Serve the run's own files, or make "
+        "a new Loader to accept these."
+    )
+
+
+def _daemons_of(pending: PendingRequest) -> list[DaemonSocket]:
+    """Return the daemons that are working on a request. Any thread may call this."""
+    return list(filter(None, [*pending.slow_daemons, pending.daemon]))
+
+
+def _known_causes(pending: PendingRequest) -> str:
+    """Return what the daemons have said about a request, with a space before each statement."""
+    said = [(daemon, daemon.storage_error or daemon.waiting_for) for daemon in _daemons_of(pending)]
+    causes = (*said, *list(pending.errors.items()))
+    return "".join(f" {daemon.address} says: {cause}" for daemon, cause in causes if cause)
+
+
+def _describe(request: wire.Request) -> str:
+    if isinstance(request, wire.BatchRequest):
+        return (
+            f"the batch of epoch {request.epoch.number}, step {request.step}, rank {request.rank}"
+        )
+    return _REQUEST_NAMES.get(type(request), "an answer")
+
+
 def _lease_of(reply: wire.Reply) -> wire.Lease | None:
     return reply.lease if isinstance(reply, wire.BatchReply) else None
 
 
 def _choose_daemon(pending: PendingRequest, daemons: list[DaemonSocket]) -> DaemonSocket:
-    return daemons[0] if len(daemons) == 1 else min(daemons, key=partial(_preference, pending))
+    if len(daemons) == 1:
+        return daemons[0]
+    return min(daemons, key=partial(_preference, pending, time.monotonic()))
 
 
-def _preference(pending: PendingRequest, daemon: DaemonSocket) -> tuple[bool, int, bytes]:
+def _preference(
+    pending: PendingRequest, now: float, daemon: DaemonSocket
+) -> tuple[float, int, bytes]:
     """Return a sort key that prefers a daemon that is not stuck and has the fewest open requests.
 
     All jobs break a tie in the same way, so a batch that several of them need is built once.
     """
     tie = hashlib.blake2b(pending.batch_key + daemon.address.encode(), digest_size=4).digest()
-    return daemon.avoid_until > time.monotonic(), len(daemon.request_ids), tie
+    return max(daemon.avoid_until, now), len(daemon.request_ids), tie

@@ -1,6 +1,6 @@
 """The ZeroMQ socket to one daemon: connecting, pinging, and explaining a failed handshake."""
 
-import socket
+import errno
 import time
 import uuid
 from collections.abc import Container
@@ -8,6 +8,8 @@ from collections.abc import Container
 import zmq
 from zmq.utils.monitor import recv_monitor_message
 
+from feeder._client.content_check import ContentCheck
+from feeder._client.handshake import hangs_up_on_keys, probe_mechanism, use_keys
 from feeder._client.shared_memory import SharedMemoryClient
 from feeder._core.endpoints import Endpoint
 from feeder._core.errors import DaemonError, FeederError
@@ -20,7 +22,11 @@ from feeder._wire.shared_memory import SUPPORTS_SHARED_MEMORY
 
 _PING_SECONDS = 1.0  # a daemon that owes a reply is pinged after this much silence
 _MIN_PING_TIMEOUT_SECONDS = 3.0
-_MAX_FAILED_HANDSHAKES = 3
+_MAX_HANG_UPS = 3  # in a row, because a single one may be the network's
+_KEY_NOT_LISTED = 400  # The other status codes of a key check mean that it could not be made.
+_TIMED_OUT = (errno.EAGAIN, errno.ETIMEDOUT)
+_MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.05, 1.0
+_REJECTED_SECONDS = 30.0  # after which a daemon that has rejected the client is tried again
 _STARTING = "it listens, and may still be indexing"
 _MONITORED_EVENTS = (
     zmq.EVENT_HANDSHAKE_SUCCEEDED
@@ -32,11 +38,6 @@ _MONITORED_EVENTS = (
 # These are plain integers, because arithmetic on pyzmq's flags costs more than sending a frame.
 READABLE = int(zmq.POLLIN)
 _DONTWAIT, _DONTWAIT_MORE = int(zmq.DONTWAIT), int(zmq.DONTWAIT | zmq.SNDMORE)
-
-# A ZMTP 3 greeting starts with a signature and a major version. A peer that receives those sends
-# its own whole greeting, which names its security mechanism.
-_ZMTP_GREETING_START = b"\xff" + bytes(8) + b"\x7f\x03"
-_ZMTP_MECHANISM = slice(12, 32)
 
 # A socket or a file descriptor, and the events to wait for.
 PollItem = tuple[zmq.Socket[bytes] | int, int]
@@ -54,13 +55,15 @@ class DaemonSocket:
         self.request_ids: set[int] = set()  # the requests that this daemon is working on
         self.replicas: list[str] | None = None  # set if this is a directory, which serves nothing
         self.storage_error: str | None = None  # from its last answer to a ping
+        self.waiting_for: str | None = None  # from that answer too
         self.rejection: FeederError | None = None  # why this daemon will not serve this client
         self.delivered_at = 0.0  # when it last answered a request
         self.avoid_until = 0.0  # other daemons are preferred until then
         self._context = context
         self._keys = keys
         self._ping_timeout = _MIN_PING_TIMEOUT_SECONDS
-        self._failed_handshakes = 0
+        self._hang_ups = 0
+        self._retry_seconds = _MIN_RETRY_SECONDS
         self._was_ready = False
         self._status = "nothing answers"
         self._pinged_at: float | None = None
@@ -74,7 +77,11 @@ class DaemonSocket:
         return self._hello_sent or self._status == _STARTING
 
     def describe(self) -> str:
-        return f"{self.address} ({self.rejection or self._status})"
+        status = self._status
+        checks = list(self.content_checks.values())  # another thread may be adding one
+        if self.is_ready and not all(check.is_passed or check.difference for check in checks):
+            status = "it is reading some clips, to be compared with the other replicas"
+        return f"{self.address} ({self.rejection or status})"
 
     def poll_items(self) -> list[PollItem]:
         poll_items: list[PollItem] = [(self.socket, READABLE), (self.monitor, READABLE)]
@@ -92,7 +99,7 @@ class DaemonSocket:
 
     def send(self, frames: list[Frame], now: float) -> bool:
         """Send a message without waiting. Return False if the socket's queue is full."""
-        if not self.request_ids and self._pinged_at is None:
+        if not self._owes_reply and self._pinged_at is None:
             self._heard_at = now  # silence counts only while the daemon owes a reply
         try:
             for number, frame in enumerate(frames, 1):
@@ -122,13 +129,24 @@ class DaemonSocket:
         return [frame.buffer for frame in frames]
 
     def handle_hello(self, reply: HelloReply) -> None:
+        if self._reconnect_at is not None:
+            return
         if reply.offer:
             self.shared_memory.accept(reply.offer)
         replicas = reply.replicas
         self.replicas, self.rejection = replicas, None
         self.is_ready = self._was_ready = True
         self._status = "it answers" if replicas is None else f"{len(replicas)} replicas are up"
-        self.storage_error = reply.storage_error
+        self.storage_error, self.waiting_for = reply.storage_error, reply.waiting_for
+        self._hang_ups, self._retry_seconds = 0, _MIN_RETRY_SECONDS
+
+    def handle_refusal(self, message: str) -> None:
+        """Take in an error about the whole connection, such as that the daemon has no room."""
+        # A running job that is refused when it connects again waits, as it would for a restart.
+        if self._was_ready and not self.is_ready:
+            self._reconnect_later(message)
+        else:
+            self._reject(DaemonError(f"{self.address}: {message}"))
 
     def deadline(self, client_is_waiting: bool) -> float | None:
         """Return when `keep_alive` must next be called, or None if there is no need.
@@ -137,9 +155,11 @@ class DaemonSocket:
         """
         if self.shared_memory.is_broken:
             return 0.0
+        if self._reconnect_at is not None:
+            return self._reconnect_at if client_is_waiting else None
         if self._pinged_at is not None:
             return self._pinged_at + self._ping_timeout
-        needs_pings = self.request_ids or (
+        needs_pings = self._owes_reply or (
             client_is_waiting and self.is_ready and self.replicas is not None
         )
         return self._heard_at + _PING_SECONDS if needs_pings else None
@@ -155,6 +175,8 @@ class DaemonSocket:
             return False
         deadline = self.deadline(client_is_waiting)
         is_due = deadline is not None and now >= deadline
+        if self._reconnect_at is not None:
+            return not is_due
         if is_due and self._pinged_at is not None:
             self._status = "it has gone silent" if self.is_ready else _STARTING
             self._ping_timeout *= 2 if self.is_ready else 1
@@ -169,7 +191,8 @@ class DaemonSocket:
 
     def try_again(self) -> None:
         """Forget that the daemon rejected this client, and connect again."""
-        self.rejection, self._failed_handshakes, self._was_ready = None, 0, False
+        self.rejection, self._hang_ups, self._was_ready = None, 0, False
+        self._retry_seconds = _MIN_RETRY_SECONDS
         self.reconnect()
 
     def reconnect(self) -> None:
@@ -178,6 +201,8 @@ class DaemonSocket:
         self._connect()
 
     def close(self, linger_ms: int) -> None:
+        if self.socket.closed:
+            return
         if linger_ms and self.is_ready:
             self.send([encode(GoodbyeRequest())], 0)
         self.shared_memory.close()
@@ -185,8 +210,15 @@ class DaemonSocket:
         self.monitor.close(linger=0)
         self.socket.close(linger=linger_ms)
 
+    @property
+    def _owes_reply(self) -> bool:
+        return bool(self.request_ids) or any(c.request_id for c in self.content_checks.values())
+
     def _connect(self) -> None:
         self.is_ready = self._hello_sent = self._is_connected = False
+        self._reconnect_at: float | None = None  # set once this socket has been given up
+        # Another daemon may listen at the address now, so its data is compared again.
+        self.content_checks: dict[StreamVersion, ContentCheck] = {}
         # The stream versions that this daemon cannot serve, each with the reason.
         self.mismatches: dict[StreamVersion | None, FeederError] = {}
         self.shared_memory = SharedMemoryClient()
@@ -200,10 +232,8 @@ class DaemonSocket:
         socket.ipv6 = Endpoint.parse(self.address).is_ipv6
         socket.tcp_keepalive = 1
         socket.handshake_ivl = 10_000
-        if keys := self._keys:
-            socket.curve_publickey = keys.public.encode()
-            socket.curve_secretkey = str(keys.secret).encode()
-            socket.curve_serverkey = str(keys.daemon).encode()
+        if self._keys:
+            use_keys(socket, self._keys)
         # The default monitor address contains a file descriptor's number, and those numbers are
         # reused faster than ZeroMQ frees the address.
         monitor_address = f"inproc://monitor-{uuid.uuid4()}"
@@ -213,55 +243,57 @@ class DaemonSocket:
         except zmq.ZMQError as error:
             self.rejection = DaemonError(f"Cannot connect to {self.address}: {error}. Correct it.")
 
+    def _reject(self, error: FeederError) -> None:
+        self.rejection, self.is_ready = error, False
+        self._reconnect_at = time.monotonic() + _REJECTED_SECONDS
+
+    def _reconnect_later(self, status: str) -> None:
+        """ZeroMQ does not connect again by itself after a daemon has sent it an error."""
+        self._status, self.is_ready = status, False
+        self._reconnect_at = time.monotonic() + self._retry_seconds
+        self._retry_seconds = min(2 * self._retry_seconds, _MAX_RETRY_SECONDS)
+
     def _has_disconnected(self) -> bool:
         """Read the monitor's events, and record a rejection if a handshake has failed for good."""
-        events: set[int] = set()
+        has_disconnected, failure = False, None
         while int(self.monitor.get(zmq.EVENTS)) & READABLE:
-            events.add(event := recv_monitor_message(self.monitor)["event"])
-            self._is_connected = event == zmq.EVENT_HANDSHAKE_SUCCEEDED
-        failures = events - {zmq.EVENT_HANDSHAKE_SUCCEEDED, zmq.EVENT_DISCONNECTED}
-        if failures and (reason := self._explain_failed_handshake(failures)):
-            self.rejection = DaemonError(f"The daemon at {self.address} {reason}")
-        return self._hello_sent and zmq.EVENT_DISCONNECTED in events
+            message = recv_monitor_message(self.monitor)
+            self._is_connected = (event := message["event"]) == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            if event == zmq.EVENT_DISCONNECTED:
+                has_disconnected = True
+            else:
+                failure = None if self._is_connected else (event, int(message["value"]))
+        if self._reconnect_at is not None:
+            return False
+        if failure and not self._hello_sent:
+            if reason := self._explain_failed_handshake(*failure):
+                self._reject(DaemonError(f"The daemon at {self.address} {reason}"))
+            elif failure[0] == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+                self._reconnect_later("it cannot check keys now; see its log")
+            elif self._was_ready:
+                self._reconnect_later("the connection was lost")
+            else:
+                self._reconnect_later("something listens, but the handshake does not finish")
+        return self._hello_sent and has_disconnected
 
-    def _explain_failed_handshake(self, failures: set[int]) -> str | None:
+    def _explain_failed_handshake(self, event: int, value: int) -> str | None:
         """Return the reason and the remedy, or None if the failure may be temporary."""
-        if zmq.EVENT_HANDSHAKE_FAILED_AUTH in failures:
+        if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
+            if value != _KEY_NOT_LISTED:
+                return None
             return "does not list this client's key. Put its NAME.public in the daemon's folder."
-        if self._was_ready and zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL not in failures:
-            return None  # it is frozen or restarting, and a probe would delay the other daemons
-        mechanism = _probe_security_mechanism(self.address)
+        is_cut = event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
+        if is_cut and value in _TIMED_OUT and self._was_ready:
+            return None  # it is frozen, and a probe would delay the other daemons
+        mechanism = probe_mechanism(self.address)
         if mechanism == "CURVE" and not self._keys:
             return "admits only clients with keys. Pass `keys`: a file from `feeder keygen`."
         if mechanism == "NULL" and self._keys:
             return "uses no keys. Remove `keys`, or give the daemon some."
-        # A daemon disconnects a client whose keys were made for another daemon. One that is
-        # restarting may disconnect it too, so a single failure proves nothing.
-        self._failed_handshakes = self._failed_handshakes + 1 if mechanism == "CURVE" else 0
-        if self._failed_handshakes >= _MAX_FAILED_HANDSHAKES:
+        if mechanism and self._keys and hangs_up_on_keys(self._context, self.address, self._keys):
+            self._hang_ups += 1
+        else:
+            self._hang_ups = 0
+        if self._hang_ups >= _MAX_HANG_UPS:
             return "hangs up on keys from another daemon's key folder. Take a file from its own."
-        self._status = "something listens, but no daemon greets"
         return None
-
-
-def _probe_security_mechanism(address: str) -> str | None:
-    """Ask a daemon how it is secured, because ZeroMQ often cannot say why a handshake failed.
-
-    Return "NULL" or "CURVE", or None if no ZeroMQ peer answers, as behind an idle tunnel.
-    """
-    try:
-        with _open_plain_socket(Endpoint.parse(address)) as peer, peer.makefile("rb") as incoming:
-            peer.sendall(_ZMTP_GREETING_START)
-            name = incoming.read(_ZMTP_MECHANISM.stop)[_ZMTP_MECHANISM].rstrip(b"\0")
-    except OSError:
-        return None
-    return name.decode() if name in (b"NULL", b"CURVE") else None
-
-
-def _open_plain_socket(endpoint: Endpoint) -> socket.socket:
-    if not endpoint.path:
-        return socket.create_connection((endpoint.host.strip("[]"), endpoint.port), timeout=1)
-    peer = socket.socket(socket.AF_UNIX)
-    peer.settimeout(1)
-    peer.connect_ex(endpoint.path)
-    return peer

@@ -15,6 +15,7 @@ from feeder._client.arguments import LoaderSource
 from feeder._client.batch import Batch, BatchMetadata
 from feeder._client.connection import Connection, PendingRequest, Response
 from feeder._client.cuda import CudaCopier
+from feeder._client.descriptors import check_descriptors
 from feeder._client.devices import Copier, NonCudaCopier, make_copier, reuse_large_blocks
 from feeder._client.private_daemon import PrivateDaemon
 from feeder._core.errors import FeederError
@@ -29,6 +30,7 @@ _UPCOMING_STEPS = 128
 # receiving thread polls for batches that were taken, and the trainer does not wake it.
 _SHORT_STEP_SECONDS = 0.1
 _LOCK_RETRY_SECONDS = 0.001
+_DESCRIPTORS = 20  # for a private daemon's pipes, and the connection to it
 
 R = TypeVar("R", bound=wire.Message)
 
@@ -44,8 +46,8 @@ class BatchAddress(NamedTuple):
 class Session:
     """A Loader's resources in one process: its connection, prefetcher and any private daemon.
 
-    A Loader starts a new session after a fork, after unpickling, and when its private daemon must
-    be replaced. The position is not kept here, so it survives that.
+    A Loader starts a new session after a fork, after unpickling, and when its connection or its
+    private daemon has failed. The position is not kept here, so it survives that.
     """
 
     def __init__(
@@ -66,13 +68,17 @@ class Session:
         if source.settings is None:
             self._connection = Connection(source.addresses, keys, timeout)
         else:
+            check_descriptors(_DESCRIPTORS)
             self._daemon = PrivateDaemon(source.settings, source.folder)
-            self._connection = Connection([self._daemon.address], None, timeout, self._daemon.check)
+            self._connection = Connection(
+                [self._daemon.address], None, timeout, self._daemon.check, compares_data=False
+            )
         self.prefetcher = Prefetcher(self._connection, self._submit_address, prefetch)
 
     @property
     def is_usable(self) -> bool:
-        return self._is_in_own_process and not (self._daemon and self._daemon.has_failed)
+        has_failed = self._connection.has_failed or (self._daemon and self._daemon.has_failed)
+        return self._is_in_own_process and not has_failed
 
     @property
     def has_wrong_host_share(self) -> bool:

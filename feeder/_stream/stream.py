@@ -3,7 +3,7 @@
 import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from itertools import accumulate, islice
 from typing import Any, NamedTuple
 
@@ -24,6 +24,7 @@ from feeder._io.source import Prefetched
 from feeder._sampling.plan import EpochPlan
 from feeder._sampling.settings import SplitSettings
 from feeder._stream.clips import StreamClipTable
+from feeder._stream.content import ContentSample
 from feeder._stream.filtering import filter_clips
 from feeder._stream.infer import InferClipTable
 from feeder._stream.prefetch import PlanPrefetcher
@@ -118,8 +119,16 @@ class Stream:
         budget = self.filter_result.budget_lengths
         self.lengths = budget.values[self._clips].astype(np.float64) if budget else self.seconds
         self._sampler = StreamSampler(config, table, builder, self.filter_result, self.lengths)
-        self.content_digest: str | None = None
         self.stream_version = self._compute_version(split.settings)
+
+    @property
+    def content_digest(self) -> str | None:
+        """What trainers compare replicas by. Asking for it starts the reads, and never waits."""
+        return self._content_sample.digest()
+
+    @cached_property
+    def _content_sample(self) -> ContentSample:
+        return ContentSample(self.table, self._clips, self.builder.features.values())
 
     def info(self) -> dict[str, Any]:
         """Return what a trainer sees as `loader.info`."""
