@@ -338,7 +338,7 @@ def test_a_span_of_a_long_file_reads_little_of_it_and_reports_a_failed_read(name
 def test_a_libopus_that_cannot_be_loaded_is_passed_over(tmp_path, monkeypatch):
     real = libraries.load_libopus()
     (broken := tmp_path / "libopus.so").write_bytes(b"for another processor")
-    names = [str(tmp_path / "missing"), str(broken), np._core._multiarray_umath.__file__]
+    names = [str(tmp_path / "missing"), str(broken), np.random.mtrand.__file__]
     for others, expected in (([], Libopus()), (list(libraries._libopus_names()), real)):
         monkeypatch.setattr(libraries, "_libopus_names", (names + others).copy)
         assert inspect.unwrap(libraries.load_libopus)() == expected

@@ -98,9 +98,11 @@ ENCODINGS = {
         for name in ("PLAIN", "DELTA_LENGTH_BYTE_ARRAY", "DELTA_BYTE_ARRAY")
     },
 }
+# pyarrow 14, the lowest version that Feeder allows, cannot write checksums.
+CHECKSUMS = {} if pa.__version__.startswith("14.") else {"write_page_checksum": True}
 SIZES = [
     {},
-    {"row_group_size": 7, "write_page_index": True, "write_page_checksum": True},
+    {"row_group_size": 7, "write_page_index": True, **CHECKSUMS},
     {"data_page_size": 1, "write_batch_size": 1},
 ]
 
