@@ -1,5 +1,6 @@
 # Each target installs what it needs into .venv, at the versions in constraints.txt.
 # `trainers` has a venv of its own: see docs/trainers/checks.md.
+# `test-arm`, `test-windows` and `test-oldest` install into PLATFORMS_DIR: see docs/platforms.md.
 
 PYTHON ?= python3
 BIN := .venv/bin
@@ -7,8 +8,10 @@ CHECKOUTS ?= checkouts
 TRAINERS_VENV ?= .venv-trainers
 TRAINERS_PIP := $(TRAINERS_VENV)/bin/pip install --quiet --no-compile --constraint constraints.txt
 TRAINERS_LISTS := $(notdir $(wildcard trainers/requirements/*.txt))
+PLATFORMS_DIR ?= .venv-platforms
+NATIVE_VENV := $(PLATFORMS_DIR)/native
 
-.PHONY: demo test lint bench trainers
+.PHONY: demo test lint bench trainers test-arm test-windows test-oldest
 
 demo: .venv/.with-torch
 	$(BIN)/feeder demo
@@ -31,6 +34,9 @@ bench: .venv/.with-bench
 trainers: $(TRAINERS_LISTS:%=$(TRAINERS_VENV)/.with-%)
 	PYTHONDONTWRITEBYTECODE= $(TRAINERS_VENV)/bin/python -m trainers "$(CHECKOUTS)" $(OPTIONS)
 
+test-arm test-windows test-oldest: test-%: $(NATIVE_VENV)/.with-feeder
+	$(NATIVE_VENV)/bin/python -m platforms $* $(PLATFORMS_DIR)
+
 .PRECIOUS: .venv/.with-%
 .venv/.with-%: pyproject.toml constraints.txt | $(BIN)/pip
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[$*]'
@@ -49,3 +55,10 @@ $(TRAINERS_VENV)/.with-feeder: pyproject.toml constraints.txt | $(TRAINERS_VENV)
 
 $(TRAINERS_VENV)/bin/pip:
 	$(PYTHON) -m venv $(TRAINERS_VENV)
+
+$(NATIVE_VENV)/.with-feeder: pyproject.toml constraints.txt | $(NATIVE_VENV)/bin/pip
+	$(NATIVE_VENV)/bin/pip install --quiet --constraint constraints.txt uv --editable '.[codecs,parquet]'
+	touch $@
+
+$(NATIVE_VENV)/bin/pip:
+	$(PYTHON) -m venv $(NATIVE_VENV)
