@@ -557,7 +557,7 @@ class _Dispatcher:
             return 0
         start_by = self._contents[version].start_by
         is_early = time.monotonic() < start_by < math.inf
-        if is_early and any(d.is_starting and not self._can_take(d, pending) for d in usable):
+        if is_early and any(d.is_listening and not self._can_take(d, pending) for d in usable):
             return start_by
         self._contents[version].start_by = 0
         return 0

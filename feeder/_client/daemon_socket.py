@@ -29,7 +29,8 @@ _MIN_RETRY_SECONDS, _MAX_RETRY_SECONDS = 0.05, 1.0
 _REJECTED_SECONDS = 30.0  # after which a daemon that has rejected the client is tried again
 _STARTING = "it listens, and may still be indexing"
 _MONITORED_EVENTS = (
-    zmq.EVENT_HANDSHAKE_SUCCEEDED
+    zmq.EVENT_CONNECTED
+    | zmq.EVENT_HANDSHAKE_SUCCEEDED
     | zmq.EVENT_DISCONNECTED
     | zmq.EVENT_HANDSHAKE_FAILED_AUTH
     | zmq.EVENT_HANDSHAKE_FAILED_PROTOCOL
@@ -216,6 +217,7 @@ class DaemonSocket:
 
     def _connect(self) -> None:
         self.is_ready = self._hello_sent = self._is_connected = False
+        self.is_listening = False  # the system knows this before a busy daemon has greeted
         self._reconnect_at: float | None = None  # set once this socket has been given up
         # Another daemon may listen at the address now, so its data is compared again.
         self.content_checks: dict[StreamVersion, ContentCheck] = {}
@@ -259,9 +261,10 @@ class DaemonSocket:
         while int(self.monitor.get(zmq.EVENTS)) & READABLE:
             message = recv_monitor_message(self.monitor)
             self._is_connected = (event := message["event"]) == zmq.EVENT_HANDSHAKE_SUCCEEDED
+            self.is_listening = self._is_connected or event == zmq.EVENT_CONNECTED
             if event == zmq.EVENT_DISCONNECTED:
                 has_disconnected = True
-            else:
+            elif event != zmq.EVENT_CONNECTED:
                 failure = None if self._is_connected else (event, int(message["value"]))
         if self._reconnect_at is not None:
             return False

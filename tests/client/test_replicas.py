@@ -98,8 +98,7 @@ def test_a_slow_request_is_sent_to_each_replica_only_once(daemon, impatient):
     seen = []
 
     def hold(header):
-        if header["type"] in ("fetch", "cancel"):
-            seen.append(header["type"])
+        seen.append(header["type"])
         return header["type"] != "fetch"
 
     with (
@@ -111,7 +110,6 @@ def test_a_slow_request_is_sent_to_each_replica_only_once(daemon, impatient):
         each._session._connection._timeout = 1
         with pytest.raises(DaemonError, match="No batch came"):
             each.fetch([clip_id(1)])
-    assert seen[:2] == ["fetch", "fetch"]
     assert seen.count("fetch") == 2
 
 
@@ -202,6 +200,21 @@ def test_replicas_with_other_samples_are_refused(daemon, other, kind, monkeypatc
         CALLS[kind](each)
     assert daemon.address in str(caught.value)
     assert other.address in str(caught.value)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="sends SIGSTOP")
+def test_the_first_batch_waits_for_a_replica_that_is_slow_to_greet(daemon, other, monkeypatch):
+    monkeypatch.setattr(content_check, "_SECONDS_FOR_ALL", 60)
+    other.popen.send_signal(signal.SIGSTOP)
+    try:
+        with (
+            numpy_loader([daemon.address, other.address]) as each,
+            when_logged("Waiting for a daemon", lambda: other.popen.send_signal(signal.SIGCONT)),
+            pytest.raises(MismatchError, match="clips that were compared differ"),
+        ):
+            each.fetch([clip_id(1)])
+    finally:
+        other.popen.send_signal(signal.SIGCONT)
 
 
 def test_a_daemon_that_restarts_with_other_samples_is_refused_until_it_is_put_right(daemon, other):

@@ -2,6 +2,7 @@
 
 import io
 import itertools
+import os
 import threading
 
 import numpy as np
@@ -12,7 +13,7 @@ from feeder._corpus.index.index import CorpusIndex
 from feeder._stream import content
 from feeder._wire.content import UNREAD, UNREADABLE, decode_numbers, differ
 from tests.support import streams
-from tests.support.corpora import RATE, clip_id, make_corpus, make_shards, write_tar
+from tests.support.corpora import RATE, clip_id, make_corpus, make_shards, shard_members, write_tar
 from tests.support.processes import PATIENCE
 
 AUDIO = {"fields": {"audio": {"kind": "waveform", "sample_rate": RATE}}, "batch_size": 2}
@@ -111,15 +112,19 @@ def test_related_corpora_are_compared(tmp_path):
 
 
 def test_only_the_arrays_that_fields_read_are_compared(tmp_path):
-    pair = []
-    for name, changed in (("a", {}), ("b", {0: "used", 2: "unused"})):
-        members = {}
-        for clip, array in itertools.product(range(3), ("used", "unused")):
-            values = np.arange(50)
-            values[25] += changed.get(clip) == array
-            np.save(file := io.BytesIO(), values)
-            members[f"{clip}.{array}.npy"] = file.getvalue()
-            members[f"{clip}.txt"] = b"Text."
+    members, pair = shard_members(0, clips=3), []
+    for number, name in enumerate(itertools.product(range(3), ("used", "unused"))):
+        np.save(file := io.BytesIO(), np.arange(100_000) + number * 10**6)
+        members["clip{:03}.{}.npy".format(*name)] = file.getvalue()
+    for name in "ab":
         shard = write_tar(tmp_path / name / "0.tar", members)
         pair.append(streams.stream(shard, fields={"used": {"kind": "array"}}, batch_size=2))
+    # One value changes in `used` of the first clip, and one in `unused` of the last.
+    data, status = shard.read_bytes(), shard.stat()
+    for value in (50_000, 5_050_000):
+        data = data.replace(
+            np.int64([value, value + 1]).tobytes(), np.int64([7, value + 1]).tobytes()
+        )
+    shard.write_bytes(data)
+    os.utime(shard, ns=(status.st_atime_ns, status.st_mtime_ns))
     assert differences(*pair) == [True, False, False]
