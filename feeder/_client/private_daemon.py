@@ -1,12 +1,14 @@
 """Starts and stops the daemon that a Loader runs for itself when it is given settings."""
 
 import json
+import logging
 import os
 import secrets
 import shutil
 import subprocess
 import sys
 import tempfile
+import threading
 import weakref
 from collections.abc import Mapping
 from contextlib import suppress
@@ -28,6 +30,13 @@ _START_SCRIPT = (
     "import sys; sys.path[:] = sys.argv[1:]; from feeder._server.private import main; main()"
 )
 _HAS_SOCKETS_WITHOUT_FILES = sys.platform == "linux"
+_QUIET_SECONDS = 30
+_STARTING = (
+    "Waiting for the Loader's private daemon (process %d) to load its settings, your modules and "
+    "the corpora. It logs any file or lock that holds it up."
+)
+
+log = logging.getLogger("feeder")
 
 _running: "weakref.WeakSet[subprocess.Popen[bytes]]" = weakref.WeakSet()
 
@@ -67,6 +76,8 @@ class PrivateDaemon:
         _running.add(process)
         assert process.stdin
         assert process.stdout
+        reminder = threading.Timer(_QUIET_SECONDS, log.warning, [_STARTING, process.pid])
+        reminder.start()
         try:
             with process.stdout:
                 process.stdin.write(json.dumps(setup).encode() + b"\n")
@@ -79,6 +90,8 @@ class PrivateDaemon:
         except BaseException:
             self.close()
             raise
+        finally:
+            reminder.cancel()
         self.address: str = reply
 
     @property

@@ -26,6 +26,7 @@ from feeder._codecs.containers import Container
 from feeder._core.arrays import Audio
 from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
+from feeder._io.failures import raising_if_passing
 from feeder._io.source import (
     BadDataError,
     ByteSource,
@@ -129,8 +130,9 @@ def decode_audio(data: bytes) -> tuple[Audio, int]:
     """Decode the bytes of a whole audio file into mono samples and their sample rate."""
     source = MemorySource(data)
     try:
-        info = probe_source(source, 0, -1)
-        return read_audio(source, info, 0, info.frames), info.sample_rate
+        with raising_if_passing("the audio"):
+            info = probe_source(source, 0, -1)
+            return read_audio(source, info, 0, info.frames), info.sample_rate
     except (BadDataError, OSError) as error:
         raise DataError(f"Cannot use the audio that was sent: {error}.") from error
 

@@ -21,6 +21,7 @@ from feeder._codecs.pickle_opcodes import (
     RestrictedUnpickler,
 )
 from feeder._core.errors import DataError
+from feeder._io.failures import raising_if_passing
 from feeder._io.source import BadDataError, open_file
 
 _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]")
@@ -65,9 +66,9 @@ def unpickle(
 
 @contextmanager
 def open_pickle_file(path: str | Path) -> Iterator[BinaryIO]:
-    """Open a regular file. Any failure to open or read it raises `UnloadableFileError`."""
+    """Open a regular file. A lasting failure to open or read it raises `UnloadableFileError`."""
     try:
-        with open_file(path, regular_only=True) as file:
+        with raising_if_passing(path), open_file(path, regular_only=True) as file:
             yield file
     except BadDataError as error:
         raise UnloadableFileError(path, str(error)) from None

@@ -8,10 +8,9 @@ from pathlib import Path
 
 import numpy as np
 import soundfile
-from filelock import FileLock
 from numpy.typing import NDArray
 
-from feeder._io.cache_files import write_atomically
+from feeder._io.cache_files import locked, write_atomically
 
 DEMO_PATH = "<demo>"
 
@@ -38,7 +37,7 @@ def demo_corpus(cache: Path) -> Path:
     folder = cache / "demo-1"
     manifest = folder / "list.txt"
     (folder / "wavs").mkdir(parents=True, exist_ok=True)
-    with FileLock(cache / "demo-1.lock"):
+    with locked(cache, "write the demo corpus", "demo-1.lock"):
         if not manifest.exists():
             write_atomically(manifest, "".join(_generate(folder)).encode())
     return manifest

@@ -4,6 +4,7 @@ import zlib
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import reduce
 from typing import Any, Literal, NamedTuple, Protocol, TypeVar
 
 import numpy as np
@@ -19,7 +20,7 @@ from feeder._sampling.rng import keyed_uint64s
 
 T = TypeVar("T")
 
-_BLAMED_ROW, _BLAMED_RELATION = "feeder_row", "feeder_relation"
+_BLAMED_ROW, _BLAMED_RELATIONS = "feeder_row", "feeder_relations"
 
 # What a clip's values can depend on.
 Dependency = Literal["audio", "arrays", "tokens", "columns", "related"]
@@ -315,10 +316,10 @@ class CropSpans:
 class UnreadableClipError(DataError):
     """A row's clip, or its related clip, cannot be read, so it may be replaced by another."""
 
-    def __init__(self, row: int, id: str, error: DataError, relation: Relation | None) -> None:
+    def __init__(self, row: int, id: str, error: DataError, relations: list[Relation]) -> None:
         super().__init__(f"Cannot read the clip {id!r}: {error}")
         self.row = row
-        self.relation = relation
+        self.relations = relations  # that lead from the row's own clip to this one
         self.cause = str(error)
         origin = error.__cause__
         self.missing_file = origin.filename if isinstance(origin, FileNotFoundError) else None
@@ -340,7 +341,7 @@ def blaming_related(relation: Relation) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        vars(error).setdefault(_BLAMED_RELATION, relation)
+        vars(error).setdefault(_BLAMED_RELATIONS, []).insert(0, relation)  # it may be nested
         raise
 
 
@@ -353,11 +354,11 @@ def naming_clip_in_errors(examples: Examples) -> Iterator[None]:
         row = vars(error).get(_BLAMED_ROW)
         if row is None or isinstance(error, StorageUnavailableError):
             raise
-        if relation := vars(error).get(_BLAMED_RELATION):
-            examples = examples.related(relation)
+        relations = vars(error).get(_BLAMED_RELATIONS, [])
+        examples = reduce(Examples.related, relations, examples)
         id = examples.table.id(examples.clips.item(row))
         if isinstance(error, DataError):
-            raise UnreadableClipError(row, id, error, relation) from None
+            raise UnreadableClipError(row, id, error, relations) from None
         if isinstance(error, FeederError):
             raise type(error)(f"Building the clip {id!r} failed: {error}") from error
         raise FeederError(f"Building the clip {id!r} failed: {error!r}") from error

@@ -6,7 +6,7 @@ A small block is decompressed at each read. A large one is decompressed once, in
 import logging
 import threading
 from collections.abc import Callable, Iterable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -34,6 +34,7 @@ INSTALL_HINT = "needs the `parquet` extra: pip install 'speech-feeder[parquet]'"
 
 # A page may take hundreds of megabytes, so only one thread unpacks it, and few are in memory.
 _UNPACKING_LOCKS = [threading.Lock() for _ in range(4)]
+_LOCK_SECONDS = 20  # then go on without it, since its holder may hang on another corpus's file
 
 
 class CompressedBlock(NamedTuple):
@@ -104,7 +105,10 @@ class BlockSource(ByteSource):
         # Another process may evict the file before it is open.
         with suppress(FileNotFoundError):
             if not cache.has(key):
-                with _UNPACKING_LOCKS[hash(key) % len(_UNPACKING_LOCKS)]:
+                lock = _UNPACKING_LOCKS[hash(key) % len(_UNPACKING_LOCKS)]
+                with ExitStack() as stack:
+                    if lock.acquire(timeout=_LOCK_SECONDS):
+                        stack.callback(lock.release)
                     cache.get(key, fill)
             return FileSource(str(cache.get(key, fill)))
         return MemorySource(self._unpack())

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from feeder._core.errors import DataError, SettingsError
+from feeder._io.failures import raising_if_passing
 from feeder._io.source import open_file
 
 MAX_LINE_CHARACTERS = 1 << 20
@@ -103,7 +104,7 @@ def check_encoding(encoding: str) -> None:
 @contextmanager
 def _open(path: str | Path, encoding: str | None) -> Iterator[TextIO]:
     try:
-        with open_file(path) as raw:
+        with raising_if_passing(path), open_file(path) as raw:
             stream = gzip.GzipFile(fileobj=raw) if raw.peek(2)[:2] == b"\x1f\x8b" else raw
             head = stream.peek(256)[:256]
             for magic, what in _NON_TEXT_SIGNATURES.items():

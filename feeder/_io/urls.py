@@ -12,6 +12,7 @@ from typing import Any, cast
 
 from feeder._core.errors import SettingsError
 from feeder._io import listings
+from feeder._io.failures import raising_if_passing
 from feeder._io.remote import SCHEMES, has_listing, is_url
 from feeder._io.source import open_file, stat_file
 
@@ -78,7 +79,8 @@ def list_children(folder: str | Path) -> dict[str, bool]:
 
 def _is_folder(child: os.DirEntry[str]) -> bool:
     try:
-        return child.is_dir()
+        with raising_if_passing(child.path):
+            return child.is_dir()
     except OSError:  # for example, a link that points to itself
         return False
 

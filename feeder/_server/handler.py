@@ -400,6 +400,8 @@ def _open_reply(request: wire.OpenRequest | wire.RefreshRequest, stream: Stream)
     settings, info = stream.config.settings, stream.info()
     if request.max_speakers is not None and len(info["speakers"]) > request.max_speakers:
         info["speakers"] = None
+    # Only a Loader that compares replicas asks with a version, so no other causes these reads.
+    is_compared = isinstance(request, wire.OpenRequest) and request.stream_version
     return wire.OpenReply(
         id=request.id,
         stream_version=stream.stream_version,
@@ -407,7 +409,7 @@ def _open_reply(request: wire.OpenRequest | wire.RefreshRequest, stream: Stream)
         layout=settings.layout(),
         info=info,
         budget_field=stream.config.sampling.budget_field,
-        content=stream.content_digest,
+        content=stream.content_digest if is_compared else None,
     )
 
 

@@ -27,6 +27,7 @@ from feeder._stream.clips import StreamClipTable
 from feeder._stream.content import ContentSample
 from feeder._stream.filtering import filter_clips
 from feeder._stream.infer import InferClipTable
+from feeder._stream.mounts import check_still_mounted
 from feeder._stream.prefetch import PlanPrefetcher
 from feeder._stream.related import RelatedClips
 from feeder._stream.sampler import StreamSampler
@@ -34,7 +35,6 @@ from feeder._stream.split import Split
 from feeder._stream.substitutes import (
     SubstitutePicker,
     UnreadableClips,
-    check_still_mounted,
     unreadable_clip,
 )
 from feeder._stream.tokenizer import Tokenizer
@@ -193,7 +193,10 @@ class Stream:
         table = InferClipTable(items, files, self.table, tokenizer, batch_spec.has("speaker"))
         builder = batch_spec.builder(DataSources(table)).only(table.can_fill)
         if not builder.features.keys() & builder.fields.keys():
-            raise DataError("The items give nothing that the stream uses. Add `text` or `audio`.")
+            raise DataError(
+                "The items give nothing that the stream uses. Add `text` or `audio`. Fields that "
+                "need a corpus's arrays or a related clip cannot be made by `infer`."
+            )
         for name, field in builder.padded.items():
             if (short := builder.full_lengths(name, table) < field.padding.length_multiple).any():
                 raise DataError(
@@ -310,12 +313,13 @@ def log_summary(stream: Stream) -> None:
     ]
     if len(examples) < counts.total():
         examples.append("\n  ... `feeder check --items` lists them all")
+    has_seconds = not all(corpus.index.has_nominal_lengths for corpus in table.corpora)
     log.log(
         logging.WARNING if counts else logging.INFO,
-        "Stream `%s` uses %s clips (%.2f hours) and leaves out %s%s%s",
+        "Stream `%s` uses %s clips%s and leaves out %s%s%s",
         name,
         f"{len(result.clips):,}",
-        stream.total_seconds / 3600,
+        f" ({stream.total_seconds / 3600:.2f} hours)" if has_seconds else "",
         f"{counts.total():,}",
         causes,
         "".join(examples),

@@ -2,6 +2,7 @@
 
 import logging
 import threading
+from functools import reduce
 
 import numpy as np
 
@@ -13,7 +14,6 @@ from feeder._features.examples import Examples, UnreadableClipError
 from feeder._sampling.rng import RngPurpose
 from feeder._stream.clips import StreamClipTable
 from feeder._stream.filtering import FilterResult
-from feeder._stream.mounts import check_still_mounted as check_still_mounted
 
 log = logging.getLogger("feeder")
 
@@ -63,7 +63,7 @@ class UnreadableClips:
 
 def unreadable_clip(plan: BatchPlan, error: UnreadableClipError) -> tuple[StreamClipTable, int]:
     """Return the clip that has failed, which may be a row's related clip, and its table."""
-    examples = plan.examples.related(error.relation) if error.relation else plan.examples
+    examples = reduce(Examples.related, error.relations, plan.examples)
     assert isinstance(examples.table, StreamClipTable)
     return examples.table, examples.clips.item(error.row)
 
@@ -102,8 +102,8 @@ class SubstitutePicker:
         count = self._unreadable.add(*unreadable_clip(batch_plan, error), error.cause)
         limit = np.clip(len(self._clips) * _UNREADABLE_SHARE, _LOWEST_LIMIT, _HIGHEST_LIMIT)
         # A row keeps its own clip, unless none of the related clips that are tried can be read.
-        self._redraws[row] += error.relation is not None
-        if error.relation and count <= limit and self._redraws[row] % _MAX_TRIES_PER_ROW:
+        self._redraws[row] += bool(error.relations)
+        if error.relations and count <= limit and self._redraws[row] % _MAX_TRIES_PER_ROW:
             return self._builder.plan_batch(examples.redrawing(row), self._original_plan)
         self._failed.append(clip)
         self.tries[row] += 1

@@ -37,7 +37,7 @@ EXAMPLES = {
     "making-tokens.md": {"toml": 1, "python": 1, "sh": 1},
     "mel-presets.md": {"toml": 1},
     "multi-node.md": {"sh": 3, "python": 1},
-    "operations.md": {"sh": 4, "ini": 1, "text": 2},
+    "operations.md": {"sh": 5, "ini": 1, "text": 3},
     "prepared-data.md": {"python": 1},
     "recipes.md": {"toml": 10, "python": 3},
     "store.md": {"toml": 2, "sh": 2, "python": 1},
@@ -160,9 +160,10 @@ def test_the_page_on_presets(corpus):
 
 
 def test_the_page_on_operations(corpus, tmp_path, start):
-    serving, _, _, keys = blocks("operations.md", "sh")
+    serving, pruning, _, _, keys = blocks("operations.md", "sh")
     shell(keys)
-    write_config(tmp_path, corpus, server={"keys": "keys"})
+    write_config(tmp_path, corpus, server={"keys": "keys", "cache": "cache"})
+    shell(pruning)
     (_, _, config), (_, *status) = commands(serving)
     address = start(config).address
     status = [address if word.startswith("tcp://") else word for word in status]

@@ -6,6 +6,7 @@ import io
 import os
 from contextlib import contextmanager
 
+import pyarrow
 import pytest
 import soundfile
 
@@ -25,6 +26,7 @@ from tests.support.arrays import make_arrays
 from tests.support.corpora import clip_id, make_corpus, make_shards
 from tests.support.models import Project
 from tests.support.streams import catalog, epoch
+from tests.support.tokens import make_tokens
 
 
 @contextmanager
@@ -74,6 +76,25 @@ def test_a_passing_error_stops_the_indexing(tmp_path, index_of, kind, number):
     with failing(ending, number), pytest.raises(StorageUnavailableError, match=ending):
         index_of(path)
     assert len(index_of(path)) == 4
+
+
+def test_a_manifest_that_cannot_be_read_is_not_taken_for_none(tmp_path, index_of):
+    folder = make_corpus(tmp_path / "corpus", 4).parent
+    with failing("list.txt", errno.EIO), pytest.raises(StorageUnavailableError, match="list"):
+        index_of(folder)
+    assert all(index_of(folder).texts)
+
+
+def test_a_lack_of_memory_is_no_damage_to_a_table(tmp_path, index_of, monkeypatch):
+    def fail(*_):
+        raise pyarrow.ArrowMemoryError("malloc failed")
+
+    make_tokens(tmp_path / "corpus", [3, 4])
+    with monkeypatch.context() as patch:
+        patch.setattr("feeder._corpus.formats.parquet.rows.open_table", fail)
+        with pytest.raises(MemoryError):
+            index_of(tmp_path / "corpus")
+    assert len(index_of(tmp_path / "corpus")) == 2
 
 
 @pytest.mark.parametrize("kind", CORPORA)

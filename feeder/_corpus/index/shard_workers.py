@@ -12,6 +12,7 @@ from typing import Any
 
 from feeder._core.child_process import ChildProcess, open_pipe
 from feeder._core.errors import DataError, FeederError
+from feeder._core.waits import logging_waits
 from feeder._corpus.index.shards import ShardResults, ShardTask, try_shard, worker_copy
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._io import disk_cache
@@ -92,7 +93,7 @@ def serve(handles: list[int], cache_limit: int) -> None:
     """The main function of a worker process: a thread answers on each of the pipes."""
 
     def answer(pipe: Any) -> None:
-        with closing(pipe), suppress(EOFError):
+        with closing(pipe), suppress(EOFError), logging_waits():
             while True:
                 corpus, task = pipe.recv()
                 disk_cache.use(corpus.watcher.cache, cache_limit)

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from feeder._codecs.audio_info import SOUNDFILE, STATED
 from feeder._codecs.sndfile import verify_flac
 from feeder._core.arrays import Mask
-from feeder._core.errors import DataError
+from feeder._core.errors import DataError, StorageUnavailableError
 from feeder._core.once import once
 from feeder._core.stopwatch import Stopwatch
 from feeder._corpus.index.index import CorpusIndex
@@ -22,7 +22,7 @@ from feeder._features.examples import Example, Examples
 from feeder._features.kinds.spectrogram import SpectrogramFeature
 from feeder._features.kinds.waveform import WaveformFeature
 from feeder._features.stored import StoredFeature
-from feeder._io.failures import read_error
+from feeder._io.failures import raising_if_passing, read_error
 from feeder._io.source import BadDataError
 from feeder._stream.catalog import ProgressDisplay
 from feeder._stream.clips import StreamClipTable, StreamCorpus
@@ -82,6 +82,8 @@ class DeepScan:
         features = [feature for feature, rows in self._features.values() if rows[row]]
         try:
             self.stats[row], moments = _measure_clip(self._table, row, features)
+        except StorageUnavailableError:
+            raise
         except DataError as error:
             self.errors[row] = str(error)
             return
@@ -170,7 +172,7 @@ def _measure_clip(
 def _flac_problem(index: CorpusIndex, row: int) -> str:
     info = index.audio_info(row)
     try:
-        with closing(index.open(row)) as source:
+        with raising_if_passing(index.path(row)), closing(index.open(row)) as source:
             verify_flac(source.slice(info.offset, info.length))
     except (BadDataError, OSError) as error:
         return str(read_error(index.path(row), error))

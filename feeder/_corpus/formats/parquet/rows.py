@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from feeder._codecs.array_refs import ArrayRef
 from feeder._codecs.audio import SUFFIXES, is_audio_name
-from feeder._core.errors import DataError, SettingsError
+from feeder._core.errors import DataError, SettingsError, StorageUnavailableError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.formats.parquet import lists
 from feeder._corpus.formats.parquet.cells import Cell
@@ -55,6 +55,8 @@ def lists_clips(settings: CorpusSettings, path: str) -> bool:
     try:
         with _bad_data_errors(), closing(open_source(path)) as source:
             layout = _Layout(open_table(source).schema, settings, path)
+    except StorageUnavailableError:
+        raise
     except (BadDataError, DataError, SettingsError):
         return False
     roles = ColumnSchema(layout.scalars, layout.renames).roles.keys()
@@ -80,6 +82,8 @@ def _bad_data_errors() -> Iterator[None]:
     """pyarrow reports damage in several ways, among them an `OSError` without a number."""
     try:
         yield
+    except MemoryError:
+        raise
     except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
         if isinstance(error, OSError) and (type(error) is not OSError or error.errno):
             raise

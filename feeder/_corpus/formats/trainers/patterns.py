@@ -7,7 +7,7 @@ from pathlib import Path, PureWindowsPath
 import numpy as np
 
 from feeder._codecs.pickles import open_pickle_file
-from feeder._core.errors import DataError
+from feeder._core.errors import DataError, StorageUnavailableError
 from feeder._corpus.entry import ClipEntry, Entries, FrameTiming, SkippedClip
 from feeder._corpus.formats.trainers import hangul
 from feeder._corpus.formats.trainers.pattern_files import (
@@ -34,6 +34,8 @@ def recognises(corpus: CorpusFiles) -> bool:
     try:
         with open_pickle_file(file) as stream:
             head = stream.read(_HEAD_BYTES)
+    except StorageUnavailableError:
+        raise
     except DataError:
         return False
     return b"Sample_Rate" in head or b"File_List" in head

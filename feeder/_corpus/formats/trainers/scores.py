@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 
 from feeder._codecs.array_refs import ArrayRef
-from feeder._core.errors import DataError
+from feeder._core.errors import DataError, StorageUnavailableError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.formats.trainers.hangul import SYMBOLS, split_score
 from feeder._corpus.formats.trainers.tsv import ColumnParsers, read_rows, whole_number
@@ -37,6 +37,8 @@ def read(corpus: CorpusFiles) -> Entries:
         for name in filter(_is_score, folder.files):
             try:
                 yield _score(corpus, folder.path / name, "/".join((*folder.parts, name)))
+            except StorageUnavailableError:
+                raise
             except DataError as error:
                 yield SkippedClip(str(folder.path / name), 0, str(error))
 

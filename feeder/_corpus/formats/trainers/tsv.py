@@ -10,6 +10,7 @@ from feeder._core.errors import DataError
 from feeder._corpus.entry import SkippedClip
 from feeder._corpus.parsing import cells
 from feeder._corpus.parsing.files import CorpusFiles
+from feeder._io.failures import raising_if_passing
 
 ColumnParsers = Mapping[str, Callable[[str], Any]]
 """Maps each column to a function that parses a cell. Its `ValueError` reads like "is not X"."""
@@ -57,7 +58,8 @@ def listed_file(corpus: CorpusFiles, cell: str) -> str:
     path = corpus.path.parent / listed
     corpus.watcher.add(path.parent)
     try:
-        is_file = path.is_file()
+        with raising_if_passing(path):
+            is_file = path.is_file()
     except OSError as error:
         raise ValueError(f"cannot be opened ({error.strerror})") from None
     if not is_file:
