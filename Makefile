@@ -19,7 +19,7 @@ demo: .venv/.with-torch
 # The tests start Python hundreds of times, and it may be set not to save bytecode.
 test: lint
 	$(BIN)/python -m compileall -q feeder
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 
 lint: .venv/.with-dev
 	$(BIN)/ruff check .

@@ -28,7 +28,14 @@ class Replica:
         stack.callback(self.kill)
 
     def start(self):
-        self._daemon = DaemonProcess(*self._arguments)
+        """Like a supervisor, it starts a daemon again that exits because the store is away."""
+        while True:
+            try:
+                self._daemon = DaemonProcess(*self._arguments)
+                break
+            except RuntimeError as error:
+                if "Cannot read s3://" not in str(error):
+                    raise
         self.process = self._daemon.process
         self.process.rlimit(resource.RLIMIT_NOFILE, (DESCRIPTOR_LIMIT, DESCRIPTOR_LIMIT))
 

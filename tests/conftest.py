@@ -13,6 +13,12 @@ from tests.support.corpora import STREAMS, make_corpus, write_config
 from tests.support.processes import Daemon
 
 SHARED = Path(__file__).resolve().parents[2] / "shared"
+SLOWEST_FOLDERS = ("frameworks", "released", "cluster", "cli", "prepare", "server")
+
+
+def pytest_collection_modifyitems(items):
+    """The slowest files go first, so that neither process is left with one of them at the end."""
+    items.sort(key=lambda item: item.path.parent.name not in SLOWEST_FOLDERS)
 
 
 @pytest.fixture(scope="session")

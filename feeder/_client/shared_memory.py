@@ -10,6 +10,7 @@ import weakref
 from collections.abc import Sequence
 
 from feeder._core.errors import DaemonError
+from feeder._core.memory_files import F_GET_SEALS, F_SEAL_SHRINK
 from feeder._wire.frames import Frame
 from feeder._wire.messages import Lease, SharedMemoryOffer
 from feeder._wire.shared_memory import LEASE_NUMBER, READY, peer_is_own_user, socket_address
@@ -112,7 +113,7 @@ def _receive_and_map(connection: socket.socket) -> memoryview:
     descriptor = int.from_bytes(ancillary[0][2], sys.byteorder)
     try:
         # Reading past the end of a file that has shrunk would raise SIGBUS.
-        if not fcntl.fcntl(descriptor, fcntl.F_GET_SEALS) & fcntl.F_SEAL_SHRINK:
+        if not fcntl.fcntl(descriptor, F_GET_SEALS) & F_SEAL_SHRINK:
             raise PermissionError("the daemon's memory may shrink")
         return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
     finally:

@@ -17,10 +17,13 @@ import tempfile
 import weakref
 from abc import ABC, abstractmethod
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any, Literal, NamedTuple, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from feeder._core.memory_files import create_memory_file
 
 _SIZE = 2**27  # only the pages that are used take memory
 _ALIGNMENT = 64
@@ -243,8 +246,8 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _unnamed_file() -> int:
-    if sys.platform == "linux" and hasattr(os, "memfd_create"):
-        return os.memfd_create("feeder-functions")  # the size of /dev/shm does not limit it
+    with suppress(OSError):
+        return create_memory_file("feeder-functions")  # the size of /dev/shm does not limit it
     with tempfile.TemporaryFile() as file:
         return os.dup(file.fileno())
 

@@ -21,6 +21,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from feeder._core import memory_files
 from feeder._server.descriptors import has_room
 from feeder._wire.limits import MAX_CLIENTS
 from feeder._wire.messages import SharedMemoryOffer
@@ -34,7 +35,6 @@ from feeder._wire.shared_memory import (
 
 log = logging.getLogger("feeder")
 
-_SEAL_FUTURE_WRITE = 0x10  # since Linux 5.1; `fcntl` has no name for it
 _COMMIT_STEP_BYTES = 2**21  # pages are committed in steps of this size
 _ACCEPT_RETRY_SECONDS = 0.1
 
@@ -86,12 +86,12 @@ class SharedMemory(MemoryFile):
     descriptor: int  # read-only, for trainers
 
     def __init__(self, size: int, has_more_writers: bool = False) -> None:
-        if sys.platform != "linux" or not hasattr(os, "memfd_create"):
+        if sys.platform != "linux":
             raise OSError(errno.ENOSYS, "this system has no memfd_create")
         import fcntl
 
         with contextlib.ExitStack() as files:
-            file = os.memfd_create("feeder", os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+            file = memory_files.create_memory_file("feeder")
             files.callback(os.close, file)
             os.ftruncate(file, size)
             super().__init__(file)
@@ -100,9 +100,9 @@ class SharedMemory(MemoryFile):
             os.fchmod(file, 0)  # otherwise it could be opened again through /proc
             if not has_more_writers:
                 with contextlib.suppress(OSError):
-                    fcntl.fcntl(file, fcntl.F_ADD_SEALS, _SEAL_FUTURE_WRITE)
-            seals = fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SEAL
-            fcntl.fcntl(file, fcntl.F_ADD_SEALS, seals)
+                    fcntl.fcntl(file, memory_files.F_ADD_SEALS, memory_files.F_SEAL_FUTURE_WRITE)
+            seals = memory_files.F_SEAL_SHRINK | memory_files.F_SEAL_GROW | memory_files.F_SEAL_SEAL
+            fcntl.fcntl(file, memory_files.F_ADD_SEALS, seals)
             self._files: contextlib.ExitStack = files.pop_all()
 
     def close(self) -> None:

@@ -38,13 +38,14 @@ EXAMPLES = {
     "mel-presets.md": {"toml": 1},
     "multi-node.md": {"sh": 3, "python": 1},
     "operations.md": {"sh": 5, "ini": 1, "text": 3},
-    "prepared-data.md": {"python": 1},
-    "recipes.md": {"toml": 10, "python": 3},
+    "prepared-data.md": {"json": 1, "python": 1},
+    "recipes.md": {"toml": 15, "python": 5},
+    "sequences.md": {"toml": 1, "text": 1},
     "store.md": {"toml": 2, "sh": 2, "python": 1},
     "tokens.md": {"toml": 2, "python": 1, "text": 1},  # in tests/frameworks/test_packing.py
     "transformers.md": {"toml": 2, "python": 3},
     # The pages in docs/trainers. `make trainers` runs them in the trainers' own code too.
-    "checks.md": {"sh": 1},
+    "checks.md": {"sh": 2},
     "f5-tts.md": {"toml": 1, "python": 8},
     "gpt-sovits-s1.md": {"toml": 1, "python": 2},
     "vits.md": {"toml": 2, "python": 5},
@@ -143,6 +144,16 @@ def test_the_page_on_corpora(tmp_path):
     assert (item["id"], item["seconds"]) == ("talk.wav@1.5-4.25", pytest.approx(2.75, abs=1e-3))
 
 
+def test_the_page_on_sequences():
+    write("codes.jsonl", *blocks("prepared-data.md", "json"))
+    write("symbols.json", json.dumps([*"Go n.", "<|speech|>"]))
+    settings = 'corpora.main.path = "codes.jsonl"\n[streams.train]\nsymbols = "symbols.json"\n'
+    batch = first_batch(write("config.toml", settings + blocks("sequences.md", "toml")[0]))
+    codes = [128266 + code for code in (17, 4096 + 903, 5, 4096 + 12, 88, 4096 + 4)]
+    assert batch["input_ids"].tolist() == [[128259, 0, 1, 2, 1, 3, 4, 5, *codes, 128258]]
+    assert batch["labels"].tolist() == [[*[-100] * 8, *codes, 128258]]
+
+
 def test_the_page_on_prepared_data():
     Path("made").mkdir()
     audio, mel = np.zeros(2560, np.float32), np.ones((10, 80), np.float32)
@@ -230,9 +241,10 @@ def test_the_page_on_batches(daemon):
 def test_the_page_on_fields(corpus, tmp_path):
     (tmp_path / "mine.py").write_text(*blocks("fields.md", "python"))
     names = ("changed", "augmented", "own")
+    tables = [each for each in blocks("fields.md", "toml") if "related" not in each]
     streams = (
         block.replace("streams.train", f"streams.{name}")
-        for name, block in zip(names, blocks("fields.md", "toml"), strict=True)
+        for name, block in zip(names, tables, strict=True)
     )
     config = tmp_path / "config.toml"
     config.write_text(f"corpora.main.path = '{corpus}'\n{''.join(streams)}")

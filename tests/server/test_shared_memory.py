@@ -100,6 +100,21 @@ def test_batches_are_leased_and_outlive_their_blocks(small, expected):
     assert status(small.address)["batches_lent"] >= before["batches_lent"] + len(expected)
 
 
+def test_a_python_without_memfd_create_shares_memory_too(config, expected, monkeypatch):
+    """conda's Pythons lack that function and the names of the seals."""
+    patch = """
+import fcntl
+for module in os, fcntl:
+    for name in [name for name in dir(module) if "SEAL" in name or "memfd" in name]:
+        delattr(module, name)
+"""
+    for name in ("F_GET_SEALS", "F_SEAL_SHRINK"):
+        monkeypatch.delattr(f"fcntl.{name}", raising=False)
+    with patched_daemon(config, patch) as served:
+        assert unbroken(served.address, epochs=4, **LARGE) == expected
+        assert status(served.address)["batches_lent"] > 0
+
+
 def test_trainers_on_both_transports_share_one_build(daemon, request):
     def built():
         return sum(stream["batches_built"] for stream in status(daemon.address)["streams"])

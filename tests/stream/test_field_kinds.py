@@ -6,6 +6,7 @@ from collections import Counter
 import pytest
 
 from feeder._features.base import Feature
+from feeder._features.batched_call import BatchedCallSettings
 from feeder._features.kinds.spectrogram import PresetSettings, StftFeature
 from feeder._features.registry import KINDS
 from feeder._features.settings import StoreSettings
@@ -18,9 +19,10 @@ def subclasses(base):
 
 @pytest.mark.parametrize("kind", KINDS.values(), ids=KINDS)
 def test_every_setting_that_changes_values_is_in_the_fingerprint(kind):
-    """A preset only gives defaults to other settings, and storing changes no value."""
+    """A preset only gives defaults, and storing or batching a function changes no value."""
+    neutral = {PresetSettings, StoreSettings, BatchedCallSettings}
     counted = [*kind.fingerprint.always, *kind.fingerprint.when_set]
-    assert Counter(counted) == Counter(set(kind.groups) - {PresetSettings, StoreSettings})
+    assert Counter(counted) == Counter(set(kind.groups) - neutral)
 
 
 def test_every_feature_has_a_store_tag_of_its_own():

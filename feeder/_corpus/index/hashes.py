@@ -97,9 +97,9 @@ def content_hashes(
             # Earlier versions stay, since a run may be on a snapshot whose files are gone.
             old = load_arrays(cache_file) or {"versions": versions[:0], "marks": hashes[:0]}
             known, first = np.unique(np.append(versions, old["versions"]), return_index=True)
-            save_arrays(
-                cache_file, {"versions": known, "marks": np.append(hashes, old["marks"])[first]}
-            )
+            marks = np.append(hashes, old["marks"])[first]
+            del old  # Windows cannot replace a file that is mapped.
+            save_arrays(cache_file, {"versions": known, "marks": marks})
     return hashes
 
 
