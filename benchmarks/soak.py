@@ -82,13 +82,22 @@ def inject(target, kinds, seed, stop):
     return counts
 
 
+def trainers_figures():
+    """Their own MB, their descriptors, and their mappings of daemons' queues.
+
+    The resident size would count a queue once for each of the 64 trainers that maps it.
+    """
+    memory, maps = psutil.Process().memory_info(), Path("/proc/self/maps").read_text()
+    return (memory.rss - memory.shared) / 2**20, psutil.Process().num_fds(), maps.count("/memfd:")
+
+
 def watch(daemon, minutes):
     """Returns [minutes, samples, figures]. A fault raises some figures for as long as it lasts."""
-    trainers, samples = psutil.Process(), []
+    samples = []
     for _ in range(minutes * 60):
         time.sleep(1)
-        figures = [(p.memory_info().rss / 2**20, p.num_fds()) for p in (daemon, trainers)]
-        samples.append([*itertools.chain(*figures), daemon.num_threads()])
+        own = [daemon.memory_info().rss / 2**20, daemon.num_fds(), daemon.num_threads()]
+        samples.append([*own, *trainers_figures()])
     return np.reshape(samples, (minutes, 60, -1))
 
 
@@ -117,7 +126,7 @@ def soak(replicas, proxy, keys, minutes):
     print(f"{counts['right']:,} right and {counts['wrong']} wrong batches")
     print(f"The longest wait for a batch: {max(wait for _, wait in results):.0f} s")
     print(f"{errors.total()} trainers hung or failed", *errors, sep="\n")
-    names = ["Daemon's MB", "Its descriptors", "Trainers' MB", "Theirs", "Daemon's threads"]
+    names = ["Daemon: MB", "Descriptors", "Threads", "Trainers: MB", "Descriptors", "Mappings"]
     rows = [
         [str(minute), *(f"{np.median(each):.0f} ({each.max():.0f})" for each in own.T)]
         for minute, own in enumerate(samples, 1)

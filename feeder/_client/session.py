@@ -13,10 +13,11 @@ from typing import Any, NamedTuple, TypeVar, cast
 
 from feeder._client.arguments import LoaderSource
 from feeder._client.batch import Batch, BatchMetadata
-from feeder._client.connection import Connection, PendingRequest, Response
+from feeder._client.connection import Connection
 from feeder._client.cuda import CudaCopier
 from feeder._client.descriptors import check_descriptors
 from feeder._client.devices import Copier, NonCudaCopier, make_copier, reuse_large_blocks
+from feeder._client.dispatcher import PendingRequest, Response
 from feeder._client.private_daemon import PrivateDaemon
 from feeder._core.errors import FeederError
 from feeder._core.keys import KeyFile

@@ -139,8 +139,8 @@ def test_a_full_daemon_refuses_a_new_client_and_is_waited_for_by_a_running_one(k
 def test_a_trainer_without_descriptors_is_told_so_and_can_go_on(daemon, config):
     script = f"""
 import contextlib, os, resource, feeder
-from feeder._client import connection
-connection._OUTAGE_SECONDS = 0.1
+from feeder._client import dispatcher
+dispatcher._OUTAGE_SECONDS = 0.1
 resource.setrlimit(resource.RLIMIT_NOFILE, (128, 128))
 
 def starved(spare, call):

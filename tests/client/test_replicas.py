@@ -16,7 +16,7 @@ import zmq
 from msgspec.structs import replace
 
 from feeder import DaemonError, MismatchError
-from feeder._client import agreement, connection, content_check, daemon_socket, loader, waiting
+from feeder._client import agreement, content_check, daemon_socket, dispatcher, loader, waiting
 from feeder._client.content_check import ContentCheck, RunContent
 from feeder._wire.content import UNREAD, UNREADABLE, encode_number
 from tests.support.batches import numpy_loader, run, summary, unbroken
@@ -59,7 +59,7 @@ def proxy(address, on_request=lambda header: True, on_reply=lambda header: heade
 
 @pytest.fixture
 def impatient(monkeypatch):
-    monkeypatch.setattr(connection, "_OVERDUE_SECONDS", 0.05)
+    monkeypatch.setattr(dispatcher, "_OVERDUE_SECONDS", 0.05)
     monkeypatch.setattr(daemon_socket, "_PING_SECONDS", 0.05)
     monkeypatch.setattr(waiting, "_FIRST_WARNING_SECONDS", 0.1)
 

@@ -11,8 +11,9 @@ from typing import Literal, NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from feeder._client.connection import Connection, PendingRequest, Response
+from feeder._client.connection import Connection
 from feeder._client.devices import Copier, make_copier, reuse_large_blocks
+from feeder._client.dispatcher import PendingRequest, Response
 from feeder._core.errors import SettingsError
 from feeder._stream.stream import Stream
 from feeder._tools.bench.daemon import BenchmarkDaemon
