@@ -20,9 +20,9 @@ SLOWED = {
     "disk": "os.open = slowed(os.open, when=lambda path, *_: str(path).endswith('.wav'))\n"
     "from feeder._io import batched_source as b; b.read_all = slowed(b.read_all, 0.08)",
     "decoding": "from feeder._dsp.resampling import soxr_hq; "
-    "soxr_hq.resample_with_kernel = slowed(soxr_hq.resample_with_kernel)",
+    "soxr_hq.resample_with_kernel = slowed(soxr_hq.resample_with_kernel, 0.1)",
     "features": "from feeder._dsp.arrays import PackedClips as C; "
-    "C.run_kernel = slowed(C.run_kernel)",
+    "C.run_kernel = slowed(C.run_kernel, 0.05)",
 }
 
 
