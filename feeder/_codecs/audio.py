@@ -26,7 +26,7 @@ from feeder._codecs.containers import Container
 from feeder._core.arrays import Audio
 from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
-from feeder._io.failures import raising_if_passing
+from feeder._io.os_errors import raising_if_passing
 from feeder._io.source import (
     BadDataError,
     ByteSource,

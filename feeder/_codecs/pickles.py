@@ -21,7 +21,7 @@ from feeder._codecs.pickle_opcodes import (
     RestrictedUnpickler,
 )
 from feeder._core.errors import DataError
-from feeder._io.failures import raising_if_passing
+from feeder._io.os_errors import raising_if_passing
 from feeder._io.source import BadDataError, open_file
 
 _NUMERIC = re.compile(r"b1|[iu][1248]|f[248]")

@@ -22,7 +22,7 @@ from feeder._core.arrays import Arrays
 from feeder._core.errors import StorageUnavailableError
 from feeder._io import locks
 from feeder._io.mapping import map_once
-from feeder._io.os_errors import describe, is_out_of_space, is_passing
+from feeder._io.os_errors import describe, is_out_of_space, is_passing, raising_if_passing
 
 _MAGIC = b"feeder\x00\x02"
 _PREAMBLE = struct.Struct("<8sI")  # the magic, and a checksum of all that follows
@@ -103,13 +103,13 @@ def save_arrays(path: Path, arrays: Mapping[str, NDArray[Any]]) -> Arrays:
         with suppress(OSError):
             abandoned.unlink()
     write_pieces(path, [_PREAMBLE.pack(_MAGIC, checksum), table, *pieces])
-    with reading_cache(path), path.open("rb") as file:
+    with raising_if_passing(path), path.open("rb") as file:
         return _map_arrays(path, file)
 
 
 def load_arrays(path: Path) -> Arrays | None:
     """Map the arrays at `path`, or return None if the file is absent or damaged."""
-    with suppress(OSError, ValueError, struct.error), reading_cache(path):
+    with suppress(OSError, ValueError, struct.error), raising_if_passing(path):
         try:
             return _load_arrays(path)
         except OSError as error:
@@ -126,17 +126,6 @@ def _load_arrays(path: Path) -> Arrays | None:
             return None
         record_use(path.parent)
         return _map_arrays(path, file)
-
-
-@contextmanager
-def reading_cache(path: Path) -> Iterator[None]:
-    """Raise a `StorageUnavailableError` for a passing error, so that it is not taken for damage."""
-    try:
-        yield
-    except OSError as error:
-        if is_passing(error):
-            raise StorageUnavailableError(f"Cannot read {path}: {describe(error)}.") from error
-        raise
 
 
 def checksum_of(file: BinaryIO) -> int:

@@ -1,7 +1,6 @@
 """Tells a passing failure of the storage from a lasting fault of one file."""
 
-from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import closing
 
 from feeder._core.errors import DataError, StorageUnavailableError
 from feeder._io.os_errors import describe, is_about_the_file
@@ -21,17 +20,6 @@ def read_error(what: str, error: BadDataError | OSError) -> DataError:
         return DataError(f"Cannot read {what}: {str(error).rstrip('.')}.")
     kind = DataError if is_about_the_file(error) else StorageUnavailableError
     return kind(f"Cannot read {what}: {describe(error)}.")
-
-
-@contextmanager
-def raising_if_passing(what: object) -> Iterator[None]:
-    """Turn a passing `OSError` into a `StorageUnavailableError`, which no scan takes for damage."""
-    try:
-        yield
-    except OSError as error:
-        if is_passing(error):
-            raise read_error(str(what), error) from error
-        raise
 
 
 def check_readable(path: str, offset: int = 0, length: int = -1) -> None:

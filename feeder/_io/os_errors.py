@@ -2,6 +2,10 @@
 
 import errno
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from feeder._core.errors import StorageUnavailableError
 
 _OUT_OF_DESCRIPTORS = errno.EMFILE, errno.ENFILE
 _PASSING = {
@@ -47,3 +51,14 @@ def describe(error: OSError) -> str:
     if error.errno in _OUT_OF_DESCRIPTORS:
         return f"{cause}. Raise the limit with `ulimit -n`, or `LimitNOFILE` under systemd"
     return cause
+
+
+@contextmanager
+def raising_if_passing(what: object) -> Iterator[None]:
+    """Turn a passing `OSError` into a `StorageUnavailableError`, which nothing takes for damage."""
+    try:
+        yield
+    except OSError as error:
+        if is_passing(error):
+            raise StorageUnavailableError(f"Cannot read {what}: {describe(error)}.") from error
+        raise

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import TextIO
 
 from feeder._core.errors import DataError, SettingsError
-from feeder._io.failures import raising_if_passing
+from feeder._io.os_errors import raising_if_passing
 from feeder._io.source import open_file
 
 MAX_LINE_CHARACTERS = 1 << 20

@@ -12,7 +12,7 @@ from typing import Any, cast
 
 from feeder._core.errors import SettingsError
 from feeder._io import listings
-from feeder._io.failures import raising_if_passing
+from feeder._io.os_errors import raising_if_passing
 from feeder._io.remote import SCHEMES, has_listing, is_url
 from feeder._io.source import open_file, stat_file
 

@@ -6,7 +6,7 @@ import numpy as np
 
 from feeder._core.errors import StorageUnavailableError
 from feeder._features.examples import UnreadableClipError
-from feeder._io.failures import raising_if_passing
+from feeder._io.os_errors import raising_if_passing
 from feeder._stream.clips import StreamClipTable
 
 _FILES_TO_LOOK_FOR = 16

@@ -8,7 +8,8 @@ from contextlib import ExitStack, contextmanager, suppress
 import msgspec
 
 from feeder._core.errors import MismatchError
-from feeder._io.cache_files import UnwritableError, locked, reading_cache, write_atomically
+from feeder._io.cache_files import UnwritableError, locked, write_atomically
+from feeder._io.os_errors import raising_if_passing
 from feeder._stream.catalog import StreamCatalog
 from feeder._stream.stream import Stream
 from feeder._wire.address import STORED_KEYS, StreamVersion
@@ -101,7 +102,7 @@ def _saved_rounds(
         with suppress(UnwritableError):  # the rounds of other daemons can still be read
             stack.enter_context(locked(file.parent, "agree on a snapshot", f"{file.name}.lock"))
         try:
-            with reading_cache(file):
+            with raising_if_passing(file):
                 rounds = msgspec.json.decode(file.read_bytes(), type=dict[int, _RefreshRound])
         except (OSError, msgspec.MsgspecError):
             rounds = {}

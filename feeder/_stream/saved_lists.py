@@ -12,13 +12,8 @@ from pathlib import Path
 
 from feeder._core.errors import DataError
 from feeder._core.settings import digest
-from feeder._io.cache_files import (
-    UnwritableError,
-    locked,
-    reading_cache,
-    record_use,
-    write_atomically,
-)
+from feeder._io.cache_files import UnwritableError, locked, record_use, write_atomically
+from feeder._io.os_errors import raising_if_passing
 
 FORMAT_VERSION = 1
 
@@ -124,7 +119,7 @@ def _natural_order(name: str) -> tuple[list[str | int], str]:
 
 
 def _read_bytes(path: Path) -> bytes | None:
-    with contextlib.suppress(FileNotFoundError, NotADirectoryError), reading_cache(path):
+    with contextlib.suppress(FileNotFoundError, NotADirectoryError), raising_if_passing(path):
         return path.read_bytes()
     return None
 
@@ -152,7 +147,7 @@ def _find_predecessor(root: Path, our_digests: list[str]) -> Path | None:
     ranked = []
     for file in root.glob(f"*/{_CORPORA_FILE}"):
         # For a corpus that we do not have, `min` gets no values and raises ValueError.
-        with contextlib.suppress(OSError, ValueError), reading_cache(file):
+        with contextlib.suppress(OSError, ValueError), raising_if_passing(file):
             positions = [
                 min(our_digests.index(value) for value in pair if value in our_digests)
                 for pair in json.loads(file.read_bytes())

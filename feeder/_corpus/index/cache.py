@@ -50,12 +50,12 @@ from feeder._io.cache_files import (
     load_arrays,
     locked,
     mark,
-    reading_cache,
     record_use,
     save_arrays,
     write_atomically,
 )
 from feeder._io.listings import fresh_listings
+from feeder._io.os_errors import raising_if_passing
 
 log = logging.getLogger("feeder")
 
@@ -196,7 +196,7 @@ def _cache_folder(settings: CorpusSettings, cache: Path) -> Path:
 
 
 def _read(path: Path) -> str:
-    with suppress(OSError), reading_cache(path):
+    with suppress(OSError), raising_if_passing(path):
         return path.read_text("latin-1")
     return ""
 
@@ -230,7 +230,7 @@ def _open_digest(cache_folder: Path, settings: CorpusSettings, digest: str) -> C
 
 
 def _revisions(folder: Path) -> list[Path]:
-    with suppress(OSError), reading_cache(folder):  # `glob` would hide a passing error
+    with suppress(OSError), raising_if_passing(folder):  # `glob` would hide a passing error
         return sorted(each for each in folder.iterdir() if each.match(_REVISION))
     return []
 

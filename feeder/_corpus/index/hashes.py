@@ -21,7 +21,7 @@ from feeder._core.parallel import parallel_map
 from feeder._corpus.columns import PathColumn, StringColumn, name_hashes
 from feeder._corpus.index.array_columns import ARRAY_LOCATION_DTYPE, INLINE
 from feeder._io.cache_files import UnwritableError, load_arrays, locked, save_arrays
-from feeder._io.failures import raising_if_passing
+from feeder._io.os_errors import raising_if_passing
 from feeder._io.remote import is_url
 from feeder._io.source import open_source
 from feeder._sampling.rng import splitmix64

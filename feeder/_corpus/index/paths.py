@@ -18,7 +18,7 @@ from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.parsing.folders import clip_key, fold_name
-from feeder._io.failures import raising_if_passing
+from feeder._io.os_errors import raising_if_passing
 from feeder._io.remote import SCHEMES, is_url
 from feeder._io.source import stat_file
 from feeder._io.urls import as_path, is_dir, list_children, normalize

@@ -19,7 +19,7 @@ from feeder._features.kinds.ids import JoinedFeature, check_integers, known_dtyp
 from feeder._features.kinds.sequence import SequenceFeature
 from feeder._features.settings import OutputSettings, PaddingSettings, SourceFieldSettings
 from feeder._features.spec import FieldSpec, FingerprintRule
-from feeder._wire.messages import DtypeName
+from feeder._wire.messages import IGNORE_INDEX, DtypeName
 
 
 class AlignedSettings(Struct, frozen=True, kw_only=True):
@@ -32,7 +32,7 @@ class AlignedSettings(Struct, frozen=True, kw_only=True):
 class LabelSettings(Struct, frozen=True, kw_only=True):
     """The value of the positions that do not count in the loss."""
 
-    pad_value: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = -100
+    pad_value: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = IGNORE_INDEX
 
 
 class AlignedSpec(FeatureSpec):

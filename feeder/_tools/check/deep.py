@@ -22,7 +22,8 @@ from feeder._features.examples import Example, Examples
 from feeder._features.kinds.spectrogram import SpectrogramFeature
 from feeder._features.kinds.waveform import WaveformFeature
 from feeder._features.stored import StoredFeature
-from feeder._io.failures import raising_if_passing, read_error
+from feeder._io.failures import read_error
+from feeder._io.os_errors import raising_if_passing
 from feeder._io.source import BadDataError
 from feeder._stream.catalog import ProgressDisplay
 from feeder._stream.clips import StreamClipTable, StreamCorpus

@@ -10,7 +10,7 @@ from feeder._core.errors import DataError
 from feeder._corpus.entry import SkippedClip
 from feeder._corpus.parsing import cells
 from feeder._corpus.parsing.files import CorpusFiles
-from feeder._io.failures import raising_if_passing
+from feeder._io.os_errors import raising_if_passing
 
 ColumnParsers = Mapping[str, Callable[[str], Any]]
 """Maps each column to a function that parses a cell. Its `ValueError` reads like "is not X"."""
