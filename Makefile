@@ -1,6 +1,6 @@
 # Each target installs what it needs into .venv, at the versions in constraints.txt.
 # `trainers` has a venv of its own: see docs/trainers/checks.md.
-# `test-arm`, `test-windows` and `test-oldest` install into PLATFORMS_DIR: see docs/platforms.md.
+# `test-arm`, `test-windows` and `test-oldest` install into PLATFORMS_DIR: see docs/reference/platforms.md.
 
 PYTHON ?= python3
 BIN := .venv/bin

@@ -1,1 +1,1 @@
-"""Benchmarks of speed and memory, which compare loaders within one run. See docs/performance.md."""
+"""Benchmarks that compare loaders within one run. See docs/reference/performance.md."""

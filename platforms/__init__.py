@@ -1,1 +1,1 @@
-"""Runs one job on other platforms, and compares it with this one. See docs/platforms.md."""
+"""Compares the results of one job across platforms. See docs/reference/platforms.md."""

@@ -1,4 +1,4 @@
-"""The groups of settings that several kinds of field share. docs/fields.md describes them.
+"""The groups of settings that several kinds of field share.
 
 Fingerprints hash each group by itself, so a setting must not move to another group.
 """

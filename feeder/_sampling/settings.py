@@ -15,7 +15,7 @@ Boundaries = Annotated[tuple[Annotated[int, Meta(ge=0, le=2**40)], ...], Meta(ma
 
 
 class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A stream's settings for shuffling, mixing and batching its clips (see docs/settings.md)."""
+    """A stream's settings for shuffling, mixing and batching its clips."""
 
     shuffle: bool = True
     drop_last: bool = False

@@ -1,1 +1,1 @@
-"""The protocol of `docs/protocol.md`: its messages and their encoding. It opens no sockets."""
+"""The messages of docs/design/protocol.md, and their encoding. This package opens no sockets."""

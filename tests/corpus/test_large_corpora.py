@@ -119,7 +119,7 @@ def test_the_docs_example_of_gigaspeech(tmp_path, giga):
     giga[0]["segments"][1]["subsets"].append("{M}")
     write(tmp_path / "GigaSpeech/GigaSpeech.json", giga_json(*giga))
     (tmp_path / "audio").rename(tmp_path / "GigaSpeech/audio")
-    example, _ = section("corpora.md", "Large corpora", "toml")
+    example, _ = section("reference/corpora.md", "Large corpora", "toml")
     assert ids(from_toml(example, tmp_path).latest["train"]) == ["a1"]
 
 
@@ -179,7 +179,7 @@ def test_libriheavy_gives_the_books_text_or_the_recognisers(tmp_path, index_of):
     with pytest.raises(SettingsError, match='"asr", which is no column'):
         index_of(tmp_path, columns=("text=asr",))
 
-    _, example = section("corpora.md", "Large corpora", "toml")
+    _, example = section("reference/corpora.md", "Large corpora", "toml")
     name = "libriheavy/libriheavy_cuts_medium.jsonl.gz"
     write(tmp_path / name, gzip.compress(json_lines(record).encode()))
     example += "[streams.train]\nfields.text = { kind = 'column', column = 'text' }"

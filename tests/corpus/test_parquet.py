@@ -338,7 +338,7 @@ def test_only_training_splits_are_used_unless_others_are_named(tmp_path, index_o
 def test_the_docs_example(tmp_path):
     for n, split in enumerate(["dev.clean", "train.clean.100"]):
         save(tmp_path / f"libritts_r/data/{split}/0000.parquet", table([n]))
-    (example,) = section("corpora.md", "Parquet and Arrow", "toml")
+    (example,) = section("reference/corpora.md", "Parquet and Arrow", "toml")
     for name in ("train", "dev"):
         example += f"[streams.{name}]\nrecipe = 'tts'\ncorpora = ['{name}']\n"
     found = {name: ids(stream) for name, stream in from_toml(example, tmp_path).latest.items()}

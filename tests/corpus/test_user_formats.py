@@ -61,8 +61,8 @@ def read(tmp_path, data, cache):
 def project(tmp_path):
     """Writes the example of the docs, and a corpus for it."""
     folder = tmp_path / "project"
-    write(folder / "audacity.py", *section("corpora.md", "Your own format", "python"))
-    (config,) = section("corpora.md", "Your own format", "toml")
+    write(folder / "audacity.py", *section("reference/corpora.md", "Your own format", "python"))
+    (config,) = section("reference/corpora.md", "Your own format", "toml")
     write(folder / "config.toml", config + "batch_size = 2\n")
     for day in ("mon", "tue"):
         write_clips(folder / "interviews", f"{day}.wav", frames=64_000)

@@ -33,7 +33,9 @@ def test_every_preset_has_a_reference():
 
 
 def test_every_preset_and_setting_is_documented():
-    page = (Path(__file__).parents[2] / "docs" / "mel-presets.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[2] / "docs" / "reference/mel-presets.md").read_text(
+        encoding="utf-8"
+    )
     assert {*PRESETS, *MelSettings.__struct_fields__} <= set(re.findall(r"`([\w-]+)`", page))
 
 

@@ -40,7 +40,7 @@ def test_a_new_loader_resumes_at_the_saved_step(tmp_path, daemon, caplog, count,
 
 @pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
 def test_the_example_in_the_docs_resumes_after_an_interruption(tmp_path, daemon):
-    (example,) = blocks("multi-node.md", "python")
+    (example,) = blocks("guides/several-nodes.md", "python")
     names, seen = {"checkpoint": tmp_path / "run", "epochs": 2}, []
 
     def train_step(batch):

@@ -108,7 +108,10 @@ def test_filler_rows_have_no_part_in_the_evaluation_loss(served):
 def test_the_page_on_token_models(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     make_tokens(tmp_path / "tokens", log_normal_lengths(100, 40, longest=256))
-    (packed, budget), (script,) = blocks("tokens.md", "toml"), blocks("tokens.md", "python")
+    (packed, budget), (script,) = (
+        blocks("guides/token-models.md", "toml"),
+        blocks("guides/token-models.md", "python"),
+    )
     (tmp_path / "config.toml").write_text(packed)
     exec(script, {})
     assert "The last loss is" in capsys.readouterr().out

@@ -19,8 +19,8 @@ from tests.support.processes import PATIENCE, ROOT, Daemon, Process, free_addres
 if sys.version_info < (3, 11):
     pytest.skip("the supported transformers need Python 3.11", allow_module_level=True)
 
-CONFIG, MASK_CONFIG = blocks("transformers.md", "toml")
-SCRIPT, EXTRACTOR, COLLATOR = blocks("transformers.md", "python")
+CONFIG, MASK_CONFIG = blocks("guides/transformers.md", "toml")
+SCRIPT, EXTRACTOR, COLLATOR = blocks("guides/transformers.md", "python")
 LABELS = {"kind": "tokens", "pad_value": -100}
 
 

@@ -44,7 +44,7 @@ def save_tiny_mimi(folder):
 
 def test_the_page_on_making_tokens_shows_the_example_s_own_lines():
     for language, name in (("toml", "config.toml"), ("python", "codec.py"), ("sh", "config.toml")):
-        (block,) = blocks("making-tokens.md", language)
+        (block,) = blocks("guides/making-tokens.md", language)
         source = (ROOT / "docs/examples/token_lm" / name).read_text()
         assert [line for line in block.splitlines() if line not in source] == []
 

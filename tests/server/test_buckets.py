@@ -185,7 +185,9 @@ def test_the_guide(tmp_path, bucket, monkeypatch, capsys):
     for number, shard in enumerate(sorted(make_shards(tmp_path / "corpus", 3).iterdir())):
         bucket.put(f"emilia/EN-B{number:06}.tar", shard.read_bytes())
     monkeypatch.chdir(tmp_path)
-    (config,), (commands,), (trainer,) = (blocks("buckets.md", x) for x in ("toml", "sh", "python"))
+    (config,), (commands,), (trainer,) = (
+        blocks("guides/bucket.md", x) for x in ("toml", "sh", "python")
+    )
     Path("config.toml").write_text(config.replace("s3://my-bucket", bucket.url))
     for command in commands.splitlines():
         result = feeder(*command.split()[1:])

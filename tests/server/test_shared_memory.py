@@ -72,7 +72,7 @@ def connect_to_offer(offer):
 
 @contextmanager
 def raw_shared_memory_client(address):
-    """A client that knows only what docs/protocol.md says, its lease connection, and the memory."""
+    """A client that follows only docs/design/protocol.md, its lease connection, and the memory."""
     with RawClient(address) as client:
         connection, (file,) = connect_to_offer(client.ask("hello", borrow=True)["offer"])
         with connection, os.fdopen(file, "rb") as memory:

@@ -282,6 +282,6 @@ def test_the_example_in_the_docs(tmp_path):
     make_corpus(tmp_path / "speech", 6)
     for name in ("noises", "rooms"):
         write_folder(tmp_path / name, a=np.random.default_rng(0).uniform(-1, 1, 999))
-    (example,) = section("fields.md", "Related clips", "toml")
+    (example,) = section("reference/fields.md", "Related clips", "toml")
     (batch,) = epoch(from_toml(example, tmp_path).stream("train"))
     assert sorted(batch.values["prompt_id"]) == sorted(batch.ids)

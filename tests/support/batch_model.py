@@ -1,4 +1,4 @@
-"""A slow and obvious model of docs/fields.md, and random settings to try it on."""
+"""A slow and obvious model of docs/reference/fields.md, and random settings to try it on."""
 
 import math
 

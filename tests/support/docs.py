@@ -1,11 +1,16 @@
-"""The docs' pages and their blocks of code."""
+"""The docs' pages, their blocks of code, and ways to run those."""
 
+import os
 import re
 import shlex
+import sys
+from pathlib import Path
 
-from tests.support.processes import ROOT
+from tests.support.batches import numpy_loader
+from tests.support.processes import ROOT, Process
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+TTS = '[streams.train]\nrecipe = "tts"\n'
 
 
 def blocks(page, language):
@@ -22,6 +27,25 @@ def section(page, heading, language):
 def commands(block):
     """The words of each line of a shell block."""
     return [shlex.split(line, comments=True) for line in block.splitlines()]
+
+
+def shell(script, **options):
+    """Runs it with this environment's programs, and returns what it printed."""
+    path = os.pathsep.join([str(Path(sys.executable).parent), os.environ["PATH"]])
+    env = os.environ | {"PATH": path, "PYTHONPATH": str(ROOT), "CUDA_VISIBLE_DEVICES": ""}
+    with Process(["bash", "-ec", script], env, **options) as process:
+        assert process.wait() == 0, process.log
+    return process.log
+
+
+def first_batch(config, stream="train"):
+    with numpy_loader(config, stream) as loader:
+        return next(iter(loader))
+
+
+def write(name, text):
+    Path(name).write_text(text, encoding="utf-8")
+    return name
 
 
 def _blocks(text, language):

@@ -1,4 +1,4 @@
-"""A client and a relay that know only what docs/protocol.md says."""
+"""A client and a relay that know only what docs/design/protocol.md says."""
 
 import contextlib
 import json

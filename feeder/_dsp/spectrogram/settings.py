@@ -1,4 +1,4 @@
-"""The settings and presets of spectrograms. docs/mel-presets.md describes each one.
+"""The settings and presets of spectrograms. docs/reference/mel-presets.md describes each one.
 
 Presets and users' files rely on the defaults, so a default never changes.
 """

@@ -1,4 +1,4 @@
-"""Flags served clips that look wrong. docs/checking.md lists the thresholds."""
+"""Flags served clips that look wrong. docs/reference/commands.md lists the thresholds."""
 
 from collections.abc import Iterator
 

@@ -156,7 +156,7 @@ class ClipReport(Struct, omit_defaults=True):
 
 
 class CheckReport(Struct):
-    """The whole report of `feeder check`. docs/checking.md explains each key."""
+    """The whole report of `feeder check`. docs/reference/commands.md explains each key."""
 
     error: str | None
     corpora: dict[str, CorpusReport]

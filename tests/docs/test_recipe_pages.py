@@ -36,7 +36,7 @@ def examples(heading, language):
     """`heading` is one of recipes.md, or the file name of a page in docs/trainers."""
     if heading.endswith(".md"):
         return blocks(f"trainers/{heading}", language)
-    return section("recipes.md", heading, language)
+    return section("reference/recipes.md", heading, language)
 
 
 def configure(heading, number=0):

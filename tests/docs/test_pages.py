@@ -19,17 +19,23 @@ FIELD_BLOCKS = {block for kind in KINDS.values() for block in kind.groups} - {Ba
 PROSODY_BLOCKS = {*KINDS["pitch"].groups, *KINDS["durations"].groups} - {*KINDS["mel"].groups}
 SEQUENCE_BLOCKS = {*KINDS["sequence"].groups, *KINDS["labels"].groups} - {*KINDS["mel"].groups}
 BLOCKS = {
-    "settings.md": [ServerSettings, StreamSettings, SamplerSettings, SplitSettings, SubsetSettings],
-    "fields.md": [
+    "reference/settings.md": [
+        ServerSettings,
+        StreamSettings,
+        SamplerSettings,
+        SplitSettings,
+        SubsetSettings,
+    ],
+    "reference/fields.md": [
         *(BatchSettings, settings.MaskSettings, transforms.CommonTransformSettings),
         *transforms.TRANSFORMS.values(),
         *(FIELD_BLOCKS - PROSODY_BLOCKS - SEQUENCE_BLOCKS - {MelSettings, SpectrumSettings}),
     ],
-    "sequences.md": [*SEQUENCE_BLOCKS, PartSettings],
-    "making-tokens.md": [BatchedCallSettings],
-    "store.md": PROSODY_BLOCKS,
-    "corpora.md": [CorpusSettings],
-    "mel-presets.md": [MelSettings],
+    "reference/sequences.md": [*SEQUENCE_BLOCKS, PartSettings],
+    "guides/making-tokens.md": [BatchedCallSettings],
+    "guides/feature-store.md": PROSODY_BLOCKS,
+    "reference/corpora.md": [CorpusSettings],
+    "reference/mel-presets.md": [MelSettings],
 }
 
 
@@ -62,6 +68,8 @@ def test_examples_of_settings_are_valid(example, tmp_path):
 
 
 def test_every_recipe_has_a_row():
-    rows = re.findall(r"^\| (`.*?) \|", (ROOT / "docs" / "recipes.md").read_text("utf-8"), re.M)
+    rows = re.findall(
+        r"^\| (`.*?) \|", (ROOT / "docs" / "reference/recipes.md").read_text("utf-8"), re.M
+    )
     listed = re.findall(r"`(.*?)`", "".join(rows))
     assert {path.stem for path in RECIPES.glob("*.toml")} - set(listed) == set()
