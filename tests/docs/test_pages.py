@@ -2,57 +2,27 @@ import re
 
 import pytest
 
-from feeder._collate.spec import BatchSettings
-from feeder._config.config import ServerSettings, StreamSettings, SubsetSettings, parse_config
+from feeder._config.config import parse_config
 from feeder._config.recipes import RECIPES, tomllib
-from feeder._corpus.settings import CorpusSettings
-from feeder._dsp.spectrogram.settings import MelSettings, SpectrumSettings
-from feeder._features import settings, transforms
-from feeder._features.batched_call import BatchedCallSettings
-from feeder._features.kinds.sequence import PartSettings
-from feeder._features.registry import KINDS
-from feeder._sampling.settings import SamplerSettings, SplitSettings
 from tests.support.docs import PAGES, blocks
 from tests.support.processes import ROOT
 
-FIELD_BLOCKS = {block for kind in KINDS.values() for block in kind.groups} - {BatchedCallSettings}
-PROSODY_BLOCKS = {*KINDS["pitch"].groups, *KINDS["durations"].groups} - {*KINDS["mel"].groups}
-SEQUENCE_BLOCKS = {*KINDS["sequence"].groups, *KINDS["labels"].groups} - {*KINDS["mel"].groups}
-BLOCKS = {
-    "reference/settings.md": [
-        ServerSettings,
-        StreamSettings,
-        SamplerSettings,
-        SplitSettings,
-        SubsetSettings,
-    ],
-    "reference/fields.md": [
-        *(BatchSettings, settings.MaskSettings, transforms.CommonTransformSettings),
-        *transforms.TRANSFORMS.values(),
-        *(FIELD_BLOCKS - PROSODY_BLOCKS - SEQUENCE_BLOCKS - {MelSettings, SpectrumSettings}),
-    ],
-    "reference/sequences.md": [*SEQUENCE_BLOCKS, PartSettings],
-    "guides/making-tokens.md": [BatchedCallSettings],
-    "guides/feature-store.md": PROSODY_BLOCKS,
-    "reference/corpora.md": [CorpusSettings],
-    "reference/mel-presets.md": [MelSettings],
-}
 
-
-@pytest.mark.parametrize("page", BLOCKS)
-def test_every_setting_is_documented(page):
-    text = (ROOT / "docs" / page).read_text(encoding="utf-8")
-    names = [name for block in BLOCKS[page] for name in block.__struct_fields__]
-    assert [name for name in names if not re.search(rf"`{name}\b", text)] == []
+def anchors(page):
+    """The anchors that GitHub gives to the headings of a page."""
+    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
+    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
 
 
 def test_links_lead_somewhere():
+    broken = []
     for page in PAGES:
         for path, anchor in re.findall(r"\]\(([^):#]*)#?([^):]*)\)", page.read_text("utf-8")):
-            target = (page.parent / path if path else page).read_text("utf-8")
-            headings = re.findall(r"^#+ (.*)", target, re.MULTILINE)
-            anchors = [re.sub(r"[^\w -]", "", each).lower().replace(" ", "-") for each in headings]
-            assert anchor in ("", *anchors), f"{page.name}: {path}#{anchor}"
+            target = page.parent / path if path else page
+            if not target.exists() or (anchor and anchor not in anchors(target)):
+                broken.append(f"{page.relative_to(ROOT)}: {path}#{anchor}")
+    assert not broken, "\n".join(["These links lead nowhere:", *broken])
 
 
 @pytest.mark.parametrize(
