@@ -51,7 +51,7 @@ for command in (
     keygen.keygen,
 ):
     # Without `short_help`, the list of commands would truncate each description.
-    app.command(short_help=command.__doc__)(command)
+    app.command(short_help=(command.__doc__ or "").partition("\n")[0])(command)
 
 
 def _print_version(is_asked: bool) -> None:
@@ -69,7 +69,11 @@ def _before_command(
         bool, typer.Option("--version", callback=_print_version, help="Print the version and exit.")
     ] = False,
 ) -> None:
-    """Keeps GPUs fed while speech models train. Start with `feeder demo` or `feeder init`."""
+    """Feeder builds batches of audio, features and text for training speech models.
+
+    To try Feeder, run `feeder demo`. To start with your own data, run `feeder init CORPUS`. Run
+    `feeder COMMAND --help` to learn more about a command.
+    """
     if context.invoked_subcommand in ("serve", "prepare", "index"):
         ignore_warning_signals()
     if context.invoked_subcommand in ("serve", "prepare", "bench"):
@@ -87,6 +91,7 @@ def main(arguments: list[str] | None = None) -> None:
         sys.exit(1)
     except OSError as error:
         stderr_console.print(
-            f"Error: {error}. Check that the path exists, and its permissions and space."
+            f"Error: {error}. Check that the path exists, that its permissions allow this, and "
+            "that the disk has free space."
         )
         sys.exit(1)

@@ -34,27 +34,47 @@ _HIGH_HOST_LOAD = 0.5
 _NEGLIGIBLE_DISK_MB = 1  # loading libraries and the index alone reads this much
 _STORE_ADVICE = "set `store = true` on the field and run `feeder prepare`"
 _ADVICE = {
-    "planning": "Lengthen short epochs with `repeat`, or make the batches larger.",
-    "disk": "Move the corpus to a faster disk, or raise `workers` past the cores.",
-    "decoding": f"Keep the audio as 16-bit WAV at the stream's rate, or {_STORE_ADVICE}.",
-    "features": f"Add workers and cores; for a costly feature, such as pitch, {_STORE_ADVICE}.",
-    "handover": "Remove `fields` that go unused, or give large ones a smaller `dtype`.",
+    "planning": "Make short epochs longer with `repeat`, or make the batches larger.",
+    "disk": "Move the corpus to a faster disk, or set `workers` higher than the number of cores.",
+    "decoding": f"Convert the audio to 16-bit WAV at the stream's sample rate, or {_STORE_ADVICE}.",
+    "features": f"Add workers and cores. For an expensive feature such as pitch, {_STORE_ADVICE}.",
+    "handover": (
+        "Remove `fields` that the trainer does not use, or give large fields a smaller `dtype`."
+    ),
 }
 
 
 def bench(
     config: ConfigArgument = DEFAULT_CONFIG,
     stream: StreamOption = None,
-    seconds: Annotated[float, Option(help="How long to measure each of up to three trials.")] = 3,
+    seconds: Annotated[
+        float, Option(help="How long each trial runs, in seconds. There are up to three trials.")
+    ] = 3,
     step_seconds: Annotated[
-        float | None, Option(help="A training step's time: says what keeps the GPUs fed.")
+        float | None,
+        Option(
+            help=(
+                "The time of one training step, in seconds. With this option, the command also "
+                "recommends settings that are fast enough for your job."
+            )
+        ),
     ] = None,
     gpus: Annotated[
-        int, Option(min=1, max=MAX_WORLD_SIZE, help="How many ranks take such steps.")
+        int,
+        Option(
+            min=1,
+            max=MAX_WORLD_SIZE,
+            help="The number of GPUs (ranks) in your job. Needs --step-seconds.",
+        ),
     ] = 1,
     as_json: JsonOption = False,
 ) -> None:
-    """Measure what this host delivers of a stream, by stage, and size a job's workers."""
+    """Measure how fast this host builds batches, and recommend settings.
+
+    Use this command to find out whether data loading is fast enough for your GPUs, and which stage
+    takes the most time. It starts its own daemon. Add --step-seconds and --gpus to get values of
+    `workers` and `queue_mb` for your job.
+    """
     from feeder._tools.bench.measure import measure_stream
     from feeder._tools.bench.sizing import size_job
 
@@ -78,7 +98,8 @@ def bench(
 def _check_seconds(flag: str, seconds: float) -> None:
     if not _MIN_SECONDS <= seconds <= _MAX_SECONDS:  # this rejects NaN too
         raise SettingsError(
-            f"{flag} {seconds:g} is not valid. Give seconds, from {_MIN_SECONDS} to {_MAX_SECONDS}."
+            f"{flag} {seconds:g} is not valid. Give a number of seconds from {_MIN_SECONDS} to "
+            f"{_MAX_SECONDS}."
         )
 
 
@@ -96,10 +117,9 @@ def print_result(result: "BenchResult") -> None:
         sizes.append(f"{result.tokens:,} {unit}")
         speeds.append(row(f"{unit.capitalize()}/s", lambda x: f"{x.tokens_per_second:,.0f}"))
     print_line(
-        f"Stream `{result.stream}`: {format_count(result.clips, 'clip')}, "
-        f"{', '.join(sizes)}, "
-        f"{_format_number(result.mb_per_batch)} MB a batch, "
-        f"on {format_count(result.cores, 'core')}"
+        f"Stream `{result.stream}`: {format_count(result.clips, 'clip')}, {', '.join(sizes)}, "
+        f"{_format_number(result.mb_per_batch)} MB per batch, on "
+        f"{format_count(result.cores, 'core')}"
     )
     print_line("")
     rows = [
@@ -109,12 +129,12 @@ def print_result(result: "BenchResult") -> None:
         *speeds,
         row("MB/s", lambda trial: _format_number(trial.mb_per_second)),
         row("Workers busy", lambda trial: f"{trial.worker_load:.0%}"),
-        row("Clips on their first read", lambda trial: f"{trial.first_reads:.0%}"),
+        row("Clips read for the first time", lambda trial: f"{trial.first_reads:.0%}"),
     ]
     if trials[0].disk_mb is not None:
-        rows.append(row("MB from the disk", lambda trial: f"{trial.disk_mb:,.0f}"))
+        rows.append(row("MB read from disk", lambda trial: f"{trial.disk_mb:,.0f}"))
     rows += [
-        [f"{stage.capitalize()}, ms a batch"]
+        [f"{stage.capitalize()}, ms per batch"]
         + [f"{1000 * trial.stage_seconds[stage]:,.2f}" for trial in trials]
         for stage in trials[0].stage_seconds
     ]
@@ -127,21 +147,23 @@ def print_result(result: "BenchResult") -> None:
 def print_sizing(sizing: "JobSizing", result: "BenchResult") -> None:
     print_line("")
     print_line(
-        f"{format_count(sizing.gpus, 'GPU')} at {sizing.step_seconds:g} s a step: "
-        f"{_format_number(sizing.batches_per_second)} batches/s. "
-        f"To build {sizing.headroom:g} times that:"
+        f"For {format_count(sizing.gpus, 'GPU')} at {sizing.step_seconds:g} s per step, the job "
+        f"needs {_format_number(sizing.batches_per_second)} batches/s. These settings build "
+        f"{sizing.headroom:g} times as many:"
     )
     same_host, other_hosts = sizing.same_host, sizing.other_hosts
     print_line(f"  On the trainers' host: {_format_settings(same_host)}")
     hosts = format_count(other_hosts.replicas, "host")
-    print_line(f"  Over the network: {hosts} like this, {_format_settings(other_hosts)}")
+    print_line(f"  Over the network: {hosts} like this one, {_format_settings(other_hosts)}")
     per_host = sizing.gbit_per_second / other_hosts.replicas
-    each = f", {per_host:.2f} from each host" if other_hosts.replicas > 1 else ""
-    print_line(f"  The ranks draw {sizing.gbit_per_second:,.2f} Gbit/s{each}")
+    each = f", {per_host:.2f} Gbit/s from each host" if other_hosts.replicas > 1 else ""
+    print_line(f"  The ranks receive {sizing.gbit_per_second:,.2f} Gbit/s{each}")
     if same_host.is_estimate or other_hosts.is_estimate:
         _print_wrapped(
-            f"An estimate goes beyond the {format_count(result.trials[-1].workers, 'worker')} "
-            "measured. It assumes a free core for each worker, and that disk and network keep up."
+            "Settings marked (estimate) need more than the "
+            f"{format_count(result.trials[-1].workers, 'worker')} that this command measured. "
+            "They assume that each worker has a free core, and that the disk and the network are "
+            "fast enough."
         )
 
 
@@ -165,8 +187,9 @@ def _advice(trials: list["TrialResult"]) -> Iterator[str]:
     yield f"With one worker, {share:.0%} of a batch's time goes to {slowest}. {_ADVICE[slowest]}"
     if any(trial.worker_load < _LOW_WORKER_LOAD for trial in trials):
         yield (
-            f"Where workers are under {_LOW_WORKER_LOAD:.0%} busy, the limit lies elsewhere: "
-            "planning, the handover, `queue_mb`, or a lack of free cores."
+            f"In at least one trial, the workers were less than {_LOW_WORKER_LOAD:.0%} busy, so "
+            "something else limited the speed: planning the epochs, handing batches over to the "
+            "trainer, a small `queue_mb`, or too few free cores."
         )
 
 
@@ -176,29 +199,35 @@ def _caveats(result: "BenchResult") -> Iterator[str]:
     cache_note = "A corpus that does not fit in memory may be slower."
     if result.epochs_read > 1:
         yield (
-            f"The trials went round the corpus {_format_number(result.epochs_read)} times, and "
+            f"The trials read the whole corpus {_format_number(result.epochs_read)} times, and "
             f"files that are read again come from the page cache. {cache_note}"
         )
     elif trials[0].disk_mb is None:
-        yield f"This system does not tell whether files came from the page cache. {cache_note}"
+        yield (
+            "This operating system does not report whether files came from the page cache. "
+            f"{cache_note}"
+        )
     elif all((trial.disk_mb or 0) < _NEGLIGIBLE_DISK_MB for trial in trials):
         yield (
-            "The system counted next to no disk reads: files came from the page cache. "
-            f"{cache_note}"
+            "The operating system counted almost no disk reads, so the files came from the page "
+            f"cache. {cache_note}"
         )
     if result.host_load is not None and result.host_load > _HIGH_HOST_LOAD:
         yield (
-            f"Just before, the host's load was {result.host_load:.0%} of its cores. "
-            "An idle one may be faster."
+            f"Before the trials, the host's load was {result.host_load:.0%} of its cores. An idle "
+            "host may be faster."
         )
     for name, share in result.stored.items():
         if share < 1:
             yield (
-                f"The store held `{name}` for {int(100 * share)}% of the clips, and filled as the "
-                "trials ran. For steady figures, run `feeder prepare` first."
+                f"The feature store held `{name}` for {int(100 * share)}% of the clips, and more "
+                "were added during the trials. For stable results, run `feeder prepare` first."
             )
     if unreadable := max(trial.unreadable_clips for trial in trials):
-        yield f"{format_count(unreadable, 'clip')} could not be read. See `feeder check --deep`."
+        yield (
+            f"{format_count(unreadable, 'clip')} could not be read. Run `feeder check --deep` for "
+            "the causes."
+        )
 
 
 def _format_number(value: float) -> str:

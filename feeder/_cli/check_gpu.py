@@ -15,7 +15,12 @@ _LOW_HIDDEN_SHARE = 0.5
 def check_gpu(
     device: Annotated[str, Option(help="The GPU to check, such as `cuda:1`.")] = "cuda",
 ) -> None:
-    """Verify that batches reach the GPU intact, and measure how much of the copy is hidden."""
+    """Check that batches are copied to the GPU correctly.
+
+    Run this command once on a new kind of GPU host. It copies test batches while the GPU computes,
+    and compares every byte. It also measures how much of the copy overlaps with the computation. It
+    needs no config.
+    """
     from feeder._tools import transfer
 
     gpu, description = transfer.find_gpu(device)
@@ -32,10 +37,10 @@ def _print_report(report: "TransferReport") -> None:
         [
             ["Bytes checked", f"{report.checked_bytes:,}"],
             ["Wrong bytes", f"{report.wrong_bytes:,}"],
-            ["A copy alone, ms", f"{report.copy_seconds * 1000:.2f}"],
-            ["A step alone, ms", f"{report.step_seconds * 1000:.2f}"],
-            ["A step with a batch, ms", f"{report.fed_step_seconds * 1000:.2f}"],
-            ["Hidden share of the copy", f"{report.hidden_share:.0%}"],
+            ["Copy only, ms", f"{report.copy_seconds * 1000:.2f}"],
+            ["Training step only, ms", f"{report.step_seconds * 1000:.2f}"],
+            ["Training step with a copy, ms", f"{report.fed_step_seconds * 1000:.2f}"],
+            ["Copy time hidden by the step", f"{report.hidden_share:.0%}"],
         ]
     )
     print_line("")
@@ -49,7 +54,11 @@ def _print_report(report: "TransferReport") -> None:
     if report.capture_error:
         print_line(
             f"FAILED: a copy broke the capture of a CUDA graph: {report.capture_error}. Capture "
-            'with capture_error_mode="thread_local", or before the first batch.'
+            'the graph with capture_error_mode="thread_local", or capture it before the first '
+            "batch."
         )
     if report.hidden_share < _LOW_HIDDEN_SHARE:
-        print_line("Little of the copy is hidden. If other programs use this GPU, try it alone.")
+        print_line(
+            "Most of the copy did not overlap with the training step. If other programs are using "
+            "this GPU, run the check again without them."
+        )

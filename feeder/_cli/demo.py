@@ -11,12 +11,20 @@ _PACKAGE = Path(__file__).parents[1]
 
 
 def demo() -> None:
-    """Generate a small corpus, start a daemon, and train a small model from it."""
+    """Run a small training example on generated audio.
+
+    Use this command to check that Feeder is installed correctly. It generates a small corpus,
+    starts a daemon (the process that builds batches), and trains a small model. Without PyTorch, it
+    only prints the batches.
+    """
     from feeder._client.private_daemon import PrivateDaemon
 
     # A checkout has the examples at its top level, and a wheel has copies inside the package.
     examples = _PACKAGE / "_examples" if (_PACKAGE / "_examples").is_dir() else _PACKAGE.parent
-    print_line("Starting a daemon on a generated corpus. The first start compiles its kernel.")
+    print_line(
+        "Starting a daemon on a generated corpus. The first start is slower, because Feeder "
+        "compiles its audio code."
+    )
     with closing(PrivateDaemon(str(examples / "config.toml"), examples)) as daemon:
         print_line(f"The daemon listens on {daemon.address}")
         if importlib.util.find_spec("torch"):

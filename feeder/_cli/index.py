@@ -15,10 +15,20 @@ from feeder._cli.terminal import format_count, print_line, progress_bar, stderr_
 def index(
     config: ConfigArgument = DEFAULT_CONFIG,
     ray: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Index the shards on this Ray cluster.")
+        str | None,
+        Option(
+            metavar="ADDRESS",
+            help="Index the shards in parallel on the Ray cluster at this address, or `auto`.",
+        ),
     ] = None,
 ) -> None:
-    """Index the corpora, and store each index where its `index` setting says."""
+    """Build the index of each corpus before training.
+
+    An index lists the clips of a corpus and their lengths. A daemon builds a missing index when it
+    starts, so this command is optional. Use it for a large or remote corpus. If the corpus has an
+    `index` setting, the index is saved there, and other hosts read it instead of scanning the
+    corpus again.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     from feeder._cluster.index import run_on_ray
@@ -32,7 +42,7 @@ def index(
         try:
             found = index_corpus(settings, name, progress_bar, run_shards, verify=True, share=True)
         except KeyboardInterrupt:
-            stderr_console.print("Stopped. The next run goes on with the shards that are left.")
+            stderr_console.print("Stopped. The next run continues with the remaining shards.")
             raise Exit(130) from None
         print_line(
             f"`{name}`: {format_count(len(found), 'clip')}, and {len(found.skipped):,} left out, "

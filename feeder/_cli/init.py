@@ -18,9 +18,18 @@ from feeder._core.errors import SettingsError
 
 
 def init(
-    path: Annotated[str, Argument(help="A corpus: its folder, manifest, pattern or URL.")],
+    path: Annotated[
+        str, Argument(help="The corpus: a folder, a manifest file, a file pattern or a URL.")
+    ],
     segment: Annotated[
-        bool, Option("--segment", help="Cut long recordings at silences, in a manifest to edit.")
+        bool,
+        Option(
+            "--segment",
+            help=(
+                "Split long recordings at silences, and list the segments in segments.jsonl. The "
+                "audio files are not changed."
+            ),
+        ),
     ] = False,
     format: FormatOption = None,
     columns: ColumnsOption = None,
@@ -28,7 +37,12 @@ def init(
     audio_root: AudioRootOption = None,
     split: SplitOption = None,
 ) -> None:
-    """Write config.toml and the symbol and speaker tables for a corpus, in the current folder."""
+    """Write a first config.toml for a corpus.
+
+    Use this command to start with your own data. It reads the corpus and detects its format. Then
+    it writes config.toml, a symbol table and a speaker table into the current folder. It never
+    overwrites a file. Run `feeder check` next.
+    """
     from feeder._tools.corpus_options import corpus_settings, expand_user
     from feeder._tools.init.project import init_project
     from feeder._tools.lengths import corpus_tokens
@@ -54,16 +68,17 @@ def init(
     if index.skipped:
         clips = format_count(len(index.skipped), "more clip")
         print_line(
-            f"Left out: {clips}. `feeder check` on the corpus gives each one's line and cause."
+            f"Left out: {clips}. Run `feeder check` on the corpus to see the line and the cause "
+            "for each clip."
         )
     for note in result.notes:
         print_line(note)
     print_line(f"Wrote {', '.join(file.name for file in result.files)}.")
     print_line("")
     print_line("Next:")
-    print_line("  feeder check                      # what is served, and what is left out")
+    print_line("  feeder check                      # see which clips are used or left out")
     listen = " and listen to" * index.has_audio
-    print_line(f"  feeder show                       # a batch to look at{listen}")
+    print_line(f"  feeder show                       # look at{listen} one batch")
     print_line(
         '  Loader("config.toml", "train")    # in your trainer, after `from feeder import Loader`'
     )

@@ -10,12 +10,20 @@ from feeder._core.keys import DEFAULT_CLIENT, make_keys
 
 
 def keygen(
-    folder: Annotated[Path, Argument(help="The daemon's key folder.")] = Path("keys"),
+    folder: Annotated[
+        Path, Argument(help="The folder for the keys. The daemon reads this folder.")
+    ] = Path("keys"),
     clients: Annotated[
-        list[str] | None, Argument(help=f"Clients to admit; `{DEFAULT_CLIENT}` by default.")
+        list[str] | None,
+        Argument(help=f"The names of the clients to create keys for.  [default: {DEFAULT_CLIENT}]"),
     ] = None,
 ) -> None:
-    """Make the keys that encrypt batches and admit trainers."""
+    """Create the keys for encrypted connections to a daemon.
+
+    Use this command before trainers on other hosts connect to a daemon. The daemon then encrypts
+    all batches, and accepts only the clients that have a key. To add a client later, run the
+    command again with the same folder and a new name.
+    """
     clients = clients or [DEFAULT_CLIENT]
     for path in make_keys(folder, clients):
         print_line(f"Wrote {path}")

@@ -30,25 +30,47 @@ if TYPE_CHECKING:
 def prepare(
     config: ConfigArgument = DEFAULT_CONFIG,
     stream: Annotated[
-        list[str] | None, Option(metavar="NAME", help="Only this stream; may be repeated.")
+        list[str] | None,
+        Option(metavar="NAME", help="Prepare only this stream. You can repeat this option."),
     ] = None,
     verify: Annotated[
-        bool, Option("--verify", help="Read all that is stored, and make damaged entries again.")
+        bool,
+        Option("--verify", help="Read every stored value, and compute the damaged values again."),
     ] = False,
     worst: Annotated[
-        int, Option(min=0, metavar="N", help="List this many served clips that align worst.")
+        int,
+        Option(
+            min=0,
+            metavar="N",
+            help=(
+                "For fields that use an aligner model, list the N clips in use that have the "
+                "highest CTC loss."
+            ),
+        ),
     ] = 3,
     device: Annotated[
         list[str] | None,
         Option(
-            metavar="NAME", help="Run batched functions here, not on all GPUs; may be repeated."
+            metavar="NAME",
+            help=(
+                "Run batched functions (those with `batch_size` or `batch_seconds`) on this "
+                "device, such as cuda:0. The default is all GPUs. You can repeat this option."
+            ),
         ),
     ] = None,
     ray: Annotated[
-        str | None, Option(metavar="ADDRESS", help="Spread the work over this Ray cluster.")
+        str | None,
+        Option(
+            metavar="ADDRESS", help="Run the work on the Ray cluster at this address, or `auto`."
+        ),
     ] = None,
 ) -> None:
-    """Fill the store with the fields that are kept there: durations, and any with `store`."""
+    """Compute expensive fields once, and save them in the feature store.
+
+    Run this command before training if a field has `store = true` or is of kind `durations`. Values
+    that are already stored are not computed again, so you can stop the command and run it again
+    later.
+    """
     signal.signal(signal.SIGTERM, signal.default_int_handler)
 
     from feeder._cluster.index import run_on_ray
@@ -69,11 +91,14 @@ def prepare(
             if device and not job.has_batched_functions:
                 raise SettingsError(
                     "--device is for stored functions with `batch_seconds` or `batch_size`, and "
-                    "these streams have none. Other models choose their own device: remove it."
+                    "these streams have none. Remove --device. Other models choose their own "
+                    "device."
                 )
             job.run(partial(_start_workers, ray, values, device or []), progress_bar)
     except KeyboardInterrupt:
-        stderr_console.print("Stopped. What was made is kept, and the next run goes on from there.")
+        stderr_console.print(
+            "Stopped. The values computed so far are saved, and the next run continues from there."
+        )
         raise Exit(130) from None
     if not job.streams:
         print_line("Nothing to prepare: no field is of kind `durations`, or has `store = true`.")
@@ -112,7 +137,7 @@ def _print_totals(totals: "PrepareProgress") -> None:
         if failures := sorted(each.failures):
             print_line("")
             clips = format_count(len(failures), "clip")
-            print_line(f"`{each.name}` failed for {clips}, to be tried next time:")
+            print_line(f"`{each.name}` failed for {clips}, which the next run will try again:")
             print_examples([f"{id}  {cause}" for id, cause in failures])
 
 
@@ -133,7 +158,7 @@ def _print_losses(job: "PrepareJob", worst: int) -> None:
             _print_clips(
                 f"{format_count(len(ranking.outliers), 'outlier')}, left out:", ranking.outliers
             )
-            _print_clips("The worst of those served:", ranking.worst)
+            _print_clips("The clips in use with the highest loss:", ranking.worst)
 
 
 def _print_clips(heading: str, clips: "list[ClipLoss]") -> None:

@@ -10,9 +10,16 @@ from feeder._core.errors import SettingsError
 
 
 def recipes(
-    name: Annotated[str | None, Argument(help="The recipe to print.")] = None,
+    name: Annotated[
+        str | None, Argument(help="The recipe to print. Without a name, all recipes are listed.")
+    ] = None,
 ) -> None:
-    """List the built-in recipes, or print one."""
+    """List the built-in recipes, or print one.
+
+    A recipe is a ready-made set of batch fields and settings for one kind of model. Use this
+    command to find a recipe, then set `recipe = "NAME"` in a stream of your config. You can also
+    save a printed recipe to a file and edit it.
+    """
     from feeder._config.recipes import built_in_recipes, read_toml
     from feeder._core.settings import suggest
 

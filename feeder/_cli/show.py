@@ -14,30 +14,41 @@ from feeder._core.errors import SettingsError
 def show(
     config: ConfigArgument = DEFAULT_CONFIG,
     stream: StreamOption = None,
-    step: Annotated[int, Option(min=0, help="The step, counted from 0.")] = 0,
-    epoch: Annotated[int, Option(min=0, max=2**32 - 1, help="The epoch, counted from 0.")] = 0,
-    rank: Annotated[int, Option(min=0, help="Whose batch of that step.")] = 0,
+    step: Annotated[int, Option(min=0, help="The step to show, counted from 0.")] = 0,
+    epoch: Annotated[
+        int, Option(min=0, max=2**32 - 1, help="The epoch to show, counted from 0.")
+    ] = 0,
+    rank: Annotated[int, Option(min=0, help="The rank whose batch is shown, counted from 0.")] = 0,
     world_size: WorldSizeOption = 1,
     ids: Annotated[
-        list[str] | None, Option(metavar="ID,ID", help="These clips, in place of a step.")
+        list[str] | None,
+        Option(
+            metavar="ID,ID", help="Show the clips with these ids instead of the batch of a step."
+        ),
     ] = None,
-    output: Annotated[Path, Option(help="The page to write.")] = Path("batch.html"),
+    output: Annotated[Path, Option(help="The HTML file to write.")] = Path("batch.html"),
 ) -> None:
-    """Write an HTML page of one real batch: its features and padding, text, and audio to play."""
+    """Write one batch as an HTML page that you can look at and listen to.
+
+    Use this command to see what the model will receive. The page shows the features, the padding
+    and the text of each clip, and plays its audio. No daemon has to be running.
+    """
     from feeder._tools.show.page import audio_of_shown_rows, render_page
     from feeder._tools.show.preview import preview_ids, preview_step
     from feeder._tools.stream_option import open_stream
 
     if ids and (step or epoch or rank or world_size > 1):
         raise SettingsError(
-            "--ids names the clips itself. Leave it out, or leave out --step, --epoch, --rank "
-            "and --world-size."
+            "--ids cannot be combined with --step, --epoch, --rank or --world-size. Choose the "
+            "batch either by its clips or by its step."
         )
     if rank >= world_size:
         raise SettingsError(f"--rank {rank} needs a --world-size of at least {rank + 1}.")
     # The page replaces an earlier one, but a typing error must not overwrite a config or manifest.
     if output.suffix.lower() not in (".html", ".htm"):
-        raise SettingsError(f"--output {output} is not a page. Give a name that ends in .html.")
+        raise SettingsError(
+            f"--output {output} is not an HTML file. Give a name that ends in .html."
+        )
 
     opened = open_stream(open_config(config), stream, progress_bar)
     if ids:

@@ -28,12 +28,22 @@ _MEGABYTE = 2**20
 
 
 def status(
-    address: Annotated[str, Argument(help="The daemon's address.")] = "tcp://127.0.0.1:5555",
+    address: Annotated[str, Argument(help="The address of the daemon.")] = "tcp://127.0.0.1:5555",
     as_json: JsonOption = False,
-    watch: Annotated[bool, Option("--watch", help="Update every second until Ctrl-C.")] = False,
-    keys: Annotated[Path | None, Option(help="A client's secret file.")] = None,
+    watch: Annotated[
+        bool, Option("--watch", help="Update the output every second until you press Ctrl-C.")
+    ] = False,
+    keys: Annotated[
+        Path | None,
+        Option(help="A NAME.secret file from `feeder keygen`, if the daemon uses keys."),
+    ] = None,
 ) -> None:
-    """Show a daemon's streams, trainers, queue and workers, and what holds trainers up."""
+    """Show what a running daemon is doing, and whether trainers wait for data.
+
+    Use this command when training is slow or seems to hang. It shows the daemon's workers, queue
+    and streams. It also shows the share of time that each trainer waits for data, and the main
+    cause for the trainer that waits most.
+    """
     from feeder._client.connection import Connection
     from feeder._core.endpoints import Endpoint
 
@@ -126,7 +136,9 @@ def _render_daemon(address: str, status: DaemonStatus | str) -> list[RenderableT
     ]
     if trainers:
         longest_waiting = max(status.trainers, key=lambda trainer: trainer.waiting)
-        parts.append(_table("Trainer|Stream|Rank|Epoch|Step|Batches/s|Waits|Heard|By", trainers))
+        parts.append(
+            _table("Trainer|Stream|Rank|Epoch|Step|Batches/s|Waiting|Last seen|Via", trainers)
+        )
         parts.append(Text(escape_controls(f"{longest_waiting.name}: {longest_waiting.verdict}")))
     parts += [Text(escape_controls(f"Waiting for storage. {e}")) for e in status.storage_errors]
     parts += [Text(escape_controls(each)) for each in status.waiting_for]

@@ -20,13 +20,14 @@ if TYPE_CHECKING:
 def store(
     configs: Annotated[
         list[Path] | None,
-        Argument(help="Files of settings that share a store.  [default: config.toml]"),
+        Argument(help="All config files that use this feature store.  [default: config.toml]"),
     ] = None,
     prune: Annotated[
-        bool, Option("--prune", help="Remove all that these configs do not use.")
+        bool, Option("--prune", help="Delete the stored values that these configs do not use.")
     ] = False,
     force: Annotated[
-        bool, Option("--force", help="Prune even if other configs have used this store.")
+        bool,
+        Option("--force", help="With --prune, also delete the values that only other configs use."),
     ] = False,
     prune_cache: Annotated[
         int | None,
@@ -34,19 +35,29 @@ def store(
             "--prune-cache",
             metavar="DAYS",
             min=1,
-            help="Only remove the cache's snapshots and tokens that were not used for this long. "
-            "Checkpoints that name one may no longer resume.",
+            help=(
+                "Delete index snapshots and cached tokens that have not been used for DAYS days "
+                "from the cache folder. The feature store is not changed. A checkpoint that needs "
+                "a deleted snapshot may no longer resume."
+            ),
         ),
     ] = None,
 ) -> None:
-    """Show the store's size by field, and how much of it these configs use."""
+    """Show the disk usage of the feature store, or delete unused values.
+
+    The feature store holds the values that `feeder prepare` computed. Old values stay there after
+    you change a field's settings or remove clips. Use this command to see how much space they take,
+    and add --prune to delete them.
+    """
     from feeder._prepare.job import format_bytes
 
     if force and not prune:
-        raise SettingsError("--force is for --prune. Add that, or leave it out.")
+        raise SettingsError("--force needs --prune. Add --prune, or remove --force.")
     if prune_cache is not None:
         if prune:
-            raise SettingsError("--prune is for the store. Run it apart from --prune-cache.")
+            raise SettingsError(
+                "--prune and --prune-cache cannot be combined. Run the command once for each."
+            )
         from feeder._corpus.index import pruning
 
         for cache in dict.fromkeys(open_config(file).cache for file in configs or [DEFAULT_CONFIG]):
@@ -60,8 +71,8 @@ def store(
     if prune and other_users and not force:
         raise SettingsError(
             f"Nothing was pruned: {feature_store.folder} has also been used by "
-            f"{', '.join(map(str, other_users))}. Name those configs too, or add --force to delete "
-            "what only they use."
+            f"{', '.join(map(str, other_users))}. Name those configs too, or add --force to "
+            "delete the values that only they use."
         )
     if prune:
         print_line(f"Freed {format_bytes(feature_store.prune(used_keys))}")
@@ -83,8 +94,8 @@ def _open_catalogs(files: list[Path]) -> "list[StreamCatalog]":
     for file, config in zip(files, configs, strict=True):
         if config.store.resolve() != configs[0].store.resolve():
             raise SettingsError(
-                f"{files[0]} has its store in {configs[0].store}, and {file} in {config.store}. "
-                "Run the command once for each store."
+                f"{files[0]} has its feature store in {configs[0].store}, and {file} in "
+                f"{config.store}. Run the command once for each feature store."
             )
     with reserving_stdout():
         return [StreamCatalog(config, progress_bar, preparing=True) for config in configs]

@@ -94,16 +94,19 @@ class WaitReport:
     def _cause(self, request: OpenRequest) -> str:
         scheduler, scheduled = self._pool.scheduler, request.scheduled
         if not scheduled:
-            return ", or for ".join(self._plans.running()[:_MAX_ITEMS]) or "a plan"
+            return ", or for ".join(self._plans.running()[:_MAX_ITEMS]) or "the plan of an epoch"
         if scheduled.entry:
-            return f"the build of its batch of the stream `{scheduled.stream}`"
+            return f"its batch of the stream `{scheduled.stream}` to be built"
         if sum(each.is_sending for each in self._requests[request.client]) >= MAX_SENDING:
-            return "that client to take the batches that it was sent"
+            return "that client to receive the batches that were already sent to it"
         if not scheduler.idle_workers:
             streams = scheduler.builds_by_stream().most_common(_MAX_ITEMS)
-            return "a worker. Builds under way: " + ", ".join(f"{n} of `{s}`" for s, n in streams)
-        return "room in the queue. " + (
-            "; ".join(self._holders()) or "It is held by builds that nobody wants any more"
+            return "a free worker. Batches being built: " + ", ".join(
+                f"{n} of `{s}`" for s, n in streams
+            )
+        return "free space in the queue. " + (
+            "; ".join(self._holders())
+            or "The queue is filled by unfinished batches that no client needs any more"
         )
 
     def _holders(self) -> Iterator[str]:

@@ -339,16 +339,25 @@ _ADVICE = {
     "disk": ("the disk", f"Move the corpus to a faster disk, or {_MORE_WORKERS}."),
     "storage": (
         "the corpus's storage",
-        "See `feeder status` for outages. Otherwise set `data_cache_mb` or raise `queue_mb` under "
-        "[server], or run the daemon nearer to the store.",
+        "Check `feeder status` for outages. If there are none, set `data_cache_mb` or raise "
+        "`queue_mb` under [server], or run the daemon closer to the object store.",
     ),
-    "decoding": ("decoding audio", f"Keep it as WAV at the stream's rate, or {_MORE_WORKERS}."),
-    "features": ("computing features", f"To build more at once, {_MORE_WORKERS}."),
-    "queue": ("room in the daemon's queue", "Raise `queue_mb` under [server]."),
-    "planning": ("the plans of new epochs", "Raise `prefetch`, or lengthen epochs with `repeat`."),
-    "network": ("the network", "Raise `prefetch`, or run a daemon nearer to the trainer."),
-    "copy": ("the copy to the device", "Raise `prefetch`, or remove `fields` that go unused."),
-    "outage": ("a daemon that was away", "Give the Loader a second replica's address."),
+    "decoding": (
+        "decoding audio",
+        f"Convert the audio to WAV at the stream's sample rate, or {_MORE_WORKERS}.",
+    ),
+    "features": ("computing features", f"To build more batches in parallel, {_MORE_WORKERS}."),
+    "queue": ("free space in the daemon's queue", "Raise `queue_mb` under [server]."),
+    "planning": (
+        "the planning of new epochs",
+        "Raise `prefetch`, or make the epochs longer with `repeat`.",
+    ),
+    "network": ("the network", "Raise `prefetch`, or run a daemon closer to the trainer."),
+    "copy": (
+        "the copy to the device",
+        "Raise `prefetch`, or remove `fields` that the trainer does not use.",
+    ),
+    "outage": ("a daemon that was unreachable", "Give the Loader the address of a second replica."),
 }
 
 
@@ -356,5 +365,5 @@ def verdict(waiting: float, cause: str | None) -> str:
     """Says in words whether a trainer waits for data. `waiting` is a share of its time."""
     if round(waiting, 3) < _NOTABLE_WAITING:
         return f"The trainer is not held up by data: it waits {waiting:.1%} of its time."
-    what, advice = _ADVICE.get(cause or "", ("the daemon", "See `feeder status`."))
+    what, advice = _ADVICE.get(cause or "", ("the daemon", "Run `feeder status` for details."))
     return f"The trainer waits {waiting:.0%} of its time, mostly on {what}. {advice}"

@@ -38,7 +38,7 @@ def test_the_report_gives_size_counts_failures_and_losses(tmp_path):
     assert re.search(r"^durations +29 +0 +1 +[\d.]+ kB +[\d,.]+$", result.stdout, re.MULTILINE)
     assert re.search(rf"{clip_id(9)} .*a q cannot be heard", result.stdout)
     assert re.search(rf"1 outlier, left out:\n  {clip_id(7)}  [\d.]+  zazz\n", result.stdout)
-    assert len(result.stdout.partition("The worst of those served:\n")[2].splitlines()) == 5
+    assert len(result.stdout.partition("with the highest loss:\n")[2].splitlines()) == 5
 
 
 @posix
@@ -48,7 +48,7 @@ def test_ctrl_c_keeps_all_that_was_made(project):
         run.popen.send_signal(signal.SIGINT)
         run.popen.stdin.close()
         assert run.wait() == 130
-    assert "the next run goes on" in run.log
+    assert "the next run continues" in run.log
     assert "Traceback" not in run.log
     made, stored, _ = project.prepare()["codes"]
     assert (made + stored, stored >= 5) == (12, True)

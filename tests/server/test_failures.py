@@ -52,7 +52,7 @@ def test_a_killed_daemon_is_waited_for(config, start, expected, caplog, transpor
         when_logged("Waiting for a daemon", lambda: start(config, bind=first.address)),
     ):
         assert run_with(loader, {7: first.kill}) == expected
-        assert "a daemon that was away" in loader.stats()["verdict"]
+        assert "a daemon that was unreachable" in loader.stats()["verdict"]
         assert [each["transport"] for each in status(first.address)["trainers"]] == [transport]
     assert "going on" in caplog.text
 

@@ -37,9 +37,13 @@ def verdicts(address, daemon_address=None, stream="train"):
     ("cause", "queue_mb", "words"),
     [
         ("disk", 1024, "mostly on the disk. Move the corpus to a faster disk"),
-        ("decoding", 1024, "mostly on decoding audio. Keep it as WAV"),
-        ("features", 1024, "mostly on computing features. To build more at once, raise `workers`"),
-        ("features", 0.01, "mostly on room in the daemon's queue. Raise `queue_mb`"),
+        ("decoding", 1024, "mostly on decoding audio. Convert the audio to WAV"),
+        (
+            "features",
+            1024,
+            "mostly on computing features. To build more batches in parallel, raise `workers`",
+        ),
+        ("features", 0.01, "mostly on free space in the daemon's queue. Raise `queue_mb`"),
     ],
 )
 def test_a_slow_stage(tmp_path, corpus, cause, queue_mb, words):
@@ -56,7 +60,7 @@ def test_slow_planning(config):
         numpy_loader(served.address, prefetch=1) as loader,
     ):
         run(loader, 4)
-        assert "mostly on the plans of new epochs" in loader.stats()["verdict"]
+        assert "mostly on the planning of new epochs" in loader.stats()["verdict"]
 
 
 def test_a_slow_network(config, start, by_socket):

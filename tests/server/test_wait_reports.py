@@ -36,18 +36,18 @@ def test_builds_workers_the_queue_and_plans_are_named(tmp_path):
         RawClient(daemon.address) as third,
     ):
         first.send("want", epoch=first.epoch(), step=0, rank=0, report=report)
-        await_cause(first, r"of node1 has waited \d+ s for the build of its batch of .* `train`")
+        await_cause(first, r"of node1 has waited \d+ s for its batch of .* `train` to be built")
 
         second.send("want", epoch=second.epoch("dev"), step=0, rank=0)
-        await_cause(second, r"room in the queue. 0.\d MB are held for node1")
-        daemon.expect("room in the queue")
+        await_cause(second, r"free space in the queue. 0.\d MB are held for node1")
+        daemon.expect("free space in the queue")
         second.send("goodbye")
 
         epoch = second.epoch("small")
         second.send("want", epoch=epoch, step=0, rank=0)
-        await_cause(second, "the build of its batch")
+        await_cause(second, "its batch of .* to be built")
         third.send("want", epoch=epoch, step=1, rank=0)
-        await_cause(third, "a worker. Builds under way: 1 of `train`, 1 of `small`")
+        await_cause(third, "a free worker. Batches being built: 1 of `train`, 1 of `small`")
         third.send("goodbye")
 
         third.send("measure", epoch=third.epoch(number=7))

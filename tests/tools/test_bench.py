@@ -112,18 +112,18 @@ def test_the_report_advises_on_the_largest_stage_and_marks_estimates(capsys):
     print_sizing(size_job(HOST, 0.1, 48), HOST)
     text = printed_text(capsys)
     assert "host: workers = 8, queue_mb = 1024 Over" in text
-    assert "2 hosts like this, workers = 6, queue_mb = 576 (estimate)" in text
+    assert "2 hosts like this one, workers = 6, queue_mb = 576 (estimate)" in text
 
 
 @pytest.mark.parametrize(
     ("changes", "trial_changes", "caveat"),
     [
-        ({"epochs_read": 2.5}, {}, "went round the corpus 2.5 times"),
+        ({"epochs_read": 2.5}, {}, "read the whole corpus 2.5 times"),
         ({}, {"disk_mb": 0}, "files came from the page cache"),
-        ({}, {"disk_mb": None}, "does not tell whether"),
+        ({}, {"disk_mb": None}, "does not report whether"),
         ({"stored": {"pitch": 0.999}}, {}, "held `pitch` for 99%"),
         ({"host_load": 0.9}, {}, "load was 90%"),
-        ({}, {"worker_load": 0.4}, "the limit lies elsewhere"),
+        ({}, {"worker_load": 0.4}, "something else limited the speed"),
         ({}, {"unreadable_clips": 2}, "2 clips could not be read"),
     ],
 )

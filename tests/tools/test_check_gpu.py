@@ -96,8 +96,8 @@ def test_the_hidden_share_and_a_failed_capture(check_gpu, on_the_cpu, monkeypatc
     monkeypatch.setattr(transfer, "verify_transfer", lambda *_: report)
     code, printed = check_gpu()
     assert code == 1
-    assert f"Hidden share of the copy {share}\n" in printed
-    assert ("Little of the copy is hidden" in printed) == (share == "0%")
+    assert f"Copy time hidden by the step {share}\n" in printed
+    assert ("Most of the copy did not overlap" in printed) == (share == "0%")
     assert "broke the capture of a CUDA graph: not permitted" in printed
 
 
