@@ -114,8 +114,8 @@ class Trainer(transformers.Trainer):
         if ranks != expected and (purpose, ranks) != ("eval", 1):
             raise SettingsError(
                 f"{name} has world_size={ranks}, but the Trainer has {expected} data-parallel "
-                "ranks. Give the Loader that `world_size` and this process's `rank` among them. "
-                "To run several ranks without GPUs, set use_cpu=True."
+                "ranks. Give the Loader that `world_size` and this process's `rank` among those "
+                "ranks. To run several ranks without GPUs, set use_cpu=True."
             )
 
     def _warn_of_batch_size(self, loader: Loader, purpose: str) -> None:

@@ -90,8 +90,8 @@ class StoreAgreement:
         overrides = str(self._arguments.overrides)
         if (first := self._agree(f"{self._name}/arguments/1", overrides, str)) != overrides:
             log.warning(
-                "Rank %d has (seed, batch_size, budget) = %s, and another rank %s. Give all "
-                "ranks the same, or they will repeat and miss clips, and may hang.",
+                "Rank %d has (seed, batch_size, budget) = %s, but another rank has %s. Give all "
+                "ranks the same values. Otherwise they will repeat and miss clips, and may hang.",
                 *(rank_info.rank, overrides, first),
             )
         parameters = self._agree(f"{self._name}/{overrides}/1", mine, RunParameters)
@@ -128,9 +128,9 @@ class StoreAgreement:
             check(first)
         except MismatchError:
             log.warning(
-                "Another process reads the stream `%s` from data or settings that this one's "
-                "daemon cannot serve. If the two should read the same data, give their daemons "
-                "the same settings and one `cache` folder.",
+                "Another process reads the stream `%s` from data or settings that this process's "
+                "daemon cannot serve. If both processes should read the same data, give their "
+                "daemons the same settings and the same `cache` folder.",
                 mine.stream,
             )
             return mine
@@ -151,7 +151,7 @@ class StoreAgreement:
             partial(store.compare_set, f"feeder/{restart}/{key}", "", encoded),
             self._arguments.timeout or math.inf,
             "the store of torch.distributed, through which the ranks agree on their data. Rank 0 "
-            "or the launcher runs it: check that their host is up and not frozen.",
+            "or the launcher runs that store. Check that its host is running and not frozen.",
         )
         return msgspec.json.decode(winner, type=type)
 

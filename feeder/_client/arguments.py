@@ -59,13 +59,14 @@ class LoaderArguments(Struct, frozen=True):
         """Refuse a budget in seconds for a stream that counts a field's length, and the reverse."""
         if self.batch_seconds and budget_field:
             raise SettingsError(
-                f"The stream `{self.stream}` counts the length of `{budget_field}`, not seconds. "
-                "Give the Loader `batch_tokens` in place of `batch_seconds`."
+                f"The stream `{self.stream}` measures its batches by the length of "
+                f"`{budget_field}`, not in seconds. Give the Loader `batch_tokens` in place of "
+                "`batch_seconds`."
             )
         if self.batch_tokens and not budget_field:
             raise SettingsError(
                 f"`batch_tokens` counts the length of a field, and the stream `{self.stream}` "
-                'names none. Add budget_field = "NAME" to its settings.'
+                'does not say which field. Add budget_field = "NAME" to its settings.'
             )
 
 
@@ -90,8 +91,8 @@ def parse_source(source: SourceArgument) -> LoaderSource:
             )
         except (TypeError, ValueError) as error:
             raise SettingsError(
-                f"The Loader's settings must be what TOML can hold: {error}. "
-                'Name a function as "module:name".'
+                f"The Loader's settings must be values that a TOML file can hold: {error}. Name a "
+                'function as "module:name".'
             ) from None
     if isinstance(source, str) and "://" in source:
         source = [source]
@@ -110,7 +111,10 @@ def parse_source(source: SourceArgument) -> LoaderSource:
     for address in source:
         endpoint = Endpoint.parse(str(address))
         if not endpoint.path and (not endpoint.port or endpoint.host == "*"):
-            raise SettingsError(f"{address} is for listening on. Give the daemon's host and port.")
+            raise SettingsError(
+                f"{address} is an address for listening on, and a Loader cannot connect to it. "
+                "Give the daemon's real host and port."
+            )
     return LoaderSource(addresses=list(dict.fromkeys(source)))
 
 
@@ -121,7 +125,7 @@ def _to_json_value(value: object) -> object:
         return os.fspath(value)
     if isinstance(value, Sequence):
         return list(value)
-    raise TypeError(f"{value!r} is not")
+    raise TypeError(f"{value!r} is not such a value")
 
 
 class _InferInput(Struct):

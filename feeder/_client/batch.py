@@ -97,7 +97,7 @@ class Batch(OrderedDict[str, Any]):
             super().__setitem__(name, value)
 
     def __missing__(self, name: str) -> Any:
-        raise KeyError(f"The batch has no {name!r}, only {', '.join(map(str, self))}")
+        raise KeyError(f"The batch has no {name!r}. Its fields are: {', '.join(map(str, self))}")
 
     def __eq__(self, other: object) -> bool:
         """Compare as a plain dict does, which ignores the order of the fields."""

@@ -133,7 +133,7 @@ class Connection:
         if threading.current_thread() is not self._thread:
             self._thread.join(_CLOSE_SECONDS)
             if self._thread.is_alive():  # it may hang in a name look-up, or in a copy to the GPU
-                log.warning("The Loader's receiving thread does not stop, so it is left running")
+                log.warning("The Loader's receiving thread did not stop, so it is left running")
 
     def _post(self, message: PendingRequest | int | None) -> None:
         """Give the receiving thread a request to send, the id of one to cancel, or None to stop."""
@@ -168,12 +168,16 @@ class Connection:
         if self._dispatcher.has_ready_daemon:
             return DaemonError(
                 f"No batch came within {self._timeout:g} s from {tried}. A worker may be stuck on "
-                f"its disk: see `feeder status`, or raise `timeout`.{known_causes(pending)}"
+                "its disk. Run `feeder status` to find out, or raise "
+                f"`timeout`.{known_causes(pending)}"
             )
         check_descriptors(1)
         remedy = "Start one with `feeder serve CONFIG`, or check the address."
         if self._dispatcher.has_starting_daemon:
-            remedy = "See its log, and allow it more time."
+            remedy = (
+                "The daemon is still starting. See its log, or raise `timeout` to allow it more "
+                "time."
+            )
         return DaemonError(
             f"No daemon answered within {self._timeout:g} s. Tried {tried}. {remedy}"
         )
@@ -190,7 +194,7 @@ class Connection:
                     readable = self._poll(poll_items, min(dispatcher_due, on_wake_due))
                     self._dispatcher.receive(readable)
                     on_wake_due = self.on_wake()
-                self._failure = DaemonError("The Loader is closed. Make a new one.")
+                self._failure = DaemonError("The Loader is closed. Create a new Loader.")
             except FeederError as error:
                 self._failure = error
             except Exception as error:

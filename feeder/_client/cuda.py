@@ -44,7 +44,11 @@ class CudaCopier:
             if not self._is_out_of_memory(error):
                 raise
         # The trainer may be at the peak of a step, and will have freed that memory when it asks.
-        log.debug("No memory to prefetch a batch to %s; it is copied when asked for", self._device)
+        log.debug(
+            "There is not enough memory to prefetch a batch to %s, so it is copied when the "
+            "trainer asks for it",
+            self._device,
+        )
         kept = [array if array.flags.writeable else array.copy() for array in arrays]
         return lambda: self._start(kept)()
 

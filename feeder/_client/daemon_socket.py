@@ -81,7 +81,7 @@ class DaemonSocket:
         status = self._status
         checks = list(self.content_checks.values())  # another thread may be adding one
         if self.is_ready and not all(check.is_passed or check.difference for check in checks):
-            status = "it is reading some clips, to be compared with the other replicas"
+            status = "it is reading some clips to compare its data with the other replicas"
         return f"{self.address} ({self.rejection or status})"
 
     def poll_items(self) -> list[PollItem]:
@@ -179,7 +179,7 @@ class DaemonSocket:
         if self._reconnect_at is not None:
             return not is_due
         if is_due and self._pinged_at is not None:
-            self._status = "it has gone silent" if self.is_ready else _STARTING
+            self._status = "it has stopped answering" if self.is_ready else _STARTING
             self._ping_timeout *= 2 if self.is_ready else 1
             return False
         if is_due or (self._is_connected and not self._hello_sent):
@@ -243,7 +243,9 @@ class DaemonSocket:
         try:
             socket.connect(self.address)
         except zmq.ZMQError as error:
-            self.rejection = DaemonError(f"Cannot connect to {self.address}: {error}. Correct it.")
+            self.rejection = DaemonError(
+                f"Cannot connect to {self.address}: {error}. Correct the address."
+            )
 
     def _reject(self, error: FeederError) -> None:
         self.rejection, self.is_ready = error, False
@@ -284,19 +286,30 @@ class DaemonSocket:
         if event == zmq.EVENT_HANDSHAKE_FAILED_AUTH:
             if value != _KEY_NOT_LISTED:
                 return None
-            return "does not list this client's key. Put its NAME.public in the daemon's folder."
+            return (
+                "does not list this client's key. Copy the client's NAME.public file into the "
+                "daemon's key folder."
+            )
         is_cut = event == zmq.EVENT_HANDSHAKE_FAILED_NO_DETAIL
         if is_cut and value in _TIMED_OUT and self._was_ready:
             return None  # it is frozen, and a probe would delay the other daemons
         mechanism = probe_mechanism(self.address)
         if mechanism == "CURVE" and not self._keys:
-            return "admits only clients with keys. Pass `keys`: a file from `feeder keygen`."
+            return (
+                "admits only clients with keys. Pass `keys`, the path of a NAME.secret file from "
+                "`feeder keygen`."
+            )
         if mechanism == "NULL" and self._keys:
-            return "uses no keys. Remove `keys`, or give the daemon some."
+            return (
+                "uses no keys. Remove `keys`, or set `keys` under [server] in the daemon's config."
+            )
         if mechanism and self._keys and hangs_up_on_keys(self._context, self.address, self._keys):
             self._hang_ups += 1
         else:
             self._hang_ups = 0
         if self._hang_ups >= _MAX_HANG_UPS:
-            return "hangs up on keys from another daemon's key folder. Take a file from its own."
+            return (
+                "closes the connection, because the key is from another daemon's key folder. Use a "
+                "NAME.secret file from this daemon's key folder."
+            )
         return None

@@ -27,7 +27,10 @@ def choose_device(device: Any, output: str) -> Any:
     """Check the Loader's `device` argument. Return a torch device, or None for NumPy output."""
     if output == "numpy":
         if device is not None and str(device) not in ("cpu", "auto"):
-            raise SettingsError(f'output="numpy" cannot go to {device}. Remove one of the two.')
+            raise SettingsError(
+                f'output="numpy" cannot be used with the device {device}. Remove `output` or '
+                "`device`."
+            )
         return None
     try:
         import torch
@@ -52,7 +55,8 @@ def choose_device(device: Any, output: str) -> Any:
     if chosen.type in available and not available[chosen.type]():
         raise SettingsError(
             f'device="{chosen}" needs {chosen.type.upper()}, which PyTorch {torch.__version__} '
-            'does not find here. Use device="auto", or install a build and a driver that have it.'
+            'does not find here. Use device="auto", or install a PyTorch build and a driver that '
+            "support it."
         )
     if chosen.type == "cuda" and (chosen.index or 0) >= (count := torch.cuda.device_count()):
         raise SettingsError(f'There is no device "{chosen}". Choose an index below {count}.')

@@ -225,7 +225,7 @@ class Dispatcher:
             has_received, now = True, time.monotonic()
         if not has_received and not daemon.keep_alive(now, bool(self._pending)):
             if daemon.is_ready and self._pending:
-                log.warning("Lost the daemon at %s; asking again", daemon.describe())
+                log.warning("Lost the daemon at %s; sending its requests again", daemon.describe())
             self._unassign_all(daemon)
             daemon.reconnect()
 
@@ -350,9 +350,10 @@ class Dispatcher:
                     if daemon.address not in agreeing:
                         return MismatchError(
                             f"The daemons at {agreeing[0]} and {daemon.address} have the same "
-                            f"clip names and lengths in the stream `{version.stream}`, but other "
-                            f"audio or arrays: {check.difference}. Give them the same files, or "
-                            "give a new Loader only the addresses that have the right ones."
+                            f"clip names and lengths in the stream `{version.stream}`, but "
+                            f"different audio or arrays: {check.difference}. Give them the same "
+                            "files, or give a new Loader only the addresses of the daemons that "
+                            "have the right files."
                         )
         return None
 
@@ -452,7 +453,7 @@ class Dispatcher:
         since = min(unassigned, default=None)
         if since is None:
             if self._outage_is_logged and self.has_ready_daemon:
-                log.warning("A daemon answers; going on")
+                log.warning("A daemon answers again, so loading continues")
             self._outage_is_logged = False
         elif not self._outage_is_logged:
             if time.monotonic() < since + _OUTAGE_SECONDS:
@@ -477,9 +478,9 @@ def version_of(request: wire.Request) -> StreamVersion | None:
 
 def _changed_data_error(daemon: DaemonSocket, check: ContentCheck) -> MismatchError:
     return MismatchError(
-        f"The daemon at {daemon.address} now has other audio or arrays than this run has had, "
-        f"under the same names and lengths: {check.difference}. Serve the run's own files, or make "
-        "a new Loader to accept these."
+        f"The daemon at {daemon.address} now has different audio or arrays than earlier in this "
+        f"run, with the same clip names and lengths: {check.difference}. Restore the original "
+        "files, or create a new Loader to accept the new files."
     )
 
 

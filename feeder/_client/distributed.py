@@ -59,12 +59,13 @@ def find_rank(rank: int | None, world_size: int | None) -> RankInfo:
         rank = 0 if world_size == 1 else found[0]
     if rank is None:
         raise SettingsError(
-            f"There are {world_size} ranks, but nothing says which one this is. Use the Loader "
-            "after torch.distributed.init_process_group, set RANK, or pass `rank`."
+            f"There are {world_size} ranks, but the rank of this process is unknown. Use the "
+            "Loader after torch.distributed.init_process_group, set RANK, or pass `rank`."
         )
     if not 0 <= rank < world_size:
         raise SettingsError(
-            f"rank={rank} is outside world_size={world_size}. Ranks count from 0; pass both."
+            f"rank={rank} is outside world_size={world_size}. Ranks count from 0. Pass both "
+            "`rank` and `world_size`."
         )
     return RankInfo(rank, world_size)
 

@@ -215,10 +215,15 @@ class Loader:
         except MismatchError as error:
             if self._arguments.on_mismatch == "raise":
                 raise MismatchError(
-                    f"The saved state does not fit. {error} To go on from the start of its epoch "
-                    'with things as they are, give the Loader on_mismatch="restart_epoch".'
+                    f"The saved state does not match the current data or settings. {error} To "
+                    "restart the saved epoch with the current data and settings, give the Loader "
+                    'on_mismatch="restart_epoch".'
                 ) from None
-            log.warning("Epoch %d starts again, as its state does not fit. %s", saved.epoch, error)
+            log.warning(
+                "Epoch %d starts again, because the saved state does not match. %s",
+                saved.epoch,
+                error,
+            )
             self._get_tracker().restore(self._position().start_of(saved.epoch))
 
     def refresh(self) -> None:
@@ -240,7 +245,10 @@ class Loader:
         """Return one batch of the clips with these ids, in that order."""
         names = [ids] if isinstance(ids, str) else list(ids)
         if not names or not all(isinstance(name, str) for name in names):
-            raise DataError(f"fetch({names!r}) is not valid. Give strings, as in `batch.ids`.")
+            raise DataError(
+                f"fetch({names!r}) is not valid. Give clip ids as strings, like those in "
+                "`batch.ids`."
+            )
         request = wire.FetchRequest(self._position().stream_version, list(map(str, names)))
         return self._request_batch(request)
 
@@ -309,7 +317,7 @@ class Loader:
         launcher has set its variables by then.
         """
         if self._is_closed:
-            raise DaemonError("The Loader is closed. Make a new one.")
+            raise DaemonError("The Loader is closed. Create a new Loader.")
         session = self._session
         if not (session and session.is_usable) or (not mid_loop and session.has_wrong_host_share):
             self._close_session()
@@ -349,7 +357,9 @@ class Loader:
         reply = self._open_stream(current)
         parameters = self._parameters or self._parameters_from(reply)
         if parameters.seed != saved.seed:
-            raise MismatchError(f"Its seed is {saved.seed}, and the Loader's is {parameters.seed}.")
+            raise MismatchError(
+                f"The saved seed is {saved.seed}, and the Loader's is {parameters.seed}."
+            )
         position = replace(saved, stream_version=current, next_stream_version=upcoming)
         self._tracker = self._tracker or PositionTracker(position)
         self._tracker.restore(position)
@@ -459,8 +469,13 @@ def _check_tables_only_grew(old_info: dict[str, Any], new_info: dict[str, Any]) 
         old, new = old_info[table], new_info[table]
         if new[: len(old)] != old:
             raise MismatchError(
-                f"The refreshed table of {table} renumbers those that the run has, so the run "
-                "keeps its data. Restore the table, and add new entries only at its end."
+                f"The refreshed table of {table} changes ids that this run already uses, so the "
+                "run keeps its previous data. Restore the table, and add new entries only at its "
+                "end."
             )
         if added := len(new) - len(old):
-            log.warning("The corpus has %d new %s; the model needs room for them", added, table)
+            log.warning(
+                "The corpus has %d new %s; check that the model's embedding table is large enough",
+                added,
+                table,
+            )

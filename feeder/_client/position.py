@@ -186,7 +186,7 @@ class PositionTracker:
         if lost and (lost.epoch or lost.step):
             is_backwards = (new.epoch, new.step) <= (lost.epoch, lost.step)
             log.warning(
-                "%s discards the restored position, epoch %d, step %d. The Loader goes on from "
+                "%s discards the restored position, epoch %d, step %d. The Loader continues from "
                 "epoch %d, step %d, so it %s. %s",
                 *(call, lost.epoch, lost.step, new.epoch, new.step),
                 "may repeat data" if is_backwards else "skips the data in between",

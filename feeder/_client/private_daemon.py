@@ -33,7 +33,7 @@ _HAS_SOCKETS_WITHOUT_FILES = sys.platform == "linux"
 _QUIET_SECONDS = 30
 _STARTING = (
     "Waiting for the Loader's private daemon (process %d) to load its settings, your modules and "
-    "the corpora. It logs any file or lock that holds it up."
+    "the corpora. It logs any file or lock that it is waiting for."
 )
 
 log = logging.getLogger("feeder")
@@ -126,8 +126,9 @@ class PrivateDaemon:
 
     def _exit_error(self, status: int) -> DaemonError:
         return DaemonError(
-            f"The Loader's private daemon ended with status {status}. Its messages are above; "
-            "if the system killed it (-9), lower `queue_mb` under [server]."
+            f"The Loader's private daemon ended with status {status}. Its messages are above. "
+            "Status -9 usually means that memory ran out; in that case, lower `queue_mb` under "
+            "[server]."
         )
 
 

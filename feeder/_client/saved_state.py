@@ -37,8 +37,8 @@ def decode_state(state: Mapping[str, Any]) -> LoaderPosition:
     version = state.get("version") if isinstance(state, Mapping) else None
     if version not in (1, 2):
         raise MismatchError(
-            f"This is not a Loader's state of version 1 or 2 (its version is {version!r}). "
-            "Pass what `state_dict()` gave, or upgrade Feeder."
+            f"This is not a Loader's state of version 1 or 2 (its version is {version!r}). Pass "
+            "the dict that `state_dict()` returned, or upgrade Feeder."
         )
     try:
         return msgspec.convert(
@@ -46,7 +46,7 @@ def decode_state(state: Mapping[str, Any]) -> LoaderPosition:
         )
     except (msgspec.ValidationError, ValueError) as error:
         raise MismatchError(
-            f"The Loader's state is damaged: {error}. Pass what `state_dict()` gave."
+            f"The Loader's state is damaged: {error}. Pass the dict that `state_dict()` returned."
         ) from None
 
 

@@ -44,7 +44,7 @@ class SharedMemoryClient:
             connection.setblocking(False)
             connection.connect(socket_address(offer.socket))
             if not peer_is_own_user(connection):
-                raise PermissionError("the daemon is another user's")
+                raise PermissionError("the daemon belongs to another user")
             connection.send(offer.token, socket.MSG_NOSIGNAL)
         except OSError as error:
             self._fall_back_to_socket(error)
@@ -97,24 +97,24 @@ class SharedMemoryClient:
         self._lease_connection = self._memory = None
 
     def _fall_back_to_socket(self, error: Exception) -> None:
-        log.debug("Batches come by the socket, not through shared memory: %s", error)
+        log.debug("Batches are received through the socket, not through shared memory: %s", error)
         self.close()
 
 
 def _receive_and_map(connection: socket.socket) -> memoryview:
     if sys.platform != "linux":
-        raise OSError("only Linux shares memory")
+        raise OSError("shared memory is supported only on Linux")
     import fcntl
 
     # `socket.recv_fds` would be simpler, but it ignores its flags.
     _, ancillary, _, _ = connection.recvmsg(1, socket.CMSG_LEN(4), socket.MSG_CMSG_CLOEXEC)
     if not ancillary or len(ancillary[0][2]) != 4:
-        raise PermissionError("the daemon gave no memory")
+        raise PermissionError("the daemon sent no shared memory")
     descriptor = int.from_bytes(ancillary[0][2], sys.byteorder)
     try:
         # Reading past the end of a file that has shrunk would raise SIGBUS.
         if not fcntl.fcntl(descriptor, F_GET_SEALS) & F_SEAL_SHRINK:
-            raise PermissionError("the daemon's memory may shrink")
+            raise PermissionError("the daemon's memory is not protected against shrinking")
         return memoryview(mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ))
     finally:
         os.close(descriptor)

@@ -16,7 +16,9 @@ def connected(cluster: str) -> Iterator[Any]:
     try:
         import ray
     except ImportError:
-        raise SettingsError("--ray needs Ray. Install Feeder with its `ray` extra.") from None
+        raise SettingsError(
+            '--ray needs Ray. Install Feeder with its `ray` extra: pip install "speech-feeder[ray]"'
+        ) from None
     if ray.is_initialized():
         yield ray
         return

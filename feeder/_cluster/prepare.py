@@ -21,7 +21,9 @@ log = logging.getLogger("feeder")
 # Small actors fit beside a cluster's other jobs, and their threads wait less for the GIL.
 _DEFAULT_THREADS = 4
 _WAITING_NOTICE_SECONDS = 60
-_ADVICE = "Every node needs the corpora, the config's folder and the store at the same paths."
+_ADVICE = (
+    "Every node needs the corpora, the config's folder and the feature store at the same paths."
+)
 
 
 class RayWorkers:
@@ -95,7 +97,8 @@ class RayWorkers:
                 idle.extend([actor] * threads)
             else:
                 raise SettingsError(
-                    f"A Ray node sees other files, functions or models than this host. {_ADVICE}"
+                    "A Ray node sees different files, functions or models than this host. "
+                    f"{_ADVICE}"
                 )
 
     def close(self) -> None:
@@ -107,12 +110,15 @@ class RayWorkers:
     def _next_result(self, calls: list[Any]) -> Any:
         if not calls:
             raise FeederError(
-                "All the Ray workers have died, perhaps for want of memory. What they made is "
-                "kept: see Ray's logs, and run the command again."
+                "All the Ray workers have died, perhaps because memory ran out. The values that "
+                "they computed are saved. See Ray's logs, and run the command again."
             )
         while not (done := self._ray.wait(calls, timeout=_WAITING_NOTICE_SECONDS)[0]):
             if not self._started_actors:
-                log.info("Waiting for Ray to start a worker. Do other jobs hold its CPUs or GPUs?")
+                log.info(
+                    "Waiting for Ray to start a worker. Check whether other jobs are using the "
+                    "cluster's CPUs or GPUs."
+                )
         return done[0]
 
     def _get(self, call: Any) -> Any:
@@ -145,7 +151,9 @@ class PrepareActor:
         `marker` is a folder that the command made in the store, to test that the node shares it.
         """
         if not marker.exists():
-            raise SettingsError(f"A Ray node does not share the store, {marker.parent}. {_ADVICE}")
+            raise SettingsError(
+                f"A Ray node does not share the feature store, {marker.parent}. {_ADVICE}"
+            )
         config = parse_config(values, folder, "The config on a Ray node")
         catalog = StreamCatalog(config, lenient=True, preparing=True, already_scanned=True)
         streams = [catalog.stream(name) for name in names]
@@ -176,5 +184,5 @@ def actor_resources(
             (min(wanted, (cpus + number) // count), int(on_gpus)) for number in range(count)
         ]
     if not resources:
-        raise SettingsError("The Ray cluster has no CPUs to give. Add a node, and try again.")
+        raise SettingsError("The Ray cluster has no CPUs available. Add a node, and try again.")
     return resources

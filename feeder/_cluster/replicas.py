@@ -72,7 +72,10 @@ class _ReplicaSupervisor:
             replicas = list(self._addresses.values())
             self._router.reply(client, wire.HelloReply(id=request.id, replicas=replicas))
         elif not isinstance(request, wire.CancelRequest | wire.GoodbyeRequest):
-            error = DaemonError("This address only lists replicas. Send it `hello`, and ask those.")
+            error = DaemonError(
+                "This address only lists replicas. Send it `hello`, and send other requests to "
+                "the replicas that it lists."
+            )
             self._router.reply(client, error_reply(request.id, error))
 
     async def _keep_running(self, number: int) -> None:
@@ -109,8 +112,9 @@ class _ReplicaSupervisor:
         cores = [int(node.get("CPU", 0)) for node in node_resources(self._ray)]
         if len(cores) > 1 and not self._is_public:
             raise SettingsError(
-                f"The Ray cluster has {len(cores)} nodes, and {self._router.address} reaches only "
-                "this one. Bind to an address that trainers can reach, with `keys` or --insecure."
+                f"The Ray cluster has {len(cores)} nodes, but {self._router.address} can be "
+                "reached only from this node. Bind to an address that trainers can reach, with "
+                "`keys` or --insecure."
             )
 
         def fits(workers: int) -> bool:

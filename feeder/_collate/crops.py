@@ -43,9 +43,9 @@ class Cropper:
     ) -> None:
         if not fields:
             raise SettingsError(
-                f"{place}: a crop needs a field that runs along the audio, and the stream has "
-                "none. Add one, give an array its `sample_rate` and `hop_length`, or remove the "
-                "crop."
+                f"{place}: a crop needs a field whose time axis follows the audio, such as a "
+                "waveform or a spectrogram, and the stream has none. Add such a field, give an "
+                "array its `sample_rate` and `hop_length`, or remove the crop."
             )
         self.short_clips = short_clips
         self._only_pads = only_pads
@@ -129,7 +129,7 @@ class Cropper:
         if fewest > most:
             raise SettingsError(
                 f"{place}: the fields share a frame boundary only every {per_step} frames of "
-                f"`{name}`. Make `crop_frames` a multiple of that."
+                f"`{name}`. Make `crop_frames` a multiple of that number."
             )
         return fewest, most
 

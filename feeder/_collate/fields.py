@@ -131,9 +131,9 @@ class PaddedField:
         is_retyped = self.dtype is None and values.dtype != first.dtype
         if values.shape[:-1] != first.shape[:-1] or is_retyped:
             raise SettingsError(
-                f"`{self.name}` is {values.dtype} {list(values.shape)}, and for an earlier clip "
-                f"{first.dtype} {list(first.shape)}. Only the last axis may differ: put time "
-                "there, and return one type or set `dtype`."
+                f"`{self.name}` is {values.dtype} {list(values.shape)}, but for an earlier clip "
+                f"it was {first.dtype} {list(first.shape)}. Only the last axis may differ. Put "
+                "time on the last axis, and always return the same type or set `dtype`."
             )
 
 
@@ -153,8 +153,9 @@ class StackedField:
             if row.shape != rows[0].shape or row.dtype.kind == "U":
                 raise SettingsError(
                     f"With `padded = false`, `{self.name}` needs one string for each clip, or "
-                    f"numbers of one shape; the clip {examples.table.id(clip)!r} gives {row.dtype} "
-                    f"{list(row.shape)}, and the first {rows[0].dtype} {list(rows[0].shape)}."
+                    f"numbers of the same shape. The clip {examples.table.id(clip)!r} gives "
+                    f"{row.dtype} {list(row.shape)}, but the first clip gives {rows[0].dtype} "
+                    f"{list(rows[0].shape)}."
                 )
         stacked = np.stack(rows)[:, None] if self.output.channel_axis else np.stack(rows)
         if self.output.time_first and stacked.ndim > 2:

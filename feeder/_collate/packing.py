@@ -134,21 +134,22 @@ def _check_field(field: PaddedField, place: str) -> None:
     settings += [key for key in ("masks", "ragged") if getattr(field.output, key)]
     if settings:
         raise SettingsError(
-            f"{place}: `{name}` is packed, so it cannot have `{settings[0]}`. Remove that setting, "
-            "or `pack_length`."
+            f"{place}: `{name}` is packed, so it cannot have `{settings[0]}`. Remove that "
+            "setting, or remove `pack_length`."
         )
     if field.is_noise or field.spreads_rows:
         raise SettingsError(
-            f"{place}: `{name}` is of a kind that cannot be packed. Remove it, or `pack_length`."
+            f"{place}: `{name}` is of a kind that cannot be packed. Remove that field, or remove "
+            "`pack_length`."
         )
     audio = (each for each in field.feature.walk() if isinstance(each, TransformedAudio))
     if not field.feature.has_known_length and any(each.can_slow_down for each in audio):
         raise SettingsError(
             f"{place}: a `speed` transform makes `{name}` longer than planned, so it cannot be "
-            "packed. Remove that transform, or `pack_length`."
+            "packed. Remove that transform, or remove `pack_length`."
         )
     if name == "attention_mask":
         raise SettingsError(
-            f"{place}: given an `attention_mask`, a model lets the examples of a packed row see "
-            "each other. Remove that field; `position_ids` takes its place."
+            f"{place}: given an `attention_mask`, a model lets the examples of a packed row "
+            "attend to each other. Remove that field; `position_ids` takes its place."
         )

@@ -26,7 +26,7 @@ class Endpoint:
         if ipc and zmq.has("ipc"):
             return cls(path=ipc[1])
         raise SettingsError(
-            f"{address!r} is not an address that works here. Write it like tcp://127.0.0.1:5555"
+            f"{address!r} is not a valid address on this system. Write it like tcp://127.0.0.1:5555"
             + (" or ipc:///tmp/feeder.sock." if zmq.has("ipc") else ".")
         )
 

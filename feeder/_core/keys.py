@@ -33,7 +33,9 @@ def make_keys(folder: Path, clients: list[str]) -> list[Path]:
     """Writes new keys for the clients, and for the daemon if it has none. Overwrites nothing."""
     for name in clients:
         if name == DAEMON or not re.fullmatch(r"\w[\w.-]*", name):
-            raise SettingsError(f"{name!r} cannot name a client. Use letters, digits and `._-`.")
+            raise SettingsError(
+                f"{name!r} is not a valid client name. Use letters, digits and `._-`."
+            )
         if (folder / f"{name}.secret").exists() or (folder / f"{name}.public").exists():
             raise SettingsError(f"{folder} has keys for `{name}` already. Choose another name.")
     folder.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -98,5 +100,5 @@ def _decode(path: Path, content: bytes) -> KeyFile:
 
 def _read_error(path: Path, cause: object) -> SettingsError:
     return SettingsError(
-        f"Cannot read the key file {path}: {cause}. `feeder keygen FOLDER` makes keys."
+        f"Cannot read the key file {path}: {cause}. To create keys, run `feeder keygen FOLDER`."
     )

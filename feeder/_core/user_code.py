@@ -80,7 +80,11 @@ class UserCode:
         except (Exception, SystemExit) as error:
             location = error_location(error)
             if not location and isinstance(error, TypeError):
-                last = ", the last a generator" if isinstance(values[-1], Generator) else ""
+                last = (
+                    ", of which the last is a random number generator"
+                    if isinstance(values[-1], Generator)
+                    else ""
+                )
                 raise SettingsError(
                     f"Cannot call {self.reference}: {error}. It is given {len(values)} values"
                     f"{last}, and then any `arguments` by name."
@@ -113,10 +117,10 @@ def load_reference(reference: str, folder: Path, setting: str) -> Any:
         if found := getattr(sys.modules.get(module), "__file__", None):
             raise SettingsError(
                 f'`{setting} = "{reference}"`: {found} has no `{name}`. Correct the name, or '
-                "rename your module if that is another one."
+                "rename your module if Python imported another module with the same name."
             ) from error
         raise SettingsError(
-            f'Cannot load `{setting} = "{reference}"`: {error!r}. The module must lie in {folder} '
+            f'Cannot load `{setting} = "{reference}"`: {error!r}. The module must be in {folder} '
             "or be installed where the daemon runs."
         ) from error
 

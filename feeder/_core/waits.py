@@ -79,7 +79,7 @@ def log_waits(waits: Iterable[LongWait]) -> None:
     for wait in one_for_each_file(waits)[:_MAX_WARNINGS]:
         if wait.seconds >= FIRST_WARNING_SECONDS and wait.path not in _warned_at:
             _warned_at[wait.path] = now
-            log.warning("Waiting for storage. %s Check its disk, mount or store.", wait)
+            log.warning("Waiting for storage. %s Check its disk, mount or object store.", wait)
 
 
 @contextmanager

@@ -69,7 +69,10 @@ def monotonic_durations(scores: Floats) -> Ints:
     """
     frames, tokens = scores.shape
     if not 0 < tokens <= frames:
-        raise ValueError(f"{tokens} tokens cannot share {frames} frames, as each needs one")
+        raise ValueError(
+            f"{tokens} tokens cannot share {frames} frames, because each token needs at least one "
+            "frame"
+        )
     if not np.isfinite(scores).all():
         raise ValueError("the alignment's scores hold NaN or infinity")
     totals = np.full(tokens + 1, -np.inf, scores.dtype)

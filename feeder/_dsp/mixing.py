@@ -28,7 +28,7 @@ def mix(clips: PackedClips, noise: PackedClips, ratios: Doubles, starts: Ints) -
     assert clips.samples.flags.writeable
     ratios, starts = np.ascontiguousarray(ratios, float), np.ascontiguousarray(starts, np.int64)
     if not load_kernels().mix(*_checked(clips), *_checked(noise), ratios, starts):
-        raise ValueError("the noise holds NaN or infinity, so it has no level to mix it by")
+        raise ValueError("the noise holds NaN or infinity, so its level cannot be measured")
 
 
 def reverberate(clips: PackedClips, responses: PackedClips, scratch: Scratch) -> PackedClips:

@@ -69,7 +69,7 @@ def trim(clips: PackedClips, top_db: float, frame_length: int, hop_length: int) 
     powers = np.empty(int(clips.lengths.max()) // hop_length + 1)
     threshold = np.array([-top_db], np.float64)
     if not load_kernels().trim(*_floats(trimmed), threshold, frame_length, hop_length, powers):
-        raise ValueError("audio holds NaN or infinity, so it has no loudest frame to trim by")
+        raise ValueError("audio holds NaN or infinity, so its silence cannot be trimmed")
     return trimmed
 
 

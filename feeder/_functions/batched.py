@@ -60,7 +60,7 @@ def _check_takes_device(code: UserCode) -> None:
     except TypeError:
         raise SettingsError(
             f"{code.reference} must take a `device`. With `batch_seconds` or `batch_size`, a "
-            "function is called as `function(batch, device=...)`. A class is made as "
+            "function is called as `function(batch, device=...)`. A class is created as "
             "`Class(device=...)`, and called as `instance(batch)`."
         ) from None
 
@@ -97,7 +97,7 @@ def _split(result: object, count: int, is_padded: bool, code: UserCode) -> Seque
     if is_padded and values.ndim > 1:
         raise SettingsError(
             f"{code.reference} returned values {list(values.shape)} without lengths, so their "
-            "padding would pass for data. Return `(values, lengths)`. If all clips have the same "
-            "shape, as embeddings do, give the field `padded = false`."
+            "padding would be treated as data. Return `(values, lengths)`. If all clips have the "
+            "same shape, as embeddings do, give the field `padded = false`."
         )
     return list(values)

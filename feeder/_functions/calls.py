@@ -108,7 +108,7 @@ def checked_array(result: object, reference: str) -> NDArray[Any] | FeederError:
         return error.with_traceback(None)
     if values.dtype.kind == "f" and not np.isfinite(values).all():
         return DataError(
-            f"{reference} returned NaN or infinity, which would spoil a model's weights. "
-            "Where that only marks a gap, such as an unvoiced frame, return a finite number."
+            f"{reference} returned NaN or infinity, which would corrupt a model's weights. To "
+            "mark a gap, such as an unvoiced frame, return a finite number instead."
         )
     return values

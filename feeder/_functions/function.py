@@ -149,7 +149,7 @@ class UserFunction(UserCode):
             self._has_lost_process = True
             if error.has_hung or exchange.nested_error:
                 raise
-            log.warning("%s %s. It is tried again in a new process.", self.reference, error)
+            log.warning("%s %s. The call is tried again in a new process.", self.reference, error)
         return self._send_once(request, exchange)
 
     def _send_once(self, request: RunRequest, exchange: "_Exchange") -> Reply:
@@ -162,7 +162,9 @@ class UserFunction(UserCode):
                 if self._owns_device or not reply.uses_gpu:
                     reply = self._run_in(process, request, exchange, is_first)
                 if reply.uses_gpu and not self._owns_device:
-                    log.info("%s uses a GPU, so it runs on threads, which share it", self.reference)
+                    log.info(
+                        "%s uses a GPU, so it runs on threads, which share the GPU", self.reference
+                    )
                     self._runs_on_threads, process.is_reusable = True, False
                 return reply
         except (_CannotSendError, OSError) as error:
@@ -180,7 +182,7 @@ class UserFunction(UserCode):
 
     def _load(self, process: FunctionProcess) -> Reply:
         if getattr(sys.modules.get(self.reference.partition(":")[0]), "__spec__", True) is None:
-            raise _CannotSendError("Its module was made at run time.")
+            raise _CannotSendError("Its module was created at run time.")
         try:
             arguments = pickle.dumps(self._arguments)
         except Exception as error:
@@ -229,8 +231,8 @@ class UserFunction(UserCode):
         message = f"{self.reference} {error}{stopped}."
         log.warning("%s A new process takes its place.", message)
         return FeederError(
-            f"{message} The daemon's log may show the line. Correct the function, or have it "
-            "raise `feeder.DataError` for such a clip."
+            f"{message} The daemon's log may show where this happened. Correct the function, or "
+            "make it raise `feeder.DataError` for such a clip."
         )
 
 

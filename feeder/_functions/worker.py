@@ -78,8 +78,8 @@ class Worker:
             with lock:
                 if is_done:
                     raise FeederError(
-                        f"{code.reference} read a clip after its call had ended. "
-                        "Keep the values that you need, and not the clip."
+                        f"{code.reference} read a clip after its call had ended. Keep the values "
+                        "that you need instead of the clip object."
                     )
                 return self._ask(clip_request)
 

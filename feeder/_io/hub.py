@@ -115,7 +115,7 @@ def _client(url: str) -> Iterator[tuple[Any, Any]]:
         uri = huggingface_hub.parse_hf_uri(url)
     except ValueError:
         # Scans also ask for the folders above a repository.
-        cause = "not a repository; write hf://datasets/OWNER/NAME"
+        cause = "not a repository; write the path as hf://datasets/OWNER/NAME"
         raise FileNotFoundError(errno.ENOENT, cause, url) from None
     if uri.is_bucket:
         raise OSError(errno.ENOTSUP, "only repositories of the Hub are read, not buckets", url)

@@ -112,7 +112,7 @@ def _head(url: str) -> Stamp | OSError:
 
 def _list(url: str, recursive: bool) -> Listing:
     if not remote.has_listing(url):
-        cause = "a web server has no listing; name a file, or a range such as {000..127}"
+        cause = "a web server cannot list its files; name a file, or a range such as {000..127}"
         raise OSError(errno.ENOTSUP, cause, url)
     with remote.stopping_scans(url):
         return (hub.list_objects if hub.is_hub_url(url) else remote.list_objects)(url, recursive)

@@ -41,7 +41,7 @@ def acquire(path: Path, purpose: str) -> FileLock:
             raise StorageUnavailableError(f"Stopped after waiting {state}.")
         if waited >= next_message:
             next_message = waited + _REMINDER_SECONDS
-            log.warning("Waiting for %s. If that process is stuck, end it.", state)
+            log.warning("Waiting for %s. If that process is stuck, stop it.", state)
     with suppress(OSError):
         _holder_file(path).write_text(f"process {os.getpid()} on {socket.gethostname()}", "utf-8")
     return lock

@@ -224,12 +224,17 @@ def _explain(url: str, error: Exception) -> OSError:
     if "redirect without LOCATION" in text:
         return status_error(url, 301)
     if "body error" in text or "response body" in text:
-        return StoreUnavailableError(errno.ECONNABORTED, "the store's replies ended early", url)
+        return StoreUnavailableError(
+            errno.ECONNABORTED, "the object store's replies ended early", url
+        )
     if "HTTP error" in text:
         if "certificate" in str(error).lower():
-            cause = "the server's certificate is not trusted; SSL_CERT_FILE may name its authority"
+            cause = (
+                "the server's certificate is not trusted; set SSL_CERT_FILE to the certificate of "
+                "the authority that signed it"
+            )
             return OSError(errno.EPROTO, cause, url)
-        return StoreUnavailableError(errno.EHOSTUNREACH, "the store did not answer", url)
+        return StoreUnavailableError(errno.EHOSTUNREACH, "the object store did not answer", url)
     if "Range request not supported" in text or "non-partial response" in text:
         return OSError(errno.ENOTSUP, "the server does not support range requests", url)
     # What is left is about names and settings. It may quote a URL with a signed query.
@@ -241,7 +246,7 @@ def status_error(url: str, status: int, code: str = "") -> OSError:
     reply, scheme = f"(HTTP {status} {code}".rstrip() + ")", url.partition(":")[0]
     if status in (408, 429) or status >= 500 or code == "RequestTimeout":
         what = "is throttling requests" if status in (429, 503) else "failed"
-        return StoreUnavailableError(errno.EAGAIN, f"the store {what} {reply}", url)
+        return StoreUnavailableError(errno.EAGAIN, f"the object store {what} {reply}", url)
     if status in (404, 410):
         what = "bucket" if code in ("NoSuchBucket", "ContainerNotFound") else "object"
         return FileNotFoundError(errno.ENOENT, f"no such {what} {reply}", url)
@@ -256,4 +261,4 @@ def status_error(url: str, status: int, code: str = "") -> OSError:
             errno.EINVAL, f"the bucket is in another region {reply}; set AWS_REGION", url
         )
     number = errno.ERANGE if status == 416 else errno.EINVAL
-    return OSError(number, f"the store refused the request {reply}", url)
+    return OSError(number, f"the object store refused the request {reply}", url)

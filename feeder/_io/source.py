@@ -170,7 +170,9 @@ class BadDataError(Exception):
 
 
 def file_changed_error(what: str) -> BadDataError:
-    return BadDataError(f"changed since it was indexed ({what}); `feeder check` renews the index")
+    return BadDataError(
+        f"changed since it was indexed ({what}); run `feeder check` to update the index"
+    )
 
 
 class FileSource(ByteSource):

@@ -136,6 +136,9 @@ def _not_text_error(path: str | Path, text: str, line: int, file: TextIO, remedy
     at = text.index("\0")
     line += text.count("\n", 0, at)
     if not text.startswith(_BAD_BYTES, at):
-        return DataError(f"{path}, line {line} holds a NUL character, as no text does. Remove it.")
+        return DataError(
+            f"{path}, line {line} holds a NUL character, which is not valid in text. Remove that "
+            "character."
+        )
     encoding = file.encoding.upper().removesuffix("-SIG")
     return DataError(f"{path}, line {line} is not {encoding} text. {remedy}")

@@ -184,7 +184,7 @@ class UrlPath:
 
     def open(self, mode: str = "r", **options: Any) -> BufferedReader | TextIOWrapper:
         if mode.strip("rbt"):
-            raise ValueError(f"{self.url} can only be read")
+            raise ValueError(f"{self.url} is read-only")
         file = open_file(self.url)
         return file if "b" in mode else TextIOWrapper(file, **options)
 

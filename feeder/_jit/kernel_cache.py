@@ -50,7 +50,7 @@ class KernelCache(NullCache):  # type: ignore[misc]
                         if _idle_days(path) > 1:
                             os.utime(path)
                     return CompileResult._rebuild(target_context, *pickle.loads(data))
-                _log.warning("%s is damaged, so its kernel is compiled again.", path)
+                _log.warning("%s is damaged, so its code is compiled again.", path)
         return None
 
     def save_overload(self, sig: Any, cres: Any) -> None:
@@ -66,7 +66,9 @@ class KernelCache(NullCache):  # type: ignore[misc]
             with suppress(OSError):
                 temporary.unlink()
             _log.info(
-                "Compiling without a cache; NUMBA_CACHE_DIR can name a folder for it: %s", error
+                "Compiling without a cache, so every start is slow. Set NUMBA_CACHE_DIR to a "
+                "writable folder. The cause is: %s",
+                error,
             )
 
     def _paths(self, codegen: Any) -> list[Path]:

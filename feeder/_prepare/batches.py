@@ -48,8 +48,9 @@ class BatchRunner:
         # A list, so that the second half runs whatever the first one gives.
         if all([self._run_or_halve(examples[:middle]), self._run_or_halve(examples[middle:])]):
             raise self._stopped(
-                f"{error} That was a batch of {len(examples):,} clips, and both its halves worked. "
-                f"If memory ran out, lower the field's {self._call.settings.names}."
+                f"{error} This happened for a batch of {len(examples):,} clips, but each half of "
+                "the batch worked alone. If memory ran out, lower the field's "
+                f"{self._call.settings.names}."
             )
         return False
 
@@ -63,8 +64,9 @@ class BatchRunner:
                 results = call.run(device.function(call), batch)
             except MemoryError as error:
                 raise self._stopped(
-                    f"{device.name} ran out of memory. {self._memory_advice(examples)} What was "
-                    f"made is kept.\n{error}"
+                    f"{device.name} ran out of memory. {self._memory_advice(examples)} The values "
+                    "computed so far are saved.\n"
+                    f"{error}"
                 ) from None
             except SettingsError as error:
                 raise self._stopped(f"On {device.name}: {error}") from None

@@ -81,8 +81,8 @@ class PrepareJob:
         if expected - sum(feature.nbytes for feature in features) > free:
             raise DataError(
                 f"The features need about {format_bytes(expected)}, and {folder} has "
-                f"{format_bytes(free)} free. Make room (see `feeder store`), or set `store` under "
-                "[server] to a larger disk."
+                f"{format_bytes(free)} free. Free some space (see `feeder store`), or set `store` "
+                "under [server] to a larger disk."
             )
 
     def _check_all_stored(self) -> None:
@@ -92,8 +92,9 @@ class PrepareJob:
             lost += int(entries.feature.missing[entries.to_make].sum())
         if lost:
             raise FeederError(
-                f"{lost:,} entries were made, but are not in {self.catalog.store.folder}, which "
-                "must have been pruned meanwhile. Run the command again to make those."
+                f"{lost:,} entries were computed, but are not in {self.catalog.store.folder}. The "
+                "feature store was probably pruned during this run. Run the command again to "
+                "compute them."
             )
 
 
@@ -107,7 +108,7 @@ def _closing(workers: PrepareWorkers) -> Iterator[PrepareWorkers]:
             try:
                 workers.close()
             except DataError as error:
-                log.warning("%s The last entries are not stored.", error)
+                log.warning("%s The last entries were not stored.", error)
         raise
     except BaseException:
         workers.close()

@@ -120,8 +120,9 @@ class PrepareProgress:
             if progress.keeps_failing:
                 id, cause = progress.failures[-1]
                 raise DataError(
-                    f"`{progress.name}` fails for one clip after another, so the fault is hardly "
-                    f"theirs. The last of {len(progress.failures):,} was {id!r}: {cause}"
+                    f"`{progress.name}` fails for one clip after another, so the cause is "
+                    "probably the field's function or settings, and not the clips. The last of "
+                    f"{len(progress.failures):,} failed clips was {id!r}: {cause}"
                 )
 
 

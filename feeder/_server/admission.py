@@ -73,7 +73,7 @@ class Admission:
 
     def _error(self) -> DaemonError:
         return DaemonError(
-            f"The daemon has no room for another client: it may open only {open_file_limit():,} "
+            f"The daemon cannot accept another client: it may open only {open_file_limit():,} "
             f"files, and has {len(self._admitted):,} clients. Start it with a higher `ulimit -n` "
             "(LimitNOFILE under systemd), add a replica, or try again when a client has left."
         )

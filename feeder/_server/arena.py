@@ -153,7 +153,8 @@ def _private_memory(capacity: int) -> memoryview:
         memory = np.empty(capacity + ALIGNMENT, np.uint8)
     except MemoryError:
         raise SettingsError(
-            f"A queue of {capacity >> 20:,} MB does not fit this host. Lower `queue_mb`."
+            f"A queue of {capacity >> 20:,} MB does not fit in this host's memory. Lower "
+            "`queue_mb`."
         ) from None
     return memory[-memory.ctypes.data % ALIGNMENT :].data
 

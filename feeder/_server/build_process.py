@@ -180,8 +180,9 @@ class _Builder:
             if version not in self._missing:
                 self._missing.add(version)
                 log.warning(
-                    "A build process cannot load the stream `%s` as the daemon has it, so the "
-                    "daemon builds those batches itself, which may be slower. %s",
+                    "A build process cannot load the stream `%s` with the same data and settings "
+                    "as the daemon, so the daemon builds those batches itself, which may be "
+                    "slower. %s",
                     *(version.stream, error),
                 )
         self._send(BuildReply(request.id))

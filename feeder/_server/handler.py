@@ -165,13 +165,17 @@ class RequestHandler:
         open_requests = self._open_requests.get(client, set())
         nbytes = sum(map(len, frames))
         if len(open_requests) >= MAX_OPEN_REQUESTS:
-            reason = f"A client may have {MAX_OPEN_REQUESTS} requests open. Lower `prefetch`."
+            reason = (
+                f"A client may have at most {MAX_OPEN_REQUESTS} requests open. Lower `prefetch`."
+            )
         elif not open_requests and not self._make_room(client, self._has_room_for_client):
-            reason = f"The daemon serves {MAX_CLIENTS:,} clients at once. Add a replica."
+            reason = f"The daemon can serve at most {MAX_CLIENTS:,} clients at once. Add a replica."
         elif nbytes > _SMALL_REQUEST_BYTES and not self._make_room(
             client, lambda: self._open_bytes + nbytes <= MAX_OPEN_BYTES
         ):
-            reason = f"The daemon holds {MAX_OPEN_BYTES >> 20} MB of requests already. Ask later."
+            reason = (
+                f"The daemon holds {MAX_OPEN_BYTES >> 20} MB of requests already. Try again later."
+            )
         else:
             state = _RequestState(client, request.id, request, nbytes)
             self._open_requests.setdefault(client, open_requests).add(state)
@@ -195,7 +199,9 @@ class RequestHandler:
         report = self._wait_report()
         for other in list(self._open_requests):
             if other != client and (cause := report.storage_error(other)):
-                error = StorageUnavailableError(f"{cause} Too many requests wait for the storage.")
+                error = StorageUnavailableError(
+                    f"{cause} Too many requests are waiting for the storage."
+                )
                 for state in self._open_requests[other]:
                     if not state.is_sending:
                         self._router.reply(other, error_reply(state.id, error))

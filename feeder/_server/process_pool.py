@@ -174,7 +174,10 @@ class ProcessPool(Generic[T]):
         self._dispatch()
 
     def _on_slow_start(self, lost: deque[_Build[T]], has_tried: asyncio.Event) -> None:
-        log.warning("A build process is not ready after %d s. Going on without it", _START_SECONDS)
+        log.warning(
+            "A build process is not ready after %d s. The daemon continues without it",
+            _START_SECONDS,
+        )
         self._go_on_without(lost, has_tried)
 
     async def _run_process(
@@ -226,7 +229,10 @@ class ProcessPool(Generic[T]):
         sources = read_sources()
         for name, (file, source) in self._sources.items():
             if sources.get(name) != (file, source):
-                raise DaemonError(f"{file} has changed. Undo that, or restart the daemon")
+                raise DaemonError(
+                    f"{file} has changed since the daemon started. Undo the change, or restart "
+                    "the daemon"
+                )
 
     # Replies
 
@@ -253,9 +259,9 @@ class ProcessPool(Generic[T]):
         epoch, step, rank = build.address
         error = DaemonError(
             f"Building step {step} for rank {rank} of the stream `{epoch.stream_version.stream}` "
-            f"failed twice, and the second time {what_it_did}. The daemon's log may show the line. "
-            "If memory ran out, lower `workers` or `queue_mb` under [server]. Otherwise look for a "
-            "damaged file with `feeder check --deep`."
+            f"failed twice, and the second time {what_it_did}. The daemon's log may show where "
+            "this happened. If memory ran out, lower `workers` or `queue_mb` under [server]. "
+            "Otherwise look for a damaged file with `feeder check --deep`."
         )
         self._finish(build, BuildResult(error, {}))
 

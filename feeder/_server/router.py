@@ -224,6 +224,6 @@ def _check_path_is_free(path: Path) -> None:
 
 def _address_in_use_error(address: str) -> SettingsError:
     return SettingsError(
-        f"{address} is already in use. Stop what listens there, or choose another address with "
-        "--bind or `bind` under [server]."
+        f"{address} is already in use. Stop the program that listens there, or choose another "
+        "address with --bind or `bind` under [server]."
     )

@@ -68,7 +68,7 @@ class MemoryFile:
         except OSError as error:
             if not self._has_run_out:
                 log.warning(
-                    "Shared memory ran out at %d MB (%s), so batches beyond that go by the "
+                    "Shared memory ran out at %d MB (%s), so further batches are sent through the "
                     "socket. Lower `queue_mb`.",
                     *(self._committed_bytes >> 20, error.strerror),
                 )
@@ -116,7 +116,10 @@ def try_shared_memory(size: int, has_more_writers: bool) -> SharedMemory | None:
     try:
         return SharedMemory(size, has_more_writers)
     except (OSError, ValueError) as error:
-        log.info("Every batch will go by the socket, as there is no shared memory: %s", error)
+        log.info(
+            "Every batch will be sent through the socket, because there is no shared memory: %s",
+            error,
+        )
         return None
 
 
@@ -139,7 +142,11 @@ class SharedMemoryServer:
                 socket_address(self._socket_name), family=socket.AF_UNIX, backlog=MAX_CLIENTS
             )
         except OSError as error:
-            log.info("Every batch will go by the socket, as memory cannot be leased: %s", error)
+            log.info(
+                "Every batch will be sent through the socket, because the memory cannot be shared "
+                "with trainers: %s",
+                error,
+            )
             return
         listener.setblocking(False)
         self._accepting = asyncio.create_task(self._accept(listener, memory))

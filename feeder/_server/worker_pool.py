@@ -187,7 +187,8 @@ class WorkerPool:
         if nbytes > MAX_BATCH_BYTES:
             raise SettingsError(
                 f"A batch of the stream `{stream_name}` would take {nbytes / _MEGABYTE:,.0f} MB, "
-                f"past the limit of {MAX_BATCH_BYTES // _MEGABYTE:,}. Make the batches smaller."
+                f"more than the limit of {MAX_BATCH_BYTES // _MEGABYTE:,} MB. Make the batches "
+                "smaller."
             )
         if nbytes > self.scheduler.capacity and stream_name not in self._warned_streams:
             self._warned_streams.add(stream_name)

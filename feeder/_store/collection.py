@@ -120,7 +120,10 @@ class FeatureCollection:
                 self._timer_error = error
 
     def _write(self, entries: list[PendingEntry]) -> None:
-        remedy = "Free some space, or move the store. What it held before is kept."
+        remedy = (
+            "Free some space, or move the feature store. The values that it already held are not "
+            "affected."
+        )
         with (
             locked(self.folder, f"store `{self.description}`"),
             files.explain_os_errors("write to", self.folder, remedy),

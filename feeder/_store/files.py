@@ -42,7 +42,7 @@ def numbered_files(folder: Path, suffix: str) -> dict[int, Path]:
         if (match := re.fullmatch(r"v([0-9]+)\.txt", name)) and int(match[1]) > VERSION:
             raise DataError(
                 f"{folder} is in store format {match[1]}, and this Feeder reads format {VERSION}. "
-                "Upgrade Feeder, or choose another folder for the store."
+                "Upgrade Feeder, or choose another folder for the feature store."
             )
     matches = (re.fullmatch(rf"([0-9]+)\.{suffix}", name) for name in names)
     return dict(sorted((int(match[1]), folder / match[0]) for match in matches if match))

@@ -37,8 +37,14 @@ def prunable_bytes(folder: Path, keep: Keys) -> int:
 
 def prune(folder: Path, keep: Keys) -> int:
     """Remove every entry but those of `keep`, and return the bytes freed."""
-    remedy = "Pruning needs room to copy what stays of one file. Free some space and run it again."
-    with locked(folder, "prune the store"), files.explain_os_errors("prune", folder, remedy):
+    remedy = (
+        "Pruning needs free space, because it copies the values that it keeps, one file at a time. "
+        "Free some space and run it again."
+    )
+    with (
+        locked(folder, "prune the feature store"),
+        files.explain_os_errors("prune", folder, remedy),
+    ):
         before = folder_size(folder)
         rows, is_table_compact, to_compact = _scan(folder, keep)
         _delete(folder, folder.glob(".*.tmp"))

@@ -58,8 +58,8 @@ def array_entry(key: Keys, array: ArrayLike) -> PendingEntry:
     type_code = _TYPE_CODES.get(dtype) or (_BFLOAT16 if dtype.name == "bfloat16" else None)
     if type_code is None or values.ndim > 3 or max(values.shape, default=0) >= 1 << 32:
         raise DataError(
-            f"Cannot store an array of {values.dtype} with shape {values.shape}. "
-            "Give numbers, on at most 3 axes."
+            f"Cannot store an array of {values.dtype} with shape {values.shape}. The array must "
+            "hold numbers and have at most 3 axes."
         )
     data = values.astype(dtype, copy=False).tobytes()
     row = _make_row(key, type_code, values.shape, data)

@@ -68,7 +68,7 @@ class CollectionSnapshot:
     def refreshed(self) -> "CollectionSnapshot":
         """Return a snapshot of the collection as it is now. Only new rows are read."""
         with explain_os_errors(
-            "read", self.folder, "Check the store's folder and its permissions."
+            "read", self.folder, "Check the feature store's folder and its permissions."
         ):
             while path := self._newest_table():
                 table = _map_file(path, self.table)
@@ -133,8 +133,8 @@ class CollectionSnapshot:
     def _damage_error(self, segment: int, offset: int, problem: str) -> DamagedEntryError:
         file = self.folder / f"{segment}.data"
         return DamagedEntryError(
-            f"{file} is damaged: the values at offset {offset} {problem}. "
-            "Run `feeder prepare --verify` to make them again."
+            f"{file} is damaged: the values at offset {offset} {problem}. Run `feeder prepare "
+            "--verify` to compute them again."
         )
 
     def _newest_table(self) -> Path | None:
@@ -220,7 +220,7 @@ class LookupResult:
     def read(self, index: int) -> NDArray[Any]:
         """Return a read-only view of an array, or raise `DamagedEntryError` if it has changed."""
         if not self.present[index]:
-            reason = self.failure(index) or "it has not been made. Run `feeder prepare`."
+            reason = self.failure(index) or "it has not been computed. Run `feeder prepare`."
             raise DataError(f"{self._snapshot.folder} has no array for entry {index}: {reason}")
         return self._snapshot.read(self._row_numbers.item(index))
 
@@ -232,7 +232,9 @@ class LookupResult:
     def scalars(self) -> NDArray[Any]:
         """Return the value of every entry, or 0 where there is none. All must be scalars."""
         if self.has_axes:
-            raise DataError(f"{self._snapshot.folder} holds arrays where single numbers are due.")
+            raise DataError(
+                f"{self._snapshot.folder} holds arrays where single numbers are expected."
+            )
         if (dtype := self.dtype) is None:
             return np.zeros(len(self.present))
         if dtype.itemsize > INLINE_BYTES:
@@ -258,7 +260,7 @@ class LookupResult:
     def _common_value(self, column: NDArray[Any], what: str) -> Any:
         if (column != column[0]).any():
             raise DataError(
-                f"The arrays in {self._snapshot.folder} differ in their {what}. "
-                "Make the feature alike for every clip, with time on its last axis."
+                f"The arrays in {self._snapshot.folder} differ in their {what}. Return the same "
+                "type and shape for every clip. Only the last axis, which is time, may differ."
             )
         return column[0].tolist()

@@ -39,8 +39,8 @@ _FINGERPRINT_PARTS = {
     "fields": "fields (the recipe, a field's settings, the crop or a model's prepared output)",
 }
 _RENUMBERED_WARNING = (
-    " Symbols or speakers may have other ids than its model learnt: name the run's own tables in "
-    "`symbols` and `speakers`."
+    " Symbols or speakers may now have different ids than the model was trained with. Set "
+    "`symbols` and `speakers` to the table files that the run started with."
 )
 
 
@@ -149,8 +149,9 @@ class StreamCatalog:
         began = time.time()
         if renumbered := self._save_again_if_deleted():
             raise DataError(
-                f"{renumbered[0]} was deleted and made again in another order, so a new scan would "
-                "change the ids that running jobs use. Restore the file, or restart the daemon."
+                f"{renumbered[0]} was deleted and created again with its entries in another "
+                "order, so a new scan would change the ids that running jobs use. Restore the "
+                "file, or restart the daemon."
             )
         configs = self.config.streams.values()
         used = dict.fromkeys(name for config in configs for name in config.all_corpora)
@@ -200,7 +201,8 @@ class StreamCatalog:
         """Return the stream that a run began with, or raise a `MismatchError` that says why not."""
         if version.stream not in self.latest:
             raise MismatchError(
-                f"The daemon has no stream `{version.stream}`, only {', '.join(self.latest)}."
+                f"The daemon has no stream `{version.stream}`. Its streams are: "
+                f"{', '.join(self.latest)}."
             )
         if self.latest[version.stream].stream_version == version:
             return self.latest[version.stream]
@@ -221,8 +223,8 @@ class StreamCatalog:
             if isinstance(error, NotPreparedError) and is_older:
                 raise MismatchError(
                     f"The run began on an earlier state of its corpora, in which {error.reason}. "
-                    "Serve the run's own settings. If the store was pruned or replaced, put the "
-                    "corpora back as they were and run `feeder prepare`."
+                    "Use the settings that the run started with. If the feature store was pruned "
+                    "or replaced, put the corpora back as they were and run `feeder prepare`."
                 ) from None
             # These settings do not work with the run's tables or data, so report what differs.
             stream = self.latest[version.stream]
@@ -334,6 +336,7 @@ def _mismatch_error(ours: StreamVersion, theirs: StreamVersion) -> MismatchError
     differences = " and ".join(_FINGERPRINT_PARTS[part] for part in parts or ["data"])
     warning = _RENUMBERED_WARNING if "tables" in parts else ""
     return MismatchError(
-        f"The run and the daemon's stream `{theirs.stream}` differ in {differences}. Serve the "
-        f"run's own corpus and settings, with the cache folder that holds its snapshot.{warning}"
+        f"The run and the daemon's stream `{theirs.stream}` differ in {differences}. Start the "
+        "daemon with the corpus and settings that the run started with, and with the cache folder "
+        f"that holds the run's index snapshot.{warning}"
     )

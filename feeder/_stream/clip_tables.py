@@ -110,8 +110,8 @@ def _pretrained_symbols(tokenizer: PretrainedTokenizer, stream: StreamConfig) ->
     for symbol in stream.batch_spec.special_symbols:
         if symbol not in tokenizer.file.symbols:
             raise SettingsError(
-                f"{stream.place}: a field uses the token {symbol!r}, which {tokenizer.file.path} "
-                "lacks. Name one of its tokens in `start`, `end` and `pad_value`."
+                f"{stream.place}: a field uses the token {symbol!r}, which is not in "
+                f"{tokenizer.file.path}. Name one of its tokens in `start`, `end` and `pad_value`."
             )
     return tokenizer.file.symbols
 

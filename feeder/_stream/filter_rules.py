@@ -62,8 +62,9 @@ def timing_warnings(table: StreamClipTable, config: StreamConfig) -> Iterator[st
     for corpus in table.corpora:
         if used and len(corpus.index) and corpus.index.has_nominal_lengths:
             yield (
-                f"The corpus `{corpus.name}` states no timing, so for {used}, {_NOMINAL_SECOND}. "
-                "`batch_tokens` and a field's `min_length` and `max_length` count real lengths"
+                f"The corpus `{corpus.name}` does not state how long its clips last, so for "
+                f"{used}, {_NOMINAL_SECOND}. `batch_tokens` and a field's `min_length` and "
+                "`max_length` count real lengths"
             )
 
 
@@ -107,7 +108,7 @@ def utterance_rules(
         hashes, speakers = np.unique(table.hashes("speaker"), return_inverse=True)
         counts = np.bincount(speakers[remaining], minlength=len(hashes))[speakers]
         yield FilterRule(
-            "of a speaker with fewer clips than `utterances`",
+            "from a speaker with fewer clips than `utterances`",
             counts < utterances,
             lambda clip: f"{table.cell(clip, 'speaker')!r} has {counts[clip]}",
         )
@@ -135,12 +136,12 @@ def related_rules(
             allowed &= ~rejected
     if served.any() and not allowed.any():
         raise DataError(
-            f"{place}: no clip can be drawn for `related.{name}`: "
-            f"{'; '.join(causes) or 'its corpora are empty'}. Change the fields that use it, "
-            "or add clips."
+            f"{place}: no clip can be sampled for `related.{name}`: "
+            f"{'; '.join(causes) or 'its corpora are empty'}. Change the fields that use it, or "
+            "add clips."
         )
     yield FilterRule(
-        f"with no other clip {f'of the same {same} ' if same else ''}to draw as `{name}`",
+        f"with no other clip {f'of the same {same} ' if same else ''}to sample as `{name}`",
         relation.set_pool(allowed, table),
         lambda clip: repr(table.cell(clip, same or "id")),
     )
@@ -174,7 +175,7 @@ def model_rules(
 
 
 def outlier_cause(name: str) -> str:
-    return f"with an outlying CTC loss in `{name}`"
+    return f"with an unusually high CTC loss in `{name}`"
 
 
 def check_column(table: StreamClipTable, column: str, place: str) -> None:
@@ -196,13 +197,13 @@ def _field_rules(table: StreamClipTable, builder: BatchBuilder, place: str) -> I
     if any(isinstance(feature, TextTokenIdsFeature) for feature in features):
         yield FilterRule("without text", table.token_counts == 0, table.id)
         yield FilterRule(
-            "with symbols that the table lacks",
+            "with symbols that are not in the symbol table",
             table.with_unknown_symbols(),
             lambda clip: ", ".join(map(repr, table.unknown_symbols(clip))),
         )
     if any(isinstance(field, SpeakerField) for field in fields.values()):
         yield FilterRule(
-            "with a speaker that the table lacks",
+            "with a speaker that is not in the speaker table",
             table.speakers == UNKNOWN_ID,
             lambda clip: repr(table.cell(clip, "speaker")),
         )
@@ -277,7 +278,7 @@ def _column_rule(table: StreamClipTable, field: ColumnField, place: str) -> Filt
         ]
     cause = f"without a plain number in `{field.column}`"
     if field.ids is not None:
-        cause = f"with a `{field.column}` that `ids` lacks"
+        cause = f"with a `{field.column}` that is not in `ids`"
     return FilterRule(cause, rejected, lambda clip: repr(table.cell(clip, field.column)))
 
 
@@ -296,7 +297,10 @@ def _outlier_rule(
     return FilterRule(
         outlier_cause(name),
         ~np.isfinite(losses) | (losses > threshold),
-        lambda clip: f"{losses[clip]:.3g}, above {threshold:.3g}; does the transcript match?",
+        lambda clip: (
+            f"{losses[clip]:.3g}, above {threshold:.3g}; check that the transcript matches the "
+            "audio"
+        ),
     )
 
 
@@ -321,4 +325,4 @@ def _is_untimed(table: StreamClipTable, clip: int) -> bool:
 def _prepare_hint(config: StreamConfig) -> str:
     if Path(config.source).is_file():
         return f"Run `feeder prepare {shlex.quote(config.source)}`."
-    return "Write the settings to a config file, and run `feeder prepare` on that."
+    return "Write the settings to a config file, and run `feeder prepare` on that file."

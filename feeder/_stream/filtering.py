@@ -65,7 +65,7 @@ class FilterResult:
     def why_not_served(self, clip: int) -> str:
         causes = {group.cause: group.clips for group in self.left_out} | self.not_chosen
         found = (cause for cause, clips in causes.items() if clip in clips)
-        return next(found, "on the other side of [split]")
+        return next(found, "in the other part of the train/dev [split]")
 
     def counts(self, table: StreamClipTable) -> Counter[str]:
         """Count the left-out clips by cause, including those that indexing skipped."""
@@ -180,7 +180,7 @@ def _no_clips_error(
     ]
     causes += [f"{len(clips):,} {cause}" for cause, clips in result.not_chosen.items()]
     if not in_split.all():
-        causes.append(f"{np.count_nonzero(~in_split):,} on the other side of [split]")
-    message = f"{config.place} has no clips to serve. Of {len(table):,}: {'; '.join(causes)}."
+        causes.append(f"{np.count_nonzero(~in_split):,} in the other part of the train/dev [split]")
+    message = f"{config.place} has no clips to serve. Of {len(table):,} clips: {'; '.join(causes)}."
     message += "".join(f" {warning}." for warning in result.warnings)
-    return NoClipsError(f"{message} Loosen those settings, or add clips.", table, result.left_out)
+    return NoClipsError(f"{message} Relax those settings, or add clips.", table, result.left_out)

@@ -49,8 +49,8 @@ def choose_symbol_table(
             if expected != actual:
                 raise SettingsError(
                     f"{place}: the corpus `{corpus}` was prepared with {expected!r} as symbol "
-                    f"{id}, and the stream's table has {actual!r} there. "
-                    "Use the corpus's own table."
+                    f"{id}, and the stream's symbol table has {actual!r} there. Use the corpus's "
+                    "own symbol table."
                 )
     return table if corpus_tables else user_table
 
@@ -72,7 +72,9 @@ def table_to_json(entries: Sequence[str]) -> str:
 def _read_table_file(source: str) -> object:
     path = Path(source)
     if not path.is_file():
-        raise SettingsError(f"There is no table file {path}. Correct the path, or remove it.")
+        raise SettingsError(
+            f"There is no table file {path}. Correct the path, or remove the setting."
+        )
     if path.suffix.lower() in (".yaml", ".yml"):
         try:
             return read_token_yaml(path)
@@ -87,7 +89,7 @@ def _read_table_file(source: str) -> object:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
-        raise SettingsError(f"{path} is not valid JSON: {error}. Fix it there.") from None
+        raise SettingsError(f"{path} is not valid JSON: {error}. Correct the file.") from None
 
 
 def _ends_with_id(line: str) -> bool:

@@ -63,7 +63,9 @@ class InferClipTable:
         for speaker in speakers:
             if speaker not in stream_table.speaker_ids:
                 hint = suggest(speaker, list(stream_table.speaker_ids)[:50])
-                raise DataError(f"The speaker {speaker!r} is not in the stream's table. {hint}")
+                raise DataError(
+                    f"The speaker {speaker!r} is not in the stream's speaker table. {hint}"
+                )
 
         # Audio is decoded again when the batch is built, so that a waiting request stays small.
         self.frames = np.zeros(len(items), dtype=np.int64)
@@ -142,8 +144,8 @@ def _token_ids(
     symbols = tokenizer.split(item.text or "", language, item.id)
     if unknown := [symbol for symbol in dict.fromkeys(symbols) if symbol not in ids]:
         raise DataError(
-            f"The item {item.id!r} has symbols that the stream's table lacks: "
-            f"{', '.join(map(repr, unknown[:20]))}. Write it with those of `loader.info`."
+            f"The item {item.id!r} has symbols that are not in the stream's symbol table: "
+            f"{', '.join(map(repr, unknown[:20]))}. Use only the symbols that `loader.info` lists."
         )
     return _integers([ids[symbol] for symbol in symbols])
 

@@ -47,8 +47,8 @@ def bucket_lengths(
         return None
     if name not in builder.padded:
         raise SettingsError(
-            f"{config.place}: `bucket_by` must name a field that has lengths, and `{name}` is "
-            f"none. {suggest(name, builder.padded)}"
+            f"{config.place}: `bucket_by` must name a field that has lengths, and `{name}` is not "
+            f"such a field. {suggest(name, builder.padded)}"
         )
     if config.sampling.sampler != "vits":
         return _field_lengths(config, table, builder, name, among)
@@ -113,7 +113,8 @@ def _field_lengths(
     if "related" in feature.dependencies:
         raise SettingsError(
             f"{config.place}: the length of `{name}` depends on a function and a related clip, so "
-            "it cannot be known before an epoch. Store that function, or count another field."
+            "it cannot be known before an epoch. Set `store = true` on the function's field, or "
+            "use the length of another field."
         )
     assert isinstance(table, KeyedClipTable)
     is_known &= among

@@ -22,8 +22,8 @@ def check_still_mounted(table: StreamClipTable, clip: int, error: UnreadableClip
     rows = np.linspace(0, len(index) - 1, _FILES_TO_LOOK_FOR, dtype=np.int64).tolist()
     if _exists(missing) or not any(_exists(index.path(row)) for row in rows):
         raise StorageUnavailableError(
-            f"{error.cause} The other files of the corpus `{corpus.name}` are missing too. Is its "
-            "disk still there?"
+            f"{error.cause} The other files of the corpus `{corpus.name}` are missing too. Check "
+            "that its disk is still mounted."
         )
 
 

@@ -115,4 +115,8 @@ def _saved_rounds(
         try:
             write_atomically(file, msgspec.json.encode(rounds))
         except UnwritableError as error:
-            log.warning("%s Until then, each rank takes the newest snapshot by itself.", error)
+            log.warning(
+                "%s Until this is fixed, each rank takes the newest snapshot by itself, so ranks "
+                "may get different snapshots.",
+                error,
+            )

@@ -33,7 +33,7 @@ class RelatedClips:
     def warnings(self) -> list[str]:
         return [
             f"`related.{self.name}`: clips of the corpus `{corpus.name}` name no speaker, so they "
-            "all count as one. If that is right, set the corpus's `speaker`"
+            "all count as one speaker. If that is right, set the corpus's `speaker`"
             for corpus in self.table.corpora
             if self.settings.same == "speaker" and "" in corpus.index.speakers.names[:1]
         ]

@@ -112,8 +112,9 @@ class StreamSampler:
         rows = settings.batch_size(layout)
         if settings.utterances and rows % settings.utterances:
             raise SettingsError(
-                f"{place}: batches of {rows} rows cannot hold whole speakers of `utterances = "
-                f"{settings.utterances}`. Set `batch_size` to speakers x utterances."
+                f"{place}: batches of {rows} rows cannot be divided into groups of `utterances = "
+                f"{settings.utterances}` clips per speaker. Set `batch_size` to the number of "
+                "speakers times `utterances`."
             )
         rows *= layout.world_size * settings.step_multiple
         wraps = settings.utterances or settings.sampler in ("endless", "vits")

@@ -134,8 +134,8 @@ def _read(path: Path) -> list[str] | None:
     except (ValueError, KeyError, TypeError):
         pass
     raise _DamagedListError(
-        f"{path} is damaged, or from a newer Feeder. It keeps ids stable as a corpus grows: "
-        "restore it, or delete it to number the entries afresh."
+        f"{path} is damaged, or from a newer Feeder. This file keeps ids stable when a corpus "
+        "grows. Restore it, or delete it to assign new ids."
     )
 
 

@@ -194,8 +194,8 @@ class Stream:
         builder = batch_spec.builder(DataSources(table)).only(table.can_fill)
         if not builder.features.keys() & builder.fields.keys():
             raise DataError(
-                "The items give nothing that the stream uses. Add `text` or `audio`. Fields that "
-                "need a corpus's arrays or a related clip cannot be made by `infer`."
+                "The items contain nothing that the stream uses. Add `text` or `audio`. Fields "
+                "that need a corpus's arrays or a related clip cannot be made by `infer`."
             )
         for name, field in builder.padded.items():
             if (short := builder.full_lengths(name, table) < field.padding.length_multiple).any():
@@ -263,7 +263,7 @@ class Stream:
         if clip is None:
             cause = f"Its ids look like {self.table.id(self._clips[0])!r}"
         else:
-            cause = f"It is left out, as {self.filter_result.why_not_served(clip)}"
+            cause = f"It is left out ({self.filter_result.why_not_served(clip)})"
         raise DataError(f"The stream `{self.config.name}` has no clip {id!r}. {cause}.")
 
     def _serves(self, clip: int) -> bool:
@@ -325,7 +325,7 @@ def log_summary(stream: Stream) -> None:
         "".join(examples),
     )
     for cause, clips in result.not_chosen.items():
-        log.info("Stream `%s` does not ask for %s clips %s", name, f"{len(clips):,}", cause)
+        log.info("Stream `%s` does not select %s clips %s", name, f"{len(clips):,}", cause)
     for warning in result.warnings:
         log.warning("Stream `%s`: %s", name, warning)
     layout = stream.config.settings.layout()

@@ -68,7 +68,8 @@ class Subset:
             return candidates
         if max_per_speaker and max_per_speaker < (config.sampling.utterances or 0):
             raise SettingsError(
-                f"{config.place}: `max_per_speaker` is below `utterances`. Raise it."
+                f"{config.place}: `max_per_speaker` is below `utterances`. Raise "
+                "`max_per_speaker`, or lower `utterances`."
             )
         seed = config.settings.seed
         self.fingerprint_parts += ((_LIMITS_TAG, max_speakers, max_per_speaker, seed),)
@@ -92,7 +93,7 @@ class Subset:
     def _apply_where(self, column: str, values: list[str]) -> None:
         corpora = (corpus for corpus in self._table.corpora if len(corpus.index))
         matches = np.concatenate([_match_column(corpus, column, values) for corpus in corpora])
-        self._remove(f"with another `{column}` than `where` names", matches < 0)
+        self._remove(f"with a `{column}` that does not match `where`", matches < 0)
         self.fingerprint_parts += ((_WHERE_TAG, column, values),)
         if unmatched := [values[index] for index in np.setdiff1d(np.arange(len(values)), matches)]:
             sample = np.linspace(0, len(matches) - 1, 200, dtype=np.int64).tolist()
@@ -129,7 +130,11 @@ class Subset:
         corpus, row = self._table.locate(clip)
         file, line = corpus.index.origin(row)
         place = f"{file}, line {line}" if line else file
-        others = f", nor is that of {len(clips) - 1:,} more" if len(clips) > 1 else ""
+        others = (
+            f", and neither are the values of {len(clips) - 1:,} more clips"
+            if len(clips) > 1
+            else ""
+        )
         return DataError(
             f"{self._config.place}: `where` gives a range for `{column}`, but "
             f"{self._table.cell(clip, column)[:60]!r}, the value of the clip "

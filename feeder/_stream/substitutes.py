@@ -110,8 +110,9 @@ class SubstitutePicker:
         choices = self._similar_clips(int(self._original_plan.examples.clips[row]))
         if count > limit or self.tries[row] > _MAX_TRIES_PER_ROW or not len(choices):
             raise DataError(
-                f"{error} It is one of {count} unreadable clips, too many to substitute. Is the "
-                "corpus's disk still there? `feeder check` looks at every file."
+                f"{error} It is one of {count} unreadable clips, too many to substitute. Check "
+                "that the corpus's disk is still mounted. Run `feeder check` to examine every "
+                "file."
             )
         choice = choices[examples.seeds(RngPurpose.SUBSTITUTE).item(row) % len(choices)]
         examples = examples.replacing(row, int(choice))

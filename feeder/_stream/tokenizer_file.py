@@ -35,7 +35,7 @@ class TokenizerFile:
             raise SettingsError(
                 f"{place}: cannot load the tokenizer {self.path}: {error}. Set `tokenizer` to a "
                 f"{_FILE_NAME} on this host, or to its folder. In transformers, "
-                "`tokenizer.save_pretrained(folder)` writes one."
+                "`tokenizer.save_pretrained(folder)` writes that file."
             ) from None
         self._tokenizer.no_padding()
         self._tokenizer.no_truncation()

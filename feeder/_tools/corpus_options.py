@@ -36,7 +36,9 @@ def corpus_settings(
     """Builds the settings that a config would give, so that the daemon reuses the same index."""
     location = _absolute(path)
     if not is_url(location) and not split_pattern(location)[0].exists():
-        raise DataError(f"There is nothing at {path}. Give a corpus's folder or its manifest.")
+        raise DataError(
+            f"There is no file or folder at {path}. Give a corpus's folder or its manifest."
+        )
     return CorpusSettings(
         path=location,
         format=format,
@@ -69,9 +71,9 @@ def pin_corpus(settings: CorpusSettings) -> CorpusSettings:
 
 def unread_files_note(files: list[str]) -> str:
     return (
-        f"Found no transcripts, and passed over {', '.join(files)}. If one "
-        "lists the clips, give its path in place of the folder's. A file with one clip's text "
-        "belongs beside that clip, under the same name."
+        f"Found no transcripts, and did not read {', '.join(files)}. If one of these files lists "
+        "the clips, give its path instead of the folder's path. A file with the text of one clip "
+        "must be next to the audio file, and have the same name apart from its extension."
     )
 
 

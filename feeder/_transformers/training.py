@@ -110,13 +110,13 @@ class TrainingRun:
                 self._loader.load_state_dict(json.loads(file.read_text(encoding="utf-8")))
             except (MismatchError, json.JSONDecodeError) as error:
                 raise MismatchError(
-                    f"Cannot resume from {file}: {str(error).rstrip('.')}. With "
-                    f"ignore_data_skip=True that file is not read, and epoch {epoch} starts again."
+                    f"Cannot resume from {file}: {str(error).rstrip('.')}. To skip that file and "
+                    f"start epoch {epoch} again, set ignore_data_skip=True."
                 ) from None
             return
         if not self._args.ignore_data_skip:
             log.warning(
-                "%s has no %s, so the clips that were trained on are unknown. Training goes on "
+                "%s has no %s, so the clips that were trained on are unknown. Training continues "
                 "from the start of epoch %d.",
                 *(checkpoint, STATE_FILE, epoch),
             )

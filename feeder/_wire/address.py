@@ -28,8 +28,9 @@ def check_one_budget(settings: object, verb: str) -> None:
     names = [name for name in BUDGET_SETTINGS if getattr(settings, name)]
     if len(names) > 1:
         raise ValueError(
-            f"`{names[0]}` and `{names[1]}` are both {verb}; keep one "
-            "(the stream's `max_batch_size` caps the rows under a budget)"
+            f"`{names[0]}` and `{names[1]}` are both {verb}; keep only one of them (to limit the "
+            "rows of a batch that is sized in seconds or tokens, set the stream's "
+            "`max_batch_size`)"
         )
 
 

@@ -79,7 +79,7 @@ def check_request_size(frames: Sequence[Frame]) -> None:
     ):
         if count > limit:
             raise DaemonError(
-                f"The request is past the limit of {limit:,} {unit}. Send it in smaller parts."
+                f"The request exceeds the limit of {limit:,} {unit}. Send it in smaller parts."
             )
 
 
@@ -116,8 +116,8 @@ def _decode(decoder: msgspec.msgpack.Decoder[T], header: Frame, what: str, sende
         version = _ENVELOPE_DECODER.decode(header).version
         if version != PROTOCOL_VERSION:
             raise DaemonError(
-                f"The {sender} speaks protocol version {version}, and its peer version "
-                f"{PROTOCOL_VERSION}. Install the same release of Feeder on both sides."
+                f"The {sender} speaks protocol version {version}, but the other side speaks "
+                f"version {PROTOCOL_VERSION}. Install the same release of Feeder on both sides."
             )
         return decoder.decode(header)
     except (ValueError, msgspec.MsgspecError, RecursionError) as error:
@@ -217,8 +217,8 @@ def _check_array(field: str, dtype: np.dtype[Any], axes: int) -> DtypeName:
         raise _dtype_error(field, [dtype.name])
     if not 1 <= axes <= limits.MAX_AXES:
         raise DataError(
-            f"The field `{field}` holds an array of {axes} axes, which a batch cannot "
-            f"carry. Give it from 1 to {limits.MAX_AXES}."
+            f"The field `{field}` holds an array of {axes} axes, which a batch cannot carry. It "
+            f"must have from 1 to {limits.MAX_AXES} axes."
         )
     return dtype.name
 
@@ -232,8 +232,8 @@ def _check_rows(field: str, rows: Sequence[NDArray[Any]]) -> DtypeName:
 
 def _dtype_error(field: str, names: Sequence[str]) -> DataError:
     return DataError(
-        f"The field `{field}` holds {' and '.join(names)}, which a batch cannot carry. "
-        f"Give all its rows one of: {', '.join(DTYPE_NAMES)}."
+        f"The field `{field}` holds {' and '.join(names)}, which a batch cannot carry. All its "
+        f"rows must have the same type, one of: {', '.join(DTYPE_NAMES)}."
     )
 
 

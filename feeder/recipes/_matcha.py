@@ -25,7 +25,8 @@ def number_speakers(batch: dict[str, Any], generator: np.random.Generator) -> No
         del batch["spks"]
     else:
         raise DataError(
-            f"Matcha's lists number their speakers, and one here is {others[0]!r}. Number them "
-            'all, take ids from the speaker table with `fields.spks = { kind = "speaker" }`, or '
-            "set `fields.spks = false` for a model of one speaker."
+            "Matcha's file lists give each speaker as a number, but this corpus has the speaker "
+            f"{others[0]!r}. Use numbers for all speakers, take ids from the speaker table with "
+            '`fields.spks = { kind = "speaker" }`, or set `fields.spks = false` for a model of '
+            "one speaker."
         )

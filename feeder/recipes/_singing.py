@@ -14,7 +14,10 @@ def symbols(text: str) -> list[str]:
 def add_filler(batch: dict[str, Any], generator: np.random.Generator) -> None:
     """Add a rest in the last column, so that all rows last as long as the longest."""
     if "durations" not in batch:
-        raise DataError("A text has no notes or durations. Serve score files as a corpus instead.")
+        raise DataError(
+            "This recipe needs notes and durations, which plain text does not have. Serve score "
+            "files as a corpus instead."
+        )
     frames = batch["durations"].sum(axis=1)
     batch["durations"][:, -1] += frames.max() - frames
     for name in ("tokens_lengths", "notes_lengths", "durations_lengths"):

@@ -20,7 +20,9 @@ def trim(clip: Clip, generator: np.random.Generator) -> NDArray[np.float32]:
         )
     starts, ends = spans.reshape(2, -1).astype(np.int64)
     if (starts > ends).any() or (starts[1:] < starts[:-1]).any():
-        raise SettingsError(f"The spans in `voice` must run forwards, unlike {spans.tolist()}.")
+        raise SettingsError(
+            f"The spans in `voice` must be in time order, but they are {spans.tolist()}."
+        )
     is_speech = np.zeros(len(audio), bool)
     for start, end in zip(starts.clip(0), ends.clip(0), strict=True):
         is_speech[start:end] = True

@@ -237,7 +237,7 @@ def test_infer_builds_what_the_corpus_would(loader, corpus):
 @pytest.mark.parametrize(
     ("items", "message"),
     [
-        (["abz?"], "item '0' has symbols that the stream's table lacks: 'z', '?'"),
+        (["abz?"], "item '0' has symbols that are not in the stream's symbol table: 'z', '?'"),
         ([""], "too short for `tokens`"),
         ([{"text": "a", "speaker": "bo"}], "Did you mean `bob`"),
         ([{"text": "a"}, {"speaker": "bob"}], "item '1' has no `text`"),
@@ -259,16 +259,16 @@ def test_infer_rejects_bad_items(loader, items, message):
     [
         ({"source": "localhost:5555"}, "neither a config file nor an address"),
         ({"source": "http://127.0.0.1:5555"}, "Write it like tcp://"),
-        ({"source": "tcp://*:5555"}, "is for listening on"),
+        ({"source": "tcp://*:5555"}, "is an address for listening on"),
         ({"source": []}, "Give an address"),
         ({"source": {"streams": {"a": print}}}, "module:name"),
         ({"prefetch": 0}, "`prefetch = 0` is not valid"),
         ({"output": "jax"}, "one of .*'numpy'"),
-        ({"batch_size": 2, "batch_seconds": 3}, "keep one"),
+        ({"batch_size": 2, "batch_seconds": 3}, "keep only one"),
         ({"device": "gpu"}, "not a device"),
-        ({"device": "cuda", "output": "numpy"}, "cannot go to cuda"),
+        ({"device": "cuda", "output": "numpy"}, "cannot be used with the device cuda"),
         ({"rank": 2, "world_size": 2}, "outside world_size=2"),
-        ({"world_size": 2}, "nothing says which one this is"),
+        ({"world_size": 2}, "the rank of this process is unknown"),
     ],
 )
 def test_wrong_arguments(daemon, arguments, message):

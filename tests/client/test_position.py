@@ -86,9 +86,9 @@ def test_naming_the_restored_epoch_keeps_the_position(
 @pytest.mark.parametrize(
     ("count", "named", "message"),
     [
-        (20, 0, "epoch 1, step 5. The Loader goes on from epoch 0, step 0, so it may repeat"),
-        (20, 2, "epoch 1, step 5. The Loader goes on from epoch 2, step 0, so it skips"),
-        (30, 0, "epoch 2, step 0. The Loader goes on from epoch 0, step 0, so it may repeat"),
+        (20, 0, "epoch 1, step 5. The Loader continues from epoch 0, step 0, so it may repeat"),
+        (20, 2, "epoch 1, step 5. The Loader continues from epoch 2, step 0, so it skips"),
+        (30, 0, "epoch 2, step 0. The Loader continues from epoch 0, step 0, so it may repeat"),
     ],
 )
 def test_naming_another_epoch_warns_once(

@@ -224,7 +224,7 @@ def test_a_daemon_that_restarts_with_other_samples_is_refused_until_it_is_put_ri
         for _ in until(lambda: any(content.numbers for content in contents.values())):
             each.fetch([clip_id(1)])
         redirect(relay, other)
-        with pytest.raises(MismatchError, match="now has other audio or arrays"):
+        with pytest.raises(MismatchError, match="now has different audio or arrays"):
             run(each)
         redirect(relay, daemon)
         seen = []

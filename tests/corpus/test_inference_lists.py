@@ -164,12 +164,12 @@ def test_a_conversion_list_names_its_bad_lines(tmp_path, index_of):
     write_pickle(tmp_path / "MEL.PICKLE", {"Mel": np.zeros((5, 80), np.float32)})
     write(tmp_path / "CUT.PICKLE", (tmp_path / "A.PICKLE").read_bytes()[:500])
     faults = {
-        ("A", 5, 5): "frames 5 to 5 are no part of its 10",
-        ("A", 5, 11): "frames 5 to 11 are no part of its 10",
+        ("A", 5, 5): "frames 5 to 5 are outside its 10 frames",
+        ("A", 5, 11): "frames 5 to 11 are outside its 10 frames",
         ("HOP", 0, 2): "its 1,252 samples are not 10 frames of 256",
         ("MEL", 0, 2): "it has no audio",
         ("CUT", 0, 2): "offset",
-        ("GONE", 0, 2): "is no file",
+        ("GONE", 0, 2): "is not a file",
     }
     rows = [("a", f"{name}.PICKLE", "b", 1, *span) for name, *span in [("A", 0, 1), *faults]]
     index = index_of(table(tmp_path / "list.txt", *rows))

@@ -150,7 +150,7 @@ def test_listed_paths_cannot_leave_the_folder(tmp_path, index_of):
     change(folder / "METADATA.PICKLE", File_List=listed, Dataset_Dict=datasets)
     index = index_of(folder)
     assert list(index.ids) == [name]
-    expected = ["leaves the folder"] * 5 + ["not a path"] * 2 + ["duplicate id"]
+    expected = ["points outside the folder"] * 5 + ["not a path"] * 2 + ["duplicate id"]
     for cause, part in zip(causes(index), expected, strict=True):
         assert part in cause
 
@@ -166,7 +166,7 @@ def test_links_in_the_folder_are_followed(tmp_path, index_of):
 def test_tokens_that_are_no_integers_are_not_rounded(tmp_path, index_of):
     (name, pattern), _ = make_patterns(tmp_path, "tacotron", 2).items()
     change(tmp_path / name, Token=pattern["Token"] + 0.5)
-    assert causes(index_of(tmp_path)) == ["its tokens are not of integers"]
+    assert causes(index_of(tmp_path)) == ["its tokens are not integers"]
 
 
 def test_strings_that_are_no_unicode_are_reported(tmp_path, index_of):

@@ -45,7 +45,7 @@ def test_what_is_left_out_is_reported(tmp_path, index_of):
     index = index_of(tmp_path)
     assert (list(index.ids), list(index.texts)) == (names[:1], ["K  IY0"])
     expected = [
-        ("2-name2text.txt", 2, "this has 2"),
+        ("2-name2text.txt", 2, "this line has 2"),
         ("2-name2text.txt", 1, "line 9 replaces"),
         (names[8], 0, "without a line"),
         ("2-name2text.txt", 10, "no audio"),

@@ -63,11 +63,11 @@ def test_what_is_left_out_is_reported(tmp_path, index_of):
     assert list(index.ids) == ["a", "h"]
     assert index.arrays["semantic"].read(0).tolist() == [1023] * 25
     expected = [
-        (PHONES_FILE, 10, "this has 5"),
+        (PHONES_FILE, 10, "this line has 5"),
         (TOKENS_FILE, 2, 'the token "x" is not a whole number from 0 to 1023'),
         (TOKENS_FILE, 3, 'the token "1024"'),
         (TOKENS_FILE, 4, "no semantic tokens"),
-        (TOKENS_FILE, 5, "this has 3"),
+        (TOKENS_FILE, 5, "this line has 3"),
         (TOKENS_FILE, 15, 'the token "-1"'),
         (TOKENS_FILE, 1, "line 16 replaces a"),
         (PHONES_FILE, 15, f"no line in {TOKENS_FILE}: p"),

@@ -123,7 +123,7 @@ def test_a_shard_stands_for_the_set_with_exactly_its_prefix(tmp_path, index_of):
     write_shards(tmp_path, [[clip(1, 1)]], prefix="a", mode="eval")
     write_shards(tmp_path, [[clip(2, 1)]], prefix="a_train_b")
     assert list(index_of(first).extras["mode"]) == ["eval", "train"]
-    with pytest.raises(DataError, match=r"several sets: a, a_train_b\. Let the corpus's `path`"):
+    with pytest.raises(DataError, match=r"several sets: a, a_train_b\. Set the corpus's `path`"):
         index_of(tmp_path)
 
 

@@ -244,7 +244,7 @@ def test_llasa_rows_without_padding_stay_whole(tmp_path, index_of):
 def test_a_memmap_must_fit_its_shape(tmp_path, index_of):
     in_memmap(tmp_path, [[1], [2]])
     np.save(shape := tmp_path / "train_input_ids_shape.npy", (3, 8))
-    with pytest.raises(DataError, match=r"has 64 bytes, but the int32 \[3, 8\]"):
+    with pytest.raises(DataError, match=r"has 64 bytes, but .* int32 array of shape \[3, 8\]"):
         index_of(tmp_path)
     shape.unlink()
     with pytest.raises(DataError, match=r"shape\.npy: it is missing"):

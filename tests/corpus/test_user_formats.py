@@ -178,7 +178,7 @@ def test_a_failing_reader_is_named_with_its_file(define, read, body, message):
 @pytest.mark.parametrize(
     ("format", "error", "message"),
     [
-        ("absent:read", SettingsError, "No module named 'absent'.*must lie in .*code"),
+        ("absent:read", SettingsError, "No module named 'absent'.*must be in .*code"),
         ("Mine:read", SettingsError, r"Mine\.py has no `read`"),
         ("Mine:runs", SettingsError, "must name a function"),
         ("Mine:", SettingsError, 'must be "module:name"'),

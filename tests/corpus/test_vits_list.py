@@ -24,7 +24,7 @@ def test_the_order_is_fixed_and_a_bad_line_moves_no_other(tmp_path, index_of):
     assert (index.texts[row], index.speakers.name_of(row)) == (' "a"  b', "7")
     causes = {each.line: each.cause for each in index.skipped if each.file == str(file)}
     assert causes.keys() == {3, 4, 6}
-    assert causes[3] == "a line needs 3 fields (path|speaker|text), and this has 4"
+    assert causes[3] == "a line needs 3 fields (path|speaker|text), and this line has 4"
     assert causes[4] == "no audio path"
     assert "not found" in causes[6]
 

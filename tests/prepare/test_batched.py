@@ -177,7 +177,7 @@ def test_another_error_names_its_clip_and_keeps_what_was_made(project):
     [
         (1, "MemoryError()", r"cpu ran out of memory.* 4 clips: lower the field's `batch_size`"),
         (0, "ValueError('RESOURCE_EXHAUSTED')", r"only the clip 'wavs/.*`max_seconds`"),
-        (1, "ValueError('no room')", r"no room.*both its halves worked.*`batch_size`"),
+        (1, "ValueError('no room')", r"no room.*each half of the batch worked.*`batch_size`"),
     ],
 )
 def test_a_lack_of_memory_is_no_failure_of_a_clip(project, rows, error, message):

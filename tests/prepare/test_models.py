@@ -149,7 +149,9 @@ def test_time_on_the_wrong_axis_stops_the_run_early(tmp_path):
     with (project.folder / f"{project.module}.py").open("a") as module:
         module.write("def by_time(clip, _): note(clip.id); return clip.audio(100)[:, None]\n")
     project.configure(train={"codes": project.function("by_time")})
-    with pytest.raises(FeederError, match=r"`codes`.* float32 \[\d+, 1\].*put time there"):
+    with pytest.raises(
+        FeederError, match=r"`codes`.* float32 \[\d+, 1\].*Put time on the last axis"
+    ):
         project.prepare()
     assert len(project.calls()) <= 20
 

@@ -54,7 +54,9 @@ def test_a_list_without_speakers_gives_none(tmp_path):
 
 @pytest.mark.parametrize("speakers", [("ann", "bob"), ("1", "bob")])
 def test_speakers_with_names_are_refused(tmp_path, speakers):
-    with pytest.raises(FeederError, match=r"number their speakers, and one here is '(ann|bob)'"):
+    with pytest.raises(
+        FeederError, match=r"as a number, but this corpus has the speaker '(ann|bob)'"
+    ):
         batch_of(stream(tmp_path, speakers))
 
 

@@ -141,7 +141,7 @@ def test_what_cannot_be_trained_on_is_left_out_and_reported(tmp_path):
     assert streams.ids(served) == [good]
     assert served.filter_result.counts(served.table) == {
         "unusable in the corpus": 2,  # the lines that were replaced
-        "with symbols that the table lacks": 2,
+        "with symbols that are not in the symbol table": 2,
         "without the array `sv_emb`": 1,
     }
     # Copies are counted from the three clips that have all their files.

@@ -72,10 +72,10 @@ def test_every_dropped_clip_is_reported(golden):
     for name, cause in {
         "short.wav": "under the min_length of `wav`",
         "borderline.wav": "outside the buckets",
-        "badsymbol.wav": "symbols that the table lacks",
-        "v2only.wav": "symbols that the table lacks",
+        "badsymbol.wav": "symbols that are not in the symbol table",
+        "v2only.wav": "symbols that are not in the symbol table",
         "nossl.wav": "no SSL features",
-        "2-name2text.txt": "needs 4 fields",
+        "2-name2text.txt": "needs 4 tab-separated fields",
     }.items():
         assert any(name in line and cause in line for line in report.splitlines()), name
 

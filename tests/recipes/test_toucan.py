@@ -185,7 +185,7 @@ def test_languages_are_checked_before_serving(tmp_path):
     make_toucan(tmp_path)
     with pytest.raises(SettingsError, match=r"needs `fields\.language\.ids`"):
         cached(tmp_path, {"eng": tmp_path}, fields={})
-    with pytest.raises(FeederError, match="`language` that `ids` lacks"):
+    with pytest.raises(FeederError, match="`language` that is not in `ids`"):
         cached(tmp_path, {"en": tmp_path})
 
 

@@ -4,7 +4,6 @@ import json
 import re
 import shutil
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
@@ -17,9 +16,9 @@ from feeder._io import disk_cache, source
 from tests.support import s3, streams
 from tests.support.batches import numpy_loader, run, unbroken
 from tests.support.corpora import make_corpus, make_shards, shard_members, write_config
-from tests.support.docs import blocks
+from tests.support.docs import blocks, shell, write
 from tests.support.models import contents
-from tests.support.processes import PATIENCE, feeder, patched_daemon
+from tests.support.processes import PATIENCE, patched_daemon
 from tests.support.wire import await_status, status
 
 TTS = {"recipe": "tts", "batch_size": 4}
@@ -140,7 +139,7 @@ def test_steps_are_fetched_ahead_within_the_memory_budget(tmp_path, bucket, queu
     bucket.proxy.outage = 500
     for job in jobs[3 : 3 + steps_ahead]:
         job.build(Stopwatch())
-    with pytest.raises(DataError, match="the store failed"):
+    with pytest.raises(DataError, match="the object store failed"):
         jobs[3 + steps_ahead].build(Stopwatch())
 
 
@@ -181,21 +180,33 @@ def test_refused_credentials_stop_training_and_replace_no_clip(tmp_path, bucket)
     assert not stream.unreadable_clips.causes()
 
 
-def test_the_guide(tmp_path, bucket, monkeypatch, capsys):
-    for number, shard in enumerate(sorted(make_shards(tmp_path / "corpus", 3).iterdir())):
-        bucket.put(f"emilia/EN-B{number:06}.tar", shard.read_bytes())
+def test_the_guide_trains_on_two_ranks(tmp_path, bucket, monkeypatch):
+    bucket.upload(make_shards(tmp_path / "corpus", 3), "speech")
     monkeypatch.chdir(tmp_path)
-    (config,), (commands,), (trainer,) = (
+    (config,), (exports, commands), (trainer,) = (
         blocks("guides/bucket.md", x) for x in ("toml", "sh", "python")
     )
-    Path("config.toml").write_text(config.replace("s3://my-bucket", bucket.url))
-    for command in commands.splitlines():
-        result = feeder(*command.split()[1:])
-        assert result.returncode == 0, result.stderr
+    write("config.toml", config.replace("s3://my-bucket", bucket.url))
+    write("train.py", trainer)
+    # The guide's variables alone must lead to the server.
+    names = re.findall(r"export (\w+)=", exports)
+    assert "AWS_ENDPOINT_URL" in names
+    exports = "".join(f"export {name}={bucket.environment[name]}\n" for name in names)
+    for name in (*names, "AWS_ENDPOINT_URL_S3"):
+        monkeypatch.delenv(name)
+    preparing, _, training = commands.partition("torchrun")
+    shell(exports + preparing)
 
     shutil.rmtree(tmp_path / "cache")  # as on another node
     bucket.proxy.reset_counts()
-    exec(trainer, {})
-    served = re.findall(r"clip(\d+)", capsys.readouterr().out)
-    assert sorted(map(int, served)) == list(range(1, 24, 2))
-    assert sum(bool(re.fullmatch(r"GET [^?]*tar", x)) for x in bucket.proxy.requests) == 12
+    log = shell(f"{exports}torchrun --standalone --local-addr 127.0.0.1{training}")
+    for number in range(2):
+        served = [
+            re.findall(
+                r"clip(\d+)", "".join(re.findall(rf"rank {rank}, epoch {number}: .*?]", log))
+            )
+            for rank in range(2)
+        ]
+        assert all(served)
+        assert sorted(map(int, served[0] + served[1])) == list(range(24))
+    assert any(re.fullmatch(r"GET [^?]*/\.index/.*", x) for x in bucket.proxy.requests)

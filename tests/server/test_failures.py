@@ -54,7 +54,7 @@ def test_a_killed_daemon_is_waited_for(config, start, expected, caplog, transpor
         assert run_with(loader, {7: first.kill}) == expected
         assert "a daemon that was unreachable" in loader.stats()["verdict"]
         assert [each["transport"] for each in status(first.address)["trainers"]] == [transport]
-    assert "going on" in caplog.text
+    assert "loading continues" in caplog.text
 
 
 def test_a_trainer_may_start_before_its_daemon(config, start, expected):
@@ -213,7 +213,7 @@ def test_after_a_temporary_error_a_loop_can_go_on_from_the_batch_that_failed(tmp
     with numpy_loader(served.address, timeout=4) as loader:
         seen.append(summary(next(batches := iter(loader))))
         (tmp_path / "wavs").rename(tmp_path / "away")
-        with pytest.raises(DataError, match="disk still there"):
+        with pytest.raises(DataError, match="disk is still mounted"):
             seen.extend(map(summary, batches))
         await_status(served.address, lambda s: not s["workers_busy"])
         (tmp_path / "away").rename(tmp_path / "wavs")

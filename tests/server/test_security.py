@@ -51,7 +51,7 @@ def test_keygen_keeps_secrets_private_and_overwrites_nothing(keys):
     if os.name == "posix":
         assert {path.stat().st_mode & 0o777 for path in keys.glob("*/*.secret")} == {0o600}
     assert "has keys for `trainer` already" in error_of(feeder("keygen", keys / "theirs"))
-    assert "cannot name a client" in error_of(feeder("keygen", keys / "theirs", "../up"))
+    assert "is not a valid client name" in error_of(feeder("keygen", keys / "theirs", "../up"))
     assert {path.name: path.read_bytes() for path in (keys / "theirs").iterdir()} == before
 
 
@@ -140,7 +140,7 @@ def test_requests_past_the_limits_are_refused_while_a_trainer_goes_on(daemon, co
                 {"edition": stream_version, "items": [{"id": "a", "audio": 0}]},
             ),
             (
-                "past the limit of 4,096",
+                "exceeds the limit of 4,096",
                 "fetch",
                 [],
                 {

@@ -148,7 +148,7 @@ def test_bad_input_gives_one_message(tmp_path, config, daemon):
             (
                 "typo.toml",
             ): "typo.toml, [server]: unknown setting `wrokers`. Did you mean `workers`",
-            (config, "--bind", f"tcp://127.0.0.1:{port}"): "is already in use. Stop what listens",
+            (config, "--bind", f"tcp://127.0.0.1:{port}"): "is already in use. Stop the program",
             (config, "--bind", "5555"): "Write it like tcp://127.0.0.1:5555",
             (config, "--bind", "ipc://precious"): "precious",
             (config, "--replicas", "2"): "--replicas needs --ray",

@@ -133,7 +133,7 @@ def test_deleting_the_cache_changes_no_id_and_loses_no_served_snapshot(configure
 
     shutil.rmtree(cache)
     open_catalog(config)
-    with pytest.raises(DataError, match="made again in another order"):
+    with pytest.raises(DataError, match="created again with its entries in another order"):
         catalog.rescan()
 
 

@@ -147,7 +147,7 @@ def test_random_windows_reach_both_ends(make, arrays):
 @pytest.mark.parametrize(
     ("fields", "settings", "message"),
     [
-        ({"embedding": ARRAY}, {"crop_frames": 1}, "needs a field that runs along the audio"),
+        ({"embedding": ARRAY}, {"crop_frames": 1}, "needs a field whose time axis follows"),
         ({"mel": ARRAY}, {"crop_samples": 300}, "multiple of the hop length, 200"),
         ({"mel": ARRAY}, {"crop_samples": 200, "crop_frames": 1}, "both set"),
         ({"mel": {"kind": "mel", "store": True}}, {"crop_frames": 8}, 'crop = "frames"'),

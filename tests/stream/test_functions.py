@@ -146,7 +146,7 @@ def test_only_a_stated_version_changes_the_fingerprint(make, arrays):
         ("3", {}, SettingsError, "Set `padded = false`"),
         ("[[1], [1, 2]]", {}, SettingsError, "must return an array"),
         ("np.ones((len(clip.text), 2))", {}, SettingsError, "Only the last axis may differ"),
-        ("np.ones(len(clip.text))", {"padded": False}, SettingsError, "numbers of one shape"),
+        ("np.ones(len(clip.text))", {"padded": False}, SettingsError, "numbers of the same shape"),
         ("{}", {"output": "x"}, SettingsError, "a dict that has 'x'"),
         ("clip['mel']", {}, SettingsError, "Add it to its `inputs`"),
         ("clip['mel'].fill(0)", {"inputs": ["mel"]}, FeederError, "read-only"),

@@ -103,7 +103,7 @@ def test_length_limits_and_unknown_ids_leave_clips_out(make, arrays):
     assert sorted(entry.cause for entry in stream.left_out()) == [
         "over the max_length of `mel`: 52",
         "under the min_length of `mel`: 9",
-        "with a `language` that `ids` lacks: 'deu'",
+        "with a `language` that is not in `ids`: 'deu'",
     ]
 
 

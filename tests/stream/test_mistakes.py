@@ -40,7 +40,7 @@ def test_tokens_in_a_type_too_small_for_the_table(make, arrays):
 @pytest.mark.parametrize(
     ("result", "fields", "message"),
     [
-        ("np.int8([1]) if clip.id == 'c0' else [1000]", {"x": MINE}, "return one type"),
+        ("np.int8([1]) if clip.id == 'c0' else [1000]", {"x": MINE}, "return the same type"),
         ("np.uint8([1])", {"x": MINE | {"pad_value": -1}}, "fits uint8"),
         ("np.zeros((2, 4000))", {"x": MINE, "m": MEL | {"of": "x"}}, "samples in one dimension"),
         ("np.ones(4000, 'int32')", {"x": MINE, "m": MEL | {"of": "x"}}, "as floats or int16"),

@@ -94,7 +94,9 @@ def test_the_split_is_pinned(corpus):
 
 
 def test_a_split_that_leaves_training_nothing_says_so(tmp_path):
-    with pytest.raises(DataError, match=r"streams.train.*5 on the other side of \[split\]"):
+    with pytest.raises(
+        DataError, match=r"streams.train.*5 in the other part of the train/dev \[split\]"
+    ):
         split_ids(make_corpus(tmp_path, 5, speakers=["only"]), by="speaker")
 
 

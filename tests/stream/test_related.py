@@ -72,7 +72,7 @@ def test_the_repeats_of_a_clip_get_different_prompts(make, speech):
 def test_a_speaker_with_one_clip_is_left_out_and_reported(make, speech):
     (left_out,) = make(speech, PROMPT_ID, **PROMPT).left_out()
     assert left_out.line == 25
-    assert left_out.cause == "with no other clip of the same speaker to draw as `prompt`: 'solo'"
+    assert left_out.cause == "with no other clip of the same speaker to sample as `prompt`: 'solo'"
 
 
 def test_a_prompt_never_comes_from_the_other_split(speech, tmp_path):

@@ -112,7 +112,7 @@ def test_speakers_with_too_few_clips_are_reported_and_not_picked(labelled):
     assert (speakers == speakers[:, :1]).all()
     assert set(speakers[:, 0]) < {0, 1, 2, 3}
     assert Counter(clip.cause for clip in built.left_out()) == {
-        f"of a speaker with fewer clips than `utterances`: '{n}' has 8": 8 for n in (4, 5, 6)
+        f"from a speaker with fewer clips than `utterances`: '{n}' has 8": 8 for n in (4, 5, 6)
     }
 
 
@@ -247,7 +247,7 @@ def test_a_run_resumes_only_while_the_same_clips_are_excluded(tmp_path, corpus):
         ({"sampler": "vits"}, "needs `buckets`"),
         ({"sampler": "even"}, "needs `balance"),
         ({"utterances": 2, "balance": "speaker"}, "visits all speakers alike"),
-        ({"utterances": 3}, "speakers x utterances"),
+        ({"utterances": 3}, "speakers times `utterances`"),
         ({"utterances": 4, "max_per_speaker": 3}, "below `utterances`"),
         ({"sampler": "endless", "batch_size": 4096, "step_multiple": 32}, "only 60 clips"),
         ({"where": {"datset": "LJ"}}, "Did you mean `dataset`"),

@@ -217,7 +217,7 @@ def test_a_stored_function_gives_exact_lengths_for_a_budget(tmp_path):
     [
         ("floats", "part 1 needs ids, and `codes` holds float32"),
         ("cube", r"`codes` has the shape \[1, 3, T\]"),
-        ("transposed", "put time there"),
+        ("transposed", "Put time on the last axis"),
     ],
 )
 def test_a_function_must_give_codes(make, corpus, name, message):

@@ -86,6 +86,6 @@ def test_a_vanished_disk_gives_no_batches(manifest, corpus, share):
             (manifest.parent / clip_id(number)).unlink()
     else:
         shutil.rmtree(manifest.parent / "wavs")
-    cause = "too many to substitute" if share == "half" else "disk still there"
+    cause = "too many to substitute" if share == "half" else "disk is still mounted"
     with pytest.raises(DataError, match=cause):
         epoch(built)

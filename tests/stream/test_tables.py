@@ -56,7 +56,7 @@ def test_a_table_gives_the_ids_and_unknown_symbols_are_reported(texts, module, n
     assert first_tokens(built) == [3, 1, 2, 3]
     ((file, line, cause),) = [(clip.file, clip.line, clip.cause) for clip in built.left_out()]
     assert (file, line) == (str(texts), 3)
-    assert cause == "with symbols that the table lacks: '?', '!'"
+    assert cause == "with symbols that are not in the symbol table: '?', '!'"
 
 
 def test_numbered_speakers_keep_their_order_and_a_file_closes_the_table(texts):

@@ -176,7 +176,7 @@ def test_seconds_of_a_corpus_without_timing_are_explained(make, tmp_path, speech
     assert not make(speech, {"mel": {"kind": "mel"}}, min_seconds=0.1).filter_result.warnings
     stream = make(tmp_path / "few", fields, min_seconds=0.1)
     (warning,) = stream.filter_result.warnings
-    assert "states no timing, so for `min_seconds`, 100 frames" in warning
+    assert "how long its clips last, so for `min_seconds`, 100 frames" in warning
     short, empty = (clip.cause for clip in stream.left_out())
     assert short.startswith("shorter than min_seconds: 0.05 s, if 100 frames")
     assert empty == "too short for one frame of `other`: a length of 0"
@@ -288,7 +288,7 @@ def test_packed_fields_must_be_equally_long(make, corpus, speech):
         (IDS, PACKED | {"sampler": "sorted"}, "remove `sampler`"),
         (IDS, PACKED | {"sort_rows_by": "input_ids"}, "Remove `sort_rows_by`"),
         (IDS | {"position_ids": IDS["input_ids"]}, PACKED, "comes with `pack_length`"),
-        (IDS | {"attention_mask": IDS["input_ids"]}, PACKED, "see each other"),
+        (IDS | {"attention_mask": IDS["input_ids"]}, PACKED, "attend to each other"),
         ({"input_ids": {"kind": "array", "pad_side": "left"}}, PACKED, "cannot have `pad_side`"),
     ],
 )

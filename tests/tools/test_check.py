@@ -200,7 +200,7 @@ def test_a_batch_too_large_to_send_is_an_error(feeder, here, flawed_manifest):
     fields = {"mel": {"kind": "mel", "pad_multiple": 2**24}}
     config = write_config(here, flawed_manifest, train={"fields": fields})
     assert feeder("check", config).failed_with("GiB", "batch budget")
-    assert feeder("show", config).failed_with("GiB", "batch budget")
+    assert feeder("show", config).failed_with("GiB", "Make the batches smaller")
 
 
 def test_a_text_function_that_prints_leaves_the_json_whole(feeder, here, flawed_manifest):
@@ -220,7 +220,7 @@ def test_options_replace_the_settings_of_a_config(feeder, tmp_path):
 
 def test_bad_arguments(feeder, here, flawed_manifest, config):
     assert feeder("check").failed_with("config.toml", "feeder init")
-    assert feeder("check", "nowhere").failed_with("nothing at nowhere")
+    assert feeder("check", "nowhere").failed_with("no file or folder at nowhere")
     assert feeder("check", flawed_manifest, "--format", "xml").failed_with("xml", "ljspeech")
     assert feeder("check", config, "--encoding", "gbk").failed_with("[corpora.NAME]")
     (here / "settings.cfg").write_text("[corpora.a]\npath = 3 4\n")

@@ -103,7 +103,9 @@ def test_tables_are_closed_until_the_user_appends(feeder, here, tmp_path):
     feeder("init", make_corpus(tmp_path / "grown", 8, letters="a"))
     assert "until you append" in (here / "config.toml").read_text()
     make_corpus(tmp_path / "grown", 1, first=8, letters="z")
-    assert feeder("check", "--json").json["left_out"] == {"with symbols that the table lacks": 1}
+    assert feeder("check", "--json").json["left_out"] == {
+        "with symbols that are not in the symbol table": 1
+    }
     (here / "symbols.json").write_text(json.dumps([*id_table(here, "symbols"), "z"]))
     assert sum(served_clips(feeder).values()) == 9
 
@@ -170,7 +172,7 @@ def test_a_path_that_a_config_cannot_hold(feeder, here, tmp_path):
 
 
 def test_bad_corpora(feeder, here, tmp_path, config):
-    assert feeder("init", "nowhere").failed_with("nothing at nowhere")
+    assert feeder("init", "nowhere").failed_with("no file or folder at nowhere")
     assert feeder("init", ".").failed_with("no clips")
     assert feeder("init", config).failed_with("is a config")
     assert feeder("init", make_list(tmp_path, (0.001, "a"))).failed_with("too short")
@@ -178,7 +180,7 @@ def test_bad_corpora(feeder, here, tmp_path, config):
 
 
 def test_a_name_that_begins_with_a_tilde(feeder, here):
-    assert feeder("check", "~data").failed_with("nothing at ~data")
+    assert feeder("check", "~data").failed_with("no file or folder at ~data")
     make_list(here / "~data", (1, "a"))
     assert feeder("check", "~data", "--json").json["clips"] == 1
     assert feeder("init", "~data").code == 0
@@ -207,4 +209,4 @@ def test_unread_text_files_are_named(feeder, tmp_path):
     (tmp_path / "data/README.txt").write_text("Hello.")
     (script := tmp_path / "data/script.txt").write_text("Go on.")
     for command in ("check", "init"):
-        assert f"passed over {script}. " in feeder(command, "../data").out
+        assert f"did not read {script}. " in feeder(command, "../data").out

@@ -39,7 +39,7 @@ def test_spans_hold_the_sound_and_not_the_long_pauses(feeder, here, tmp_path, pa
         make_recording(2, 4, 0.4, 3, 10.6, 0.04, 36.96, 6, 2, pause=pause),
     )
     result = feeder("init", "../talks", "--segment")
-    assert "cut into 2 spans" in result.out
+    assert "cut into 2 segments" in result.out
     np.testing.assert_allclose(spans(here), [(1.84, 9.56), (56.84, 63.16)], atol=0.021)
     assert 'path = "segments.jsonl"' in (here / "config.toml").read_text()
     items = feeder("check", "--json", "--items", "--strict").json["items"]
@@ -59,7 +59,7 @@ def test_running_speech_is_cut_in_its_longest_pauses(feeder, here, tmp_path):
 
 def test_sound_without_a_pause_is_cut_all_the_same(feeder, here, tmp_path):
     save(tmp_path / "talks/a.wav", noise(47.013))
-    assert "found no silence" in feeder("init", "../talks", "--segment").out
+    assert "no silence was found" in feeder("init", "../talks", "--segment").out
     found = spans(here)
     assert (found[0, 0], found[-1, 1]) == (0, pytest.approx(47.013, abs=1e-4))
     assert all(one[1] == pytest.approx(next[0]) for one, next in pairwise(found))

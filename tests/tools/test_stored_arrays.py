@@ -65,7 +65,7 @@ def test_init_takes_the_recipe_of_the_format_if_it_can(feeder, here, mels, monke
     (here / "own.toml").write_text(f'batch_size = 2\nfields.x.kind = "{kind}"')
     monkeypatch.setattr(detect, "FORMATS", [arrays.FORMAT._replace(recipe="own.toml")])
     result = feeder("init", mels)
-    assert (result.code, "needs more" in result.out) == (0, not fits), result.err
+    assert (result.code, "cannot be used as it is" in result.out) == (0, not fits), result.err
     config = (here / "config.toml").read_text()
     assert ('recipe = "own.toml"' in config, "batch_tokens" in config) == (fits, not fits)
 

@@ -89,8 +89,9 @@ def start_trial_daemon(
 
 def _ended_error(process: multiprocessing.process.BaseProcess) -> DaemonError:
     return DaemonError(
-        f"The daemon under test ended with status {process.exitcode}. Its messages are above; "
-        "if the system killed it (-9), lower `queue_mb` under [server]."
+        f"The daemon under test ended with status {process.exitcode}. Its messages are above. "
+        "Status -9 usually means that memory ran out; in that case, lower `queue_mb` under "
+        "[server]."
     )
 
 

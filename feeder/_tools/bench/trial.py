@@ -82,7 +82,7 @@ class BatchSequence:
         self.steps = plan.steps
         if not self.steps:
             raise SettingsError(
-                f"The stream `{stream.config.name}` has no batches. `feeder check` says why."
+                f"The stream `{stream.config.name}` has no batches. Run `feeder check` to see why."
             )
         self.largest_bytes = max(
             stream.job(epoch, plan, step, rank).nbytes

@@ -54,8 +54,8 @@ def init_project(
     names = [CONFIG_FILE, SYMBOLS_FILE, SPEAKERS_FILE, *([MANIFEST_FILE] if segment else [])]
     if existing := [name for name in names if os.path.lexists(folder / name)]:
         raise SettingsError(
-            f"{folder} already has {', '.join(existing)}, and `feeder init` overwrites nothing. "
-            "Run it in another folder, or move what is there."
+            f"{folder} already has {', '.join(existing)}, and `feeder init` never overwrites a "
+            "file. Run it in another folder, or move the existing files."
         )
 
     def format_path(path: str) -> str:
@@ -68,7 +68,8 @@ def init_project(
         notes.append(unread_files_note(index.unread_text_files))
     if segment and (index.own_arrays or not index.has_audio):
         raise DataError(
-            f"--segment cuts audio files, but {settings.path} holds stored arrays. Leave it out."
+            f"--segment cuts audio files, but {settings.path} holds stored arrays. Remove "
+            "--segment."
         )
     is_segmented = segment and bool(too_long(index).any())
     if segment and not is_segmented:
@@ -89,7 +90,10 @@ def init_project(
         except (DataError, SettingsError) as error:
             if not index.recipe:
                 raise
-            notes.append(f'The recipe "{index.recipe}" suits this format, but needs more. {error}')
+            notes.append(
+                f'The recipe "{index.recipe}" suits this format, but cannot be used as it is. '
+                f"{error}"
+            )
             template, vocabulary = _choose_dev_stream(template, folder, display)
         if template.has_text:
             files.create(folder / SYMBOLS_FILE, [table_to_json(vocabulary.symbols)])

@@ -47,24 +47,27 @@ class SegmentManifest:
         """Yields messages that tell the user what was cut."""
         spans = [span for found in self.spans.values() for span in found]
         yield (
-            f"Long recordings: {len(self.spans):,}, cut into {len(spans):,} spans of at most "
-            f"{MAX_SPAN_SECONDS} s. Edit {MANIFEST_FILE} to move or remove any; "
-            "no audio was changed."
+            f"Long recordings: {len(self.spans):,}, cut into {len(spans):,} segments of at most "
+            f"{MAX_SPAN_SECONDS} s. Edit {MANIFEST_FILE} to move or remove segments. No audio was "
+            "changed."
         )
         if forced_cuts := sum(span.ends_in_sound for span in spans):
-            yield f"Cuts that found no silence, and are at the quietest moment: {forced_cuts:,}."
+            yield (
+                f"Cuts made at the quietest moment, because no silence was found: {forced_cuts:,}."
+            )
         yield from (f"Left out of {MANIFEST_FILE}: {error}" for error in self.errors)
         if keeps_transcripts(self.index):
             yield (
-                "A transcript cannot be cut with its recording, so the spans have an empty `text`, "
-                "and are left out until you fill it in. Uncut clips keep their transcripts."
+                "A transcript cannot be cut with its recording, so the segments have an empty "
+                "`text`, and are left out until you fill it in. Uncut clips keep their "
+                "transcripts."
             )
         elif len(self.index.texts.data):
             yield (
-                f"A transcript cannot be cut with its recording, so {MANIFEST_FILE} has none and "
-                "the streams serve audio only. The transcripts stay in the corpus. To train on "
-                f"text, fill in each `text`, and run `feeder init` on {MANIFEST_FILE} from "
-                "another folder."
+                f"A transcript cannot be cut with its recording, so {MANIFEST_FILE} has no "
+                "transcripts, and the streams serve audio only. The transcripts stay in the "
+                "corpus. To train on text, fill in each `text`, and run `feeder init` on "
+                f"{MANIFEST_FILE} from another folder."
             )
         else:
             yield "The corpus has no transcripts, so the streams serve audio only."
@@ -93,7 +96,9 @@ def cut_at_silences(index: CorpusIndex, display: ProgressDisplay) -> SegmentMani
             if progress:
                 progress(len(spans), len(rows))
     if len(errors) == len(index):
-        raise DataError(f"No recording gives a span. {errors[0]} Check the audio files.")
+        raise DataError(
+            f"No segment was found in any recording. {errors[0]} Check the audio files."
+        )
     return SegmentManifest(index, spans, errors)
 
 

@@ -76,7 +76,10 @@ def _summary_text(preview: BatchPreview, audio_rows: list[AudioOrError]) -> str:
     if len(audio_rows) < len(preview.batch.ids):
         summary = f". The first {len(audio_rows)} rows are shown."
     if preview.values is not preview.batch.values:
-        summary += " They are drawn as the batch function gets them; the table lists its result."
+        summary += (
+            " The rows are drawn as the batch function receives them. The table lists the "
+            "function's result."
+        )
     return summary
 
 

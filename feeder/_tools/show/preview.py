@@ -121,7 +121,7 @@ def _build_preview(stream: Stream, title: str, job: BatchJob) -> BatchPreview:
     if job.nbytes > MAX_BATCH_BYTES:
         raise SettingsError(
             f"{stream.config.place}: this batch takes {job.nbytes / 2**30:.1f} GiB, and the limit "
-            f"is {MAX_BATCH_BYTES // 2**30}. Lower the batch budget, or name a few clips with "
+            f"is {MAX_BATCH_BYTES // 2**30}. Make the batches smaller, or name a few clips with "
             "--ids."
         )
     return BatchPreview(stream, title, job.build(Stopwatch()))

@@ -74,8 +74,8 @@ def _timing(corpus: CorpusFiles, folders: Iterable[Path]) -> FrameTiming:
             files[FrameTiming(metadata.sample_rate, metadata.hop_length)] = str(file)
     if len(files) > 1:
         raise DataError(
-            f"{corpus.path} names patterns of several sample rates or hops: see "
-            f"{' and '.join(files.values())}. Make a list for each."
+            f"{corpus.path} names patterns of several sample rates or hop lengths: see "
+            f"{' and '.join(files.values())}. Make a separate list for each."
         )
     return next(iter(files), _DEFAULT_TIMING)
 
@@ -94,7 +94,7 @@ def _arrays(
         raise ValueError(f"its {audio.shape[0]:,} samples are not {frames:,} frames of {hop}")
     start, end = values["start"], values["end"]
     if not start < end <= frames or start * hop >= audio.shape[0]:
-        raise ValueError(f"frames {start} to {end} are no part of its {frames}")
+        raise ValueError(f"frames {start} to {end} are outside its {frames} frames")
     arrays = {name: _slice_frames(ref, start, end) for name, ref in framed.items()}
     return arrays | {AUDIO: _slice_frames(audio, start * hop, min(end * hop, audio.shape[0]))}
 

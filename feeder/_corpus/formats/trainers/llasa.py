@@ -42,8 +42,9 @@ def read_shard(corpus: CorpusFiles, path: str, shape_file: str, prefix: str, spl
     with closing(open_source(path)) as source:
         if source.size != rows * row_bytes:
             raise DataError(
-                f"{path} has {source.size:,} bytes, but the int32 [{rows}, {width}] that "
-                f"{shape_file} states take {rows * row_bytes:,}. Copy both files again."
+                f"{path} has {source.size:,} bytes, but {shape_file} states an int32 array of "
+                f"shape [{rows}, {width}], which takes {rows * row_bytes:,} bytes. Copy both "
+                "files again."
             )
         pad_id = None
         for first in range(0, rows, step):

@@ -195,10 +195,10 @@ def load_pattern(path: str) -> Pattern:
         if key in stored
     }
     if AUDIO in arrays and arrays[AUDIO].dtype[1] != "f":
-        raise BadDataError("its audio is not of floats")
+        raise BadDataError("its audio is not an array of floats")
     if "tokens" in arrays:
         if arrays["tokens"].dtype[1] not in "iu":
-            raise BadDataError("its tokens are not of integers")
+            raise BadDataError("its tokens are not integers")
         arrays["tokens"] = ArrayRef.inline(read_values(arrays["tokens"]))
     text, score = _score(stored) if "Note" in stored else (_label(stored, "Text"), {})
     return Pattern(

@@ -44,7 +44,7 @@ def recognises(corpus: CorpusFiles) -> bool:
 def read(corpus: CorpusFiles) -> Entries:
     if (file := _find_metadata(corpus)) is None:
         raise DataError(
-            f"{corpus.path} has no {_METADATA_FILE}. Let `path` name the folder that has it."
+            f"{corpus.path} has no {_METADATA_FILE}. Set `path` to the folder that has it."
         )
     corpus.watcher.add(file)
     metadata = load_metadata(file)
@@ -102,7 +102,9 @@ def _paths(metadata: PatternMetadata, file: Path) -> Generator[SkippedClip, None
         # Windows' path rules handle both kinds of slash, and drive letters.
         path = PureWindowsPath(*parts)
         if path.anchor or ".." in path.parts:
-            yield SkippedClip(str(file), 0, f"entry {number} of its list leaves the folder: {path}")
+            yield SkippedClip(
+                str(file), 0, f"entry {number} of its list points outside the folder: {path}"
+            )
         else:
             paths[name] = str(file.parent.joinpath(*path.parts))
     return paths
@@ -135,7 +137,7 @@ def _find_mismatch(
     if "tokens" in arrays and symbols:
         tokens = np.frombuffer(arrays["tokens"].data, arrays["tokens"].dtype)
         if not 0 <= tokens.min() <= tokens.max() < len(symbols):
-            return f"it has a token id outside the table of {len(symbols)}"
+            return f"it has a token id outside the table of {len(symbols)} symbols"
     return None
 
 

@@ -79,13 +79,13 @@ def _with_arrays(
         if ref is not None:
             if len(ref.shape) != axes or 0 in ref.shape:
                 return SkippedClip(
-                    ref.path, 0, f"a tensor of shape {list(ref.shape)} is no `{name}`"
+                    ref.path, 0, f"a tensor of shape {list(ref.shape)} is not a valid `{name}`"
                 )
             entry.arrays[name] = ref
     ssl = entry.arrays["ssl"]
     # HuBERT's window is wider than its hop, which costs a quarter of all clips their last frame.
     if ssl.shape[-1] not in (frames, frames - 1):
-        cause = f"{ssl.shape[-1]} SSL frames for {frames} of audio; prepare this clip again"
+        cause = f"{ssl.shape[-1]} SSL frames for {frames} frames of audio; prepare this clip again"
         return SkippedClip(ssl.path, 0, cause)
     return entry
 

@@ -39,7 +39,7 @@ def read_phones(
         name, *fields = line.split("\t")
         listed.add(name)
         if len(fields) != 3:
-            cause = f"a line needs 4 fields between tabs, and this has {len(fields) + 1}"
+            cause = f"a line needs 4 tab-separated fields, and this line has {len(fields) + 1}"
             yield SkippedClip(str(file), number, cause)
             continue
         if name in lines:

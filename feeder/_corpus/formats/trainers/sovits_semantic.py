@@ -94,7 +94,9 @@ def _read_tokens(
 def _parse_tokens(fields: list[str]) -> ArrayRef:
     """Parses the fields after a name. Spreadsheets may add empty ones."""
     if not fields or any(map(str.strip, fields[1:])):
-        raise ValueError(f"a line needs 2 fields between tabs, and this has {len(fields) + 1}")
+        raise ValueError(
+            f"a line needs 2 tab-separated fields, and this line has {len(fields) + 1}"
+        )
     words = fields[0].split()
     if not words:
         raise ValueError("no semantic tokens")

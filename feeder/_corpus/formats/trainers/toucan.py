@@ -31,7 +31,9 @@ def recognises(corpus: CorpusFiles) -> bool:
 def read(corpus: CorpusFiles) -> Entries:
     file = _cache_in(corpus.path) if corpus.path.is_dir() else corpus.path
     if file is None:
-        raise DataError(f"{corpus.path} has no {_CACHES[0]}. Let the corpus's `path` name a cache.")
+        raise DataError(
+            f"{corpus.path} has no {_CACHES[0]}. Set the corpus's `path` to a cache of IMS-Toucan."
+        )
     corpus.watcher.add(file)
     corpus.metadata.sample_rate = _CODEC.sample_rate
     corpus.metadata.timing["codes"] = _CODEC
@@ -75,7 +77,7 @@ def _rows(file: str) -> tuple[Iterator[Any], Callable[[Any], _Arrays]]:
             return zip(pairs, embeddings, paths, strict=True), _aligner_arrays
         case list(rows):
             return iter(rows), _tts_arrays
-    raise DataError(f"{file} is not a cache of IMS-Toucan. Let `path` name a {_CACHES[0]}.")
+    raise DataError(f"{file} is not a cache of IMS-Toucan. Set `path` to a {_CACHES[0]} file.")
 
 
 def _entry(file: str, number: int, path: str, arrays: _Arrays) -> ClipEntry:

@@ -63,7 +63,7 @@ def listed_file(corpus: CorpusFiles, cell: str) -> str:
     except OSError as error:
         raise ValueError(f"cannot be opened ({error.strerror})") from None
     if not is_file:
-        raise ValueError(f"is no file; relative paths start from {corpus.path.parent}")
+        raise ValueError(f"is not a file; relative paths start from {corpus.path.parent}")
     return listed
 
 
@@ -80,7 +80,7 @@ def _check_order(header: list[str], names: list[str], place: str) -> None:
 def _values(texts: list[str], columns: ColumnParsers) -> dict[str, Any]:
     if len(texts) != len(columns):
         how = "few" if len(texts) < len(columns) else "many"
-        raise ValueError(f"too {how} fields between tabs: {len(texts)} for {', '.join(columns)}")
+        raise ValueError(f"too {how} tab-separated fields: {len(texts)} for {', '.join(columns)}")
     values = {}
     for (name, convert), text in zip(columns.items(), texts, strict=True):
         try:

@@ -35,7 +35,9 @@ def read(corpus: CorpusFiles) -> Entries:
     random.Random(_SEED).shuffle(rows)
     for number, fields in rows:
         if len(fields) != width:
-            cause = f"a line needs {width} fields ({_LAYOUTS[width]}), and this has {len(fields)}"
+            cause = (
+                f"a line needs {width} fields ({_LAYOUTS[width]}), and this line has {len(fields)}"
+            )
             yield SkippedClip(str(file), number, cause)
         elif not fields[0]:
             yield SkippedClip(str(file), number, "no audio path")

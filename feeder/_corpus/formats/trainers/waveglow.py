@@ -122,8 +122,8 @@ def _find_shards(corpus: CorpusFiles) -> tuple[dict[Path, str], list[Path]]:
             unmatched.append(folder.path / name)
     if not named and len(sets) > 1:
         raise DataError(
-            f"{folder.path} holds the shards of several sets: {', '.join(sets)}. "
-            "Let the corpus's `path` name one shard, which stands for all with its prefix."
+            f"{folder.path} holds the shards of several sets: {', '.join(sets)}. Set the corpus's "
+            "`path` to one shard. Feeder then reads all shards with the same prefix."
         )
     shards = sets[named["prefix"] if named else min(sets, default="")]
     for mode in sorted({each["mode"] for each in shards}):
@@ -146,8 +146,9 @@ def _check_complete(shards: list[re.Match[str]], folder: Path) -> None:
     if len(present) < total:
         missing = next(index for index in count() if index not in present)
         raise DataError(
-            f"{folder} has only {len(present)} of {total} shards, and lacks {first['prefix']}_"
-            f"{first['mode']}_{missing:04}_of_{total:04}.tfrecord. Copy all, also empty ones."
+            f"{folder} has only {len(present)} of {total:04} shards, and lacks "
+            f"{first['prefix']}_{first['mode']}_{missing:04}_of_{total:04}.tfrecord. Copy all "
+            "shards, including the empty ones."
         )
 
 
@@ -225,7 +226,9 @@ def _floats(key: str, feature: ExampleFeature, record: Record, path: str) -> Arr
     (span,) = feature.strings
     size = span.stop - span.start
     if not size or size % 4:
-        raise BadDataError(f"`{key}` has {size:,} bytes, which are no float32 values")
+        raise BadDataError(
+            f"`{key}` has {size:,} bytes, which is not a whole number of float32 values"
+        )
     values = np.frombuffer(record.payload, "<f4", size // 4, span.start)
     if not np.isfinite(values).all():
         raise BadDataError(f"`{key}` holds NaN or infinity")
