@@ -11,7 +11,7 @@ TRAINERS_LISTS := $(notdir $(wildcard trainers/requirements/*.txt))
 PLATFORMS_DIR ?= .venv-platforms
 NATIVE_VENV := $(PLATFORMS_DIR)/native
 
-.PHONY: demo test lint bench trainers test-arm test-windows test-oldest
+.PHONY: demo test lint docs bench trainers test-arm test-windows test-oldest
 
 demo: .venv/.with-torch
 	$(BIN)/feeder demo
@@ -26,6 +26,9 @@ lint: .venv/.with-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+docs: .venv/.with-dev
+	$(BIN)/python docs/generate_settings.py
 
 bench: .venv/.with-bench
 	$(BIN)/python -m benchmarks.throughput

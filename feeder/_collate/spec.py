@@ -30,14 +30,36 @@ class BatchSettings(Struct, frozen=True, kw_only=True):
     """The settings of a stream that apply to all of its fields, such as crops and transforms."""
 
     crop_samples: Annotated[int, Meta(ge=1, le=2**31)] | None = None
+    """Cuts a random segment of this many samples from each clip. The samples are counted at the
+    rate of the first field that has a sample rate."""
     crop_frames: _Frames | Pair[_Frames] | None = None
+    """Cuts a random segment of this many frames from each clip, counted in the first field that has
+    frames. With a range such as `[140, 180]`, each step has one random length, which is the same on
+    all ranks."""
     short_clips: ShortClips = "keep"
+    """What happens to a clip that is shorter than the crop. `"keep"` serves the whole clip. `"pad"`
+    extends it with silence or `pad_value`, also in `infer`. `"reflect"` extends it at both ends by
+    reflection. `"skip"` leaves it out."""
     resample_crops: bool = False
+    """For a clip that must be resampled, reads and resamples only the crop instead of the whole
+    clip. The samples then differ by at most 1e-6."""
     transforms: tuple[Any, ...] = ()
+    """The [transforms](#transforms) that change each clip's audio, in this order, before fields are
+    computed from it."""
     sort_rows_by: str | None = None
+    """Sorts the rows of a batch by their length in this field, longest first. Rows of equal length
+    keep their order."""
     batch_function: str | None = None
+    """A function, as `"module:name"`, that is called last on each batch. The call is
+    `function(batch, generator)`, where `batch` is a dict of NumPy arrays. The function changes the
+    dict or returns a new dict. `loader.info` describes the fields as they are before this call."""
     order: tuple[str | bool, ...] | None = None
+    """The names of the values that `batch.as_tuple()` returns, including any lengths. `true` and
+    `false` are returned as constants. `""` returns `None`, and so does a field that `infer` could
+    not fill. By default, the tuple has every field and its lengths."""
     related: dict[str, RelatedSettings] | None = None
+    """Samples [additional clips](#related-clips) for each row, such as a voice prompt or noise.
+    Each entry has a name of your choice."""
 
     def __post_init__(self) -> None:
         if self.crop_samples and self.crop_frames:

@@ -43,44 +43,107 @@ class ConfigSections(Struct, frozen=True, kw_only=True):
     """The top-level tables of a config file, before their contents are validated."""
 
     server: dict[str, Any] = {}
+    """The settings of the [daemon](#server)."""
     split: dict[str, Any] = {}
+    """How clips are divided into a [train and a dev split](#split)."""
     corpora: dict[str, Any] = {}
+    """A table for each [corpus](#corpora), written as `[corpora.NAME]`."""
     streams: dict[str, Any] = {}
+    """A table for each [stream](#streams), written as `[streams.NAME]`."""
 
 
 class ServerSettings(Struct, frozen=True, kw_only=True):
     """The daemon's settings, from the `[server]` table."""
 
     bind: str = "tcp://127.0.0.1:5555"
+    """The `tcp://` or `ipc://` address on which the daemon listens. The port `*` selects a free
+    port. An address that other hosts can reach needs [`keys`](operations.md#security) or
+    `feeder serve --insecure`."""
     workers: Annotated[int, Meta(ge=1, le=4096)] | None = None
+    """The number of threads that build batches. By default, there is one for each [core that the
+    process may use](#cores). More than 16 workers run in [several
+    processes](operations.md#large-hosts)."""
     queue_mb: Annotated[float, Meta(gt=0, le=2**30)] = 1024
+    """The memory limit for batches, in MB. It covers the batches of all trainers that are being
+    built, being sent, or cached for sharing."""
     cache: str | None = None
+    """The folder for corpus indexes, tokenised texts, and the symbol and speaker tables that Feeder
+    derives. By default, it is `$FEEDER_CACHE`, or else the user's cache folder."""
     data_cache_mb: Annotated[float, Meta(ge=1, le=2**40)] | None = None
+    """Keeps data from [object stores](../guides/bucket.md) in the cache folder, up to this many MB.
+    Without this setting, Feeder keeps only data that it must unpack or download whole, up to 50,000
+    MB."""
     store: str | None = None
+    """The folder of the [feature store](../guides/feature-store.md). By default, it is the
+    subfolder `store` of the cache, which all your configs share."""
     keys: str | None = None
+    """The folder of keys that `feeder keygen` wrote. It turns on [authentication and
+    encryption](operations.md#security)."""
     metrics: int | str | None = None
+    """Serves [Prometheus metrics](operations.md#metrics) at this address. Give a port number, which
+    listens on the loopback interface, or `"HOST:PORT"`."""
     shared_memory: bool = True
+    """Whether trainers on the daemon's host get their batches through [shared
+    memory](operations.md#shared-memory), if it is available. With `false`, all batches go through
+    the socket."""
 
 
 class StreamSettings(Struct, frozen=True, kw_only=True):
     """The general settings of a `[streams.NAME]` table: corpora, batch size and length limits."""
 
     corpora: Annotated[tuple[str, ...], Meta(min_length=1)]
+    """The names of the corpora that the stream reads. By default, it reads all corpora except those
+    that any stream names in `related`. If two corpora use the same clip id, the id in the later
+    corpus becomes `corpus:id`."""
     recipe: str | None = None
+    """A ready-made set of fields and settings. Give the name of a [built-in recipe](recipes.md), or
+    the path of a `.toml` file with stream settings. The stream's own settings override those of the
+    recipe."""
     requires: tuple[str, ...] = ()
+    """In a recipe file, this lists the settings that a stream must provide, such as `"symbols"` or
+    `"fields.language.ids"`."""
     fields: dict[str, Any] = {}
+    """The entries of a batch, with a table of [field settings](#fields) for each. They are merged
+    with the recipe's fields, and `NAME = false` removes a field."""
     seed: Seed = 0
+    """The random seed for shuffling, crops and augmentation."""
     batch_size: BatchSize | None = None
+    """The number of rows in each rank's batch. It is 32 if the stream sets none of `batch_size`,
+    `batch_seconds` and `batch_tokens`."""
     batch_seconds: BatchSeconds | None = None
+    """Limits each rank's batch by seconds of audio, in place of `batch_size`. The limit applies to
+    the number of rows times the duration of the longest clip. A clip that is longer than the limit
+    is left out and reported."""
     batch_tokens: BatchTokens | None = None
+    """Limits each rank's batch by [tokens](../guides/token-models.md#token-budgets), in place of
+    `batch_size`. The limit applies to the number of rows times the padded width of
+    `budget_field`."""
     min_seconds: Annotated[float, Meta(ge=0)] | None = None
+    """Leaves out the clips that are shorter than this many seconds."""
     max_seconds: Annotated[float, Meta(gt=0)] | None = None
+    """Leaves out the clips that are longer than this many seconds."""
     split: Literal["train", "dev"] | None = None
+    """Uses only the clips of the [train or the dev split](#split). By default, the stream uses the
+    clips of both."""
     symbols: str | None = None
+    """The [symbol table](text.md#symbol-and-speaker-tables), which gives each symbol of the text
+    its id. Name a JSON list, a JSON or flat YAML map from symbols to ids, a text file with one
+    symbol on each line, or a Python object as `"module:name"`. By default, the table comes from the
+    corpora."""
     speakers: str | None = None
+    """The speaker table, which gives each speaker its id. It has the same formats as `symbols`, and
+    by default it comes from the corpora too. A clip without a speaker uses the name of its corpus.
+    Equal names are the same speaker in all corpora."""
     text_function: str | None = None
+    """A [function](text.md#text-functions), as `"module:name"`, that turns a transcript into a
+    string or a list of symbols. If it has a parameter `language` without a default, it gets the
+    clip's language there. Without a text function, each character is a symbol."""
     tokenizer: str | None = None
+    """A Hugging Face `tokenizer.json` file, or its folder, to use in place of `symbols`. It needs
+    the `tokenizers` extra."""
     unreadable: Literal["replace", "raise"] = "replace"
+    """What happens when [a clip cannot be read](operations.md#faults) during training. `"replace"`
+    serves another clip in its place, and `"raise"` raises an error in the trainer."""
 
     def __post_init__(self) -> None:
         check_one_budget(self, "set")
@@ -99,7 +162,9 @@ class NumberRange(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True)
     """A range of numbers in `where`. Both ends belong to it."""
 
     min: float = -math.inf
+    """The lowest value that is kept."""
     max: float = math.inf
+    """The highest value that is kept."""
 
     def __post_init__(self) -> None:
         if (self.min, self.max) == (-math.inf, math.inf):
@@ -112,9 +177,18 @@ class SubsetSettings(Struct, frozen=True, kw_only=True):
     """The settings by which a stream uses only some of its corpora's clips."""
 
     exclude: str | None = None
+    """A [file with the ids of clips](commands.md#removing-bad-clips) to leave out."""
     where: dict[str, _Values | NumberRange] | None = None
+    """Keeps only the clips that have one of the given values in each given column. For example,
+    `{ dataset = ["VCTK", "TIMIT"], language = "en" }` keeps the English clips of two datasets, and
+    `{ dnsmos = { min = 3.0 } }` keeps a range of numbers. The columns are `id`, `speaker`,
+    `language`, `text` and the manifest's extra columns."""
     max_speakers: _Limit | None = None
+    """Keeps at most this many speakers. The stream's `seed` chooses them, after all other filters.
+    The Loader's seed has no effect, so the subset is fixed."""
     max_per_speaker: _Limit | None = None
+    """Keeps at most this many clips of each speaker. They are chosen in the same way as for
+    `max_speakers`."""
 
     def normalized_where(self) -> dict[str, list[str] | NumberRange]:
         """Returns `where` in a normal form: for each column, a range or sorted strings."""

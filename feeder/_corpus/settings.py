@@ -12,28 +12,39 @@ class CorpusSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     """The settings of one corpus: where it is, and what cannot be detected from its files."""
 
     path: str
-    """A folder or a manifest."""
+    """The location of the corpus: a folder, a manifest or a [pattern](corpora.md#patterns). It may
+    be on disk or [at a URL](../guides/bucket.md). `"<demo>"` is a small generated corpus."""
     format: str | None = None
-    """A built-in format's name, or a user's reader as "module:name". It is detected by default."""
+    """The name of a [built-in format](corpora.md#formats), or [your own
+    reader](corpora.md#your-own-format) as `"module:name"`. By default, Feeder detects the
+    format."""
     columns: tuple[str, ...] | None = None
-    """A name for each column in order, or pairs such as "text=caption" for named columns."""
+    """Says what the manifest's [columns](corpora.md#columns) hold. Give a name for each column in
+    order, such as `["audio", "text", "speaker"]`, where `"-"` ignores a column. For a header or
+    JSON keys, give pairs such as `["text=caption"]`."""
     audio_root: str | None = None
-    """The folder that the manifest's paths start from."""
+    """The folder from which the relative audio paths in the manifest start."""
     split: str | tuple[str, ...] | None = None
-    """Names or patterns of a Hugging Face dataset's splits. By default, those for training."""
+    """The [splits](corpora.md#splits) to read from a Hugging Face dataset or from Llasa's files, as
+    names or patterns. By default, Feeder reads the training splits."""
     index: str | None = None
-    """A folder or URL where `feeder index` stores the index, and from which every node takes it."""
+    """A folder or URL where `feeder index` [saves the index](../guides/bucket.md#indexing), and
+    from which every node loads it."""
     encoding: str | None = None
-    """The encoding of manifests and transcripts that are not UTF-8, UTF-16 or UTF-32."""
+    """The encoding of manifests and transcripts that are not UTF-8, UTF-16 or UTF-32, such as
+    `"gbk"` or `"cp1252"`. Feeder never guesses such an encoding."""
     speaker: str = ""
-    """The speaker of clips that name none."""
+    """The speaker of the clips for which the corpus names no speaker."""
     language: str = ""
-    """The language of clips that name none."""
+    """The language of the clips for which the corpus names no language."""
     optional: bool = False
-    """Whether the corpus may be empty, for example because the trainer fills it later."""
+    """Allows the corpus to be empty, because [the trainer writes
+    it](prepared-data.md#a-corpus-that-the-trainer-writes) later. PVCGAN does this."""
     start_sample: Annotated[int, msgspec.Meta(ge=0, le=_MAX_SAMPLE)] = 0
+    """Uses only the [part of each clip](corpora.md#a-part-of-each-clip) from this sample on,
+    counted at the clip's own sample rate. PVCGAN splits its songs in this way."""
     stop_sample: Annotated[int, msgspec.Meta(ge=1, le=_MAX_SAMPLE)] | None = None
-    """With `start_sample`, the part of each clip to use, counted at the clip's own rate."""
+    """Uses only the part of each clip before this sample, counted like `start_sample`."""
 
     def __post_init__(self) -> None:
         if self.stop_sample is not None and self.stop_sample <= self.start_sample:

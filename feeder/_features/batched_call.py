@@ -20,7 +20,12 @@ class BatchedCallSettings(Struct, frozen=True, kw_only=True):
     """The limits of a function's batches. They are in no store key and no fingerprint."""
 
     batch_seconds: Annotated[float, Meta(gt=0, le=1e9)] | None = None
+    """Calls the function on [padded batches](../guides/making-tokens.md), and limits their size in
+    `feeder prepare`. The limit applies to the number of rows times the duration of the longest
+    clip. A clip that is longer than the limit forms a batch by itself."""
     batch_size: Annotated[int, Meta(ge=1)] | None = None
+    """Calls the function on padded batches of at most this many rows. Use it together with
+    `batch_seconds`, or alone for examples without audio, which have no real duration."""
 
     @property
     def names(self) -> str:

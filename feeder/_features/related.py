@@ -33,7 +33,13 @@ class RelatedSettings(
     """One entry of `related`: the clips from which another one is drawn for each row."""
 
     same: str | None = None
+    """Samples another clip of the stream that has the same value in this column, such as
+    `"speaker"`. That clip is never the row's own clip, and never comes from the other split. A clip
+    uses its candidates in turn, so its prompt changes in each epoch if the speaker has three or
+    more clips."""
     corpora: Annotated[tuple[str, ...], Meta(min_length=1)] | None = None
+    """Samples a random clip from these corpora, which are not used as training data. `where`, the
+    split and the stream's other filters do not apply to them."""
 
     def __post_init__(self) -> None:
         if self.same and self.corpora:

@@ -32,7 +32,10 @@ class CommonFieldSettings(Struct, rename={"related": "from"}):
     """The settings that every field has: its kind, and the related clip that it may come from."""
 
     kind: str
+    """What the field holds. It is one of the [field kinds](#field-kinds)."""
     related: str | None = None
+    """Computes the field from the [related clip](#related-clips) of this name, such as a voice
+    prompt, instead of the row's own clip."""
 
 
 class FieldSpec:

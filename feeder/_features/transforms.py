@@ -46,23 +46,29 @@ class _TransformSettings(Struct, frozen=True, kw_only=True):
 
 
 class Trim(_TransformSettings, frozen=True, kw_only=True):
-    """The transform that cuts silence from both ends of the audio."""
+    """The `trim` transform cuts silence from both ends of the audio, as librosa does."""
 
     keeps_length = False
     top_db: Annotated[float, Meta(gt=0)] = 60
+    """A frame counts as silence if it is this many decibels below the loudest frame."""
     frame_length: _Size = 2048
+    """The number of samples in each frame whose loudness is measured."""
     hop_length: _Size = 512
+    """The number of samples from one frame to the next."""
 
     def apply(self, clips: PackedClips, draws: _Draws, scratch: Scratch) -> list[PackedClips]:
         return [transforms.trim(clips, self.top_db, self.frame_length, self.hop_length)]
 
 
 class Gain(_TransformSettings, frozen=True, kw_only=True):
-    """The transform that scales the audio, or normalises its peak."""
+    """The `gain` transform changes the level of the audio, or normalises its peak."""
 
     peak: Annotated[float, Meta(gt=0, le=1e6)] | None = None
+    """First scales the audio so that its largest absolute value is this number."""
     scale: Annotated[float, Meta(ge=-1e6, le=1e6)] = 1
+    """Multiplies the audio by this number."""
     db: _Decibels | Pair[_Decibels] = 0
+    """Changes the level by this many decibels."""
 
     def apply(self, clips: PackedClips, draws: _Draws, scratch: Scratch) -> list[PackedClips]:
         gains = (self.peak or 1) * self.scale * 10 ** (draws.sample(self.db) / 20)
@@ -71,9 +77,10 @@ class Gain(_TransformSettings, frozen=True, kw_only=True):
 
 
 class Preemphasis(_TransformSettings, frozen=True, kw_only=True):
-    """The transform that boosts high frequencies with a first-order filter."""
+    """The `preemphasis` transform boosts high frequencies with a first-order filter."""
 
     coefficient: Annotated[float, Meta(ge=0, le=1)] = 0.97
+    """Each sample becomes `x[n] - coefficient * x[n - 1]`."""
 
     def apply(self, clips: PackedClips, draws: _Draws, scratch: Scratch) -> list[PackedClips]:
         transforms.preemphasise(clips, self.coefficient)
@@ -81,10 +88,11 @@ class Preemphasis(_TransformSettings, frozen=True, kw_only=True):
 
 
 class ChangeSpeed(_TransformSettings, frozen=True, kw_only=True):
-    """The transform that plays the audio faster or slower, which also changes its pitch."""
+    """The `speed` transform resamples the audio to change its speed, and so also its pitch."""
 
     keeps_length = False
     factor: _Factor | Pair[_Factor] = (0.9, 1.1)
+    """The speed, where 1 leaves the audio unchanged."""
 
     def apply(self, clips: PackedClips, draws: _Draws, scratch: Scratch) -> list[PackedClips]:
         factors = zip(clips.clips(), draws.sample(self.factor).tolist(), strict=True)
@@ -92,9 +100,10 @@ class ChangeSpeed(_TransformSettings, frozen=True, kw_only=True):
 
 
 class AddNoise(_TransformSettings, frozen=True, kw_only=True):
-    """The transform that adds white noise at a signal-to-noise ratio."""
+    """The `noise` transform adds white noise."""
 
     snr_db: _Decibels | Pair[_Decibels]
+    """The signal-to-noise ratio in decibels, measured over the whole clip."""
 
     @property
     def is_random(self) -> bool:
@@ -112,6 +121,7 @@ class _RelatedTransform(_TransformSettings, frozen=True, kw_only=True, rename={"
 
     reads_span: ClassVar[bool] = False  # whether it needs only as much of that as the clip lasts
     related: str
+    """The name of the [related clip](#related-clips) to use."""
 
     @property
     def is_random(self) -> bool:
@@ -119,10 +129,14 @@ class _RelatedTransform(_TransformSettings, frozen=True, kw_only=True, rename={"
 
 
 class MixNoise(_RelatedTransform, frozen=True, kw_only=True):
-    """The transform that adds a related clip as noise, at a signal-to-noise ratio."""
+    """The `mix` transform adds a related clip as background noise.
+
+    It takes a random segment of a longer recording, and repeats a shorter recording.
+    """
 
     reads_span = True
     snr_db: _Decibels | Pair[_Decibels]
+    """The signal-to-noise ratio in decibels, measured over the whole clip."""
 
     def combine(
         self, clips: PackedClips, noise: PackedClips, draws: _Draws, scratch: Scratch
@@ -135,7 +149,11 @@ class MixNoise(_RelatedTransform, frozen=True, kw_only=True):
 
 
 class Reverberate(_RelatedTransform, frozen=True, kw_only=True):
-    """The transform that convolves the audio with a related clip, which is a room response."""
+    """The `reverb` transform convolves the audio with a related clip, which is a room response.
+
+    The result keeps the clip's length and RMS level. It is shifted back by the delay of the
+    response's peak, so it stays aligned with the original.
+    """
 
     def combine(
         self, clips: PackedClips, responses: PackedClips, draws: _Draws, scratch: Scratch
@@ -144,11 +162,14 @@ class Reverberate(_RelatedTransform, frozen=True, kw_only=True):
 
 
 class UserTransform(_TransformSettings, frozen=True, kw_only=True):
-    """The settings of the transform that calls a user's function on the audio."""
+    """The `function` transform calls your own function on the audio."""
 
     keeps_length = False
     function: str
+    """The function, as `"module:name"`. It is called as
+    `function(samples, sample_rate, generator)`, and returns the new samples."""
     arguments: dict[str, Any] | None = None
+    """Additional keyword arguments for the function."""
 
 
 _OwnAudioTransform = Trim | Gain | Preemphasis | ChangeSpeed | AddNoise
@@ -168,7 +189,9 @@ class CommonTransformSettings(Struct, frozen=True, kw_only=True):
     """The settings that every transform has: its kind, and how often it is applied."""
 
     kind: Literal["trim", "gain", "preemphasis", "speed", "noise", "mix", "reverb", "function"]
+    """Which transform to apply."""
     probability: Annotated[float, Meta(ge=0, le=1)] = 1
+    """The probability that the transform is applied to a clip."""
 
 
 class AudioTransform:

@@ -18,23 +18,64 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
     """A stream's settings for shuffling, mixing and batching its clips."""
 
     shuffle: bool = True
+    """Whether each epoch has a new random order. With `false`, the stream serves the clips in the
+    order of the corpus, with the same crops in every epoch."""
     drop_last: bool = False
+    """Drops a few clips from each epoch, so that every batch is full. Each shuffle drops other
+    clips. A stream that is too small for one full step keeps all its clips."""
     equal_rows: bool = False
+    """Gives all ranks the same number of rows at each step, as `all_gather` requires. Feeder fills
+    the smaller batches with copies of other clips of that step, within the batch limit, and marks
+    the copies in `batch.repeated`. Apart from these copies, each clip still appears once."""
     max_batch_size: BatchSize = MAX_BATCH_SIZE
+    """The largest number of rows in a batch. It is mainly useful with `batch_seconds` or
+    `batch_tokens`."""
     count_padding: bool = True
+    """Whether padding counts towards `batch_seconds` or `batch_tokens`. With `false`, the limit
+    applies to the [sum of the clips' lengths](sampling.md#a-budget-without-padding)."""
     quadratic_seconds: Positive | None = None
+    """Makes batches of long clips smaller, for models with attention. A clip of L seconds counts as
+    `L + L² / quadratic_seconds` towards `batch_seconds`."""
     step_multiple: Annotated[int, Meta(ge=1, le=4096)] = 1
+    """Makes the number of steps in an epoch a multiple of this number, for gradient
+    accumulation."""
     repeat: Annotated[float, Meta(gt=0, le=1e6)] = 1.0
+    """The size of an epoch, as a multiple of the stream's number of clips. It may be a fraction."""
     weights: dict[str, Annotated[float, Meta(gt=0, le=1e12)]] | None = None
+    """Each corpus's share of the clips in an epoch, such as `{ lj = 3, mine = 1 }`."""
     balance: Literal["speaker", "language"] | None = None
+    """Gives every speaker, or every language, an equal share of an epoch. Use it in place of
+    `weights`."""
     temperature: Annotated[float, Meta(ge=1)] | None = None
+    """Weakens `balance`. A speaker or language with n clips gets a share in proportion to
+    `n ** (1 / temperature)`, so a temperature of 1 keeps the natural shares."""
     utterances: BatchSize | None = None
+    """The number of clips for each speaker in a batch, for the GE2E loss of speaker encoders. A
+    batch has `batch_size / utterances` speakers, and each speaker's clips are different and in
+    adjacent rows. An epoch uses each speaker once (or `repeat` times), with a new random choice of
+    clips. Speakers with too few clips are left out and reported."""
     sampler: Literal["length", "random", "sorted", "speaker", "even", "endless", "vits"] = "length"
+    """Decides which clips share a batch. [Samplers](sampling.md#samplers) describes each choice."""
     buckets: Boundaries = ()
+    """Increasing length boundaries, such as `[32, 300, 400]`, in frames of the field that
+    `bucket_by` must name. A bucket holds the lengths above one boundary, up to and including the
+    next. At each step, all ranks get clips from the same bucket. Clips outside all buckets are left
+    out and reported. `[]` removes a recipe's buckets."""
     bucket_by: str | None = None
+    """The field whose length `buckets` and `sampler = "sorted"` use. The length is counted before
+    any crop. For a `function` field, it is the length of [the function's
+    output](../guides/token-models.md#token-budgets)."""
     repeat_below: Annotated[int, Meta(ge=0, le=10**6)] = 0
+    """Repeats small data sets, as GPT-SoVITS does. If the stream's corpora have n clips in total
+    and n is below this number, an epoch uses each clip `max(2, repeat_below // n)` times. Feeder
+    counts n before the stream's filters, but without the clips that lack an array which the stream
+    needs."""
     budget_field: str | None = None
+    """The field whose length `batch_tokens` and `pack_length` count. With `batch_size`, it only
+    decides which clips have a similar length."""
     pack_length: Annotated[int, Meta(ge=1, le=2**24)] | None = None
+    """[Packs](../guides/token-models.md#packing) several examples into each row, and makes the rows
+    this wide. It needs `budget_field`."""
 
     def __post_init__(self) -> None:
         if self.budget_field and self.quadratic_seconds:
@@ -90,7 +131,10 @@ class SplitSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=Tru
     """The `[split]` settings, which divide the clips into a training set and a dev set."""
 
     dev_fraction: Annotated[float, Meta(gt=0, lt=1)] = 0.02
+    """The fraction of the clips, or of the speakers, that goes to the dev split."""
     by: Literal["clip", "speaker"] = "clip"
+    """With `"clip"`, each clip is assigned to a split by itself. With `"speaker"`, all clips of a
+    speaker go to the same split."""
 
     def in_dev(self, hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
         """Mark the dev clips. Each depends only on its own hash, so new clips move no old one."""

@@ -19,8 +19,12 @@ class PitchSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fi
     """The settings of pitch tracking: which tracker to use, and its frequency range in Hz."""
 
     tracker: Literal["fast", "praat"] = "fast"
+    """`"fast"` is Feeder's own autocorrelation tracker. `"praat"` needs the `praat` extra, which
+    has the GPL licence, and tracks only one clip at a time in each process."""
     fmin: _Hertz = 60.0
+    """The lowest pitch to search for, in Hz."""
     fmax: _Hertz = 600.0
+    """The highest pitch to search for, in Hz."""
 
     def __post_init__(self) -> None:
         if self.fmin >= self.fmax:

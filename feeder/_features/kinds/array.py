@@ -36,11 +36,15 @@ class TimingSettings(Struct, frozen=True, kw_only=True):
     """The settings that say how the frames of a corpus's array line up with the audio."""
 
     sample_rate: SampleRate | None = None
+    """The sample rate of the audio that the array was computed from. Crops need it, if the corpus
+    does not state it."""
     hop_length: Annotated[int, Meta(ge=1, le=2**24)] | None = None
+    """The number of audio samples from one frame of the array to the next. Crops need it, if the
+    corpus does not state it."""
 
 
 class ArraySpec(FeatureSpec):
-    """A field of kind `array`: an array that the corpus holds for each clip."""
+    """An `array` field holds an array that the corpus has for each clip, as `[B, ..., T]`."""
 
     kind = "array"
     groups = (

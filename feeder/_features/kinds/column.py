@@ -23,13 +23,18 @@ class ColumnSettings(Struct, frozen=True, kw_only=True):
     """The settings that choose a manifest's column, and turn its values into numbers."""
 
     column: str
+    """The column to return: `id`, `text`, `speaker`, `language` or an extra column of the corpus.
+    By default, it is the field's name."""
     dtype: Literal["string", "int32", "int64", "float32"] = "string"
+    """`"string"` returns a list of strings. The other types return numbers with the shape `[B]`."""
     ids: dict[str, int] | str | None = None
+    """Maps each value of the column to an integer. Give a table, or the path of a JSON file."""
     channel_axis: bool = False
+    """Returns numbers with the shape `[B, 1]`."""
 
 
 class ColumnSpec(ValueSpec):
-    """A field of kind `column`: a clip's value in a column of the manifest."""
+    """A `column` field holds each clip's value in a column of the manifest."""
 
     kind = "column"
     groups = (ColumnSettings,)

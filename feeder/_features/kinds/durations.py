@@ -34,17 +34,31 @@ class DurationSettings(Struct, frozen=True, kw_only=True):
     """The settings that choose the aligner and the tokens of a `durations` field."""
 
     aligner: str = "facebook/wav2vec2-base-960h"
+    """The CTC model that aligns the tokens with the audio. Give the folder of a Hugging Face model,
+    or its name with an optional `@revision`. Such a model needs the `align` extra, and runs on a
+    GPU if there is one. You can also name your own aligner as `"module:name"`."""
     arguments: dict[str, Any] | None = None
+    """Keyword arguments for your own aligner."""
     tokens: str = "tokens"
+    """The name of the `tokens` field to align."""
     zero: tuple[str, ...] = ()
+    """The symbols that get no frames, such as `[" "]`. Every other symbol gets at least one
+    frame."""
     score: alignment.Score = "spikes"
+    """How frames are assigned to tokens. With `"spikes"`, a frame goes to the token with the
+    nearest spike on the best CTC path, and a pause goes to a space or a punctuation mark.
+    `"shifted"` is the score that IMS-Toucan uses with its own aligner."""
 
 
 class OutlierSettings(Struct, frozen=True, kw_only=True):
     """The settings that leave out the clips whose alignment loss is far above the mean."""
 
     outlier_deviations: Annotated[float, Meta(gt=0)] = 3.5
+    """A clip is left out and reported if its CTC loss is more than this many standard deviations
+    above the stream's mean."""
     outlier_min_clips: Annotated[int, Meta(ge=1)] = 300
+    """Outliers are left out only if the stream has more clips than this. For a smaller stream,
+    `feeder prepare --worst N` lists the clips with the highest loss."""
 
     def threshold(self, losses: NDArray[np.floating]) -> float:
         losses = losses[np.isfinite(losses)].astype(np.float64)
@@ -54,7 +68,10 @@ class OutlierSettings(Struct, frozen=True, kw_only=True):
 
 
 class DurationsSpec(FeatureSpec):
-    """A field of kind `durations`: how many spectrogram frames each token lasts."""
+    """A `durations` field holds each token's number of spectrogram frames, as int64 `[B, L]`.
+
+    It is always kept in the feature store.
+    """
 
     kind = "durations"
     groups = (

@@ -25,7 +25,7 @@ from feeder._features.spec import FieldSpec, FingerprintRule
 
 
 class EnergySpec(FeatureSpec):
-    """A field of kind `energy`: the loudness of each frame of a spectrogram, or of each token."""
+    """An `energy` field holds the L2 norm of each frame's STFT magnitudes, as float32 `[B, T]`."""
 
     kind = "energy"
     groups = (

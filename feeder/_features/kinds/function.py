@@ -31,16 +31,26 @@ class FunctionSettings(Struct, frozen=True, kw_only=True):
     """The settings that name a user's function, its arguments and its input fields."""
 
     function: str
+    """Your [function or class](fields.md#your-own-functions), as `"module:name"`."""
     arguments: dict[str, Any] | None = None
+    """Keyword arguments for the function, or for the constructor of the class."""
     inputs: tuple[str, ...] = ()
+    """The names of the fields that the function reads."""
     output: str | None = None
+    """If the function returns a dict, this is the key of the field's value. Fields with the same
+    `function`, `arguments` and `inputs` share one call."""
     random: bool = True
+    """Whether the function gets new random numbers in each epoch. With `false`, its generator is
+    seeded only by the clip's id, and stored fields may be computed from its result."""
     sample_rate: Annotated[int, Meta(ge=1)] | None = None
+    """The sample rate of the audio that the result is aligned with. If it is set, the field is
+    cropped together with the other fields."""
     hop_length: Annotated[int, Meta(ge=1)] = 1
+    """The number of audio samples from one frame of the result to the next."""
 
 
 class FunctionSpec(FeatureSpec):
-    """A field of kind `function`: what a user's function or model returns for a clip."""
+    """A `function` field holds what your own function or model returns for each clip."""
 
     kind = "function"
     groups = (

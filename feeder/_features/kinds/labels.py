@@ -26,13 +26,16 @@ class AlignedSettings(Struct, frozen=True, kw_only=True):
     """The settings of labels and masks: their type, and the ids that they treat as padding."""
 
     dtype: DtypeName = "int64"
+    """The type of the values. For a mask, `"bool"` is also common."""
     ignore: tuple[Annotated[int, Meta(ge=-(2**31), lt=2**31)] | str, ...] = ()
+    """Ids or symbols that are treated as padding wherever they occur."""
 
 
 class LabelSettings(Struct, frozen=True, kw_only=True):
     """The value of the positions that do not count in the loss."""
 
     pad_value: Annotated[int, Meta(ge=-(2**31), lt=2**31)] = IGNORE_INDEX
+    """The label of the positions that do not count in the loss."""
 
 
 class AlignedSpec(FeatureSpec):
@@ -79,7 +82,7 @@ class AlignedSpec(FeatureSpec):
 
 
 class LabelsSpec(AlignedSpec):
-    """A field of kind `labels`: another field's ids, where they count in the loss."""
+    """A `labels` field copies another field's ids, and marks those that the loss must ignore."""
 
     kind = "labels"
     groups = (SourceFieldSettings, AlignedSettings, LabelSettings)

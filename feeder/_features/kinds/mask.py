@@ -21,7 +21,7 @@ from feeder._features.spec import FieldSpec, FingerprintRule
 
 
 class MaskSpec(AlignedSpec):
-    """A field of kind `mask`: 1 where another field has values, and 0 where it is padded."""
+    """A `mask` field is 1 where another field has values and 0 on its padding, as `[B, T]`."""
 
     kind = "mask"
     groups = (SourceFieldSettings, AlignedSettings)

@@ -15,7 +15,10 @@ from feeder._features.spec import FingerprintRule
 
 
 class NoiseSpec(FeatureSpec):
-    """A field of kind `noise`: Gaussian noise as wide as another field, for a vocoder's input."""
+    """A `noise` field holds standard normal noise for Parallel WaveGAN, as float32 `[B, N]`.
+
+    It needs `width_of`, because it has no length of its own.
+    """
 
     kind = "noise"
     groups = (PaddingSettings, OutputSettings)

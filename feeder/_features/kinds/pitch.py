@@ -28,10 +28,11 @@ class UnvoicedSettings(Struct, frozen=True, kw_only=True):
     """The setting for whether frames without pitch get an interpolated one."""
 
     fill_unvoiced: bool = True
+    """Interpolates the pitch across unvoiced frames. With `false`, those frames are 0."""
 
 
 class PitchSpec(FeatureSpec):
-    """A field of kind `pitch`: the F0 of each frame of a spectrogram, or of each token."""
+    """A `pitch` field holds the F0 of each spectrogram frame in Hz, as float32 `[B, T]`."""
 
     kind = "pitch"
     groups = (

@@ -9,7 +9,7 @@ from feeder._features.spec import FingerprintRule, ValueSpec
 
 
 class PositionSpec(ValueSpec):
-    """A field of kind `position`: where each row stood before the rows were sorted."""
+    """A `position` field holds each row's position before `sort_rows_by`, as int64 `[B]`."""
 
     kind = "position"
     fingerprint = FingerprintRule("Position")

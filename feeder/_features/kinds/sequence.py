@@ -31,11 +31,20 @@ class PartSettings(Struct, frozen=True, kw_only=True):
     """The settings of one part of a sequence: fixed ids, or the values of a field."""
 
     ids: Annotated[tuple[_Id | str, ...], Meta(min_length=1)] | None = None
+    """Fixed ids or symbols. A part has either `ids` or `field`."""
     field: str | None = None
+    """The name of a field of integers with the shape `[T]` or `[codebooks, T]`. It may hold tokens,
+    an array of the corpus, a function's output or another sequence."""
     offset: _Id = 0
+    """A number that is added to each of the field's values."""
     codebook_size: Annotated[int, Meta(ge=1, lt=2**31)] | None = None
+    """The number of codes in each codebook. A field with several codebooks needs it."""
     until: _Id | str | None = None
+    """[Splits the field](sequences.md#splitting-a-field) before the first occurrence of this id or
+    symbol, as Llasa needs. The next part that names the same field continues from there."""
     labels: bool | None = None
+    """Whether the part counts in the [labels](sequences.md#labels). By default, a part counts
+    unless another part has `labels = true`."""
 
     def __post_init__(self) -> None:
         if (self.ids is None) == (self.field is None):
@@ -52,10 +61,12 @@ class SequenceSettings(Struct, frozen=True, kw_only=True):
     """The `parts` setting. An id or a symbol is short for a table with `ids`."""
 
     parts: Annotated[tuple[int | str | dict[str, Any], ...], Meta(min_length=1)]
+    """The parts to concatenate, in order. Each part is an id, a symbol, or a table of [part
+    settings](#sequence-parts)."""
 
 
 class SequenceSpec(FeatureSpec):
-    """A field of kind `sequence`: special ids, text tokens and codes, one after the other."""
+    """A `sequence` field concatenates special ids, text tokens and codes, as int64 `[B, L]`."""
 
     kind = "sequence"
     groups = (PaddingSettings, SequenceSettings, OutputSettings)

@@ -7,7 +7,7 @@ from feeder._features.spec import FingerprintRule, ValueSpec
 
 
 class SpeakerSpec(ValueSpec):
-    """A field of kind `speaker`: the id of a clip's speaker."""
+    """A `speaker` field holds the id of each clip's speaker, as int64 `[B]`."""
 
     kind = "speaker"
     fingerprint = FingerprintRule("Speaker")

@@ -37,10 +37,12 @@ class PresetSettings(Struct, frozen=True, kw_only=True):
     """The `preset` setting, which names a set of defaults for a spectrogram."""
 
     preset: str = "hifigan"
+    """The name of a [preset](mel-presets.md), which holds the spectrogram settings of a known
+    model. Settings that you give beside it override it."""
 
 
 class SpectrogramSpec(FeatureSpec):
-    """A field of kind `spectrogram`: the magnitudes of an STFT."""
+    """A `spectrogram` field holds STFT magnitudes, as float32 `[B, n_fft // 2 + 1, T]`."""
 
     kind = "spectrogram"
     groups: ClassVar[SettingsGroups] = (
@@ -73,7 +75,7 @@ class SpectrogramSpec(FeatureSpec):
 
 
 class MelSpec(SpectrogramSpec):
-    """A field of kind `mel`: a log-mel spectrogram."""
+    """A `mel` field holds a log-mel spectrogram, as float32 `[B, n_mels, T]`."""
 
     kind = "mel"
     groups = (

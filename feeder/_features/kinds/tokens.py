@@ -24,13 +24,18 @@ class TokenSettings(Struct, frozen=True, kw_only=True):
     """The settings that add start, end and blank symbols to a field of tokens."""
 
     blanks: bool = False
+    """Inserts the id 0 between all tokens and at both ends, after `start` and `end` are added."""
     start: str | None = None
+    """A symbol to put before the text."""
     end: str | None = None
+    """A symbol to put after the text."""
     add_special_tokens: bool = True
+    """Adds the special tokens that the stream's [`tokenizer`](text.md#tokenizers) puts around a
+    text. They go inside `start` and `end`."""
 
 
 class TokensSpec(FeatureSpec):
-    """A field of kind `tokens`: the ids of the symbols of a clip's text."""
+    """A `tokens` field holds the symbol ids of each clip's text, as int64 `[B, L]`."""
 
     kind = "tokens"
     groups = (PaddingSettings, TokenSettings, OutputSettings, CorpusArraySettings)

@@ -34,11 +34,14 @@ class WaveformSettings(Struct, frozen=True, kw_only=True):
     """The settings that only a `waveform` field has."""
 
     sample_rate: SampleRate
+    """The sample rate in Hz. By default, it is the rate of the stream's first spectrogram. A stream
+    without a spectrogram must set it."""
     channel_axis: bool = False
+    """Returns the shape `[B, 1, N]`."""
 
 
 class WaveformSpec(FeatureSpec):
-    """A field of kind `waveform`: a clip's audio samples."""
+    """A `waveform` field holds mono audio samples with a full scale of 1, as float32 `[B, N]`."""
 
     kind = "waveform"
     groups = (

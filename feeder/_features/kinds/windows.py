@@ -24,10 +24,16 @@ class WindowSettings(Struct, frozen=True, kw_only=True):
     """The number, size, overlap and position of the windows of a `windows` field."""
 
     count: Annotated[int, Meta(ge=1, le=4096)] = 5
+    """The number of windows for each clip."""
     frames: Annotated[int, Meta(ge=1, le=2**24)] = 64
+    """The number of frames in each window."""
     overlap: Annotated[int, Meta(ge=0)] = 32
+    """The number of frames that two neighbouring windows share."""
     position: Literal["center", "random"] = "center"
+    """Whether the windows lie at the centre of the clip, or at a random position."""
     short_clips: Literal["reflect", "repeat"] = "reflect"
+    """What happens to a clip that is too short for the windows. `"reflect"` extends it at both ends
+    by reflection. With `"repeat"`, every window holds the start of the clip, followed by zeros."""
 
     def __post_init__(self) -> None:
         if self.overlap >= self.frames:
@@ -35,7 +41,11 @@ class WindowSettings(Struct, frozen=True, kw_only=True):
 
 
 class WindowsSpec(FeatureSpec):
-    """A field of kind `windows`: overlapping windows of another field, for a speaker encoder."""
+    """A `windows` field holds overlapping windows of another field, for GE2E speaker encoders.
+
+    Its shape is `[B * count, ..., frames]`. Window k of clip b is in row `b * count + k`, and the
+    lengths have the same rows. The windows come from the whole clip, not from a crop.
+    """
 
     kind = "windows"
     groups = (PaddingSettings, WindowSettings, OutputSettings, SourceFieldSettings)
