@@ -175,8 +175,9 @@ class BatchSpec:
         padding, output = spec[PaddingSettings], spec[OutputSettings]
         if (output.min_length or output.max_length) and spec.has_estimated_length(self.specs):
             raise SettingsError(
-                f"{spec.place}: the lengths that a function gives are not known beforehand, so "
-                "they cannot be limited. Limit another field, or store this one."
+                f"{spec.place}: `min_length` and `max_length` cannot be used, because a function's "
+                "lengths are not known beforehand. Limit another field, or set `store = true` for "
+                "the function."
             )
         if not output.padded:
             return StackedField(spec.name, feature, output)
@@ -205,8 +206,8 @@ class BatchSpec:
         ):
             raise SettingsError(
                 f"{spec.place}: with `store`, `array` or `context`, a crop is cut from the whole "
-                "clip's frames, whose edges differ from those computed from a crop of the audio. "
-                'Set `crop = "frames"` to have that.'
+                "clip's frames. The frames at its edges then differ from frames that are computed "
+                'from cropped audio. Set `crop = "frames"` to accept this.'
             )
         return mode != "frames" and not needs_frames
 
@@ -230,12 +231,13 @@ class BatchSpec:
         for setting in ("crop_samples", "crop_frames", "sort_rows_by"):
             if getattr(self.settings, setting):
                 raise SettingsError(
-                    f"{self.place}: `pack_length` fills rows with whole examples, in its own "
-                    f"order. Remove `{setting}`."
+                    f"{self.place}: `pack_length` fills rows with whole examples, and decides "
+                    f"their order. Remove `{setting}`."
                 )
         if taken := self.specs.keys() & PACKING_FIELDS:
             raise SettingsError(
-                f"{self.place}: `{min(taken)}` comes with `pack_length`; remove the field."
+                f"{self.place}: `pack_length` already adds `{min(taken)}` to the batch. Remove or "
+                "rename your field."
             )
 
     def _check_field_names(self) -> None:
@@ -264,8 +266,8 @@ class BatchSpec:
         for place, setting, name, allowed in uses:
             if name and name not in allowed:
                 raise SettingsError(
-                    f"{place}: `{setting}` names `{name}`, which is no field that it can use. "
-                    f"{suggest(name, allowed)}"
+                    f"{place}: `{setting}` names `{name}`, which is not a field that this setting "
+                    f"accepts. {suggest(name, allowed)}"
                 )
 
 
@@ -279,6 +281,6 @@ def _check_same_speed(fields: Mapping[str, FieldToCrop], place: str) -> None:
         if speeds[name] != speeds[first]:
             raise SettingsError(
                 f"{place}: `{first}` and `{name}` do not go through the same `speed` transform, so "
-                "a crop would cut different sounds from them. Give them the same one at the same "
-                'place in `transforms`, or give one `crop = "none"`.'
+                "their crops would not match. Give both fields the same `speed` transform at the "
+                'same position in `transforms`, or give one of them `crop = "none"`.'
             )

@@ -148,9 +148,13 @@ class StreamSettings(Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         check_one_budget(self, "set")
         if self.min_seconds and self.max_seconds and self.min_seconds > self.max_seconds:
-            raise ValueError("`min_seconds` is above `max_seconds`; lower it")
+            raise ValueError(
+                "`min_seconds` is above `max_seconds`; lower `min_seconds` or raise `max_seconds`"
+            )
         if len(set(self.corpora)) < len(self.corpora):
-            raise ValueError("`corpora` names a corpus twice; use `weights` to draw it more often")
+            raise ValueError(
+                "`corpora` names a corpus twice; to sample a corpus more often, use `weights`"
+            )
 
     def layout(self, world_size: int = 1) -> EpochLayout:
         if budget := self.batch_seconds or self.batch_tokens:
@@ -325,8 +329,8 @@ def _parse_corpus(values: object, place: str, folder: Path, cache: Path) -> Corp
     # A store is first asked when the corpus is indexed.
     if not is_url(path) and not split_pattern(path)[0].exists():
         raise SettingsError(
-            f"{place}: there is no corpus at {path}. Set `path` to a folder or a manifest; "
-            f"a relative one starts from {folder}."
+            f"{place}: there is no corpus at {path}. Set `path` to a folder or a manifest. A "
+            f"relative path starts from {folder}."
         )
     root, index = (locate(each) if each else None for each in (settings.audio_root, settings.index))
     settings = replace(settings, path=path, audio_root=root, index=index)
@@ -358,8 +362,8 @@ def _parse_stream(
     sampling = table.read(SamplerSettings)
     if missing := [key for key in settings.requires if not _is_set(table.values, key)]:
         raise SettingsError(
-            f"{place}: the recipe needs `{missing[0]}`. Add it; `feeder recipes "
-            f"{settings.recipe}` says what it is for."
+            f"{place}: the recipe needs `{missing[0]}`. Add that setting to the stream. `feeder "
+            f"recipes {settings.recipe}` explains it."
         )
     related = _related_corpora(batch_settings)
     for corpus in (*settings.corpora, *related):
@@ -367,21 +371,25 @@ def _parse_stream(
             raise SettingsError(f"{place}: unknown corpus `{corpus}`. {suggest(corpus, known)}")
         if corpus in related and corpus in settings.corpora:
             raise SettingsError(
-                f"{place}: `related` names `{corpus}`, which is the stream's own corpus. Remove "
-                "`corpora` there, and it draws from the stream's own clips, within their split."
+                f"{place}: `related` names `{corpus}`, which is the stream's own corpus. To sample "
+                "from the stream's own clips, remove `corpora` from that entry of `related`."
             )
     if sampling.weights is not None and set(sampling.weights) != set(settings.corpora):
         names = ", ".join(settings.corpora)
-        raise SettingsError(f"{place}: give `weights` one number for each of its corpora: {names}.")
+        raise SettingsError(
+            f"{place}: give `weights` one number for each of the stream's corpora: {names}."
+        )
 
     if settings.batch_tokens and not sampling.budget_field:
         raise SettingsError(
-            f'{place}: `batch_tokens` needs the field that it counts: budget_field = "NAME".'
+            f"{place}: `batch_tokens` needs the name of the field whose tokens it counts. Add "
+            'budget_field = "NAME".'
         )
     if settings.batch_seconds and sampling.budget_field:
         raise SettingsError(
-            f"{place}: with `budget_field`, a budget counts that field's length. Give "
-            "`batch_tokens` in place of `batch_seconds`, or set `budget_field = false`."
+            f"{place}: with `budget_field`, the batch limit counts that field's length, not "
+            "seconds. Give `batch_tokens` in place of `batch_seconds`, or set `budget_field = "
+            "false`."
         )
 
     tables = {field: table for field, table in settings.fields.items() if table is not False}

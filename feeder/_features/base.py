@@ -85,8 +85,8 @@ class Feature(ABC):
         values = self.get(example)
         if not values.ndim:
             raise SettingsError(
-                f"`of` and `length_of` need values along time, and a function gave only {values}. "
-                "Return an array with time on its last axis."
+                "`of` and `length_of` need values along time, but a function returned only "
+                f"{values}. Return an array with time on its last axis."
             )
         return values
 
@@ -268,9 +268,9 @@ class LengthMatchedFeature(Feature):
         length = values.shape[-1]
         if abs(length - wanted) > _MAX_LENGTH_DIFFERENCE or not length:
             raise DataError(
-                f"It has {length:,} frames where `length_of` gives {wanted:,}, and only "
-                f"{_MAX_LENGTH_DIFFERENCE} can be made up or cut. Were both made from the same "
-                "audio?"
+                f"It has {length:,} frames, but the field in `length_of` has {wanted:,}. They may "
+                f"differ by at most {_MAX_LENGTH_DIFFERENCE}. Check that both fields were made "
+                "from the same audio."
             )
         if length >= wanted:
             return values[..., :wanted]

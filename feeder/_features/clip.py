@@ -70,7 +70,10 @@ class Clip:
 
     def _input(self, name: str) -> Feature:
         if name not in self._inputs:
-            raise SettingsError(f"A function asks for the field `{name}`. Add it to its `inputs`.")
+            raise SettingsError(
+                f"A function asks for the field `{name}`. Add that field to the function's "
+                "`inputs`."
+            )
         return self._inputs[name]
 
 

@@ -112,7 +112,10 @@ class FeatureGraph:
         spec, path = self.specs[name], self._in_progress
         if name in path:
             circle = " -> ".join([*path[path.index(name) :], name])
-            raise SettingsError(f"{spec.place} is made from itself ({circle}). Break the circle.")
+            raise SettingsError(
+                f"{spec.place} is made from itself ({circle}). Change the inputs of one of these "
+                "fields."
+            )
         path.append(name)
         feature = self.shared(name, lambda: self._make_feature(spec))
         path.pop()
@@ -123,8 +126,8 @@ class FeatureGraph:
         settings = self._related_settings(name, place)
         if self._relation:
             raise SettingsError(
-                f"{place} comes from `{name}`, and a field that comes from `{self._relation}` is "
-                "made from it. Give both the same `from`."
+                f"{place} comes from the related clip `{name}`, but it is an input of a field that "
+                f"comes from `{self._relation}`. Give both fields the same `from`."
             )
         if name not in self.related_graphs:
             sources, transforms = self.sources, self._transforms
@@ -156,7 +159,7 @@ class FeatureGraph:
         if name not in allowed:
             what = f"a field of kind {' or '.join(kinds)}" if kinds else "a padded field"
             raise SettingsError(
-                f"{spec.place}: `{setting}` must name {what}, and `{name}` is none. "
+                f"{spec.place}: `{setting}` must name {what}, but `{name}` is not such a field. "
                 f"{suggest(name, [other for other in allowed if other != spec.name])}"
             )
         return self.feature(name)
@@ -165,8 +168,8 @@ class FeatureGraph:
         table = self.sources.table
         if table is not None and symbol not in table.symbol_ids:
             raise SettingsError(
-                f"{spec.place} uses the symbol {symbol!r}, which the stream's table lacks. Add it "
-                "to `symbols`, or change the field."
+                f"{spec.place} uses the symbol {symbol!r}, which is not in the stream's symbol "
+                "table. Add it to `symbols`, or change the field."
             )
         return 0 if table is None else table.symbol_ids[symbol]
 
@@ -193,14 +196,15 @@ class FeatureGraph:
             return feature
         if any(source.is_random for source in feature.walk()):
             raise SettingsError(
-                f"{spec.place} cannot be stored, since it is made from something random: an "
-                "augmentation, a related clip or a function. Store that function too or give it "
-                "`random = false`, give the field `transforms` of its own, or remove `store`."
+                f"{spec.place} cannot be stored, because it is made from something random: an "
+                "augmentation, a related clip or a function. For a function, set `store = true` "
+                "or `random = false` on the function's field. For an augmentation, give this "
+                "field its own `transforms`. Otherwise, remove `store`."
             )
         if isinstance(feature, ClipAudio) and feature.resamples_slices:
             raise SettingsError(
-                f"{spec.place}: the store keeps whole clips, whose samples differ in their last "
-                "digit from a crop that is resampled alone. Set `resample_crops = false`."
+                f"{spec.place}: the feature store keeps whole clips, whose samples differ slightly "
+                "from those of a crop that is resampled alone. Set `resample_crops = false`."
             )
         table, store, preparing = self.sources.table, self.sources.store, self.sources.preparing
         if table is None or store is None:
@@ -236,8 +240,9 @@ class FeatureGraph:
         source = self.input(spec, "of", name, kinds=("waveform", "array", "function"))
         if source.inner_shape:
             raise SettingsError(
-                f"{spec.place}: `of` must name samples, and `{name}` has frames of shape "
-                f"{list(source.inner_shape)}. To serve it in this field's place, use `array`."
+                f"{spec.place}: `of` must name samples, but `{name}` has frames of shape "
+                f"{list(source.inner_shape)}. To serve a precomputed array in this field, use "
+                "`array` instead of `of`."
             )
         return ResampledAudio(source.as_samples(), rate, spec[AudioSettings].resampler)
 

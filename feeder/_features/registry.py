@@ -68,5 +68,8 @@ def parse_fields(tables: Mapping[str, object], place: str, folder: Path) -> dict
         specs[name] = kinds[name](name, tables[name], place, folder, specs)
     for name, spec in specs.items():
         if PaddingSettings in spec and spec[OutputSettings].padded and f"{name}_lengths" in specs:
-            raise SettingsError(f"{place}: `{name}_lengths` comes with `{name}`; rename the field.")
+            raise SettingsError(
+                f"{place}: the field `{name}` already adds `{name}_lengths` to the batch. Rename "
+                f"your field `{name}_lengths`."
+            )
     return {name: specs[name] for name in tables}

@@ -43,7 +43,10 @@ class RelatedSettings(
 
     def __post_init__(self) -> None:
         if self.same and self.corpora:
-            raise ValueError("`same` draws from the stream's own clips; remove it, or `corpora`")
+            raise ValueError(
+                "`same` and `corpora` cannot be used together, because `same` samples from the "
+                "stream's own clips; remove one of them"
+            )
 
 
 def from_related(feature: Feature, relation: Relation | None) -> Feature:

@@ -56,8 +56,8 @@ class StoredFeature(Feature):
     ) -> None:
         if any(isinstance(source, ClipAudio) and source.column for source in feature.walk()):
             raise SettingsError(
-                f"`{name}` cannot be stored: the index does not watch the files of an "
-                "`audio_column`, so the store could not tell when one changes. Remove `store`."
+                f"`{name}` cannot be stored, because Feeder cannot tell when the files of an "
+                "`audio_column` change. Remove `store`."
             )
         assert isinstance(table, KeyedClipTable)
         self._is_as_keyed = table.is_as_keyed
@@ -186,9 +186,9 @@ class StoredFeature(Feature):
         # Strings differ in type by their length, and the store has its own error for them.
         if len(forms) > 1 and values.dtype.kind != "U":
             raise SettingsError(
-                f"It is {values.dtype} {list(values.shape)}, and for an earlier clip "
-                f"{first.dtype} {list(first.shape)}. Only the last axis may differ: put time "
-                "there, and return one type."
+                f"The result is {values.dtype} {list(values.shape)}, but for an earlier clip it "
+                f"was {first.dtype} {list(first.shape)}. Only the last axis may differ between "
+                "clips. Put time on that axis, and always return the same type."
             )
 
     def _put(self, clip: int, values: NDArray[Any]) -> None:

@@ -83,7 +83,7 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
         if self.pack_length:
             self._check_packing()
         if self.weights is not None and self.balance is not None:
-            raise ValueError("`weights` and `balance` both set the mix; keep one of them")
+            raise ValueError("`weights` and `balance` cannot be used together; keep one of them")
         if self.temperature is not None and self.balance is None:
             raise ValueError('`temperature` needs `balance = "speaker"` or `"language"`')
         if self.sampler == "even" and (not self.balance or self.temperature):
@@ -99,8 +99,8 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
             self.weights or self.balance or self.buckets or self.sampler not in ("length", "random")
         ):
             raise ValueError(
-                "`utterances` visits all speakers alike, in random order; remove `weights`, "
-                "`balance`, `buckets` and `sampler`"
+                "`utterances` samples all speakers equally often, in random order; remove "
+                "`weights`, `balance`, `buckets` and `sampler`"
             )
 
     def batch_size(self, layout: EpochLayout) -> int:
@@ -109,7 +109,9 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def _check_packing(self) -> None:
         if not self.budget_field:
-            raise ValueError('`pack_length` needs the field that it counts: budget_field = "NAME"')
+            raise ValueError(
+                '`pack_length` needs the name of the field to pack; add budget_field = "NAME"'
+            )
         if self.buckets or self.utterances or self.sampler not in ("length", "random"):
             raise ValueError(
                 "`pack_length` decides which examples share a batch; remove `sampler`, `buckets` "
@@ -118,12 +120,17 @@ class SamplerSettings(Struct, frozen=True, kw_only=True, forbid_unknown_fields=T
 
     def _check_buckets(self) -> None:
         if len(self.buckets) < 2 or any(low >= high for low, high in pairwise(self.buckets)):
-            raise ValueError("give `buckets` two or more rising boundaries, such as [32, 300, 400]")
+            raise ValueError(
+                "give `buckets` two or more increasing boundaries, such as [32, 300, 400]"
+            )
         if self.bucket_by is None:
-            raise ValueError("`buckets` needs `bucket_by`, the field whose frames they count")
+            raise ValueError(
+                "`buckets` needs `bucket_by`, the name of the field whose frames are counted"
+            )
         if self.sampler in ("speaker", "even", "endless"):
             raise ValueError(
-                f'`sampler = "{self.sampler}"` mixes lengths; change it, or set `buckets = []`'
+                f'`sampler = "{self.sampler}"` does not work with buckets; choose another sampler, '
+                "or set `buckets = []`"
             )
 
 

@@ -248,7 +248,7 @@ def test_a_wrong_result_is_refused(result, message):
 def test_wrong_settings_are_explained(project):
     other = {"more": project.function("BatchedCodec", inputs=["wave"])}
     for fields, message in [
-        (project.batched(inputs=[]), "a batch of its `inputs`, and it has none"),
+        (project.batched(inputs=[]), "a batch of its `inputs`, but `inputs` is empty"),
         (project.batched(arguments={"device": "cuda"}), "feeder prepare --device"),
         (project.batched() | other, "shares its function's call with `more`"),
         (project.batched("wordy"), r"must take a `device`.*`function\(batch, device=...\)`"),

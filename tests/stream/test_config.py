@@ -21,7 +21,7 @@ from tests.support.streams import fetch, stream
         ({"recipe": "vitz"}, "unknown recipe `vitz`. Did you mean `vits`"),
         ({"recipe": "mine.toml"}, r"no file .*mine.toml"),
         ({"corpora": ["mian"]}, "unknown corpus `mian`. Did you mean `main`"),
-        ({"weights": {"other": 1}}, "one number for each of its corpora: main"),
+        ({"weights": {"other": 1}}, "one number for each of the stream's corpora: main"),
         ({"temperature": 2}, "`temperature` needs `balance"),
         ({"fields": {"mel": {"n_mel": 3}}}, "field `mel`: unknown setting `n_mel`"),
         ({"fields": {"mel": {"preset": "vokos"}}}, "Did you mean `vocos`"),

@@ -148,7 +148,7 @@ def test_only_a_stated_version_changes_the_fingerprint(make, arrays):
         ("np.ones((len(clip.text), 2))", {}, SettingsError, "Only the last axis may differ"),
         ("np.ones(len(clip.text))", {"padded": False}, SettingsError, "numbers of the same shape"),
         ("{}", {"output": "x"}, SettingsError, "a dict that has 'x'"),
-        ("clip['mel']", {}, SettingsError, "Add it to its `inputs`"),
+        ("clip['mel']", {}, SettingsError, "to the function's `inputs`"),
         ("clip['mel'].fill(0)", {"inputs": ["mel"]}, FeederError, "read-only"),
         ("[1]", {"max_length": 3}, SettingsError, "not known beforehand"),
         ("[1]", {"function": "mine:g"}, SettingsError, "has no `g`"),

@@ -250,13 +250,13 @@ def test_a_code_outside_its_codebook_names_the_clip(make, corpus):
         (sequence({"field": "row", "until": 7}, {"field": "row", "offset": 1}), "Remove `offset`"),
         (sequence(40_000, dtype="int16"), "cannot hold the id 40000"),
         (sequence(CODES | {"offset": 32_500}, dtype="int16"), "cannot hold the id 33099"),
-        (function("same") | sequence(CODES, max_length=5), "cannot be limited"),
+        (function("same") | sequence(CODES, max_length=5), "not known beforehand"),
         ({"labels": {"kind": "labels", "of": "mel"}}, "`mel` holds float32"),
         ({"labels": {"kind": "labels", "of": "row", "dtype": "uint8"}}, "fits uint8"),
         ({"labels": {"kind": "labels", "of": "row", "pad_multiple": 8}}, "unknown setting"),
         ({"mask": {"kind": "mask", "of": "mel", "ignore": [0]}}, "`ignore` needs ids"),
         ({"mask": {"kind": "mask", "of": "codes", "ignore": [0]}}, "one id at each position"),
-        ({"mask": {"kind": "mask"}}, "`of` names `input_ids`, which is no field that it can use"),
+        ({"mask": {"kind": "mask"}}, "`of` names `input_ids`, which is not a field that"),
     ],
 )
 def test_mistakes(make, corpus, fields, message):

@@ -280,14 +280,14 @@ def test_packed_fields_must_be_equally_long(make, corpus, speech):
 @pytest.mark.parametrize(
     ("fields", "settings", "message"),
     [
-        (IDS, {"batch_size": None, "batch_tokens": 9}, "needs the field that it counts"),
+        (IDS, {"batch_size": None, "batch_tokens": 9}, "needs the name of the field"),
         (IDS, {"batch_tokens": 9, "budget_field": "input_ids"}, "are both set"),
         (IDS, BUDGET | {"batch_seconds": 9}, "Give `batch_tokens` in place"),
         (IDS, {"budget_field": "input_id"}, "Did you mean `input_ids`"),
-        (IDS, {"pack_length": 9}, "needs the field that it counts"),
+        (IDS, {"pack_length": 9}, "needs the name of the field"),
         (IDS, PACKED | {"sampler": "sorted"}, "remove `sampler`"),
         (IDS, PACKED | {"sort_rows_by": "input_ids"}, "Remove `sort_rows_by`"),
-        (IDS | {"position_ids": IDS["input_ids"]}, PACKED, "comes with `pack_length`"),
+        (IDS | {"position_ids": IDS["input_ids"]}, PACKED, "`pack_length` already adds"),
         (IDS | {"attention_mask": IDS["input_ids"]}, PACKED, "attend to each other"),
         ({"input_ids": {"kind": "array", "pad_side": "left"}}, PACKED, "cannot have `pad_side`"),
     ],

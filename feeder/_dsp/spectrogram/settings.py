@@ -192,7 +192,9 @@ class MelSettings(SpectrumSettings, frozen=True, kw_only=True, forbid_unknown_fi
                 )
         for std in self.std if isinstance(self.std, tuple) else (self.std,):
             if abs(std) < _SMALLEST:
-                raise ValueError(f"std={std:g}: must not be zero, since it divides")
+                raise ValueError(
+                    f"std={std:g}: must not be zero, because the values are divided by it"
+                )
         lowest, highest = self.value_range
         if not lowest < highest:
             raise ValueError(f"min_value={lowest:g}: must be below max_value={highest:g}")

@@ -66,7 +66,8 @@ class ArraySpec(FeatureSpec):
             return PlaceholderArray()
         if name not in table.arrays:
             raise SettingsError(
-                f"{self.place}: its corpora hold no array `{name}`. {suggest(name, table.arrays)}"
+                f"{self.place}: the stream's corpora hold no array `{name}`. "
+                f"{suggest(name, table.arrays)}"
             )
         # What the field does not say of the timing comes from the corpora, which must agree.
         array, given = table.arrays[name], asdict(self[TimingSettings])
@@ -189,8 +190,8 @@ def or_corpus_array(
     if array.inner_shape != computed.inner_shape:
         raise SettingsError(
             f"{spec.place}: the corpus's `{name}` has frames of shape {list(array.inner_shape)}, "
-            f"and the field {list(computed.inner_shape or ())}. Give the field the corpus's "
-            "settings."
+            f"but the field's frames have the shape {list(computed.inner_shape or ())}. Give the "
+            "field the settings that the corpus was prepared with."
         )
     from_corpus = CorpusArray(name, array, (computed.sample_rate, computed.hop_length))
     has_array = array.lengths >= 0

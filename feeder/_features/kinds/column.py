@@ -85,7 +85,7 @@ class ColumnField(ValueField):
     def _number(self, cell: str) -> int | float:
         if self.ids is not None:
             if cell not in self.ids:
-                raise ValueError(f"its `ids` lack {cell!r}")
+                raise ValueError(f"the field's `ids` lack {cell!r}")
             return self.ids[cell]
         cell = with_decimal_point(cell)
         value = float(cell) if self.dtype == np.float32 else int(cell)

@@ -77,8 +77,9 @@ class FunctionSpec(FeatureSpec):
         settings, names = self[FunctionSettings], self[BatchedCallSettings].names
         if names and not settings.inputs:
             raise SettingsError(
-                f"{self.place}: with {names}, the function gets a batch of its `inputs`, and it "
-                'has none. Add a `waveform` field, and name it as in `inputs = ["audio"]`.'
+                f"{self.place}: with {names}, the function gets a batch of its `inputs`, but "
+                "`inputs` is empty. Add a `waveform` field, and name it as in `inputs = "
+                '["audio"]`.'
             )
         if names and "device" in (settings.arguments or {}):
             raise SettingsError(
@@ -112,8 +113,8 @@ class FunctionSpec(FeatureSpec):
             is_shared = isinstance(other, FunctionSpec) and other._call_name == name
             if is_shared and other[BatchedCallSettings] != limits:
                 raise SettingsError(
-                    f"{self.place} shares its function's call with `{other.name}`. Give both the "
-                    "same `batch_seconds` and `batch_size`."
+                    f"{self.place} shares its function's call with `{other.name}`. Give both "
+                    "fields the same `batch_seconds` and `batch_size`."
                 )
         # Only `feeder prepare` uses other devices, since a daemon's GPUs are the trainers'.
         code = self._code(graph, {**(settings.arguments or {}), "device": "cpu"})

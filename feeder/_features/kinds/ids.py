@@ -63,8 +63,8 @@ def resolve_ids(graph: FeatureGraph, spec: FieldSpec, ids: Iterable[int | str]) 
     def symbol_id(symbol: str) -> int:
         if not any(other.kind == "tokens" for other in graph.specs.values()):
             raise SettingsError(
-                f"{spec.place} uses the symbol {symbol!r}, and only a stream with a `tokens` field "
-                "has a table of symbols. Give its id, as a number."
+                f"{spec.place} uses the symbol {symbol!r}, but only a stream with a `tokens` field "
+                "has a symbol table. Give the symbol's id as a number."
             )
         return graph.symbol_id(spec, symbol)
 

@@ -57,7 +57,7 @@ class AlignedSpec(FeatureSpec):
         ]
         if (of := self[SourceFieldSettings].of) not in allowed:
             raise SettingsError(
-                f"{self.place}: `of` names `{of}`, which is no field that it can use. "
+                f"{self.place}: `of` names `{of}`, which is not a field that this setting accepts. "
                 f"{suggest(of, allowed)}"
             )
         self.source = others[of]

@@ -28,7 +28,10 @@ class NoiseSpec(FeatureSpec):
     def validate(self) -> None:
         padding = self[PaddingSettings]
         if padding.width_of is None:
-            raise SettingsError(f"{self.place}: noise needs `width_of`. Name a field there.")
+            raise SettingsError(
+                f"{self.place}: noise needs `width_of`. Set it to the name of the field whose "
+                "width the noise must have."
+            )
         if padding.length_multiple > 1 or not self[OutputSettings].padded:
             raise SettingsError(
                 f"{self.place}: noise has no length of its own. Remove `length_multiple` and "

@@ -48,7 +48,7 @@ class PartSettings(Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         if (self.ids is None) == (self.field is None):
-            raise ValueError("it needs either `ids` or `field`; give one of them")
+            raise ValueError("a part needs either `ids` or `field`; give exactly one of them")
         if self.ids and (self.is_shifted or self.until is not None):
             raise ValueError("`offset`, `codebook_size` and `until` are for a `field`; remove them")
 
@@ -96,8 +96,8 @@ class SequenceSpec(FeatureSpec):
         for number, part in enumerate(self.parts):
             if part.is_shifted and (part.until is not None or part.field in unfinished):
                 raise SettingsError(
-                    f"{self._place_of(number)}: a field that `until` splits is taken as it is. "
-                    "Remove `offset` and `codebook_size`."
+                    f"{self._place_of(number)}: the ids of a field that `until` splits cannot be "
+                    "shifted. Remove `offset` and `codebook_size`."
                 )
             unfinished.pop(part.field, None)
             if part.until is not None:
@@ -172,8 +172,9 @@ class CodesFeature(JoinedFeature):
         first = self._first_shape = self._first_shape or codes.shape
         if codes.shape[:-1] != first[:-1]:
             raise SettingsError(
-                f"{self._place}: `{self._name}` has the shape {list(codes.shape)}, and for an "
-                f"earlier clip {list(first)}. Only the last axis may differ: put time there."
+                f"{self._place}: `{self._name}` has the shape {list(codes.shape)}, but for an "
+                f"earlier clip it had {list(first)}. Only the last axis may differ between clips, "
+                "so put time on that axis."
             )
         return self._count_codebooks(codes.dtype, codes.shape[:-1]) * int(codes.shape[-1])
 

@@ -62,7 +62,7 @@ class TokensSpec(FeatureSpec):
                 raise SettingsError(
                     f"{self.place}: the ids in the corpus's `{self[CorpusArraySettings].array}` "
                     "may hold the tokenizer's special tokens already. Set `add_special_tokens = "
-                    "false`, and name any that they lack in `start` and `end`."
+                    "false`, and name any missing special tokens in `start` and `end`."
                 )
             start, end = [*start, *special.before], [*special.after, *end]
         return TokensFeature(ids, start, end, settings.blanks)

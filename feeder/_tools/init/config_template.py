@@ -16,6 +16,7 @@ from feeder._config.recipes import with_recipe
 from feeder._corpus.index.index import CorpusIndex
 from feeder._tools.init.silences import MAX_SPAN_SECONDS
 from feeder._tools.lengths import TokenCounts, corpus_tokens
+from feeder._wire.messages import IGNORE_INDEX
 
 MAX_SECONDS = 30
 SYMBOLS_FILE, SPEAKERS_FILE = "symbols.json", "speakers.json"
@@ -26,7 +27,6 @@ _BATCH_ROWS, _MAX_BATCH_SECONDS = 32, 200  # about what fits on a 24 GB GPU with
 _MAX_BATCH_TOKENS = 16_384
 _MIN_STEPS = 8
 _DEV_FRACTION, _MAX_DEV_CLIPS = 0.05, 500
-_COMMENT_COLUMN = 22
 
 
 def too_long(index: CorpusIndex) -> NDArray[np.bool_]:
@@ -136,7 +136,9 @@ class ConfigTemplate:
 
     def _split_table(self) -> str:
         fraction = float(f"{min(_DEV_FRACTION, _MAX_DEV_CLIPS / len(self.index)):.1g}")
-        comment = "by a hash of each clip's id, so new clips move no old one"
+        comment = (
+            "This fraction of the clips is for validation. Adding clips never moves old clips."
+        )
         return "[split]\n" + _setting_line("dev_fraction", fraction, comment)
 
     def _stream_table(self, name: str, with_id_tables: bool) -> str:
@@ -146,7 +148,7 @@ class ConfigTemplate:
         if self.uses_split:
             settings.append(("split", name, ""))
         if recipe:
-            settings.append(("recipe", recipe, "`feeder recipes` lists the others"))
+            settings.append(("recipe", recipe, "The recipe decides what a batch holds."))
         elif self.is_prepared:
             settings += self._array_settings()
         else:
@@ -155,10 +157,12 @@ class ConfigTemplate:
             settings.append(("symbols", SYMBOLS_FILE, ""))
         if with_id_tables and self.has_speakers:
             settings.append(("speakers", SPEAKERS_FILE, ""))
-        comment = "rows x longest clip, for each rank; raise it to fill the GPU"
+        comment = "This limits each rank's batch, including padding. Raise it to fill the GPU."
         if self.tokens:
             field = "tokens" if self.is_text_only else self.tokens.name
-            settings.append(("budget_field", field, "the field whose length is counted"))
+            settings.append(
+                ("budget_field", field, "`batch_tokens` counts the length of this field.")
+            )
             settings.append(("batch_tokens", _batch_tokens(self.tokens), comment))
         elif not recipe or not _sets_batch_size(recipe):
             settings.append(("batch_seconds", self._batch_seconds(), comment))
@@ -169,13 +173,15 @@ class ConfigTemplate:
         return f"[streams.{name}]\n" + "".join(lines)
 
     def _text_settings(self) -> Iterator[tuple[str, object, str]]:
-        yield "recipe", "tts", 'tokens, mel and speaker; "vits" gives tokens, spec, wav and speaker'
+        comment = "Each batch has tokens, mel and speaker. `feeder recipes` lists other recipes."
+        yield "recipe", "tts", comment
         rate = self._most_common_rate()
-        resampled = f", resampled from {rate:,}" if rate != _RECIPE_RATE else ""
-        comment = f"in each stream; the default is {_RECIPE_RATE:,} Hz{resampled}"
+        resampled = f", resampled from {rate:,} Hz" if rate != _RECIPE_RATE else ""
+        default = f"The default is {_RECIPE_RATE:,} Hz{resampled}."
+        comment = f"To change the mel, set a preset in each stream. {default}"
         yield "# fields.mel.preset", "vocos", comment
         if too_long(self.index).any():
-            yield "max_seconds", MAX_SECONDS, "longer clips are left out"
+            yield "max_seconds", MAX_SECONDS, "Clips that are longer than this are left out."
 
     def _audio_settings(self) -> Iterator[tuple[str, object, str]]:
         mel: dict[str, object] = {"kind": "mel", "preset": "hifigan"}
@@ -183,10 +189,15 @@ class ConfigTemplate:
         if (rate := self._audio_rate()) != _RECIPE_RATE:
             mel |= {"sample_rate": rate, "fmax": rate // 2}
         yield "fields.mel", mel, ""
-        yield "fields.wav", {"kind": "waveform"}, "at the mel's rate"
+        yield (
+            "fields.wav",
+            {"kind": "waveform"},
+            "The waveform has the same sample rate as the mel.",
+        )
         yield "fields.speaker", {"kind": "speaker"}, ""
         if self.uses_crops:
-            yield "crop_samples", _CROP_SAMPLES, "a random window of each clip, new in each epoch"
+            comment = "Each epoch takes a new random segment of this many samples from each clip."
+            yield "crop_samples", _CROP_SAMPLES, comment
 
     def _array_settings(self) -> Iterator[tuple[str, object, str]]:
         names = self._common_arrays()
@@ -197,15 +208,16 @@ class ConfigTemplate:
             field: dict[str, object] = {"kind": "array"}
             if self.tokens and array.dtype.kind in "iu" and name != AUDIO:
                 field |= {"dtype": "int64"}  # for embeddings and losses
-                field |= {"pad_value": -100} if name == "labels" else {}
-            yield f"fields.{key}", field, f"[{shape}]"
+                field |= {"pad_value": IGNORE_INDEX} if name == "labels" else {}
+            yield f"fields.{key}", field, f"This array has the shape [{shape}]."
         if "input_ids" in names and not self.index.arrays["input_ids"].inner_shape:
             if "attention_mask" not in names:
                 yield "fields.attention_mask", {"kind": "mask"}, ""
             if "labels" not in names:
-                yield "fields.labels", {"kind": "labels"}, "the ids, with -100 on padding"
+                comment = f"The labels are the ids, with {IGNORE_INDEX} on the padding."
+                yield "fields.labels", {"kind": "labels"}, comment
         if self.is_text_only:
-            yield "fields.tokens", {"kind": "tokens"}, "an id for each character"
+            yield "fields.tokens", {"kind": "tokens"}, "Each character of the text gets one id."
         if len(self.index.texts.data) and "text" not in self.index.arrays:
             yield "fields.text", {"kind": "column"}, ""
         if self.has_speakers and "speaker" not in self.index.arrays:
@@ -252,7 +264,7 @@ def _sets_batch_size(recipe: str) -> bool:
 
 def _setting_line(key: str, value: object, comment: str) -> str:
     line = f"{key} = {_toml_value(value)}"
-    return f"{line:{_COMMENT_COLUMN}}  # {comment}\n" if comment else f"{line}\n"
+    return f"# {comment}\n{line}\n" if comment else f"{line}\n"
 
 
 def _toml_value(value: object) -> str:
@@ -265,30 +277,31 @@ def _toml_value(value: object) -> str:
 
 
 _HEADER_COMMENT = """\
-# Feeder's settings. `feeder check` reports on them, `feeder show` draws a batch, and
-# `feeder serve` starts the daemon. Relative paths start from this file.
+# This is a Feeder config. Relative paths start from the folder of this file.
+# Run `feeder check` to check the data, `feeder show` to look at a batch, and `feeder serve` to
+# start the daemon.
 """
 
 _ID_TABLES_COMMENT = f"""\
-# An entry's id is its position in {SYMBOLS_FILE} or {SPEAKERS_FILE}: keep both with your \
-checkpoints.
-# The tables are closed. A clip with a symbol or a speaker that they lack is left out and reported,
-# until you append the entry. Never reorder or remove entries once a model has trained on them.
+# The id of a symbol or a speaker is its position in {SYMBOLS_FILE} or {SPEAKERS_FILE}. Keep both \
+files
+# with your checkpoints, and never reorder or remove entries after a model has trained on them.
+# A clip with an unknown symbol or speaker is left out and reported, until you append that entry.
 """
 
 _SYMBOL_TABLE_COMMENT = f"""\
-# A symbol's id is its position in {SYMBOLS_FILE}: keep that file with your checkpoints.
-# The table is closed. A text with a symbol that it lacks is left out and reported, until you append
-# the symbol. Never reorder or remove entries once a model has trained on them.
+# The id of a symbol is its position in {SYMBOLS_FILE}. Keep that file with your checkpoints, and
+# never reorder or remove entries after a model has trained on them.
+# A text with an unknown symbol is left out and reported, until you append that symbol to the file.
 """
 
 _SPEAKER_TABLE_COMMENT = f"""\
-# A speaker's id is its position in {SPEAKERS_FILE}: keep that file with your checkpoints.
-# The table is closed. A clip by a speaker that it lacks is left out and reported, until you append
-# the name. Never reorder or remove entries once a model has trained on them.
+# The id of a speaker is its position in {SPEAKERS_FILE}. Keep that file with your checkpoints, and
+# never reorder or remove entries after a model has trained on them.
+# A clip with an unknown speaker is left out and reported, until you append that name to the file.
 """
 
 _NO_DEV_COMMENT = """\
-# There are too few clips for a dev split. Once there are more, add `split = "train"` above, and
-# copy that table as [streams.dev] with `split = "dev"`.
+# The corpus has too few clips for a dev split. When it has more, add `split = "train"` to
+# [streams.train]. Then copy that table as [streams.dev], and set `split = "dev"` in the copy.
 """
