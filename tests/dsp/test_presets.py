@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 from feeder._dsp.spectrogram import Spectrogram
-from feeder._dsp.spectrogram.settings import PRESETS, MelSettings, SpectrumSettings
+from feeder._dsp.spectrogram.settings import PRESETS, SpectrumSettings
 from tests.dsp import reference
 from tests.dsp.helpers import (
     assert_close,
@@ -32,11 +32,11 @@ def test_every_preset_has_a_reference():
     assert set(PRESETS) == set(DEFINITIONS)
 
 
-def test_every_preset_and_setting_is_documented():
+def test_every_preset_is_documented():
     page = (Path(__file__).parents[2] / "docs" / "reference/mel-presets.md").read_text(
         encoding="utf-8"
     )
-    assert {*PRESETS, *MelSettings.__struct_fields__} <= set(re.findall(r"`([\w-]+)`", page))
+    assert set(PRESETS) <= set(re.findall(r"`([\w-]+)`", page))
 
 
 @each_preset

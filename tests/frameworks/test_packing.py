@@ -1,6 +1,8 @@
 """Packed batches with a real causal model, and the examples of the page on token models."""
 
+import json
 import os
+import re
 import sys
 from unittest import mock
 
@@ -11,7 +13,7 @@ from feeder import Loader, SettingsError
 from tests.support.corpora import write_config
 from tests.support.docs import blocks
 from tests.support.processes import Daemon
-from tests.support.streams import epoch, from_toml
+from tests.support.streams import epoch, fetch, from_toml
 from tests.support.tokens import VOCABULARY, log_normal_lengths, make_tokens
 
 if sys.version_info < (3, 11):
@@ -107,15 +109,23 @@ def test_filler_rows_have_no_part_in_the_evaluation_loss(served):
 
 def test_the_page_on_token_models(tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    make_tokens(tmp_path / "tokens", log_normal_lengths(100, 40, longest=256))
-    (packed, budget), (script,) = (
-        blocks("guides/token-models.md", "toml"),
-        blocks("guides/token-models.md", "python"),
-    )
+    packed, budget = blocks("guides/token-models.md", "toml")
     (tmp_path / "config.toml").write_text(packed)
-    exec(script, {})
-    assert "The last loss is" in capsys.readouterr().out
-    (batch, *_) = epoch(
-        from_toml(f'corpora.main.path = "tokens"\n{budget}', tmp_path).stream("train")
-    )
-    assert batch.values["input_ids"].shape[1] % 8 == 0
+    torch.manual_seed(0)
+    for script in blocks("guides/token-models.md", "python"):
+        exec(script, {})
+    first, *_, last = map(float, re.findall(r"loss (.*)", capsys.readouterr().out))
+    assert last < first / 2
+
+    batches = epoch(from_toml(f'corpora.main.path = "tokens"\n{budget}', tmp_path).stream("train"))
+    shapes = [batch.values["input_ids"].shape for batch in batches]
+    assert all(rows * width <= 16384 and width % 8 == 0 for rows, width in shapes)
+
+
+def test_the_packed_batch_that_the_page_shows(tmp_path):
+    make_tokens(tmp_path / "tokens", [5, 3, 6], input_ids=[[1] * 5, [2] * 3, [3] * 6])
+    config = blocks("guides/token-models.md", "toml")[0].replace("= 256", "= 8")
+    batch = fetch(from_toml(config, tmp_path).stream("train"), "t0", "t1", "t2")
+    (shown,) = blocks("guides/token-models.md", "text")
+    for name, values in (line.split(maxsplit=1) for line in shown.splitlines()):
+        assert batch[name].tolist() == json.loads(values)

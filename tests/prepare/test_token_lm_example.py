@@ -1,4 +1,4 @@
-"""docs/examples/token_lm, with a tiny Mimi of random weights in place of the hub's."""
+"""The guide to making tokens, and docs/examples/token_lm, with a tiny Mimi of random weights."""
 
 import json
 import shutil
@@ -8,9 +8,11 @@ from collections import Counter
 import pytest
 import torch
 
-from tests.support.docs import blocks
+from tests.support.docs import blocks, section, shell, write
 from tests.support.processes import PATIENCE, ROOT, Process, feeder, free_address
 from tests.support.streams import fetch, from_toml
+
+EXAMPLE, PAGE = ROOT / "docs/examples/token_lm", "guides/making-tokens.md"
 
 # Runs the example's script, and notes the examples that each step trains on.
 RECORDER = """
@@ -42,22 +44,46 @@ def save_tiny_mimi(folder):
     model.save_pretrained(folder)
 
 
-def test_the_page_on_making_tokens_shows_the_example_s_own_lines():
-    for language, name in (("toml", "config.toml"), ("python", "codec.py"), ("sh", "config.toml")):
-        (block,) = blocks("guides/making-tokens.md", language)
-        source = (ROOT / "docs/examples/token_lm" / name).read_text()
-        assert [line for line in block.splitlines() if line not in source] == []
+@pytest.fixture(scope="module")
+def mimi(tmp_path_factory):
+    """Both examples name this folder, so the second finds its codes in the feature store."""
+    if sys.version_info < (3, 11):
+        pytest.skip("transformers needs Python 3.11")
+    folder = tmp_path_factory.mktemp("mimi")
+    save_tiny_mimi(folder)
+    return folder.as_posix()
 
 
-@pytest.mark.skipif(sys.version_info < (3, 11), reason="transformers needs Python 3.11")
-@pytest.mark.skipif(sys.platform == "win32", reason="needs gloo on a named loopback interface")
-def test_from_the_demo_corpus_to_a_model_trained_on_two_ranks(tmp_path, monkeypatch):
-    monkeypatch.chdir(shutil.copytree(ROOT / "docs/examples/token_lm", tmp_path / "example"))
+@pytest.fixture(autouse=True)
+def _offline_on_one_thread(monkeypatch):
     for name, value in {"HF_HUB_OFFLINE": "1", "OMP_NUM_THREADS": "1"}.items():
         monkeypatch.setenv(name, value)
-    folder = tmp_path / "example"
-    save_tiny_mimi(tmp_path / "mimi")
-    config = (folder / "config.toml").read_text().replace("kyutai/mimi", str(tmp_path / "mimi"))
+
+
+def test_the_guide_shows_the_example_s_own_lines():
+    assert blocks(PAGE, "python")[0] == (EXAMPLE / "codec.py").read_text()
+    (commands,) = section(PAGE, "Train on the tokens", "sh")
+    config = (EXAMPLE / "config.toml").read_text()
+    assert [line for line in commands.splitlines() if line not in config] == []
+
+
+def test_the_guide_s_first_example(mimi, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (config,), (codec, script) = blocks(PAGE, "toml"), blocks(PAGE, "python")
+    write("config.toml", config.replace("kyutai/mimi", mimi))
+    write("codec.py", codec)
+    shell(*section(PAGE, "A complete example", "sh"))
+    exec(script, variables := {})
+    batch = variables["batch"]
+    assert list(batch) == ["codes", "codes_lengths"]
+    assert batch["codes"].shape == (len(batch.ids), 2, batch["codes_lengths"].max())
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="needs gloo on a named loopback interface")
+def test_from_the_demo_corpus_to_a_model_trained_on_two_ranks(mimi, tmp_path, monkeypatch):
+    folder = shutil.copytree(EXAMPLE, tmp_path / "example")
+    monkeypatch.chdir(folder)
+    config = (folder / "config.toml").read_text().replace("kyutai/mimi", mimi)
     (folder / "config.toml").write_text(config)
     prepared = feeder("prepare", "config.toml")
     assert prepared.returncode == 0, prepared.stderr

@@ -1,4 +1,7 @@
-"""torchrun --nproc-per-node 2 train.py, after `feeder prepare config.toml`"""
+"""Trains a very small language model on text and codec tokens.
+
+Run `feeder prepare config.toml` first, and then `torchrun --nproc-per-node 2 train.py`.
+"""
 
 import torch
 from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments, set_seed
@@ -6,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM, TrainingArguments, set_s
 from feeder import Loader
 from feeder.transformers import Trainer
 
-VOCAB_SIZE = 1000 + 2 * 2048  # the text and the special ids, and then the two codebooks
+VOCAB_SIZE = 1000 + 2 * 2048  # 1,000 ids for text and special ids, then two codebooks
 
 args = TrainingArguments(
     "run",
