@@ -188,7 +188,7 @@ class StoredFeature(Feature):
             raise SettingsError(
                 f"The result is {values.dtype} {list(values.shape)}, but for an earlier clip it "
                 f"was {first.dtype} {list(first.shape)}. Only the last axis may differ between "
-                "clips. Put time on that axis, and always return the same type."
+                "clips. Put time on the last axis, and always return the same type."
             )
 
     def _put(self, clip: int, values: NDArray[Any]) -> None:

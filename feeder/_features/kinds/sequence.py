@@ -173,8 +173,8 @@ class CodesFeature(JoinedFeature):
         if codes.shape[:-1] != first[:-1]:
             raise SettingsError(
                 f"{self._place}: `{self._name}` has the shape {list(codes.shape)}, but for an "
-                f"earlier clip it had {list(first)}. Only the last axis may differ between clips, "
-                "so put time on that axis."
+                f"earlier clip it had {list(first)}. Only the last axis may differ between clips. "
+                "Put time on the last axis."
             )
         return self._count_codebooks(codes.dtype, codes.shape[:-1]) * int(codes.shape[-1])
 
