@@ -1,5 +1,7 @@
 """A small text-to-mel trainer that uses Feeder. Copy it as a starting point.
 
+Pass the address of a running daemon, or a config file to start a private daemon:
+
 python client.py [ADDRESS or CONFIG] [--checkpoint run.pt]
 torchrun --nproc-per-node 2 client.py [ADDRESS or CONFIG] [--checkpoint run.pt]
 MASTER_ADDR=127.0.0.1 MASTER_PORT=29500 mpiexec -n 2 python client.py [ADDRESS or CONFIG]
@@ -18,7 +20,8 @@ from torch import Tensor, nn
 
 from feeder import Batch, FeederError, Loader
 
-# What Open MPI, and MPICH or Intel MPI, set in place of RANK, WORLD_SIZE and LOCAL_RANK.
+# MPI launchers set these variables instead of RANK, WORLD_SIZE and LOCAL_RANK. The first row is
+# for Open MPI, and the second row is for MPICH and Intel MPI.
 MPI_VARIABLES = [
     ("OMPI_COMM_WORLD_RANK", "OMPI_COMM_WORLD_SIZE", "OMPI_COMM_WORLD_LOCAL_RANK"),
     ("PMI_RANK", "PMI_SIZE", "MPI_LOCALRANKID"),
@@ -26,7 +29,7 @@ MPI_VARIABLES = [
 
 
 class TextToMel(nn.Module):
-    """Stretches the tokens evenly over the frames, and convolves them into a mel."""
+    """Repeats each token for an equal number of frames, then predicts the mel spectrogram."""
 
     def __init__(self, info: dict[str, Any], width: int = 64) -> None:
         super().__init__()
@@ -60,7 +63,8 @@ def train(loader: Loader, device: torch.device, options: argparse.Namespace) -> 
 
     network: nn.Module = model
     if dist.is_initialized():
-        # The flag also keeps DDP from reordering its sums, so that a resumed run is bit-exact.
+        # `find_unused_parameters` also stops DDP from changing the order in which it sums the
+        # gradients, so a resumed run gets exactly the same weights as an uninterrupted run.
         network = nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
     is_main = not dist.is_initialized() or dist.get_rank() == 0
 
@@ -69,6 +73,7 @@ def train(loader: Loader, device: torch.device, options: argparse.Namespace) -> 
             print(f"{loader.epoch} epochs are done already. Raise --epochs to go on.")
         return
 
+    # After a checkpoint is loaded, the Loader continues at the saved epoch and step.
     with Progress(disable=not is_main, transient=True) as bars:
         for epoch in range(loader.epoch, options.epochs):
             bar = bars.add_task(f"Epoch {epoch + 1}", total=len(loader))
@@ -95,12 +100,13 @@ def train(loader: Loader, device: torch.device, options: argparse.Namespace) -> 
 
 def save_checkpoint(stateful: dict[str, Any], path: Path | None) -> None:
     if path:
+        # Write a temporary file first, so that a crash cannot leave half a checkpoint.
         torch.save({name: part.state_dict() for name, part in stateful.items()}, f"{path}.part")
         Path(f"{path}.part").replace(path)
 
 
 def read_mpi_environment() -> None:
-    """Under an MPI launcher, set the variables that torchrun would, except for the master's."""
+    """Set torchrun's rank variables under MPI. You must set MASTER_ADDR and MASTER_PORT."""
     for names in MPI_VARIABLES:
         values = [os.environ.get(name, "") for name in names]
         if "RANK" not in os.environ and all(values) and values[1] != "1":
@@ -109,10 +115,12 @@ def read_mpi_environment() -> None:
 
 def main(arguments: list[str] | None = None) -> None:
     parser = argparse.ArgumentParser(description="Trains a small text-to-mel model.")
-    parser.add_argument("source", nargs="?", default="tcp://127.0.0.1:5555")
+    parser.add_argument(
+        "source", nargs="?", default="tcp://127.0.0.1:5555", help="a daemon address or config file"
+    )
     parser.add_argument("--stream", default="train")
     parser.add_argument("--epochs", type=int, default=8)
-    parser.add_argument("--checkpoint", type=Path, help="saved as it goes, and resumed if present")
+    parser.add_argument("--checkpoint", type=Path, help="the file to save to and resume from")
     parser.add_argument("--checkpoint-every", type=int, default=100, metavar="STEPS")
     parser.add_argument("--timeout", type=float, default=30, metavar="SECONDS")
     parser.add_argument("--keys", help="a secret file from `feeder keygen`")

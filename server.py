@@ -1,4 +1,7 @@
-"""The daemon: `python server.py [config.toml] [--bind ADDRESS]`, the same as `feeder serve`."""
+"""Starts the Feeder daemon, which builds batches for trainers. This is the same as `feeder serve`.
+
+python server.py [config.toml] [--bind ADDRESS]
+"""
 
 import sys
 

@@ -1,4 +1,10 @@
-"""accelerate launch with_accelerate.py SOURCE FOLDER [CHECKPOINT]"""
+"""Trains a small speaker classifier with Accelerate.
+
+accelerate launch with_accelerate.py SOURCE FOLDER [CHECKPOINT]
+
+SOURCE is a config file or a daemon's address. Checkpoints are saved in FOLDER. To resume, pass one
+of them as CHECKPOINT.
+"""
 
 import sys
 
@@ -8,17 +14,17 @@ from accelerate import Accelerator
 from feeder import Loader
 
 EPOCHS = 2
-ACCUMULATE = 2  # with step_multiple = 2 in the stream's settings
+ACCUMULATE = 2  # Set the stream's `step_multiple` to the same value.
 
 source, folder, *checkpoint = sys.argv[1:]
 accelerator = Accelerator(gradient_accumulation_steps=ACCUMULATE)
 torch.manual_seed(0)
 
-# The Loader is sharded already, so it does not go through `prepare`.
+# Do not pass the Loader to `prepare`. It already divides the data among the ranks.
 with Loader(source, device=accelerator.device) as loader:
     model = torch.nn.Linear(80, len(loader.info["speakers"]))
     optimizer = torch.optim.Adam(model.parameters())
-    # Nor does the scheduler, which `prepare` would step once for each process.
+    # Do not pass the scheduler to `prepare` either, or it would step once for each process.
     updates = EPOCHS * len(loader) // ACCUMULATE
     scheduler = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.0, updates)
     model, optimizer = accelerator.prepare(model, optimizer)

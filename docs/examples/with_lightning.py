@@ -1,4 +1,10 @@
-"""python with_lightning.py SOURCE FOLDER DEVICES [CHECKPOINT]"""
+"""Trains a small speaker classifier with Lightning, on DEVICES GPUs or CPU processes.
+
+python with_lightning.py SOURCE FOLDER DEVICES [CHECKPOINT]
+
+SOURCE is a config file or a daemon's address. Checkpoints are saved in FOLDER. To resume, pass one
+of them as CHECKPOINT.
+"""
 
 import sys
 
@@ -28,11 +34,11 @@ if __name__ == "__main__":
     trainer = lightning.Trainer(
         devices=int(devices),
         max_epochs=2,
-        accumulate_grad_batches=2,  # with step_multiple = 2 in the stream's settings
+        accumulate_grad_batches=2,  # Set the stream's `step_multiple` to the same value.
         callbacks=[ElasticResume(), ModelCheckpoint(folder, every_n_train_steps=1, save_top_k=-1)],
         logger=False,
     )
-    # Batches go to the GPU that Lightning gives this rank in `fit`, while the model computes.
+    # With "auto", the Loader copies batches to the GPU that Lightning chooses for this rank.
     with Loader(source, device="auto") as loader:
         model = SpeakerClassifier(len(loader.info["speakers"]))
         trainer.fit(model, loader, ckpt_path=checkpoint[0] if checkpoint else None)
