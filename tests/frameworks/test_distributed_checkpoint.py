@@ -14,7 +14,7 @@ from torch.distributed.checkpoint.format_utils import dcp_to_torch_save
 from tests.client.test_released_formats import STATE_1
 from tests.support.batches import numpy_loader, real_ids, run, summary, unbroken
 from tests.support.corpora import clip_id, make_corpus, write_config
-from tests.support.docs import blocks
+from tests.support.docs import section
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.distributed is")
 
@@ -40,7 +40,7 @@ def test_a_new_loader_resumes_at_the_saved_step(tmp_path, daemon, caplog, count,
 
 @pytest.mark.filterwarnings("ignore:Detected an existing checkpoint")
 def test_the_example_in_the_docs_resumes_after_an_interruption(tmp_path, daemon):
-    (example,) = blocks("guides/several-nodes.md", "python")
+    (example,) = section("guides/several-nodes.md", "Resuming", "python")
     names, seen = {"checkpoint": tmp_path / "run", "epochs": 2}, []
 
     def train_step(batch):
