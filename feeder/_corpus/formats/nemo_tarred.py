@@ -2,10 +2,13 @@
 
 import json
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator
+from contextlib import closing
+from functools import partial
 from pathlib import Path
 
+from feeder._codecs.audio import is_audio_name
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.formats.nemo import convert_records
@@ -14,6 +17,7 @@ from feeder._corpus.parsing.files import CorpusFiles, Shard, sharded_format
 from feeder._corpus.parsing.folders import CorpusFolder, stem
 from feeder._corpus.parsing.json_records import JsonObject, Records, json_to_text, read_records
 from feeder._corpus.parsing.tar import TarMember, scan_tar
+from feeder._io.source import open_source
 
 _TAR = re.compile(r".*_(\d{1,9})\.tar")
 _SHARD_MANIFEST = re.compile(r"manifest_(\d{1,9})\.jsonl?(\.gz)?")
@@ -22,6 +26,7 @@ _USUAL_MANIFEST = re.compile(r"tarred_audio_manifest(?:_version_(\d{1,9}))?\.jso
 _SHARDED_FOLDER = "sharded_manifests"
 _REPEAT = re.compile(r"-sub\d+$")
 _LISTS_MEMBERS = re.compile(r'"shard_id"\s*:')
+_DURATION_TOLERANCE = 0.01
 
 
 class _TarredSet:
@@ -123,18 +128,28 @@ def shards(corpus: CorpusFiles) -> Iterator[Shard]:
 
 def read_shard(corpus: CorpusFiles, tar: str, manifest: str, lines: str | None = None) -> Entries:
     members, damage = scan_tar(tar)
-    # With NeMo's `force_codec`, a member has another suffix than its line.
-    by_name = {stem(each.name.removeprefix("./")): each for each in members}
-    by_name |= {each.name.removeprefix("./"): each for each in members}
+    by_name, by_stem = (defaultdict[str, list[TarMember]](list) for _ in range(2))
+    for each in members:
+        by_name[name := each.name.removeprefix("./")].append(each)
+        by_stem[stem(name)].append(each)
     records = read_records(corpus, manifest) if lines is None else _parse_lines(lines)
-    for entry in convert_records(corpus, manifest, _without_shard_ids(records, manifest)):
+    entries = list(convert_records(corpus, manifest, _without_shard_ids(records, manifest)))
+    totals = Counter(each.audio for each in entries if isinstance(each, ClipEntry))
+    seen = Counter[str]()
+    for entry in entries:
         if isinstance(entry, ClipEntry):
-            name = stem(entry.audio)
-            names = (entry.audio, name, _REPEAT.sub("", name))
-            if member := next(filter(None, map(by_name.get, names)), None):
-                _locate(entry, tar, member)
+            found = _members_named(name := entry.audio, by_name, by_stem)
+            seen[name] += 1
+            if len(found) > 1:
+                found = _tell_apart(found, entry, tar, seen[name] - 1, totals[name])
+            if len(found) == 1:
+                _locate(entry, tar, found[0])
+            elif found:
+                names = ", ".join(each.name for each in found[:8])
+                cause = f"{name} fits several members of {tar} ({names}); rename them"
+                entry = SkippedClip(manifest, entry.line, cause)
             else:
-                entry = SkippedClip(manifest, entry.line, f"{tar} has no member {entry.audio}")
+                entry = SkippedClip(manifest, entry.line, f"{tar} has no member {name}")
         yield entry
     yield from filter(None, [damage])
 
@@ -181,6 +196,45 @@ def _without_shard_ids(records: Records, manifest: str) -> Records:
             if values.pop("_skipme", None):
                 record = SkippedClip(manifest, line, "marked with `_skipme`")
         yield record
+
+
+def _members_named(
+    listed: str, by_name: dict[str, list[TarMember]], by_stem: dict[str, list[TarMember]]
+) -> list[TarMember]:
+    """With NeMo's `force_codec`, a member has another suffix than its line."""
+    # In "take 2.0", the last part is no suffix.
+    has_suffix = is_audio_name(listed) or listed.rpartition(".")[2].isalpha()
+    name = stem(listed) or listed if has_suffix else listed
+    for each in (name, _REPEAT.sub("", name)):
+        if found := by_name.get(each + listed[len(name) :]) or by_name.get(each):
+            return found
+        if found := by_stem.get(each):
+            return [member for member in found if is_audio_name(member.name)] or found
+    return []
+
+
+def _tell_apart(
+    members: list[TarMember], entry: ClipEntry, tar: str, turn: int, total: int
+) -> list[TarMember]:
+    """Narrows down the members that fit a line. It is number `turn` of `total` with its name."""
+    if len({each.name for each in members}) > 1:
+        return members
+    if len({each.size for each in members}) == 1:
+        with closing(open_source(tar)) as source:
+            first, *others = (partial(source.read, each.offset, each.size) for each in members)
+            if all(other() == first() for other in others):
+                return members[:1]
+    fitting = [
+        each
+        for each in members
+        if not (each.header and entry.duration and entry.start is None)
+        or abs(each.header.frames / each.header.sample_rate - entry.duration) < _DURATION_TOLERANCE
+    ]
+    if len(fitting) == 1:
+        return fitting
+    # NeMo writes the lines in the order of the members.
+    is_in_order = total == len(members) and (not fitting or members[turn] in fitting)
+    return [members[turn]] if is_in_order else members
 
 
 def _locate(entry: ClipEntry, tar: str, member: TarMember) -> None:

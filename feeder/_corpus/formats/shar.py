@@ -2,12 +2,14 @@
 
 import logging
 import re
+from collections import Counter, defaultdict
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
 from functools import cache, partial
 from itertools import islice
 from pathlib import Path, PurePath
+from typing import NamedTuple, TypeVar
 
 from msgspec.structs import replace
 
@@ -24,13 +26,30 @@ log = logging.getLogger("feeder")
 
 _NAME = re.compile(r"(?P<field>[^.]+)(?P<number>\.\d+|)\.(tar|jsonl|jsonl\.gz)")
 _CUTS, _RECORDING = "cuts", "recording"
-_NOT_DATA = (".json", ".nodata", ".nometa")
+_DESCRIPTIONS, _NO_DATA = (".json", ".nometa"), ".nodata"
 _DEFAULT_RATE = 16_000
 
 _Fields = dict[str, Path]
 """The files of one shard, by the name of their field."""
-_Members = dict[str, TarMember]
+_Members = dict[str, list[TarMember]]
 """The members of one tar, by the id of their cut."""
+_Item = TypeVar("_Item")
+
+
+class _Turn(NamedTuple):
+    """Which of the cuts with one id a cut is. Every field of a shard has the order of its cuts."""
+
+    id: str
+    number: int
+    total: int
+
+    def choose(self, items: list[_Item], place: str) -> _Item:
+        if len(items) not in (1, self.total):
+            raise UnusableRecordError(
+                f"{place} has {len(items)} entries for the {self.total} cut(s) with the id "
+                f"{self.id}, so they cannot be paired; write the shard again"
+            )
+        return items[self.number if len(items) > 1 else 0]
 
 
 def recognises(corpus: CorpusFiles) -> bool:
@@ -55,22 +74,32 @@ def shards(corpus: CorpusFiles) -> Iterator[Shard]:
 
 def read_shard(corpus: CorpusFiles, cuts: str, *files: str) -> Entries:
     tars: dict[str, tuple[str, _Members]] = {}
-    columns: dict[str, JsonObject] = {}
+    columns = defaultdict[str, dict[str, list[object]]](dict)
     for file in files:
         field = PurePath(file).name.partition(".")[0]
         if _is_tar(file):
             members, damage = scan_tar(file, probe=partial(_is_audio, field), arrays=True)
-            data = (each for each in reversed(members) if not each.name.endswith(_NOT_DATA))
-            tars[field] = file, {stem(each.name): each for each in data}
+            tars[field] = file, {}
+            for each in members:
+                if not each.name.endswith(_DESCRIPTIONS):
+                    tars[field][1].setdefault(stem(each.name), []).append(each)
             yield from filter(None, [damage])
             continue
         for record in read_records(corpus, file):
             if isinstance(record, SkippedClip):
                 yield record
             elif field in (values := record[1]):
-                columns.setdefault(json_to_text(values.get("cut_id")), {})[field] = values[field]
-    convert = partial(_entries, tars, columns)
-    yield from convert_records(corpus, cuts, read_records(corpus, cuts), convert)
+                own = columns[json_to_text(values.get("cut_id"))]
+                own.setdefault(field, []).append(values[field])
+    records = list(read_records(corpus, cuts))
+    ids = (each[1].get("id") for each in records if not isinstance(each, SkippedClip))
+    totals, seen = Counter(map(json_to_text, ids)), Counter[str]()
+
+    def convert(cut: JsonObject) -> list[ClipEntry]:
+        seen[id := json_to_text(cut["id"])] += 1
+        return _entries(tars, columns.get(id, {}), cut, _Turn(id, seen[id] - 1, totals[id]))
+
+    yield from convert_records(corpus, cuts, iter(records), convert)
 
 
 def report_missing_cuts(corpus: CorpusFiles, tar: str) -> Entries:
@@ -97,7 +126,7 @@ def _is_tar(file: Path | str) -> bool:
 
 def _is_audio(field: str, name: str) -> bool:
     # The suffix may be "original", for audio that was kept in its own format.
-    return field == _RECORDING and not name.endswith(_NOT_DATA)
+    return field == _RECORDING and not name.endswith((*_DESCRIPTIONS, _NO_DATA))
 
 
 def _read_metadata(corpus: CorpusFiles, cuts: Path) -> None:
@@ -132,20 +161,24 @@ def _stored_fields(cut: JsonObject) -> dict[str, JsonObject]:
 
 
 def _entries(
-    tars: dict[str, tuple[str, _Members]], columns: dict[str, JsonObject], cut: JsonObject
+    tars: dict[str, tuple[str, _Members]],
+    columns: dict[str, list[object]],
+    cut: JsonObject,
+    turn: _Turn,
 ) -> list[ClipEntry]:
-    id, rate, stored = json_to_text(cut["id"]), _sample_rate(cut), _stored_fields(cut)
-    custom = (cut.get("custom") or {}) | columns.get(id, {})
+    rate, stored = _sample_rate(cut), _stored_fields(cut)
+    added = {name: turn.choose(values, f"the field `{name}`") for name, values in columns.items()}
+    custom = (cut.get("custom") or {}) | added
     cut["custom"] = {name: value for name, value in custom.items() if name not in stored}
     recording = cut.get(_RECORDING) or {}
     tar, audio = "", None
     if _RECORDING in tars or any(each["type"] == "shar" for each in recording.get("sources", ())):
-        tar, audio = _member(tars, _RECORDING, id)
+        tar, audio = _member(tars, _RECORDING, turn)
     # Lhotse resets a cut's start when it writes Shar, so audio outside the tars cannot be trusted.
     channel = cut.get("channel", 0)
     channels = channel if isinstance(channel, list) else [channel]
     cut[_RECORDING] = {"sources": [{"type": "file", "channels": channels, "source": tar}]}
-    arrays = {name: _array(tars, name, id, description) for name, description in stored.items()}
+    arrays = {name: _array(tars, name, turn, description) for name, description in stored.items()}
     entries = cut_entries(cut)
     for entry in entries:
         entry.text = entry.text or one_line(entry.extras.pop("text", ""))
@@ -163,22 +196,25 @@ def _entries(
     return entries
 
 
-def _member(tars: dict[str, tuple[str, _Members]], field: str, id: str) -> tuple[str, TarMember]:
+def _member(
+    tars: dict[str, tuple[str, _Members]], field: str, turn: _Turn
+) -> tuple[str, TarMember]:
     if field not in tars:
         raise UnusableRecordError(f"the tar of its field `{field}` is missing")
     path, members = tars[field]
-    if id not in members:
-        raise UnusableRecordError(f"{path} has no data for the cut {id}")
-    return path, members[id]
+    member = turn.choose(members[turn.id], path) if turn.id in members else None
+    if member is None or member.name.endswith(_NO_DATA):
+        raise UnusableRecordError(f"{path} has no data for the cut {turn.id}")
+    return path, member
 
 
 def _array(
-    tars: dict[str, tuple[str, _Members]], field: str, id: str, description: JsonObject
+    tars: dict[str, tuple[str, _Members]], field: str, turn: _Turn, description: JsonObject
 ) -> ArrayRef | None:
     """Returns a field's array with time as its last axis, or None if it cannot be served."""
     if field not in tars:  # people download only the fields that they need
         return None
-    path, member = _member(tars, field, id)
+    path, member = _member(tars, field, turn)
     if member.array is None:
         _warn_of_lilcom(field)
         return None

@@ -2,7 +2,7 @@
 
 import json
 import logging
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from functools import lru_cache
 from pathlib import Path
 
@@ -16,11 +16,13 @@ from feeder._corpus.parsing.clip_arrays import (
     with_time_last,
 )
 from feeder._corpus.parsing.files import CorpusFiles, Shard, sharded_format
+from feeder._corpus.parsing.folders import stem
 from feeder._corpus.parsing.guess_columns import find_flag_columns
 from feeder._corpus.parsing.json_lists import JsonLists
 from feeder._corpus.parsing.json_records import JsonObject, entry_from_json, json_to_text
 from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, parse_columns_setting, role_of
 from feeder._corpus.parsing.tar import TarMember, scan_tar
+from feeder._corpus.parsing.tar_keys import TarClip, group_members, holds_columns
 from feeder._io.text import MAX_LINE_CHARACTERS
 
 log = logging.getLogger("feeder")
@@ -28,8 +30,9 @@ log = logging.getLogger("feeder")
 _COMPRESSED = (".tar.gz", ".tgz", ".tar.bz2", ".tar.xz", ".tar.zst")
 # In a clip's metadata, these often describe the original file that the clip was cut from.
 _IGNORED_ROLES = frozenset({"audio", "id", "start", "end", "duration"})
-_REVISION = 2
-"""Part of each shard's key in the cache. The first revision read no arrays."""
+_REVISION = 3
+"""Part of each shard's key in the cache. Raise it when a shard gives other entries."""
+_EACH_AUDIO = "*"
 _SAMPLE_CLIPS = 200
 
 _Renames = tuple[tuple[str, str], ...]
@@ -63,13 +66,19 @@ def shards(corpus: CorpusFiles) -> Iterator[Shard]:
 
 def read_shard(corpus: CorpusFiles, shard: str, _revision: int) -> Entries:
     _, renames = parse_columns_setting(corpus.settings.columns)
-    members, damage = scan_tar(shard, read=_holds_columns, arrays=True)
-    groups = _group_by_key(members)
+    wanted = [old for old, new in renames.items() if role_of(new) == "audio"]
+    renames = {old: new for old, new in renames.items() if old not in wanted}
+    members, damage = scan_tar(shard, read=holds_columns, arrays=True)
     # In a shard without arrays, a member of an unknown kind may be audio that cannot be read.
     has_audio = any(is_audio_name(each.name) for each in members) or not (
-        any(each.array for each in members) or all(_holds_columns(each.name) for each in members)
+        any(each.array for each in members) or all(holds_columns(each.name) for each in members)
     )
-    clips = [_clip(corpus, shard, each, tuple(renames.items()), has_audio) for each in groups]
+    endings = tuple(each.lstrip("*.") for each in wanted if each != _EACH_AUDIO)
+    groups = group_members(members, {*renames, *map(stem, endings)}, _EACH_AUDIO in wanted)
+    clips = [
+        _clip(corpus, shard, each, tuple(renames.items()), endings if has_audio else None)
+        for each in groups
+    ]
     lists = JsonLists(values for _, values in clips[:_SAMPLE_CLIPS])
     for group, (entry, values), arrays in zip(
         groups, clips, _npy_arrays(groups, renames), strict=True
@@ -80,7 +89,7 @@ def read_shard(corpus: CorpusFiles, shard: str, _revision: int) -> Entries:
                 entry.extras = {name: x for name, x in entry.extras.items() if name not in arrays}
             entry = with_arrays(entry, arrays)
             if isinstance(entry, SkippedClip):
-                entry = entry._replace(cause=f"{entry.cause}: {_key(group[0])}")
+                entry = entry._replace(cause=f"{entry.cause}: {group.key}")
         yield entry
     if damage:
         yield damage
@@ -98,43 +107,14 @@ def _is_archive(name: str) -> bool:
     return name.lower().endswith((".tar", *_COMPRESSED))
 
 
-def _group_by_key(members: Iterable[TarMember]) -> list[list[TarMember]]:
-    """Groups each clip's members, in any order. A repeated name begins another clip."""
-    clips = []
-    latest: dict[str, list[TarMember]] = {}
-    for member in members:
-        clip = latest.get(key := _key(member))
-        if clip is None or any(each.name == member.name for each in clip):
-            clip = latest[key] = []
-            clips.append(clip)
-        clip.append(member)
-    return clips
-
-
-def _holds_columns(name: str) -> bool:
-    return name.rpartition(".")[2].lower() in ("txt", "json")
-
-
-def _key(member: TarMember) -> str:
-    folder, slash, name = member.name.removeprefix("./").rpartition("/")
-    return folder + slash + name.partition(".")[0]
-
-
-def _kind(member: TarMember) -> str:
-    """What lies between the key and the suffix, such as "codes" in `a.codes.npy`."""
-    return member.name.rpartition("/")[2].partition(".")[2].rpartition(".")[0]
-
-
-def _npy_arrays(
-    groups: list[list[TarMember]], renames: dict[str, str]
-) -> list[dict[str, FoundArray]]:
+def _npy_arrays(groups: list[TarClip], renames: dict[str, str]) -> list[dict[str, FoundArray]]:
     """Returns each clip's `.npy` members. If others have one that it lacks, that is None."""
     clips: list[dict[str, FoundArray]] = [
         {
-            "" if is_audio_name(f".{_kind(each)}") else _kind(each): (
+            "" if is_audio_name(f".{group.field(each)}") else group.field(each): (
                 f"is unusable ({each.array})" if isinstance(each.array, str) else each.array
             )
-            for each in group
+            for each in group.members
             if each.array
         }
         for group in groups
@@ -146,19 +126,31 @@ def _npy_arrays(
 
 
 def _clip(
-    corpus: CorpusFiles, shard: str, members: list[TarMember], renames: _Renames, has_audio: bool
+    corpus: CorpusFiles,
+    shard: str,
+    clip: TarClip,
+    renames: _Renames,
+    endings: tuple[str, ...] | None,
 ) -> tuple[ClipEntry | SkippedClip, JsonObject]:
-    """Returns the clip without its arrays, and the JSON lists among its extra columns."""
-    key = _key(members[0])
-    audio = [member for member in members if is_audio_name(member.name)]
+    """Returns the clip without its arrays, and the JSON lists among its extra columns.
+
+    `endings` are those of the audio that `columns` asks for. It is None in a shard without audio.
+    """
+    key, has_audio = clip.key, endings is not None
+    found = [member for member in clip.members if is_audio_name(member.name)]
+    audio = [member for member in found if not endings or clip.ending(member).lower() in endings]
     if has_audio and len(audio) != 1:
-        return SkippedClip(shard, 0, f"{len(audio)} audio files, not one, have the key {key}"), {}
+        cause = f"{len(audio)} audio files, not one, have the key {key}"
+        return SkippedClip(shard, 0, cause + _audio_remedy(list(map(clip.ending, found)))), {}
     values: JsonObject = {}
     try:
-        for member in members:
-            values |= _read_columns(member, corpus.settings.encoding or "utf-8-sig")
+        for member in clip.members:
+            field = clip.field(member)
+            values |= _read_columns(member, field, corpus.settings.encoding or "utf-8-sig")
     except (ValueError, RecursionError) as error:
         return SkippedClip(shard, 0, f"unreadable text or JSON ({error}): {key}"), {}
+    if endings and (own := clip.field(audio[0])) in values and "text" not in values:
+        values["text"] = values[own]  # such as `0001.s1.txt` for the chosen `0001.s1.wav`
     flags = frozenset(
         find_flag_columns({name: [json_to_text(value)] for name, value in values.items()})
         if "normalized_text" in map(role_of, values)
@@ -179,20 +171,28 @@ def _clip(
     }
 
 
+def _audio_remedy(endings: list[str]) -> str:
+    if not endings:
+        return ""
+    remedy = f'; of {", ".join(endings[:8])}, choose one with columns = ["audio={endings[0]}"]'
+    are_named = len(set(map(stem, endings))) > 1
+    return f'{remedy}, or make each a clip with ["audio={_EACH_AUDIO}"]' if are_named else remedy
+
+
 @lru_cache(maxsize=64)
 def _schema(keys: tuple[str, ...], renames: _Renames, flags: frozenset[str]) -> ColumnSchema:
     names = [IGNORED if role_of(key) in _IGNORED_ROLES else key for key in keys]
     return ColumnSchema(["audio", "id", *names], dict(renames), flags)
 
 
-def _read_columns(member: TarMember, encoding: str) -> JsonObject:
-    if not _holds_columns(member.name):
+def _read_columns(member: TarMember, field: str, encoding: str) -> JsonObject:
+    if not holds_columns(member.name):
         return {}
     if member.data is None:
         raise ValueError(f"over {MAX_LINE_CHARACTERS:,} bytes")
     text = member.data.decode(encoding)
     if member.name.lower().endswith("txt"):
-        return {_kind(member) or "text": text}
+        return {field or "text": text}
     record = json.loads(text)
     if not isinstance(record, dict):
         raise ValueError("not an object")

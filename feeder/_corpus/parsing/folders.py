@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Callable, Container, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -116,11 +116,19 @@ class CorpusFolder:
         return {name.lower(): name for name in sorted(self._names) if not is_audio_name(name)}
 
 
-def walk(root: Path, watcher: FileWatcher) -> Iterator[CorpusFolder]:
-    """Yields each folder before its subfolders. Follows links once, and skips hidden names."""
+def walk(
+    root: Path,
+    watcher: FileWatcher,
+    children_of: Callable[[Path], dict[str, bool]] | None = None,
+    at_once: bool = True,
+) -> Iterator[CorpusFolder]:
+    """Yields each folder before its subfolders. Follows links once, and skips hidden names.
+
+    With `at_once`, a tree in a store is listed as a whole first, which takes far fewer requests.
+    """
     visited = {watcher.cache}
     pending: list[tuple[str, ...]] = [()]
-    if is_url(root):
+    if at_once and is_url(root):
         watcher.add_tree(root)
     while pending:
         parts = pending.pop()
@@ -129,7 +137,7 @@ def walk(root: Path, watcher: FileWatcher) -> Iterator[CorpusFolder]:
             continue
         visited.add(real)
         watcher.add(path)
-        children = visible_children(path)
+        children = (children_of or visible_children)(path)
         names = sorted(children)
         yield CorpusFolder(path, parts, [name for name in names if not children[name]])
         pending += [(*parts, name) for name in reversed(names) if children[name]]
@@ -161,8 +169,8 @@ def visible_children(folder: Path) -> dict[str, bool]:
         children = list_children(folder)
     except OSError as error:
         raise DataError(f"Cannot list the folder {folder}: {error.strerror}.") from error
-    return {
-        name: is_folder
-        for name, is_folder in children.items()
-        if not name.startswith(".") and name not in _SYSTEM_FOLDERS
-    }
+    return {name: is_folder for name, is_folder in children.items() if is_visible(name)}
+
+
+def is_visible(name: str) -> bool:
+    return not name.startswith(".") and name not in _SYSTEM_FOLDERS

@@ -2,17 +2,18 @@
 
 from collections.abc import Sequence
 from functools import cache
-from itertools import product
+from itertools import chain, product
 from pathlib import Path
 
+from feeder._corpus.file_watcher import FileWatcher
+from feeder._corpus.parsing import audio_search
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.parsing.folders import clip_key, stem
 from feeder._io.failures import is_passing, read_error
 from feeder._io.remote import has_listing, is_url
 from feeder._io.urls import as_path, list_children
 
-_AUDIO_FOLDERS = ("wavs", "wav", "clips", "audio")
-_MAX_SUBFOLDERS, _MAX_ANCESTORS, _SAMPLE_NAMES = 100, 4, 40
+_SAMPLE_NAMES = 40
 
 
 def row_id(manifest: Path | str, row: int) -> str:
@@ -21,9 +22,17 @@ def row_id(manifest: Path | str, row: int) -> str:
 
 
 def names_audio(corpus: CorpusFiles, manifest: Path | str, names: Sequence[str]) -> bool:
-    """Looks for some of `names` in all the folders from which listed paths may start."""
+    """Like `finds_audio`, but also true if the user has said where audio is, or it is remote."""
     if corpus.settings.audio_root or not has_listing(manifest) or any(map(is_url, names)):
         return True
+    return finds_audio(corpus, manifest, names)
+
+
+def finds_audio(corpus: CorpusFiles, manifest: Path | str, names: Sequence[str]) -> bool:
+    """Looks for some of `names` in all the places where listed paths are looked for."""
+    start = as_path(corpus.settings.audio_root or str(as_path(str(manifest)).parent))
+    if not has_listing(start):
+        return False
 
     @cache
     def children(folder: Path) -> dict[tuple[str, bool], str]:
@@ -45,15 +54,13 @@ def names_audio(corpus: CorpusFiles, manifest: Path | str, names: Sequence[str])
                 return False
         return "." in children(folder).get((clip_key(last), False), "")
 
-    start = as_path(str(manifest)).parent
-    subfolders = sorted(
-        name for (_, sub), name in children(start).items() if sub and name[0] != "."
-    )
     folders = (
-        start,
-        *(start / name for name in (*_AUDIO_FOLDERS, *subfolders[:_MAX_SUBFOLDERS])),
-        *(start.parent / name for name in _AUDIO_FOLDERS),
-        *start.parents[:_MAX_ANCESTORS],
+        *audio_search.usual_folders(start),
+        *audio_search.other_subfolders(start),
+        *chain.from_iterable(audio_search.folders_above(start)),
     )
     sample = names[:: len(names) // _SAMPLE_NAMES + 1]
-    return any(exists(folder, name) for folder, name in product(folders, sample))
+    if any(exists(folder, name) for folder, name in product(folders, sample)):
+        return True
+    # The folders near a table of texts or tokens are not watched, as they may change all the time.
+    return audio_search.tree_around(start, names, FileWatcher(corpus.watcher.cache)) is not None
