@@ -4,14 +4,15 @@
 `read_audio` then uses that to read any range of samples. batch.py reads many files at once.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 
 import numpy as np
 
-from feeder._codecs import containers, decoder, ffmpeg, mp3, pcm, sndfile, wav
+from feeder._codecs import containers, decoder, ffmpeg, flac_checks, joined, mp3, pcm, sndfile, wav
 from feeder._codecs.audio_info import (
     FFMPEG,
+    JOINED,
     MAX_CHANNELS,
     MAX_SAMPLE_RATE,
     MAX_SAMPLES_PER_READ,
@@ -107,6 +108,8 @@ def read_audio(
     size, modified_ns = source.stamp()
     if size != indexed_size:
         raise file_changed_error(f"{size:,} bytes, not {indexed_size:,}")
+    if codec_id == JOINED:
+        return _read_joined(source, info, start, frames, channel, stopwatch)
     # Uncompressed samples are read without their header. Other decoders check it at every read.
     if modified_ns != indexed_time and codec_id in SAMPLE_BYTES:
         wav.check_same_header(source.slice(offset, length), info)
@@ -151,13 +154,71 @@ def probe_source(source: ByteSource, offset: int, length: int) -> AudioInfo:
 
     member = source.slice(offset, length)
     container = containers.identify(member)
-    containers.check_complete(member, container)
-    header = PROBES[container.name](member, container) or sndfile.probe(member, container)
+    if joined.ends_as_stated(member, container):
+        header = _probe_header(member, container)
+    elif parts := _probe_parts(member):
+        header = joined.join_headers(parts)
+    else:
+        header = _check_and_probe(member)
     _check_limits(header)
-    info = AudioInfo(*header, offset, length, size, modified_ns)
-    if info.codec in pcm.FLOAT_IDS:
-        pcm.check_all_finite(member, info)
-    return info
+    return AudioInfo(*header, offset, length, size, modified_ns)
+
+
+def _probe_header(source: ByteSource, container: Container) -> AudioHeader:
+    header = PROBES[container.name](source, container) or sndfile.probe(source, container)
+    if header.codec in pcm.FLOAT_IDS:
+        pcm.check_all_finite(source, header)
+    return header
+
+
+def _check_and_probe(source: ByteSource) -> AudioHeader:
+    """Probe one file, which may be truncated."""
+    container = containers.identify(source)
+    containers.check_complete(source, container)
+    if container.name == "flac":
+        flac_checks.check_last_frames(source, container.start)
+    return _probe_header(source, container)
+
+
+def _probe_parts(source: ByteSource) -> Sequence[joined.Part]:
+    """Probe the parts of a joined file. Any other file has none."""
+    data = joined.read_all(source)
+    ranges, parts = joined.split(data), []
+    for number, (offset, length) in enumerate(ranges if len(ranges) > 1 else (), 1):
+        try:
+            header = _check_and_probe(MemorySource(data).slice(offset, length))
+        except BadDataError as error:
+            raise BadDataError(
+                f"joined from {len(ranges)} files, and number {number} (from byte {offset:,} on) "
+                f"cannot be used: {error}"
+            ) from error
+        parts.append(joined.Part(header, offset, length))
+    return parts
+
+
+def _read_joined(
+    source: ByteSource,
+    info: AudioInfo,
+    start: int,
+    frames: int,
+    channel: int,
+    stopwatch: Stopwatch | None,
+) -> Audio:
+    parts = joined.recall(info.header_bytes)
+    if parts is None:
+        parts = _probe_parts(source.slice(info.offset, info.length))
+        if not parts or joined.join_headers(parts).header_bytes != info.header_bytes:
+            raise file_changed_error("it is joined from other parts")
+    pieces = []
+    for header, offset, length in parts:
+        first, stop = max(start, 0), min(start + frames, header.frames)
+        if first < stop:
+            part = AudioInfo(*header, info.offset + offset, length, *info[-2:])
+            pieces.append(read_audio(source, part, first, stop - first, channel, stopwatch))
+        start -= header.frames
+    if len({piece.dtype for piece in pieces}) > 1:
+        pieces = list(map(pcm.to_float, pieces))
+    return np.concatenate(pieces) if pieces else np.empty(0, _INT16)
 
 
 def _probe_stated(source: ByteSource, stated: AudioInfo) -> AudioInfo:

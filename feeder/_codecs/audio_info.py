@@ -18,6 +18,7 @@ TOO_LONG = f"longer than {MAX_RECORDING_SECONDS // 3600} hours; split the file"
 SOUNDFILE = b"snd"
 BARE_MP3 = b"mp3"  # an MP3 file without a correct length header
 FFMPEG = b"ffm"
+JOINED = b"cat"  # several files in a row, which joined.py finds
 STATED = b"shd"  # a header that a manifest states, which every read compares with the file's own
 
 SAMPLE_BYTES = {
@@ -37,7 +38,10 @@ class AudioHeader(NamedTuple):
     frames: int
     """The number of samples in each channel."""
     header_bytes: int = 0
-    """For uncompressed audio, the number of bytes before the first sample."""
+    """For uncompressed audio, the number of bytes before the first sample.
+
+    For a joined file, a hash of the headers and positions of its parts.
+    """
 
 
 class AudioInfo(NamedTuple):

@@ -94,7 +94,7 @@ class BatchReader:
         """Return the samples of these rows, which are numbered from `first_row` in the result.
 
         Also return the rows that are left for `read_audio`. That reads a long compressed file in
-        blocks, uses FFmpeg, and says what is wrong with a damaged file.
+        blocks and a joined file in parts, uses FFmpeg, and says what is wrong with a damaged file.
         """
         origin = self._edges[rows.start]
         memory = scratch.bytes(self._edges[rows.stop] - origin)

@@ -5,6 +5,8 @@ from typing import NamedTuple
 
 from feeder._io.source import BadDataError, ByteSource
 
+ID3V1_BYTES = 128
+
 _SIGNATURES = {
     "wav": rb"(?:RIFF|RIFX|RF64|BW64)....WAVE",
     "flac": rb"fLaC",
@@ -52,7 +54,7 @@ def identify(source: ByteSource) -> Container:
         start += len(padded) - len(head)
     if match := _SIGNATURE.match(head):
         return Container(str(match.lastgroup), start)
-    if _is_mp3_frame(head):
+    if is_mp3_frame(head):
         return Container("mp3", start)
     if start and not head:
         raise BadDataError("truncated before its samples begin")
@@ -63,13 +65,17 @@ def identify(source: ByteSource) -> Container:
 
 def check_complete(source: ByteSource, container: Container) -> None:
     """Reject a truncated file, which a decoder would mistake for a shorter clip."""
-    stated_length = _STATED_LENGTHS.get(container.name)
     # The last padding byte is often missing.
-    if stated_length and (stated := stated_length(source)) > source.size + 1:
+    if (stated := stated_length(source, container.name)) > source.size + 1:
         raise BadDataError(f"truncated: it holds {source.size:,} of at least {stated:,} bytes")
 
 
-def _is_mp3_frame(head: bytes) -> bool:
+def stated_length(source: ByteSource, container: str) -> int:
+    """The size in bytes that a file's own structure states, or 0 if it states none."""
+    return _STATED_LENGTHS[container](source) if container in _STATED_LENGTHS else 0
+
+
+def is_mp3_frame(head: bytes) -> bool:
     """Whether `head` begins a frame of MPEG audio, layer III."""
     return (
         len(head) >= 4
@@ -123,9 +129,11 @@ def _mp4_length(source: ByteSource) -> int:
     for _ in range(_MAX_BOXES):
         box = source.read(at, 16)
         size = int.from_bytes(box[:4], "big")
+        if size == 0 and box[4:8].isalnum():  # It reaches to the end.
+            return source.size
         if size == 1:
             size = int.from_bytes(box[8:], "big")
-        if size < 8 or not box[4:8].isalnum():
+        if size < 8 or not box[4:8].isalnum() or (at and box[4:8] == b"ftyp"):
             break
         at += size
     return at
@@ -136,7 +144,9 @@ def _caf_length(source: ByteSource) -> int:
     for _ in range(_MAX_BOXES):
         chunk = source.read(at, 12)
         size = int.from_bytes(chunk[4:], "big", signed=True)
-        if len(chunk) < 12 or size < 0:
+        if size == -1:  # It reaches to the end.
+            return source.size
+        if len(chunk) < 12 or size < 0 or chunk.startswith(b"caff"):
             break
         at += 12 + size
     return at
@@ -153,7 +163,6 @@ def _matroska_length(source: ByteSource) -> int:
     return at + width + size if size != unknown else 0
 
 
-# Each function gives the size in bytes that a file's own structure states, or 0 if it states none.
 _STATED_LENGTHS = {
     "aiff": _aiff_length,
     "w64": _w64_length,

@@ -64,6 +64,8 @@ def decode(
     if status == jobs.FORMAT_CHANGES:
         stream_format = flac_checks.read_format(source, container.start)
         raise flac_checks.format_change_error(stream_format, detail)
+    if status == jobs.MORE_STREAMS:
+        raise flac_checks.more_streams_error()
     if status == jobs.OTHER_FORMAT:
         raise file_changed_error("another sample rate or channel count")
     if status == jobs.OTHER_LENGTH:

@@ -1,7 +1,8 @@
-"""Checks of a FLAC file that libsndfile does not make: its last frames' format, and its MD5."""
+"""Checks of a FLAC file that libsndfile does not make: how it ends, and its MD5."""
 
 import re
 
+from feeder._codecs.containers import ID3V1_BYTES
 from feeder._codecs.flac_frames import FORMAT_AT, is_frame, read_header
 from feeder._io.source import BadDataError, ByteSource
 
@@ -9,10 +10,70 @@ _SYNC_CODE = re.compile(rb"\xff[\xf8\xf9]")
 _TAIL_BYTES = (1 << 14, 1 << 18)  # The first holds the last frame of nearly every file.
 _FRAMES_TO_TRY = 4
 _MD5_AT, _MD5_BYTES = 26, 16
+_BLOCK_SIZE_AT, _LARGEST_FRAME_AT, _SAMPLES_AT = 10, 15, 21
+_MAX_METADATA_BLOCKS = 1000
+_OTHER_AUDIO = (b"OggS", b"WAVE", b"Xing", b"Info")  # A short part may pass for the last frame.
+
+
+def ends_as_stated(source: ByteSource, start: int) -> bool:
+    """Whether the last frame, and the size of the file, are those that its header leads to."""
+    head = source.read(start, _MD5_AT)
+    block = int.from_bytes(head[_BLOCK_SIZE_AT:][:2], "big")
+    largest = int.from_bytes(head[_LARGEST_FRAME_AT:][:3], "big")
+    samples = int.from_bytes(head[_SAMPLES_AT:], "big") % (1 << 36)
+    stream_format, found = read_format(source, start), 0
+    for count in _TAIL_BYTES:
+        tail = source.read(max(source.size - count, start + 1), count)
+        at = len(tail)
+        while not found and (at := tail.rfind(b"\xff", 0, at)) >= 0:
+            if _SYNC_CODE.match(tail, at):
+                found, number, following = read_header(tail, at, stream_format)
+        if found:
+            break
+    if found != stream_format or not found or b"fLaC" in tail:
+        return False
+    if any(tail.find(mark, at) > 0 for mark in _OTHER_AUDIO):
+        return False
+    # With variable block sizes, the numbers count samples.
+    is_variable = tail[at + 1] & 1
+    if samples != (following if is_variable else number * block + _block_size(tail, at)):
+        return False
+    if not largest or is_variable:
+        return True
+    # Parts of equal length end in the right frame too, but they take too many bytes.
+    excess = source.size - len(tail) + at - number * largest
+    is_small = excess <= start + _MD5_AT or excess <= metadata_end(source, start)
+    return is_small and len(tail) - at <= largest + ID3V1_BYTES
+
+
+def metadata_end(source: ByteSource, start: int) -> int:
+    at = start + 4
+    for _ in range(_MAX_METADATA_BLOCKS):
+        block = source.read(at, 4)
+        at += 4 + int.from_bytes(block[1:], "big")
+        if not block or block[0] & 0x80:
+            break
+    return at
+
+
+def more_streams_error() -> BadDataError:
+    return BadDataError(
+        "joined from several FLAC files, of which only the first was indexed; "
+        "convert the parts to one file, or list them as files of their own"
+    )
+
+
+def _block_size(data: bytes, at: int) -> int:
+    """The number of samples in the frame whose valid header begins at `at`."""
+    code = data[at + 2] >> 4
+    if code not in (6, 7):
+        return 192 if code == 1 else 144 << code if code < 6 else 1 << code
+    at += 4 + max(8 - (data[at + 4] ^ 0xFF).bit_length(), 1)  # The number is coded as in UTF-8.
+    return int.from_bytes(data[at : at + code - 5], "big") + 1
 
 
 def check_last_frames(source: ByteSource, start: int) -> None:
-    """Refuse a file that ends in another format than it begins with, as two joined files may."""
+    """Refuse a file that ends in another format than it begins with."""
     stream_format = read_format(source, start)
     for count in _TAIL_BYTES:
         tail = source.read(max(source.size - count, 0), count)

@@ -14,7 +14,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from feeder._codecs.flac_frames import RATES
-from feeder._codecs.jobs import INT16, PENDING, SLACK_BYTES, SOUNDFILE_CODEC, STATUS, DecodeJob
+from feeder._codecs.jobs import (
+    INT16,
+    MORE_STREAMS,
+    PENDING,
+    SLACK_BYTES,
+    SOUNDFILE_CODEC,
+    STATUS,
+    DecodeJob,
+)
 from feeder._core.arrays import Bytes, Floats, Ints, Ints2D, Shorts
 from feeder._dsp.arrays import aligned_zeros
 from feeder._jit.bits import leading_zeros, load_big_endian
@@ -28,6 +36,7 @@ _Int32s = NDArray[np.int32]
 _INVALID = 2**62
 _VALID_BITS = 57  # `_peek_64` returns at least this many of the stream's bits.
 _MAGIC = int.from_bytes(b"fLaC", "big")
+_INFO_BYTES = 34  # the size of the first block of metadata
 _LARGEST_FRAME_AT, _RATE_AT = 80, 144  # These positions are in the first block of metadata.
 # The limit of FLAC's streamable subset. Each reading thread keeps memory for `LANES` such frames.
 _LARGEST_FRAME = 2**14
@@ -85,10 +94,8 @@ def decode_all(memory: Bytes, jobs: Ints2D, crc_table: Ints, buffers: FlacBuffer
             continue
         for position in range(job.size, len(stream)):
             stream[position] = 0
-        if _has_expected_header(stream, job.sample_rate, job.frames) and _decode_stream(
-            stream, crc_table, buffers, out.view(np.int16)
-        ):
-            jobs[i, STATUS] = INT16
+        if _has_expected_header(stream, job.sample_rate, job.frames):
+            jobs[i, STATUS] = _decode_stream(stream, crc_table, buffers, out.view(np.int16))
 
 
 @native
@@ -112,7 +119,8 @@ def _has_expected_header(data: Bytes, rate: int, frames: int) -> bool:
 
 
 @native
-def _decode_stream(data: Bytes, crc_table: Ints, buffers: FlacBuffers, out: Shorts) -> bool:
+def _decode_stream(data: Bytes, crc_table: Ints, buffers: FlacBuffers, out: Shorts) -> int:
+    """Return the job's new status."""
     end = 8 * (len(data) - SLACK_BYTES)
     stride = _row_stride(min(_peek(data, _LARGEST_FRAME_AT, 16), _LARGEST_FRAME))
     rows, frames = buffers.rows[: LANES * stride].view(np.int32), buffers.frames.view(np.int32)
@@ -125,23 +133,26 @@ def _decode_stream(data: Bytes, crc_table: Ints, buffers: FlacBuffers, out: Shor
         while count < LANES and left:
             first = at
             if at >= end:
-                return False
+                return PENDING
             at, size = _read_frame_header(data, at, rate)
             if at >= end or size > min(left, stride):
-                return False
+                return PENDING
             at = _read_subframe(data, at, end, rows[count * stride :][:size], frames[count::LANES])
             at = (at + 7) // 8 * 8 + 16
             # A frame that ends in its own checksum leaves no remainder.
             if at > end or _crc16(data[first // 8 : at // 8], crc_table):
-                return False
+                return PENDING
             count, left = count + 1, left - size
         _predict(rows, buffers.columns.view(np.int32), frames, count)
         for lane in range(count):
             size, wasted = frames[_SIZE * LANES + lane], frames[_WASTED * LANES + lane]
             if not _write_int16(rows[lane * stride :], wasted, out[:size]):
-                return False
+                return PENDING
             out = out[size:]
-    return True
+    for position in range(at, end, 8):  # Nothing is left of an ordinary file, or only a tag.
+        if _peek(data, position, 32) == _MAGIC and _peek(data, position + 40, 24) == _INFO_BYTES:
+            return MORE_STREAMS
+    return INT16
 
 
 @native

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from feeder._codecs.audio_info import BARE_MP3, FFMPEG, SAMPLE_BYTES, SOUNDFILE, STATED
+from feeder._codecs.audio_info import BARE_MP3, FFMPEG, JOINED, SAMPLE_BYTES, SOUNDFILE, STATED
 from feeder._core.arrays import Ints
 
 
@@ -50,11 +50,12 @@ READ_FAILED, OTHER_FORMAT, NOT_FINITE = -1, -2, -3
 # The `detail` of these is libsndfile's error code, the file's frames, and the frames decoded.
 LIBRARY_ERROR, OTHER_LENGTH, TOO_SHORT = -4, -5, -6
 FORMAT_CHANGES = -7  # The `detail` is a FLAC frame's format, as flac_frames.py describes it.
+MORE_STREAMS = -8  # Another FLAC file follows the one that was indexed.
 
-CODEC_IDS = (*SAMPLE_BYTES, FFMPEG, BARE_MP3, SOUNDFILE)
-"""These are in sorted order."""
+CODEC_IDS = (*SAMPLE_BYTES, JOINED, FFMPEG, BARE_MP3, SOUNDFILE)
+"""These are in sorted order. No native decoder takes `JOINED` or `FFMPEG`."""
 PCM_CODECS = len(SAMPLE_BYTES)
-FFMPEG_CODEC, BARE_MP3_CODEC, SOUNDFILE_CODEC = range(PCM_CODECS, len(CODEC_IDS))
+FFMPEG_CODEC, BARE_MP3_CODEC, SOUNDFILE_CODEC = map(CODEC_IDS.index, (FFMPEG, BARE_MP3, SOUNDFILE))
 
 SLACK_BYTES = 128
 """Decoders read in whole vectors, and may check their position only afterwards."""

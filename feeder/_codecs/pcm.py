@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from feeder._codecs.audio_info import AudioInfo
+from feeder._codecs.audio_info import AudioHeader
 from feeder._codecs.jobs import (
     CODEC,
     CODEC_IDS,
@@ -71,10 +71,10 @@ def check_finite(samples: Audio) -> None:
         raise not_finite_error()
 
 
-def check_all_finite(source: ByteSource, info: AudioInfo) -> None:
+def check_all_finite(source: ByteSource, header: AudioHeader) -> None:
     """Find NaN at indexing, while the clip can still be skipped, and not in the middle of a run."""
-    total = info.frames * info.channels
+    total = header.frames * header.channels
     for start in range(0, total, _CHECK_BLOCK_SAMPLES):
-        values = np.empty(min(_CHECK_BLOCK_SAMPLES, total - start), info.codec.decode())
-        source.read_into(values.view(np.uint8), info.header_bytes + start * values.itemsize)
+        values = np.empty(min(_CHECK_BLOCK_SAMPLES, total - start), header.codec.decode())
+        source.read_into(values.view(np.uint8), header.header_bytes + start * values.itemsize)
         check_finite(to_float(values))

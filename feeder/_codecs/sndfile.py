@@ -28,8 +28,9 @@ _thread_local = threading.local()
 
 
 def probe(source: ByteSource, container: Container) -> AudioHeader:
-    if container.name == "flac":
-        flac_checks.check_last_frames(source, container.start)
+    if container.name == "flac" and container.start:  # After a long tag, libsndfile cannot seek.
+        with _SourceFile(source.slice(container.start, source.size - container.start)) as file:
+            return _read_header(file, SOUNDFILE)
     # Through callbacks, libsndfile cannot skip the tags before any other container than MP3.
     if (
         isinstance(source, SliceSource)

@@ -20,10 +20,26 @@ _TRAILER = re.compile(rb"\0?(?:[A-Za-z_][\w ]{3}|ID3|TAG)|\0{64}")
 
 def probe(source: ByteSource, container: Container) -> AudioHeader | None:
     """Parse the header, or return None if the samples are compressed."""
-    order = ">" if source.read(container.start, 4) == b"RIFX" else "<"
+    return _parse_format(*_find_samples(source, container.start))
+
+
+def stated_end(source: ByteSource, start: int) -> int:
+    """Return where the file's chunks end, as far as it can be told."""
+    head = source.read(start, 8)
+    end = start + 8 + int.from_bytes(head[4:], "big" if head.startswith(b"RIFX") else "little")
+    if 0 <= source.size - end <= containers.ID3V1_BYTES:
+        return end
+    # That size is often wrong, and RF64 leaves it out.
+    at, size = _find_samples(source, start)[2:]
+    return max(at + size, end * (end < source.size))
+
+
+def _find_samples(source: ByteSource, start: int) -> tuple[bytes, str, int, int]:
+    """Return the format chunk, the byte order, and the offset and the size of the samples."""
+    order = ">" if source.read(start, 4) == b"RIFX" else "<"
     format_chunk = b""
     rf64_size = None
-    at = container.start + 12
+    at = start + 12
     for _ in range(_MAX_CHUNKS):
         chunk = source.read(at, 8)
         if len(chunk) < 8:
@@ -32,7 +48,7 @@ def probe(source: ByteSource, container: Container) -> AudioHeader | None:
         at += 8
         if name == b"data":
             size = _data_bytes(source, at, size if rf64_size is None else rf64_size, order)
-            return _parse_format(format_chunk, order, at, size)
+            return format_chunk, order, at, size
         if name == b"fmt ":
             format_chunk = source.read(at, min(size, 40))
         elif name == b"ds64":

@@ -150,11 +150,12 @@ def test_one_channel_of_16_bit_audio_stays_int16(format, subtype):
     np.testing.assert_array_equal(read(700, len(expected)), mean(whole(data))[700:40_000])
 
 
-@pytest.mark.parametrize("shape", ["bare", "bare after a tag", "joined", "junk inside"])
+@pytest.mark.parametrize("shape", ["bare", "bare after a tag", "junk inside"])
 def test_an_mp3_without_a_length_header_keeps_its_alignment(shape):
     data = lame(3, 22050)
     bare = without_first_frame(data)
-    frames = {"joined": data + data, "junk inside": bare + ID3 + bare}.get(shape, bare)
+    middle = bare.index(bare[:2], len(bare) // 2)  # This frame needs data from those before it.
+    frames = bare[:middle] + ID3 + bare[middle:] if shape == "junk inside" else bare
     expected = mean(whole(mp3._with_length_header(MemorySource(frames), 0).read(0, 2**20)))
     _, info, read = opened(ID3 + bytes(7) + frames if "tag" in shape else frames)
     np.testing.assert_array_equal(read(0, info.frames), expected)

@@ -52,9 +52,8 @@ def spliced(part, **change):
 @pytest.mark.parametrize("cause", CHANGES)
 def test_a_file_that_ends_in_another_format_is_refused_at_indexing(cause):
     change = CHANGES[cause]
-    joined = noise_file() + noise_file(**change)
-    files = spliced(slice(20, None), **change), spliced(slice(-1, None), **change), joined
-    for file in (*files, ID3_TAG + joined, joined + b"TAG" + bytes(125)):
+    half, last = spliced(slice(20, None), **change), spliced(slice(-1, None), **change)
+    for file in (half, last, ID3_TAG + half, half + b"TAG" + bytes(125)):
         with pytest.raises(BadDataError, match=cause):
             probe_source(MemorySource(b"archive" + file + b"rest"), 7, len(file))
 

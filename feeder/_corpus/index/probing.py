@@ -16,19 +16,20 @@ from feeder._codecs.audio_info import (
     AUDIO_INFO_DTYPE,
     MAX_RECORDING_SECONDS,
     PACKED_AUDIO_INFO,
+    SAMPLE_BYTES,
     STATED,
     TOO_LONG,
     AudioInfo,
 )
+from feeder._codecs.containers import ID3V1_BYTES
 from feeder._core.errors import StorageUnavailableError
 from feeder._core.parallel import Progress, parallel_map
-from feeder._corpus.columns import CategoryColumn, PathColumn, StringColumn, split_paths
+from feeder._corpus.columns import PathColumn, split_paths
 from feeder._corpus.entry import FrameTiming
 from feeder._corpus.file_watcher import MAX_WATCHED_BAD_FILES, FileWatcher
 from feeder._corpus.index.array_columns import lengths_of
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.index.large_arrays import find_repeats, row_blocks
-from feeder._corpus.index.length_columns import holds_lengths
 from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.index.parts import path_hashes
 from feeder._corpus.index.paths import FuzzyFileFinder
@@ -42,6 +43,8 @@ NOMINAL_TIMING = FrameTiming(16_000, 160)
 
 # Looking up an earlier index costs about this share of a probe, for each of its rows.
 _LOOK_UP_COST = 0.02
+# An index of an earlier revision (see build.py) may hold only the first part of a joined file.
+_JOINED_FILES_REVISION = 3
 _LIBSNDFILE_SYSTEM_ERROR = 2  # it could not open or read the file
 
 
@@ -185,6 +188,7 @@ class _EarlierProbes:
     def __init__(self, index: CorpusIndex) -> None:
         self.rechecked = 0
         self._index = index
+        self._knows_joined_files = index.metadata.get("revision", 1) >= _JOINED_FILES_REVISION
         keys = ((index.path(row), index.audio_info(row).offset) for row in range(len(index)))
         hashes = np.fromiter(map(hash, keys), np.int64, len(index))
         self._rows = hashes.argsort()
@@ -200,6 +204,8 @@ class _EarlierProbes:
         info = self._index.audio_info(row)
         if (self._index.path(row), info.offset) != (path, offset) or info.codec == STATED:
             return None
+        if not (self._knows_joined_files or _ends_with_samples(info)):
+            return None
         if listed:
             return info if listed == (info.file_size, info.modified_ns) else None
         status = stat_file(path)
@@ -208,6 +214,12 @@ class _EarlierProbes:
             return info
         self.rechecked += is_same
         return None
+
+
+def _ends_with_samples(info: AudioInfo) -> bool:
+    """Whether the file is uncompressed, and has no room for another file after its samples."""
+    size = SAMPLE_BYTES.get(info.codec, 0) * info.channels * info.frames
+    return size > 0 and info.length - info.header_bytes - size <= ID3V1_BYTES
 
 
 def _first_rows(
@@ -256,16 +268,3 @@ def _estimate_lengths(listing: CorpusListing) -> tuple[NDArray[np.int64], NDArra
         estimate = np.ceil(lengths * (rates * float(hop) / rate)).clip(0, 1 << 62).astype(np.int64)
         samples = np.where((samples < 0) & (lengths >= 0), estimate, samples)
     return np.maximum(samples, 0), rates
-
-
-def clear_length_columns(
-    listing: CorpusListing, probes: ProbeResults, default_speaker: str
-) -> None:
-    """Clear the speakers or the texts, if that column really holds the clips' lengths."""
-    rows = len(listing)
-    if holds_lengths(listing.speakers.name_of, probes.frames, probes.sample_rates):
-        listing.speakers = CategoryColumn(
-            np.zeros(rows, np.int32), StringColumn.of([default_speaker])
-        )
-    if holds_lengths(listing.texts.__getitem__, probes.frames, probes.sample_rates):
-        listing.texts = StringColumn(np.empty(0, np.uint8), np.zeros(rows + 1, np.int64))
