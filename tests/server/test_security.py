@@ -140,7 +140,7 @@ def test_requests_past_the_limits_are_refused_while_a_trainer_goes_on(daemon, co
                 {"edition": stream_version, "items": [{"id": "a", "audio": 0}]},
             ),
             (
-                "exceeds the limit of 4,096",
+                "more than the limit of 4,096 MB",
                 "fetch",
                 [],
                 {
