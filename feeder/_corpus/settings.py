@@ -16,10 +16,9 @@ class CorpusSettings(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_f
     be on disk or [at a URL](../guides/bucket.md). `"<demo>"` is a small generated corpus."""
     format: str | None = None
     """The name of a [built-in format](corpora.md#formats), or [your own
-    reader](corpora.md#your-own-format) as `"module:name"`. By default, Feeder detects the
-    format."""
+    reader](../guides/own-format.md) as `"module:name"`. By default, Feeder detects the format."""
     columns: tuple[str, ...] | None = None
-    """Says what the manifest's [columns](corpora.md#columns) hold. Give a name for each column in
+    """Says what the manifest's [columns](manifests.md#columns) hold. Give a name for each column in
     order, such as `["audio", "text", "speaker"]`, where `"-"` ignores a column. For a header or
     JSON keys, give pairs such as `["text=caption"]`."""
     audio_root: str | None = None
