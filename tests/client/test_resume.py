@@ -183,7 +183,7 @@ def test_a_refresh_that_would_renumber_is_refused(tmp_path):
     with numpy_loader(write_config(tmp_path, make_corpus(tmp_path, 8), train=train)) as loader:
         before = run(loader)
         table.write_text("al\nann\nbob\ncy\n")
-        with pytest.raises(MismatchError, match="table of speakers renumbers"):
+        with pytest.raises(MismatchError, match="table of speakers changes ids"):
             loader.refresh()
         loader.set_epoch(0)
         assert run(loader) == before

@@ -41,7 +41,7 @@ def test_a_folder_of_scores_gives_tokens_notes_and_durations(tmp_path, index_of)
         ((3, "la", 60), '"la" is neither one Hangul syllable nor the rest'),
         ((-3, "가", 60), 'the duration "-3" is not a whole number'),
         ((3, "가", "C4"), 'the note "C4" is not a whole number'),
-        ((3, "가"), "too few fields between tabs: 2 for duration, syllable, note"),
+        ((3, "가"), "too few tab-separated fields: 2 for duration, syllable, note"),
     ],
 )
 def test_a_bad_line_skips_only_its_own_score(tmp_path, index_of, row, cause):
@@ -104,7 +104,7 @@ def test_a_glow_list_gives_filtered_texts_and_names_its_bad_lines(tmp_path, inde
         (4, 'the text "Born in 1455" holds "1"'),
         (5, 'the length_scale "nan" is not a number above 0'),
         (6, 'the speaker_id "bo" is not a whole number from 0, of up to 9 digits'),
-        (7, 'the pitch_audio "w/gone.wav" is no file'),
+        (7, 'the pitch_audio "w/gone.wav" is not a file'),
         (8, 'the text "()" is empty, or begins with an apostrophe'),
     ]
 

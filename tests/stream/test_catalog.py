@@ -49,7 +49,7 @@ def test_a_mismatch_error_names_the_parts_that_differ(corpus, change, parts):
 
 
 def test_other_data_is_refused_though_the_cache_holds_it(tmp_path, corpus):
-    with pytest.raises(MismatchError, match=r"differ in data \([^)]*\)\. Serve"):
+    with pytest.raises(MismatchError, match=r"differ in data \([^)]*\)\. Start the daemon"):
         catalog(make_corpus(tmp_path, 30)).restore(stream(corpus).stream_version)
 
 

@@ -158,7 +158,7 @@ def test_values_that_match_nothing_are_named(labelled, caplog):
     with caplog.at_level(logging.WARNING, "feeder"):
         log_summary(stream(labelled, where={"dataset": ["LJ", "vctk"]}))
     assert "no clip's `dataset` is 'vctk'. It has values such as 'VCTK'" in caplog.text
-    with pytest.raises(DataError, match=r"60 with another `dataset`.*such as 'VCTK'"):
+    with pytest.raises(DataError, match=r"60 with a `dataset` that does not match.*such as 'VCTK'"):
         stream(labelled, where={"dataset": ""})
 
 

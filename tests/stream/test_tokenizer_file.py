@@ -158,7 +158,7 @@ def test_the_cache_and_the_fingerprint_follow_the_content(make, texts, bpe, monk
         ({}, {"tokenizer": "absent.json"}, "cannot load the tokenizer .*absent.json"),
         ({}, {"tokenizer": "list.txt"}, "cannot load the tokenizer .*list.txt"),
         ({}, {"text_function": "mine:words"}, "it must return one string"),
-        ({"end": "<eos>"}, {}, "'<eos>', which .*tokenizer.json lacks"),
+        ({"end": "<eos>"}, {}, "'<eos>', which is not in .*tokenizer.json"),
         ({"dtype": "uint8"}, {}, "uint8 cannot hold the ids"),
     ],
 )
