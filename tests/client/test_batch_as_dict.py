@@ -115,7 +115,7 @@ def test_it_behaves_as_a_dict():
     batch.update(weight=0.5, language="en", extra={"mask": torch.ones(5)})
     del batch["text"]
     assert (batch.get("text"), batch.pop("text", None)) == (None, None)
-    with pytest.raises(KeyError, match="no 'text'. Its fields are: mel, mel_lengths, weight"):
+    with pytest.raises(KeyError, match=r"no 'text'\. Its fields are: mel, mel_lengths, weight"):
         batch["text"]
     assert repr(batch).startswith("Batch(epoch=2, step=7, mel=[5, 3], mel_lengths=[5], weight=0.5")
     moved = batch.to(META)

@@ -182,7 +182,7 @@ def test_a_batch_survives_being_rebuilt_and_pickled(loader):
     assert summary(rebuilt) == summary(pickle.loads(pickle.dumps(batch))) == summary(batch)
     assert {type(name) for name, _ in batch.items()} == {str}
     assert Batch({"mel": batch["mel"]}).ids == []
-    with pytest.raises(KeyError, match="no 'mels'. Its fields are: tokens"):
+    with pytest.raises(KeyError, match=r"no 'mels'\. Its fields are: tokens"):
         batch["mels"]
 
 
