@@ -35,10 +35,22 @@ from feeder._core.errors import DataError, SettingsError
 if TYPE_CHECKING:
     from feeder._corpus.entry import SkippedClip
     from feeder._tools.check.findings import Finding
-    from feeder._tools.check.report import ArrayReport, CheckReport, StreamReport, TokenReport
+    from feeder._tools.check.report import (
+        ArrayReport,
+        CheckReport,
+        ColumnReport,
+        StreamReport,
+        TokenReport,
+    )
     from feeder._tools.check.scan import ConfigScan
 
 _BAR_COLUMNS = 40
+_MAX_EXAMPLE_CHARACTERS = 50
+_COLUMN_ROLES = {
+    "extra": "extra column",
+    "normalized_text": "normalised text",
+    "text_file": "transcript file",
+}
 
 
 def check(
@@ -207,6 +219,7 @@ def _overview_lines(report: "CheckReport", limit: int | None) -> Iterator[str]:
         yield f'Corpus `{name}`: {path}, read as "{corpus.format}": {size}'
         if corpus.passed_over:
             yield f"  {unread_files_note(corpus.passed_over)}"
+        yield from _column_lines(corpus.columns)
         for key, array in corpus.arrays.items():
             yield f"  Array `{key}`: {_format_array(array, corpus.clips)}"
         problems = [f"{_format_place(x.file, x.line)}: {x.cause}" for x in corpus.array_problems]
@@ -231,6 +244,16 @@ def _overview_lines(report: "CheckReport", limit: int | None) -> Iterator[str]:
     for lengths, clips in bars.items():
         hashes = "#" * -(-clips * _BAR_COLUMNS // tallest)
         yield f"  {lengths:>{width}} {clips:>9,}  {hashes}".rstrip()
+
+
+def _column_lines(columns: dict[str, "ColumnReport"]) -> Iterator[str]:
+    rows = [("Column", "Read as", "Example")] if columns else []
+    for name, column in columns.items():
+        role = _COLUMN_ROLES.get(column.read_as, column.read_as)
+        example = " ".join((column.example or "").split())[:_MAX_EXAMPLE_CHARACTERS]
+        rows.append((name, f"{role} ({column.unit})" if column.unit else role, example))
+    widths = [max(map(len, cells)) for cells in zip(*rows, strict=True)]
+    yield from ("  " + "  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
 
 def _format_size(clips: int, hours: float, tokens: "TokenReport | None") -> str:

@@ -35,6 +35,7 @@ from feeder._corpus.parsing.schema import role_of
 _T = TypeVar("_T")
 
 _SAMPLE_ENTRIES = 100
+_LIST_FOLDERS = ("transcript", "transcripts", "etc")  # as in AISHELL and Festvox, beside `wav`
 _REMEDY = 'Let the corpus\'s `path` name it, or set format = "folder" to take the audio without it.'
 
 
@@ -141,6 +142,8 @@ def _find_transcripts(
     """
     top = next(corpus.folders())
     files = manifests.text_files(top)
+    below = (top.path / name for name in _LIST_FOLDERS if not corpus.pattern)
+    files += [x for at in below if at.is_dir() for x in manifests.text_files(corpus.folder(at))]
     if not files or _any_sidecar(corpus):
         return None
     clips = _clip_keys(corpus)
@@ -210,10 +213,13 @@ def _check_manifest_covers_folder(corpus: CorpusFiles, format: CorpusFormat) -> 
         )
     if manifest.name.lower() not in manifests.USUAL_NAMES:
         unlisted = _clip_keys(corpus)
-        total = len(unlisted)
-        for entry in _entries(corpus, format):
-            unlisted.discard(_clip_key_of(entry))
-            if 2 * len(unlisted) <= total:
+        total, unsupported = len(unlisted), 0
+        for entry in format.read(corpus):
+            if isinstance(entry, ClipEntry):
+                unlisted.discard(_clip_key_of(entry))
+            elif entry.cause == manifests.SEVERAL_AUDIO_FILES:
+                unsupported += 2
+            if 2 * (len(unlisted) - unsupported) <= total:
                 return
         raise DataError(
             f"{manifest} lists only {total - len(unlisted):,} of the {total:,} clips in "

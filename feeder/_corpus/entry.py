@@ -32,11 +32,15 @@ class ClipEntry(msgspec.Struct, kw_only=True):
     """
     id: str = ""
     text: str = ""
+    text_is_path: bool = False
+    """Whether `text` is the path of a file that holds the transcript."""
     speaker: str = ""
     language: str = ""
     start: float | None = None
     duration: float | None = None
     """In seconds, like `start`. Without a start it is ignored, and the whole file is used."""
+    span_samples: tuple[float, float] = (0, 0)
+    """Samples to add to `start` and to `duration`, once the audio's sample rate is known."""
     channel: int = -1
     """The channel to use. -1 averages all channels."""
     extras: dict[str, str] = {}
@@ -70,6 +74,18 @@ class FrameTiming(NamedTuple):
     hop_length: int
 
 
+class ColumnUse(msgspec.Struct):
+    """How a manifest's column was read."""
+
+    role: str
+    """A role such as "text" or "start", or else "extra" or "ignored"."""
+    unit: str = ""
+    """The unit of a time, or how channels are counted. It is empty if the name does not say."""
+    is_inferred: bool = False
+    """Whether the role comes from a name that could also mean something else."""
+    example: str = ""
+
+
 @dataclass
 class CorpusMetadata:
     """Information about a whole corpus, which its reader fills in while it reads."""
@@ -86,6 +102,8 @@ class CorpusMetadata:
     """The recipe that `feeder init` offers, if the format alone does not decide it."""
     repeats_audio: bool = False
     """Whether clips may share audio, as the texts of an inference list share a voice."""
+    columns: dict[str, ColumnUse] = field(default_factory=dict)
+    """How each column of the manifest was read, by its name."""
     path_root: Path | None = None
     """The folder from which to look for relative audio paths, if it is not the manifest's.
 

@@ -2,6 +2,7 @@
 
 import io
 import json
+import re
 import struct
 import zlib
 
@@ -64,6 +65,11 @@ def json_lines(*records):
 
 def clips(index):
     return [(index.ids[i], index.speakers.name_of(i), index.texts[i]) for i in range(len(index))]
+
+
+def suggested_columns(error):
+    """Returns each `columns` setting that an error offers, as a config would give it."""
+    return [tuple(json.loads(x)) for x in re.findall(r"columns = (\[.*?\])", str(error.value))]
 
 
 def assert_holds(index, *expected):

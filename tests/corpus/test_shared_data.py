@@ -10,6 +10,7 @@ import soundfile
 from feeder._codecs.audio import decode_audio
 from feeder._core.errors import DataError
 from tests.conftest import SHARED
+from tests.corpus.files import assert_skips, suggested_columns
 
 
 def _expectations(path):
@@ -18,6 +19,7 @@ def _expectations(path):
 
 # Without the folder, one placeholder lets the `shared` fixture say why nothing runs.
 MANIFEST_CASES = sorted(path.parent.name for path in SHARED.glob("manifest-cases/*/expected.json"))
+MISREAD_CASES = sorted(path.parent.name for path in SHARED.glob("manifest-cases-2/*/expected.json"))
 AUDIO_CASES = [
     name for path in SHARED.glob("audio-cases/expected.json") for name in _expectations(path)
 ]
@@ -43,6 +45,31 @@ def test_manifest_case(shared, index_of, case, by_folder):
     assert [each.line for each in index.skipped] == [each["line"] for each in expected["skipped"]]
     for found, wanted in zip(index.skipped, expected["skipped"], strict=True):
         assert wanted["cause"] in found.cause
+
+
+@pytest.mark.parametrize("case", MISREAD_CASES or ["absent"])
+@pytest.mark.parametrize("by_folder", [False, True])
+def test_case_that_other_loaders_misread(shared, index_of, case, by_folder):
+    folder = shared / "manifest-cases-2" / case
+    expected = _expectations(folder / "expected.json")
+    path = folder if by_folder else folder / expected.get("manifest", "list.txt")
+    if "error" in expected:
+        with pytest.raises(DataError, match=r"list\.txt.*columns = \[") as error:
+            index_of(path, **expected.get("settings", {}))
+        assert not index_of(path, columns=suggested_columns(error)[0]).skipped
+        return
+    index = index_of(path)
+    assert len(set(index.ids)) == len(index) == len(expected["items"])
+    for row, item in enumerate(expected["items"]):
+        is_in_tar = index.path(row).endswith(".tar")
+        assert (index.ids[row] if is_in_tar else Path(index.path(row)).stem).startswith(item["id"])
+        assert index.texts[row] == item["text"]
+        if not case.startswith("names-in-subfolders"):
+            assert index.speakers.name_of(row) == (item["speaker"] or "")
+        seconds = len(index.read(row)) / index.sample_rates[row]
+        assert seconds == pytest.approx(item["seconds"], abs=item.get("seconds_tolerance", 1e-6))
+        assert index.start_and_channel(row)[1] == item.get("channel", -1)
+    assert_skips(index, *((each["line"], each["cause"]) for each in expected["skipped"]))
 
 
 @pytest.mark.parametrize("name", AUDIO_CASES or ["absent"])

@@ -5,7 +5,15 @@ import gzip
 import pytest
 
 from feeder._core.errors import DataError, SettingsError
-from tests.corpus.files import assert_holds, assert_skips, clips, noise, write, write_clips
+from tests.corpus.files import (
+    assert_holds,
+    assert_skips,
+    clips,
+    noise,
+    suggested_columns,
+    write,
+    write_clips,
+)
 
 A, B, C = (f"wavs/u{number}.wav" for number in (1, 2, 3))
 
@@ -56,6 +64,17 @@ LAYOUTS = {
     "unicode breaks": (f"{A}|a\u2028b\x85c\n{B}|No.", ("", "a\u2028b\x85c"), ("", "No.")),
     "coqui": (f"audio_file|text|speaker_name\n{A}|Go|bo\n{B}|No|al", ("bo", "Go"), ("al", "No")),
     "ids with a header": ("id,text\nu1,Go.\nu2,No.", ("", "Go."), ("", "No.")),
+    "colons": ("u1:Go, at 10:30.\nu2: No, no.", ("", "Go, at 10:30."), ("", "No, no.")),
+    "wide colons": ("u1\uff1a天气好。\nu2\uff1a走吧。", ("", "天气好。"), ("", "走吧。")),
+    "paths and colons": (f"{A}: Go on.\n{B}: No.", ("", "Go on."), ("", "No.")),
+    "equals signs": ("u1=Go on.\nu2 = No.", ("", "Go on."), ("", "No.")),
+    "ids and spaces": ("u1   Go, go: now.\n u2 No; no.", ("", "Go, go: now."), ("", "No; no.")),
+    "festvox": ('( u1 "Say \\"a\\", go." )\n(u2 "No.")', ("", 'Say "a", go.'), ("", "No.")),
+    "sphinx": ("<s> 1 GO ON </s> (u1)\n2 NO (u2)", ("", "1 GO ON"), ("", "2 NO")),
+    "wav2letter": (f"x1 {A} 0.1 go on\nx2 {B} 0.1 no", ("", "go on"), ("", "no")),
+    "ids and paths": (f"x1 {A}\nx2 {B}", ("", ""), ("", "")),
+    "spaces and numbers": (f"{A} 1969 was it\n{B} 12 men", ("", "1969 was it"), ("", "12 men")),
+    "a rare language": (f"{A}|bo|sw|Twende.\n{B}|al|sw|La.", ("bo", "Twende."), ("al", "La.")),
     "half-known header": (f"Datei;Text\n{A};Go.\n{B};No.", ("", "Go."), ("", "No.")),
 }
 
@@ -197,6 +216,67 @@ def test_an_ambiguous_table_needs_columns(read, lines, columns, expected):
     with pytest.raises(DataError, match=r"list\.txt.*columns = \["):
         read(lines)
     assert clips(read(lines, columns=columns)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("cells", "suggestion"),
+    [
+        ("{0}|Go on.|amy|calm|0.1", ["audio", "text", "speaker", "column_4", "column_5"]),
+        ("{0}|Go on.|jo|calm", ["audio", "text", "speaker", "column_4"]),
+        ("{0}|calm|amy|Go on.", ["audio", "speaker", "column_3", "text"]),
+        ("x{1}|{0}|codes/{1}.npy|0.1", ["id", "audio", "column_3", "column_4"]),
+        ("{0}|wavs/u3.wav", ["audio", "column_2"]),
+        ("{0}|spk/{1}.pt|Go on.", ["audio", "column_2", "text"]),
+        ("{0} wavs/u3.wav", ["audio", "column_2"]),
+        ("{0} 0.0 0.1 Go on.", ["audio", "start", "end", "text"]),
+        ("{0}|Go.|Go.|Go.|0.1|Va.", ["audio", "text", *(f"column_{n}" for n in range(3, 7))]),
+    ],
+)
+def test_the_suggested_columns_fit_the_rows(read, cells, suggestion):
+    lines = "\n".join(cells.format(path, number) for number, path in enumerate((A, B)))
+    with pytest.raises(DataError, match="Cannot tell what the columns") as error:
+        read(lines)
+    assert suggested_columns(error) == [tuple(suggestion)]
+    assert_holds(read(lines, columns=tuple(suggestion)), "u1", "u2")
+
+
+def test_too_few_names_do_not_make_the_other_fields_a_part_of_the_text(read):
+    lines = f"{A}|bo|Go on.|0.1\n{B}|al|No.|0.1"
+    with pytest.raises(DataError, match="more fields than the 3 that `columns` names") as error:
+        read(lines, columns=("audio", "speaker", "text"))
+    index = read(lines, columns=suggested_columns(error)[0])
+    assert clips(index) == [(A, "bo", "Go on."), (B, "al", "No.")]
+
+
+def test_a_list_of_transcript_files(tmp_path, read):
+    write(tmp_path / "txt/u1.txt", "Go on.\n")
+    assert clips(read(f"{A},txt/u1.txt,bo")) == [(A, "bo", "Go on.")]
+
+
+@pytest.mark.parametrize("suffix", ["", ".wav", ",Go."])
+@pytest.mark.parametrize("has_root", [False, True])
+def test_a_space_in_a_name_is_no_separator(tmp_path, read, suffix, has_root):
+    write_clips(tmp_path, "far/01 intro.wav", "far/02 verse.wav")
+    root = str(tmp_path / "far") if has_root else None
+    index = read(f"01 intro{suffix}\n02 verse{suffix}", audio_root=root)
+    assert_holds(index, "01 intro", "02 verse")
+
+
+@pytest.mark.parametrize(
+    ("name", "line"),
+    [("etc/txt.done.data", '( {} "Go, go." )'), ("transcript/a.txt", "{} Go, go.")],
+)
+def test_a_folder_with_a_list_of_names_and_texts(tmp_path, index_of, name, line):
+    write_clips(tmp_path, "wav/al.wav", "wav/bo.wav")
+    write(tmp_path / name, f"{line.format('al')}\n{line.format('bo')}\n")
+    assert clips(index_of(tmp_path)) == [("al", "", "Go, go."), ("bo", "", "Go, go.")]
+
+
+def test_the_segments_of_mls_are_not_its_manifest(tmp_path, index_of):
+    write_clips(tmp_path, "audio/4/7/4_7_0.flac")
+    write(tmp_path / "transcripts.txt", "4_7_0\tgo on\n")
+    write(tmp_path / "segments.txt", "4_7_0\tbooks/7.mp3\t10.5\t10.6\n")
+    assert clips(index_of(tmp_path)) == [("4_7_0", "", "go on")]
 
 
 def test_a_pair_in_columns_beats_a_column_of_that_name(read):

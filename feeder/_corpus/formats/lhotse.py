@@ -27,6 +27,7 @@ from feeder._corpus.parsing.json_records import (
     read_records,
     transcript_error,
 )
+from feeder._corpus.parsing.manifests import SEVERAL_AUDIO_FILES
 from feeder._corpus.parsing.schema import IGNORED, parse_time, role_of
 
 _KEYS = re.compile(r'"(supervisions|sources|tracks)":\s*\[|"recording_id":.*"channel":', re.DOTALL)
@@ -196,6 +197,8 @@ def _file_and_channel(
 ) -> tuple[str, int, int]:
     """Returns the file, the channel to use in it, and its number of channels."""
     channels = [wanted] if isinstance(wanted, int) else wanted or []
+    if not channels and len(recording["sources"]) > 1:
+        raise UnusableRecordError(SEVERAL_AUDIO_FILES)
     for file in recording["sources"]:
         file_channels = file["channels"]
         takes_all = not channels or sorted(channels) == sorted(file_channels)

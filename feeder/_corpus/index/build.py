@@ -2,6 +2,8 @@
 
 import hashlib
 import json
+import re
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
@@ -24,7 +26,9 @@ from feeder._corpus.index.array_columns import (
 from feeder._corpus.index.large_arrays import RowSelection, find_repeats, row_blocks
 from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.index.probing import ProbeResults
+from feeder._corpus.index.repeated_keys import with_shard_names
 from feeder._corpus.index.sample_range import apply_sample_range
+from feeder._corpus.parsing.manifests import AUDIO_SUFFIX, SEVERAL_AUDIO_FILES
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.urls import as_path
 
@@ -35,13 +39,14 @@ MAX_OVERSHOOT_SECONDS = 0.5
 MAX_MISALIGNED_FRAMES = 16
 
 _MAX_ARRAY_PROBLEMS = 1000
-# Raise the revision when the readers of these formats find more in the same files.
-_REVISION, _REVISED_FORMATS = 2, ("nemo", "folder", "webdataset", "arrays")
+# Raise the revision when a reader or a probe finds something else in the same files.
+_REVISION = 3
+_SEVERAL_FILES = re.compile(rf"{AUDIO_SUFFIX}[^/\w].*{AUDIO_SUFFIX}")
 
 
 def is_outdated(metadata: dict[str, Any]) -> bool:
-    """Whether an index is from a reader that passed over arrays, which it would keep hidden."""
-    return metadata["format"] in _REVISED_FORMATS and metadata.get("revision", 1) < _REVISION
+    """Whether an index is from an earlier release, which may have misread the corpus."""
+    return bool(metadata.get("revision", 1) < _REVISION)
 
 
 def build_index_arrays(
@@ -60,6 +65,7 @@ def build_index_arrays(
     if not listing.metadata.repeats_audio:
         rows.drop_duplicate_audio(starts, frames)
     ids = _clip_ids(listing, probes, starts, frames, rows.keep)
+    ids = with_shard_names(ids, listing, probes, rows.keep)
     id_hashes = listing.id_hashes if ids is listing.ids else name_hashes(ids)
     rows.drop_duplicate_ids(ids, id_hashes)
     if settings.start_sample or settings.stop_sample:
@@ -159,6 +165,8 @@ class _RowFilter:
 
     def drop_unreadable_audio(self) -> None:
         for row, cause in self._probes.errors.items():
+            is_list = "not found" in cause and _SEVERAL_FILES.search(self._probes.paths[row])
+            cause = SEVERAL_AUDIO_FILES if is_list else cause
             self._drop(row, f"{cause}: {self._probes.paths[row]}" if self._line(row) else cause)
         for row in self._kept_rows(self._listing.channels >= self._probes.channels):
             self._drop(row, f"the audio has no channel {self._listing.channels[row]}")
@@ -315,21 +323,27 @@ def _clip_ids(
     frames: NDArray[np.int64],
     keep: NDArray[np.bool_],
 ) -> StringColumn:
-    """Give each row an id. A part of a file without its own id gets one like "a.wav@1.5-3.25"."""
+    """Give each row an id.
+
+    Without its own id, a part of a file gets one like "a.wav@1.5-3.25", and a channel that a column
+    chooses gets one like "a.wav#1".
+    """
     is_part = keep & ~listing.has_own_id & (frames != probes.frames)
-    if not is_part.any():
+    is_channel = keep & ~listing.has_own_id & (listing.channels >= 0) & (probes.channels > 1)
+    is_channel &= any(use.role == "channel" for use in listing.metadata.columns.values())
+    if not is_part.any() and not is_channel.any():
         return listing.ids
 
     def seconds(frame: int, row: int) -> str:
         return f"{frame / probes.sample_rates.item(row):.4f}".rstrip("0").rstrip(".")
 
+    def full_id(row: int, name: str) -> str:
+        if is_part[row]:
+            name += f"@{seconds(starts.item(row), row)}-{seconds(stops.item(row), row)}"
+        return f"{name}#{listing.channels[row]}" if is_channel[row] else name
+
     stops = starts + frames
-    return StringColumn.of(
-        f"{name}@{seconds(starts.item(row), row)}-{seconds(stops.item(row), row)}"
-        if is_part[row]
-        else name
-        for row, name in enumerate(listing.ids)
-    )
+    return StringColumn.of(starmap(full_id, enumerate(listing.ids)))
 
 
 def _digest(arrays: Arrays) -> str:

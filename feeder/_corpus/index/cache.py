@@ -31,13 +31,13 @@ from feeder._corpus import file_watcher
 from feeder._corpus.detect import choose_format, unread_text_files
 from feeder._corpus.file_scanner import UNPACKED, FileScanner
 from feeder._corpus.formats.user import user_format
-from feeder._corpus.index import build, failed_reads
+from feeder._corpus.index import build, column_checks, failed_reads
 from feeder._corpus.index.array_reader import ArrayFiles
 from feeder._corpus.index.index import CorpusIndex
 from feeder._corpus.index.large_arrays import row_blocks
 from feeder._corpus.index.listing import join_parts
 from feeder._corpus.index.parts import pack_entries, path_hashes
-from feeder._corpus.index.probing import clear_length_columns, probe_files
+from feeder._corpus.index.probing import probe_files
 from feeder._corpus.index.pruning import DIGEST, SHARD_LIST
 from feeder._corpus.index.shard_workers import run_locally
 from feeder._corpus.index.shards import ShardRunner, result_names, shard_parts
@@ -315,8 +315,10 @@ def _rebuild(
         parts = pack_entries(chosen.read(corpus), corpus)
     listing = join_parts(parts, corpus, cache_folder)
     probes = probe_files(listing, corpus.watcher, earlier, workers, progress, trusts_manifest)
+    column_checks.settle_spans(listing, probes, corpus.settings)
+    column_checks.settle_channels(listing, probes, corpus.settings)
     if chosen.has_manifest and not corpus.settings.columns:
-        clear_length_columns(listing, probes, corpus.settings.speaker)
+        column_checks.clear_length_columns(listing, probes, corpus.settings.speaker)
     arrays, metadata = build.build_index_arrays(listing, probes, corpus.settings)
     if failure := failed_reads.first_passing_failure(arrays, _array_problems(metadata)):
         raise StorageUnavailableError(f"A read has failed, so no index was saved. {failure}")
@@ -327,6 +329,7 @@ def _rebuild(
         "format": chosen.name,
         "manifest": str(corpus.manifest) if chosen.has_manifest else None,
         "passed_over": unread_text_files(corpus, _MAX_UNREAD_FILES) if may_lack_text else [],
+        "columns": msgspec.to_builtins(corpus.metadata.columns),
         "recipe": corpus.metadata.recipe or chosen.recipe,
         "codecs": ffmpeg.is_installed(),
         "settled": corpus.watcher.settled_ns,

@@ -41,6 +41,8 @@ class CorpusListing:
     starts: NDArray[np.float64]
     durations: NDArray[np.float64]
     """In seconds, like `starts`. Both are NaN where the corpus does not state them."""
+    span_samples: NDArray[np.float64]
+    """[rows, 2]: see `ClipEntry.span_samples`."""
     channels: NDArray[np.int64]
     extras: dict[str, StringColumn]
     arrays: ArrayColumns
@@ -54,6 +56,8 @@ class CorpusListing:
     """The clips that the reader left out, each with the number of the row that follows it."""
     folder: Path
     """Where to put temporary files."""
+    tar_root: str | None = None
+    """The corpus's folder, if the rows are from tar shards. A key need not be unique in those."""
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -65,7 +69,7 @@ def join_parts(found: Iterable[parts.Part], corpus: CorpusFiles, folder: Path) -
     categories = {name: CategoryJoiner(folder) for name in parts.CATEGORY_COLUMNS}
     arrays = ArrayColumnsJoiner(folder)
     skipped = []
-    rows = 0
+    rows, has_tars = 0, False
     for part in found:
         for name, values in part.numbers.items():
             numbers[name].pad(rows, parts.NUMBER_COLUMNS[name].default)
@@ -80,6 +84,7 @@ def join_parts(found: Iterable[parts.Part], corpus: CorpusFiles, folder: Path) -
             raise parts.too_many_columns_error(corpus.path)
         skipped += [(rows + row, clip) for row, clip in part.skipped]
         rows += part.rows
+        has_tars |= part.is_from_tar
 
     columns: dict[str, Any] = {name: each.finish() for name, each in categories.items()}
     for name, (dtype, default) in parts.NUMBER_COLUMNS.items():
@@ -97,6 +102,9 @@ def join_parts(found: Iterable[parts.Part], corpus: CorpusFiles, folder: Path) -
         else:
             columns[name] = strings[name].finish()
     paths = columns.pop("folders").to_arrays("folders") | columns.pop("names").to_arrays("names")
+    # CosyVoice's Parquet files are named like tars, but their audio lies in compressed blocks.
+    has_tars &= not len(columns["blocks"])
+    root = corpus.path if corpus.path.is_dir() else corpus.path.parent
     return CorpusListing(
         **columns,
         paths=PathColumn(paths),
@@ -105,4 +113,5 @@ def join_parts(found: Iterable[parts.Part], corpus: CorpusFiles, folder: Path) -
         metadata=corpus.metadata,
         skipped=skipped,
         folder=folder,
+        tar_root=str(root) if has_tars else None,
     )

@@ -22,7 +22,8 @@ from feeder._core.errors import DataError
 from feeder._corpus.columns import StringColumn, StringColumnBuilder, encode, name_hashes
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.index.array_columns import ArrayColumnsBuilder, PackedArrays
-from feeder._corpus.index.paths import choose_resolver
+from feeder._corpus.index.paths import AmbiguousNameError, choose_resolver
+from feeder._corpus.index.transcript_files import with_transcripts
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._io.compressed import CompressedBlock
 from feeder._io.remote import is_url
@@ -53,6 +54,7 @@ NUMBER_COLUMNS = {
     "channel_counts": NumberColumn(np.dtype("u1"), 0),
     "starts": NumberColumn(np.dtype("<f8"), math.nan),
     "durations": NumberColumn(np.dtype("<f8"), math.nan),
+    "span_samples": NumberColumn(np.dtype(("<f8", 2)), 0),
     "blocks": NumberColumn(np.dtype(("<i8", len(_NO_BLOCK))), 0),
     "audio_infos": NumberColumn(np.dtype(("u1", PACKED_AUDIO_INFO.size)), 0),
     "id_hashes": NumberColumn(np.dtype("<u8"), 0),
@@ -73,13 +75,14 @@ class Part(msgspec.Struct):
     """The int32 codes, and the names in UTF-8."""
     arrays: PackedArrays
     skipped: list[tuple[int, SkippedClip]]
+    is_from_tar: bool = False
 
 
 def pack_entries(
     entries: Entries, corpus: CorpusFiles, shard_files: Container[str] = ()
 ) -> Iterator[Part]:
     """The caller has added `shard_files` to the corpus's watcher."""
-    entries = map(_validate, entries)
+    entries = map(_validate, with_transcripts(entries, corpus))
     sample = list(islice(entries, _SAMPLE_ENTRIES))
     listed = [
         each
@@ -132,13 +135,19 @@ def _pack(
         if entry.arrays and (error := next(arrays.errors(entry.arrays), None)):
             skipped.append((rows, _printable(SkippedClip(entry.file, entry.line, error))))
             continue
-        arrays.append(rows, entry.arrays)
         path, header, stamp = entry.audio or entry.file, _NOT_PROBED, [0, 0]
         if path not in shard_files:
-            path = resolve(path) if entry.audio else path
+            try:
+                path = resolve(path) if entry.audio else path
+            except AmbiguousNameError as ambiguity:
+                skipped.append(
+                    (rows, _printable(SkippedClip(entry.file, entry.line, str(ambiguity))))
+                )
+                continue
             corpus.watcher.add_folder_of(path)
         elif entry.header:
             header, stamp = entry.header, corpus.watcher.stamps[path][:2]
+        arrays.append(rows, entry.arrays)
         offset, length = entry.member
         length = stamp[0] if length < 0 and header.codec else length
         infos += PACKED_AUDIO_INFO.pack(*header, offset, length, *stamp)
@@ -159,6 +168,7 @@ def _pack(
             integers.extend((samples, entry.sample_rate or -1, 0))
         seconds.append(math.nan if entry.start is None else entry.start)
         seconds.append(math.nan if entry.duration is None else entry.duration)
+        seconds.extend(entry.span_samples)
         blocks.extend(entry.block or _NO_BLOCK)
         for name, value in entry.extras.items():
             extras[name].pad(rows)
@@ -173,9 +183,11 @@ def _pack(
     for name, column in extras.items():
         column.pad(rows)
         strings[EXTRA + name] = column.finish()
+    times = np.frombuffer(seconds).reshape(rows, 4)
     numbers = (  # in the order of `NUMBER_COLUMNS`
         *np.frombuffer(integers, np.int64).reshape(rows, 7).T,
-        *np.frombuffer(seconds).reshape(rows, 2).T,
+        *times[:, :2].T,
+        times[:, 2:],
         np.frombuffer(blocks, np.int64),
         np.frombuffer(infos, np.uint8),
         name_hashes(texts["ids"]),

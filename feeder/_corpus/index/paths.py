@@ -7,8 +7,8 @@ import os
 import re
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import lru_cache
-from itertools import islice, product
+from functools import cache, lru_cache, partial
+from itertools import product
 from pathlib import Path
 from typing import NamedTuple
 from urllib.parse import unquote
@@ -16,34 +16,41 @@ from urllib.parse import unquote
 from feeder._codecs.audio import is_audio_name
 from feeder._core.errors import DataError
 from feeder._corpus.entry import ClipEntry
+from feeder._corpus.file_watcher import FileWatcher
+from feeder._corpus.parsing import audio_search
+from feeder._corpus.parsing.audio_search import NameTree, is_bare, usual_folders
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.parsing.folders import clip_key, fold_name
 from feeder._io.os_errors import raising_if_passing
-from feeder._io.remote import SCHEMES, is_url
+from feeder._io.remote import SCHEMES, has_listing, is_url
 from feeder._io.source import stat_file
 from feeder._io.urls import as_path, is_dir, list_children, normalize
 
-_AUDIO_FOLDERS = ("", "wavs", "wav", "clips", "audio")
-_MAX_ANCESTORS = 4
-_MAX_SUBFOLDERS = 100
 _SAMPLE_PATHS = 20
 _MIN_TRUSTED_SHARE = 0.25
 _ABSOLUTE = re.compile("|".join(("/", "[A-Za-z]:/", *SCHEMES)))
+# SpeechBrain's manifests leave the corpus's folder open, as `{data_root}/` or `$data_root/`.
+_PLACEHOLDER = re.compile(r"^(\$?\{\w+\}|\$\w+)/+")
 # Dropping "x/.." from the text of a path would be wrong where x is a link.
 _real_folder = lru_cache(maxsize=256)(os.path.realpath)
+
+
+class AmbiguousNameError(Exception):
+    """A name that is listed without its folder fits several files. The message names them."""
 
 
 def choose_resolver(sample: Sequence[ClipEntry], corpus: CorpusFiles) -> Callable[[str], str]:
     """Returns the function that resolves listed paths, chosen by trying it on `sample`.
 
     One rule serves all lines, so that files of the same name in different folders are never mixed.
+    The function raises `AmbiguousNameError`.
     """
     path_root = corpus.metadata.path_root
     if not sample or not (sample[0].line or path_root):
         return str  # these files were found on disk
     _real_folder.cache_clear()
     manifest = as_path(sample[0].file)
-    search = _ResolverSearch(manifest, [entry.audio for entry in sample])
+    search = _ResolverSearch(manifest, [entry.audio for entry in sample], corpus.watcher)
     if audio_root := corpus.settings.audio_root:
         resolver, files = search.below(as_path(audio_root))
     else:
@@ -61,9 +68,18 @@ class PathResolver(NamedTuple):
     """A leading part of the listed paths that `base` replaces."""
     suffix: str = ""
     """The suffix to add to names that are listed without one."""
+    find_folders: Callable[[str], list[str]] | None = None
+    """For a name that is listed without its folder: the folders that have such a file."""
 
     def resolve(self, listed: str) -> str:
         path = _with_slashes(listed).removeprefix(self.prefix)
+        if self.find_folders and is_bare(listed) and (folders := self.find_folders(listed)):
+            if len(folders) > 1:
+                raise AmbiguousNameError(
+                    f"the name {listed} fits files in {folders[0]} and in {folders[1]}; list it "
+                    "with its folder, or set `audio_root` to the folder that is meant"
+                )
+            path = f"{folders[0]}/{path}"
         if self.suffix and not is_audio_name(path):
             path += self.suffix
         if not _ABSOLUTE.match(path):
@@ -91,7 +107,8 @@ class _Candidate(NamedTuple):
 class _ResolverSearch:
     """Searches for the path resolver that finds most of a manifest's audio files."""
 
-    def __init__(self, manifest: Path, listed: Sequence[str]) -> None:
+    def __init__(self, manifest: Path, listed: Sequence[str], watcher: FileWatcher) -> None:
+        self._watcher = watcher
         self._manifest = manifest
         self._listed = listed
         self._sample = dict.fromkeys(listed[:: max(1, len(listed) // _SAMPLE_PATHS)])
@@ -102,21 +119,64 @@ class _ResolverSearch:
         first, *others = map(_with_slashes, self._listed)
         prefixes = (first[: slash.end()] for slash in re.finditer("/", first))
         shared = [prefix for prefix in prefixes if all(path.startswith(prefix) for path in others)]
-        return self._best(root, _AUDIO_FOLDERS, ["", *shared])
+        chosen = self._best(usual_folders(root), ["", *shared])
+        if not self._lacks_bare_names(chosen) or not has_listing(root):
+            return chosen
+        base = as_path(chosen.resolver.base) if chosen.files else None
+        return self._with_tree(chosen, audio_search.tree_below(base or root, self._watcher, base))
 
     def around(self, start: Path) -> _Candidate:
+        """Searches the folders near `start`, and then for bare names in the trees below them."""
+        chosen = self._near(start)
+        base = as_path(chosen.resolver.base)
+        if self._lacks_bare_names(chosen):
+            if chosen.files and base.is_relative_to(start):
+                return self._with_tree(chosen, audio_search.limited_tree(base, self._watcher, base))
+            tree = audio_search.tree_around(start, self._listed, self._watcher)
+            return self._with_tree(chosen, tree)
+        if base.parent == start != base and base not in usual_folders(start):
+            # The first lines of a sorted list may all be of one speaker, whose folder this is.
+            keys = cache(partial(audio_search.audio_keys, base))
+            whole = cache(partial(audio_search.limited_tree, start, self._watcher, base))
+
+            def find_folders(name: str) -> list[str]:
+                found = None if clip_key(name) in keys() else whole()
+                return found.folders_of(name) if found else []
+
+            return chosen._replace(resolver=chosen.resolver._replace(find_folders=find_folders))
+        return chosen
+
+    def _lacks_bare_names(self, chosen: _Candidate) -> bool:
+        """If a folder has most of the files, the others may have been moved away on purpose."""
+        missing = self._sample.keys() - chosen.files.keys()
+        return 2 * sum(map(is_bare, missing)) >= len(self._sample)
+
+    def _with_tree(self, chosen: _Candidate, tree: NameTree | None) -> _Candidate:
+        if tree is None:
+            return chosen
+        found = {
+            name: self._finder.find(f"{folders[0]}/{name}") or name
+            for name in filter(is_bare, self._sample)
+            if (folders := tree.folders_of(name))
+        }
+        if len(found) < sum(map(is_bare, chosen.files)):
+            return chosen
+        resolver = chosen.resolver._replace(find_folders=tree.folders_of)
+        return _Candidate(resolver, chosen.files | found)
+
+    def _near(self, start: Path) -> _Candidate:
         """Searches in `start`, in its subfolders, and then in the folders above it.
 
         Toolkits resolve paths from a working folder above the manifest. But a folder up there may
         be another corpus, so its files never replace nearer files of the same name.
         """
-        chosen = self._best(start, _AUDIO_FOLDERS)
+        chosen = self._best(usual_folders(start))
         if not chosen.files:
             chosen = self._in_any_subfolder(start) or chosen
-        for height, root in enumerate(start.parents[:_MAX_ANCESTORS]):
+        for folders in audio_search.folders_above(start):
             if self._share_found(chosen) == 1:
                 break
-            farther = self._best(root, [""] if height else _AUDIO_FOLDERS)
+            farther = self._best(folders)
             if len(farther.files) <= len(chosen.files):
                 continue
             if not farther.disagrees_with(chosen):
@@ -126,21 +186,18 @@ class _ResolverSearch:
         return chosen
 
     def _in_any_subfolder(self, start: Path) -> _Candidate | None:
-        subfolders = islice(filter(is_dir, start.glob("[!.]*")), _MAX_SUBFOLDERS)
-        candidates = (self._try(folder) for folder in sorted(subfolders))
+        candidates = map(self._try, audio_search.other_subfolders(start))
         fitting = [candidate for candidate in candidates if self._share_found(candidate) > 0.5]
         for other in fitting[1:]:
             if other.disagrees_with(fitting[0]):
                 raise self._ambiguity_error(fitting[0], other)
         return fitting[0] if fitting else None
 
-    def _best(
-        self, root: Path, folders: Sequence[str], prefixes: Sequence[str] = ("",)
-    ) -> _Candidate:
+    def _best(self, folders: Sequence[Path], prefixes: Sequence[str] = ("",)) -> _Candidate:
         """Returns the first of the candidates that find the most files."""
         candidates = []
         for prefix, folder in product(prefixes, folders):
-            candidates.append(self._try(root / folder, prefix))
+            candidates.append(self._try(folder, prefix))
             if self._share_found(candidates[-1]) == 1:
                 break
         return max(candidates, key=self._share_found)
@@ -173,6 +230,8 @@ def _is_same_file(one: str, other: str) -> bool:
 
 def _with_slashes(listed: str) -> str:
     path = listed.replace("\\", "/")
+    if path.startswith(("$", "{")):
+        return _PLACEHOLDER.sub("", path)
     if path.startswith("file://"):
         return re.sub(r"^/(?=[A-Za-z]:)", "", unquote(path.removeprefix("file://")))
     return os.path.expanduser(path) if path.startswith("~/") else path

@@ -34,7 +34,9 @@ from feeder._io.remote import is_url
 from feeder._io.source import stat_file
 
 VERSION = 1
-"""Raise this when `Part` changes, or when a reader gives other entries for the same shard."""
+"""Raise this when the files of older releases can no longer be decoded."""
+_REVISION = 2
+"""Part of every key. Raise it when readers give other entries for the same shard."""
 
 _CHECKSUM_BYTES = 4
 
@@ -95,7 +97,9 @@ def shard_parts(
         for path, stamp in json.loads(data[: data.index(b"\n")]).items():
             watcher.stamps.setdefault(path, stamp)
         _update_metadata(corpus.metadata, index.metadata)
-        yield from index.parts
+        for part in index.parts:
+            part.is_from_tar = any(file.lower().endswith(".tar") for file in task.shard.files)
+            yield part
 
 
 def result_names(shards: Sequence[Shard], corpus: CorpusFiles) -> list[str]:
@@ -210,5 +214,5 @@ class _ShardCache:
 
     def path(self, shard: Shard) -> Path:
         reader = f"{shard.read.__module__}.{shard.read.__qualname__}"
-        key = json.dumps([self._key, reader, shard.files, shard.arguments])
+        key = json.dumps([_REVISION, self._key, reader, shard.files, shard.arguments])
         return self._folder / hashlib.blake2b(key.encode(), digest_size=16).hexdigest()

@@ -4,12 +4,22 @@ import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from difflib import SequenceMatcher
-from itertools import pairwise
+from functools import partial
+from itertools import combinations, pairwise
 from pathlib import Path
 
 from feeder._codecs.audio import is_audio_name
 from feeder._core.errors import DataError
-from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, role_of
+from feeder._corpus.parsing.infer_roles import Column, holds_text_files
+from feeder._corpus.parsing.schema import (
+    IGNORED,
+    TEXT_ROLES,
+    ColumnSchema,
+    columns_setting,
+    parse_columns_setting,
+    parse_time,
+    role_of,
+)
 
 _LANGUAGE = re.compile(
     r"(?i)(all_)?(ar|cs|da|de|el|en|es|fi|fr|he|hi|hu|id|it|ja|jp|ko|kr|nl|pl|pt|ro|ru|sv|th|tr|uk"
@@ -18,13 +28,23 @@ _LANGUAGE = re.compile(
 )
 # Codes such as "JP" or "en_jo" could name speakers. "EN" and "ZH" are nearly always languages.
 _LIKE_INITIALS = re.compile(r"[A-Z][A-Za-z]|..[-_](?!us|gb|uk|au|in|cn|tw|hk|br|pt|mx|es)[a-z]{2}")
+# The other codes of ISO 639-1, and common ones with three letters. Some are names too, as "Jo" is.
+_RARE_LANGUAGE = re.compile(
+    r"(?i)a[abefkmnsvyz]|b[aeghimnors]|c[aehoruvy]|d[vz]|e[eotu]|f[afjoy]|g[adlnuv]|h[aortyz]"
+    r"|i[aegikosu]|jv|k[agijklmnsuvwy]|l[abginotuv]|m[ghiklnrsty]|n[abdegnorvy]|o[cjmrs]|p[ais]"
+    r"|qu|r[mnw]|s[acdegiklmnoqrstuw]|t[aegiklnostwy]|u[grz]|v[eo]|w[ao]|xh|y[io]|z[au]"
+    r"|ara|cmn|deu|eng|fil|fra|hak|hin|ita|jpn|kor|nan|nld|pol|por|rus|spa|swa|tur|vie|wuu|zho"
+)
+# A path to a known kind of file, or any name with a folder and a suffix.
+_FILE_PATH = re.compile(
+    r"(?i).*\w\.(txt|lab|trn|wrd|phn|np[yz]|pth?|pkl|json|textgrid|bin|ark(:\d+)?|safetensors|h5)"
+    r"|\S*[/\\]\S*\w\.[a-z]\w{0,7}"
+)
 _ABBREVIATED_NAME = re.compile(r"(\w\.)+\w\.|.+ (\w|Jr|Sr)\.")
 _FLAG = re.compile(r"(?i)true|false|yes|no|[tfyn01]")
 _DECIMAL = re.compile(r"\d*[.,]\d+|\d+")
 _SENTENCE_MARK = re.compile(r"[.!?,;\u2026\u3001\u3002\uff01\uff0c\uff1f][\"'\u201d]?$")
 _UNSPACED_SENTENCE = re.compile(r"[\u0e00-\u0e7f\u3040-\u9fff]{6}")
-
-Column = Sequence[str]
 
 
 def guess_width(rows: Sequence[Sequence[str]], delimiter: str) -> int | None:
@@ -49,12 +69,14 @@ def guess_names(rows: Sequence[Sequence[str]], delimiter: str, width: int) -> li
             names[fitting[-1]] = name
             others.remove(fitting[-1])
 
+    if _find_span_pair(columns, columns[audio], others):
+        return None
     assign("id", [position for position in others if position < audio], _is_id)
     assign("duration", others, _is_seconds)
     if len(others) > 1:
         assign("language", others, _is_language)
-    if len(others) == 3:  # a GPT-SoVITS list in a language that `_LANGUAGE` lacks
-        assign("language", others[1:2], _is_code)
+    if len(others) == 3:  # perhaps a GPT-SoVITS list in a language that `_LANGUAGE` lacks
+        assign("language", others[1:2], partial(_is_language_of, columns[others[0]]))
     if len(others) == 1 and not any(columns[-1]) and _repeats_names(columns[others[0]]):
         names[others.pop()], names[-1] = "speaker", "text"  # the texts are not written yet
     rest = _name_speaker_and_texts([columns[position] for position in others], columns[audio])
@@ -64,6 +86,35 @@ def guess_names(rows: Sequence[Sequence[str]], delimiter: str, width: int) -> li
         names[position] = name
     if "language" in names and "speaker" not in names:
         return None if _could_be_speakers(columns[names.index("language")]) else names
+    return names
+
+
+def suggest_names(rows: Sequence[Sequence[str]], width: int) -> list[str]:
+    """Returns a likely name for each column of an ambiguous table, for the user to correct."""
+    full = [cells for cells in rows if len(cells) >= width]
+    columns = [[cells[position].strip() for cells in full] for position in range(width)]
+    names = [f"column_{position + 1}" for position in range(width)]
+    others = list(range(width))
+
+    def assign(name: str, fits: Callable[[Column], object]) -> None:
+        if fitting := [at for at in others if any(columns[at]) and fits(columns[at])]:
+            names[fitting[0]] = name
+            others.remove(fitting[0])
+
+    names[others.pop(audio := find_audio_column(columns) or 0)] = "audio"
+    decimals = [position for position in others if _is_seconds(columns[position])]
+    for name, at in zip(
+        ("start", "end"),
+        _find_span_pair(columns, columns[audio], others) or decimals[:2] * (len(decimals) > 1),
+        strict=False,
+    ):
+        names[others.pop(others.index(at))] = name
+    assign("text", lambda column: is_prose(column) or holds_text_files(column))
+    others = [at for at in others if not (_holds_paths(columns[at]) or _is_seconds(columns[at]))]
+    assign("id", lambda column: columns.index(list(column)) < audio and _is_id(column))
+    if "text" not in names:
+        assign("text", lambda column: not _all(column, str.isdigit))
+    assign("speaker", lambda column: not is_prose(column))
     return names
 
 
@@ -86,8 +137,8 @@ def check_text_is_named(columns: Mapping[str, Column], file: Path | str) -> None
 
     Those may be the transcripts or only notes, so the user has to say which.
     """
-    schema = ColumnSchema(list(columns), flags=find_flag_columns(columns))
-    if {"text", "normalized_text"} & schema.roles.keys():
+    schema = ColumnSchema(list(columns), None, find_flag_columns(columns), list(columns.values()))
+    if TEXT_ROLES & schema.roles.keys():
         return
     for name in schema.extras:
         if is_prose(columns[name]) and _most(
@@ -97,6 +148,42 @@ def check_text_is_named(columns: Mapping[str, Column], file: Path | str) -> None
                 f'{file} has no column named "text". If "{name}" is the transcript, '
                 f'set columns = ["text={name}"]; if not, columns = ["-={name}"].'
             )
+
+
+def check_roles(
+    schema: ColumnSchema, columns: Mapping[str, Column], setting: Sequence[str] | None, file: object
+) -> None:
+    """Raises if the cells of named columns suggest that `schema` would misread them."""
+    names, cells = list(columns), list(columns.values())
+    chosen = parse_columns_setting(setting)[1]
+    for role in ("text", "normalized_text", "speaker"):
+        at = schema.roles.get(role)
+        if at is not None and _holds_paths(cells[at]) and names[at].lower() not in chosen:
+            as_extra, as_role = (
+                columns_setting(setting, {names[at]: new}) for new in (f"{role}_path", role)
+            )
+            raise DataError(
+                f'The column "{names[at]}" of {file} holds file paths, such as '
+                f'"{next(filter(is_file_path, cells[at]))}", so it may not be the {role}. To keep '
+                f"it as an extra column, set {as_extra}. To use the paths as they are, set "
+                f"{as_role}."
+            )
+    audio = schema.roles.get("audio")
+    extras = [at for at in sorted(schema.extras.values()) if names[at].lower() not in chosen]
+    if audio is None or "start" in schema.roles:
+        return
+    if pair := _find_span_pair(cells, cells[audio], extras):
+        start, end = (names[at] for at in pair)
+        as_span = columns_setting(setting, {start: "start", end: "end"})
+        raise DataError(
+            f'Several rows of {file} have the same audio file. If "{start}" and "{end}" are the '
+            f"times of a part of that file, set {as_span}. If they are not, set "
+            f"{columns_setting(setting, {start: start, end: end})}."
+        )
+
+
+def is_file_path(cell: str) -> bool:
+    return is_audio_name(cell) or _FILE_PATH.fullmatch(cell) is not None
 
 
 def find_audio_column(columns: Sequence[Column]) -> int | None:
@@ -121,6 +208,8 @@ def ends_sentence(cell: str) -> bool:
 def _name_speaker_and_texts(columns: Sequence[Column], audio: Column) -> list[str] | None:
     if any(map(_is_seconds, columns)):
         return None
+    if any(map(_holds_paths, columns)):
+        return _name_with_text_files(columns)
     match columns:
         case []:
             return []
@@ -142,6 +231,32 @@ def _name_speaker_and_texts(columns: Sequence[Column], audio: Column) -> list[st
             return None if looks_swapped else ["speaker", "text"]
         case [first, second, third] if not is_prose(first) and _are_similar(second, third):
             return ["speaker", "text", "normalized_text"]
+    return None
+
+
+def _name_with_text_files(columns: Sequence[Column]) -> list[str] | None:
+    """Files of transcripts can stand for the text. No other path is a text or a speaker."""
+    names = ["text" if holds_text_files(column) else "speaker" for column in columns]
+    others = [column for column in columns if not holds_text_files(column)]
+    is_clear = len(set(names)) == len(names) and "text" in names
+    return names if is_clear and not any(_holds_paths(x) or is_prose(x) for x in others) else None
+
+
+def _find_span_pair(
+    columns: Sequence[Column], audio: Column, positions: Sequence[int]
+) -> tuple[int, int] | None:
+    """Finds two columns that behave like a start and an end, in rows that share audio files."""
+    if not any(audio) or 4 * len(set(filter(None, audio))) > 3 * sum(map(bool, audio)):
+        return None
+    numbers = {
+        at: list(map(parse_time, columns[at]))
+        for at in positions
+        if all(_DECIMAL.fullmatch(cell) or ":" in cell for cell in columns[at])
+    }
+    for start, end in combinations(numbers, 2):
+        is_distinct = 4 * len(set(zip(audio, numbers[start], strict=True))) > 3 * len(audio)
+        if is_distinct and all(map(float.__lt__, numbers[start], numbers[end])):
+            return start, end
     return None
 
 
@@ -184,8 +299,15 @@ def _could_be_speakers(languages: Column) -> bool:
     return _all(languages, _LIKE_INITIALS.fullmatch) and not {"EN", "ZH"} & set(languages)
 
 
-def _is_code(column: Column) -> bool:
-    return _all(column, re.compile(r"[A-Za-z]{2,3}").fullmatch)
+def _is_language_of(speakers: Column, codes: Column) -> bool:
+    """Short names look like codes too, so most speakers must keep to one language."""
+    pairs = set(zip(speakers, codes, strict=True))
+    are_codes = _all(codes, lambda x: _LANGUAGE.fullmatch(x) or _RARE_LANGUAGE.fullmatch(x))
+    return are_codes and not is_prose(speakers) and 2 * len(pairs) < 3 * len(set(speakers))
+
+
+def _holds_paths(column: Column) -> bool:
+    return _most(column, is_file_path)
 
 
 def _is_seconds(column: Column) -> bool:

@@ -1,4 +1,4 @@
-"""Reads manifests in JSON: one object on each line, or one array of objects."""
+"""Reads manifests in JSON: an object on each line, an array of objects, or objects by their ids."""
 
 import json
 import re
@@ -6,10 +6,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
+from feeder._codecs.audio import is_audio_name
 from feeder._core.errors import DataError, SettingsError
 from feeder._corpus.entry import ClipEntry, SkippedClip
 from feeder._corpus.parsing.files import CorpusFiles
-from feeder._corpus.parsing.schema import ColumnSchema, parse_columns_setting
+from feeder._corpus.parsing.manifests import SEVERAL_AUDIO_FILES
+from feeder._corpus.parsing.schema import ColumnSchema, parse_columns_setting, role_of
 from feeder._io.text import read_chunks, read_document, read_opening
 
 MAX_DOCUMENT_CHARACTERS = 1 << 30
@@ -20,7 +22,9 @@ Records = Iterator[tuple[int, JsonObject] | SkippedClip]
 """Objects, each with the number of its line."""
 
 _DECODER = json.JSONDecoder(strict=False)
-_DOCUMENT = re.compile(r"\s*(\[|\{\s*\n)")
+# The last alternative is one long line of objects by id, as `json.dump` writes it.
+_DOCUMENT = re.compile(r'\s*(\[|\{\s*\n|\{"[^"]*": ?\{.*\Z)')
+_KEY = re.compile(r'[\s,{]*("(?:[^"\\]|\\.)*")\s*:\s*')
 _BETWEEN_RECORDS = re.compile(r"[\s,\[\]]*")
 _BETWEEN_ITEMS = re.compile(r"[\s,]*")
 
@@ -106,6 +110,11 @@ def json_to_text(value: object) -> str:
     return json.dumps(value, ensure_ascii=False)
 
 
+def json_to_sample(value: object) -> str:
+    """Converts a JSON value for guessing what its column holds. Nested values do not count."""
+    return "[]" if isinstance(value, list | dict) else json_to_text(value)
+
+
 def transcript_error(value: object) -> str | None:
     """Says why `value` is not a transcript, or returns None if it is one.
 
@@ -119,6 +128,10 @@ def entry_from_json(
     schema: ColumnSchema, values: Sequence[object], file: str, line: int
 ) -> ClipEntry | SkippedClip:
     cells = list(map(json_to_text, values))
+    if (at := schema.roles.get("audio")) is not None and isinstance(files := values[at], list):
+        if len(files) > 1:
+            return SkippedClip(file, line, SEVERAL_AUDIO_FILES)
+        cells[at] = "".join(map(json_to_text, files))
     positions = (schema.roles[role] for role in ("normalized_text", "text") if role in schema.roles)
     if error := transcript_error(next((values[at] for at in positions if cells[at].strip()), "")):
         return SkippedClip(file, line, error)
@@ -131,8 +144,30 @@ def _parse_objects(text: str, file: Path | str, line: int) -> Records:
         line += text.count("\n", begin, gap.end())
         begin = gap.end()
         value, end = _decode(text, begin)
-        is_object = isinstance(value, dict)
-        yield (line, value) if is_object else SkippedClip(str(file), line, "not a JSON object")
+        if not isinstance(value, dict):
+            yield SkippedClip(str(file), line, "not a JSON object")
+        elif _holds_clips_by_id(value):
+            yield from _clips_by_id(text, begin, line)
+        else:
+            yield line, value
+
+
+def _holds_clips_by_id(value: JsonObject) -> bool:
+    """Recognises SpeechBrain's `{"a": {"wav": "a.wav"}, "b": ...}`."""
+    if not value or not all(isinstance(each, dict) for each in value.values()):
+        return False
+    first, cells = next(iter(value.items()))
+    has_audio = any(role_of(key) == "audio" or is_audio_name(str(x)) for key, x in cells.items())
+    return has_audio and role_of(first) != "audio"
+
+
+def _clips_by_id(text: str, at: int, line: int) -> Records:
+    """Parses the object at `at` again, to find each clip's line and the ids that repeat."""
+    counted = at
+    while key := _KEY.match(text, at):
+        line, counted = line + text.count("\n", counted, key.start(1)), key.start(1)
+        values, at = _decode(text, key.end())
+        yield line, {"id": _DECODER.decode(key[1])} | (values if isinstance(values, dict) else {})
 
 
 def _decode(text: str, begin: int) -> tuple[Any, int]:

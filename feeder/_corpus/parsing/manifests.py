@@ -10,6 +10,9 @@ from feeder._corpus.parsing.folders import CorpusFolder, stem
 from feeder._io.text import read_opening
 
 AUDIO_SUFFIX = rf"(?i:{'|'.join(map(re.escape, SUFFIXES))})\b"
+SEVERAL_AUDIO_FILES = (
+    "several audio files for one clip are not supported; join them, or give each a row"
+)
 NOT_DOCUMENTATION = r"(?!readme|licen[cs]e|copying|changelog|requirements)"
 
 USUAL_NAMES = (
@@ -19,7 +22,9 @@ USUAL_NAMES = (
     "validated.tsv",
     "gigaspeech.json",
 )
-_MANIFEST_NAME = re.compile(rf"(?i){NOT_DOCUMENTATION}.*\.(txt|csv|tsv|list|lst|jsonl?)(\.gz)?")
+_MANIFEST_NAME = re.compile(
+    rf"(?i){NOT_DOCUMENTATION}.*\.(txt|csv|tsv|list|lst|jsonl?|done\.data)(\.gz)?"
+)
 # This matches an audio path at the end of a cell, an id before a pipe, or a Lhotse supervision.
 _LISTS_CLIPS = re.compile(rf'(?m){AUDIO_SUFFIX} *(["|,;\t]|$)|\A[\w-]+\|\S|"recording_id":')
 _MAX_CANDIDATES = 100
@@ -30,6 +35,8 @@ def find_manifest(folders: Iterator[CorpusFolder], encoding: str | None) -> Path
     folder = next(folders)
     if usual := folder.find(*USUAL_NAMES):
         return usual
+    if folder.find("segments.txt") and (transcripts := folder.find("transcripts.txt")):
+        return transcripts  # in MLS, the segments name the recordings that the clips were cut from
     found = find_candidates(folder, encoding)
     # Lhotse's recordings are read along with their supervisions.
     recordings = {

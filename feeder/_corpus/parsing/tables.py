@@ -1,28 +1,34 @@
 """Reads delimited files: lists, CSV and TSV, with or without a header."""
 
+import json
 import re
 from collections.abc import Iterator, Sequence
+from functools import partial
 from itertools import dropwhile, islice
 from pathlib import Path
 from statistics import mode
 
 from feeder._core.errors import DataError, SettingsError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
-from feeder._corpus.parsing import cells, guess_columns
+from feeder._corpus.parsing import cells, guess_columns, keyed_lines
 from feeder._corpus.parsing.cells import Line, TableRow
 from feeder._corpus.parsing.clip_arrays import with_arrays
 from feeder._corpus.parsing.files import CorpusFiles
-from feeder._corpus.parsing.listed_audio import names_audio, row_id
+from feeder._corpus.parsing.listed_audio import finds_audio, names_audio, row_id
 from feeder._corpus.parsing.manifests import AUDIO_SUFFIX
-from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, parse_columns_setting, role_of
+from feeder._corpus.parsing.schema import (
+    IGNORED,
+    TEXT_ROLES,
+    ColumnSchema,
+    parse_columns_setting,
+    role_of,
+)
 from feeder._io.urls import is_dir, join
 
 _SAMPLE_LINES = 1000
 _MAX_TITLE_LINES = 30
 _NAMES_AUDIO = re.compile(AUDIO_SUFFIX)
 _PATH_AND_SAMPLES = re.compile(rf"{AUDIO_SUFFIX}\t\d{{3,}}$")
-_TEXT_ROLES = frozenset({"text", "normalized_text"})
-_EXAMPLE = 'such as columns = ["audio", "speaker", "text"]'
 
 
 class DelimitedFile:
@@ -43,17 +49,20 @@ class DelimitedFile:
         if not (self.header or self._names):
             self._find_text_header(opening)
         self._root = self._find_root(opening)
-        self._quotes = cells.uses_quotes(self._lines(), self.delimiter)
+        self._form, self._form_width = self._find_form(opening)
+        if self._form:
+            self.delimiter = self._form.delimiter or " "
+        self._quotes = not self._form and cells.uses_quotes(self._lines(), self.delimiter)
         self.sample = [row.cells for row in islice(self._rows(), _SAMPLE_LINES)]
         self._usual_cells = mode(map(len, self.sample)) if self.sample else 0
-        self.width = (
-            2 if self.delimiter == " " else guess_columns.guess_width(self.sample, self.delimiter)
-        )
+        self.width: int | None = self._form_width
+        if not self._form and self.delimiter != " ":
+            self.width = guess_columns.guess_width(self.sample, self.delimiter)
 
     def guess_names(self) -> list[str] | None:
         if self._root:
             return ["audio", IGNORED]
-        if self.delimiter == " " or not self.sample:
+        if self._usual_cells < 2 and (self.delimiter == " " or not self.sample):
             return ["audio", "text"]
         return (
             guess_columns.guess_names(self.sample, self.delimiter, self.width)
@@ -66,11 +75,14 @@ class DelimitedFile:
         names = self._choose_names(usual_names)
         width = len(names)
         named = dict(zip(self.header, self._columns(len(self.header)), strict=True))
-        schema = ColumnSchema(
-            names, self._renames, () if self._names else guess_columns.find_flag_columns(named)
-        )
+        flags = () if self._names else guess_columns.find_flag_columns(named)
+        schema = ColumnSchema(names, self._renames, flags, self._columns(width))
         if self.header and not self._names and not self._has_audio(schema):
             schema = schema.without_audio()
+        if len(named) == width and not self._names:
+            guess_columns.check_roles(schema, named, self._corpus.settings.columns, self._file)
+        numbered = [f"column {position + 1}" for position in range(width)]
+        self._corpus.metadata.columns |= schema.uses(self._names or self.header or numbered)
         roles = schema.roles
         needed = 1 + max(
             position for role, position in roles.items() if not _is_optional(role, roles)
@@ -105,7 +117,7 @@ class DelimitedFile:
     def _has_audio(self, schema: ColumnSchema) -> bool:
         """A table with texts has none, unless it lists audio or its ids are those of files."""
         roles = schema.roles
-        if "audio" in roles or not roles.keys() & _TEXT_ROLES:
+        if "audio" in roles or not roles.keys() & TEXT_ROLES:
             return True
         columns = self._columns(len(self.header))
         return "id" in roles and names_audio(self._corpus, self._file, columns[roles["id"]])
@@ -136,6 +148,7 @@ class DelimitedFile:
 
     def _choose_names(self, usual_names: Sequence[str]) -> Sequence[str]:
         if self._names:
+            self._check_names_cover_rows()
             return self._names
         if missing := self._renames.keys() - {name.lower() for name in self.header}:
             raise SettingsError(
@@ -146,21 +159,42 @@ class DelimitedFile:
         if names := usual_names or self.guess_names():
             return names
         raise DataError(
-            f"Cannot tell what the columns of {self._file} are, in lines such as "
-            f'"{self.delimiter.join(self.sample[0])[:200]}". Name them, {_EXAMPLE}.'
+            f"Cannot tell what the columns of {self._file} are. {self._naming_remedy()}"
+        )
+
+    def _check_names_cover_rows(self) -> None:
+        """Otherwise the surplus cells would become a part of the text."""
+        if self.delimiter == " " or (self.width or 0) <= len(self._names):
+            return
+        is_longer = [any(map(str.strip, row[len(self._names) :])) for row in self.sample]
+        is_usual = 2 * sum(len(row) == self.width for row in self.sample) > len(self.sample)
+        if all(is_longer) and is_usual:
+            raise DataError(
+                f"Every row of {self._file} has more fields than the {len(self._names)} that "
+                f"`columns` names. {self._naming_remedy()}"
+            )
+
+    def _naming_remedy(self) -> str:
+        width = len(self.header) or self.width or min(len(x) for x in self.sample if len(x) > 1)
+        row = next((row for row in self.sample if len(row) >= width), self.header)
+        names = guess_columns.suggest_names(self.sample, width)
+        return (
+            f'It has lines such as "{self.delimiter.join(row)[:200]}". Give each of the {width} '
+            f"columns a name, for example columns = {json.dumps(names)}. Check that this fits "
+            'your file: a name such as "column_3" makes an extra column, and "-" ignores one.'
         )
 
     def _check_header(self) -> list[str]:
         names = list(self.header)
-        roles = ColumnSchema(names, self._renames).roles
         columns = self._columns(len(names))
+        roles = ColumnSchema(names, self._renames, (), columns).roles
         if (
             "audio" not in roles
             and (position := guess_columns.find_audio_column(columns)) is not None
         ):
             names[position] = "audio"
-        elif not {"audio", "id", *_TEXT_ROLES} & roles.keys():
-            raise DataError(f"No column of {self._file} names audio. Name them, {_EXAMPLE}.")
+        elif not {"audio", "id", *TEXT_ROLES} & roles.keys():
+            raise DataError(f"No column of {self._file} names audio. {self._naming_remedy()}")
         if not self._renames:
             guess_columns.check_text_is_named(dict(zip(names, columns, strict=True)), self._file)
         return names
@@ -197,7 +231,7 @@ class DelimitedFile:
             delimiter = delimiter if delimiter in text else cells.NO_DELIMITER
             (row,) = cells.split_rows([(number, text)], delimiter, quotes=True)
             names = [cell.strip().lstrip("# ") for cell in row.cells]
-            if ColumnSchema(names, self._renames).roles.keys() & _TEXT_ROLES:
+            if ColumnSchema(names, self._renames).roles.keys() & TEXT_ROLES:
                 # In a list without a header, a clip's text may be a word such as "sentence".
                 first_cells = [line.partition(delimiter)[0].strip('" ') for _, line in opening]
                 is_first = number == opening[0][0] or role_of(names[0])
@@ -216,6 +250,22 @@ class DelimitedFile:
         self._header_line = number
         return join(self._file.parent, first.strip())
 
+    def _find_form(self, opening: Sequence[Line]) -> tuple[keyed_lines.LineForm | None, int]:
+        """Returns the form and the width of lines such as "a0001 Go on.", if the file has those."""
+        lines = [text for _, text in opening if not _is_comment(text, " ")]
+        if self.header or self._root or len(self._names) == 1 or self.delimiter not in " ,;\n":
+            return None, 2
+        # A comma in a text looks like a delimiter, but then the first cell is not a clip's name.
+        first_cells = [line.split(self.delimiter)[0].strip(' "') for line in lines]
+        form = keyed_lines.find_form(lines, partial(finds_audio, self._corpus, self._file))
+        if not form:
+            return None, 2
+        width = len(self._names) or keyed_lines.count_cells(form, lines)
+        if self.delimiter == " " and form is keyed_lines.SPACED:
+            return (form if width > 2 else None), width  # otherwise the text may be in quotes
+        is_table = self.delimiter != " " and finds_audio(self._corpus, self._file, first_cells)
+        return (None, 2) if is_table else (form, width)
+
     def _usable_root(self) -> Path | None:
         """Returns the list's own folder, unless it does not exist here or `audio_root` is set."""
         is_here = self._root and is_dir(self._root)
@@ -229,14 +279,19 @@ class DelimitedFile:
     def _rows(self) -> Iterator[TableRow]:
         """Yields the rows, without comments, empty rows and repeated headers of joined files."""
         lines = (line for line in self._lines() if not _is_comment(line[1], self.delimiter))
+        if form := self._form:
+            yield from (TableRow(line, form.split(text, self._form_width)) for line, text in lines)
+            return
         for row in cells.split_rows(lines, self.delimiter, quotes=self._quotes):
+            if self.delimiter == " " and not (self.header or self._names) and len(row.cells) > 2:
+                row.cells[1:] = [" ".join(row.cells[1:])]
             is_header = self.header and list(map(str.strip, row.cells)) == self.header
             if not is_header and "".join(row.cells).strip():
                 yield row
 
 
 def _is_optional(role: str, roles: dict[str, int]) -> bool:
-    return role == "normalized_text" and "text" in roles
+    return role == "channel" or (role in ("normalized_text", "text_file") and "text" in roles)
 
 
 def _is_comment(text: str, delimiter: str) -> bool:

@@ -10,12 +10,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 
 import numpy as np
-from msgspec import Struct
+from msgspec import Struct, convert
 from numpy.typing import NDArray
 
 from feeder._core.arrays import Doubles, Ints
 from feeder._core.errors import FeederError
+from feeder._corpus.entry import ColumnUse
 from feeder._corpus.index.array_reader import ArrayReader
+from feeder._corpus.index.index import CorpusIndex
 from feeder._sampling.plan import EpochPlan
 from feeder._stream.stream import Stream
 from feeder._tools.check.deep import DeepScan, mean_and_std, measured_features
@@ -65,6 +67,14 @@ class ArrayReport(Struct):
     hop_length: int | None
 
 
+class ColumnReport(Struct):
+    """How one column of a manifest was read, with a cell from the first rows."""
+
+    read_as: str
+    unit: str | None
+    example: str | None
+
+
 class CorpusReport(Struct):
     """The format and size of one corpus before any filtering, as `feeder check` reports them."""
 
@@ -79,6 +89,7 @@ class CorpusReport(Struct):
     arrays: dict[str, ArrayReport]
     tokens: TokenReport | None
     array_problems: list[ArrayProblem]
+    columns: dict[str, ColumnReport]
 
 
 class HistogramBin(Struct):
@@ -262,7 +273,20 @@ def _corpus_report(corpus: CheckedCorpus) -> CorpusReport:
         arrays={name: _array_report(array) for name, array in index.arrays.items()},
         tokens=_token_report(corpus.tokens),
         array_problems=[ArrayProblem(*each) for each in index.metadata.get("array_problems", ())],
+        columns=_column_reports(index),
     )
+
+
+def _column_reports(index: CorpusIndex) -> dict[str, ColumnReport]:
+    """In formats whose columns have fixed meanings, only the extra columns are reported."""
+    uses = convert(index.metadata.get("columns", {}), dict[str, ColumnUse])
+    uses = uses or {name: ColumnUse("extra", example=x[0]) for name, x in index.extras.items()}
+    return {
+        name: ColumnReport(
+            "array" if name in index.arrays else use.role, use.unit or None, use.example or None
+        )
+        for name, use in uses.items()
+    }
 
 
 def _token_report(

@@ -71,7 +71,7 @@ def shards(corpus: CorpusFiles) -> list[Shard]:
 def read_shard(corpus: CorpusFiles, path: str, name: str, split: str) -> Entries:
     from feeder._corpus.formats.parquet.rows import read_rows
 
-    return read_rows(corpus.settings, path, name, split)
+    return read_rows(corpus, path, name, split)
 
 
 def _is_table(name: str) -> bool:

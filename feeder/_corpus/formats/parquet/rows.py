@@ -12,14 +12,16 @@ import pyarrow as pa
 from feeder._codecs.array_refs import ArrayRef
 from feeder._codecs.audio import SUFFIXES, is_audio_name
 from feeder._core.errors import DataError, SettingsError, StorageUnavailableError
-from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
+from feeder._corpus.entry import ClipEntry, ColumnUse, Entries, SkippedClip
 from feeder._corpus.formats.parquet import lists
 from feeder._corpus.formats.parquet.cells import Cell
 from feeder._corpus.formats.parquet.files import Batch, flatten, open_table
 from feeder._corpus.parsing import guess_columns
 from feeder._corpus.parsing.clip_arrays import NOMINAL_HOP
+from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.parsing.folders import stem
-from feeder._corpus.parsing.json_records import entry_from_json, json_to_text
+from feeder._corpus.parsing.infer_roles import is_time_name
+from feeder._corpus.parsing.json_records import entry_from_json, json_to_sample
 from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, parse_columns_setting, role_of
 from feeder._corpus.settings import CorpusSettings
 from feeder._io.compressed import UNCOMPRESSED, CompressedBlock
@@ -32,16 +34,17 @@ _SOURCE_ROLES = ("audio", "start", "end", "duration")
 _SAMPLE_ROWS = 200
 
 
-def read_rows(settings: CorpusSettings, path: str, name: str, split: str) -> Entries:
+def read_rows(corpus: CorpusFiles, path: str, name: str, split: str) -> Entries:
     """Yields a file's clips. A row that has no id of its own is named after `name`."""
     try:
         with _bad_data_errors(), closing(open_source(path)) as source:
             table = open_table(source)
-            layout = _Layout(table.schema, settings, path)
+            layout = _Layout(table.schema, corpus.settings, path)
             batches = table.batches(layout.names, layout.audio_bytes)
             sample, failure = _first_batches(batches)
             if sample:
                 rows = _RowReader(layout, sample, path, name, split, source.size)
+                corpus.metadata.columns |= rows.column_uses()
                 for batch in chain(sample, batches):
                     yield from rows.entries(batch)
             if failure:
@@ -94,6 +97,7 @@ class _Layout:
     """Sorts a file's columns into its audio, its arrays, and the cells that are kept as text."""
 
     def __init__(self, schema: Any, settings: CorpusSettings, path: str) -> None:
+        self.setting = settings.columns
         ordered, self.renames = parse_columns_setting(settings.columns)
         if ordered:
             raise SettingsError(
@@ -106,6 +110,7 @@ class _Layout:
                 f'`columns` refers to "{min(unknown)}", which is no column of {path}. '
                 f"It has: {', '.join(types)}."
             )
+        self.all_names = list(types)
         types = {name: kind for name, kind in types.items() if not self._is_ignored(name)}
         self.audio_bytes = self._find_audio(types, path)
         self.audio_path = None
@@ -209,7 +214,7 @@ class _RowReader:
         layout = self._layout
         sample = {
             name: [
-                "" if isinstance(value, list | dict) else json_to_text(value)
+                json_to_sample(value)
                 for batch in batches
                 for value in _values(batch.columns[name][:_SAMPLE_ROWS])
             ]
@@ -234,10 +239,22 @@ class _RowReader:
         if self._has_audio and not layout.renames:
             guess_columns.check_text_is_named(sample, self._path)
         extras = guess_columns.find_flag_columns(sample)
-        if self._lists_paths:
-            return ColumnSchema([IGNORED, *layout.scalars], renames, extras)
-        extras |= {name for name in layout.scalars if role_of(name) in _SOURCE_ROLES}
-        return ColumnSchema(["\0", *layout.scalars], renames | {"\0": "audio"}, extras)
+        if not self._lists_paths:
+            extras |= {x for x in layout.scalars if role_of(x) in _SOURCE_ROLES or is_time_name(x)}
+            renames["\0"] = "audio"
+        columns = {IGNORED if self._lists_paths else "\0": [], **sample}
+        schema = ColumnSchema(list(columns), renames, extras, list(columns.values()))
+        if self._has_audio:
+            guess_columns.check_roles(schema, columns, layout.setting, self._path)
+        paths = list(columns.values())[schema.roles["audio"]]
+        self._has_distinct_files = len(set(paths)) == len(paths)
+        return schema
+
+    def column_uses(self) -> dict[str, ColumnUse]:
+        layout = self._layout
+        roles = dict.fromkeys(layout.all_names, "ignored") | dict.fromkeys(layout.arrays, "array")
+        roles |= {name: "audio" for name in (layout.audio_bytes, layout.audio_path) if name}
+        return {name: ColumnUse(role) for name, role in roles.items()} | self._schema.uses()
 
     def _entry(self, cell: Cell | None, path: str, values: list[object]) -> ClipEntry | SkippedClip:
         if cell and not cell.size and path:
@@ -248,7 +265,10 @@ class _RowReader:
         entry = entry_from_json(self._schema, [audio, *values], self._path, self._row)
         if isinstance(entry, SkippedClip):
             return entry
-        if not entry.id and entry.start is None:
+        # The index names parts of files. Inferred times may turn out to describe a whole file.
+        is_part = entry.start is not None or entry.channel >= 0
+        is_certain = entry.start is not None and "start" not in self._schema.inferred
+        if not entry.id and not is_certain and (self._has_distinct_files or not is_part):
             file_name = (entry.audio if self._lists_paths else path).replace("\\", "/")
             file_name = file_name.rpartition("/")[2]
             entry.id = stem(file_name) if is_audio_name(file_name) else file_name

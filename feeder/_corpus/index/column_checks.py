@@ -1,0 +1,179 @@
+"""Settles the meanings of manifest columns that only the audio can tell.
+
+In `a.wav|2000|Go on.`, the number may be speaker 2000, or two seconds. A `stop` of 8000 may count
+milliseconds or samples. Channel 1 may be the left one or the right one.
+"""
+
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.typing import NDArray
+
+from feeder._core.arrays import Doubles, Ints
+from feeder._core.errors import DataError
+from feeder._corpus.columns import CategoryColumn, StringColumn
+from feeder._corpus.entry import ColumnUse
+from feeder._corpus.index.build import MAX_OVERSHOOT_SECONDS
+from feeder._corpus.index.listing import CorpusListing
+from feeder._corpus.index.probing import ProbeResults
+from feeder._corpus.parsing.infer_roles import FRAMES, FROM_0, SAMPLES, SECONDS
+from feeder._corpus.parsing.schema import IGNORED, columns_setting
+from feeder._corpus.settings import CorpusSettings
+
+_ROWS_TO_CHECK = 1000
+_UNITS_PER_SECOND = (1000, 8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
+_MIN_DISTINCT_VALUES = 20  # with fewer, a correlation means little
+# A duration that is this close to its file's only restates it, rounded or by another decoder.
+_ROUNDING_SECONDS = 0.1
+
+_Uses = Mapping[str, ColumnUse]
+
+
+def settle_spans(listing: CorpusListing, probes: ProbeResults, settings: CorpusSettings) -> None:
+    """Converts the rows' times to seconds in their own files, or raises if that needs a guess."""
+    uses = _with_roles(listing, "start", "end")
+    if uses and not _with_roles(listing, "end"):
+        uses |= _with_roles(listing, "duration")
+    else:  # a duration then only restates the length of a span or a file
+        _set_aside(_with_roles(listing, "duration"))
+    if not uses:
+        return
+    rates = np.maximum(probes.sample_rates, 1)
+    if listing.span_samples.any():
+        listing.starts = listing.starts + listing.span_samples[:, 0] / rates
+        listing.durations = listing.durations + listing.span_samples[:, 1] / rates
+
+    spans = _SpanSample(listing, probes)
+    units = {use.unit for use in uses.values()}
+    is_inferred = any(use.is_inferred for use in uses.values())
+    may_have_other_unit = units <= {"", FRAMES} and spans.are_whole_numbers
+    scales: list[float | Doubles] = [1, 0.001, 1 / spans.rates] if may_have_other_unit else [1]
+    fits, *others = map(spans.fit, scales)
+    fits &= FRAMES not in units or not len(spans.rates)
+    if (is_inferred or not fits) and any(map(spans.describe_sources, scales)):
+        listing.starts = np.broadcast_to(np.nan, len(listing))
+        _set_aside(uses)
+        return
+    if not fits and others == [False, True]:
+        listing.starts, listing.durations = listing.starts / rates, listing.durations / rates
+    elif not fits and (is_inferred or any(others)):
+        raise _unknown_unit_error(listing, settings, uses)
+    for use in uses.values():
+        use.unit = (use.unit or SECONDS) if fits else SAMPLES
+
+    # Where other rows have a start, an empty one stands for 0.
+    is_first_part = np.isnan(listing.starts) & (
+        listing.durations < probes.frames / rates - _ROUNDING_SECONDS
+    )
+    if is_first_part.any():
+        listing.starts = np.where(is_first_part, 0, listing.starts)
+
+
+class _SpanSample:
+    """The times of some rows from all over a corpus, and the lengths of their audio."""
+
+    def __init__(self, listing: CorpusListing, probes: ProbeResults) -> None:
+        is_span = (listing.starts > 0) | ((listing.starts == 0) & (listing.durations > 0))
+        rows = np.flatnonzero(is_span & (probes.frames > 0) & listing.has_file)
+        rows = rows[:: len(rows) // _ROWS_TO_CHECK + 1]
+        self.rates = probes.sample_rates[rows].astype(np.float64)
+        self._totals = probes.frames[rows] / self.rates
+        self._starts, self._lengths = listing.starts[rows], np.nan_to_num(listing.durations[rows])
+        self.are_whole_numbers = not (self._starts % 1).any() and not (self._lengths % 1).any()
+
+    def fit(self, scale: float | Doubles) -> bool:
+        """Whether at least half of the spans lie in their audio, with `scale` seconds a unit."""
+        starts, ends = self._starts * scale, (self._starts + self._lengths) * scale
+        is_inside = (starts < self._totals) & (ends <= self._totals + MAX_OVERSHOOT_SECONDS)
+        return bool(2 * is_inside.sum() >= len(is_inside))
+
+    def describe_sources(self, scale: float | Doubles) -> bool:
+        """Whether the files are cut already, and the times say where in a longer recording.
+
+        Most spans are then as long as their files, and so they would end beyond them.
+        """
+        starts, lengths = self._starts * scale / self._totals, self._lengths * scale / self._totals
+        is_whole_file = (abs(lengths - 1) < 0.1) & (starts + lengths > 1.1)
+        return bool(2 * is_whole_file.sum() > (starts > 0).sum())
+
+
+def _unknown_unit_error(listing: CorpusListing, settings: CorpusSettings, uses: _Uses) -> DataError:
+    def setting(unit: str) -> str:
+        return columns_setting(settings.columns, {x: f"{uses[x].role}_{unit}" for x in uses})
+
+    names = " and ".join(f'"{name}"' for name in uses)
+    return DataError(
+        f"Cannot tell the unit of {names} in {listing.manifests.name_of(0)}, because most of these "
+        f"times do not fit their audio as they are. If they are milliseconds, set {setting('ms')}. "
+        f"If they are samples, set {setting('samples')}. To use the whole files, set "
+        f"{columns_setting(settings.columns, dict.fromkeys(uses, IGNORED))}."
+    )
+
+
+def settle_channels(listing: CorpusListing, probes: ProbeResults, settings: CorpusSettings) -> None:
+    """Checks a column with a vague name such as `channel` against the files' channels."""
+    uses = _with_roles(listing, "channel")
+    if all(use.unit.startswith("counted") for use in uses.values()):
+        return
+    # A mono file is the channel that its row names, already taken out of the recording.
+    has_choice = (probes.channels > 1) & (listing.channels >= 0)
+    if not has_choice.any():
+        listing.channels = np.broadcast_to(np.int64(-1), len(listing))
+        _set_aside(uses)
+        return
+    for name, use in uses.items():
+        if not use.unit and not (listing.channels == 0).any():
+            zero, one, neither = (
+                columns_setting(settings.columns, {name: new})
+                for new in ("channel_index", "channel_from_1", IGNORED)
+            )
+            raise DataError(
+                f'Cannot tell which channels "{name}" in {listing.manifests.name_of(0)} chooses, '
+                f"because no row has channel 0. If it counts from 0, set {zero}. If it counts "
+                f"from 1, set {one}. To average all channels, set {neither}."
+            )
+        use.unit = use.unit or FROM_0
+    listing.channels = np.where(has_choice, listing.channels, -1)
+
+
+def clear_length_columns(
+    listing: CorpusListing, probes: ProbeResults, default_speaker: str
+) -> None:
+    """Clears the speakers or the texts, if that column really holds the clips' lengths."""
+    rows = len(listing)
+    if _holds_lengths(listing.speakers.name_of, probes.frames, probes.sample_rates):
+        listing.speakers = CategoryColumn(
+            np.zeros(rows, np.int32), StringColumn.of([default_speaker])
+        )
+        _set_aside(_with_roles(listing, "speaker"))
+    if _holds_lengths(listing.texts.__getitem__, probes.frames, probes.sample_rates):
+        listing.texts = StringColumn(np.empty(0, np.uint8), np.zeros(rows + 1, np.int64))
+        _set_aside(_with_roles(listing, "text"))
+
+
+def _holds_lengths(
+    cell_of: Callable[[int], str], frames: Ints, sample_rates: NDArray[np.int32]
+) -> bool:
+    """Whether a column's cells are whole numbers that follow the lengths of the audio."""
+    rows = np.flatnonzero(frames > 0)[:_ROWS_TO_CHECK]
+    cells = list(map(cell_of, rows.tolist()))
+    if not cells or not all(cell.isdecimal() and len(cell) < 16 for cell in cells):
+        return False
+    numbers = np.array(list(map(float, cells)))
+    rates = sample_rates[rows]
+    seconds = frames[rows] / rates
+    for unit in (rates, *_UNITS_PER_SECOND):
+        if np.isclose(numbers, seconds * unit, rtol=0.005, atol=1).mean() > 0.8:
+            return True
+    # The lengths may be in another unit, or from before the audio was trimmed.
+    varied = min(len(np.unique(each)) for each in (numbers, seconds)) >= _MIN_DISTINCT_VALUES
+    return bool(varied and np.median(numbers) >= 100 and np.corrcoef(numbers, seconds)[0, 1] > 0.95)
+
+
+def _with_roles(listing: CorpusListing, *roles: str) -> dict[str, ColumnUse]:
+    return {name: use for name, use in listing.metadata.columns.items() if use.role in roles}
+
+
+def _set_aside(uses: _Uses) -> None:
+    for use in uses.values():
+        use.role, use.unit = "extra" if use.is_inferred else "ignored", ""

@@ -1,0 +1,129 @@
+"""Finds the spans, channels and transcripts that manifests keep under less usual names.
+
+Such a name may also mean something else: `channel` may be a YouTube channel, and `length` a number
+of words. So a column gets its role only if its cells fit, and it stays an extra column as well.
+"""
+
+import re
+from collections.abc import Iterable, Mapping, Sequence, Set
+from typing import NamedTuple
+
+SECONDS, MILLISECONDS, SAMPLES, FRAMES = "seconds", "milliseconds", "samples", "frames"
+FROM_0, FROM_1, LETTERS = "counted from 0", "counted from 1", "letters"
+CHANNEL_LETTERS = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
+EMPTY_CELLS = frozenset({"", "nan", "null", "none", "na", "n/a"})
+"""How programs write a missing number, in lower case."""
+
+_UNITS = {
+    MILLISECONDS: "ms|msecs?|millis|milliseconds?",
+    SAMPLES: "(?:n|num)?samples?",
+    FRAMES: "frames?",
+    SECONDS: "s|secs?|seconds?",
+}
+_ANY_UNIT = "|".join(_UNITS.values())
+_TIME_WORDS = {
+    "start": "start|begin|beg|onset|offset|from|[tx]min",
+    "end": "end|stop|finish|to|[tx]max",
+    "duration": "duration|dur|length|len",
+}
+_TIME_NAME = re.compile(
+    rf"(?:segment|seg|utterance|utt|clip|audio|chunk|cut|span|time|t)?(?P<before>{_ANY_UNIT})?"
+    rf"(?P<word>{'|'.join(_TIME_WORDS.values())})"
+    rf"(?:time|timestamp|ts|offset|pos|position|point)?(?:in)?(?P<after>{_ANY_UNIT})?(?:idx|index)?"
+)
+_SAMPLE_COUNT = re.compile(r"(n|num)?samples")
+_TIME = re.compile(r"[-+]?[\d.,:]+(e[-+]?\d+)?")
+_CHANNEL_BASES = {
+    **dict.fromkeys(("channelselector", "channelindex", "channelidx"), FROM_0),
+    "channelfrom1": FROM_1,
+    **dict.fromkeys(("channel", "channelid", "channelnumber", "channelno", "chan", "ch"), ""),
+}
+_TEXT_NAMES = ("words", "wrd")
+_TEXT_FILE_NAME = re.compile(r"(text|txt|transcript|transcription|lab)(file|path|file(path|name))")
+_TEXT_FILE = re.compile(r"(?i).*\w\.(txt|lab|trn|wrd)")
+
+Column = Sequence[str]
+
+
+class Inferred(NamedTuple):
+    """The column that has a role, and its unit. The unit is empty if only the audio can tell."""
+
+    position: int
+    unit: str = ""
+
+
+def plain_name(name: str) -> str:
+    return re.sub(r"[\W_]", "", name.lower())
+
+
+def is_time_name(name: str) -> bool:
+    return _time_meaning(plain_name(name)) is not None
+
+
+def holds_text_files(column: Column) -> bool:
+    cells = list(filter(None, column))
+    return 2 * sum(bool(_TEXT_FILE.fullmatch(cell)) for cell in cells) > len(cells)
+
+
+def infer_roles(known: Set[str], others: Mapping[int, tuple[str, Column]]) -> dict[str, Inferred]:
+    """Finds the roles that are not `known`, in the name and first cells of each other column."""
+    columns = {at: (plain_name(name), cells) for at, (name, cells) in others.items()}
+    found = _span_columns(known, columns)
+    lacks_text = not known & {"text", "normalized_text"}
+    for at, (name, cells) in columns.items():
+        if name in _CHANNEL_BASES and (unit := _channel_unit(name, cells)) is not None:
+            found.setdefault("channel", Inferred(at, unit))
+        elif _TEXT_FILE_NAME.fullmatch(name) and (holds_text_files(cells) or not any(cells)):
+            found.setdefault("text_file", Inferred(at))
+        elif lacks_text and name in _TEXT_NAMES and any(map(str.isalpha, "".join(cells))):
+            found.setdefault("text", Inferred(at))
+    return found
+
+
+def _span_columns(
+    known: Set[str], columns: Mapping[int, tuple[str, Column]]
+) -> dict[str, Inferred]:
+    found: dict[str, Inferred] = {}
+    # An offset is a start in NeMo, but the end of whatever has an onset.
+    has_onset = any("onset" in name for name, _ in columns.values())
+    for at, (name, cells) in columns.items():
+        if (meaning := _time_meaning(name)) and all(map(_TIME.fullmatch, _present(cells))):
+            word, role, unit = meaning
+            role = "end" if word == "offset" and has_onset else role
+            if role not in known:
+                found.setdefault(role, Inferred(at, unit))
+    roles = known | found.keys()
+    if "end" in roles or "start" not in roles:
+        found.pop("duration", None)
+    # One time alone could be anything, unless it counts samples.
+    is_pair = "start" in roles and bool(roles & {"end", "duration"})
+    return {role: each for role, each in found.items() if is_pair or each.unit == SAMPLES}
+
+
+def _time_meaning(name: str) -> tuple[str, str, str] | None:
+    """Returns the main word of a time's name, its role and its unit."""
+    if _SAMPLE_COUNT.fullmatch(name):
+        return name, "duration", SAMPLES
+    if not (match := _TIME_NAME.fullmatch(name)):
+        return None
+    word, unit = match["word"], match["before"] or match["after"] or ""
+    return word, _key_matching(_TIME_WORDS, word), _key_matching(_UNITS, unit)
+
+
+def _key_matching(patterns: Mapping[str, str], text: str) -> str:
+    return next((key for key, pattern in patterns.items() if re.fullmatch(pattern, text)), "")
+
+
+def _channel_unit(name: str, column: Column) -> str | None:
+    """Returns how a column names channels, or None if it holds something else."""
+    cells = set(_present(column))
+    if _CHANNEL_BASES[name]:
+        return _CHANNEL_BASES[name]
+    if cells and cells <= CHANNEL_LETTERS.keys():
+        return LETTERS
+    return "" if all(re.fullmatch(r"\d\d?(\.0)?", cell) for cell in cells) else None
+
+
+def _present(column: Column) -> Iterable[str]:
+    cells = (cell.strip().lower() for cell in column)
+    return (cell for cell in cells if cell not in EMPTY_CELLS)
