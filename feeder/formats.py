@@ -1,7 +1,7 @@
 """The types for writing a reader of your own corpus format.
 
 A reader is a function that takes a `Corpus`, and yields an `Entry` or a `Skipped` for each clip.
-A config names it with `format = "module:name"`. docs/reference/corpora.md has a complete example.
+A config names it with `format = "module:name"`. docs/guides/own-format.md has a complete example.
 """
 
 from collections.abc import Iterator, Mapping

@@ -12,7 +12,7 @@ from feeder import DataError, Loader, SettingsError
 from feeder._corpus.index.cache import open_index
 from feeder._corpus.settings import CorpusSettings
 from tests.corpus.files import assert_holds, assert_skips, clips, noise, write, write_clips
-from tests.support.docs import section
+from tests.support.docs import blocks
 from tests.support.processes import feeder
 
 PRELUDE = "import numpy as np\nfrom feeder.formats import Entry, Skipped\nruns = []\n"
@@ -61,8 +61,8 @@ def read(tmp_path, data, cache):
 def project(tmp_path):
     """Writes the example of the docs, and a corpus for it."""
     folder = tmp_path / "project"
-    write(folder / "audacity.py", *section("reference/corpora.md", "Your own format", "python"))
-    (config,) = section("reference/corpora.md", "Your own format", "toml")
+    write(folder / "audacity.py", *blocks("guides/own-format.md", "python"))
+    (config,) = blocks("guides/own-format.md", "toml")
     write(folder / "config.toml", config + "batch_size = 2\n")
     for day in ("mon", "tue"):
         write_clips(folder / "interviews", f"{day}.wav", frames=64_000)
