@@ -1,4 +1,4 @@
-"""Feeder keeps GPUs fed while speech models train.
+"""Feeder builds padded batches for training speech models. Start with `Loader`.
 
 The names here and in `feeder.formats`, `feeder.lightning` and `feeder.transformers` are the whole
 Python interface. Modules that start with an underscore are private, and change without notice.

@@ -29,14 +29,14 @@ __all__ = ["ElasticResume"]
 
 
 class ElasticResume(Callback):
-    """Lets Lightning resume a checkpoint with another number of devices or batch budget.
+    """Lets Lightning resume a checkpoint with another number of devices or batch size.
 
-    Lightning restores its count of the epoch's batches, which is right only for the old layout.
-    It would end the epoch early, or miss which batch is the last. This callback sets the count
-    from the steps that the Loader has left.
+    Lightning restores its count of the epoch's batches, which is wrong after such a change.
+    Lightning would then end the epoch early, or fail to recognise the last batch. This callback
+    corrects the count from the number of steps that the Loader has left.
 
-    It also sends a Loader's batches to the GPU that Lightning has chosen, if the Loader gave a
-    batch before that choice and has no GPU index of its own.
+    If you read a batch before `fit` from a Loader whose device has no GPU index, this callback also
+    switches that Loader to the GPU that Lightning has chosen for the rank.
     """
 
     def on_validation_start(self, trainer: Any, pl_module: Any) -> None:

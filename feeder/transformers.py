@@ -1,4 +1,4 @@
-"""Hugging Face's trainers, which here take a `Loader` wherever they take a dataset."""
+"""Subclasses of Hugging Face's trainers that accept a `Loader` wherever they accept a dataset."""
 
 import logging
 from collections.abc import Callable

@@ -1,4 +1,4 @@
-"""The Batch that a Loader yields: a dict of tensors that also knows its clips and step."""
+"""The Batch that a Loader yields: a dict of tensors, with its clip ids, epoch and step."""
 
 import importlib
 import sys
@@ -62,13 +62,13 @@ _batches_by_name_id: "dict[int, weakref.ref[Batch]]" = {}
 class Batch(OrderedDict[str, Any]):
     """A dict from field name to tensor, with `<field>_lengths` beside each padded field.
 
-    A field of strings is a list, and so is a ragged field: an unpadded tensor for each row.
+    A field of strings is a list. A ragged field is a list with one unpadded tensor for each row.
 
     Attributes:
         ids: the id of the clip in each row.
         epoch, step: the batch's position, counted from 0; None for `fetch` and `infer`.
-        repeated: a bool for each row, true where it is filler or a substitute for an unreadable
-            clip. Evaluation should leave such rows out.
+        repeated: a bool for each row, true if the row is filler or replaces an unreadable clip.
+            Leave these rows out of evaluation.
     """
 
     ids: list[str] = _origin_property("ids")
@@ -120,7 +120,7 @@ class Batch(OrderedDict[str, Any]):
     def as_tuple(self) -> tuple[Any, ...]:
         """Return the values in the recipe's order, with None for a field that this batch lacks.
 
-        If the recipe gives no order, return every field, each followed by its lengths.
+        If the recipe defines no order, return every field, each followed by its lengths.
         """
         if (order := self._origin.order) is None:
             return tuple(self.values())

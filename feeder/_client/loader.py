@@ -46,25 +46,26 @@ class _SamplerProxy(NamedTuple):
 
 
 class Loader:
-    """Iterates over one stream's batches for this rank. Each `for` loop gives one epoch.
+    """Iterates over one stream's batches for this rank. Each `for` loop is one epoch.
 
     Nothing connects or starts until the Loader is first used.
 
     Args:
         source: a daemon's address, a list of replicas' addresses, or settings (a config file or
-            a dict), which start a private daemon that ends with this process.
+            a dict), which start a private daemon that stops with this process.
         stream: the name of a stream in the daemon's settings.
-        device: where tensors go: "cpu" (the default), "cuda", "cuda:1", "mps" or "auto".
-        rank, world_size: by default from torch.distributed, or else the launcher's environment.
-            Processes that are given the same rank get the same batches.
+        device: the device of the tensors: "cpu" (the default), "cuda", "cuda:1", "mps" or "auto".
+        rank, world_size: by default, these come from torch.distributed, or else from the launcher's
+            environment variables. Processes with the same rank get the same batches.
         seed, batch_size, batch_seconds, batch_tokens: override the stream's settings. The batch
             size or budget is for one rank.
-        output: `Batch`es of "torch" tensors or "numpy" arrays, or a plain "tuple" of tensors.
-        prefetch: how many batches to request ahead, including those that wait on the device.
-        timeout: seconds to wait for a batch or for a daemon; None waits for ever.
-        keys: this client's secret file from `feeder keygen`.
-        on_mismatch: what to do with a saved state from other data or settings: "raise" an error,
-            or log a warning and "restart_epoch".
+        output: "torch" for a `Batch` of tensors, "numpy" for a `Batch` of arrays, or "tuple" for
+            a plain tuple of tensors.
+        prefetch: how many batches to request ahead, including batches already on the device.
+        timeout: seconds to wait for a batch or for a daemon; None means no limit.
+        keys: this client's secret file from `feeder keygen`, or a folder with `trainer.secret`.
+        on_mismatch: what to do with a saved state from other data or settings. "raise" raises a
+            `MismatchError`. "restart_epoch" logs a warning and starts the saved epoch again.
     """
 
     def __init__(
@@ -174,19 +175,19 @@ class Loader:
 
     @property
     def step(self) -> int:
-        """The `step` of the next batch in its epoch. It counts on after a change of world size."""
+        """The step of the next batch in its epoch, from 0. A new world size does not reset it."""
         return self._tracker.step if self._tracker else 0
 
     @property
     def info(self) -> dict[str, Any]:
-        """What a model needs to size itself: `fields`, `sample_rates`, `symbols`, `speakers`."""
+        """The stream's `fields`, `sample_rates`, `symbols`, `speakers`, `clips` and `seconds`."""
         info = self._whole_info(self._position().stream_version)
         # A deep copy of millions of names would take seconds.
         return copy.deepcopy(info | {"speakers": None}) | {"speakers": list(info["speakers"])}
 
     @property
     def sampler(self) -> _SamplerProxy:
-        """For code that calls `loader.sampler.set_epoch`, as Lightning does."""
+        """An object with `set_epoch`, for code that calls `loader.sampler.set_epoch`."""
         return _SamplerProxy(self.set_epoch)
 
     batch_sampler = sampler
@@ -194,7 +195,7 @@ class Loader:
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch of the next loop. Passing the current epoch changes nothing.
 
-        Another epoch discards a position that was just restored, with a warning.
+        Passing another epoch discards a position that was just restored, and logs a warning.
         """
         if not isinstance(epoch, int | np.integer) or not 0 <= epoch < 2**31:
             raise SettingsError(f"set_epoch({epoch!r}) is not valid. Epochs count from 0.")
@@ -204,11 +205,11 @@ class Loader:
             self._first_epoch = int(epoch)
 
     def state_dict(self) -> dict[str, Any]:
-        """Return the position after the last batch yielded, as plain values that suit any rank."""
+        """Return the position after the last batch, as plain values. It is equal on all ranks."""
         return encode_state(self._position())
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Resume from a saved position, under any world size or batch budget."""
+        """Resume from a saved position. The batch size and the number of ranks may have changed."""
         saved = decode_state(state)
         try:
             self._restore(saved)
@@ -227,7 +228,7 @@ class Loader:
             self._get_tracker().restore(self._position().start_of(saved.epoch))
 
     def refresh(self) -> None:
-        """From the next epoch on, use the corpus as it is now. Call it on every rank."""
+        """From the next epoch on, use the corpus's current clips. Call this on every rank."""
         layout, rank = self._layout_and_rank()
         rank_info = RankInfo(rank, layout.world_size)
         position = self._position()
@@ -265,8 +266,8 @@ class Loader:
     def largest(self) -> Iterator[Any]:
         """Yield the epoch's batches with the most padded audio, the longest clip and the most rows.
 
-        Every rank gets the same ones, and the position does not change. A trial step on each
-        shows at once whether the GPU has enough memory.
+        Every rank gets the same batches, and the Loader's position does not change. Run a training
+        step on each batch to check that the GPU has enough memory.
         """
         epoch = self._whole_epoch()
         size = self._get_session().request(wire.EpochSizeRequest(epoch), wire.EpochSizeReply)
@@ -278,7 +279,7 @@ class Loader:
         return self._wait_stats.stats()
 
     def close(self) -> None:
-        """Stop the thread and any private daemon. `state_dict` and `stats` still work."""
+        """Stop prefetching and any private daemon. `state_dict` and `stats` still work."""
         self._is_closed = True
         self._close_session()
 
