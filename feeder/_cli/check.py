@@ -55,25 +55,38 @@ _COLUMN_ROLES = {
 
 def check(
     path: Annotated[
-        str, Argument(help="A config, or a corpus's folder, manifest, pattern or URL.")
+        str,
+        Argument(
+            help="A config file, or a corpus: a folder, a manifest file, a file pattern or a URL."
+        ),
     ] = str(DEFAULT_CONFIG),
     deep: Annotated[
-        bool, Option("--deep", help="Decode every clip, flag suspect ones, and measure features.")
+        bool,
+        Option(
+            "--deep",
+            help=(
+                "Also decode every clip, flag problems such as silence, clipping and duplicates, "
+                "and measure the mean and std of the features."
+            ),
+        ),
     ] = False,
     world_size: WorldSizeOption = 1,
     strict: Annotated[
-        bool, Option("--strict", help="Fail if any clip is left out or flagged.")
+        bool, Option("--strict", help="Exit with status 1 if any clip is left out or flagged.")
     ] = False,
     as_json: JsonOption = False,
     with_items: Annotated[
-        bool, Option("--items", help="List every clip, served or left out.")
+        bool, Option("--items", help="List every clip, including the clips that are left out.")
     ] = False,
     exclude_file: Annotated[
         Path | None,
         Option(
             "--write-exclude",
             metavar="FILE",
-            help="Check deeply, and add the flagged clips' ids to this file.",
+            help=(
+                "Run --deep, and add the ids of the flagged clips to this file. Name the file in a "
+                "stream's `exclude` setting to leave those clips out."
+            ),
         ),
     ] = None,
     format: FormatOption = None,
@@ -82,7 +95,12 @@ def check(
     audio_root: AudioRootOption = None,
     split: SplitOption = None,
 ) -> None:
-    """Report what a config or a corpus serves, and what it leaves out and why."""
+    """Check a corpus or a config, and report which clips are left out and why.
+
+    Run this command before training, and after you change your data. It reports the clips, hours
+    and speakers that it finds. For a config, it also reports the steps, the padding and the largest
+    batch of each stream. No daemon has to be running.
+    """
     from feeder._tools.check.deep import decode_all
     from feeder._tools.check.exclude import write_exclude
     from feeder._tools.check.report import make_report
@@ -108,8 +126,8 @@ def check(
         if added is not None:
             print_line("")
             print_line(
-                f"Added {format_count(added, 'clip')} to {exclude_file}. Streams that name it in "
-                "`exclude` do without them."
+                f"Added {format_count(added, 'clip')} to {exclude_file}. To leave them out, name "
+                "that file in each stream's `exclude` setting."
             )
 
     sys.stdout.flush()  # in a log of both stdout and stderr, the error must follow the report
@@ -179,7 +197,7 @@ def _report_lines(
 
     yield from _overview_lines(report, limit)
     if report.similar_speakers:
-        yield from ("", "Speakers that are spelt almost alike, and get an id each")
+        yield from ("", "Speaker names that are almost the same, but get different ids")
         groups = [", ".join(map(ascii, names)) for names in report.similar_speakers]
         yield from _shortened(groups, limit, "  ")
     if report.unknown_symbols:
@@ -206,7 +224,7 @@ def _report_lines(
         else:
             yield from _stream_lines(name, stream, report.world_size)
         for cause, count in report.not_chosen.get(name, {}).items():
-            yield f"  Not asked for: {format_count(count, 'clip')} {cause}"
+            yield f"  Not selected: {format_count(count, 'clip')} {cause}"
     yield from (f"Warning: {warning}" for warning in report.warnings)
 
 
@@ -281,12 +299,12 @@ def _stream_lines(name: str, stream: "StreamReport", world_size: int) -> Iterato
     if stream.fill is not None:
         padding = f"in packed rows that are {stream.fill:.1%} full"
     yield (
-        f"  {format_count(stream.steps, 'step')} an epoch on {format_count(world_size, 'rank')}, "
+        f"  {format_count(stream.steps, 'step')} per epoch on {format_count(world_size, 'rank')}, "
         f"{padding}"
     )
     if stream.filler_rows:
         filler = format_count(stream.filler_rows, "row" if stream.fill is None else "example")
-        yield f"  {filler} of filler, so that every rank has a batch"
+        yield f"  {filler} repeated as filler, so that every rank has a batch"
     size = f"{batch.padded_seconds:,.1f} s"
     if stream.tokens:
         size = f"{batch.padded_tokens:,} {stream.tokens.unit}"

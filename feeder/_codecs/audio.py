@@ -231,7 +231,7 @@ def _probe_stated(source: ByteSource, stated: AudioInfo) -> AudioInfo:
     if describe(real) != describe(stated):
         raise BadDataError(
             f"it has {describe(real)}, but was indexed from its manifest with {describe(stated)}; "
-            "`feeder check` reads every header and corrects the index"
+            "run `feeder check` to read every header and correct the index"
         )
     return real
 

@@ -147,9 +147,7 @@ def _parse_header(header: bytes) -> tuple[str, tuple[int, ...], bool]:
         raise BadDataError("not plain numbers, or damaged: the header at offset 8")
     name, counts = dtype[1].decode(), tuple(map(int, re.findall(rb"\d+", shape[1])))
     if name[1] == "O":
-        raise BadDataError(
-            "pickled objects, which are never loaded: the header at offset 8 says so"
-        )
+        raise BadDataError("pickled objects, which are never loaded: see the header at offset 8")
     is_string = not counts and re.fullmatch(r"([<>]U|\|S)\d{1,7}", name)
     if name not in DTYPES and not is_string:
         raise BadDataError(f"not plain numbers: the header at offset 8 gives the type {name}")

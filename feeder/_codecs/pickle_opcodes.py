@@ -168,7 +168,7 @@ class RestrictedUnpickler:
     def _memoize(self, slot: int) -> None:
         value = self._stack[-1]
         if slot != len(self._memo):
-            raise PickleError("a memo entry out of turn")
+            raise PickleError("a memo entry in the wrong order")
         if isinstance(value, PendingObject):
             value.memo_slot = slot
         self._memo.append(value)

@@ -145,7 +145,7 @@ def _rebuild_tensor(
         raise TypeError
     _requires_grad, _hooks, *flags = others
     if len(flags) > 1 or any(flags):
-        raise PickleError("a tensor that is yet to be negated or conjugated")
+        raise PickleError("a tensor with a pending negation or conjugation")
     width = ArrayRef(path, storage.dtype, ()).itemsize
     steps = tuple(width * each for each in checked_sizes(strides))
     (start,) = checked_sizes((start,))

@@ -36,7 +36,10 @@ _T = TypeVar("_T")
 
 _SAMPLE_ENTRIES = 100
 _LIST_FOLDERS = ("transcript", "transcripts", "etc")  # as in AISHELL and Festvox, beside `wav`
-_REMEDY = 'Let the corpus\'s `path` name it, or set format = "folder" to take the audio without it.'
+_REMEDY = (
+    'Set the corpus\'s `path` to that manifest, or set format = "folder" to read the audio '
+    "without it."
+)
 
 
 def choose_format(corpus: CorpusFiles) -> CorpusFormat:
@@ -60,8 +63,8 @@ def choose_format(corpus: CorpusFiles) -> CorpusFormat:
     for setting in ("columns", "audio_root", "split"):
         if getattr(corpus.settings, setting) and setting not in chosen.settings:
             raise SettingsError(
-                f'{corpus.path} is a "{chosen.name}" corpus, which has no use for `{setting}`. '
-                "Remove that setting, or let `path` name a manifest."
+                f'{corpus.path} is a "{chosen.name}" corpus, which does not use `{setting}`. '
+                "Remove that setting, or set `path` to a manifest."
             )
     return _for_pattern(corpus, chosen) if corpus.pattern and chosen.has_manifest else chosen
 
@@ -82,7 +85,7 @@ def _for_pattern(corpus: CorpusFiles, format: CorpusFormat) -> CorpusFormat:
     if len(folders := {each.parent for each in corpus.manifests}) > 1:
         raise DataError(
             f"{corpus.settings.path} matches manifests in {len(folders)} folders, whose audio "
-            "paths may start in different places. Give each folder a [corpora.NAME] table."
+            "paths may be relative to different folders. Give each folder a [corpora.NAME] table."
         )
 
     def for_each(function: Callable[[CorpusFiles], Iterable[_T]], _: CorpusFiles) -> Iterator[_T]:
@@ -196,7 +199,7 @@ def _first_entries(
 def _check_no_deeper_manifest(corpus: CorpusFiles) -> None:
     for each in corpus.folders():
         if found := manifests.find_candidates(each, corpus.settings.encoding):
-            raise DataError(f"{corpus.path} has a manifest further down: {found[0]}. {_REMEDY}")
+            raise DataError(f"{corpus.path} has a manifest in a subfolder: {found[0]}. {_REMEDY}")
 
 
 def _check_manifest_covers_folder(corpus: CorpusFiles, format: CorpusFormat) -> None:

@@ -32,15 +32,11 @@ class ClipEntry(msgspec.Struct, kw_only=True):
     """
     id: str = ""
     text: str = ""
-    text_is_path: bool = False
-    """Whether `text` is the path of a file that holds the transcript."""
     speaker: str = ""
     language: str = ""
     start: float | None = None
     duration: float | None = None
     """In seconds, like `start`. Without a start it is ignored, and the whole file is used."""
-    span_samples: tuple[float, float] = (0, 0)
-    """Samples to add to `start` and to `duration`, once the audio's sample rate is known."""
     channel: int = -1
     """The channel to use. -1 averages all channels."""
     extras: dict[str, str] = {}
@@ -48,6 +44,15 @@ class ClipEntry(msgspec.Struct, kw_only=True):
     samples: int | None = None
     sample_rate: int | None = None
     """With `samples`, the length of a clip that has no audio file, if its arrays do not tell."""
+
+
+class RowEntry(ClipEntry, kw_only=True):
+    """A clip from a row with columns. `ClipEntry` lacks these fields because caches store it."""
+
+    text_is_path: bool = False
+    """Whether `text` is the path of a file that holds the transcript."""
+    span_samples: tuple[float, float] = (0, 0)
+    """Samples to add to `start` and to `duration`, once the audio's sample rate is known."""
 
 
 class SkippedClip(NamedTuple):

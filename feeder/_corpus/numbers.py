@@ -1,5 +1,7 @@
 """Converts the text of cells to numbers."""
 
+import math
+import unicodedata
 from contextlib import suppress
 
 import msgspec
@@ -10,6 +12,7 @@ from feeder._corpus.columns import StringColumn
 
 _CHUNK_ROWS = 1 << 14
 _JSON_NUMBERS = msgspec.json.Decoder(list[float])
+_LONGEST_TIME = 1e12  # keeps out infinity, and whatever would overflow as a sample number
 
 
 def parse_numbers(cells: StringColumn) -> tuple[Doubles, Mask]:
@@ -40,3 +43,18 @@ def with_decimal_point(cell: str) -> str:
     """Replaces a spreadsheet's decimal comma. One before three digits might separate thousands."""
     whole, comma, decimals = cell.rpartition(",")
     return f"{whole}.{decimals}" if comma and len(decimals) != 3 else cell
+
+
+def parse_time(text: str) -> float:
+    """Parses seconds such as "1.5", "1,5", "1,234.5" or "01:02.5". Returns NaN for other text."""
+    text = unicodedata.normalize("NFKC", text)
+    if "," in text:
+        decimal_comma = text.rfind(",") > text.rfind(".")
+        text = text.replace(".", "").replace(",", ".") if decimal_comma else text.replace(",", "")
+    try:
+        seconds = 0.0
+        for part in text.split(":"):
+            seconds = 60 * seconds + float(part)
+    except ValueError:
+        return math.nan
+    return seconds if abs(seconds) < _LONGEST_TIME else math.nan

@@ -2,6 +2,7 @@
 
 import os
 import re
+import shlex
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -18,6 +19,7 @@ from feeder._io.urls import parse_url
 from feeder._stream.catalog import ProgressDisplay
 
 _SETTING = re.compile(r"`(format|columns|encoding|audio_root|split)`|(format|columns) = ")
+_COLUMNS = re.compile(r"columns = \[(.*?)\]")
 
 
 def expand_user(path: Path) -> Path:
@@ -85,7 +87,11 @@ def _mention_options_in_errors() -> Iterator[None]:
     except FeederError as error:
         named = dict.fromkeys("".join(groups) for groups in _SETTING.findall(str(error)))
         if options := [f"`{name}` is --{name.replace('_', '-')}" for name in named]:
-            raise type(error)(f"{error} On the command line, {' and '.join(options)}.") from None
+            note = f"On the command line, {' and '.join(options)}"
+            if names := _COLUMNS.search(str(error)):
+                value = shlex.quote(",".join(re.findall('"(.*?)"', names[1])))
+                note += f", as in: --columns {value}"
+            raise type(error)(f"{error} {note}{'' if names else '.'}") from None
         raise
 
 

@@ -189,7 +189,7 @@ def test_no_code_runs_and_no_object_array_is_built(file, tmp_path, protocol):
     [
         (b"\x8e" + (1 << 60).to_bytes(8, "little"), "ends in the middle"),
         (b"X\xff\xff\xff\x7f", "ends in the middle"),
-        (b"Nr\xff\xff\xff\x7f", "memo entry out of turn"),
+        (b"Nr\xff\xff\xff\x7f", "memo entry in the wrong order"),
         # A key that takes 2**60 steps to hash
         (b"})\x94" + b"".join(b"h%c\x86\x94" % i for i in range(60)) + b"Ns", "a key that"),
     ],

@@ -185,7 +185,7 @@ def test_what_cannot_be_served_is_left_out(tmp_path, index_of):
         "mute.npz": "no array `audio`",
         "hollow.npz": "no samples or frames",
         "fast.npz": "a hop of 2 at 8,000 Hz, not 4",
-        "rateless.npz": "`sample_rate` is no whole number",
+        "rateless.npz": "`sample_rate` is not a whole number",
         "bare.npz": "no array",
         "pickle.npy": "not a NumPy file",
         "empty.npy": "empty file",
@@ -294,7 +294,7 @@ def test_a_mel_that_is_out_of_step_with_its_audio_is_left_out(tmp_path, index_of
 @pytest.mark.parametrize("dtype", [np.int64, np.uint16])
 def test_audio_of_unknown_full_scale_is_left_out(tmp_path, index_of, dtype):
     write(tmp_path, a=clip(10), b=clip(10) | {"audio": np.full(10 * HOP, 9000, dtype)})
-    assert "no known full scale" in causes(index_of(tmp_path))["b.npz"]
+    assert "amplitude range is unknown" in causes(index_of(tmp_path))["b.npz"]
 
 
 @pytest.mark.parametrize("save", [np.savez, np.savez_compressed])
@@ -316,7 +316,7 @@ def test_a_cut_must_keep_arrays_in_step(tmp_path, index_of):
     with pytest.raises(SettingsError, match=r"`stop_sample = 10` .* `mel` .* multiple of 4"):
         index_of(tmp_path, stop_sample=10)
     write(tmp_path, a=without(clip(20), "hop_length"))
-    with pytest.raises(SettingsError, match="how its array `mel` runs along the audio"):
+    with pytest.raises(SettingsError, match="array `mel` align with the audio"):
         index_of(tmp_path, stop_sample=8)
     with pytest.raises(SettingsError, match="`stop_sample` must be greater"):
         parse_settings({"path": ".", "start_sample": 8, "stop_sample": 8}, "here", CorpusSettings)

@@ -88,6 +88,17 @@ def test_spans_under_any_name_and_in_any_unit(read, names, times):
     assert_holds(index, *PARTS)
 
 
+def test_one_bad_cell_does_not_change_what_a_column_means(folder, index_of):
+    table = (
+        "audio;onset_samples;offset_samples;channel\n"
+        "call.wav;#REF!;800;0\ncall.wav;0;800;?\ncall.wav;0;1,200;0\ncall.wav;\uff18;NaN;1\n"
+        "call.wav;\uff18;800;\uff11\n"
+    )
+    index = index_of(write(folder / "a.csv", table))
+    assert_holds(index, LEFT[:1200], RIGHT[8:800])
+    assert_skips(index, (2, "is not a time"), (3, "one channel"), (5, "is not a time"))
+
+
 def test_samples_count_at_each_file_s_own_rate(folder, read):
     write(folder / "chat.wav", encoded(CHAT, rate=44_100))
     assert_holds(read(spans(("start", "stop"), *SAMPLES)), *PARTS)
@@ -143,6 +154,7 @@ def test_times_under_unknown_names_are_not_passed_over(read):
         (("segment_start", "segment_end"), [(0.3, 2.3), (751.5, 753.5)]),
         (("start_sample", "end_sample"), [(96_000, 128_000), (640_000, 672_000)]),
         (("from", "to"), [("en", "de"), ("de", "en")]),
+        (("from", "to"), [("2024-01-01", "2024-01-02"), ("2024-02-01", "2024-02-02")]),
         (("onset", "length"), [("early", 3), ("late", 5)]),
         (("channel", "words"), [("TED", 3), ("BBC", 5)]),
         (("channel", "num_samples"), [(1, 32_000), (2, 32_000)]),

@@ -176,7 +176,7 @@ def test_libriheavy_gives_the_books_text_or_the_recognisers(tmp_path, index_of):
     index = index_of(tmp_path, columns=("text=asr_text", "-=texts", "before=pre_texts"))
     assert clips(index) == [("book_0", "100", "GO ON HE SAID")]
     assert {name: cells[0] for name, cells in index.extras.items()} == {"before": '["So.", "SO"]'}
-    with pytest.raises(SettingsError, match='"asr", which is no column'):
+    with pytest.raises(SettingsError, match='"asr", which is not a column'):
         index_of(tmp_path, columns=("text=asr",))
 
     _, example = section("reference/corpora.md", "Large corpora", "toml")

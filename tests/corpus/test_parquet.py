@@ -384,7 +384,7 @@ def test_columns_choose_the_audio_and_the_text(tmp_path, index_of):
         index_of(path)
     with pytest.raises(DataError, match=r'"text=json\.words"'):
         index_of(save(tmp_path / "b.parquet", {"audio": columns["clean"], "json": columns["json"]}))
-    with pytest.raises(SettingsError, match='"nosy", which is no column'):
+    with pytest.raises(SettingsError, match='"nosy", which is not a column'):
         index_of(path, columns=("audio=nosy",))
     index = index_of(path, columns=("audio=noisy", "text=json.words"))
     assert clips(index) == [("a/0", "", "Go on, please.")]

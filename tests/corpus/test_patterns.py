@@ -174,7 +174,7 @@ def test_strings_that_are_no_unicode_are_reported(tmp_path, index_of):
     change(tmp_path / name, Text=["\ud800"] * len(pattern["Text"]), Note=["\ud800"])
     assert "are not symbols and integers" in causes(index_of(tmp_path))[0]
     change(tmp_path / "METADATA.PICKLE", Token_Index_Dict={"\ud800": 0})
-    with pytest.raises(DataError, match=r"holds '\\ud800', which is no Unicode"):
+    with pytest.raises(DataError, match=r"holds '\\ud800', which is not valid Unicode"):
         index_of(tmp_path)
     change(tmp_path / "METADATA.PICKLE", **{"\ud800": 1})
     with pytest.raises(DataError, match="is not the index"):

@@ -95,7 +95,7 @@ def test_a_stored_index_serves_other_nodes(tmp_path, bucket, indexed, place, cap
     bucket.upload(make_shards(folder, 1, first=2))
     with caplog.at_level(logging.WARNING):
         assert len(indexed(path, tmp_path / "b", **stored)[0]) == 24
-    assert "`feeder index` stores an index there" in caplog.text
+    assert "`feeder index` to store an index there" in caplog.text
     assert indexed(path, tmp_path / "a", share=True, **stored)[1] == ["002.tar"]
     index, names = indexed(path, tmp_path / "c", **stored)
     assert (len(index), names) == (24, [])

@@ -305,7 +305,7 @@ def test_another_encoding_must_be_named(read):
         ({"columns": ("speaker", "text")}, 'must name an "audio" column'),
         ({"columns": ("audio", "text=x")}, "not both"),
         ({"columns": ("text=words",)}, '"words", which is not in the header'),
-        ({"format": "folder", "columns": ("audio",)}, "no use for `columns`"),
+        ({"format": "folder", "columns": ("audio",)}, "does not use `columns`"),
     ],
 )
 def test_wrong_settings(read, settings, message):

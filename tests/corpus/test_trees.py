@@ -98,7 +98,7 @@ def test_links_are_followed_once(tmp_path, index_of):
     ("manifests", "message"),
     [
         (["train.txt", "val.txt"], r"several manifests: train\.txt, val\.txt"),
-        (["lists/train.txt"], r"a manifest further down: .*train\.txt"),
+        (["lists/train.txt"], r"a manifest in a subfolder: .*train\.txt"),
     ],
 )
 def test_manifests_are_not_silently_ignored(tmp_path, index_of, manifests, message):
@@ -278,5 +278,5 @@ def test_a_hugging_face_folder_with_one_split(tmp_path, index_of):
     write(tmp_path / "train/metadata.csv", "file_name,transcription\na.wav,Go.")
     assert clips(index_of(tmp_path)) == [("a.wav", "", "Go.")]
     write_clips(tmp_path, "validation/b.wav")
-    with pytest.raises(DataError, match="a manifest further down"):
+    with pytest.raises(DataError, match="a manifest in a subfolder"):
         index_of(tmp_path)

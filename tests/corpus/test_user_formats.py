@@ -118,7 +118,7 @@ def test_the_corpus_settings_apply(define, read, data, tmp_path):
     define(LIST_READER.replace(", line=number", ""))
     index = read(audio_root=str(tmp_path / "elsewhere/deep"), encoding="gbk", speaker="bo")
     assert clips(index) == [("D:/voice/c.wav", "bo", "好")]
-    with pytest.raises(SettingsError, match="no use for `columns`"):
+    with pytest.raises(SettingsError, match="does not use `columns`"):
         read(columns=("audio",))
 
 
@@ -161,7 +161,7 @@ yield Entry("b.wav", start=np.nan, duration=0.05, line=6)
         ("raise SystemExit('no')", r": it raised SystemExit\('no'\)"),
         ("yield Entry('a.wav', txt='Go.')", r": .*unexpected keyword argument 'txt'.*py:5"),
         ("pass", ": it returned None, but must yield"),
-        ("yield {'audio': 'a.wav'}", r": it gave \{'audio.*must give `feeder.formats.Entry`"),
+        ("yield {'audio': 'a.wav'}", r": it gave \{'audio.*must yield `feeder.formats.Entry`"),
         ("yield Entry(b'a.wav', line=2)", ", line 2: it gave `audio=b'a.wav'`, which must be a"),
         ("yield Entry('a.wav', text=['Go'])", r": it gave `text=\['Go'\]`"),
         ("yield Entry('a.wav', channel='left')", ": it gave `channel='left'`"),

@@ -58,6 +58,13 @@ def test_the_page_on_corpora(tmp_path):
     assert sorted(first_batch(write("parts.toml", parts + whole))["wav_lengths"]) == [2000, 128_000]
 
 
+def test_the_option_in_an_error_can_be_pasted():
+    soundfile.write("a.wav", np.full(100, 0.1), RATE)
+    error = feeder("check", write("list.txt", "a.wav|Go on.|amy|calm")).stderr
+    option = shlex.split(error.rpartition("as in: ")[2])
+    assert "amy (1 clip)" in feeder("check", "list.txt", *option).stdout
+
+
 def test_the_page_on_manifests():
     page = "reference/manifests.md"
     soundfile.write("talk.wav", np.full(130_000, 0.1), RATE)

@@ -199,7 +199,7 @@ def test_filler_is_counted_where_ranks_outnumber_clips(feeder, here, flawed_mani
 def test_a_batch_too_large_to_send_is_an_error(feeder, here, flawed_manifest):
     fields = {"mel": {"kind": "mel", "pad_multiple": 2**24}}
     config = write_config(here, flawed_manifest, train={"fields": fields})
-    assert feeder("check", config).failed_with("GiB", "batch budget")
+    assert feeder("check", config).failed_with("GiB", "Make the batches smaller")
     assert feeder("show", config).failed_with("GiB", "Make the batches smaller")
 
 

@@ -32,7 +32,7 @@ def test_flagged_clips_are_added_and_no_line_is_lost(feeder, here, tmp_path):
 
     result = feeder("check", "--deep", "--strict")
     assert result.code == 0
-    assert "Not asked for: 2 clips listed in `exclude`" in result.out
+    assert "Not selected: 2 clips listed in `exclude`" in result.out
     assert "bad.txt:3: 'my own' names no clip" in result.out
 
 

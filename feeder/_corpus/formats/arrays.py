@@ -72,7 +72,9 @@ def _clip(
         return SkippedClip(path, 0, str(error))
     if rate and AUDIO in found.arrays and found.arrays[AUDIO].dtype[1:] in _DTYPES_WITHOUT_SCALE:
         return SkippedClip(
-            path, 0, f"`{AUDIO}` has no known full scale; save it as float32 or int16"
+            path,
+            0,
+            f"`{AUDIO}` has a type whose amplitude range is unknown; save it as float32 or int16",
         )
     entry = ClipEntry(
         file=path,
@@ -96,7 +98,7 @@ def _pop_positive_int(columns: dict[str, str], name: str) -> int | None:
     digits = cell.removesuffix(".0")
     if not (digits.isdecimal() and len(digits) < 10 and 0 < int(digits) <= MAX_SAMPLE_RATE):
         raise BadDataError(
-            f"`{name}` is no whole number from 1 to {MAX_SAMPLE_RATE:,}: {cell[:40]}"
+            f"`{name}` is not a whole number from 1 to {MAX_SAMPLE_RATE:,}: {cell[:40]}"
         )
     return int(digits)
 
@@ -112,8 +114,8 @@ def _check_timing(
     return SkippedClip(
         entry.file,
         0,
-        f"another timing than most clips: a hop of {own.hop_length} at {own.sample_rate:,} Hz, "
-        f"not {usual.hop_length} at {usual.sample_rate:,} Hz",
+        f"a different hop length or sample rate than most clips: a hop of {own.hop_length} at "
+        f"{own.sample_rate:,} Hz, not {usual.hop_length} at {usual.sample_rate:,} Hz",
     )
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
+from feeder._corpus.numbers import parse_time
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
-from feeder._corpus.parsing.schema import parse_time
 
 COMMANDS_ARE_NOT_RUN = "its audio is a piped command, and those are never run; list a file instead"
 
@@ -38,7 +38,9 @@ def read(corpus: CorpusFiles) -> Entries:
             yield SkippedClip(entry.file, entry.line, COMMANDS_ARE_NOT_RUN)
         elif _ARCHIVE.search(entry.audio):
             yield SkippedClip(
-                entry.file, entry.line, "its audio is in a Kaldi archive; list a file"
+                entry.file,
+                entry.line,
+                "its audio is in a Kaldi archive; list an audio file instead",
             )
         else:
             entry.text = _value(texts, name)

@@ -16,6 +16,7 @@ from feeder._codecs.audio_info import (
 from feeder._core.errors import SettingsError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
 from feeder._corpus.formats.kaldi import COMMANDS_ARE_NOT_RUN
+from feeder._corpus.numbers import parse_time
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
 from feeder._corpus.parsing.folders import one_line
 from feeder._corpus.parsing.json_records import (
@@ -28,7 +29,7 @@ from feeder._corpus.parsing.json_records import (
     transcript_error,
 )
 from feeder._corpus.parsing.manifests import SEVERAL_AUDIO_FILES
-from feeder._corpus.parsing.schema import IGNORED, parse_time, role_of
+from feeder._corpus.parsing.schema import IGNORED, role_of
 
 _KEYS = re.compile(r'"(supervisions|sources|tracks)":\s*\[|"recording_id":.*"channel":', re.DOTALL)
 
@@ -98,7 +99,9 @@ def convert_records(
                     unused -= _rename(entry, renames)
                 yield entry
     if unused:
-        raise SettingsError(f'`columns` refers to "{min(unused)}", which is no column in {file}.')
+        raise SettingsError(
+            f'`columns` refers to "{min(unused)}", which is not a column in {file}.'
+        )
 
 
 def _rename(entry: ClipEntry, renames: dict[str, str]) -> set[str]:
@@ -211,7 +214,7 @@ def _file_and_channel(
                 )
             channel = -1 if takes_all else file_channels.index(channels[0])
             return json_to_text(file["source"]), channel, len(file_channels)
-    raise UnusableRecordError(f"no one file holds just the channels {channels}")
+    raise UnusableRecordError(f"no single file holds exactly the channels {channels}")
 
 
 FORMAT = CorpusFormat("lhotse", recognises, read, ("columns", "audio_root"), has_manifest=True)

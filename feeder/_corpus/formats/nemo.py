@@ -102,7 +102,9 @@ def convert_records(
             entry = with_arrays(entry, arrays)
         yield entry
     if unused:
-        raise SettingsError(f'`columns` refers to "{min(unused)}", which is no key in {manifest}.')
+        raise SettingsError(
+            f'`columns` refers to "{min(unused)}", which is not a key in {manifest}.'
+        )
 
 
 def _with_flat_audio(record: _Record) -> _Record:

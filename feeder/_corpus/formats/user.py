@@ -22,9 +22,9 @@ import numpy as np
 from feeder._core.errors import DataError, FeederError
 from feeder._core.user_code import UserCode, error_location
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
+from feeder._corpus.numbers import parse_time
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
 from feeder._corpus.parsing.folders import one_line, walk
-from feeder._corpus.parsing.schema import parse_time
 from feeder._corpus.settings import CorpusSettings, UserCorpusSettings
 from feeder._io.urls import UrlPath, join
 from feeder.formats import Corpus, Entry, Skipped
@@ -96,7 +96,7 @@ def _read(name: str, reader: Callable[[Corpus], object], corpus: CorpusFiles) ->
         try:
             if not isinstance(value, Entry | Skipped):
                 raise _InvalidValueError(
-                    f"{reprlib.repr(value)}, but must give `feeder.formats.Entry` or `Skipped`"
+                    f"{reprlib.repr(value)}, but must yield `feeder.formats.Entry` or `Skipped`"
                 )
             listed_in = default_file
             if value.file is not None:

@@ -155,7 +155,7 @@ class ArrayColumnsBuilder:
             size = self._stamps[2 * self._files[ref.path]]
         end = ref.packed.offset + ref.packed.size if ref.packed else ref.end
         if end > size:
-            return f"ends at offset {end:,}, but {os.path.basename(ref.path)} at {size:,}"  # noqa: PTH119
+            return f"ends at offset {end:,}, but {os.path.basename(ref.path)} ends at {size:,}"  # noqa: PTH119
         return None
 
 

@@ -222,7 +222,9 @@ class _RowFilter:
                     misaligned if 2 * len(misaligned) < len(self._kept_rows(lengths >= 0)) else ()
                 ):
                     counts = f"{lengths[row]:,} frames, not about {expected[row]:,.0f}"
-                    self._drop(row, f"its array `{name}` does not last as its audio does: {counts}")
+                    self._drop(
+                        row, f"its array `{name}` does not match the length of its audio: {counts}"
+                    )
 
     def drop_empty_texts(self) -> None:
         is_empty, has_file = np.diff(self._listing.texts.offsets) == 0, self._listing.has_file

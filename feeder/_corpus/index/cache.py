@@ -137,8 +137,8 @@ def open_index(
                     write_atomically(cache_folder / "current", index.digest.encode())
                 elif not share:
                     log.warning(
-                        "%s has no index of %s as it is now, with these settings, so this host "
-                        "indexes it. `feeder index` stores an index there.",
+                        "%s has no index of %s that matches its current files and these settings, "
+                        "so this host indexes it. Run `feeder index` to store an index there.",
                         *(shared, settings.path),
                     )
             if index is None or not (fresh and is_exact(index)):
@@ -255,7 +255,7 @@ def _download(
         return None
     if load_arrays(copy) is None:
         copy.unlink()
-        log.warning("The index in %s is damaged. `feeder index` stores it again.", shared)
+        log.warning("The index in %s is damaged. Run `feeder index` to store it again.", shared)
         return None
     with _new_revision(cache_folder / digest) as path:
         path.parent.mkdir(exist_ok=True)
@@ -359,7 +359,9 @@ def _rebuild(
     except UnwritableError as error:
         if same is None:
             raise
-        log.warning("%s Until then, each start scans %s again.", error, corpus.settings.path)
+        log.warning(
+            "%s Until this is fixed, each start scans %s again.", error, corpus.settings.path
+        )
         return same
     if corpus.settings.optional:
         _prune_snapshots(

@@ -209,8 +209,8 @@ class CorpusIndex:
         """Read the samples of a clip that has an `audio` array instead of an audio file."""
         if not self.has_audio:
             raise DataError(
-                f"{self._settings.path} holds no audio at a known sample rate. Let the fields use "
-                f"its arrays: {', '.join(self.arrays) or 'it has none'}."
+                f"{self._settings.path} holds no audio at a known sample rate. Use fields that "
+                f"read its arrays instead: {', '.join(self.arrays) or 'it has none'}."
             )
         stored = self.arrays[AUDIO]
         samples = np.require(stored.read(row, start, stop, stopwatch), requirements=["C", "A", "W"])

@@ -42,7 +42,7 @@ class CorpusListing:
     durations: NDArray[np.float64]
     """In seconds, like `starts`. Both are NaN where the corpus does not state them."""
     span_samples: NDArray[np.float64]
-    """[rows, 2]: see `ClipEntry.span_samples`."""
+    """[rows, 2]: see `RowEntry.span_samples`."""
     channels: NDArray[np.int64]
     extras: dict[str, StringColumn]
     arrays: ArrayColumns

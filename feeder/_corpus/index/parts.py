@@ -20,7 +20,7 @@ from numpy.typing import NDArray
 from feeder._codecs.audio_info import MAX_SAMPLE_RATE, PACKED_AUDIO_INFO, STATED, AudioHeader
 from feeder._core.errors import DataError
 from feeder._corpus.columns import StringColumn, StringColumnBuilder, encode, name_hashes
-from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
+from feeder._corpus.entry import ClipEntry, Entries, RowEntry, SkippedClip
 from feeder._corpus.index.array_columns import ArrayColumnsBuilder, PackedArrays
 from feeder._corpus.index.paths import AmbiguousNameError, choose_resolver
 from feeder._corpus.index.transcript_files import with_transcripts
@@ -168,7 +168,7 @@ def _pack(
             integers.extend((samples, entry.sample_rate or -1, 0))
         seconds.append(math.nan if entry.start is None else entry.start)
         seconds.append(math.nan if entry.duration is None else entry.duration)
-        seconds.extend(entry.span_samples)
+        seconds.extend(entry.span_samples if isinstance(entry, RowEntry) else (0, 0))
         blocks.extend(entry.block or _NO_BLOCK)
         for name, value in entry.extras.items():
             extras[name].pad(rows)

@@ -213,7 +213,7 @@ class _ResolverSearch:
     def _ambiguity_error(self, one: _Candidate, other: _Candidate) -> DataError:
         return DataError(
             f"The paths in {self._manifest} fit different files in {one.resolver.base} and in "
-            f"{other.resolver.base}. Set the corpus's `audio_root` to the folder that is meant."
+            f"{other.resolver.base}. Set the corpus's `audio_root` to the correct folder."
         )
 
 

@@ -76,7 +76,7 @@ def _require_timing(listing: CorpusListing, settings: CorpusSettings) -> None:
         has_frames = any(column.inner_shapes) and column.lengths.min() < column.lengths.max()
         if name not in timing and name != AUDIO and (has_frames or name == MEL or not can_cut):
             raise SettingsError(
-                f"{settings.path} does not say how its array `{name}` runs along the audio, so "
-                "that cannot be cut. Remove `start_sample` and `stop_sample`, or save "
-                "`sample_rate` and `hop_length` with the arrays."
+                f"{settings.path} does not say how the frames of its array `{name}` align with "
+                "the audio, so the array cannot be cut. Remove `start_sample` and `stop_sample`, "
+                "or save `sample_rate` and `hop_length` with the arrays."
             )

@@ -80,7 +80,7 @@ def _start_process(corpus: CorpusFiles, threads: int, stack: ExitStack) -> list[
             process.popen.wait()
             raise DataError(
                 f"Indexing {task.shard.files[0]} {process.describe_exit()}. The shards that are "
-                "indexed are kept, and the next run goes on from there."
+                "indexed are kept, and the next run continues from there."
             ) from None
         if isinstance(result, Exception):
             raise result

@@ -141,8 +141,8 @@ def _index_shard(corpus: CorpusFiles, task: ShardTask) -> bytes:
         if not is_passing(error) and not is_url(shard.files[0]):
             raise
         raise StorageUnavailableError(
-            f"Cannot read {error.filename or shard.files[0]}: {describe(error)}. The "
-            "shards that are indexed are kept, and the next run goes on from there."
+            f"Cannot read {error.filename or shard.files[0]}: {describe(error)}. The shards that "
+            "are indexed are kept, and the next run continues from there."
         ) from error
     for part in parts:
         for path in part.arrays.paths:

@@ -59,14 +59,14 @@ class SharedIndex:
             name.startswith(".") for name in self._root.relative_to(str(corpus)).parts
         ):
             raise SettingsError(
-                f"`index` is inside {corpus}, so it would be taken for a part of that corpus. "
-                f"Give it a hidden name, such as {corpus / '.index'}."
+                f"`index` is inside {corpus}, so it would be read as a part of that corpus. Give "
+                f"it a hidden name, such as {corpus / '.index'}."
             )
         if not remote.is_url(self._root):
             self._root.mkdir(parents=True, exist_ok=True)
         elif not remote.is_writable(str(self._root)):
             raise SettingsError(
-                f"Feeder cannot write to {self}. Let `index` name a local folder for this command, "
+                f"Feeder cannot write to {self}. Set `index` to a local folder for this command, "
                 "and then upload what that folder holds."
             )
 

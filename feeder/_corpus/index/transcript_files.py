@@ -8,7 +8,7 @@ from msgspec.structs import replace
 
 from feeder._core.errors import DataError, StorageUnavailableError
 from feeder._core.parallel import parallel_map
-from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
+from feeder._corpus.entry import ClipEntry, Entries, RowEntry, SkippedClip
 from feeder._corpus.index.paths import AmbiguousNameError, choose_resolver
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.parsing.folders import one_line
@@ -22,7 +22,7 @@ def with_transcripts(entries: Entries, corpus: CorpusFiles) -> Entries:
     """Replaces each text that is a path with that file's text. Paths resolve as audio paths do."""
     resolve = None
     while some := list(islice(entries, _ENTRIES_AT_ONCE)):
-        if listed := [each for each in some if isinstance(each, ClipEntry) and each.text_is_path]:
+        if listed := [each for each in some if isinstance(each, RowEntry) and each.text_is_path]:
             sample = [replace(each, audio=each.text) for each in listed]
             resolve = resolve or choose_resolver(sample, corpus)
             yield from parallel_map(partial(_read, corpus, resolve), some, PARALLEL_REQUESTS, None)
@@ -33,7 +33,7 @@ def with_transcripts(entries: Entries, corpus: CorpusFiles) -> Entries:
 def _read(
     corpus: CorpusFiles, resolve: Callable[[str], str], entry: ClipEntry | SkippedClip
 ) -> ClipEntry | SkippedClip:
-    if isinstance(entry, SkippedClip) or not entry.text_is_path:
+    if not isinstance(entry, RowEntry) or not entry.text_is_path:
         return entry
     try:
         corpus.watcher.add_folder_of(path := resolve(entry.text))

@@ -76,7 +76,7 @@ def require_path(path: str, setting: str) -> None:
         stat_file(path)
     except (FileNotFoundError, NotADirectoryError, ValueError):
         if not has_listing(path):
-            remedy += " On a web server, it names a file or a range such as {000..127}."
+            remedy += " On a web server, it must name a file or a range such as {000..127}."
         raise DataError(f"{path} does not exist. {remedy}") from None
     except OSError as error:
         raise DataError(f"Cannot read {path}: {error.strerror}.") from None
@@ -123,7 +123,7 @@ class CorpusFiles:
         if self.pattern:
             return iter(self._matched)
         if not self.path.is_dir():
-            raise DataError(f"{self.path} is a file, but its `format` is one for folders.")
+            raise DataError(f"{self.path} is a file, but its `format` needs a folder.")
         return walk(self.path, self.watcher if watch else FileWatcher(self.watcher.cache))
 
     def named_files(self) -> Iterator[CorpusFolder]:
@@ -179,7 +179,9 @@ class CorpusFiles:
 
     def require_manifest(self) -> Path:
         if self.manifest is None:
-            raise DataError(f"{self.path} holds no manifest. Let the corpus's `path` name one.")
+            raise DataError(
+                f"{self.path} holds no manifest. Set the corpus's `path` to a manifest file."
+            )
         return self.manifest
 
     @cached_property

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from feeder._codecs.audio import is_audio_name
 from feeder._core.errors import DataError
+from feeder._corpus.numbers import parse_time
 from feeder._corpus.parsing.infer_roles import Column, holds_text_files
 from feeder._corpus.parsing.schema import (
     IGNORED,
@@ -17,7 +18,6 @@ from feeder._corpus.parsing.schema import (
     ColumnSchema,
     columns_setting,
     parse_columns_setting,
-    parse_time,
     role_of,
 )
 

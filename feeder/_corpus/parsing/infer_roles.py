@@ -4,14 +4,17 @@ Such a name may also mean something else: `channel` may be a YouTube channel, an
 of words. So a column gets its role only if its cells fit, and it stays an extra column as well.
 """
 
+import math
 import re
-from collections.abc import Iterable, Mapping, Sequence, Set
+from collections.abc import Callable, Mapping, Sequence, Set
 from typing import NamedTuple
+
+from feeder._corpus.numbers import parse_time
 
 SECONDS, MILLISECONDS, SAMPLES, FRAMES = "seconds", "milliseconds", "samples", "frames"
 FROM_0, FROM_1, LETTERS = "counted from 0", "counted from 1", "letters"
 CHANNEL_LETTERS = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
-EMPTY_CELLS = frozenset({"", "nan", "null", "none", "na", "n/a"})
+EMPTY_CELLS = frozenset({"", "nan", "null", "none"})
 """How programs write a missing number, in lower case."""
 
 _UNITS = {
@@ -32,7 +35,7 @@ _TIME_NAME = re.compile(
     rf"(?:time|timestamp|ts|offset|pos|position|point)?(?:in)?(?P<after>{_ANY_UNIT})?(?:idx|index)?"
 )
 _SAMPLE_COUNT = re.compile(r"(n|num)?samples")
-_TIME = re.compile(r"[-+]?[\d.,:]+(e[-+]?\d+)?")
+_CHANNEL_NUMBER = re.compile(r"\d\d?(\.0)?")
 _CHANNEL_BASES = {
     **dict.fromkeys(("channelselector", "channelindex", "channelidx"), FROM_0),
     "channelfrom1": FROM_1,
@@ -87,7 +90,7 @@ def _span_columns(
     # An offset is a start in NeMo, but the end of whatever has an onset.
     has_onset = any("onset" in name for name, _ in columns.values())
     for at, (name, cells) in columns.items():
-        if (meaning := _time_meaning(name)) and all(map(_TIME.fullmatch, _present(cells))):
+        if (meaning := _time_meaning(name)) and _mostly(cells, _is_time):
             word, role, unit = meaning
             role = "end" if word == "offset" and has_onset else role
             if role not in known:
@@ -110,20 +113,24 @@ def _time_meaning(name: str) -> tuple[str, str, str] | None:
     return word, _key_matching(_TIME_WORDS, word), _key_matching(_UNITS, unit)
 
 
+def _is_time(cell: str) -> bool:
+    return not math.isnan(parse_time(cell))
+
+
 def _key_matching(patterns: Mapping[str, str], text: str) -> str:
     return next((key for key, pattern in patterns.items() if re.fullmatch(pattern, text)), "")
 
 
 def _channel_unit(name: str, column: Column) -> str | None:
     """Returns how a column names channels, or None if it holds something else."""
-    cells = set(_present(column))
     if _CHANNEL_BASES[name]:
         return _CHANNEL_BASES[name]
-    if cells and cells <= CHANNEL_LETTERS.keys():
-        return LETTERS
-    return "" if all(re.fullmatch(r"\d\d?(\.0)?", cell) for cell in cells) else None
+    if _mostly(column, _CHANNEL_NUMBER.fullmatch):
+        return ""
+    return LETTERS if _mostly(column, CHANNEL_LETTERS.__contains__) else None
 
 
-def _present(column: Column) -> Iterable[str]:
-    cells = (cell.strip().lower() for cell in column)
-    return (cell for cell in cells if cell not in EMPTY_CELLS)
+def _mostly(column: Column, test: Callable[[str], object]) -> bool:
+    """A few bad cells do not change what a column means. Their rows are left out later."""
+    cells = [cell for each in column if (cell := each.strip().lower()) not in EMPTY_CELLS]
+    return 2 * sum(bool(test(cell)) for cell in cells) >= len(cells)

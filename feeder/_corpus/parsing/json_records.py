@@ -66,7 +66,9 @@ def read_long_list(
     chunks = read_chunks(file, corpus.settings.encoding)
     text = next(chunks, "")
     if not (found := opening.search(text)):
-        raise DataError(f"{file} does not begin as its `format` should. Check that setting.")
+        raise DataError(
+            f"{file} does not begin like a file of its `format`. Check the corpus's `format`."
+        )
     line, begin, end = 1, 0, found.end()
     while gap := _BETWEEN_ITEMS.match(text, end):
         line += text.count("\n", begin, gap.end())

@@ -54,8 +54,9 @@ def only_manifest(found: Sequence[Path], folder: CorpusFolder) -> Path | None:
     """Raises if several were found, since choosing one or none could train on the wrong clips."""
     if len(found) > 1:
         raise DataError(
-            f"{folder.path} holds several manifests: {', '.join(each.name for each in found[:8])}. "
-            "Let the corpus's `path` name one of them, or set a `format` that needs none."
+            f"{folder.path} holds several manifests: "
+            f"{', '.join(each.name for each in found[:8])}. Set the corpus's `path` to one of "
+            "them, or set a `format` that needs no manifest."
         )
     return found[0] if found else None
 

@@ -57,8 +57,8 @@ def match_folders(root: Path, pattern: str, watcher: FileWatcher) -> list[Corpus
         matches = (list(matcher.match(root, each.split("/"))) for each in alternatives)
     elif _WILDCARD.search(pattern):
         raise DataError(
-            f"{root / pattern} has a wildcard, but a web server has no listing. Name a file, or "
-            "a range such as {000..127}."
+            f"{root / pattern} has a wildcard, but a web server cannot list its files. Name a "
+            "file, or a range such as {000..127}."
         )
     else:
         paths = [root / each for each in alternatives]

@@ -9,7 +9,8 @@ from copy import copy
 from functools import lru_cache
 
 from feeder._core.errors import SettingsError
-from feeder._corpus.entry import ClipEntry, ColumnUse, SkippedClip
+from feeder._corpus.entry import ClipEntry, ColumnUse, RowEntry, SkippedClip
+from feeder._corpus.numbers import parse_time
 from feeder._corpus.parsing.folders import one_line
 from feeder._corpus.parsing.infer_roles import (
     CHANNEL_LETTERS,
@@ -49,9 +50,9 @@ _MEANINGS = {
     for rank, name in enumerate(names.split())
 }
 _TIME_WITH_UNIT = re.compile(r"(.+?)(?:in)?(ms|milliseconds|s|secs?|seconds)")
+_THOUSANDS = re.compile(r"[,\s](?=\d{3}\b)")
 _AUDIO_ROLES = ("audio", "channel", *TIMES)
 _MAX_EXAMPLE_CHARACTERS = 60
-_LONGEST_TIME = 1e12  # keeps out infinity, and whatever would overflow as a sample number
 
 
 class ColumnSchema:
@@ -144,7 +145,7 @@ class ColumnSchema:
         if self.has_audio and not audio:
             missing = "audio path" if values else "audio path, text or list of numbers"
             return SkippedClip(file, line, f"no {missing}")
-        entry = ClipEntry(
+        entry = RowEntry(
             file=file,
             line=line,
             audio=audio,
@@ -160,12 +161,13 @@ class ColumnSchema:
             return SkippedClip(file, line, cause)
         return entry
 
-    def _set_span(self, entry: ClipEntry, cells: dict[str, str]) -> str | None:
+    def _set_span(self, entry: RowEntry, cells: dict[str, str]) -> str | None:
         """Returns the cause if a cell is unusable."""
         seconds, samples = {}, dict.fromkeys(TIMES, 0.0)
         for role in TIMES:
-            if role in cells and cells[role].lower() not in EMPTY_CELLS:
-                time, unit = parse_time(cells[role]), self._units[role]
+            if (cell := cells.get(role)) and not (role == "start" and cell.lower() in EMPTY_CELLS):
+                unit = self._units[role]
+                time = parse_time(_THOUSANDS.sub("", cell) if unit == SAMPLES else cell)
                 if unit == SAMPLES and not math.isnan(time):
                     time, samples[role] = 0.0, time
                 seconds[role] = time * 0.001 if unit == MILLISECONDS else time
@@ -183,7 +185,10 @@ class ColumnSchema:
 
     def _set_channel(self, entry: ClipEntry, cell: str) -> str | None:
         """Returns the cause if the cell is unusable."""
-        if not cell or (name := cell.lower().strip("[]")) in (*EMPTY_CELLS, "average"):
+        if not cell or (name := unicodedata.normalize("NFKC", cell).lower().strip("[]")) in (
+            *EMPTY_CELLS,
+            "average",
+        ):
             return None
         first = int(self._units["channel"] == FROM_1)
         if name in CHANNEL_LETTERS:
@@ -236,18 +241,3 @@ def columns_setting(columns: Sequence[str] | None, new_names: Mapping[str, str])
         kept = {old: new for old, new in renames.items() if old not in replaced}
         cells = [f"{new}={old}" for old, new in (kept | dict(new_names)).items()]
     return f"columns = {json.dumps(cells, ensure_ascii=False)}"
-
-
-def parse_time(text: str) -> float:
-    """Parses seconds such as "1.5", "1,5", "1,234.5" or "01:02.5". Returns NaN for other text."""
-    text = unicodedata.normalize("NFKC", text)
-    if "," in text:
-        decimal_comma = text.rfind(",") > text.rfind(".")
-        text = text.replace(".", "").replace(",", ".") if decimal_comma else text.replace(",", "")
-    try:
-        seconds = 0.0
-        for part in text.split(":"):
-            seconds = 60 * seconds + float(part)
-    except ValueError:
-        return math.nan
-    return seconds if abs(seconds) < _LONGEST_TIME else math.nan

@@ -38,7 +38,8 @@ def choose_splits(corpus: CorpusFiles, found: list[str]) -> list[str]:
         )
     if others := [name or "files without a split" for name in found if name not in chosen]:
         log.warning(
-            "Using %s of %s, and not %s. The corpus's `split` (or --split) chooses others.",
+            "Using %s of %s, and not %s. To choose other splits, set the corpus's `split` (or "
+            "--split).",
             *(", ".join(filter(None, chosen)) or "the other files", corpus.path, ", ".join(others)),
         )
     return chosen

@@ -37,7 +37,9 @@ def in_id_order(table: dict[str, int], file: Path) -> list[str]:
             f"The token table in {file} must use each id from 0 to {len(table) - 1} once."
         )
     if broken := next(filter(_SURROGATE.search, table), None):
-        raise DataError(f"The token table in {file} holds {broken!a}, which is no Unicode. Fix it.")
+        raise DataError(
+            f"The token table in {file} holds {broken!a}, which is not valid Unicode. Fix it."
+        )
     return sorted(table, key=table.__getitem__)
 
 

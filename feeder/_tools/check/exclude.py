@@ -20,7 +20,7 @@ def write_exclude(file: Path, checked: Path, scan: ConfigScan, findings: Iterabl
     if any(source.exists() and file.samefile(source) for source in sources):
         raise SettingsError(
             f"{file} is the config or a corpus's manifest, which are never rewritten. Give "
-            "--write-exclude a file of its own, such as exclude.txt."
+            "--write-exclude a separate file, such as exclude.txt."
         )
     # An overlap is an error in the split. Excluding the clip from train and dev would hide that.
     to_exclude = [finding for finding in findings if finding.kind != "overlap"]

@@ -82,7 +82,7 @@ def _find_odd_texts(corpus: CheckedCorpus) -> Iterator[Finding]:
             median = float(np.median(characters[in_language] / seconds[in_language]))
             slowest = max(slowest, median / SPEAKING_RATE_FACTOR)
             fastest = min(fastest, median * SPEAKING_RATE_FACTOR)
-            usual = f", where {median:.1f} a second is usual"
+            usual = f", where {median:.1f} per second is usual"
         too_long = characters > fastest * (seconds + SPEAKING_RATE_SLACK_SECONDS)
         too_short = characters < slowest * (seconds - SPEAKING_RATE_SLACK_SECONDS)
         for row in np.flatnonzero(in_language & (too_long | too_short)).tolist():

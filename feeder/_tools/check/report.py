@@ -342,7 +342,8 @@ def _stream_report(
     if largest.bytes > MAX_BATCH_BYTES:
         return FailedStreamReport(
             f"{stream.config.place}: its largest batch takes {largest.bytes / 2**30:.1f} GiB, and "
-            f"the limit is {MAX_BATCH_BYTES // 2**30}. Lower its batch budget or `max_seconds`."
+            f"the limit is {MAX_BATCH_BYTES // 2**30}. Make the batches smaller, or lower "
+            "`max_seconds`."
         )
     fits = ~np.isin(stream.filter_result.clips, stream.too_long(epoch.layout))
     return StreamReport(

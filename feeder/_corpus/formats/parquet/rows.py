@@ -107,8 +107,8 @@ class _Layout:
         known = {name.lower() for name in (*types, *schema.names)}
         if unknown := self.renames.keys() - known:
             raise SettingsError(
-                f'`columns` refers to "{min(unknown)}", which is no column of {path}. '
-                f"It has: {', '.join(types)}."
+                f'`columns` refers to "{min(unknown)}", which is not a column of {path}. It has: '
+                f"{', '.join(types)}."
             )
         self.all_names = list(types)
         types = {name: kind for name, kind in types.items() if not self._is_ignored(name)}

@@ -146,7 +146,7 @@ def _check_complete(shards: list[re.Match[str]], folder: Path) -> None:
     if len(present) < total:
         missing = next(index for index in count() if index not in present)
         raise DataError(
-            f"{folder} has only {len(present)} of {total:04} shards, and lacks "
+            f"{folder} has only {len(present)} of {total} shards, and lacks "
             f"{first['prefix']}_{first['mode']}_{missing:04}_of_{total:04}.tfrecord. Copy all "
             "shards, including the empty ones."
         )
