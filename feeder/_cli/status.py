@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated
 import msgspec
 from rich.console import Group, RenderableType
 from rich.live import Live
+from rich.padding import Padding
 from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
@@ -139,6 +140,7 @@ def _render_daemon(address: str, status: DaemonStatus | str) -> list[RenderableT
         parts.append(
             _table("Trainer|Stream|Rank|Epoch|Step|Batches/s|Waiting|Last seen|Via", trainers)
         )
+        parts.append(Text())
         parts.append(Text(escape_controls(f"{longest_waiting.name}: {longest_waiting.verdict}")))
     parts += [Text(escape_controls(f"Waiting for storage. {e}")) for e in status.storage_errors]
     parts += [Text(escape_controls(each)) for each in status.waiting_for]
@@ -147,8 +149,8 @@ def _render_daemon(address: str, status: DaemonStatus | str) -> list[RenderableT
     return parts
 
 
-def _table(header: str, rows: Sequence[Sequence[object]]) -> Table:
-    table = Table(*header.split("|"))
+def _table(header: str, rows: Sequence[Sequence[object]]) -> Padding:
+    table = Table(*header.split("|"), box=None, pad_edge=False)  # borders would not fit 80 columns
     for row in rows:
         table.add_row(*(Text(escape_controls(cell), overflow="fold") for cell in row))
-    return table
+    return Padding(table, (1, 0, 0, 0), expand=False)

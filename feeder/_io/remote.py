@@ -178,6 +178,9 @@ def _aws_options() -> dict[str, Any]:
     session = botocore.session.Session()
     region = os.environ.get("AWS_REGION") or session.get_config_variable("region")
     options = {"region": region} if region else {}
+    endpoint = session.get_scoped_config().get("endpoint_url")
+    if endpoint and not any(name.startswith("AWS_ENDPOINT") for name in os.environ):
+        options["endpoint"] = endpoint
     if (credentials := session.get_credentials()) is None:
         return options | {"skip_signature": True}
 

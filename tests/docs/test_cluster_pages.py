@@ -60,11 +60,12 @@ def test_the_guide_to_bottlenecks(start):
     write(script, trainer.replace(DEFAULT_ADDRESS, daemon.address))
     with Process([sys.executable, script]) as training:
         training.expect("'verdict'", count=2)
-        status = shell("COLUMNS=200 " + " ".join(status).replace(DEFAULT_ADDRESS, daemon.address))
+        status = shell("COLUMNS=80 " + " ".join(status).replace(DEFAULT_ADDRESS, daemon.address))
     daemon.kill()
 
     # The numbers depend on the host, so only the labels are compared with the page.
-    keys, columns, rows = r"(?m)^[{ ]'(\w+)':", r"┃ (\w[^┃]*?) +(?=┃)", r"(?m)^(\w.*?)  +\d"
+    keys, rows = r"(?m)^[{ ]'(\w+)':", r"(?m)^(\w.*?)  +\d"
+    columns = r"(?m)(?:^|(?<=  ))([A-Z][a-z/]+(?: [a-z]+)?)(?=  | *$)"
     for labels, shown, printed in [
         (keys, shown_stats, training.log),
         (columns, shown_status, status),
