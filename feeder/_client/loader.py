@@ -30,7 +30,7 @@ from feeder._client.position import LoaderPosition, PositionTracker
 from feeder._client.saved_state import decode_state, encode_state
 from feeder._client.session import BatchAddress, Session
 from feeder._client.stats import WaitStats
-from feeder._core.errors import DaemonError, DataError, MismatchError, SettingsError
+from feeder._core.errors import DaemonError, DataError, FeederError, MismatchError, SettingsError
 from feeder._core.keys import client_keys
 from feeder._wire import messages as wire
 from feeder._wire.address import EpochAddress, EpochLayout, StreamVersion
@@ -226,6 +226,8 @@ class Loader:
                 error,
             )
             self._get_tracker().restore(self._position().start_of(saved.epoch))
+        else:
+            self._warn_if_outdated()
 
     def refresh(self) -> None:
         """From the next epoch on, use the corpus's current clips. Call this on every rank."""
@@ -365,6 +367,21 @@ class Loader:
         self._tracker = self._tracker or PositionTracker(position)
         self._tracker.restore(position)
         self._parameters, self._is_position_pinned = parameters, True
+
+    def _warn_if_outdated(self) -> None:
+        position = self._position()
+        version = position.next_stream_version or position.stream_version
+        try:
+            latest = self._open_stream(None).stream_version
+        except FeederError:
+            return  # the saved version can be served, and that is all that the run needs
+        if version.snapshot.corpora != latest.snapshot.corpora:
+            log.warning(
+                "The corpus of `%s` has changed since the state was saved. This run continues with "
+                "the clips and texts that it had then. To use the changes from the next epoch on, "
+                "call loader.refresh() on every rank.",
+                version.stream,
+            )
 
     def _whole_epoch(self) -> EpochAddress:
         """Return the current epoch's address as if none of its batches had been yielded yet."""

@@ -21,6 +21,7 @@ from feeder._corpus.formats import (
     PREPARED_FORMATS,
     RECORDING_FORMATS,
     arrays,
+    delimited,
     folder,
     parquet,
 )
@@ -31,11 +32,13 @@ from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
 from feeder._corpus.parsing.folders import CorpusFolder, clip_key, fold_name
 from feeder._corpus.parsing.guess_columns import is_prose
 from feeder._corpus.parsing.schema import role_of
+from feeder._corpus.parsing.tables import DelimitedFile
 
 _T = TypeVar("_T")
 
 _SAMPLE_ENTRIES = 100
 _LIST_FOLDERS = ("transcript", "transcripts", "etc")  # as in AISHELL and Festvox, beside `wav`
+_TRANSCRIPTS_NAME = re.compile(r"(?i)trans|te?xt|prompt|label|meta|script|utt|sentence|list")
 _REMEDY = (
     'Set the corpus\'s `path` to that manifest, or set format = "folder" to read the audio '
     "without it."
@@ -156,6 +159,10 @@ def _find_transcripts(
     def holds_texts(file: Path) -> bool:
         candidate = _candidate(corpus, file)
         if not (entries := _first_entries(candidate, detect)):
+            return False
+        # A log may have lines such as "a01: converted to 16 kHz." too.
+        is_keyed = detect(candidate) is delimited.FORMAT and DelimitedFile(candidate, file).form
+        if is_keyed and not _TRANSCRIPTS_NAME.search(file.stem):
             return False
         texts = [entry.text for entry in entries if entry.text and _clip_key_of(entry) in clips]
         is_named = "text" in map(role_of, re.findall(r"\w+", candidate.opening[:200]))

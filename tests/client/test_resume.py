@@ -152,6 +152,18 @@ def test_a_growing_corpus_ends_no_run_and_comes_in_with_refresh(tmp_path, start,
         assert summary(loader.fetch([clip_id(0)])) == old_clip
 
 
+def test_resuming_on_a_corpus_that_has_changed_warns(tmp_path, start, caplog):
+    config = write_config(tmp_path, make_corpus(tmp_path, 8), train=STREAMS["train"])
+    with numpy_loader(start(config).address) as loader:
+        loader.load_state_dict(state := loader.state_dict())
+    assert "has changed" not in caplog.text
+    make_corpus(tmp_path, 4, first=8)
+    with numpy_loader(start(config).address) as loader:
+        loader.load_state_dict(state)
+        assert "call loader.refresh()" in caplog.text
+        assert loader.info["clips"] == 8
+
+
 def test_ranks_get_one_snapshot_though_the_corpus_grows_between_them(tmp_path, start):
     config = write_config(tmp_path, make_corpus(tmp_path, 8), train=STREAMS["train"])
     ranks = [numpy_loader(start(config).address, rank=rank, world_size=2) for rank in range(2)]

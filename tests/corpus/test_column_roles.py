@@ -71,6 +71,7 @@ PARTS = TALK[:8000], TALK[16_000:24_000], CHAT[4000:]
         (("Offset (s)", "Onset (s)"), [each[::-1] for each in SECONDS]),
         (("segmentStart", "segmentEnd"), SECONDS),
         (("from", "to"), SECONDS),
+        (("Start (hh:mm:ss)", "End (hh:mm:ss)"), [(f"0:00:{a}", f"0:00:{b}") for a, b in SECONDS]),
         (("tmin", "tmax"), SECONDS),
         (("onset", "duration"), LENGTHS),
         (("start", "length"), LENGTHS),
@@ -80,6 +81,7 @@ PARTS = TALK[:8000], TALK[16_000:24_000], CHAT[4000:]
         (("start_sample", "duration"), [(a, (b - a) / 16_000) for a, b in SAMPLES]),
         (("start_frame", "end_frame"), SAMPLES),
         (("start", "stop"), SAMPLES),
+        (("frame_offset", "num_frames"), [(a, b - a) for a, b in SAMPLES]),
     ],
 )
 def test_spans_under_any_name_and_in_any_unit(read, names, times):
@@ -121,10 +123,60 @@ def test_times_that_could_be_milliseconds_or_samples_need_a_unit(read):
     rows = spans(("start", "end"), *MILLISECONDS)
     with pytest.raises(DataError, match=r'unit of "start" and "end" in .*manifest') as error:
         read(rows)
-    milliseconds, samples, neither = (read(rows, columns=x) for x in suggested_columns(error))
+    in_ms, in_samples, _, as_extras = suggested_columns(error)
+    milliseconds, samples, neither = (read(rows, columns=x) for x in (in_ms, in_samples, as_extras))
     assert_holds(milliseconds, *PARTS)
     assert_holds(samples, TALK[:500], TALK[1000:1500], CHAT[250:2000])
     assert_holds(neither, TALK, CHAT)
+
+
+@pytest.mark.parametrize(
+    ("names", "times", "seconds"),
+    [
+        (("from", "to"), [(1, 2)], 1),
+        (("speech_start", "speech_end"), [(0.25, 0.75)], 0.5),
+        (("start_idx", "end_idx"), [(0, 1)], 1),
+        (("start", "end"), [(30_000, 31_500)], None),
+    ],
+)
+def test_whole_numbers_that_fit_only_by_chance(read, names, times, seconds):
+    with pytest.raises(DataError, match="Cannot tell the unit") as error:
+        read(rows := spans(names, *times))
+    *_, in_seconds, neither = suggested_columns(error)
+    assert_holds(read(rows, columns=neither), TALK)
+    if seconds:
+        assert read(rows, columns=in_seconds).seconds.tolist() == [seconds]
+
+
+def test_an_offset_beside_a_start(read):
+    with pytest.raises(DataError, match="could be the start of a span") as error:
+        read(rows := spans(("start", "offset"), (1, 1.5)))
+    as_end, as_start = (read(rows, columns=each) for each in suggested_columns(error))
+    assert_holds(as_end, TALK[16_000:24_000])
+    assert_holds(as_start, TALK[24_000:])
+
+
+def test_a_real_span_among_files_that_are_cut_already(folder, read):
+    write_clips(folder, "a.wav", "b.wav")
+    rows = [{"audio": name, "onset": 5.0, "offset": 5.1} for name in ("a.wav", "b.wav")]
+    index = read([*rows, {"audio": "talk.wav", "onset": 1.0, "offset": 1.5}])
+    assert_holds(index, "a", "b", TALK[16_000:24_000])
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        {"audio": "talk.wav", "start_time": 1, "stop_time": 1.5},
+        {"audio": {"path": "talk.wav", "offset": 1, "duration": 0.5, "num_channels": 1}},
+        {"audio": {"file": "talk.wav", "start": 1.0, "end": 1.5}},
+        {"audio": {"path": "talk.wav", "start_sample": 16_000, "end_sample": 24_000}},
+    ],
+)
+def test_records_that_write_their_spans_differently(folder, index_of, second):
+    first = {"audio": "talk.wav", "offset": 0, "duration": 0.5}
+    index = index_of(save(folder, "jsonl", [first, second]))
+    assert_holds(index, *PARTS[:2])
+    assert "num_channels" not in index.extras
 
 
 def test_a_suggestion_keeps_the_user_s_own_columns(folder, index_of):
@@ -155,6 +207,8 @@ def test_times_under_unknown_names_are_not_passed_over(read):
         (("start_sample", "end_sample"), [(96_000, 128_000), (640_000, 672_000)]),
         (("from", "to"), [("en", "de"), ("de", "en")]),
         (("from", "to"), [("2024-01-01", "2024-01-02"), ("2024-02-01", "2024-02-02")]),
+        (("speech_start", "speech_end"), [(0.2, 1.9), (0.1, 1.7)]),
+        (("onset", "len"), [(0, 14), (0, 1)]),
         (("onset", "length"), [("early", 3), ("late", 5)]),
         (("channel", "words"), [("TED", 3), ("BBC", 5)]),
         (("channel", "num_samples"), [(1, 32_000), (2, 32_000)]),
@@ -205,6 +259,18 @@ def test_a_path_to_a_transcript_stands_for_its_text(folder, read, name):
     assert "unreadable transcript file" in index.skipped[0].cause
     write(folder / "txt/chat.txt", "No.")
     assert list(read(rows).texts) == ["Go on, please.", "No."]
+
+
+def test_files_that_are_not_a_clip_s_transcript(folder, read):
+    write(folder / "book.txt", "A whole book.")
+    write(folder / "talk.lab", "0 4000 go\n4000 8000 on")
+    shared = read([{"audio": name, "text_path": "book.txt"} for name in ("talk.wav", "chat.wav")])
+    assert list(shared.texts) == ["", ""]
+    with pytest.raises(DataError, match="its transcript file holds times"):
+        read([{"audio": "talk.wav", "lab_path": "talk.lab"}])
+    assert read([{"audio": "talk.wav", "text": "book.txt"}], columns=("text=text",)).texts[:] == [
+        "book.txt"
+    ]
 
 
 def test_records_with_a_text_and_records_with_a_file(folder, index_of):

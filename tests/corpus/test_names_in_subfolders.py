@@ -39,7 +39,7 @@ def test_layouts(tmp_path, request, index_of, manifest, audio):
     spread((folder := tmp_path / "corpus") / audio)
     listing(folder / manifest)
     index = index_of(folder / manifest)
-    assert clips(index) == [(name, "", f"Please say {name} now.") for name in NAMES]
+    assert clips(index) == [(name, name[0], f"Please say {name} now.") for name in NAMES]
     assert_holds(index, *NAMES)
     assert index_of(folder).digest == index.digest
     if audio in ("", "wav/train"):
@@ -119,5 +119,5 @@ def test_the_shared_case(shared, index_of):
     lines = [each.split("\t") for each in (folder / "transcripts.txt").read_text().splitlines()]
     for path in (folder, folder / "transcripts.txt"):
         index = index_of(path)
-        assert clips(index) == [(name, "", text) for name, text in lines]
+        assert clips(index) == [(name, name[:2], text) for name, text in lines]
         assert list(index.seconds) == pytest.approx([0.4, 0.61, 0.47, 0.68, 0.54])

@@ -64,8 +64,7 @@ def test_case_that_other_loaders_misread(shared, index_of, case, by_folder):
         is_in_tar = index.path(row).endswith(".tar")
         assert (index.ids[row] if is_in_tar else Path(index.path(row)).stem).startswith(item["id"])
         assert index.texts[row] == item["text"]
-        if not case.startswith("names-in-subfolders"):
-            assert index.speakers.name_of(row) == (item["speaker"] or "")
+        assert index.speakers.name_of(row) == (item["speaker"] or "")
         seconds = len(index.read(row)) / index.sample_rates[row]
         assert seconds == pytest.approx(item["seconds"], abs=item.get("seconds_tolerance", 1e-6))
         assert index.start_and_channel(row)[1] == item.get("channel", -1)

@@ -75,6 +75,10 @@ LAYOUTS = {
     "ids and paths": (f"x1 {A}\nx2 {B}", ("", ""), ("", "")),
     "spaces and numbers": (f"{A} 1969 was it\n{B} 12 men", ("", "1969 was it"), ("", "12 men")),
     "a rare language": (f"{A}|bo|sw|Twende.\n{B}|al|sw|La.", ("bo", "Twende."), ("al", "La.")),
+    "file names in texts": (
+        f"{A}|now open the a.txt\n{B}|then play the b.wav",
+        *(("", "now open the a.txt"), ("", "then play the b.wav")),
+    ),
     "half-known header": (f"Datei;Text\n{A};Go.\n{B};No.", ("", "Go."), ("", "No.")),
 }
 
@@ -264,12 +268,48 @@ def test_a_space_in_a_name_is_no_separator(tmp_path, read, suffix, has_root):
 
 @pytest.mark.parametrize(
     ("name", "line"),
-    [("etc/txt.done.data", '( {} "Go, go." )'), ("transcript/a.txt", "{} Go, go.")],
+    [("etc/txt.done.data", '( {} "Go, go." )'), ("transcript/text.txt", "{} Go, go.")],
 )
 def test_a_folder_with_a_list_of_names_and_texts(tmp_path, index_of, name, line):
     write_clips(tmp_path, "wav/al.wav", "wav/bo.wav")
     write(tmp_path / name, f"{line.format('al')}\n{line.format('bo')}\n")
     assert clips(index_of(tmp_path)) == [("al", "", "Go, go."), ("bo", "", "Go, go.")]
+
+
+def test_lines_that_only_look_like_a_name_and_a_text(tmp_path, read, index_of):
+    with pytest.raises(DataError, match="not found"):
+        read(f"{A}:0:800\n{B}:0:800")
+    with pytest.raises(DataError, match="several audio files"):
+        read(f"{A} {B}|Go on.")
+    write_clips(tmp_path, "at_10:02.wav", "logged/u1.wav")
+    assert clips(read("at_10:02.wav go on")) == [("at_10:02.wav", "", "go on")]
+    write(tmp_path / "logged/log.txt", "u1: converted to 16 kHz.")
+    assert clips(index_of(tmp_path / "logged")) == [("u1.wav", "", "")]
+
+
+def test_names_in_a_tree_take_their_speakers_from_it(tmp_path, index_of):
+    write_clips(tmp_path, "wav/train/S1/a1.wav", "wav/dev/S2/a2.wav")
+    write(tmp_path / "transcript/transcript_v1.txt", "a1 go on\na2 not yet\n")
+    assert clips(index_of(tmp_path)) == [("a1", "S1", "go on"), ("a2", "S2", "not yet")]
+
+
+def test_a_header_of_unknown_names_is_no_clip(read):
+    table = f"Recording,Who,What was said,Notes\n{A},bo,Go on.,loud\n{B},al,No.,calm"
+    with pytest.raises(DataError, match=f'lines such as "{A}') as error:
+        read(table)
+    index = read(table, columns=suggested_columns(error)[0])
+    assert (clips(index), index.skipped) == ([(A, "bo", "Go on."), (B, "al", "No.")], ())
+    columns = read(f"Datei;Satz\n{A};Go on.").metadata["columns"]
+    assert {name: use["role"] for name, use in columns.items()} == {
+        "Datei": "audio",
+        "Satz": "text",
+    }
+
+
+def test_a_stray_file_does_not_give_a_table_of_texts_audio(tmp_path, index_of):
+    write_clips(tmp_path, "runs/samples/0.wav")
+    index = index_of(write(tmp_path / "texts.csv", "id,text\n0,Go.\n1,No.\n2,Yes."))
+    assert (len(index), index.has_audio) == (3, False)
 
 
 def test_the_segments_of_mls_are_not_its_manifest(tmp_path, index_of):

@@ -68,10 +68,10 @@ def read(corpus: CorpusFiles) -> Entries:
     if not has_audio:
         folders = _npy_folders(folders)
     arrays = _find_arrays(corpus, folders)
-    level = _speaker_level([_speaker_names(folder) for folder in folders if folder.audio])
+    speakers = folder_speakers([folder.parts for folder in folders if folder.audio])
     transcribed = set()
     for folder, transcripts in with_sidecars(folders):
-        speaker = "".join(_speaker_names(folder)[level : level + 1])
+        speaker = speakers.get(folder.parts, "")
         for name, transcript in zip(folder.audio, transcripts, strict=True):
             entry = folder.entry(name, transcript, corpus.settings.encoding, speaker=speaker)
             if isinstance(entry, ClipEntry) and (found := arrays.get(entry.file)):
@@ -160,17 +160,15 @@ def _pairing_key(folder: CorpusFolder) -> tuple[str, ...]:
     )
 
 
-def _speaker_names(folder: CorpusFolder) -> list[str]:
-    """Returns the parts of the folder's path that could name a speaker."""
-    return [
-        part for part in folder.parts if not _AUDIO.fullmatch(part) and not _SPLIT.fullmatch(part)
+def folder_speakers(folders: Sequence[tuple[str, ...]]) -> dict[tuple[str, ...], str]:
+    """Names each folder's speaker: the first part of the paths that differs, else the first."""
+    labels = [
+        [part for part in parts if not _AUDIO.fullmatch(part) and not _SPLIT.fullmatch(part)]
+        for parts in folders
     ]
-
-
-def _speaker_level(labels: Sequence[list[str]]) -> int:
-    """Returns the first level that all clips have and at which their folders differ, or 0."""
     levels = enumerate(zip(*labels, strict=False))
-    return next((level for level, names in levels if len(set(names)) > 1), 0)
+    level = next((level for level, names in levels if len(set(names)) > 1), 0)
+    return {parts: "".join(x[level : level + 1]) for parts, x in zip(folders, labels, strict=True)}
 
 
 FORMAT = CorpusFormat("folder", recognises, read)

@@ -3,17 +3,19 @@
 Lists of numbers become arrays. With those, or with a text, a clip needs no audio.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
 
 from feeder._core.errors import DataError, SettingsError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
-from feeder._corpus.parsing import guess_columns
+from feeder._corpus.parsing import ambiguous_columns, guess_columns
 from feeder._corpus.parsing.clip_arrays import with_arrays
 from feeder._corpus.parsing.files import CorpusFiles, CorpusFormat
+from feeder._corpus.parsing.infer_roles import is_channel_name, is_time_name
 from feeder._corpus.parsing.json_lists import JsonLists
 from feeder._corpus.parsing.json_records import (
     JsonObject,
@@ -50,7 +52,7 @@ def convert_records(
     """
     renames = parse_renames(corpus, manifest)
     unused = set(renames)
-    records = map(_with_flat_audio, records)
+    records = map(partial(_with_flat_audio, renames), records)
     sample = list(islice(records, _SAMPLE_RECORDS))
     objects = [each[1] for each in sample if not isinstance(each, SkippedClip)]
     columns = _columns(objects)
@@ -61,7 +63,7 @@ def convert_records(
         names = [key.strip() for key in keys]
         return ColumnSchema(names, renames, flags, [columns.get(name, ()) for name in names])
 
-    @lru_cache(maxsize=256)
+    @lru_cache(maxsize=4096)
     def schema_for(keys: tuple[str, ...], has_audio: bool) -> ColumnSchema:
         unused.difference_update(key.strip().lower() for key in keys)
         schema = new_schema(keys) if has_audio else new_schema(keys).without_audio()
@@ -72,9 +74,9 @@ def convert_records(
     usual = new_schema(columns)
     has_audio = not reads_lists or _has_audio(corpus, manifest, usual, columns, bool(lists.keys))
     if not corpus.settings.columns and (has_audio or not lists.keys):
-        guess_columns.check_text_is_named(columns, manifest)
+        ambiguous_columns.check_text_is_named(columns, manifest)
     if has_audio:
-        guess_columns.check_roles(usual, columns, corpus.settings.columns, manifest)
+        ambiguous_columns.check_roles(usual, columns, corpus.settings.columns, manifest)
     # Unusual names mean times only in pairs, so a record that lacks one of them gets it as null.
     times = [list(columns)[at] for role, at in usual.roles.items() if role in TIMES]
     no_times = dict.fromkeys(times if usual.inferred.intersection(TIMES) else ())
@@ -84,11 +86,9 @@ def convert_records(
             yield record
             continue
         line, values = record
-        values = no_times | values if no_times else values
+        if no_times and all(key in no_times for key in values if is_time_name(key)):
+            values = no_times | values
         schema, cells = schema_for(tuple(values), has_audio), list(values.values())
-        position = schema.roles.get("audio")
-        if position is not None and isinstance(audio := cells[position], dict):  # it is renamed
-            cells[position] = audio.get("path")
         arrays = lists.arrays(_extras(schema, cells)) if reads_lists else {}
         if arrays and not has_audio:
             # Beside audio a list stays a column of text too, because saved runs have it as one.
@@ -107,22 +107,21 @@ def convert_records(
         )
 
 
-def _with_flat_audio(record: _Record) -> _Record:
-    """Takes the path out of an object, as Hugging Face and SpeechBrain write the audio."""
+def _with_flat_audio(renames: dict[str, str], record: _Record) -> _Record:
+    """Takes the path, span and channel out of an object, as some toolkits write the audio."""
     if isinstance(record, SkippedClip) or dict not in map(type, record[1].values()):
         return record
     line, values = record
     for key, audio in values.items():
-        if isinstance(audio, dict) and role_of(key) == "audio":
-            # Beside `file`, SpeechBrain's times count samples.
-            unit = "" if "path" in audio else "_samples"
-            parts = {name: audio[name] for name in audio if "channel" in name}
-            parts |= {
-                name + unit: audio[name] for name in audio if role_of(name) in ("start", "end")
-            }
+        if isinstance(audio, dict) and role_of(renames.get(key.lower(), key)) == "audio":
+            times = {name: audio[name] for name in audio if is_time_name(name)}
+            if "path" not in audio and times.keys() <= {"start", "stop"}:  # SpeechBrain's samples
+                times = {x + "_samples" * isinstance(times[x], int): times[x] for x in times}
+            is_span = any(re.search("start|stop|end|begin|set", name) for name in times)
+            channels = {name: audio[name] for name in audio if is_channel_name(name)}
             path = audio.get("path") or audio.get("file") or audio.get("files")
-            return line, parts | values | {key: path}
-    return record
+            values = values | channels | (times if is_span else {}) | {key: path}
+    return line, values
 
 
 def _name_audio_key(
@@ -138,10 +137,15 @@ def _name_audio_key(
         for key, cells in columns.items()
         if key.lower() not in renames and guess_columns.find_audio_column([cells]) is not None
     ]
-    has_lists = any("[]" in cells for cells in columns.values())
+    has_lists = any(cell.startswith("[") for cells in columns.values() for cell in cells)
     if "audio" in roles or not keys or has_lists or corpus.settings.columns:
         return {}
-    if "id" in roles and names_audio(corpus, manifest, list(columns.values())[roles["id"]]):
+    ids = list(columns.values())[roles["id"]] if "id" in roles else []
+    # Files of the same name in a folder for each key would fit the ids too.
+    is_clear = (
+        corpus.settings.audio_root or not ids or sum(ids[0] in columns[x][0] for x in keys) < 2
+    )
+    if ids and is_clear and names_audio(corpus, manifest, ids):
         return {}
     if len(keys) > 1:
         raise DataError(

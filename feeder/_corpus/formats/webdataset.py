@@ -157,6 +157,8 @@ def _clip(
         else ()
     )
     schema, cells = _schema(tuple(values), renames, flags), [shard, key, *values.values()]
+    if not values.keys() <= corpus.metadata.columns.keys():
+        corpus.metadata.columns |= schema.uses(["", "", *values])
     entry = entry_from_json(schema, cells, shard, 0)
     if isinstance(entry, SkippedClip):
         return entry._replace(cause=f"{entry.cause}: {key}"), {}
@@ -192,7 +194,7 @@ def _read_columns(member: TarMember, field: str, encoding: str) -> JsonObject:
         raise ValueError(f"over {MAX_LINE_CHARACTERS:,} bytes")
     text = member.data.decode(encoding)
     if member.name.lower().endswith("txt"):
-        return {field or "text": text}
+        return {"text" if not field or is_audio_name(f"a.{field}") else field: text}  # a.wav.txt
     record = json.loads(text)
     if not isinstance(record, dict):
         raise ValueError("not an object")

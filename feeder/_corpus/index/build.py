@@ -41,7 +41,7 @@ MAX_MISALIGNED_FRAMES = 16
 _MAX_ARRAY_PROBLEMS = 1000
 # Raise the revision when a reader or a probe finds something else in the same files.
 _REVISION = 3
-_SEVERAL_FILES = re.compile(rf"{AUDIO_SUFFIX}[^/\w].*{AUDIO_SUFFIX}")
+_SEVERAL_FILES = re.compile(rf"{AUDIO_SUFFIX}[\s,;+|&'].*{AUDIO_SUFFIX}")
 
 
 def is_outdated(metadata: dict[str, Any]) -> bool:
@@ -268,7 +268,7 @@ class _RowFilter:
         is_shared = self.keep & (np.bincount(files) > 1)[files]
         repeats = find_repeats(is_shared, files, starts, frames, self._listing.channels)
         for row, earlier in zip(*(each.data for each in repeats), strict=True):
-            self._drop(row, f"duplicate audio: {self._describe(earlier)} has it already")
+            self._drop(row, f"duplicate audio: {self._describe(earlier)} has the same audio")
 
     def drop_duplicate_ids(self, ids: StringColumn, hashes: NDArray[np.uint64]) -> None:
         first: dict[str, int] = {}
@@ -368,4 +368,6 @@ def _no_usable_clips_error(corpus: Path, skipped: list[SkippedClip], has_arrays:
         lines.append("If the audio is elsewhere, set the corpus's `audio_root` to its folder.")
         if has_arrays:
             lines.append('To serve only the arrays, ignore the audio: columns = ["-=audio"].')
+    if any("transcript file" in each.cause for each in skipped):
+        lines.append("To train without the transcripts, ignore their column with `columns`.")
     return DataError("\n".join(lines))

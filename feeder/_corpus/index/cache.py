@@ -317,6 +317,8 @@ def _rebuild(
     probes = probe_files(listing, corpus.watcher, earlier, workers, progress, trusts_manifest)
     column_checks.settle_spans(listing, probes, corpus.settings)
     column_checks.settle_channels(listing, probes, corpus.settings)
+    if corpus.metadata.has_bare_names and chosen.has_manifest and not corpus.settings.speaker:
+        column_checks.take_speakers_from_folders(listing, probes)
     if chosen.has_manifest and not corpus.settings.columns:
         column_checks.clear_length_columns(listing, probes, corpus.settings.speaker)
     arrays, metadata = build.build_index_arrays(listing, probes, corpus.settings)

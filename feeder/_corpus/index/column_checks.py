@@ -5,18 +5,20 @@ milliseconds or samples. Channel 1 may be the left one or the right one.
 """
 
 from collections.abc import Callable, Mapping
+from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
 from feeder._core.arrays import Doubles, Ints
 from feeder._core.errors import DataError
-from feeder._corpus.columns import CategoryColumn, StringColumn
+from feeder._corpus.columns import CategoryColumn, CategoryColumnBuilder, StringColumn
 from feeder._corpus.entry import ColumnUse
+from feeder._corpus.formats.folder import folder_speakers
 from feeder._corpus.index.build import MAX_OVERSHOOT_SECONDS
 from feeder._corpus.index.listing import CorpusListing
 from feeder._corpus.index.probing import ProbeResults
-from feeder._corpus.parsing.infer_roles import FRAMES, FROM_0, SAMPLES, SECONDS
+from feeder._corpus.parsing.infer_roles import FRAMES, FROM_0, SAMPLES, SECONDS, UNSURE
 from feeder._corpus.parsing.schema import IGNORED, columns_setting
 from feeder._corpus.settings import CorpusSettings
 
@@ -25,6 +27,7 @@ _UNITS_PER_SECOND = (1000, 8000, 16_000, 22_050, 24_000, 32_000, 44_100, 48_000)
 _MIN_DISTINCT_VALUES = 20  # with fewer, a correlation means little
 # A duration that is this close to its file's only restates it, rounded or by another decoder.
 _ROUNDING_SECONDS = 0.1
+_MIN_SPAN_SECONDS = 0.3
 
 _Uses = Mapping[str, ColumnUse]
 
@@ -46,15 +49,28 @@ def settle_spans(listing: CorpusListing, probes: ProbeResults, settings: CorpusS
     spans = _SpanSample(listing, probes)
     units = {use.unit for use in uses.values()}
     is_inferred = any(use.is_inferred for use in uses.values())
-    may_have_other_unit = units <= {"", FRAMES} and spans.are_whole_numbers
+    may_have_other_unit = units <= {"", FRAMES, UNSURE} and spans.are_whole_numbers
     scales: list[float | Doubles] = [1, 0.001, 1 / spans.rates] if may_have_other_unit else [1]
     fits, *others = map(spans.fit, scales)
-    fits &= FRAMES not in units or not len(spans.rates)
-    if (is_inferred or not fits) and any(map(spans.describe_sources, scales)):
+    fits &= not (units & {FRAMES, UNSURE} and len(spans.rates))
+    if UNSURE in units and is_inferred and any(map(spans.cover_files, scales)):
         listing.starts = np.broadcast_to(np.nan, len(listing))
         _set_aside(uses)
         return
-    if not fits and others == [False, True]:
+    if (is_inferred or not fits) and any(map(spans.describe_sources, scales)):
+        # Only a span that is far shorter than its file cannot be meant as the whole file.
+        totals = probes.frames / rates
+        is_part = (listing.starts + listing.durations <= totals) & (listing.durations < totals / 2)
+        listing.starts = np.where(is_part, listing.starts, np.nan)
+        if not is_part.any():
+            _set_aside(uses)
+        return
+    if (
+        not fits
+        and others == [False, True]
+        and UNSURE not in units
+        and spans.are_plausible_samples()
+    ):
         listing.starts, listing.durations = listing.starts / rates, listing.durations / rates
     elif not fits and (is_inferred or any(others)):
         raise _unknown_unit_error(listing, settings, uses)
@@ -93,8 +109,22 @@ class _SpanSample:
         Most spans are then as long as their files, and so they would end beyond them.
         """
         starts, lengths = self._starts * scale / self._totals, self._lengths * scale / self._totals
-        is_whole_file = (abs(lengths - 1) < 0.1) & (starts + lengths > 1.1)
-        return bool(2 * is_whole_file.sum() > (starts > 0).sum())
+        is_whole_file = abs(lengths - 1) < 0.1
+        ends_beyond = is_whole_file & (starts + lengths > 1.1)
+        return bool(
+            2 * is_whole_file.sum() > len(starts) and 2 * ends_beyond.sum() > np.sum(starts > 0)
+        )
+
+    def cover_files(self, scale: float | Doubles) -> bool:
+        """Whether most spans have about the length of their files, as voice activity does."""
+        lengths = self._lengths * scale / self._totals
+        return bool(2 * np.sum((lengths > 0.5) & (lengths < 2)) >= len(lengths))
+
+    def are_plausible_samples(self) -> bool:
+        """Small numbers fit any file as samples, so the spans must not be too short for speech."""
+        is_too_short = self._lengths / self.rates < _MIN_SPAN_SECONDS
+        could_be_milliseconds = self._lengths / 1000 < 2 * self._totals
+        return bool(np.mean(is_too_short & could_be_milliseconds & (self._lengths > 0)) < 0.5)
 
 
 def _unknown_unit_error(listing: CorpusListing, settings: CorpusSettings, uses: _Uses) -> DataError:
@@ -102,11 +132,13 @@ def _unknown_unit_error(listing: CorpusListing, settings: CorpusSettings, uses: 
         return columns_setting(settings.columns, {x: f"{uses[x].role}_{unit}" for x in uses})
 
     names = " and ".join(f'"{name}"' for name in uses)
+    has_pairs = all("=" in each for each in settings.columns or ())
+    unused = {x: x if has_pairs and use.is_inferred else IGNORED for x, use in uses.items()}
     return DataError(
-        f"Cannot tell the unit of {names} in {listing.manifests.name_of(0)}, because most of these "
-        f"times do not fit their audio as they are. If they are milliseconds, set {setting('ms')}. "
-        f"If they are samples, set {setting('samples')}. To use the whole files, set "
-        f"{columns_setting(settings.columns, dict.fromkeys(uses, IGNORED))}."
+        f"Cannot tell the unit of {names} in {listing.manifests.name_of(0)}. If they are "
+        f"milliseconds, set {setting('ms')}. If they are samples, set {setting('samples')}. "
+        f"If they are seconds, set {setting('seconds')}. To use the whole files, set "
+        f"{columns_setting(settings.columns, unused)}."
     )
 
 
@@ -149,6 +181,23 @@ def clear_length_columns(
     if _holds_lengths(listing.texts.__getitem__, probes.frames, probes.sample_rates):
         listing.texts = StringColumn(np.empty(0, np.uint8), np.zeros(rows + 1, np.int64))
         _set_aside(_with_roles(listing, "text"))
+
+
+def take_speakers_from_folders(listing: CorpusListing, probes: ProbeResults) -> None:
+    """Gives a list of bare names the speakers that its tree would have without the list."""
+    codes, names = probes.paths.folders
+    used = np.unique(codes[probes.frames > 0]).tolist()
+    if len(used) > 1 and not _with_roles(listing, "speaker"):
+        folders = [Path(name).parts for name in names]
+        speakers = folder_speakers([folders[code] for code in used])
+        builder = CategoryColumnBuilder()
+        for folder in folders:
+            builder.append(speakers.get(folder, ""))
+        by_folder = builder.finish()
+        listing.speakers = CategoryColumn(by_folder.codes[codes], by_folder.names)
+        listing.metadata.columns["(folder)"] = ColumnUse(
+            "speaker", example=listing.speakers.name_of(0)
+        )
 
 
 def _holds_lengths(

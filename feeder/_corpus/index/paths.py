@@ -55,6 +55,7 @@ def choose_resolver(sample: Sequence[ClipEntry], corpus: CorpusFiles) -> Callabl
         resolver, files = search.below(as_path(audio_root))
     else:
         resolver, files = search.around(path_root or manifest.parent)
+    corpus.metadata.has_bare_names |= resolver.find_folders is not None
     suffix = os.path.splitext(next(iter(files.values()), "any.wav"))[1]
     return resolver._replace(suffix=suffix if is_audio_name(suffix) else "").resolve
 

@@ -1,5 +1,6 @@
 """Reads the transcripts of a manifest that lists their files in place of their texts."""
 
+import re
 from collections.abc import Callable
 from functools import partial
 from itertools import islice
@@ -16,6 +17,7 @@ from feeder._io.remote import PARALLEL_REQUESTS
 from feeder._io.text import MAX_LINE_CHARACTERS, read_document
 
 _ENTRIES_AT_ONCE = 1000
+_TIME_LABELS = re.compile(r"\s*[\d.]+\s+[\d.]+\s+\S")  # as in TIMIT, HTK and Audacity
 
 
 def with_transcripts(entries: Entries, corpus: CorpusFiles) -> Entries:
@@ -36,10 +38,13 @@ def _read(
     if not isinstance(entry, RowEntry) or not entry.text_is_path:
         return entry
     try:
-        corpus.watcher.add_folder_of(path := resolve(entry.text))
+        # If the sample's files are all missing, the resolver takes their names for bare ids.
+        corpus.watcher.add_folder_of(path := resolve(entry.text).removesuffix(".wav"))
         text = read_document(path, corpus.settings.encoding, MAX_LINE_CHARACTERS)
     except StorageUnavailableError:
         raise
     except (AmbiguousNameError, DataError, ValueError) as error:
         return SkippedClip(entry.file, entry.line, f"unreadable transcript file: {error}")
+    if _TIME_LABELS.match(text):
+        return SkippedClip(entry.file, entry.line, f"its transcript file holds times: {path}")
     return replace(entry, text=one_line(text), text_is_path=False)

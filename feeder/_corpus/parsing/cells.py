@@ -17,6 +17,7 @@ NO_DELIMITER = "\n"
 
 _MAX_LINES_PER_ROW = 50
 _AFTER_AUDIO = re.compile(rf'{AUDIO_SUFFIX}"? *([{DELIMITERS}])|{AUDIO_SUFFIX}( )+\S')
+_PIPE_AFTER_AUDIO = re.compile(rf"{AUDIO_SUFFIX} +\S+{AUDIO_SUFFIX}([|\t])")  # after two files
 _PIPE_OR_TAB = re.compile("[|\t\uff5c]")
 # Commas and semicolons occur in file names too, but there a space tends to follow.
 _COMMA_OR_SEMICOLON = re.compile(r'^(?:"[^"]*"|[^/\\,;]*)([,;])(?! .*' + AUDIO_SUFFIX + "$)")
@@ -38,7 +39,7 @@ def guess_delimiter(lines: Iterable[str]) -> str:
     after_audio: Counter[str] = Counter()
     votes: Counter[str] = Counter()
     for line in map(str.strip, lines):
-        if match := _AFTER_AUDIO.search(line):
+        if match := _PIPE_AFTER_AUDIO.search(line) or _AFTER_AUDIO.search(line):
             after_audio[match[1] or match[2]] += 1
         elif match := _PIPE_OR_TAB.search(line):
             votes[match[0]] += 1

@@ -6,18 +6,12 @@ from collections.abc import Callable, Mapping, Sequence
 from difflib import SequenceMatcher
 from functools import partial
 from itertools import combinations, pairwise
-from pathlib import Path
 
 from feeder._codecs.audio import is_audio_name
-from feeder._core.errors import DataError
 from feeder._corpus.numbers import parse_time
-from feeder._corpus.parsing.infer_roles import Column, holds_text_files
+from feeder._corpus.parsing.infer_roles import NOT_A_SENTENCE, Column, holds_text_files
 from feeder._corpus.parsing.schema import (
     IGNORED,
-    TEXT_ROLES,
-    ColumnSchema,
-    columns_setting,
-    parse_columns_setting,
     role_of,
 )
 
@@ -34,10 +28,12 @@ _RARE_LANGUAGE = re.compile(
     r"|i[aegikosu]|jv|k[agijklmnsuvwy]|l[abginotuv]|m[ghiklnrsty]|n[abdegnorvy]|o[cjmrs]|p[ais]"
     r"|qu|r[mnw]|s[acdegiklmnoqrstuw]|t[aegiklnostwy]|u[grz]|v[eo]|w[ao]|xh|y[io]|z[au]"
     r"|ara|cmn|deu|eng|fil|fra|hak|hin|ita|jpn|kor|nan|nld|pol|por|rus|spa|swa|tur|vie|wuu|zho"
+    r"|cat|ces|ell|fas|fin|heb|hun|ind|msa|nor|swe|tel|tha|ukr|urd"
 )
 # A path to a known kind of file, or any name with a folder and a suffix.
 _FILE_PATH = re.compile(
-    r"(?i).*\w\.(txt|lab|trn|wrd|phn|np[yz]|pth?|pkl|json|textgrid|bin|ark(:\d+)?|safetensors|h5)"
+    r"(?i).*\w\.(txt|lab|trn|wrd|phn|srt|vtt|[sc]tm|rttm|json|xml|textgrid)"
+    r"|.*\w\.(np[yz]|pth?|pkl|bin|ark(:\d+)?|safetensors|h5)"
     r"|\S*[/\\]\S*\w\.[a-z]\w{0,7}"
 )
 _ABBREVIATED_NAME = re.compile(r"(\w\.)+\w\.|.+ (\w|Jr|Sr)\.")
@@ -69,7 +65,7 @@ def guess_names(rows: Sequence[Sequence[str]], delimiter: str, width: int) -> li
             names[fitting[-1]] = name
             others.remove(fitting[-1])
 
-    if _find_span_pair(columns, columns[audio], others):
+    if find_span_pair(columns, columns[audio], others):
         return None
     assign("id", [position for position in others if position < audio], _is_id)
     assign("duration", others, _is_seconds)
@@ -105,16 +101,18 @@ def suggest_names(rows: Sequence[Sequence[str]], width: int) -> list[str]:
     decimals = [position for position in others if _is_seconds(columns[position])]
     for name, at in zip(
         ("start", "end"),
-        _find_span_pair(columns, columns[audio], others) or decimals[:2] * (len(decimals) > 1),
+        find_span_pair(columns, columns[audio], others) or decimals[:2] * (len(decimals) > 1),
         strict=False,
     ):
         names[others.pop(others.index(at))] = name
     assign("text", lambda column: is_prose(column) or holds_text_files(column))
-    others = [at for at in others if not (_holds_paths(columns[at]) or _is_seconds(columns[at]))]
+    others = [at for at in others if not (holds_paths(columns[at]) or _is_seconds(columns[at]))]
     assign("id", lambda column: columns.index(list(column)) < audio and _is_id(column))
-    if "text" not in names:
+    if "text" not in names and audio < width - 1:
         assign("text", lambda column: not _all(column, str.isdigit))
-    assign("speaker", lambda column: not is_prose(column))
+    assign("speaker", lambda column: not is_prose(column) and not _is_count(column))
+    if "speaker" in names:
+        assign("language", lambda column: _all(column, _is_language_code))
     return names
 
 
@@ -132,71 +130,22 @@ def find_flag_columns(columns: Mapping[str, Column]) -> set[str]:
     }
 
 
-def check_text_is_named(columns: Mapping[str, Column], file: Path | str) -> None:
-    """Raises if no column is named as the text, but one of unknown meaning holds sentences.
-
-    Those may be the transcripts or only notes, so the user has to say which.
-    """
-    schema = ColumnSchema(list(columns), None, find_flag_columns(columns), list(columns.values()))
-    if TEXT_ROLES & schema.roles.keys():
-        return
-    for name in schema.extras:
-        if is_prose(columns[name]) and _most(
-            columns[name], lambda cell: any(map(str.isalpha, cell))
-        ):
-            raise DataError(
-                f'{file} has no column named "text". If "{name}" is the transcript, '
-                f'set columns = ["text={name}"]; if not, columns = ["-={name}"].'
-            )
-
-
-def check_roles(
-    schema: ColumnSchema, columns: Mapping[str, Column], setting: Sequence[str] | None, file: object
-) -> None:
-    """Raises if the cells of named columns suggest that `schema` would misread them."""
-    names, cells = list(columns), list(columns.values())
-    chosen = parse_columns_setting(setting)[1]
-    for role in ("text", "normalized_text", "speaker"):
-        at = schema.roles.get(role)
-        if at is not None and _holds_paths(cells[at]) and names[at].lower() not in chosen:
-            as_extra, as_role = (
-                columns_setting(setting, {names[at]: new}) for new in (f"{role}_path", role)
-            )
-            raise DataError(
-                f'The column "{names[at]}" of {file} holds file paths, such as '
-                f'"{next(filter(is_file_path, cells[at]))}", so it may not be the {role}. To keep '
-                f"it as an extra column, set {as_extra}. To use the paths as they are, set "
-                f"{as_role}."
-            )
-    audio = schema.roles.get("audio")
-    extras = [at for at in sorted(schema.extras.values()) if names[at].lower() not in chosen]
-    if audio is None or "start" in schema.roles:
-        return
-    if pair := _find_span_pair(cells, cells[audio], extras):
-        start, end = (names[at] for at in pair)
-        as_span = columns_setting(setting, {start: "start", end: "end"})
-        raise DataError(
-            f'Several rows of {file} have the same audio file. If "{start}" and "{end}" are the '
-            f"times of a part of that file, set {as_span}. If they are not, set "
-            f"{columns_setting(setting, {start: start, end: end})}."
-        )
-
-
 def is_file_path(cell: str) -> bool:
-    return is_audio_name(cell) or _FILE_PATH.fullmatch(cell) is not None
+    is_path = is_audio_name(cell) or _FILE_PATH.fullmatch(cell)
+    return bool(is_path and re.match(NOT_A_SENTENCE, cell))
 
 
 def find_audio_column(columns: Sequence[Column]) -> int | None:
     return next(
-        (position for position, each in enumerate(columns) if _most(each, is_audio_name)), None
+        (position for position, each in enumerate(columns) if most_cells(each, is_audio_name)), None
     )
 
 
 def is_prose(column: Column) -> bool:
     """Tells whether a column holds sentences, as opposed to names or labels."""
-    if _most(column, ends_sentence):
+    if most_cells(column, ends_sentence):
         return True
-    wordy = _most(column, lambda cell: " " in cell or _UNSPACED_SENTENCE.search(cell))
+    wordy = most_cells(column, lambda cell: " " in cell or _UNSPACED_SENTENCE.search(cell))
     return wordy and not _repeats_names(column) and not _all(column, _is_full_name)
 
 
@@ -208,7 +157,7 @@ def ends_sentence(cell: str) -> bool:
 def _name_speaker_and_texts(columns: Sequence[Column], audio: Column) -> list[str] | None:
     if any(map(_is_seconds, columns)):
         return None
-    if any(map(_holds_paths, columns)):
+    if any(map(holds_paths, columns)):
         return _name_with_text_files(columns)
     match columns:
         case []:
@@ -218,7 +167,7 @@ def _name_speaker_and_texts(columns: Sequence[Column], audio: Column) -> list[st
         case [first, second] if _are_similar(first, second):
             return ["text", "normalized_text"]
         case [first, second] if is_prose(first) and is_prose(second):
-            is_ljspeech = not _most(audio, is_audio_name) and _vary_together(first, second)
+            is_ljspeech = not most_cells(audio, is_audio_name) and _vary_together(first, second)
             return ["text", "normalized_text"] if is_ljspeech else None
         case [first, second] if is_prose(first):
             return ["text", "speaker"]
@@ -239,10 +188,10 @@ def _name_with_text_files(columns: Sequence[Column]) -> list[str] | None:
     names = ["text" if holds_text_files(column) else "speaker" for column in columns]
     others = [column for column in columns if not holds_text_files(column)]
     is_clear = len(set(names)) == len(names) and "text" in names
-    return names if is_clear and not any(_holds_paths(x) or is_prose(x) for x in others) else None
+    return names if is_clear and not any(holds_paths(x) or is_prose(x) for x in others) else None
 
 
-def _find_span_pair(
+def find_span_pair(
     columns: Sequence[Column], audio: Column, positions: Sequence[int]
 ) -> tuple[int, int] | None:
     """Finds two columns that behave like a start and an end, in rows that share audio files."""
@@ -302,12 +251,20 @@ def _could_be_speakers(languages: Column) -> bool:
 def _is_language_of(speakers: Column, codes: Column) -> bool:
     """Short names look like codes too, so most speakers must keep to one language."""
     pairs = set(zip(speakers, codes, strict=True))
-    are_codes = _all(codes, lambda x: _LANGUAGE.fullmatch(x) or _RARE_LANGUAGE.fullmatch(x))
+    are_codes = _all(codes, _is_language_code)
     return are_codes and not is_prose(speakers) and 2 * len(pairs) < 3 * len(set(speakers))
 
 
-def _holds_paths(column: Column) -> bool:
-    return _most(column, is_file_path)
+def _is_language_code(cell: str) -> bool:
+    return bool(_LANGUAGE.fullmatch(cell) or _RARE_LANGUAGE.fullmatch(cell))
+
+
+def _is_count(column: Column) -> bool:
+    return _distinct(column) and _all(column, re.compile(r"\d{4,}").fullmatch)
+
+
+def holds_paths(column: Column) -> bool:
+    return most_cells(column, is_file_path)
 
 
 def _is_seconds(column: Column) -> bool:
@@ -332,6 +289,6 @@ def _all(column: Column, test: Callable[[str], object]) -> bool:
     return all(map(test, filter(None, column)))
 
 
-def _most(column: Column, test: Callable[[str], object]) -> bool:
+def most_cells(column: Column, test: Callable[[str], object]) -> bool:
     cells = list(filter(None, column))
     return 2 * sum(bool(test(cell)) for cell in cells) >= len(cells) > 0

@@ -7,13 +7,18 @@ of words. So a column gets its role only if its cells fit, and it stays an extra
 import math
 import re
 from collections.abc import Callable, Mapping, Sequence, Set
+from functools import lru_cache
 from typing import NamedTuple
 
 from feeder._corpus.numbers import parse_time
 
 SECONDS, MILLISECONDS, SAMPLES, FRAMES = "seconds", "milliseconds", "samples", "frames"
+UNSURE = "unsure"
+"""In place of a unit, for times that may not be those of a span at all."""
 FROM_0, FROM_1, LETTERS = "counted from 0", "counted from 1", "letters"
 CHANNEL_LETTERS = {"a": 0, "b": 1, "l": 0, "r": 1, "left": 0, "right": 1}
+NOT_A_SENTENCE = r"(?!(?:[^ /\\]+ ){3})"
+"""A pattern for the start of a path. A sentence may end with a file's name too."""
 EMPTY_CELLS = frozenset({"", "nan", "null", "none"})
 """How programs write a missing number, in lower case."""
 
@@ -21,7 +26,7 @@ _UNITS = {
     MILLISECONDS: "ms|msecs?|millis|milliseconds?",
     SAMPLES: "(?:n|num)?samples?",
     FRAMES: "frames?",
-    SECONDS: "s|secs?|seconds?",
+    SECONDS: "s|secs?|seconds?|h?h?mm?ss?(?:ms|f+)?",
 }
 _ANY_UNIT = "|".join(_UNITS.values())
 _TIME_WORDS = {
@@ -34,16 +39,21 @@ _TIME_NAME = re.compile(
     rf"(?P<word>{'|'.join(_TIME_WORDS.values())})"
     rf"(?:time|timestamp|ts|offset|pos|position|point)?(?:in)?(?P<after>{_ANY_UNIT})?(?:idx|index)?"
 )
-_SAMPLE_COUNT = re.compile(r"(n|num)?samples")
-_CHANNEL_NUMBER = re.compile(r"\d\d?(\.0)?")
+# Names such as `speech_start` may give a span, or only describe the clip.
+_OTHER_TIME_NAME = re.compile(r"(?i).+[_ ](start|begin|end|stop)(?:[_ ](?:time|s|sec|ms))?")
+# With whole numbers, these may count words or characters just as well as seconds.
+_VAGUE_TIME_NAME = re.compile(r"from|to|.*(idx|index)")
+_SAMPLE_COUNT = re.compile(r"(?:n|num)?(samples|frames)")
+_CHANNEL_NUMBER = re.compile(r"\[?\d\d?(\.0)?\]?")
 _CHANNEL_BASES = {
     **dict.fromkeys(("channelselector", "channelindex", "channelidx"), FROM_0),
     "channelfrom1": FROM_1,
-    **dict.fromkeys(("channel", "channelid", "channelnumber", "channelno", "chan", "ch"), ""),
+    **dict.fromkeys(("channel", "channelid", "channelnumber", "channelnum", "channelno"), ""),
+    **dict.fromkeys(("audiochannel", "chan", "ch"), ""),
 }
 _TEXT_NAMES = ("words", "wrd")
 _TEXT_FILE_NAME = re.compile(r"(text|txt|transcript|transcription|lab)(file|path|file(path|name))")
-_TEXT_FILE = re.compile(r"(?i).*\w\.(txt|lab|trn|wrd)")
+_TEXT_FILE = re.compile(rf"(?i){NOT_A_SENTENCE}.*\w\.(txt|lab|trn)")
 
 Column = Sequence[str]
 
@@ -59,8 +69,13 @@ def plain_name(name: str) -> str:
     return re.sub(r"[\W_]", "", name.lower())
 
 
+@lru_cache(maxsize=1024)
 def is_time_name(name: str) -> bool:
-    return _time_meaning(plain_name(name)) is not None
+    return _time_meaning(name) is not None
+
+
+def is_channel_name(name: str) -> bool:
+    return plain_name(name) in _CHANNEL_BASES
 
 
 def holds_text_files(column: Column) -> bool:
@@ -71,12 +86,12 @@ def holds_text_files(column: Column) -> bool:
 def infer_roles(known: Set[str], others: Mapping[int, tuple[str, Column]]) -> dict[str, Inferred]:
     """Finds the roles that are not `known`, in the name and first cells of each other column."""
     columns = {at: (plain_name(name), cells) for at, (name, cells) in others.items()}
-    found = _span_columns(known, columns)
+    found = _span_columns(known, others)
     lacks_text = not known & {"text", "normalized_text"}
     for at, (name, cells) in columns.items():
         if name in _CHANNEL_BASES and (unit := _channel_unit(name, cells)) is not None:
             found.setdefault("channel", Inferred(at, unit))
-        elif _TEXT_FILE_NAME.fullmatch(name) and (holds_text_files(cells) or not any(cells)):
+        elif lacks_text and _TEXT_FILE_NAME.fullmatch(name) and _are_own_text_files(cells):
             found.setdefault("text_file", Inferred(at))
         elif lacks_text and name in _TEXT_NAMES and any(map(str.isalpha, "".join(cells))):
             found.setdefault("text", Inferred(at))
@@ -88,12 +103,18 @@ def _span_columns(
 ) -> dict[str, Inferred]:
     found: dict[str, Inferred] = {}
     # An offset is a start in NeMo, but the end of whatever has an onset.
-    has_onset = any("onset" in name for name, _ in columns.values())
-    for at, (name, cells) in columns.items():
-        if (meaning := _time_meaning(name)) and _mostly(cells, _is_time):
-            word, role, unit = meaning
+    has_onset = any("onset" in name.lower() for name, _ in columns.values())
+    meanings = {at: meaning for at, (x, _) in columns.items() if (meaning := _time_meaning(x))}
+    for at, (word, role, unit) in sorted(meanings.items(), key=lambda x: x[1][2] == UNSURE):
+        name, cells = columns[at]
+        if _mostly(cells, _is_time):
             role = "end" if word == "offset" and has_onset else role
-            if role not in known:
+            if not unit and all(cell.isdigit() for cell in cells if cell):
+                if word in ("length", "len"):
+                    continue
+                unit = UNSURE if _VAGUE_TIME_NAME.fullmatch(plain_name(name)) else ""
+            is_needed = unit != UNSURE or not known >= {"start", "duration"}
+            if role not in known and is_needed:
                 found.setdefault(role, Inferred(at, unit))
     roles = known | found.keys()
     if "end" in roles or "start" not in roles:
@@ -105,12 +126,19 @@ def _span_columns(
 
 def _time_meaning(name: str) -> tuple[str, str, str] | None:
     """Returns the main word of a time's name, its role and its unit."""
-    if _SAMPLE_COUNT.fullmatch(name):
-        return name, "duration", SAMPLES
-    if not (match := _TIME_NAME.fullmatch(name)):
-        return None
+    if count := _SAMPLE_COUNT.fullmatch(plain_name(name)):
+        return name, "duration", count[1]
+    if not (match := _TIME_NAME.fullmatch(plain_name(name))):
+        other = _OTHER_TIME_NAME.fullmatch(name)
+        return other and (other[1], _key_matching(_TIME_WORDS, other[1].lower()), UNSURE)
     word, unit = match["word"], match["before"] or match["after"] or ""
     return word, _key_matching(_TIME_WORDS, word), _key_matching(_UNITS, unit)
+
+
+def _are_own_text_files(column: Column) -> bool:
+    """A file that many rows share, such as a book, is not the transcript of any one of them."""
+    cells = list(filter(None, column))
+    return not cells or (holds_text_files(cells) and 2 * len(set(cells)) > len(cells))
 
 
 def _is_time(cell: str) -> bool:

@@ -32,10 +32,14 @@ class LineForm(NamedTuple):
 
 
 SPACED = LineForm(re.compile(rf"{_KEY}\s+(?P<rest>.*)"))
+# fairseq's `a.wav:0:16000` is a span, not a text.
 _FORMS = (
     LineForm(re.compile(rf'\(\s*{_KEY}\s+"(?P<rest>.*)"\s*\)'), has_escapes=True),  # Festvox
     LineForm(re.compile(rf"(?:<s>\s*)?(?P<rest>.*?)(?:\s*</s>)?\s+\({_KEY}\)")),  # Sphinx, sclite
-    *(LineForm(re.compile(rf"{_KEY}\s*{mark}(?P<rest>.*)"), mark) for mark in ":=\uff1a"),
+    *(
+        LineForm(re.compile(rf"{_KEY}\s*{mark}(?P<rest>(?!\d+:\d+$).*)"), mark)
+        for mark in ":=\uff1a"
+    ),
     SPACED,
 )
 
@@ -54,9 +58,9 @@ def count_cells(form: LineForm, lines: Sequence[str]) -> int:
     """Counts the cells of lines such as `a.wav 0.5 1.5 Go on.`: paths and times are not text."""
     rows = [row for line in lines if len(row := form.split(line, _MAX_LEADING_CELLS + 2)) > 1]
     width = 2
-    while width < _MAX_LEADING_CELLS + 2 and rows and all(len(row) > width for row in rows):
-        cells = (row[width - 1].strip() for row in rows)
-        if not all(_DECIMAL.fullmatch(cell) or is_file_path(cell) for cell in cells):
+    while width < _MAX_LEADING_CELLS + 2:
+        cells = (row[width - 1].strip() for row in rows if len(row) > width)
+        if 2 * sum(bool(_DECIMAL.fullmatch(x) or is_file_path(x)) for x in cells) <= len(rows):
             break
         width += 1
     return width

@@ -63,4 +63,6 @@ def finds_audio(corpus: CorpusFiles, manifest: Path | str, names: Sequence[str])
     if any(exists(folder, name) for folder, name in product(folders, sample)):
         return True
     # The folders near a table of texts or tokens are not watched, as they may change all the time.
-    return audio_search.tree_around(start, names, FileWatcher(corpus.watcher.cache)) is not None
+    tree = audio_search.tree_around(start, names, FileWatcher(corpus.watcher.cache))
+    # Somewhere in a tree, a few files may be named like ids by chance.
+    return tree is not None and 2 * sum(bool(tree.folders_of(x)) for x in sample) > len(sample)

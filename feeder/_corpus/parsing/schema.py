@@ -75,7 +75,7 @@ class ColumnSchema:
         self.roles: dict[str, int] = {}
         self.extras: dict[str, int] = {}
         self.inferred: set[str] = set()
-        """The roles of columns that are extras too."""
+        """The roles that come from names which could also mean something else."""
         self._units: dict[str, str] = {}
         candidates = []
         for position, own_name in enumerate(names):
@@ -94,9 +94,13 @@ class ColumnSchema:
             else:
                 self.extras.setdefault(name, position)
         if sample is not None:
-            self._infer({at: name for at, name in new_names.items() if name not in flags})
+            renamed = {at for at, name in enumerate(names) if name.lower() in (renames or {})}
+            # Renaming a column to its own name says that it is to be read as it stands.
+            kept = {at for at in renamed if new_names.get(at, "").lower() == names[at].lower()}
+            free = {at: x for at, x in new_names.items() if at not in kept and x not in flags}
+            self._infer(free, renamed)
 
-    def _infer(self, names: dict[int, str]) -> None:
+    def _infer(self, names: dict[int, str], renamed: set[int]) -> None:
         def move(old: str, new: str) -> None:
             self.roles[new], self._units[new] = self.roles.pop(old), self._units[old]
 
@@ -106,12 +110,13 @@ class ColumnSchema:
             onsets = {at: each for at, each in others.items() if "onset" in each[0].lower()}
             if infer_roles({"end"}, onsets):  # an offset ends whatever has an onset
                 move("start", "end")
-        if "text" in self.roles and holds_text_files(self._sample[self.roles["text"]]):
+        if self.roles.get("text") in names and holds_text_files(self._sample[self.roles["text"]]):
             move("text", "text_file")
         for role, (position, unit) in infer_roles(self.roles.keys(), others).items():
             if role not in self.roles:
                 self.roles[role], self._units[role] = position, unit
-                self.inferred.add(role)
+                if position not in renamed:
+                    self.inferred.add(role)
 
     def uses(self, labels: Sequence[str] = ()) -> dict[str, ColumnUse]:
         """Says how each column is read. `labels` name the columns of a file without a header."""
@@ -133,9 +138,9 @@ class ColumnSchema:
         schema = copy(self)
         schema.has_audio = False
         schema.roles = {role: at for role, at in self.roles.items() if role not in _AUDIO_ROLES}
-        roles = (role for role in self.roles if role in _AUDIO_ROLES and role not in self.inferred)
-        moved = map(self.roles.__getitem__, roles)
-        schema.extras = {self._names[at]: at for at in moved} | self.extras
+        roles = (role for role in self.roles if role in _AUDIO_ROLES)
+        moved = {self.roles[role] for role in roles} - set(self.extras.values())
+        schema.extras = {self._names[at]: at for at in sorted(moved)} | self.extras
         return schema
 
     def entry(self, cells: Sequence[str], file: str, line: int) -> ClipEntry | SkippedClip:

@@ -10,7 +10,7 @@ from statistics import mode
 
 from feeder._core.errors import DataError, SettingsError
 from feeder._corpus.entry import ClipEntry, Entries, SkippedClip
-from feeder._corpus.parsing import cells, guess_columns, keyed_lines
+from feeder._corpus.parsing import ambiguous_columns, cells, guess_columns, keyed_lines
 from feeder._corpus.parsing.cells import Line, TableRow
 from feeder._corpus.parsing.clip_arrays import with_arrays
 from feeder._corpus.parsing.files import CorpusFiles
@@ -49,14 +49,15 @@ class DelimitedFile:
         if not (self.header or self._names):
             self._find_text_header(opening)
         self._root = self._find_root(opening)
-        self._form, self._form_width = self._find_form(opening)
-        if self._form:
-            self.delimiter = self._form.delimiter or " "
-        self._quotes = not self._form and cells.uses_quotes(self._lines(), self.delimiter)
+        self._unknown_header = self._find_unknown_header(opening)
+        self.form, self._form_width = self._find_form(opening)
+        if self.form:
+            self.delimiter = self.form.delimiter or " "
+        self._quotes = not self.form and cells.uses_quotes(self._lines(), self.delimiter)
         self.sample = [row.cells for row in islice(self._rows(), _SAMPLE_LINES)]
         self._usual_cells = mode(map(len, self.sample)) if self.sample else 0
         self.width: int | None = self._form_width
-        if not self._form and self.delimiter != " ":
+        if not self.form and self.delimiter != " ":
             self.width = guess_columns.guess_width(self.sample, self.delimiter)
 
     def guess_names(self) -> list[str] | None:
@@ -64,11 +65,11 @@ class DelimitedFile:
             return ["audio", IGNORED]
         if self._usual_cells < 2 and (self.delimiter == " " or not self.sample):
             return ["audio", "text"]
-        return (
-            guess_columns.guess_names(self.sample, self.delimiter, self.width)
-            if self.width
-            else None
-        )
+        if not self.width:
+            return None
+        names = guess_columns.guess_names(self.sample, self.delimiter, self.width)
+        # In a line such as "id1 a.wav", a label is far more likely than a text.
+        return None if self.form and names == ["text", "audio"] else names
 
     def entries(self, usual_names: Sequence[str] = ()) -> Entries:
         """Yields the clips. Settings, header, `usual_names` or else content name the columns."""
@@ -80,9 +81,10 @@ class DelimitedFile:
         if self.header and not self._names and not self._has_audio(schema):
             schema = schema.without_audio()
         if len(named) == width and not self._names:
-            guess_columns.check_roles(schema, named, self._corpus.settings.columns, self._file)
+            ambiguous_columns.check_roles(schema, named, self._corpus.settings.columns, self._file)
+        labels = self._names or self.header or self._unknown_header
         numbered = [f"column {position + 1}" for position in range(width)]
-        self._corpus.metadata.columns |= schema.uses(self._names or self.header or numbered)
+        self._corpus.metadata.columns |= schema.uses(labels if len(labels) == width else numbered)
         roles = schema.roles
         needed = 1 + max(
             position for role, position in roles.items() if not _is_optional(role, roles)
@@ -196,7 +198,9 @@ class DelimitedFile:
         elif not {"audio", "id", *TEXT_ROLES} & roles.keys():
             raise DataError(f"No column of {self._file} names audio. {self._naming_remedy()}")
         if not self._renames:
-            guess_columns.check_text_is_named(dict(zip(names, columns, strict=True)), self._file)
+            ambiguous_columns.check_text_is_named(
+                dict(zip(names, columns, strict=True)), self._file
+            )
         return names
 
     def _columns(self, width: int) -> list[list[str]]:
@@ -239,6 +243,23 @@ class DelimitedFile:
                     self._header_line, self.header, self.delimiter = number, names, delimiter
                 return
 
+    def _find_unknown_header(self, opening: Sequence[Line]) -> list[str]:
+        """Finds a first row of names that mean nothing here, so that it is not taken for a clip."""
+        if self.header or self._root or len(opening) < 2 or self.delimiter not in cells.DELIMITERS:
+            return []
+        first, second = (
+            next(cells.split_rows([x], self.delimiter, quotes=True)) for x in opening[:2]
+        )
+        names = [cell.strip() for cell in first.cells]
+        at = guess_columns.find_audio_column([[cell.strip()] for cell in second.cells])
+        if at is None or len(names) != len(second.cells) or _NAMES_AUDIO.search(opening[0][1]):
+            return []
+        is_clip = any(map(str.isdigit, names[at])) or any(map(guess_columns.ends_sentence, names))
+        if is_clip or finds_audio(self._corpus, self._file, [names[at]]):
+            return []
+        self._header_line = first.line
+        return names
+
     def _find_root(self, opening: Sequence[Line]) -> Path | None:
         """Finds the folder on the first line of a fairseq list, above paths and sample counts."""
         if self.header or len(opening) < 2:
@@ -255,16 +276,15 @@ class DelimitedFile:
         lines = [text for _, text in opening if not _is_comment(text, " ")]
         if self.header or self._root or len(self._names) == 1 or self.delimiter not in " ,;\n":
             return None, 2
+        if self.delimiter == " ":  # it follows the name of an audio file
+            width = len(self._names) or keyed_lines.count_cells(keyed_lines.SPACED, lines)
+            return (keyed_lines.SPACED if width > 2 else None), width  # else quotes may be needed
+        form = keyed_lines.find_form(lines, partial(finds_audio, self._corpus, self._file))
         # A comma in a text looks like a delimiter, but then the first cell is not a clip's name.
         first_cells = [line.split(self.delimiter)[0].strip(' "') for line in lines]
-        form = keyed_lines.find_form(lines, partial(finds_audio, self._corpus, self._file))
-        if not form:
+        if not form or finds_audio(self._corpus, self._file, first_cells):
             return None, 2
-        width = len(self._names) or keyed_lines.count_cells(form, lines)
-        if self.delimiter == " " and form is keyed_lines.SPACED:
-            return (form if width > 2 else None), width  # otherwise the text may be in quotes
-        is_table = self.delimiter != " " and finds_audio(self._corpus, self._file, first_cells)
-        return (None, 2) if is_table else (form, width)
+        return form, len(self._names) or keyed_lines.count_cells(form, lines)
 
     def _usable_root(self) -> Path | None:
         """Returns the list's own folder, unless it does not exist here or `audio_root` is set."""
@@ -279,7 +299,7 @@ class DelimitedFile:
     def _rows(self) -> Iterator[TableRow]:
         """Yields the rows, without comments, empty rows and repeated headers of joined files."""
         lines = (line for line in self._lines() if not _is_comment(line[1], self.delimiter))
-        if form := self._form:
+        if form := self.form:
             yield from (TableRow(line, form.split(text, self._form_width)) for line, text in lines)
             return
         for row in cells.split_rows(lines, self.delimiter, quotes=self._quotes):

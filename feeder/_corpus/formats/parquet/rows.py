@@ -16,11 +16,11 @@ from feeder._corpus.entry import ClipEntry, ColumnUse, Entries, SkippedClip
 from feeder._corpus.formats.parquet import lists
 from feeder._corpus.formats.parquet.cells import Cell
 from feeder._corpus.formats.parquet.files import Batch, flatten, open_table
-from feeder._corpus.parsing import guess_columns
+from feeder._corpus.parsing import ambiguous_columns, guess_columns
 from feeder._corpus.parsing.clip_arrays import NOMINAL_HOP
 from feeder._corpus.parsing.files import CorpusFiles
 from feeder._corpus.parsing.folders import stem
-from feeder._corpus.parsing.infer_roles import is_time_name
+from feeder._corpus.parsing.infer_roles import holds_text_files, is_time_name
 from feeder._corpus.parsing.json_records import entry_from_json, json_to_sample
 from feeder._corpus.parsing.schema import IGNORED, ColumnSchema, parse_columns_setting, role_of
 from feeder._corpus.settings import CorpusSettings
@@ -237,15 +237,16 @@ class _RowReader:
             )
         self._has_audio = has_cells or self._lists_paths
         if self._has_audio and not layout.renames:
-            guess_columns.check_text_is_named(sample, self._path)
+            ambiguous_columns.check_text_is_named(sample, self._path)
         extras = guess_columns.find_flag_columns(sample)
         if not self._lists_paths:
             extras |= {x for x in layout.scalars if role_of(x) in _SOURCE_ROLES or is_time_name(x)}
+            extras |= {x for x in sample if not role_of(x) and holds_text_files(sample[x])}
             renames["\0"] = "audio"
         columns = {IGNORED if self._lists_paths else "\0": [], **sample}
         schema = ColumnSchema(list(columns), renames, extras, list(columns.values()))
         if self._has_audio:
-            guess_columns.check_roles(schema, columns, layout.setting, self._path)
+            ambiguous_columns.check_roles(schema, columns, layout.setting, self._path)
         paths = list(columns.values())[schema.roles["audio"]]
         self._has_distinct_files = len(set(paths)) == len(paths)
         return schema
