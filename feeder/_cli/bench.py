@@ -32,12 +32,23 @@ _DEFAULT_PREFETCH = 4
 _LOW_WORKER_LOAD = 0.7
 _HIGH_HOST_LOAD = 0.5
 _NEGLIGIBLE_DISK_MB = 1  # loading libraries and the index alone reads this much
-_STORE_ADVICE = "set `store = true` on the field and run `feeder prepare`"
+_STORE_ADVICE = "set `store = true` on it and run `feeder prepare`"
 _ADVICE = {
     "planning": "Make short epochs longer with `repeat`, or make the batches larger.",
     "disk": "Move the corpus to a faster disk, or set `workers` higher than the number of cores.",
-    "decoding": f"Convert the audio to 16-bit WAV at the stream's sample rate, or {_STORE_ADVICE}.",
-    "features": f"Add workers and cores. For an expensive feature such as pitch, {_STORE_ADVICE}.",
+    "storage": (
+        "The corpus is in an object store. Set `data_cache_mb` under [server] to keep the clips on "
+        "a local disk. To read further ahead, raise `queue_mb` under [server] and the Loader's "
+        "`prefetch`."
+    ),
+    "decoding": (
+        f"For each field that is computed from the audio, {_STORE_ADVICE}. Or convert the audio to "
+        "16-bit WAV at the stream's sample rate."
+    ),
+    "features": (
+        f"Add workers and cores. If one field takes most of that time, {_STORE_ADVICE}. To find "
+        "that field, remove one field or transform at a time, and run this command again."
+    ),
     "handover": (
         "Remove `fields` that the trainer does not use, or give large fields a smaller `dtype`."
     ),
@@ -131,16 +142,16 @@ def print_result(result: "BenchResult") -> None:
         row("Workers busy", lambda trial: f"{trial.worker_load:.0%}"),
         row("Clips read for the first time", lambda trial: f"{trial.first_reads:.0%}"),
     ]
-    if trials[0].disk_mb is not None:
+    if trials[0].disk_mb is not None and not result.is_remote:
         rows.append(row("MB read from disk", lambda trial: f"{trial.disk_mb:,.0f}"))
     rows += [
-        [f"{stage.capitalize()}, ms per batch"]
+        [f"{_stage_name(stage, result).capitalize()}, ms per batch"]
         + [f"{1000 * trial.stage_seconds[stage]:,.2f}" for trial in trials]
         for stage in trials[0].stage_seconds
     ]
     print_table(rows)
     print_line("")
-    for note in (*_advice(trials), *_caveats(result)):
+    for note in (*_advice(result), *_caveats(result)):
         _print_wrapped(note)
 
 
@@ -148,8 +159,11 @@ def print_sizing(sizing: "JobSizing", result: "BenchResult") -> None:
     print_line("")
     print_line(
         f"For {format_count(sizing.gpus, 'GPU')} at {sizing.step_seconds:g} s per step, the job "
-        f"needs {_format_number(sizing.batches_per_second)} batches/s. These settings build "
-        f"{sizing.headroom:g} times as many:"
+        f"needs {_format_number(sizing.batches_per_second)} batches/s."
+    )
+    print_line(
+        f"The settings below build {_format_number(sizing.headroom * sizing.batches_per_second)} "
+        f"batches/s, which is {sizing.headroom - 1:.0%} more than the job needs:"
     )
     same_host, other_hosts = sizing.same_host, sizing.other_hosts
     print_line(f"  On the trainers' host: {_format_settings(same_host)}")
@@ -179,9 +193,15 @@ def _transport_name(trial: "TrialResult") -> str:
     return "encrypted TCP" if trial.encrypted else "loopback TCP"
 
 
-def _advice(trials: list["TrialResult"]) -> Iterator[str]:
+def _stage_name(stage: str, result: "BenchResult") -> str:
+    """As in `Loader.stats()`, reading from an object store is called "storage"."""
+    return "storage" if stage == "disk" and result.is_remote else stage
+
+
+def _advice(result: "BenchResult") -> Iterator[str]:
+    trials = result.trials
     # With one worker, no stage's time includes waiting for a core.
-    stages = trials[0].stage_seconds
+    stages = {_stage_name(name, result): each for name, each in trials[0].stage_seconds.items()}
     slowest = max(stages, key=stages.__getitem__)
     share = stages[slowest] / sum(stages.values())
     yield f"With one worker, {share:.0%} of a batch's time goes to {slowest}. {_ADVICE[slowest]}"
@@ -197,7 +217,13 @@ def _caveats(result: "BenchResult") -> Iterator[str]:
     """Yields the reasons why a real job may see other speeds than these."""
     trials = result.trials
     cache_note = "A corpus that does not fit in memory may be slower."
-    if result.epochs_read > 1:
+    if result.is_remote:
+        if result.epochs_read > 1:
+            yield (
+                f"The trials read the whole corpus {_format_number(result.epochs_read)} times. If "
+                "`data_cache_mb` is set, a corpus that does not fit in that cache may be slower."
+            )
+    elif result.epochs_read > 1:
         yield (
             f"The trials read the whole corpus {_format_number(result.epochs_read)} times, and "
             f"files that are read again come from the page cache. {cache_note}"

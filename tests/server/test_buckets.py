@@ -18,7 +18,7 @@ from tests.support.batches import numpy_loader, run, unbroken
 from tests.support.corpora import make_corpus, make_shards, shard_members, write_config
 from tests.support.docs import blocks, shell, write
 from tests.support.models import contents
-from tests.support.processes import PATIENCE, patched_daemon
+from tests.support.processes import PATIENCE, feeder, patched_daemon
 from tests.support.wire import await_status, status
 
 TTS = {"recipe": "tts", "batch_size": 4}
@@ -210,3 +210,14 @@ def test_the_guide_trains_on_two_ranks(tmp_path, bucket, monkeypatch):
         assert all(served)
         assert sorted(map(int, served[0] + served[1])) == list(range(24))
     assert any(re.fullmatch(r"GET [^?]*/\.index/.*", x) for x in bucket.proxy.requests)
+
+
+def test_bench_knows_that_it_reads_from_a_bucket(tmp_path, bucket):
+    make_corpus(tmp_path / "corpus", 12)
+    server = {"workers": 1, "shared_memory": False, "queue_mb": 200}
+    config = write_config(tmp_path, bucket.upload(tmp_path / "corpus"), server=server, train=TTS)
+    result = feeder("bench", config, "--json", "--seconds", "0.01", "--step-seconds", "100")
+    report = json.loads(result.stdout)
+    assert report["is_remote"]
+    assert report["trials"][0]["stage_seconds"]["disk"] > 0
+    assert report["sizing"]["same_host"]["queue_mb"] == 256

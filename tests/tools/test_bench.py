@@ -107,12 +107,28 @@ def test_the_report_advises_on_the_largest_stage_and_marks_estimates(capsys):
     assert "Batches/s 120 720 480" in text
     assert "60% of a batch's time goes to decoding" in text
     assert "`store = true`" in text
+    assert "needs 80.0 batches/s. The settings below build 120 batches/s, which is 50% more" in text
     assert "page cache" not in text
     assert "estimate" not in text
     print_sizing(size_job(HOST, 0.1, 48), HOST)
     text = printed_text(capsys)
     assert "host: workers = 8, queue_mb = 1024 Over" in text
     assert "2 hosts like this one, workers = 6, queue_mb = 576 (estimate)" in text
+
+
+@pytest.mark.parametrize("epochs_read", [0.5, 2.5])
+def test_a_bucket_gets_no_advice_about_disks(capsys, epochs_read):
+    trials = [replace(t, disk_mb=0, stage_seconds=STAGES | {"disk": 0.991}) for t in HOST.trials]
+    result = replace(HOST, trials=trials, epochs_read=epochs_read, is_remote=True, queue_mb=512)
+    print_result(result)
+    text = printed_text(capsys)
+    for part in ("Storage, ms per batch 991", "99% of a batch's time goes to storage"):
+        assert part in text
+    assert all(f"`{name}`" in text for name in ("data_cache_mb", "queue_mb", "prefetch"))
+    assert not any(part in text for part in ("Disk", "from disk", "faster disk", "page cache"))
+    # A smaller queue would read less far ahead, and batches get only three quarters of it.
+    assert size_job(result, 1, 1).same_host.queue_mb == 512
+    assert size_job(result, 0.1, 64).other_hosts.queue_mb == 16 * (16 + 32) * 4 / 3
 
 
 @pytest.mark.parametrize(

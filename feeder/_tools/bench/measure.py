@@ -33,6 +33,8 @@ class BenchResult(Struct, frozen=True, kw_only=True):
     trials: list[TrialResult]
     tokens: int | None = None
     token_unit: str | None = None  # "tokens", "frames" or "characters"
+    is_remote: bool = False  # True if the "disk" stage reads from an object store
+    queue_mb: float = 0  # of the daemons that were measured
 
 
 def measure_stream(
@@ -84,4 +86,6 @@ def measure_stream(
         trials=trials,
         tokens=int(batches.tokens.values.sum()) if batches.tokens else None,
         token_unit=batches.tokens.unit if batches.tokens else None,
+        is_remote=stream.table.is_remote,
+        queue_mb=config.server.queue_mb,
     )

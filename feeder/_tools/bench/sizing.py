@@ -46,6 +46,9 @@ def size_job(result: BenchResult, step_seconds: float, gpus: int) -> JobSizing:
         # A batch takes queue space from the start of its build until it has been sent.
         # Allow two batches for each worker, and one for each rank.
         queue_mb = result.largest_batch_mb * (2 * workers + _ceil(gpus / replicas))
+        if result.is_remote:
+            # A quarter of the queue is for reading ahead, and the measured speed depends on it.
+            queue_mb = max(queue_mb * 4 / 3, result.queue_mb)
         return DaemonSizing(
             replicas=replicas,
             workers=workers,
