@@ -81,8 +81,8 @@ def run_daemon(
         router = Router(config.server.bind, keys, insecure, processes or 1, own_user_only)
         stack.callback(router.close)
         catalog = StreamCatalog(config, display)
+        log_summary(*catalog.latest.values())
         for stream in catalog.latest.values():
-            log_summary(stream)
             stream.builder.warm_up()
         # Otherwise each full garbage collection would visit all of Numba while the workers wait.
         gc.freeze()

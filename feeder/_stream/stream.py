@@ -1,7 +1,8 @@
 """A stream: it plans epochs, and turns the address of a batch into a job that builds the batch."""
 
 import logging
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate, islice
@@ -302,27 +303,49 @@ class Stream:
         return StreamVersion(self.config.name, snapshot, fingerprint)
 
 
-def log_summary(stream: Stream) -> None:
-    """Log how many clips a stream serves and leaves out. A daemon does this when it starts."""
-    name, table, result = stream.config.name, stream.table, stream.filter_result
-    counts = result.counts(table)
-    causes = "".join(f"\n  {count:,} {cause}" for cause, count in counts.most_common())
-    examples = [
-        f"\n  {clip.file}:{clip.line}: {clip.cause}"
-        for clip in islice(stream.left_out(), _LEFT_OUT_CLIPS_TO_LOG)
+def log_summary(*streams: Stream) -> None:
+    """Log which clips the streams use and leave out. A daemon does this when it starts."""
+    # An unusable clip belongs to no stream and to no split, so it is logged once, for its corpus.
+    indexes = {corpus.name: corpus.index for each in streams for corpus in each.table.corpora}
+    for name, index in indexes.items():
+        if count := len(index.skipped):
+            log.warning(
+                "Corpus `%s`: Feeder cannot use %s of its %s clips%s",
+                name,
+                f"{count:,}",
+                f"{len(index) + count:,}",
+                _first_clips(index.skipped, count),
+            )
+    for stream in streams:
+        _log_stream(stream)
+
+
+def _first_clips(clips: Iterable[SkippedClip], total: int) -> str:
+    lines = [
+        f"{clip.file}:{clip.line}: {clip.cause}" if clip.line else f"{clip.file}: {clip.cause}"
+        for clip in islice(clips, _LEFT_OUT_CLIPS_TO_LOG)
     ]
-    if len(examples) < counts.total():
-        examples.append("\n  ... `feeder check --items` lists them all")
+    if len(lines) < total:
+        lines.append("... `feeder check --items` lists them all")
+    return "".join(f"\n  {line}" for line in lines)
+
+
+def _log_stream(stream: Stream) -> None:
+    name, table, result = stream.config.name, stream.table, stream.filter_result
+    counts = Counter[str]()
+    for group in result.left_out:
+        counts[group.cause] += len(group.clips)
+    examples = (clip for group in result.left_out for clip in group.report(table))
     has_seconds = not all(corpus.index.has_nominal_lengths for corpus in table.corpora)
     log.log(
         logging.WARNING if counts else logging.INFO,
-        "Stream `%s` uses %s clips%s and leaves out %s%s%s",
+        "Stream `%s` uses %s clips%s%s%s%s",
         name,
         f"{len(result.clips):,}",
         f" ({stream.total_seconds / 3600:.2f} hours)" if has_seconds else "",
-        f"{counts.total():,}",
-        causes,
-        "".join(examples),
+        f" and leaves out {counts.total():,}" if counts else "",
+        "".join(f"\n  {count:,} {cause}" for cause, count in counts.most_common()),
+        _first_clips(examples, counts.total()),
     )
     for cause, clips in result.not_chosen.items():
         log.info("Stream `%s` does not select %s clips %s", name, f"{len(clips):,}", cause)

@@ -30,10 +30,12 @@ def test_batches_are_the_same_for_any_workers_queue_and_prefetch(tmp_path, corpu
 def test_it_logs_where_it_listens_and_what_it_leaves_out(tmp_path, start):
     manifest = make_corpus(tmp_path, 10)
     (tmp_path / clip_id(3)).unlink()
-    served = start(write_config(tmp_path, manifest, train={"recipe": "tts", "max_seconds": 0.8}))
-    assert "Stream `train` uses 7 clips (0.00 hours) and leaves out 3" in served.log
-    assert "2 longer than max_seconds" in served.log
-    assert f"{manifest}:4: " in served.log
+    streams = {"train": {"recipe": "tts", "max_seconds": 0.8}, "dev": {"recipe": "tts"}}
+    log = start(write_config(tmp_path, manifest, **streams)).log
+    assert "Stream `train` uses 7 clips (0.00 hours) and leaves out 2\n" in log
+    assert "2 longer than max_seconds" in log
+    assert "Stream `dev` uses 9 clips (0.00 hours)\n" in log
+    assert log.count("Feeder cannot use 1 of its 10 clips") == log.count(f"{manifest}:4: ") == 1
 
 
 def test_a_clip_longer_than_the_budget_is_reported_at_the_start(tmp_path, corpus, start, caplog):
