@@ -22,7 +22,7 @@ EXAMPLES = {
     "own-format.md": {"python": 1, "toml": 1},
     "several-nodes.md": {"toml": 1, "python": 2, "sh": 2},
     "token-models.md": {"python": 2, "toml": 2, "text": 1},
-    "transformers.md": {"toml": 2, "python": 3},
+    "transformers.md": {"toml": 3, "python": 3},
     "your-corpus.md": {"sh": 2, "python": 1, "toml": 1},
     "your-trainer.md": {"toml": 1, "python": 1, "sh": 3, "text": 1},
     "quickstart.md": {"sh": 2, "toml": 1, "python": 1, "text": 1},

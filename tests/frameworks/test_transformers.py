@@ -19,8 +19,8 @@ from tests.support.processes import PATIENCE, ROOT, Daemon, Process, free_addres
 if sys.version_info < (3, 11):
     pytest.skip("the supported transformers need Python 3.11", allow_module_level=True)
 
-CONFIG, MASK_CONFIG = blocks("guides/transformers.md", "toml")
-SCRIPT, EXTRACTOR, COLLATOR = blocks("guides/transformers.md", "python")
+CONFIG, WHISPER_CONFIG, MASK_CONFIG = blocks("guides/transformers.md", "toml")
+SCRIPT, WHISPER_SCRIPT, EXTRACTOR = blocks("guides/transformers.md", "python")
 LABELS = {"kind": "tokens", "pad_value": -100}
 
 
@@ -258,12 +258,44 @@ def test_the_page_s_script(tmp_path, monkeypatch):
     assert Path("run/checkpoint-3/loader_state.json").exists()
 
 
-def test_the_page_s_collator(checks, address, tmp_path, monkeypatch):
+def save_tiny_whisper(checks, folder):
+    """A random model and a tokenizer of bytes, with special tokens in Whisper's order."""
+    from tokenizers.pre_tokenizers import ByteLevel
+
+    names = ["endoftext", "startoftranscript", "en", "translate", "transcribe", "notimestamps"]
+    special = [f"<|{name}|>" for name in names]
+    vocab = {token: id for id, token in enumerate([*sorted(ByteLevel.alphabet()), *special])}
+    tokenizer = checks.transformers.WhisperTokenizer(vocab, [], pad_token=special[0])
+    tokenizer.add_special_tokens({"extra_special_tokens": special[1:]})
+    tokenizer.save_pretrained(folder)
+    end, start, english, _, transcribe, no_timestamps = map(vocab.get, special)
+    ids = {f"{name}_token_id": end for name in ("pad", "bos", "eos")}
+    ids["decoder_start_token_id"] = start
+    model = checks.whisper_model(frames=3000, symbols=len(vocab))
+    model.config.update(ids)
+    model.generation_config = checks.transformers.GenerationConfig(
+        lang_to_id={"<|en|>": english},
+        task_to_id={"transcribe": transcribe},
+        no_timestamps_token_id=no_timestamps,
+        **ids,
+    )
+    model.save_pretrained(folder)
+
+
+def test_the_page_s_whisper_script(checks, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
-    tokenizer = checks.transformers.ByT5Tokenizer()
-    model = checks.whisper_model(frames=3000, symbols=len(tokenizer))
-    with Loader(address, "recipe") as loader:
-        names = {"model": model, "tokenizer": tokenizer, "train": loader, "dev": loader}
-        exec(COLLATOR, names)
-        assert names["trainer"].train().global_step == 3
-        assert len(names["trainer"].predict(loader, max_length=3).predictions) == 2
+    Path("whisper.toml").write_text(WHISPER_CONFIG)
+    save_tiny_whisper(checks, "openai/whisper-tiny")  # a folder of that name prevents the download
+    exec(WHISPER_SCRIPT, names := {})
+    with names["train"], names["dev"] as dev:
+        ids = [id for batch in dev for id in batch.ids]
+    printed = capsys.readouterr().out
+    assert ids
+    assert all(f"{id} " in printed for id in ids)
+    assert Path("run/checkpoint-2/loader_state.json").exists()
+    assert names["model"].generation_config.language == "en"
+    inputs = names["collate"]([{"mel": torch.zeros(1), "text": text} for text in ("ab", "a")])
+    longer, shorter = inputs["labels"].tolist()
+    prefix = "<|en|><|transcribe|><|notimestamps|>"
+    assert names["tokenizer"].decode(longer) == f"{prefix}ab<|endoftext|>"
+    assert shorter[-2:] == [longer[-1], -100]
