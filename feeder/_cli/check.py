@@ -126,8 +126,8 @@ def check(
         if added is not None:
             print_line("")
             print_line(
-                f"Added {format_count(added, 'clip')} to {exclude_file}. To leave them out, name "
-                "that file in each stream's `exclude` setting."
+                f"Added {format_count(added, 'clip')} to {exclude_file}. A stream leaves out the "
+                "clips in that file if its `exclude` setting names the file."
             )
 
     sys.stdout.flush()  # in a log of both stdout and stderr, the error must follow the report
@@ -201,13 +201,15 @@ def _report_lines(
         groups = [", ".join(map(ascii, names)) for names in report.similar_speakers]
         yield from _shortened(groups, limit, "  ")
     if report.unknown_symbols:
-        yield from ("", "Unknown symbols: append them to the symbol table, or fix the text")
+        yield from ("", "Unknown symbols, which are in the texts but not in the symbol table")
         lines = [
             f"{_format_symbol(each.symbol)} in {format_count(each.clips, 'clip')}, "
             f"first at {_format_place(each.file, each.line)}"
             for each in report.unknown_symbols
         ]
         yield from _shortened(lines, limit and 5 * limit, "  ")
+        yield "  Fix the texts, or convert them with a `text_function`, for example to lower case."
+        yield "  Or append the symbols to the table, unless it belongs to a pretrained model."
 
     yield from ("", f"Left out: {format_count(len(skipped), 'clip') if skipped else 'nothing'}")
     yield from _grouped_lines(
@@ -215,7 +217,10 @@ def _report_lines(
         limit,
     )
     if (findings := report.findings) is not None:
-        yield from ("", f"Flagged, but still served: {len(findings) or 'nothing'}")
+        yield from (
+            "",
+            f"Possible problems in clips that are still used: {len(findings) or 'none'}",
+        )
         yield from _grouped_lines(((each.kind, _format_finding(each)) for each in findings), limit)
     for name, stream in report.streams.items():
         yield ""

@@ -123,7 +123,7 @@ def _start_workers(
 def _print_totals(totals: "PrepareProgress") -> None:
     from feeder._prepare.job import format_bytes
 
-    rows = [["Field", "Made", "Kept", "Failed", "Added", "Audio s/s per worker"]]
+    rows = [["Field", "Computed", "Already stored", "Failed", "Written", "Audio s/s per worker"]]
     for each in totals.features:
         counts = (f"{count:,}" for count in (each.made, each.stored, len(each.failures)))
         speed = f"{each.audio_made / each.seconds:,.1f}" if each.seconds else "-"

@@ -15,9 +15,10 @@ from rich.table import Table
 from rich.text import Text
 from typer import Argument, Option
 
+from feeder._cli.configs import is_config
 from feeder._cli.options import JsonOption
 from feeder._cli.terminal import escape_controls, print_json, stdout_console
-from feeder._core.errors import DaemonError
+from feeder._core.errors import DaemonError, SettingsError
 from feeder._core.keys import client_keys
 from feeder._wire.messages import DaemonStatus, StatusReply, StatusRequest
 
@@ -26,10 +27,11 @@ if TYPE_CHECKING:
 
 _TIMEOUT_SECONDS = 3
 _MEGABYTE = 2**20
+_DEFAULT_ADDRESS = "tcp://127.0.0.1:5555"
 
 
 def status(
-    address: Annotated[str, Argument(help="The address of the daemon.")] = "tcp://127.0.0.1:5555",
+    address: Annotated[str, Argument(help="The address of the daemon.")] = _DEFAULT_ADDRESS,
     as_json: JsonOption = False,
     watch: Annotated[
         bool, Option("--watch", help="Update the output every second until you press Ctrl-C.")
@@ -44,10 +46,21 @@ def status(
     Use this command when training is slow or seems to hang. It shows the daemon's workers, queue
     and streams. It also shows the share of time that each trainer waits for data, and the main
     cause for the trainer that waits most.
+
+    The daemon must have been started with `feeder serve`. If your Loader was given a config file,
+    print `loader.stats()` in the trainer instead.
     """
     from feeder._client.connection import Connection
     from feeder._core.endpoints import Endpoint
 
+    if "://" not in address and is_config(Path(address)):
+        raise SettingsError(
+            f"`feeder status` needs the address of a daemon, such as {_DEFAULT_ADDRESS}, but "
+            f"{address} is a config file. A Loader that is given a config file starts a private "
+            "daemon, which this command cannot find. Print `loader.stats()` in the trainer "
+            f"instead. Or run `feeder serve {address}`, and pass the address that it prints to the "
+            "Loader and to this command."
+        )
     Endpoint.parse(address)
     logging.getLogger("feeder").setLevel(logging.ERROR)
     key_file = client_keys(keys) if keys else None

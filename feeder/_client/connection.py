@@ -168,8 +168,8 @@ class Connection:
         if self._dispatcher.has_ready_daemon:
             return DaemonError(
                 f"No batch came within {self._timeout:g} s from {tried}. A worker may be stuck on "
-                "its disk. Run `feeder status` to find out, or raise "
-                f"`timeout`.{known_causes(pending)}"
+                "its disk. Look for warnings in the daemon's log, or raise `timeout`. A private "
+                f"daemon logs to the trainer's stderr.{known_causes(pending)}"
             )
         check_descriptors(1)
         remedy = "Start one with `feeder serve CONFIG`, or check the address."

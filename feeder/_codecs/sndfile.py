@@ -110,7 +110,9 @@ def _read_header(file: "str | bytes | _SourceFile", codec_id: bytes) -> AudioHea
         if frames == _UNKNOWN_LENGTH or codec_id == BARE_MP3:
             frames = _count_frames(sound)
         elif frames and sound.format == "FLAC" and not _has_last_frame(sound):
-            raise BadDataError(f"truncated: it ends before the {frames:,} samples that it states")
+            raise BadDataError(
+                f"truncated: the header says {frames:,} samples, but the file holds fewer"
+            )
         return AudioHeader(codec_id, sound.samplerate, sound.channels, frames)
 
 

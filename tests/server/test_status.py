@@ -116,6 +116,12 @@ def test_status_and_metrics_show_the_same(tmp_path, start):
     await_status(served.address, lambda status: not status["trainers"])
 
 
+def test_status_of_a_config_file_says_what_to_do(config):
+    result = feeder("status", config)
+    assert result.returncode == 1
+    assert "Print `loader.stats()` in the trainer" in " ".join(result.stderr.split())
+
+
 def test_watching_goes_on_when_the_daemon_dies(config, start):
     served = start(config)
     command = [sys.executable, "-m", "feeder", "status", served.address, "--json", "--watch"]

@@ -175,10 +175,10 @@ class ConfigTemplate:
     def _text_settings(self) -> Iterator[tuple[str, object, str]]:
         comment = "Each batch has tokens, mel and speaker. `feeder recipes` lists other recipes."
         yield "recipe", "tts", comment
-        rate = self._most_common_rate()
-        resampled = f", resampled from {rate:,} Hz" if rate != _RECIPE_RATE else ""
-        default = f"The default is {_RECIPE_RATE:,} Hz{resampled}."
-        comment = f"To change the mel, set a preset in each stream. {default}"
+        comment = (
+            f"Clips are resampled to the mel's rate, which is {_RECIPE_RATE:,} Hz by default.\n"
+            "# To change the mel, set a preset in each stream."
+        )
         yield "# fields.mel.preset", "vocos", comment
         if too_long(self.index).any():
             yield "max_seconds", MAX_SECONDS, "Clips that are longer than this are left out."
@@ -242,12 +242,10 @@ class ConfigTemplate:
         span = MAX_SPAN_SECONDS if self.is_segmented else 0
         return math.ceil(max(float(f"{usual:.1g}"), seconds.max(), span))
 
-    def _most_common_rate(self) -> int:
-        rates, counts = np.unique(self.index.sample_rates, return_counts=True)
-        return int(rates[counts.argmax()])
-
     def _audio_rate(self) -> int:
-        return min(max(self._most_common_rate(), 8000), 48_000)
+        """The corpus's most common sample rate, within the usual range."""
+        rates, counts = np.unique(self.index.sample_rates, return_counts=True)
+        return min(max(int(rates[counts.argmax()]), 8000), 48_000)
 
 
 def _batch_tokens(tokens: TokenCounts) -> int:
