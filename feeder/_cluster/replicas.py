@@ -41,8 +41,7 @@ def run_replicas(
         ray = stack.enter_context(connected(cluster))
         # Index here first, so that an error in the settings is reported early, and only once.
         run_shards = partial(run_on_ray, cluster)
-        for stream in StreamCatalog(config, display, run_shards=run_shards).latest.values():
-            log_summary(stream)
+        log_summary(*StreamCatalog(config, display, run_shards=run_shards).latest.values())
         run_loop(_ReplicaSupervisor(ray, router, file, config, count, insecure).run())
 
 

@@ -339,12 +339,14 @@ _ADVICE = {
     "disk": ("the disk", f"Move the corpus to a faster disk, or {_MORE_WORKERS}."),
     "storage": (
         "the corpus's storage",
-        "Check `feeder status` for outages. If there are none, set `data_cache_mb` or raise "
-        "`queue_mb` under [server], or run the daemon closer to the object store.",
+        "Look for storage errors in the daemon's log. If there are none, set `data_cache_mb` under "
+        "[server] to keep the clips on a local disk. To read further ahead, raise `queue_mb` under "
+        "[server] and the Loader's `prefetch`. Or run the daemon closer to the object store.",
     ),
     "decoding": (
         "decoding audio",
-        f"Convert the audio to WAV at the stream's sample rate, or {_MORE_WORKERS}.",
+        "Set `store = true` on the fields that are computed from the audio, and run `feeder "
+        f"prepare`. Or convert the audio to WAV at the stream's sample rate, or {_MORE_WORKERS}.",
     ),
     "features": ("computing features", f"To build more batches in parallel, {_MORE_WORKERS}."),
     "queue": ("free space in the daemon's queue", "Raise `queue_mb` under [server]."),
@@ -365,5 +367,5 @@ def verdict(waiting: float, cause: str | None) -> str:
     """Says in words whether a trainer waits for data. `waiting` is a share of its time."""
     if round(waiting, 3) < _NOTABLE_WAITING:
         return f"The trainer is not held up by data: it waits {waiting:.1%} of its time."
-    what, advice = _ADVICE.get(cause or "", ("the daemon", "Run `feeder status` for details."))
+    what, advice = _ADVICE.get(cause or "", ("the daemon", "See the daemon's log for details."))
     return f"The trainer waits {waiting:.0%} of its time, mostly on {what}. {advice}"

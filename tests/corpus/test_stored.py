@@ -67,7 +67,7 @@ def test_invalid_array_references_are_skipped(tmp_path, index_by):
     (file := tmp_path / "data").write_bytes(bytes(16))
     path = str(file)
     invalid = {
-        "ends at offset 20, but data at 16": ArrayRef(path, "<f4", (4,), 4),
+        "ends at offset 20, but data ends at 16": ArrayRef(path, "<f4", (4,), 4),
         "ends at offset 17": ArrayRef(path, "<f4", (4,), packed=EncodedSpan("deflate", 1, 16)),
         "is damaged": ArrayRef(path, "<f4", (4,), 12, (-4,)),
         "larger than 4 GiB": ArrayRef(path, "<f4", (1 << 40,), 0, (0,)),

@@ -10,6 +10,7 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from feeder._client import session
+from feeder._wire import messages
 from tests.support.batches import numpy_loader, run
 from tests.support.corpora import STREAMS, clip_id, make_corpus, write_config
 from tests.support.processes import Process, error_of, feeder, free_address, patched_daemon
@@ -37,7 +38,7 @@ def verdicts(address, daemon_address=None, stream="train"):
     ("cause", "queue_mb", "words"),
     [
         ("disk", 1024, "mostly on the disk. Move the corpus to a faster disk"),
-        ("decoding", 1024, "mostly on decoding audio. Convert the audio to WAV"),
+        ("decoding", 1024, "mostly on decoding audio. Set `store = true`"),
         (
             "features",
             1024,
@@ -52,6 +53,12 @@ def test_a_slow_stage(tmp_path, corpus, cause, queue_mb, words):
     with patched_daemon(config, SLOWED[cause]) as served:
         for verdict in verdicts(served.address):
             assert words in verdict
+
+
+def test_the_storage_verdict_also_suits_a_private_daemon():
+    text = messages.verdict(0.5, "storage")
+    assert all(f"`{name}`" in text for name in ("data_cache_mb", "queue_mb", "prefetch"))
+    assert "feeder status" not in text
 
 
 def test_slow_planning(config):
