@@ -29,6 +29,7 @@ SLOWED = {
 
 def verdicts(address, daemon_address=None, stream="train"):
     with numpy_loader(address, stream) as loader:
+        loader.fetch([clip_id(0)])  # compiling kernels on a busy host would outlast the slow stage
         run(loader)
         trainers = status(daemon_address or address)["trainers"]
         return loader.stats()["verdict"], trainers[-1]["verdict"]
