@@ -340,6 +340,12 @@ def test_several_files_in_one_cell(folder, index_of):
     assert_skips(index, *((line, "several audio files for one clip") for line in (1, 2, 3)))
 
 
+def test_a_lhotse_channel_that_pandas_wrote_as_a_float(folder, index_of):
+    recording = {"sources": [{"type": "file", "channels": [0.0, 1.0], "source": "call.wav"}]}
+    cut = {"id": "a", "start": 0, "duration": 0.1, "channel": 0.0, "supervisions": []}
+    assert_holds(index_of(save(folder, "jsonl", [cut | {"recording": recording}])), LEFT)
+
+
 def test_a_lhotse_recording_in_several_files(folder, index_of):
     files = enumerate(("talk.wav", "chat.wav"))
     sources = [{"type": "file", "channels": [at], "source": name} for at, name in files]

@@ -126,7 +126,7 @@ def cut_entries(cut: JsonObject) -> list[ClipEntry]:
     whole = {"id": cut["id"], "duration": cut["duration"], "channel": cut.get("channel")}
     supervisions = cut.get("supervisions") or [whole]
     # A mono cut uses its own channel, whichever channels its supervisions name.
-    mono = {"channel": cut["channel"]} if isinstance(cut.get("channel"), int) else {}
+    mono = {"channel": cut["channel"]} if isinstance(cut.get("channel"), int | float) else {}
     entries = [
         _clip(cut["recording"], whole | each | mono, _seconds(cut["start"]), cut.get("custom"))
         for each in supervisions
@@ -199,7 +199,7 @@ def _file_and_channel(
     recording: JsonObject, wanted: int | list[int] | None
 ) -> tuple[str, int, int]:
     """Returns the file, the channel to use in it, and its number of channels."""
-    channels = [wanted] if isinstance(wanted, int) else wanted or []
+    channels = [wanted] if isinstance(wanted, int | float) else wanted or []
     if not channels and len(recording["sources"]) > 1:
         raise UnusableRecordError(SEVERAL_AUDIO_FILES)
     for file in recording["sources"]:
