@@ -120,7 +120,8 @@ class DiskCache:
         sizes = self._sizes
         sizes[int(new.parent.name, 16)] += _on_disk(size)
         while sizes.sum() > self.limit:
-            folders = np.flatnonzero(sizes).tolist()
+            # NumPy raises if another process changes the array during its search.
+            folders = np.flatnonzero(sizes.copy()).tolist()
             random.shuffle(folders)
             if not any(self._evict(folder, new) for folder in folders):
                 return

@@ -26,6 +26,15 @@ def fill(folder, first):
         cache.write(str(number), bytes(8000))
 
 
+def change_counts(folder, started, stop):
+    """Stands for the other processes of a host, whose folders fill and become empty."""
+    counts = DiskCache(folder)._sizes
+    started.set()
+    while not stop.is_set():
+        for count in (1, 0) * 1000:
+            counts[::2] = count
+
+
 def test_an_entry_is_made_once_for_all_users(tmp_path):
     first = DiskCache(tmp_path).get("key", lambda: [b"ab", b"c"])
     assert DiskCache(tmp_path).get("key", pytest.fail) == first
@@ -47,6 +56,23 @@ def test_processes_share_one_limit(tmp_path):
     with ProcessPoolExecutor(2, get_context("spawn")) as pool:
         list(pool.map(fill, [tmp_path] * 2, [0, 1000]))
     assert 0.8 * MB < used(tmp_path) < 1.1 * MB
+
+
+def test_eviction_works_while_another_process_changes_the_counts(tmp_path):
+    cache, context = DiskCache(tmp_path, 50_000), get_context("spawn")
+    cache.write("first", b"a")
+    started, stop = context.Event(), context.Event()
+    other = context.Process(target=change_counts, args=(tmp_path, started, stop))
+    other.start()
+    try:
+        assert started.wait(60)
+        for number in range(500):
+            cache.write(str(number), bytes(8000))
+            assert cache.has(str(number))
+    finally:
+        stop.set()
+        other.join()
+    assert cache.is_too_small
 
 
 def test_an_entry_above_the_limit_is_kept_until_the_next(tmp_path):
