@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from feeder._codecs.audio import is_audio_name
 from feeder._collate.builder import BatchBuilder
 from feeder._config.config import StreamConfig
 from feeder._core.arrays import Ints, Mask
@@ -183,4 +184,16 @@ def _no_clips_error(
         causes.append(f"{np.count_nonzero(~in_split):,} in the other part of the train/dev [split]")
     message = f"{config.place} has no clips to serve. Of {len(table):,} clips: {'; '.join(causes)}."
     message += "".join(f" {warning}." for warning in result.warnings)
-    return NoClipsError(f"{message} Relax those settings, or add clips.", table, result.left_out)
+    remedy = next(_audio_column_hints(table), "Relax those settings, or add clips.")
+    return NoClipsError(f"{message} {remedy}", table, result.left_out)
+
+
+def _audio_column_hints(table: StreamClipTable) -> Iterator[str]:
+    """Beside lists of numbers, a path under an unknown name is not taken for the clip's audio."""
+    for corpus in table.corpora:
+        for name, cells in () if corpus.index.has_audio else corpus.index.extras.items():
+            if is_audio_name(cells[0]):
+                yield (
+                    f'If the column "{name}" holds the audio of [corpora.{corpus.name}], set '
+                    f'columns = ["audio={name}"] there. Otherwise relax those settings.'
+                )

@@ -1,11 +1,14 @@
 """Settings and functions that would give wrong values are refused, with a remedy."""
 
+import re
+
 import pytest
 
 from feeder import FeederError, SettingsError
 from feeder._core.stopwatch import Stopwatch
 from feeder._wire.messages import InferItem
-from tests.support.streams import epoch, fetch, jobs
+from tests.corpus.files import json_lines, write, write_clips
+from tests.support.streams import epoch, fetch, from_toml, jobs
 
 ARRAY = {"kind": "array"}
 TOKENS = {"kind": "tokens"}
@@ -85,3 +88,20 @@ def test_infer_drops_a_chain_of_widths_that_it_cannot_fill(make, arrays):
     chain = {"a": TOKENS | {"width_of": "b"}, "b": TOKENS | {"width_of": "m"}, "m": MEL}
     job = make(arrays, {"t": TOKENS} | chain).infer([InferItem(id="x", text="ab")], [])
     assert list(job.build(Stopwatch()).values) == ["t", "t_lengths"]
+
+
+def test_audio_under_an_unknown_key_beside_lists(tmp_path):
+    write_clips(tmp_path, "a.wav")
+    write(tmp_path / "m.jsonl", json_lines({"feat": "a.wav", "feat_shape": [0.1]}))
+    config = """
+        [streams.train]
+        batch_size = 1
+        fields.wav = { kind = "waveform", sample_rate = 16000 }
+        [corpora.own]
+        path = "m.jsonl"
+    """
+    with pytest.raises(FeederError, match="without audio") as error:
+        from_toml(config, tmp_path)
+    pasted = re.search(r"columns = \[.*?\]", str(error.value))[0]
+    (batch,) = epoch(from_toml(config + pasted, tmp_path).latest["train"])
+    assert batch.values["wav"].shape == (1, 1600)
