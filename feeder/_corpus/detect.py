@@ -15,7 +15,7 @@ from typing import TypeVar
 import msgspec
 
 from feeder._core.errors import DataError, FeederError, SettingsError, StorageUnavailableError
-from feeder._corpus.entry import ClipEntry
+from feeder._corpus.entry import ClipEntry, Entries
 from feeder._corpus.formats import (
     FORMATS,
     PREPARED_FORMATS,
@@ -97,8 +97,13 @@ def _for_pattern(corpus: CorpusFiles, format: CorpusFormat) -> CorpusFormat:
             part.manifest = file
             yield from function(part)
 
+    def read_one(part: CorpusFiles) -> Entries:
+        yield from format.read(part)
+        metadata = part.metadata
+        metadata.columns_by_manifest[str(part.manifest)], metadata.columns = metadata.columns, {}
+
     return format._replace(
-        read=lambda each: for_each(format.read, each),
+        read=lambda each: for_each(read_one, each),
         shards=format.shards and partial(for_each, format.shards),
     )
 

@@ -109,6 +109,8 @@ class CorpusMetadata:
     """Whether clips may share audio, as the texts of an inference list share a voice."""
     columns: dict[str, ColumnUse] = field(default_factory=dict)
     """How each column of the manifest was read, by its name."""
+    columns_by_manifest: dict[str, dict[str, ColumnUse]] = field(default_factory=dict)
+    """The same for each manifest that a pattern matches, until the index merges them."""
     has_bare_names: bool = False
     """Whether the manifest lists names without their folders, which had to be searched for."""
     path_root: Path | None = None

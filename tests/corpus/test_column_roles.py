@@ -179,6 +179,57 @@ def test_records_that_write_their_spans_differently(folder, index_of, second):
     assert "num_channels" not in index.extras
 
 
+IN_SAMPLES = "audio,start,stop,text\ntalk.wav,0,8000,Go.\ntalk.wav,16000,24000,Go.\n"
+
+
+@pytest.mark.parametrize(
+    ("other", "expected"),
+    [
+        ("audio,start,stop,text\nchat.wav,1,2,Go.", CHAT[16_000:]),
+        ("audio,start,end,text\nchat.wav,0.25,2,Go.", CHAT[4000:]),
+        ("audio,start_ms,end_ms,text\nchat.wav,250,2000,Go.", CHAT[4000:]),
+        ("audio,onset,offset,text\nchat.wav,60,62,Go.", CHAT),
+        ("audio,duration,text\nchat.wav,1.5,Go.", CHAT),
+    ],
+)
+def test_each_manifest_of_a_pattern_is_read_as_it_is_alone(folder, index_of, other, expected):
+    write(folder / "a.csv", IN_SAMPLES)
+    assert_holds(index_of(write(folder / "b.csv", other)), expected)
+    assert_holds(index_of(folder / "*.csv"), *PARTS[:2], expected)
+
+
+def test_a_column_is_reported_in_each_way_that_it_was_read(folder, index_of):
+    write(folder / "a.csv", "audio,channel,text\ncall.wav,0,Go.\ncall.wav,1,On.")
+    write(folder / "b.csv", "audio,channel,text\nchat.wav,1,Go.")
+    index = index_of(folder / "*.csv")
+    assert list(index.ids) == ["call.wav#0", "call.wav#1", "chat.wav"]
+    assert_holds(index, LEFT, RIGHT, CHAT)
+    assert {name: use["role"] for name, use in index.metadata["columns"].items()} == {
+        "audio": "audio",
+        "channel": "channel",
+        "text": "text",
+        "channel in b.csv": "extra",
+    }
+
+
+def test_one_manifest_does_not_decide_the_unit_of_another(folder, index_of):
+    write(folder / "a.csv", IN_SAMPLES)
+    write(folder / "b.csv", "audio,start,stop,text\nchat.wav,250,2000,Go.")
+    with pytest.raises(DataError, match=r"unit of .* in .*b\.csv.*table of its own") as error:
+        index_of(folder / "*.csv")
+    index = index_of(folder / "*.csv", columns=suggested_columns(error)[1])
+    assert_holds(index, *PARTS[:2], CHAT[250:2000])
+
+
+@pytest.mark.parametrize("path", ["talk.wav:0:8000", "talk.wav#t=0.5,1", "flac.zip:64:9000"])
+def test_a_position_after_a_file_name_is_not_reported_as_a_missing_file(read, path):
+    index = read([{"audio": each, "text": "Go."} for each in ("chat.wav", path)])
+    assert_holds(index, CHAT)
+    (skipped,) = index.skipped
+    assert "`start` and `end` columns" in skipped.cause
+    assert skipped.cause.endswith(f"/{path}")
+
+
 def test_a_suggestion_keeps_the_user_s_own_columns(folder, index_of):
     lines = [f"{'|'.join(map(str, row.values()))}\n" for row in spans("ab", *MILLISECONDS)]
     manifest = write(folder / "list.txt", "".join(lines))

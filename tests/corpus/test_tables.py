@@ -277,7 +277,7 @@ def test_a_folder_with_a_list_of_names_and_texts(tmp_path, index_of, name, line)
 
 
 def test_lines_that_only_look_like_a_name_and_a_text(tmp_path, read, index_of):
-    with pytest.raises(DataError, match="not found"):
+    with pytest.raises(DataError, match="a position after the file name"):
         read(f"{A}:0:800\n{B}:0:800")
     with pytest.raises(DataError, match="several audio files"):
         read(f"{A} {B}|Go on.")

@@ -42,6 +42,12 @@ _MAX_ARRAY_PROBLEMS = 1000
 # Raise the revision when a reader or a probe finds something else in the same files.
 _REVISION = 3
 _SEVERAL_FILES = re.compile(rf"{AUDIO_SUFFIX}[\s,;+|&'].*{AUDIO_SUFFIX}")
+# Such as fairseq's `a.wav:0:16000`. Some tools count samples there, and others bytes or seconds.
+_WITH_POSITION = re.compile(rf".*({AUDIO_SUFFIX}|\.(zip|tar|ark))(:|#t=)[\d:.,]*\d")
+_POSITION_IN_PATH = (
+    "a position after the file name is not supported; "
+    "list plain audio files, and give a span in `start` and `end` columns"
+)
 
 
 def is_outdated(metadata: dict[str, Any]) -> bool:
@@ -165,9 +171,12 @@ class _RowFilter:
 
     def drop_unreadable_audio(self) -> None:
         for row, cause in self._probes.errors.items():
-            is_list = "not found" in cause and _SEVERAL_FILES.search(self._probes.paths[row])
-            cause = SEVERAL_AUDIO_FILES if is_list else cause
-            self._drop(row, f"{cause}: {self._probes.paths[row]}" if self._line(row) else cause)
+            path = self._probes.paths[row]
+            if "not found" in cause and _SEVERAL_FILES.search(path):
+                cause = SEVERAL_AUDIO_FILES
+            elif "not found" in cause and (match := _WITH_POSITION.match(path)):
+                cause, path = _POSITION_IN_PATH, match[0]
+            self._drop(row, f"{cause}: {path}" if self._line(row) else cause)
         for row in self._kept_rows(self._listing.channels >= self._probes.channels):
             self._drop(row, f"the audio has no channel {self._listing.channels[row]}")
 

@@ -315,8 +315,7 @@ def _rebuild(
         parts = pack_entries(chosen.read(corpus), corpus)
     listing = join_parts(parts, corpus, cache_folder)
     probes = probe_files(listing, corpus.watcher, earlier, workers, progress, trusts_manifest)
-    column_checks.settle_spans(listing, probes, corpus.settings)
-    column_checks.settle_channels(listing, probes, corpus.settings)
+    column_checks.settle_spans_and_channels(listing, probes, corpus.settings)
     if corpus.metadata.has_bare_names and chosen.has_manifest and not corpus.settings.speaker:
         column_checks.take_speakers_from_folders(listing, probes)
     if chosen.has_manifest and not corpus.settings.columns:

@@ -4,7 +4,8 @@ In `a.wav|2000|Go on.`, the number may be speaker 2000, or two seconds. A `stop`
 milliseconds or samples. Channel 1 may be the left one or the right one.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
@@ -32,21 +33,89 @@ _MIN_SPAN_SECONDS = 0.3
 _Uses = Mapping[str, ColumnUse]
 
 
-def settle_spans(listing: CorpusListing, probes: ProbeResults, settings: CorpusSettings) -> None:
+def settle_spans_and_channels(
+    listing: CorpusListing, probes: ProbeResults, settings: CorpusSettings
+) -> None:
+    """Each manifest that a pattern matches gets the result that it would have on its own."""
+    metadata = listing.metadata
+    roles = {
+        use.role
+        for columns in (metadata.columns, *metadata.columns_by_manifest.values())
+        for use in columns.values()
+    }
+    # A column that has only its default value takes no memory, but cannot be written.
+    if roles & {"start", "end"}:
+        listing.starts = np.require(listing.starts, requirements="W")
+        listing.durations = np.require(listing.durations, requirements="W")
+    if "channel" in roles:
+        listing.channels = np.require(listing.channels, requirements="W")
+    for manifest in _manifests(listing, probes):
+        try:
+            _settle_spans(manifest, settings)
+            _settle_channels(manifest, settings)
+        except DataError as error:
+            if len(metadata.columns_by_manifest) < 2:
+                raise
+            raise DataError(
+                f"{error} The setting applies to every manifest that the pattern matches. If this "
+                "one differs from the others, give it a [corpora.NAME] table of its own."
+            ) from None
+    metadata.columns |= _merge_columns(metadata.columns_by_manifest)
+
+
+class _Manifest:
+    """One manifest's columns, and views of its rows in the listing and in the probe results."""
+
+    def __init__(
+        self, name: str, columns: _Uses, rows: slice, listing: CorpusListing, probes: ProbeResults
+    ) -> None:
+        self.name, self.columns = name, columns
+        self.starts, self.durations = listing.starts[rows], listing.durations[rows]
+        self.span_samples, self.channels = listing.span_samples[rows], listing.channels[rows]
+        self.has_file, self.file_frames = listing.has_file[rows], probes.frames[rows]
+        self.file_rates, self.file_channels = probes.sample_rates[rows], probes.channels[rows]
+
+
+def _manifests(listing: CorpusListing, probes: ProbeResults) -> Iterator[_Manifest]:
+    if not len(listing):
+        return
+    by_name = listing.metadata.columns_by_manifest
+    firsts = (np.flatnonzero(np.diff(listing.manifests.codes)) + 1).tolist() if by_name else []
+    for first, end in pairwise([0, *firsts, len(listing)]):
+        name = listing.manifests.name_of(first)
+        columns = by_name.get(name, listing.metadata.columns)
+        yield _Manifest(name, columns, slice(first, end), listing, probes)
+
+
+def _merge_columns(by_manifest: Mapping[str, _Uses]) -> dict[str, ColumnUse]:
+    """Lists a column once for each way in which it was read."""
+    merged: dict[str, ColumnUse] = {}
+    seen = set()
+    for manifest, columns in by_manifest.items():
+        for name, use in columns.items():
+            if (name, use.role, use.unit) not in seen:
+                seen.add((name, use.role, use.unit))
+                merged[f"{name} in {Path(manifest).name}" if name in merged else name] = use
+    return merged
+
+
+def _settle_spans(manifest: _Manifest, settings: CorpusSettings) -> None:
     """Converts the rows' times to seconds in their own files, or raises if that needs a guess."""
-    uses = _with_roles(listing, "start", "end")
-    if uses and not _with_roles(listing, "end"):
-        uses |= _with_roles(listing, "duration")
+    columns, starts, durations = manifest.columns, manifest.starts, manifest.durations
+    uses = _with_roles(columns, "start", "end")
+    if uses and not _with_roles(columns, "end"):
+        uses |= _with_roles(columns, "duration")
     else:  # a duration then only restates the length of a span or a file
-        _set_aside(_with_roles(listing, "duration"))
+        _set_aside(_with_roles(columns, "duration"))
     if not uses:
         return
-    rates = np.maximum(probes.sample_rates, 1)
-    if listing.span_samples.any():
-        listing.starts = listing.starts + listing.span_samples[:, 0] / rates
-        listing.durations = listing.durations + listing.span_samples[:, 1] / rates
+    rates = np.maximum(manifest.file_rates, 1)
+    totals = manifest.file_frames / rates
+    if manifest.span_samples.any():
+        starts += manifest.span_samples[:, 0] / rates
+        durations += manifest.span_samples[:, 1] / rates
 
-    spans = _SpanSample(listing, probes)
+    spans = _SpanSample(manifest)
     units = {use.unit for use in uses.values()}
     is_inferred = any(use.is_inferred for use in uses.values())
     may_have_other_unit = units <= {"", FRAMES, UNSURE} and spans.are_whole_numbers
@@ -54,14 +123,13 @@ def settle_spans(listing: CorpusListing, probes: ProbeResults, settings: CorpusS
     fits, *others = map(spans.fit, scales)
     fits &= not (units & {FRAMES, UNSURE} and len(spans.rates))
     if UNSURE in units and is_inferred and any(map(spans.cover_files, scales)):
-        listing.starts = np.broadcast_to(np.nan, len(listing))
+        starts[:] = np.nan
         _set_aside(uses)
         return
     if (is_inferred or not fits) and any(map(spans.describe_sources, scales)):
         # Only a span that is far shorter than its file cannot be meant as the whole file.
-        totals = probes.frames / rates
-        is_part = (listing.starts + listing.durations <= totals) & (listing.durations < totals / 2)
-        listing.starts = np.where(is_part, listing.starts, np.nan)
+        is_part = (starts + durations <= totals) & (durations < totals / 2)
+        starts[~is_part] = np.nan
         if not is_part.any():
             _set_aside(uses)
         return
@@ -71,30 +139,28 @@ def settle_spans(listing: CorpusListing, probes: ProbeResults, settings: CorpusS
         and UNSURE not in units
         and spans.are_plausible_samples()
     ):
-        listing.starts, listing.durations = listing.starts / rates, listing.durations / rates
+        starts /= rates
+        durations /= rates
     elif not fits and (is_inferred or any(others)):
-        raise _unknown_unit_error(listing, settings, uses)
+        raise _unknown_unit_error(manifest.name, settings, uses)
     for use in uses.values():
         use.unit = (use.unit or SECONDS) if fits else SAMPLES
 
     # Where other rows have a start, an empty one stands for 0.
-    is_first_part = np.isnan(listing.starts) & (
-        listing.durations < probes.frames / rates - _ROUNDING_SECONDS
-    )
-    if is_first_part.any():
-        listing.starts = np.where(is_first_part, 0, listing.starts)
+    starts[np.isnan(starts) & (durations < totals - _ROUNDING_SECONDS)] = 0
 
 
 class _SpanSample:
-    """The times of some rows from all over a corpus, and the lengths of their audio."""
+    """The times of some rows from all over a manifest, and the lengths of their audio."""
 
-    def __init__(self, listing: CorpusListing, probes: ProbeResults) -> None:
-        is_span = (listing.starts > 0) | ((listing.starts == 0) & (listing.durations > 0))
-        rows = np.flatnonzero(is_span & (probes.frames > 0) & listing.has_file)
+    def __init__(self, manifest: _Manifest) -> None:
+        starts, durations = manifest.starts, manifest.durations
+        is_span = (starts > 0) | ((starts == 0) & (durations > 0))
+        rows = np.flatnonzero(is_span & (manifest.file_frames > 0) & manifest.has_file)
         rows = rows[:: len(rows) // _ROWS_TO_CHECK + 1]
-        self.rates = probes.sample_rates[rows].astype(np.float64)
-        self._totals = probes.frames[rows] / self.rates
-        self._starts, self._lengths = listing.starts[rows], np.nan_to_num(listing.durations[rows])
+        self.rates = manifest.file_rates[rows].astype(np.float64)
+        self._totals = manifest.file_frames[rows] / self.rates
+        self._starts, self._lengths = starts[rows], np.nan_to_num(durations[rows])
         self.are_whole_numbers = not (self._starts % 1).any() and not (self._lengths % 1).any()
 
     def fit(self, scale: float | Doubles) -> bool:
@@ -127,7 +193,7 @@ class _SpanSample:
         return bool(np.mean(is_too_short & could_be_milliseconds & (self._lengths > 0)) < 0.5)
 
 
-def _unknown_unit_error(listing: CorpusListing, settings: CorpusSettings, uses: _Uses) -> DataError:
+def _unknown_unit_error(file: str, settings: CorpusSettings, uses: _Uses) -> DataError:
     def setting(unit: str) -> str:
         return columns_setting(settings.columns, {x: f"{uses[x].role}_{unit}" for x in uses})
 
@@ -135,37 +201,37 @@ def _unknown_unit_error(listing: CorpusListing, settings: CorpusSettings, uses: 
     has_pairs = all("=" in each for each in settings.columns or ())
     unused = {x: x if has_pairs and use.is_inferred else IGNORED for x, use in uses.items()}
     return DataError(
-        f"Cannot tell the unit of {names} in {listing.manifests.name_of(0)}. If they are "
+        f"Cannot tell the unit of {names} in {file}. If they are "
         f"milliseconds, set {setting('ms')}. If they are samples, set {setting('samples')}. "
         f"If they are seconds, set {setting('seconds')}. To use the whole files, set "
         f"{columns_setting(settings.columns, unused)}."
     )
 
 
-def settle_channels(listing: CorpusListing, probes: ProbeResults, settings: CorpusSettings) -> None:
+def _settle_channels(manifest: _Manifest, settings: CorpusSettings) -> None:
     """Checks a column with a vague name such as `channel` against the files' channels."""
-    uses = _with_roles(listing, "channel")
+    uses, channels = _with_roles(manifest.columns, "channel"), manifest.channels
     if all(use.unit.startswith("counted") for use in uses.values()):
         return
     # A mono file is the channel that its row names, already taken out of the recording.
-    has_choice = (probes.channels > 1) & (listing.channels >= 0)
+    has_choice = (manifest.file_channels > 1) & (channels >= 0)
     if not has_choice.any():
-        listing.channels = np.broadcast_to(np.int64(-1), len(listing))
+        channels[:] = -1
         _set_aside(uses)
         return
     for name, use in uses.items():
-        if not use.unit and not (listing.channels == 0).any():
+        if not use.unit and not (channels == 0).any():
             zero, one, neither = (
                 columns_setting(settings.columns, {name: new})
                 for new in ("channel_index", "channel_from_1", IGNORED)
             )
             raise DataError(
-                f'Cannot tell which channels "{name}" in {listing.manifests.name_of(0)} chooses, '
+                f'Cannot tell which channels "{name}" in {manifest.name} chooses, '
                 f"because no row has channel 0. If it counts from 0, set {zero}. If it counts "
                 f"from 1, set {one}. To average all channels, set {neither}."
             )
         use.unit = use.unit or FROM_0
-    listing.channels = np.where(has_choice, listing.channels, -1)
+    channels[~has_choice] = -1
 
 
 def clear_length_columns(
@@ -177,17 +243,17 @@ def clear_length_columns(
         listing.speakers = CategoryColumn(
             np.zeros(rows, np.int32), StringColumn.of([default_speaker])
         )
-        _set_aside(_with_roles(listing, "speaker"))
+        _set_aside(_with_roles(listing.metadata.columns, "speaker"))
     if _holds_lengths(listing.texts.__getitem__, probes.frames, probes.sample_rates):
         listing.texts = StringColumn(np.empty(0, np.uint8), np.zeros(rows + 1, np.int64))
-        _set_aside(_with_roles(listing, "text"))
+        _set_aside(_with_roles(listing.metadata.columns, "text"))
 
 
 def take_speakers_from_folders(listing: CorpusListing, probes: ProbeResults) -> None:
     """Gives a list of bare names the speakers that its tree would have without the list."""
     codes, names = probes.paths.folders
     used = np.unique(codes[probes.frames > 0]).tolist()
-    if len(used) > 1 and not _with_roles(listing, "speaker"):
+    if len(used) > 1 and not _with_roles(listing.metadata.columns, "speaker"):
         folders = [Path(name).parts for name in names]
         speakers = folder_speakers([folders[code] for code in used])
         builder = CategoryColumnBuilder()
@@ -219,8 +285,8 @@ def _holds_lengths(
     return bool(varied and np.median(numbers) >= 100 and np.corrcoef(numbers, seconds)[0, 1] > 0.95)
 
 
-def _with_roles(listing: CorpusListing, *roles: str) -> dict[str, ColumnUse]:
-    return {name: use for name, use in listing.metadata.columns.items() if use.role in roles}
+def _with_roles(columns: _Uses, *roles: str) -> dict[str, ColumnUse]:
+    return {name: use for name, use in columns.items() if use.role in roles}
 
 
 def _set_aside(uses: _Uses) -> None:

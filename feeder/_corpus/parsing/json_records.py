@@ -115,7 +115,7 @@ def json_to_text(value: object) -> str:
 def json_to_sample(value: object) -> str:
     """Converts a JSON value for guessing what its column holds. Nested values do not count."""
     is_channel = isinstance(value, list) and list(map(type, value)) == [int]
-    return "[]" if isinstance(value, list | dict) and not is_channel else json_to_text(value)
+    return "[...]" if isinstance(value, list | dict) and not is_channel else json_to_text(value)
 
 
 def transcript_error(value: object) -> str | None:
