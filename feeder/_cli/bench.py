@@ -46,8 +46,9 @@ _ADVICE = {
         "16-bit WAV at the stream's sample rate."
     ),
     "features": (
-        f"Add workers and cores. If one field takes most of that time, {_STORE_ADVICE}. To find "
-        "that field, remove one field or transform at a time, and run this command again."
+        "Add workers and cores. If one field takes most of that time and is not random, "
+        f"{_STORE_ADVICE}. To find the slow part, remove one field, transform or `batch_function` "
+        "at a time, and run this command again."
     ),
     "handover": (
         "Remove `fields` that the trainer does not use, or give large fields a smaller `dtype`."

@@ -242,7 +242,7 @@ def _overview_lines(report: "CheckReport", limit: int | None) -> Iterator[str]:
         yield f'Corpus `{name}`: {path}, read as "{corpus.format}": {size}'
         if corpus.passed_over:
             yield f"  {unread_files_note(corpus.passed_over)}"
-        yield from _column_lines(corpus.columns)
+        yield from column_lines(corpus.columns)
         for key, array in corpus.arrays.items():
             yield f"  Array `{key}`: {_format_array(array, corpus.clips)}"
         problems = [f"{_format_place(x.file, x.line)}: {x.cause}" for x in corpus.array_problems]
@@ -269,7 +269,7 @@ def _overview_lines(report: "CheckReport", limit: int | None) -> Iterator[str]:
         yield f"  {lengths:>{width}} {clips:>9,}  {hashes}".rstrip()
 
 
-def _column_lines(columns: dict[str, "ColumnReport"]) -> Iterator[str]:
+def column_lines(columns: dict[str, "ColumnReport"]) -> Iterator[str]:
     rows = [("Column", "Read as", "Example")] if columns else []
     for name, column in columns.items():
         role = _COLUMN_ROLES.get(column.read_as, column.read_as)

@@ -5,6 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from feeder._cli.check import column_lines
 from feeder._cli.configs import is_config
 from feeder._cli.options import (
     AudioRootOption,
@@ -43,6 +44,7 @@ def init(
     it writes config.toml, a symbol table and a speaker table into the current folder. It never
     overwrites a file. Run `feeder check` next.
     """
+    from feeder._tools.check.report import column_reports
     from feeder._tools.corpus_options import corpus_settings, expand_user
     from feeder._tools.init.project import init_project
     from feeder._tools.lengths import corpus_tokens
@@ -65,6 +67,8 @@ def init(
         f'Read {index.manifest or path} as "{index.format}": {format_count(len(index), "clip")}, '
         f"{size}, {speakers}."
     )
+    for line in column_lines(column_reports(index)):
+        print_line(line)
     if index.skipped:
         clips = format_count(len(index.skipped), "more clip")
         print_line(

@@ -68,6 +68,35 @@ def timing_warnings(table: StreamClipTable, config: StreamConfig) -> Iterator[st
             )
 
 
+def text_warnings(table: StreamClipTable, builder: BatchBuilder, clips: Ints) -> Iterator[str]:
+    """Warn if the text in a batch is not the transcript of its audio.
+
+    These are not errors, because a stream may serve audio to a model that transcribes it.
+    """
+    if not _uses_text_tokens(builder) and not any(
+        isinstance(field, ColumnField) and field.column == "text"
+        for field in builder.fields.values()
+    ):
+        return
+    for corpus in table.corpora:
+        if len(corpus.index) and not len(corpus.index.texts.data):
+            warning = f"The corpus `{corpus.name}` has no transcripts, but a stream uses its text"
+            if extras := ", ".join(f'"{name}"' for name in corpus.index.extras):
+                warning += (
+                    f'. If one of its columns {extras} is the transcript, add "text=NAME" to the '
+                    "corpus's `columns`"
+                )
+            yield warning
+    timed = [field for field in builder.padded.values() if field.feature.sample_rate]
+    if builder.crop and all(field.cropped for field in timed):
+        limit = builder.crop.samples / builder.crop.sample_rate
+        if count := np.count_nonzero(table.seconds()[clips] > limit):
+            yield (
+                f"The crop shortens the audio of {count:,} of {len(clips):,} clips to {limit:g} s, "
+                f"but their text stays whole. To leave them out, set `max_seconds = {limit:g}`"
+            )
+
+
 def bucket_rules(
     table: StreamClipTable, lengths: FieldLengths | None, bounds: tuple[int, ...]
 ) -> Iterator[FilterRule]:
@@ -194,7 +223,7 @@ def _field_rules(table: StreamClipTable, builder: BatchBuilder, place: str) -> I
     """Reject the clips for which one of the stream's fields cannot be made."""
     fields = builder.all_fields
     features = [feature for top in builder.features.values() for feature in top.walk()]
-    if any(isinstance(feature, TextTokenIdsFeature) for feature in features):
+    if _uses_text_tokens(builder):
         yield FilterRule("without text", table.token_counts == 0, table.id)
         yield FilterRule(
             "with symbols that are not in the symbol table",
@@ -226,6 +255,11 @@ def _field_rules(table: StreamClipTable, builder: BatchBuilder, place: str) -> I
         is_known = has_known_length(table, *(f.feature for f in padded.values() if f.cropped))
         too_short = builder.crop.too_short(full_lengths) & is_known
         yield FilterRule("shorter than the crop", too_short, _duration_detail(table))
+
+
+def _uses_text_tokens(builder: BatchBuilder) -> bool:
+    features = (feature for top in builder.features.values() for feature in top.walk())
+    return any(isinstance(feature, TextTokenIdsFeature) for feature in features)
 
 
 def _length_rules(

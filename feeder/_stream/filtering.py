@@ -21,6 +21,7 @@ from feeder._stream.filter_rules import (
     clip_rules,
     model_rules,
     related_rules,
+    text_warnings,
     timing_warnings,
     utterance_rules,
 )
@@ -164,6 +165,7 @@ def filter_clips(
     warnings = [
         *subset.warnings,
         *timing_warnings(table, config),
+        *text_warnings(table, builder, clips),
         *(w for name in builder.related for w in relations[name].warnings),
     ]
     result = FilterResult(clips, left_out, dev, parts, not_chosen, warnings, by_bucket, by_budget)

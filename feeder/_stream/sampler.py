@@ -41,6 +41,7 @@ class StreamSampler:
         self._table = table
         self._clips = clips = served.clips
         self._lengths = lengths
+        self._pads_to_crop = builder.crop is not None and builder.crop.short_clips != "keep"
         self._settings = settings = config.sampling
         self._reshuffles = settings.shuffle and config.settings.split != "dev"
         if settings.sampler == "endless" and not self._reshuffles:
@@ -71,11 +72,17 @@ class StreamSampler:
         for layout in (epoch.layout, *(past for past, _ in epoch.earlier)):
             self._check_layout(layout)
         if len(self.too_long(epoch.layout)) == len(self._clips):
-            raise SettingsError(
+            message = (
                 f"{self._config.place}: every clip is longer than `{self._config.budget_setting} "
-                f"= {epoch.layout.budget:.10g}`. Raise it to at least "
-                f"{np.ceil(10 * self._lengths.max()) / 10:.10g}."
+                f"= {epoch.layout.budget:.10g}`"
             )
+            longest = f"{np.ceil(10 * self._lengths.max()) / 10:.10g}"
+            if self._pads_to_crop:
+                raise SettingsError(
+                    f"{message}, because the stream pads or crops each clip to one length. Set "
+                    f"`batch_size` instead, or raise it to {longest} for each row of a batch."
+                )
+            raise SettingsError(f"{message}. Raise it to at least {longest}.")
         earlier = [(self._in_rows(layout), steps) for layout, steps in epoch.earlier]
         address = epoch.seed, self.shuffle_epoch(epoch), self._in_rows(epoch.layout), earlier
         if pack_length := self._settings.pack_length:

@@ -348,7 +348,11 @@ _ADVICE = {
         "Set `store = true` on the fields that are computed from the audio, and run `feeder "
         f"prepare`. Or convert the audio to WAV at the stream's sample rate, or {_MORE_WORKERS}.",
     ),
-    "features": ("computing features", f"To build more batches in parallel, {_MORE_WORKERS}."),
+    "features": (
+        "computing features",
+        f"To build more batches in parallel, {_MORE_WORKERS}. If no core is free, set `store = "
+        "true` on the slow fields that are not random, and run `feeder prepare`.",
+    ),
     "queue": ("free space in the daemon's queue", "Raise `queue_mb` under [server]."),
     "planning": (
         "the planning of new epochs",

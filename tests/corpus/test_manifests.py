@@ -57,7 +57,8 @@ def test_a_duration_alone_does_not_cut_a_file(read, duration):
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
-        (json.dumps(span(offset=1, duration=1.6)), "from 1 to 2.6 s is outside the 2 s of audio"),
+        (json.dumps(span(offset=1, duration=1.6)), "audio: from 1 to 2.6 s, in a file of 2 s"),
+        (json.dumps(span(offset=1, duration=-0.5)), "is reversed: from 1 to 0.5 s"),
         (json.dumps(span(offset=2.1)), "is outside"),
         (json.dumps(span(offset=-0.1, duration=1)), "is outside"),
         (json.dumps(span(offset=1, duration=0)), "is empty"),

@@ -293,6 +293,20 @@ def test_names_in_a_tree_take_their_speakers_from_it(tmp_path, index_of):
     assert clips(index_of(tmp_path)) == [("a1", "S1", "go on"), ("a2", "S2", "not yet")]
 
 
+@pytest.mark.parametrize(
+    ("table", "columns"),
+    [
+        ("Recording,What was said,Who\n{A},zero,bo\n{B},one,al", ("audio", "text", "speaker")),
+        ("Recording,Who,What was said\n{A},bo,zero\n{B},al,one", ("audio", "speaker", "text")),
+    ],
+)
+def test_single_words_under_unknown_names_need_columns(read, table, columns):
+    table = table.format(A=A, B=B)
+    with pytest.raises(DataError, match="Cannot tell what the columns"):
+        read(table)
+    assert clips(read(table, columns=columns)) == [(A, "bo", "zero"), (B, "al", "one")]
+
+
 def test_a_header_of_unknown_names_is_no_clip(read):
     table = f"Recording,Who,What was said,Notes\n{A},bo,Go on.,loud\n{B},al,No.,calm"
     with pytest.raises(DataError, match=f'lines such as "{A}') as error:

@@ -8,9 +8,10 @@ from feeder import FeederError, SettingsError
 from feeder._core.stopwatch import Stopwatch
 from feeder._wire.messages import InferItem
 from tests.corpus.files import json_lines, write, write_clips
-from tests.support.streams import epoch, fetch, from_toml, jobs
+from tests.support.streams import catalog, epoch, fetch, from_toml, jobs, stream
 
 ARRAY = {"kind": "array"}
+TEXT = {"kind": "column"}
 TOKENS = {"kind": "tokens"}
 WAV = {"kind": "waveform", "sample_rate": 16_000}
 MEL = {"kind": "mel", "sample_rate": 16_000, "hop_length": 200}
@@ -105,3 +106,39 @@ def test_audio_under_an_unknown_key_beside_lists(tmp_path):
     pasted = re.search(r"columns = \[.*?\]", str(error.value))[0]
     (batch,) = epoch(from_toml(config + pasted, tmp_path).latest["train"])
     assert batch.values["wav"].shape == (1, 1600)
+
+
+def test_a_stream_of_texts_from_a_corpus_without_any(tmp_path):
+    write_clips(tmp_path, "a.wav")
+    path = write(tmp_path / "m.csv", "audio,Said\na.wav,zero")
+    message = r'has no transcripts.*"Said" is the transcript'
+    (warning,) = stream(path, recipe="whisper").filter_result.warnings
+    assert re.search(message, warning)
+    with pytest.raises(FeederError, match=message):
+        stream(path, recipe="tts")
+
+
+@pytest.mark.parametrize(
+    ("fields", "settings", "is_cut"),
+    [
+        ({"w": WAV, "text": TEXT}, {}, True),
+        ({"m": MEL, "t": TOKENS}, {}, True),
+        ({"w": WAV, "text": TEXT}, {"max_seconds": 0.5}, False),
+        ({"w": WAV, "m": MEL | {"crop": "none"}, "t": TOKENS}, {}, False),
+        ({"w": WAV}, {}, False),
+    ],
+)
+def test_a_crop_that_parts_the_audio_from_its_text(tmp_path, make, fields, settings, is_cut):
+    write_clips(tmp_path, "short.wav", frames=8000)
+    write_clips(tmp_path, "long.wav", frames=16_000)
+    path = write(tmp_path / "m.csv", "audio,text\nshort.wav,Go.\nlong.wav,Go on.")
+    warnings = make(path, fields, crop_samples=8000, **settings).filter_result.warnings
+    assert [bool(re.search(r"1 of 2 clips.*= 0\.5`", x)) for x in warnings] == [True] * is_cut
+
+
+def test_a_budget_below_the_length_to_which_clips_are_padded(tmp_path):
+    write_clips(tmp_path, "a.wav")
+    path = write(tmp_path / "m.csv", "audio,text\na.wav,Go.")
+    train = {"recipe": "whisper", "batch_seconds": 20}
+    with pytest.raises(SettingsError, match=r"pads .* `batch_size` instead, or raise it to 30 "):
+        epoch(catalog(path, train=train).latest["train"])

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import sys
 
@@ -71,13 +72,23 @@ def test_a_corpus_without_transcripts_gets_crops_at_its_own_rate(feeder, here, t
 
 def test_a_few_long_clips_are_left_out_and_init_says_so(feeder, tmp_path):
     result = feeder("init", make_list(tmp_path, (1, "a"), (31, "b"), (2, "c")))
-    assert "1 of 3 recordings last over 30 s" in result.out
+    assert "1 of 3 clips last over 30 s, so they are left out" in result.out
     assert "--segment" in result.out
     assert feeder("check", "--json").json["left_out"] == {"longer than max_seconds": 1}
 
 
+def test_a_transcript_under_an_unknown_name_is_pointed_out(feeder, here, tmp_path):
+    make_list(tmp_path, (1, "a"), (40, "b"))
+    files = sorted(tmp_path.rglob("*.wav"))
+    (here / "m.csv").write_text(f"file,Said\n{files[0]},zero\n{files[1]},one\n")
+    out = feeder("init", "m.csv").out
+    assert re.search(r"Said +extra column +zero", out)
+    assert "no transcripts" in out
+    assert "--columns 'text=NAME'" in out
+
+
 def test_only_long_recordings_still_serve(feeder, tmp_path):
-    assert "without their transcripts" in feeder("init", make_list(tmp_path, (40, "a"))).out
+    assert "without transcripts" in feeder("init", make_list(tmp_path, (40, "a"))).out
     assert served_clips(feeder) == {"train": 1}
 
 

@@ -268,8 +268,12 @@ class _RowFilter:
         outside = (begins < 0) | (ends > seconds + MAX_OVERSHOOT_SECONDS) | (begins >= seconds)
         for at in np.flatnonzero((outside | (stops <= starts)) & self.keep[block]).tolist():
             end = seconds[at] if np.isnan(ends[at]) else ends[at]
-            cause = f"is outside the {seconds[at]:g} s of audio" if outside[at] else "is empty"
-            self._drop(block.start + at, f"the span from {begins[at]:g} to {end:g} s {cause}")
+            times = f"from {begins[at]:g} to {end:g} s"
+            if outside[at]:
+                cause = f"the span is outside its audio: {times}, in a file of {seconds[at]:g} s"
+            else:
+                cause = f"the span {'is reversed' if end < begins[at] else 'is empty'}: {times}"
+            self._drop(block.start + at, cause)
         return starts, np.maximum(stops - starts, 0)
 
     def drop_duplicate_audio(self, starts: NDArray[np.int64], frames: NDArray[np.int64]) -> None:

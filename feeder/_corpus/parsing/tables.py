@@ -14,6 +14,7 @@ from feeder._corpus.parsing import ambiguous_columns, cells, guess_columns, keye
 from feeder._corpus.parsing.cells import Line, TableRow
 from feeder._corpus.parsing.clip_arrays import with_arrays
 from feeder._corpus.parsing.files import CorpusFiles
+from feeder._corpus.parsing.infer_roles import holds_text_files
 from feeder._corpus.parsing.listed_audio import finds_audio, names_audio, row_id
 from feeder._corpus.parsing.manifests import AUDIO_SUFFIX
 from feeder._corpus.parsing.schema import (
@@ -68,6 +69,10 @@ class DelimitedFile:
         if not self.width:
             return None
         names = guess_columns.guess_names(self.sample, self.delimiter, self.width)
+        if names and self._unknown_header and "text" in names:
+            # Lists without a header have a usual order of columns, but other tables do not.
+            texts = self._columns(self.width)[names.index("text")]
+            return names if guess_columns.is_prose(texts) or holds_text_files(texts) else None
         # In a line such as "id1 a.wav", a label is far more likely than a text.
         return None if self.form and names == ["text", "audio"] else names
 

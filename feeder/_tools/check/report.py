@@ -273,11 +273,11 @@ def _corpus_report(corpus: CheckedCorpus) -> CorpusReport:
         arrays={name: _array_report(array) for name, array in index.arrays.items()},
         tokens=_token_report(corpus.tokens),
         array_problems=[ArrayProblem(*each) for each in index.metadata.get("array_problems", ())],
-        columns=_column_reports(index),
+        columns=column_reports(index),
     )
 
 
-def _column_reports(index: CorpusIndex) -> dict[str, ColumnReport]:
+def column_reports(index: CorpusIndex) -> dict[str, ColumnReport]:
     """In formats whose columns have fixed meanings, only the extra columns are reported."""
     uses = convert(index.metadata.get("columns", {}), dict[str, ColumnUse])
     uses = uses or {name: ColumnUse("extra", example=x[0]) for name, x in index.extras.items()}

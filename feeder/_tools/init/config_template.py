@@ -113,22 +113,34 @@ class ConfigTemplate:
         elif self.is_prepared:
             names = ", ".join(self._common_arrays()) or "none"
             yield f"The streams serve the stored arrays: {names}."
-        elif long_clips := np.count_nonzero(too_long(self.index)):
-            outcome = "are left out" if self.has_text else "are served as short random crops"
-            if len(self.index.texts.data) and not self.has_text:
-                outcome += ", without their transcripts"
-            yield (
-                f"Too long to train on: {long_clips:,} of {len(self.index):,} recordings last over "
-                f"{MAX_SECONDS} s, and {outcome}. To cut them at silences, remove the files "
-                "written here, and run the same command with --segment."
-            )
-        elif self.uses_crops and not self.index.unread_text_files:
-            yield "The corpus has no transcripts, so the streams serve crops of audio."
+        else:
+            yield from self._audio_notes()
         if self.index.arrays and not self.is_prepared:
             names = ", ".join(self.index.arrays)
             yield f'The corpus also has arrays, which fields of kind "array" can serve: {names}.'
         if not self.has_dev:
             yield "The corpus has too few clips for a dev split, so there is only a train stream."
+
+    def _audio_notes(self) -> Iterator[str]:
+        has_transcripts = bool(len(self.index.texts.data))
+        if self.uses_crops and not has_transcripts and not self.index.unread_text_files:
+            yield "The corpus has no transcripts, so the streams serve crops of audio."
+            if self.index.extras:
+                yield (
+                    "If an extra column is the transcript, remove the files written here, and run "
+                    "the same command with --columns 'text=NAME'."
+                )
+        if long_clips := np.count_nonzero(too_long(self.index)):
+            outcome = ""
+            if self.has_text:
+                outcome = ", so they are left out"
+            elif has_transcripts:
+                outcome = ", so the streams serve short random crops without transcripts"
+            yield (
+                f"{long_clips:,} of {len(self.index):,} clips last over {MAX_SECONDS} s{outcome}. "
+                "To cut them at silences, remove the files written here, and run the same command "
+                "with --segment."
+            )
 
     def _corpus_table(self) -> str:
         lines = "".join(_setting_line(key, value, "") for key, value in self.corpus.items())
