@@ -307,6 +307,11 @@ def test_single_words_under_unknown_names_need_columns(read, table, columns):
     assert clips(read(table, columns=columns)) == [(A, "bo", "zero"), (B, "al", "one")]
 
 
+def test_texts_that_are_not_written_yet_under_unknown_names(read):
+    index = read(f"Recording,Who,What was said\n{A},bo,\n{B},bo,")
+    assert clips(index) == [(A, "bo", ""), (B, "bo", "")]
+
+
 def test_a_header_of_unknown_names_is_no_clip(read):
     table = f"Recording,Who,What was said,Notes\n{A},bo,Go on.,loud\n{B},al,No.,calm"
     with pytest.raises(DataError, match=f'lines such as "{A}') as error:

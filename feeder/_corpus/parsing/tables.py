@@ -72,7 +72,8 @@ class DelimitedFile:
         if names and self._unknown_header and "text" in names:
             # Lists without a header have a usual order of columns, but other tables do not.
             texts = self._columns(self.width)[names.index("text")]
-            return names if guess_columns.is_prose(texts) or holds_text_files(texts) else None
+            is_clear = guess_columns.is_prose(texts) or holds_text_files(texts) or not any(texts)
+            return names if is_clear else None
         # In a line such as "id1 a.wav", a label is far more likely than a text.
         return None if self.form and names == ["text", "audio"] else names
 
