@@ -5,7 +5,7 @@ Lists of numbers become arrays. With those, or with a text, a clip needs no audi
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache, partial
 from itertools import chain, islice
 from pathlib import Path
@@ -30,6 +30,7 @@ from feeder._corpus.parsing.listed_audio import names_audio, row_id
 from feeder._corpus.parsing.schema import TEXT_ROLES, TIMES, ColumnSchema, columns_setting, role_of
 
 _SAMPLE_RECORDS, _SAMPLE_KEYS = 200, 100
+_MAX_SCHEMAS = 4096
 
 _Record = tuple[int, JsonObject] | SkippedClip
 
@@ -59,19 +60,20 @@ def convert_records(
     flags = guess_columns.find_flag_columns(columns)
     renames = _name_audio_key(corpus, manifest, columns, renames) | renames
 
-    def new_schema(keys: Iterable[str]) -> ColumnSchema:
+    @lru_cache(maxsize=_MAX_SCHEMAS)
+    def schema_of(keys: tuple[str, ...]) -> ColumnSchema:
         names = [key.strip() for key in keys]
         return ColumnSchema(names, renames, flags, [columns.get(name, ()) for name in names])
 
-    @lru_cache(maxsize=4096)
-    def schema_for(keys: tuple[str, ...], has_audio: bool) -> ColumnSchema:
+    @lru_cache(maxsize=_MAX_SCHEMAS)
+    def use_schema(keys: tuple[str, ...], has_audio: bool) -> ColumnSchema:
         unused.difference_update(key.strip().lower() for key in keys)
-        schema = new_schema(keys) if has_audio else new_schema(keys).without_audio()
+        schema = schema_of(keys) if has_audio else schema_of(keys).without_audio()
         corpus.metadata.columns |= schema.uses()
         return schema
 
-    lists = JsonLists(_extras(new_schema(x), list(x.values())) for x in objects)
-    usual = new_schema(columns)
+    lists = JsonLists(_extras(schema_of(tuple(x)), list(x.values())) for x in objects)
+    usual = schema_of(tuple(columns))
     has_audio = not reads_lists or _has_audio(corpus, manifest, usual, columns, bool(lists.keys))
     if not corpus.settings.columns and (has_audio or not lists.keys):
         ambiguous_columns.check_text_is_named(columns, manifest)
@@ -88,7 +90,7 @@ def convert_records(
         line, values = record
         if no_times and all(key in no_times for key in values if is_time_name(key)):
             values = no_times | values
-        schema, cells = schema_for(tuple(values), has_audio), list(values.values())
+        schema, cells = use_schema(tuple(values), has_audio), list(values.values())
         arrays = lists.arrays(_extras(schema, cells)) if reads_lists else {}
         if arrays and not has_audio:
             # Beside audio a list stays a column of text too, because saved runs have it as one.
@@ -132,13 +134,15 @@ def _name_audio_key(
 ) -> dict[str, str]:
     """Returns the rename that makes a key such as `noisy_wav` the audio, if no other key is."""
     roles = ColumnSchema(list(columns), renames).roles
+    if "audio" in roles or corpus.settings.columns:
+        return {}
     keys = [
         key
         for key, cells in columns.items()
         if key.lower() not in renames and guess_columns.find_audio_column([cells]) is not None
     ]
     has_lists = any(cell.startswith("[") for cells in columns.values() for cell in cells)
-    if "audio" in roles or not keys or has_lists or corpus.settings.columns:
+    if not keys or has_lists:
         return {}
     ids = list(columns.values())[roles["id"]] if "id" in roles else []
     # Files of the same name in a folder for each key would fit the ids too.

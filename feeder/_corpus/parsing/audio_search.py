@@ -26,7 +26,11 @@ def usual_folders(root: Path) -> list[Path]:
 
 
 def other_subfolders(start: Path) -> list[Path]:
-    return sorted(islice(filter(is_dir, start.glob("[!.]*")), _MAX_SUBFOLDERS))
+    # A listing says which children are folders, which saves a call for each audio file.
+    with suppress(OSError):
+        names = (x for x, is_folder in list_children(start).items() if is_folder and x[0] != ".")
+        return sorted(start / name for name in islice(names, _MAX_SUBFOLDERS))
+    return []
 
 
 def folders_above(start: Path) -> list[list[Path]]:
