@@ -26,7 +26,14 @@ _FIRST_BLOCK_BYTES = 1 << 15  # Blocks grow from this size for as long as reads 
 _MAX_TAGS, _MAX_TAG_PADDING = 16, 4096  # as in containers.py
 _MAX_FALSE_HEADERS = 64  # Each takes a millisecond to rule out, and a damaged file may be all such.
 
-for _function in (read_header, is_frame, flac_frames.add_to_crc, flac_frames.byte_at):
+for _function in (
+    read_header,
+    is_frame,
+    flac_frames.block_size,
+    flac_frames.leading_ones,
+    flac_frames.add_to_crc,
+    flac_frames.byte_at,
+):
     native(_function)
 
 

@@ -3,7 +3,7 @@
 import re
 
 from feeder._codecs.containers import ID3V1_BYTES
-from feeder._codecs.flac_frames import FORMAT_AT, is_frame, read_header
+from feeder._codecs.flac_frames import FORMAT_AT, block_size, is_frame, read_header
 from feeder._io.source import BadDataError, ByteSource
 
 _SYNC_CODE = re.compile(rb"\xff[\xf8\xf9]")
@@ -36,7 +36,7 @@ def ends_as_stated(source: ByteSource, start: int) -> bool:
         return False
     # With variable block sizes, the numbers count samples.
     is_variable = tail[at + 1] & 1
-    if samples != (following if is_variable else number * block + _block_size(tail, at)):
+    if samples != (following if is_variable else number * block + block_size(tail, at)):
         return False
     if not largest or is_variable:
         return True
@@ -61,15 +61,6 @@ def more_streams_error() -> BadDataError:
         "joined from several FLAC files, of which only the first was indexed; "
         "convert the parts to one file, or list them as files of their own"
     )
-
-
-def _block_size(data: bytes, at: int) -> int:
-    """The number of samples in the frame whose valid header begins at `at`."""
-    code = data[at + 2] >> 4
-    if code not in (6, 7):
-        return 192 if code == 1 else 144 << code if code < 6 else 1 << code
-    at += 4 + max(8 - (data[at + 4] ^ 0xFF).bit_length(), 1)  # The number is coded as in UTF-8.
-    return int.from_bytes(data[at : at + code - 5], "big") + 1
 
 
 def check_last_frames(source: ByteSource, start: int) -> None:

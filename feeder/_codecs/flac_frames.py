@@ -30,9 +30,7 @@ def read_header(data: Any, at: int, stream_format: int) -> tuple[int, int, int]:
     if codes >> 17 != _SYNC_CODE:
         return 0, 0, 0
     size, rate, channels, depth = codes >> 12 & 15, codes >> 8 & 15, codes >> 4 & 15, codes >> 1 & 7
-    ones = 0  # The number is coded as in UTF-8.
-    while ones < 8 and byte_at(data, at + 4) << ones & 0x80:
-        ones += 1
+    ones = leading_ones(byte_at(data, at + 4))
     size_at = at + 4 + max(ones, 1)
     rate_at = size_at + (size - 5 if size in (6, 7) else 0)
     end = rate_at + (1 if rate == 12 else 2 if rate > 12 else 0) + 1
@@ -48,10 +46,6 @@ def read_header(data: Any, at: int, stream_format: int) -> tuple[int, int, int]:
     number = byte_at(data, at + 4) & 0x7F >> ones
     for i in range(at + 5, size_at):
         number = number << 6 | byte_at(data, i) & 0x3F
-    if size in (6, 7):
-        size = (byte_at(data, size_at) << 8 if size == 7 else 0) + byte_at(data, rate_at - 1) + 1
-    else:
-        size = 192 if size == 1 else 144 << size if size < 6 else 1 << size
     if rate == 12:
         rate = byte_at(data, rate_at) * 1000
     elif rate > 12:
@@ -63,7 +57,24 @@ def read_header(data: Any, at: int, stream_format: int) -> tuple[int, int, int]:
     depth = _DEPTHS[depth] - 1 if depth else stream_format & 31
     # The codes above 7 are kinds of stereo. With variable block sizes, the numbers count samples.
     frame_format = rate << 8 | (channels if channels < 8 else 1) << 5 | depth
-    return frame_format, number, number + (size if codes >> 16 & 1 else 1)
+    return frame_format, number, number + (block_size(data, at) if codes >> 16 & 1 else 1)
+
+
+def block_size(data: Any, at: int) -> int:
+    """The number of samples in the frame whose valid header begins at `at`."""
+    code = byte_at(data, at + 2) >> 4
+    if code not in (6, 7):
+        return 192 if code == 1 else 144 << code if code < 6 else 1 << code
+    at += 4 + max(leading_ones(byte_at(data, at + 4)), 1)
+    return (byte_at(data, at) << 8 if code == 7 else 0) + byte_at(data, at + code - 6) + 1
+
+
+def leading_ones(byte: int) -> int:
+    """A frame's number is coded as in UTF-8, so its first byte says how many bytes it has."""
+    ones = 0
+    while ones < 8 and byte << ones & 0x80:
+        ones += 1
+    return ones
 
 
 def is_frame(data: Any, at: int, stream_format: int, ends_file: bool) -> bool:

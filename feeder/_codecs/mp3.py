@@ -136,7 +136,7 @@ def _with_length_header(source: ByteSource, start: int) -> ByteSource:
     frames = source.read(start, source.size)
     # The header is a frame like the first, without checksum or padding, at the ninth bit rate.
     header = bytes([0xFF, frames[1] | 1, 0x90 | frames[2] & 0x0C, frames[3]])
-    size = (144 * 128_000 if _version(frames) == _MPEG1 else 72 * 80_000) // _sample_rate(frames)
+    size = _parse(header)[0]
     count = len(frames) // _MIN_FRAME_BYTES + 1
     tag = b"Xing" + _HAS_FRAMES.to_bytes(4, "big") + count.to_bytes(4, "big")
     first_frame = (header.ljust(_tag_offset(header), b"\0") + tag).ljust(size, b"\0")

@@ -42,9 +42,7 @@ def test_manifest_case(shared, index_of, case, by_folder):
         assert index.texts[row] == item["text"]
         assert index.speakers.name_of(row) == (item["speaker"] or "")
         assert len(index.read(row)) / index.sample_rates[row] == pytest.approx(item["seconds"])
-    assert [each.line for each in index.skipped] == [each["line"] for each in expected["skipped"]]
-    for found, wanted in zip(index.skipped, expected["skipped"], strict=True):
-        assert wanted["cause"] in found.cause
+    assert_skips(index, *((each["line"], each["cause"]) for each in expected["skipped"]))
 
 
 @pytest.mark.parametrize("case", MISREAD_CASES or ["absent"])

@@ -10,10 +10,7 @@ from itertools import combinations, pairwise
 from feeder._codecs.audio import is_audio_name
 from feeder._corpus.numbers import parse_time
 from feeder._corpus.parsing.infer_roles import NOT_A_SENTENCE, Column, holds_text_files
-from feeder._corpus.parsing.schema import (
-    IGNORED,
-    role_of,
-)
+from feeder._corpus.parsing.schema import IGNORED, role_of
 
 _LANGUAGE = re.compile(
     r"(?i)(all_)?(ar|cs|da|de|el|en|es|fi|fr|he|hi|hu|id|it|ja|jp|ko|kr|nl|pl|pt|ro|ru|sv|th|tr|uk"
@@ -85,10 +82,9 @@ def guess_names(rows: Sequence[Sequence[str]], delimiter: str, width: int) -> li
     return names
 
 
-def suggest_names(rows: Sequence[Sequence[str]], width: int) -> list[str]:
+def suggest_names(columns: Sequence[Column]) -> list[str]:
     """Returns a likely name for each column of an ambiguous table, for the user to correct."""
-    full = [cells for cells in rows if len(cells) >= width]
-    columns = [[cells[position].strip() for cells in full] for position in range(width)]
+    width = len(columns)
     names = [f"column_{position + 1}" for position in range(width)]
     others = list(range(width))
 
@@ -107,7 +103,7 @@ def suggest_names(rows: Sequence[Sequence[str]], width: int) -> list[str]:
         names[others.pop(others.index(at))] = name
     assign("text", lambda column: is_prose(column) or holds_text_files(column))
     others = [at for at in others if not (holds_paths(columns[at]) or _is_seconds(columns[at]))]
-    assign("id", lambda column: columns.index(list(column)) < audio and _is_id(column))
+    assign("id", lambda column: columns.index(column) < audio and _is_id(column))
     if "text" not in names and audio < width - 1:
         assign("text", lambda column: not _all(column, str.isdigit))
     assign("speaker", lambda column: not is_prose(column) and not _is_count(column))

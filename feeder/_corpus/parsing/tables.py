@@ -185,7 +185,7 @@ class DelimitedFile:
     def _naming_remedy(self) -> str:
         width = len(self.header) or self.width or min(len(x) for x in self.sample if len(x) > 1)
         row = next((row for row in self.sample if len(row) >= width), self.header)
-        names = guess_columns.suggest_names(self.sample, width)
+        names = guess_columns.suggest_names(self._columns(width))
         return (
             f'It has lines such as "{self.delimiter.join(row)[:200]}". Give each of the {width} '
             f"columns a name, for example columns = {json.dumps(names)}. Check that this fits "
