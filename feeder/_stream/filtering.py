@@ -69,11 +69,15 @@ class FilterResult:
         found = (cause for cause, clips in causes.items() if clip in clips)
         return next(found, "in the other part of the train/dev [split]")
 
-    def counts(self, table: StreamClipTable) -> Counter[str]:
-        """Count the left-out clips by cause, including those that indexing skipped."""
+    def counts_by_rule(self) -> Counter[str]:
         counts = Counter[str]()
         for group in self.left_out:
             counts[group.cause] += len(group.clips)
+        return counts
+
+    def counts(self, table: StreamClipTable) -> Counter[str]:
+        """Count the left-out clips by cause, including those that indexing skipped."""
+        counts = self.counts_by_rule()
         counts["unusable in the corpus"] = sum(len(c.index.skipped) for c in table.corpora)
         return +counts
 

@@ -1,8 +1,7 @@
 """A stream: it plans epochs, and turns the address of a batch into a job that builds the batch."""
 
 import logging
-from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 from itertools import accumulate, islice
@@ -142,13 +141,6 @@ class Stream:
             "clips": len(self._clips),
             "seconds": self.total_seconds,
         }
-
-    def left_out(self) -> Iterator[SkippedClip]:
-        """Yield every clip that indexing or filtering leaves out, with its file, line and cause."""
-        for corpus in self.table.corpora:
-            yield from corpus.index.skipped
-        for group in self.filter_result.left_out:
-            yield from group.report(self.table)
 
     def too_long(self, layout: EpochLayout) -> Ints:
         """Return the clips that exceed the batch budget even alone."""
@@ -332,9 +324,7 @@ def _first_clips(clips: Iterable[SkippedClip], total: int) -> str:
 
 def _log_stream(stream: Stream) -> None:
     name, table, result = stream.config.name, stream.table, stream.filter_result
-    counts = Counter[str]()
-    for group in result.left_out:
-        counts[group.cause] += len(group.clips)
+    counts = result.counts_by_rule()
     examples = (clip for group in result.left_out for clip in group.report(table))
     has_seconds = not all(corpus.index.has_nominal_lengths for corpus in table.corpora)
     log.log(

@@ -15,7 +15,7 @@ from feeder._stream.filter_rules import NotPreparedError
 from tests.support.batches import numpy_loader, real_ids
 from tests.support.corpora import clip_id, make_corpus
 from tests.support.models import Project
-from tests.support.streams import epoch, fetch, ids
+from tests.support.streams import epoch, fetch, ids, left_out_clips
 
 
 def assert_fastspeech(values):
@@ -98,7 +98,7 @@ def test_an_infinite_loss_does_not_hide_the_other_outliers():
 def test_an_output_that_is_not_finite_is_never_stored(project):
     project.configure(train={"codes": project.function("overflowing")})
     assert project.prepare() == {"codes": (11, 0, 1)}
-    (clip,) = project.stream().left_out()
+    (clip,) = left_out_clips(project.stream())
     assert "returned NaN or infinity" in clip.cause
 
 
@@ -117,7 +117,7 @@ def test_a_bad_clip_is_left_out_and_tried_again(project):
     made = project.prepare()
     assert made["durations"] == made["codes"] == (11, 0, 1)
     assert project.calls().count("aligner") == 12
-    causes = [clip.cause for clip in project.stream().left_out()]
+    causes = [clip.cause for clip in left_out_clips(project.stream())]
     assert len(causes) == 2
     assert "a q cannot be heard" in causes[0]
     assert causes[1] == "for which `codes` failed: not today"

@@ -5,7 +5,7 @@ import pytest
 
 from feeder._stream.filter_rules import NotPreparedError
 from tests.support.corpora import clip_id, make_corpus
-from tests.support.streams import epoch, ids
+from tests.support.streams import epoch, ids, left_out_clips
 
 CODES = """
 def numbered(clip, generator):
@@ -36,7 +36,9 @@ def test_stored_codes_are_packed(project):
     configure(project, removed, pack_length=11, budget_field="codes")
     assert project.prepare()["codes"] == (12, 0, 0)
     stream = project.stream()
-    assert [clip.cause for clip in stream.left_out()] == ["longer than pack_length: 12 in `codes`"]
+    assert [clip.cause for clip in left_out_clips(stream)] == [
+        "longer than pack_length: 12 in `codes`"
+    ]
     assert all((batch.values["seq_idx"] >= 0).all() for batch in epoch(stream))
 
 

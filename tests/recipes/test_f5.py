@@ -51,7 +51,7 @@ def test_the_limits_include_both_ends_and_an_unknown_symbol_is_no_space(tmp_path
     clips = [(np.zeros(size), "a") for size in (7199, 7200, 720_000, 720_001)]
     served = corpus(tmp_path, [*clips, (np.zeros(9000), "a?")])
     assert names(served) == ["1.wav", "2.wav"]
-    assert len(list(served.left_out())) == 3
+    assert len(list(streams.left_out_clips(served))) == 3
 
 
 @pytest.mark.parametrize(("seconds", "clips", "most"), [(0.3, 128, 64), (25.7, 30, 15)])

@@ -119,7 +119,9 @@ def test_patterns_of_every_revision_are_served_as_they_are(tmp_path, variant):
     for id, found in zip(batch.ids, batch.values["mel"], strict=True):
         mel = stored[id]["Mel"]
         offset_of(found, fits(mel if variant == "speaker-2024" else mel.T, 60))
-    assert ["fewer clips than `utterances`" in each.cause for each in stream.left_out()] == [True]
+    assert [
+        "fewer clips than `utterances`" in each.cause for each in streams.left_out_clips(stream)
+    ] == [True]
 
 
 def test_the_check_has_windows_and_a_label_for_each_utterance_of_fixed_speakers(patterns):

@@ -68,7 +68,7 @@ def test_the_dataset_is_upstreams(golden, manifest, variant):
 
 def test_every_dropped_clip_is_reported(golden):
     served = stream(golden, "v1")
-    report = "\n".join(f"{skipped}" for skipped in served.left_out())
+    report = "\n".join(f"{skipped}" for skipped in streams.left_out_clips(served))
     for name, cause in {
         "short.wav": "under the min_length of `wav`",
         "borderline.wav": "outside the buckets",

@@ -166,7 +166,9 @@ def test_raw_texts_are_filtered_and_those_left_out_are_reported(tmp_path):
     (batch,) = streams.epoch(stream)
     assert [SYMBOLS[id] for id in batch.values["tokens"][0]] == ["<S>", *"HE SAID GO, NOW", "<E>"]
     assert 64 < batch.values["mel_lengths"][0] < 80  # of 145, with the silences
-    assert sorted((line, cause.rpartition(": ")[2]) for _, line, cause in stream.left_out()) == [
+    assert sorted(
+        (line, cause.rpartition(": ")[2]) for _, line, cause in streams.left_out_clips(stream)
+    ) == [
         (2, "'&'"),
         (3, "'1', '4', '5'"),
         (4, "3.wav"),

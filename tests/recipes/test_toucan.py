@@ -12,7 +12,7 @@ from feeder._stream.catalog import StreamCatalog
 from tests.support import toucan_models as models
 from tests.support.batches import numpy_loader
 from tests.support.prepared import make_toucan, write_toucan
-from tests.support.streams import epoch, fetch, ids
+from tests.support.streams import epoch, fetch, ids, left_out_clips
 from tests.support.toucan_models import RATE, make_recordings, square, toy_settings
 
 LANGUAGES = {"language": {"ids": {"eng": 1709, "deu": 1448}}}
@@ -37,7 +37,7 @@ def cached(folder, corpora, **settings):
 
 
 def causes(stream):
-    return [skipped.cause for skipped in stream.left_out()]
+    return [skipped.cause for skipped in left_out_clips(stream)]
 
 
 @pytest.fixture(scope="module")

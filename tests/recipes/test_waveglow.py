@@ -7,7 +7,7 @@ import pytest
 import soundfile
 
 from feeder import SettingsError
-from tests.support.streams import epoch
+from tests.support.streams import epoch, left_out_clips
 from tests.support.tfrecords import COMPRESSIONS, clip, write_shards
 from tests.support.vocoders import HOP, as_tuple, open_stream, rows, start_frame
 
@@ -55,7 +55,7 @@ def test_training_is_endless_aligned_crops_of_the_train_shards(tmp_path, compres
     paths = write_shards(tmp_path, [clips, []], compression=compression)
     write_shards(tmp_path, [[clip(9, 9, channels=8)]], mode="eval", compression=compression)
     stream = open_stream(tmp_path, "waveglow", crop_frames=4, fields={"mel": {"n_mels": 8}})
-    cause = next(stream.left_out()).cause
+    cause = next(left_out_clips(stream)).cause
     assert re.fullmatch(r"shorter than the crop: .* \(the clip '.*:\d+'\)", cause)
 
     batches = [batch for number in range(4) for batch in epoch(stream, number)]

@@ -6,7 +6,7 @@ import soxr
 
 from feeder import DataError
 from tests.support.corpora import RATE, clip_id
-from tests.support.streams import epoch, fetch, ids, stream
+from tests.support.streams import epoch, fetch, ids, left_out_clips, stream
 
 
 def magnitude(audio, epsilon):
@@ -123,7 +123,7 @@ def test_a_column_of_numbers_leaves_out_the_clips_that_have_none(tmp_path, corpu
     field = {"kind": "column", "column": "score", "dtype": "float32"}
     scored = stream(tmp_path / "metadata.csv", fields={"quality": field})
     assert fetch(scored, *ids(scored))["quality"].tolist() == [1.5, 2.25]
-    assert [(clip.line, clip.cause[-7:]) for clip in scored.left_out()] == [
+    assert [(clip.line, clip.cause[-7:]) for clip in left_out_clips(scored)] == [
         (4, " 'high'"),
         (5, "'1,234'"),
     ]
@@ -157,7 +157,7 @@ def test_clips_that_give_no_frame_or_are_outside_the_limits_are_left_out(tmp_pat
             manifest.write(f"{name}.wav|text\n")
     limited = stream(tmp_path / "list.txt", max_seconds=1)
     assert sorted(epoch(limited)[0].ids) == ["fine.wav", "short.wav"]
-    assert {clip.line: clip.cause for clip in limited.left_out()} == {
+    assert {clip.line: clip.cause for clip in left_out_clips(limited)} == {
         1: "too short for one frame of `mel`: 0.00907 s",
         4: "longer than max_seconds: 1.36 s",
     }

@@ -6,7 +6,7 @@ import pytest
 from feeder import SettingsError
 from feeder._core.stopwatch import Stopwatch
 from tests.support.arrays import make_arrays, stored_mel
-from tests.support.streams import epoch, fetch, ids
+from tests.support.streams import epoch, fetch, ids, left_out_clips
 
 MEL = {"kind": "array"}
 
@@ -100,7 +100,7 @@ def test_length_limits_and_unknown_ids_leave_clips_out(make, arrays):
     stream = make(arrays, {"mel": mel, "language": language})
     assert ids(stream) == ["c0"]
     assert fetch(stream, "c0")["language"].tolist() == [[1709]]
-    assert sorted(entry.cause for entry in stream.left_out()) == [
+    assert sorted(entry.cause for entry in left_out_clips(stream)) == [
         "over the max_length of `mel`: 52",
         "under the min_length of `mel`: 9",
         "with a `language` that is not in `ids`: 'deu'",
@@ -129,7 +129,7 @@ def test_an_array_is_used_where_a_corpus_has_it_and_computed_elsewhere(make, cor
 
     only_arrays = make({"a": arrays, "b": corpus}, {"mel": MEL})
     assert ids(only_arrays) == ["c0", "c1", "c2", "c3"]
-    assert next(only_arrays.left_out()).cause == "without the array `mel`: wavs/000.wav"
+    assert next(left_out_clips(only_arrays)).cause == "without the array `mel`: wavs/000.wav"
 
 
 def test_length_of_repeats_the_last_frame_or_cuts(make, arrays):

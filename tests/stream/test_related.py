@@ -10,7 +10,7 @@ from feeder._core.stopwatch import Stopwatch
 from feeder._wire.messages import InferItem
 from tests.support.corpora import RATE, clip_id, make_corpus
 from tests.support.docs import section
-from tests.support.streams import catalog, epoch, fetch, from_toml, ids
+from tests.support.streams import catalog, epoch, fetch, from_toml, ids, left_out_clips
 from tests.support.tokens import log_normal_lengths, make_tokens
 
 PROMPT = {"related": {"prompt": {"same": "speaker"}}}
@@ -70,7 +70,7 @@ def test_the_repeats_of_a_clip_get_different_prompts(make, speech):
 
 
 def test_a_speaker_with_one_clip_is_left_out_and_reported(make, speech):
-    (left_out,) = make(speech, PROMPT_ID, **PROMPT).left_out()
+    (left_out,) = left_out_clips(make(speech, PROMPT_ID, **PROMPT))
     assert left_out.line == 25
     assert left_out.cause == "with no other clip of the same speaker to sample as `prompt`: 'solo'"
 

@@ -11,7 +11,7 @@ from feeder import DataError, MismatchError, SettingsError
 from feeder._stream.stream import log_summary
 from feeder._wire.address import EpochAddress, EpochLayout
 from tests.support.corpora import RATE, clip_id, make_corpus
-from tests.support.streams import catalog, ids, stream
+from tests.support.streams import catalog, ids, left_out_clips, stream
 
 BUCKETS = {"buckets": [25, 40, 60, 80], "bucket_by": "mel"}
 
@@ -54,7 +54,7 @@ def test_buckets_are_never_mixed_and_clips_outside_are_reported(corpus, mix):
     frames = built.table.frames // 256
     outside = (frames <= 25) | (frames > 80)
     assert built.filter_result.counts(built.table) == {"outside the buckets": outside.sum()}
-    assert "frames, not 26 to 80" in next(built.left_out()).cause
+    assert "frames, not 26 to 80" in next(left_out_clips(built)).cause
     epochs = [batches(built, number) for number in range(6)]
     assert len({len(epoch) for epoch in epochs}) == 1
     everything = [batch for epoch in epochs for batch in epoch]
@@ -111,7 +111,7 @@ def test_speakers_with_too_few_clips_are_reported_and_not_picked(labelled):
     speakers = np.reshape(served(built), (3, 9)) % 7
     assert (speakers == speakers[:, :1]).all()
     assert set(speakers[:, 0]) < {0, 1, 2, 3}
-    assert Counter(clip.cause for clip in built.left_out()) == {
+    assert Counter(clip.cause for clip in left_out_clips(built)) == {
         f"from a speaker with fewer clips than `utterances`: '{n}' has 8": 8 for n in (4, 5, 6)
     }
 
@@ -150,7 +150,7 @@ def test_an_endless_stream_is_one_pass_for_evaluation(corpus):
 def test_where_keeps_the_named_values_and_reports_no_clip_as_bad(labelled, where, wanted):
     built = stream(labelled, where=where)
     assert sorted(served(built)) == list(filter(wanted, range(60)))
-    assert (list(built.left_out()), built.filter_result.warnings) == ([], [])
+    assert (list(left_out_clips(built)), built.filter_result.warnings) == ([], [])
     assert built.stream_version != stream(labelled).stream_version
 
 
@@ -177,7 +177,7 @@ def test_where_keeps_a_range_with_its_ends(tmp_path, corpus, wanted, kept):
     clips = manifest(tmp_path, corpus, [{"dnsmos": score} for score in SCORES])
     built = stream(clips, where={"dnsmos": wanted})
     assert sorted(served(built)) == kept
-    assert (list(built.left_out()), built.filter_result.warnings) == ([], [])
+    assert (list(left_out_clips(built)), built.filter_result.warnings) == ([], [])
     assert built.filter_result.why_not_served(6) == "without the `dnsmos` that `where` asks for"
 
 

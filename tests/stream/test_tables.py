@@ -7,7 +7,7 @@ import pytest
 
 from feeder import DataError
 from tests.support.corpora import clip_id, make_corpus
-from tests.support.streams import catalog, fetch, ids, stream
+from tests.support.streams import catalog, fetch, ids, left_out_clips, stream
 
 
 @pytest.fixture
@@ -54,7 +54,7 @@ def test_a_table_gives_the_ids_and_unknown_symbols_are_reported(texts, module, n
         (texts.parent / name).write_bytes(content.encode())
     built = stream(texts, texts.parent, symbols=name)
     assert first_tokens(built) == [3, 1, 2, 3]
-    ((file, line, cause),) = [(clip.file, clip.line, clip.cause) for clip in built.left_out()]
+    ((file, line, cause),) = [(clip.file, clip.line, clip.cause) for clip in left_out_clips(built)]
     assert (file, line) == (str(texts), 3)
     assert cause == "with symbols that are not in the symbol table: '?', '!'"
 
@@ -64,7 +64,7 @@ def test_numbered_speakers_keep_their_order_and_a_file_closes_the_table(texts):
     (texts.parent / "speakers.txt").write_text("10\n2\n")
     built = stream(texts, texts.parent, speakers="speakers.txt")
     assert fetch(built, *ids(built))["speaker"].tolist() == [1, 0]
-    assert [clip.line for clip in built.left_out()] == [3]
+    assert [clip.line for clip in left_out_clips(built)] == [3]
 
 
 def test_streams_share_their_tables(tmp_path):

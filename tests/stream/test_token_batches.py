@@ -8,7 +8,7 @@ from feeder._core.errors import DataError
 from feeder._core.stopwatch import Stopwatch
 from feeder._wire.address import EpochLayout
 from tests.support.corpora import make_corpus
-from tests.support.streams import epoch, fetch, ids
+from tests.support.streams import epoch, fetch, ids, left_out_clips
 from tests.support.tokens import log_normal_lengths, make_tokens
 
 IDS = {"input_ids": {"kind": "array"}}
@@ -177,7 +177,7 @@ def test_seconds_of_a_corpus_without_timing_are_explained(make, tmp_path, speech
     stream = make(tmp_path / "few", fields, min_seconds=0.1)
     (warning,) = stream.filter_result.warnings
     assert "how long its clips last, so for `min_seconds`, 100 frames" in warning
-    short, empty = (clip.cause for clip in stream.left_out())
+    short, empty = (clip.cause for clip in left_out_clips(stream))
     assert short.startswith("shorter than min_seconds: 0.05 s, if 100 frames")
     assert empty == "too short for one frame of `other`: a length of 0"
 
@@ -202,7 +202,7 @@ def test_an_example_that_is_too_long_is_reported_and_not_cut(make, corpus, rows)
     too_long = {id: len(tokens) for id, tokens in rows.items() if len(tokens) > 30}
     assert set(ids(stream)) == rows.keys() - too_long.keys() != rows.keys()
     causes = [f"longer than pack_length: {length} in `input_ids`" for length in too_long.values()]
-    assert [clip.cause for clip in stream.left_out()] == causes
+    assert [clip.cause for clip in left_out_clips(stream)] == causes
 
 
 def test_frames_are_packed_and_other_fields_stay_with_their_examples(make, speech):

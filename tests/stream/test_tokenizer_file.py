@@ -12,7 +12,7 @@ from feeder import DataError, Loader, SettingsError
 from feeder._stream.tokenizer_file import TokenizerFile
 from tests.support.corpora import clip_id, write_config
 from tests.support.processes import Daemon
-from tests.support.streams import catalog, fetch, ids
+from tests.support.streams import catalog, fetch, ids, left_out_clips
 
 TEXTS = ["the cat sat on the mat", "a", "Größe 猫 🐈", "that <voice> hat  sat", "mat the cat"]
 TOKENS = {"kind": "tokens"}
@@ -111,7 +111,7 @@ def test_the_text_function_runs_first(make, texts, bpe):
     code = "def clean(text): return text.upper() if len(text) > 1 else ''"
     built = make(texts, {"tokens": TOKENS}, code, tokenizer=".", text_function="mine:clean")
     assert all_rows(built) == [bpe.encode(text.upper()).ids for text in TEXTS if len(text) > 1]
-    assert [clip.line for clip in built.left_out()] == [2]
+    assert [clip.line for clip in left_out_clips(built)] == [2]
 
 
 def test_gaps_and_repeats_keep_every_id(make, texts):

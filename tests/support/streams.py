@@ -39,3 +39,11 @@ def fetch(stream, *ids):
 
 def ids(stream):
     return [stream.table.id(clip) for clip in stream.filter_result.clips]
+
+
+def left_out_clips(stream):
+    """Yields every clip that indexing or filtering leaves out, with its file, line and cause."""
+    for corpus in stream.table.corpora:
+        yield from corpus.index.skipped
+    for group in stream.filter_result.left_out:
+        yield from group.report(stream.table)
